@@ -1,0 +1,53 @@
+"""Array types, and helpers for ragged rows stored as (starts, values)."""
+
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int32]
+Longs = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+# A kernel argument marked this way accepts read-only arrays too, such as a model's or Ray's.
+ReadFloats = Annotated[Floats, "readonly"]
+ReadInts = Annotated[Ints, "readonly"]
+ReadLongs = Annotated[Longs, "readonly"]
+ReadFlags = Annotated[Flags, "readonly"]
+
+
+def starts_of(lengths: ArrayLike) -> Longs:
+    """Return where each row starts, and the total length last."""
+    lengths = np.asarray(lengths)
+    starts = np.zeros(lengths.size + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=starts[1:])
+    return starts
+
+
+def spans(first: np.ndarray, lengths: np.ndarray) -> Longs:
+    """Return range(first[i], first[i] + lengths[i]) for every i, joined."""
+    starts = starts_of(lengths)
+    return np.repeat(first - starts[:-1], lengths) + np.arange(starts[-1])
+
+
+def take_rows(starts: Longs, values: np.ndarray, rows: np.ndarray) -> tuple[Longs, np.ndarray]:
+    """Return the given rows as a new (starts, values) pair."""
+    lengths = starts[rows + 1] - starts[rows]
+    return starts_of(lengths), values[spans(starts[rows], lengths)]
+
+
+def row_of_each(starts: Longs) -> Ints:
+    """Return the row that each value belongs to."""
+    return np.repeat(np.arange(starts.size - 1, dtype=np.int32), np.diff(starts))
+
+
+def rows_by_key(keys: np.ndarray, count: int) -> tuple[Longs, Longs]:
+    """Return, for each key below `count`, the positions that hold it, in order."""
+    return starts_of(np.bincount(keys, minlength=count)), np.argsort(keys, kind="stable")
+
+
+def log(values: ArrayLike) -> Floats:
+    """Return natural logs, with -inf for zero and no warning."""
+    with np.errstate(divide="ignore"):
+        return np.log(values)

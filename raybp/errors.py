@@ -1,0 +1,59 @@
+"""Every error that raybp raises on purpose. Each takes one message, so all survive pickling."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+_MOST_NAMES_COMPARED = 20_000
+
+
+class RaybpError(Exception):
+    """The base of all raybp errors."""
+
+
+class InputError(RaybpError, ValueError):
+    """The caller's input is at fault. The command line exits with status 2."""
+
+
+class ModelError(InputError):
+    """A model is malformed or incomplete."""
+
+
+class FormatError(InputError):
+    """A file cannot be read or written. The message gives the file, the line and the cause."""
+
+
+class UnknownNameError(InputError, KeyError):
+    """No variable, state, factor or option has this name."""
+
+    __str__ = Exception.__str__  # KeyError would quote the message.
+
+
+class ImpossibleEvidenceError(InputError):
+    """The evidence has probability zero, or the model allows no assignment at all."""
+
+
+class TooLargeError(InputError):
+    """The method or placement asked for cannot fit. Raised before allocating."""
+
+
+class RunError(RaybpError):
+    """The input was valid but the run failed. The command line exits with status 1."""
+
+
+class ClusterError(RunError):
+    """Ray could not be started or reached, lacks resources, or lost an actor."""
+
+
+def suggest(wanted: object, names: Iterable[object]) -> str:
+    """Return a sentence that names the nearest of `names`, or the first few when none is near."""
+    known = [str(name) for name in islice(names, _MOST_NAMES_COMPARED)]
+    folded: dict[str, list[str]] = {}
+    for name in known:
+        folded.setdefault(name.casefold(), []).append(name)
+    near = get_close_matches(str(wanted).casefold()[:200], folded, n=3)
+    if near:
+        return "Did you mean " + " or ".join(repr(name) for key in near for name in folded[key]) + "?"
+    if not known:
+        return "There are none."
+    return "Choose from " + ", ".join(map(repr, known[:12])) + (", ..." if len(known) > 12 else ".")

@@ -1,0 +1,18 @@
+"""The three kinds of model, and the frozen arrays that inference reads."""
+
+from raybp.model.base import Model
+from raybp.model.bayesian import BayesianNetwork
+from raybp.model.factors import Factor, FactorGroup, FrozenModel
+from raybp.model.names import Name
+from raybp.model.undirected import FactorGraph, MarkovNetwork
+
+__all__ = [
+    "BayesianNetwork",
+    "Factor",
+    "FactorGraph",
+    "FactorGroup",
+    "FrozenModel",
+    "MarkovNetwork",
+    "Model",
+    "Name",
+]

@@ -1,0 +1,275 @@
+"""What the three kinds of model share: variables, and factors checked as they are added.
+
+A call that is refused leaves the model as it was. Arrays are copied in and never written to again.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
+from typing import Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raybp.arrays import Floats, Ints, Longs
+from raybp.errors import ModelError
+from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
+from raybp.model.names import Name, Names
+
+MAX_VARIABLES = 2**31 - 2
+MAX_STATES = 2**20
+MAX_ARITY = 60
+MAX_LOG_VALUE = 1e100
+
+
+def as_floats(values: ArrayLike, what: str) -> Floats:
+    """Return a private float64 copy of `values`."""
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("complex numbers are not weights")
+        return np.array(values, dtype=np.float64, order="C")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ModelError(f"{what} is not a rectangular array of numbers: {error}") from None
+
+
+def check_entries(values: Floats, logarithmic: bool, what: str) -> None:
+    """Refuse what is not a weight, or the log of one."""
+    if not values.size:
+        return
+    low, high = values.min(), values.max()
+    if np.isnan(high):
+        raise ModelError(f"{what} has an entry that is not a number (NaN).")
+    if high == np.inf:
+        raise ModelError(f"{what} has an entry of infinite weight.")
+    if not logarithmic and low < 0:
+        raise ModelError(f"{what} has a negative entry ({low:g}).")
+    if logarithmic and max(high, -low) > MAX_LOG_VALUE:
+        largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+        if largest > MAX_LOG_VALUE:
+            raise ModelError(
+                f"{what} has an entry of size {largest:g}, past the limit of {MAX_LOG_VALUE:g}. "
+                "Use an infinity for an impossible combination."
+            )
+
+
+def as_name_list(names: Name | Iterable[Name]) -> list[Name]:
+    """Return names as a list. One name alone is a list of one, never a list of its letters."""
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+class Model:
+    """The base of BayesianNetwork, MarkovNetwork and FactorGraph."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self._names = Names()
+        self._cardinalities = np.empty(16, np.int32)  # Doubles as it fills, so adding one by one is linear.
+        self._groups: list[FactorGroup] = []
+        self._factor_count = 0
+        self._factor_names: dict[int, str] = {}
+        self._frozen: FrozenModel | None = None
+
+    def __repr__(self) -> str:
+        title = f" {self.name!r}" if self.name else ""
+        return f"<{type(self).__name__}{title}: {self.variable_count:,} variables, {self.factor_count:,} factors>"
+
+    @property
+    def variables(self) -> Sequence[Name]:
+        """The variables' names, in the order they were added."""
+        return list(self._names.variables) if self._names.any_given else self._names.variables
+
+    @property
+    def variable_count(self) -> int:
+        return self._names.count
+
+    @property
+    def factor_count(self) -> int:
+        return self._factor_count
+
+    @property
+    def cardinalities(self) -> Ints:
+        """Each variable's number of states."""
+        view = self._cardinalities[: self.variable_count]
+        view.flags.writeable = False
+        return view
+
+    def id_of(self, variable: Name) -> int:
+        """Return a variable's position in `variables`."""
+        return self._names.id_of(variable)
+
+    def states(self, variable: Name) -> list[Name]:
+        """Return the names of a variable's states."""
+        index = self.id_of(variable)
+        return list(self._names.states(index, int(self._cardinalities[index])))
+
+    def factors(self) -> Iterator[Factor]:
+        """Yield the factors in the order they were added."""
+        for group in self._groups:
+            for row, (factor, scope) in enumerate(
+                zip(group.ids.tolist(), group.scopes.tolist(), strict=True)
+            ):
+                yield Factor(
+                    self._factor_names.get(factor, factor),
+                    tuple(map(self._names.variable, scope)),
+                    group.values[0 if group.shared else row, ...],
+                    group.logarithmic,
+                )
+
+    def add_variable(self, name: Name, states: int | Iterable[object] = 2) -> int:
+        """Add a variable with the given state names, or that many unnamed states. Return its id."""
+        if not isinstance(name, str | Integral) or name == "":
+            raise ModelError(f"A variable's name must be text that is not empty, not {name!r}.")
+        if self._names.find(name) is not None:
+            raise ModelError(f"There is already a variable {name!r}.")
+        labels: tuple[str, ...] | None = None
+        if isinstance(states, Iterable) and not isinstance(states, str):
+            given = list(states)
+            count = len(given)
+            labels = tuple(map(str, given))
+            if len(set(labels)) < count:
+                repeated = Counter(labels).most_common(1)[0][0]
+                raise ModelError(f"Variable {name!r} has the state {repeated!r} twice.")
+            if not any(isinstance(s, str) for s in given) and labels == tuple(map(str, range(count))):
+                labels = None
+        elif isinstance(states, Integral):
+            count = int(states)
+        else:
+            raise ModelError(f"The states of {name!r} must be a list of names or a count, not {states!r}.")
+        index = self._reserve_variables(1, count, f"Variable {name!r}")
+        self._names.append(None if name == index else str(name), labels)
+        return index
+
+    def add_variables(self, shape: int | Sequence[int], states: ArrayLike = 2) -> Longs:
+        """Add unnamed variables and return their ids in that shape.
+
+        states: one count for all, or an array of counts that broadcasts to `shape`.
+        """
+        sizes = np.atleast_1d(shape)
+        if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
+            raise ModelError(f"The shape must be whole numbers that are not negative, not {shape!r}.")
+        dimensions = tuple(sizes.tolist())
+        count = math.prod(dimensions)
+        counts = np.asarray(states)
+        if counts.size and counts.dtype.kind not in "iu":
+            raise ModelError("states must be whole numbers here. Use add_variable to name states.")
+        if counts.ndim:
+            try:
+                counts = np.broadcast_to(counts, dimensions).ravel()
+            except ValueError:
+                raise ModelError(
+                    f"states has shape {counts.shape}, but the variables {dimensions}."
+                ) from None
+        first = self.variable_count
+        if self._names.any_given:
+            for name in self._names.variables:
+                if isinstance(name, str) and name.isdecimal() and first <= float(name) < first + count:
+                    raise ModelError(f"The new variable {name} would have the name of an existing one.")
+        self._reserve_variables(count, counts, "A variable")
+        self._names.count += count
+        return np.arange(first, first + count).reshape(dimensions)
+
+    def freeze(self) -> FrozenModel:
+        """Check that the model is complete, and return a form of it that later changes do not reach."""
+        if self._frozen is None:
+            self._frozen = self._build_frozen()
+        return self._frozen
+
+    def copy(self) -> Self:
+        """Return a model that can be added to without changing this one."""
+        other = self._with_same_variables(type(self))
+        for group in self._groups:
+            other._append_group(group.scopes, group.values, group.logarithmic)
+        other._factor_names = dict(self._factor_names)
+        return other
+
+    def _with_same_variables(self, kind: type["AnyModel"]) -> "AnyModel":
+        other = kind(self.name)
+        other._names, other._cardinalities = self._names.copy(), self._cardinalities.copy()
+        return other
+
+    def _build_frozen(self) -> FrozenModel:
+        groups = merge_groups(self._groups)
+        return FrozenModel(self._names.copy(), self.cardinalities, groups, dict(self._factor_names))
+
+    def _reserve_variables(self, count: int, states: int | np.ndarray, what: str) -> int:
+        first = self.variable_count
+        if first + count > MAX_VARIABLES:
+            raise ModelError(f"{first + count:,} variables are past the limit of {MAX_VARIABLES:,}.")
+        if count:
+            for extreme in (np.min(states), np.max(states)):
+                if not 1 <= extreme <= MAX_STATES:
+                    raise ModelError(f"{what} has {extreme:,} states, but needs from 1 to {MAX_STATES:,}.")
+        if first + count > self._cardinalities.size:
+            grown = np.empty(max(first + count, 2 * first), np.int32)
+            grown[:first] = self._cardinalities[:first]
+            self._cardinalities = grown
+        self._cardinalities[first : first + count] = states
+        self._frozen = None
+        return first
+
+    def _scope_of(self, variables: Name | Iterable[Name]) -> Ints:
+        """Return named variables as the scopes of a group of one."""
+        return np.array([[self.id_of(name) for name in as_name_list(variables)]], np.int32)
+
+    def _describe(self, scope: np.ndarray) -> str:
+        return "(" + ", ".join(str(self._names.variable(v)) for v in scope.tolist()) + ")"
+
+    def _checked_scopes(self, scopes: ArrayLike) -> Ints:
+        try:
+            ids = np.asarray(scopes)
+        except ValueError:
+            raise ModelError("The scopes differ in length. Add each arity in a call of its own.") from None
+        if ids.ndim != 2 or (ids.size and ids.dtype.kind not in "iu"):
+            raise ModelError(
+                f"scopes must be integer ids of shape (factors, arity), not {ids.dtype} of shape {ids.shape}."
+            )
+        if ids.shape[1] > MAX_ARITY:
+            raise ModelError(f"A factor on {ids.shape[1]:,} variables is past the limit of {MAX_ARITY}.")
+        if ids.size and not 0 <= ids.min() <= ids.max() < self.variable_count:
+            stranger = ids.min() if ids.min() < 0 else ids.max()
+            raise ModelError(
+                f"A scope has the id {stranger}, but there are {self.variable_count:,} variables."
+            )
+        ordered = np.sort(ids, axis=1) if ids.shape[1] > 2 else ids
+        repeats = ordered[:, 1:] == ordered[:, :-1]
+        if repeats.any():
+            raise ModelError(
+                f"The scope {self._describe(ids[repeats.any(axis=1).argmax()])} repeats a variable."
+            )
+        return np.array(ids, dtype=np.int32, order="C")
+
+    def _checked_tables(self, scopes: Ints, tables: ArrayLike, logarithmic: bool, what: str) -> Floats:
+        """Return tables of shape (n, *shape), or (1, *shape) for one that all share."""
+        values = as_floats(tables, what)
+        count, arity = scopes.shape
+        if not count:
+            return values
+        cardinalities = self._cardinalities[scopes]
+        shape = tuple(cardinalities[0].tolist())
+        differs = cardinalities != cardinalities[0]
+        if differs.any():
+            other = scopes[differs.any(axis=1).argmax()]
+            raise ModelError(
+                f"The scopes {self._describe(scopes[0])} and {self._describe(other)} differ in their "
+                "numbers of states. Add each shape in a call of its own."
+            )
+        if values.shape not in (shape, (1, *shape), (count, *shape)):
+            stacked = f", or {(count, *shape)} for a table each" if count > 1 else ""
+            raise ModelError(
+                f"{what} has shape {values.shape}, but {self._describe(scopes[0])} needs {shape}{stacked}."
+            )
+        check_entries(values, logarithmic, what)
+        return values[None] if values.ndim == arity else values
+
+    def _append_group(self, scopes: Ints, values: Floats, logarithmic: bool) -> Ints:
+        ids = np.arange(self._factor_count, self._factor_count + len(scopes), dtype=np.int32)
+        if len(scopes):
+            ids.flags.writeable = scopes.flags.writeable = values.flags.writeable = False
+            self._groups.append(FactorGroup(ids, scopes, values, logarithmic))
+            self._factor_count += len(scopes)
+            self._frozen = None
+        return ids
+
+
+AnyModel = TypeVar("AnyModel", bound=Model)

@@ -1,0 +1,157 @@
+"""Belief networks: a conditional table per variable, on a graph without directed cycles."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raybp.arrays import Floats, Ints
+from raybp.errors import ModelError
+from raybp.model.base import Model, as_name_list
+from raybp.model.factors import FactorGroup, FrozenModel
+from raybp.model.names import Name
+
+# How far a row may sum from 1 and still count as rounded, such as 0.33 three times.
+ROUNDING = 0.0101
+_SUMS_TO_ONE = 1e-13
+
+
+class BayesianNetwork(Model):
+    """p(x) = prod P(variable | its parents). Every variable needs a table before inference."""
+
+    def __init__(self, name: str = "") -> None:
+        super().__init__(name)
+        self._has_table = bytearray()
+        self._rows: dict[int, tuple[FactorGroup, int]] = {}
+        self._groups_indexed = 0
+
+    def add_table(
+        self, variable: Name, table: ArrayLike, parents: Name | Iterable[Name] = (), *, normalise: bool = True
+    ) -> None:
+        """Set P(variable | parents). The table has an axis per parent, in order, and the variable's last.
+
+        Rows that miss 1 by rounding are normalised, and others refused. With `normalise=False` the
+        table is kept as it is, as when evidence has been folded into it.
+        """
+        self.add_tables(self._scope_of([*as_name_list(parents), variable]), table, normalise=normalise)
+
+    def add_tables(self, scopes: ArrayLike, tables: ArrayLike, *, normalise: bool = True) -> None:
+        """Set n tables of one shape.
+
+        scopes: (n, parents + 1) variable ids, the child last. tables: (n, ..., k), or one shared by all.
+        """
+        ids = self._checked_scopes(scopes)
+        if not ids.shape[1]:
+            raise ModelError("A conditional table needs a variable.")
+        if not len(ids):
+            return
+        children = ids[:, -1]
+        what = f"The table of {self._names.variable(children[0])}" if len(ids) == 1 else "The array of tables"
+        values = self._checked_tables(ids, tables, False, what)
+        distinct, counts = np.unique(children, return_counts=True)
+        repeated = distinct[(counts > 1) | self._table_flags()[distinct]]
+        if repeated.size:
+            raise ModelError(f"Variable {self._names.variable(repeated[0])!r} is given a table twice.")
+        self._append_group(ids, self._normalised(ids, values) if normalise else values, False)
+
+    def parents(self, variable: Name) -> list[Name]:
+        group, row = self._row_of(variable)
+        return [self._names.variable(v) for v in group.scopes[row, :-1].tolist()]
+
+    def table(self, variable: Name) -> Floats:
+        """Return P(variable | parents), read-only, with the variable's axis last."""
+        group, row = self._row_of(variable)
+        return group.values[0 if group.shared else row]
+
+    def intervene(self, do: Mapping[Name, Name]) -> Self:
+        """Return a new network in which each variable of `do` has no parents and is fixed at its state."""
+        tables = {}
+        for name, state in do.items():
+            variable = self.id_of(name)
+            cardinality = int(self._cardinalities[variable])
+            tables[variable] = np.arange(cardinality) == self._names.state_of(variable, cardinality, state)
+        other = self._without_tables(list(tables))
+        for variable, table in tables.items():
+            other.add_tables([[variable]], table)
+        return other
+
+    def with_table(self, variable: Name, table: ArrayLike, parents: Name | Iterable[Name] = ()) -> Self:
+        """Return a new network in which `variable` follows a distribution, or a policy on `parents`."""
+        other = self._without_tables([self.id_of(variable)])
+        other.add_table(variable, table, parents)
+        other.freeze()
+        return other
+
+    def _without_tables(self, variables: list[int]) -> Self:
+        other = self._with_same_variables(type(self))
+        for group in self._groups:
+            kept = group.take(np.flatnonzero(~np.isin(group.scopes[:, -1], variables)))
+            other._append_group(kept.scopes, kept.values, False)
+        return other
+
+    def _table_flags(self) -> np.ndarray:
+        self._has_table.extend(bytes(self.variable_count - len(self._has_table)))
+        return np.frombuffer(self._has_table, np.bool_)
+
+    def _append_group(self, scopes: Ints, values: Floats, logarithmic: bool) -> Ints:
+        self._table_flags()[scopes[:, -1]] = True
+        return super()._append_group(scopes, values, logarithmic)
+
+    def _row_of(self, variable: Name) -> tuple[FactorGroup, int]:
+        for group in self._groups[self._groups_indexed :]:
+            self._rows.update((child, (group, row)) for row, child in enumerate(group.scopes[:, -1].tolist()))
+        self._groups_indexed = len(self._groups)
+        found = self._rows.get(self.id_of(variable))
+        if found is None:
+            raise ModelError(f"Variable {variable!r} has no table.")
+        return found
+
+    def _normalised(self, scopes: Ints, values: Floats) -> Floats:
+        with np.errstate(over="ignore"):
+            totals = values.sum(axis=-1, keepdims=True)
+        misses = np.abs(totals - 1)
+        if misses.max() > ROUNDING:
+            where = np.unravel_index(np.argmax(misses > ROUNDING), totals.shape)
+            *parents, child = scopes[where[0]].tolist()
+            given = ", ".join(
+                f"{self._names.variable(parent)}={self._names.states(parent, size)[state]}"
+                for parent, size, state in zip(parents, values.shape[1:], where[1:], strict=False)
+            )
+            row = f"The row for {given} in the table" if given else "The table"
+            raise ModelError(f"{row} of {self._names.variable(child)} sums to {totals[where]:.6g}, not 1.")
+        # Rows that already sum to 1 keep their digits, so that saving and loading changes nothing.
+        return values / np.where(misses > _SUMS_TO_ONE / 10, totals, 1)
+
+    def _build_frozen(self) -> FrozenModel:
+        missing = np.flatnonzero(~self._table_flags())
+        if missing.size:
+            raise ModelError(f"Variable {self._names.variable(missing[0])!r} has no table.")
+        frozen = super()._build_frozen()
+        table_of = np.empty(self.variable_count, np.int32)
+        normalised = np.empty(self.variable_count, np.bool_)
+        parents_come_first = True
+        for group in frozen.groups:
+            children = group.scopes[:, -1]
+            table_of[children] = group.ids
+            misses = np.abs(group.values.sum(axis=-1) - 1).reshape(len(group.values), -1)
+            normalised[children] = misses.max(axis=1) <= _SUMS_TO_ONE
+            parents_come_first &= bool((group.scopes[:, :-1] < children[:, None]).all())
+        frozen = replace(frozen, table_of=table_of, normalised=normalised)
+        if not parents_come_first:
+            _refuse_cycle(frozen, table_of)
+        return frozen
+
+
+def _refuse_cycle(model: FrozenModel, table_of: Ints) -> None:
+    from graphlib import CycleError, TopologicalSorter
+
+    starts, variables = (array.tolist() for array in model.scopes)
+    parents = {v: variables[starts[f] : starts[f + 1] - 1] for v, f in enumerate(table_of.tolist())}
+    try:
+        TopologicalSorter(parents).prepare()
+    except CycleError as error:
+        cycle = [str(model.names.variable(v)) for v in error.args[1]]
+        shown = cycle if len(cycle) <= 12 else [*cycle[:10], "...", cycle[-1]]
+        raise ModelError(f"The network has a cycle: {' -> '.join(shown)}.") from None

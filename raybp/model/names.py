@@ -1,0 +1,133 @@
+"""Names of variables and states, kept apart from the arrays that inference uses.
+
+A name is text. A variable or state without one is called by its index. A name is never taken for a
+position: the integer 1 finds a state called "1", but not the second of ("low", "high").
+"""
+
+import unicodedata
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import numpy as np
+
+from raybp.errors import UnknownNameError, suggest
+
+Name = str | int
+
+_WORDS_FOR_BOOLEAN = {True: ("true", "yes", "1", "t", "y"), False: ("false", "no", "0", "f", "n")}
+
+
+def fold(text: str) -> str:
+    """Return `text` without regard to case, surrounding spaces or how accents are composed."""
+    return unicodedata.normalize("NFC", text.strip()).casefold()
+
+
+def _text(name: object) -> str:
+    """Return a name as text. A whole float is its integer, as in a DataFrame column with gaps."""
+    if isinstance(name, Real) and not isinstance(name, Integral) and float(name).is_integer():
+        return str(int(float(name)))
+    return str(name)
+
+
+def _index(text: str, count: int) -> int | None:
+    if text.isascii() and text.isdigit() and len(text) < 19 and int(text) < count:
+        return int(text)
+    return None
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+class Names:
+    """Finds variables and states by name. Holds nothing for variables that have no names."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._ids: dict[str, int] = {}
+        self._variables: dict[int, str] = {}
+        self._states: dict[int, tuple[str, ...]] = {}
+
+    def copy(self) -> "Names":
+        other = Names()
+        other.count = self.count
+        other._ids, other._variables, other._states = (
+            dict(self._ids),
+            dict(self._variables),
+            dict(self._states),
+        )
+        return other
+
+    def append(self, name: str | None, states: tuple[str, ...] | None) -> None:
+        if name is not None:
+            self._ids[name] = self.count
+            self._variables[self.count] = name
+        if states is not None:
+            self._states[self.count] = states
+        self.count += 1
+
+    @property
+    def variables(self) -> Sequence[Name]:
+        return [self.variable(v) for v in range(self.count)] if self._variables else range(self.count)
+
+    @property
+    def any_given(self) -> bool:
+        """Whether any variable or state has a name of its own."""
+        return bool(self._variables or self._states)
+
+    def variable(self, variable: int) -> Name:
+        return self._variables.get(variable, int(variable))
+
+    def states(self, variable: int, cardinality: int) -> Sequence[Name]:
+        return self._states.get(variable, range(cardinality))
+
+    def find(self, name: object) -> int | None:
+        """Return the id of the variable with exactly this name, if there is one."""
+        text = _text(name)
+        if text in self._ids:
+            return self._ids[text]
+        index = _index(text, self.count)
+        return None if index in self._variables else index
+
+    def id_of(self, name: object, *, loosely: bool = False) -> int:
+        """Return a variable's id. `loosely` also accepts one match that ignores case and spaces."""
+        found = self.find(name)
+        if found is None and loosely:
+            folded = fold(_text(name))
+            matches = [known for known in self._ids if fold(known) == folded]
+            if len(matches) > 1:
+                raise UnknownNameError(f"{name!r} could be any of the variables {matches}. Match the case.")
+            found = self.find(matches[0] if matches else folded)
+        if found is None:
+            numbered = self.count and not self._variables
+            hint = f"They are numbered 0 to {self.count - 1}." if numbered else suggest(name, self.variables)
+            raise UnknownNameError(f"There is no variable {_text(name)!r}. {hint}")
+        return found
+
+    def state_of(self, variable: int, cardinality: int, state: object, *, loosely: bool = False) -> int:
+        """Return a state's index. `loosely` also accepts one match that ignores case and spaces."""
+        states = self._states.get(variable)
+        text = _text(state)
+        is_boolean = isinstance(state, bool | np.bool_)
+        matches: list[int] = []
+        if states is None:
+            index = _index(str(int(bool(state))) if is_boolean else text.strip(), cardinality)
+            if index is not None and (cardinality <= 2 or not is_boolean):
+                return index
+        elif text in states:
+            return states.index(text)
+        elif is_boolean:
+            for word in _WORDS_FOR_BOOLEAN[bool(state)]:
+                matches = matches or [s for s, known in enumerate(states) if fold(known) == word]
+        elif isinstance(state, Real):
+            matches = [s for s, known in enumerate(states) if _number(known) == state]
+        elif loosely:
+            matches = [s for s, known in enumerate(states) if fold(known) == fold(text)]
+        if len(matches) == 1:
+            return matches[0]
+        hint = suggest(text, states) if states else f"Its states are numbered 0 to {cardinality - 1}."
+        problem = "more than one state like" if matches else "no state"
+        raise UnknownNameError(f"Variable {self.variable(variable)!r} has {problem} {text!r}. {hint}")

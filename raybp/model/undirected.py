@@ -1,0 +1,77 @@
+"""Models that are a product of factors: p(x) = prod f(x) / Z."""
+
+from collections.abc import Iterable
+
+from numpy.typing import ArrayLike
+
+from raybp.arrays import Ints
+from raybp.errors import ModelError
+from raybp.model.base import Model, as_floats
+from raybp.model.names import Name
+
+
+class _Undirected(Model):
+    def _add(
+        self, scopes: ArrayLike, tables: ArrayLike | None, log_tables: ArrayLike | None, other_form: str
+    ) -> Ints:
+        given = log_tables if tables is None else tables
+        if given is None or (tables is not None and log_tables is not None):
+            raise ModelError(f"Give a factor's values in one form: as weights or as {other_form}.")
+        ids = self._checked_scopes(scopes)
+        what = f"The table on {self._describe(ids[0])}" if len(ids) == 1 else "The array of tables"
+        logarithmic = tables is None
+        return self._append_group(ids, self._checked_tables(ids, given, logarithmic, what), logarithmic)
+
+    def _named(self, ids: Ints, name: str | None) -> int:
+        if name is not None:
+            self._factor_names[int(ids[0])] = str(name)
+        return int(ids[0])
+
+
+class FactorGraph(_Undirected):
+    """Variables and the factors on them, added one at a time by name or in bulk from arrays."""
+
+    def add_factor(
+        self,
+        scope: Name | Iterable[Name],
+        table: ArrayLike | None = None,
+        *,
+        log_table: ArrayLike | None = None,
+        name: str | None = None,
+    ) -> int:
+        """Add a factor with an axis per variable of `scope`, and return its id. No scope: a constant."""
+        return self._named(self._add(self._scope_of(scope), table, log_table, "logs"), name)
+
+    def add_factors(
+        self, scopes: ArrayLike, tables: ArrayLike | None = None, *, log_tables: ArrayLike | None = None
+    ) -> Ints:
+        """Add n factors of one shape and return their ids.
+
+        scopes: (n, arity) variable ids. tables or log_tables: (n, k, ...), or (k, ...) shared by all.
+        """
+        return self._add(scopes, tables, log_tables, "logs")
+
+
+class MarkovNetwork(_Undirected):
+    """Potentials on cliques, given as tables or as energies: p = exp(-E) / Z."""
+
+    def add_factor(
+        self,
+        scope: Name | Iterable[Name],
+        table: ArrayLike | None = None,
+        *,
+        energy: ArrayLike | None = None,
+        name: str | None = None,
+    ) -> int:
+        """Add a potential with an axis per variable of `scope`, and return its id."""
+        return self._named(self._add(self._scope_of(scope), table, _negated(energy), "energies"), name)
+
+    def add_factors(
+        self, scopes: ArrayLike, tables: ArrayLike | None = None, *, energies: ArrayLike | None = None
+    ) -> Ints:
+        """Add n potentials of one shape and return their ids. Shapes are as in FactorGraph.add_factors."""
+        return self._add(scopes, tables, _negated(energies), "energies")
+
+
+def _negated(energies: ArrayLike | None) -> ArrayLike | None:
+    return None if energies is None else -as_floats(energies, "The energy")
