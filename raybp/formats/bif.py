@@ -1,0 +1,198 @@
+"""BIF: rows labelled by the parents' states, or a flat `table` with the child slowest."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from raybp.errors import suggest
+from raybp.formats.files import excerpt
+from raybp.formats.network import Family, NetworkBuilder
+from raybp.formats.statements import Statement, Statements
+from raybp.formats.writing import belief_network, numbers_text
+from raybp.model import BayesianNetwork, Model
+
+_COMMENT = r"//[^\n]*|/\*(?s:.*?)\*/"
+_QUOTED = r'"[^"\n]*"'
+# A property is free text, in which braces, slashes and a lone quotation mark mean nothing.
+_PROPERTY = re.compile(rf'(?i:property)\b(?:[^;"]+|{_QUOTED}|")*')
+_KEYWORD = re.compile(r"([A-Za-z]*)\s*(.*)", re.DOTALL)
+_TYPE = re.compile(r"type\s+discrete\s*(?:\[\s*([0-9]{1,18})\s*\])?", re.IGNORECASE)
+_FAMILY = re.compile(rf'\(((?:{_QUOTED}|[^"|])*)(?:\|(.*))?\)', re.DOTALL)
+_WORD = re.compile(r'"([^"]*)"|([^\s,"]+)')
+_NEEDS_QUOTES = re.compile(r"[\s,;|(){}\[\]]|//|/\*")
+_UNWRITABLE = re.compile(r'["\n\r\0]|^$')
+_NO_NAME = "unknown"
+
+
+@dataclass
+class _Probability:
+    """A probability block, kept as text until every variable is known."""
+
+    head: Statement
+    rows: list[Statement] = field(default_factory=list)
+    table: Statement | None = None
+    default: Statement | None = None
+
+
+def read(path: Path) -> BayesianNetwork:
+    statements = Statements(path, "/", _COMMENT, _QUOTED)
+    builder = NetworkBuilder(path)
+    blocks = []
+    while (head := statements.next()).end or head.text:
+        keyword, rest = _split_keyword(head.text)
+        if head.end == ";" and not head.text:
+            continue
+        if head.end != "{" or keyword not in ("network", "variable", "probability"):
+            raise statements.unexpected(head, "a network, variable or probability block")
+        if keyword == "network":
+            builder.network.name = "" if rest == _NO_NAME else rest.strip('"')
+            for statement in statements.block(head, _PROPERTY):
+                raise statements.unexpected(statement, "a property or the '}' that ends the network block")
+        elif keyword == "variable":
+            name = rest.strip('"')
+            builder.add_variable(head.line, name, _read_states(statements, builder, head, name))
+        else:
+            blocks.append(_read_probability(statements, head))
+    families = [_add_family(statements, builder, block) for block in blocks]
+    for family, block in zip(families, blocks, strict=True):
+        _set_table(builder, family, block)
+    return builder.finish()
+
+
+def _split_keyword(text: str) -> tuple[str, str]:
+    match = _KEYWORD.match(text)
+    assert match is not None
+    return match[1].lower(), match[2]
+
+
+def _names(text: str, single: bool) -> list[str]:
+    """Split a list of names. A bare name may hold spaces if commas part the list or it is `single`."""
+    if '"' in text:
+        return [quoted or bare for quoted, bare in _WORD.findall(text)]
+    if "," in text or single:
+        return [name for part in text.split(",") if (name := part.strip())]
+    return text.split()
+
+
+def _read_states(statements: Statements, builder: NetworkBuilder, head: Statement, name: str) -> list[str]:
+    states = None
+    for statement in statements.block(head, _PROPERTY):
+        declared = _TYPE.fullmatch(statement.text)
+        if states is not None or declared is None or statement.end != "{":
+            expected = "'type discrete [ n ] { states };'" if states is None else "a property or '}'"
+            raise statements.unexpected(statement, f"{expected} in variable {name!r}")
+        listed = statements.next()
+        if listed.end != "}":
+            raise statements.unexpected(listed, f"the states of {name!r}, parted by commas, and '}}'")
+        count = int(declared[1]) if declared[1] else None
+        states = _names(listed.text, count == 1)
+        if count not in (None, len(states)):
+            raise builder.error(
+                statement.line, f"Variable {name!r} declares {count:,} states, but lists {len(states):,}."
+            )
+    return states or []
+
+
+def _read_probability(statements: Statements, head: Statement) -> _Probability:
+    block = _Probability(head)
+    for statement in statements.block(head, _PROPERTY):
+        if statement.text.startswith("(") and statement.end != "{":
+            block.rows.append(statement)
+            continue
+        keyword, numbers = _split_keyword(statement.text)
+        if keyword == "table" and not block.table and statement.end != "{":
+            block.table = statement._replace(text=numbers)
+        elif keyword == "default" and not block.default and statement.end != "{":
+            block.default = statement._replace(text=numbers)
+        else:
+            raise statements.unexpected(statement, f"rows, one table or one default in {excerpt(head.text)}")
+    return block
+
+
+def _add_family(statements: Statements, builder: NetworkBuilder, block: _Probability) -> Family:
+    match = _FAMILY.fullmatch(_split_keyword(block.head.text)[1])
+    sides = match.groups("") if match else ("", "")
+    before, after = (_names(side, side.strip() in builder.states) for side in sides)
+    if not before or (after and len(before) > 1):
+        raise statements.unexpected(block.head, "'probability ( child | parents )'")
+    child, *parents = before + after
+    return builder.add_family(block.head.line, child, parents, implied=block.default is not None)
+
+
+def _set_table(builder: NetworkBuilder, family: Family, block: _Probability) -> None:
+    if block.table:
+        if block.rows:
+            raise builder.error(block.table.line, f"{family.child} has both a flat table and labelled rows.")
+        line, numbers, _ = block.table
+        builder.set_table(family, builder.flat_table(family, line, numbers, child_fastest=False), line)
+        return
+    given = _labelled_rows(builder, family, block.rows)
+    if len(given) < family.row_count and not block.default:
+        missing = builder.describe_row(family, next(row for row in itertools.count() if row not in given))
+        lack = f"has no row for {missing}" if missing else "is empty"
+        raise builder.error(family.line, f"The table of {family.child} {lack}.")
+    width = family.shape[-1]
+    rows, lines = np.empty((family.row_count, width)), np.empty(family.row_count, np.int64)
+    if block.default:
+        lines[:] = block.default.line
+        rows[:] = builder.numbers(family, block.default.line, block.default.text, width, "default row")
+    for row, (line, numbers) in given.items():
+        rows[row], lines[row] = builder.numbers(family, line, numbers, width, "row"), line
+    builder.set_table(family, rows, lines)
+
+
+def _labelled_rows(
+    builder: NetworkBuilder, family: Family, rows: list[Statement]
+) -> dict[int, tuple[int, str]]:
+    """Return each row's line and numbers, by its position in the table."""
+    given: dict[int, tuple[int, str]] = {}
+    parent_states = [builder.states[parent] for parent in family.parents]
+    for line, content, _ in rows:
+        label, closing, numbers = content[1:].rpartition(")")
+        names = _names(label, len(parent_states) == 1)
+        if not closing or len(names) != len(parent_states):
+            raise builder.error(
+                line,
+                f"The row {excerpt(content)} of {family.child} should name one state for each of "
+                f"({', '.join(family.parents)}) in parentheses, and end in ';'.",
+            )
+        row = 0
+        for parent, states, name in zip(family.parents, parent_states, names, strict=True):
+            if name not in states:
+                raise builder.error(
+                    line,
+                    f"In the table of {family.child}, {parent} has no state {excerpt(name)}. "
+                    + suggest(name, states),
+                )
+            row = row * len(states) + states[name]
+        if row in given:
+            raise builder.error(
+                line, f"The table of {family.child} has a second row for {builder.describe_row(family, row)}."
+            )
+        given[row] = line, numbers
+    return given
+
+
+def text(model: Model) -> Iterator[str]:
+    network = belief_network(model, _UNWRITABLE, "it must be one line, not empty, with no double quotes")
+    states = {name: [_spelled(state) for state in network.states(name)] for name in network.variables}
+    yield f'network "{network.name}" {{\n}}\n' if network.name else f"network {_NO_NAME} {{\n}}\n"
+    for name, labels in states.items():
+        yield f"variable {_spelled(name)} {{\n  type discrete [ {len(labels)} ] {{ {', '.join(labels)} }};\n}}\n"
+    for name, labels in states.items():
+        parents = network.parents(name)
+        given = " | " + ", ".join(map(_spelled, parents)) if parents else ""
+        yield f"probability ( {_spelled(name)}{given} ) {{\n"
+        combinations = itertools.product(*(states[parent] for parent in parents))
+        for combination, row in zip(combinations, network.table(name).reshape(-1, len(labels)), strict=True):
+            start = f"({', '.join(combination)})" if parents else "table"
+            yield f"  {start} {numbers_text(row.tolist(), ', ')};\n"
+        yield "}\n"
+
+
+def _spelled(name: object) -> str:
+    return f'"{name}"' if _NEEDS_QUOTES.search(str(name)) else str(name)

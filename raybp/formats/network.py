@@ -1,0 +1,166 @@
+"""Builds a belief network for the formats that name things, and gives every fault its line."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import numpy as np
+
+from raybp.arrays import Floats, Longs
+from raybp.errors import FormatError, ModelError, suggest
+from raybp.formats import limits
+from raybp.formats.files import error_at, excerpt
+from raybp.formats.numeric import NotANumberError, parse_numbers
+from raybp.model import BayesianNetwork
+from raybp.model.base import MAX_ARITY
+from raybp.model.bayesian import ROUNDING
+
+
+@dataclass(frozen=True)
+class Family:
+    """A variable and its parents, as declared on `line`. `shape` has the child last."""
+
+    line: int
+    child: str
+    parents: Sequence[str]
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_count(self) -> int:
+        return self.size // self.shape[-1]
+
+
+class NetworkBuilder:
+    """Takes every variable, then every family, then the tables, so that sizes are known before allocating."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.network = BayesianNetwork()
+        self.states: dict[str, dict[str, int]] = {}
+        self._lines: dict[str, int] = {}
+        self._families: dict[str, Family] = {}
+        self._implied_entries = 0
+
+    def error(self, line: int, cause: object) -> FormatError:
+        return error_at(self.path, line, cause)
+
+    def unsupported(self, line: int, name: str, kind: str) -> FormatError:
+        return self.error(
+            line, f"Node {name!r} is of kind {excerpt(kind)}. Only discrete chance nodes are supported."
+        )
+
+    def add_variable(self, line: int, name: str, states: Sequence[str]) -> None:
+        if name in self._lines:
+            raise self.error(line, f"Variable {name!r} is declared twice, first on line {self._lines[name]}.")
+        if "" in states:
+            raise self.error(line, f"Variable {name!r} has a state without a name.")
+        try:
+            self.network.add_variable(name, states)
+        except ModelError as error:
+            raise self.error(line, error) from None
+        self._lines[name] = line
+        self.states[name] = {state: index for index, state in enumerate(states)}
+
+    def add_family(self, line: int, child: str, parents: Sequence[str], *, implied: bool = False) -> Family:
+        """Declare a table. It is `implied` if the file does not spell out every entry."""
+        scope = [*parents, child]
+        for name in scope:
+            if name not in self.states:
+                raise self.error(
+                    line,
+                    f"The table of {child} names {name!r}, which is not a declared variable. "
+                    + suggest(name, self.states),
+                )
+        if child in self._families:
+            first = self._families[child].line
+            raise self.error(line, f"Variable {child!r} is given a table twice, first on line {first}.")
+        if child in parents:
+            raise self.error(line, f"The network has a cycle: {child} is its own parent.")
+        if len(set(parents)) < len(parents):
+            repeated = Counter(parents).most_common(1)[0][0]
+            raise self.error(line, f"The table of {child} has the parent {repeated!r} twice.")
+        if len(scope) > MAX_ARITY:
+            raise self.error(
+                line, f"{child} has {len(parents):,} parents, past the limit of {MAX_ARITY - 1}."
+            )
+        family = Family(line, child, parents, tuple(len(self.states[name]) for name in scope))
+        if implied:
+            self._implied_entries += family.size
+            if self._implied_entries > limits.MAX_IMPLIED_ENTRIES:
+                raise self.error(
+                    line,
+                    f"The table of {child} would expand to {family.size:,} entries. "
+                    f"The limit is {limits.MAX_IMPLIED_ENTRIES:,} over the whole file.",
+                )
+        self._families[child] = family
+        return family
+
+    def numbers(self, family: Family, line: int, text: str, count: int, what: str = "table") -> Floats:
+        """Parse exactly `count` numbers, which spaces or commas separate."""
+        try:
+            values = parse_numbers(text.replace(",", " "))
+        except NotANumberError as error:
+            raise self.error(line, f"In the {what} of {family.child}, {error}") from None
+        if values.size != count:
+            hint = " Write decimals with a point." if "," in text and values.size > count else ""
+            raise self.error(
+                line, f"The {what} of {family.child} has {values.size:,} numbers, but needs {count:,}.{hint}"
+            )
+        return values
+
+    def flat_table(self, family: Family, line: int, text: str, *, child_fastest: bool) -> Floats:
+        """Parse a whole table, in which the last parent is the fastest of the parents, into rows."""
+        values = self.numbers(family, line, text, family.size)
+        return (
+            values.reshape(family.row_count, -1) if child_fastest else values.reshape(-1, family.row_count).T
+        )
+
+    def describe_row(self, family: Family, row: int) -> str:
+        labels = []
+        for parent in reversed(family.parents):
+            row, state = divmod(row, len(self.states[parent]))
+            labels.append(f"{parent}={list(self.states[parent])[state]}")
+        return ", ".join(reversed(labels))
+
+    def set_table(self, family: Family, rows: Floats, lines: int | Longs) -> None:
+        """Set a table from rows over the child's states. `lines` gives the line of all rows, or of each."""
+        try:
+            self.network.add_table(family.child, rows.reshape(family.shape), family.parents)
+        except ModelError as error:
+            line = np.broadcast_to(lines, len(rows))[first_improper_row(rows) or 0]
+            raise self.error(line, error) from None
+
+    def finish(self) -> BayesianNetwork:
+        if not self._lines:
+            raise self.error(1, "The file declares no variables.")
+        for name, line in self._lines.items():
+            if name not in self._families:
+                raise self.error(line, f"Variable {name!r} has no table.")
+        try:
+            self.network.freeze()
+        except ModelError as error:
+            raise self.error(self._line_of_cycle(), error) from None
+        return self.network
+
+    def _line_of_cycle(self) -> int:
+        try:
+            TopologicalSorter({name: self._families[name].parents for name in self._lines}).prepare()
+        except CycleError as error:
+            return max(self._families[name].line for name in error.args[1])
+        return 1
+
+
+def first_improper_row(rows: Floats) -> int | None:
+    """Return the first row with an entry that is no weight, or else the first that does not sum to 1."""
+    improper = ~(np.isfinite(rows) & (rows >= 0)).all(axis=1)
+    if not improper.any():
+        with np.errstate(over="ignore"):
+            improper = np.abs(rows.sum(axis=1) - 1) > ROUNDING
+    return int(improper.argmax()) if improper.any() else None

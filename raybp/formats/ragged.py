@@ -1,0 +1,105 @@
+"""Factors of mixed shapes as flat arrays, checked and added to a model a shape at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from raybp.arrays import Floats, Longs, row_of_each, starts_of
+from raybp.formats import limits
+from raybp.formats.numeric import NumberFile
+from raybp.model.base import MAX_STATES
+
+# Each run of one shape costs a call. Past this many, speed is worth more than the file's order.
+MAX_ORDERED_RUNS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedScopes:
+    """The scopes of a file's factors, which messages count from 0.
+
+    arities, places: (factors,); a place is the index in `file` of the factor's first number.
+    variables: every scope's ids, joined. labels, cardinalities: (variables,).
+    """
+
+    file: NumberFile
+    places: Longs
+    arities: Longs
+    variables: Longs
+    labels: Longs
+    cardinalities: Longs
+
+    @cached_property
+    def starts(self) -> Longs:
+        return starts_of(self.arities)
+
+    @cached_property
+    def sizes(self) -> Floats:
+        """Each table's number of entries, as floats so that an absurd size cannot wrap around."""
+        sizes = np.ones(self.arities.size)
+        with np.errstate(over="ignore"):
+            np.multiply.at(sizes, row_of_each(self.starts), self.cardinalities[self.variables].astype(float))
+        return sizes
+
+    def describe(self, factor: int | np.integer) -> str:
+        scope = self.labels[self.variables[self.starts[factor] : self.starts[factor + 1]]]
+        return f"factor {factor}, on variables ({', '.join(map(str, scope.tolist()))}),"
+
+    def check(self) -> None:
+        """Refuse a scope that repeats a variable, and more states than the limit."""
+        total = int(self.cardinalities.sum())
+        if total > limits.MAX_TOTAL_STATES:
+            raise self.file.error(
+                1,
+                f"The variables have {total:,} states in all, past the limit of {limits.MAX_TOTAL_STATES:,}.",
+            )
+        keys = np.sort(row_of_each(self.starts) * np.int64(self.labels.size) + self.variables)
+        repeated = keys[1:][keys[1:] == keys[:-1]]
+        if repeated.size:
+            factor = repeated[0] // self.labels.size
+            raise self.file.error(
+                self.places[factor], f"The scope of {self.describe(factor)} repeats a variable."
+            )
+
+    def check_weights(self, weights: Floats, place_of: Callable[[int], tuple[int, int]]) -> None:
+        """Refuse what is no weight. `place_of` maps a position in `weights` to its factor and file index."""
+        valid = np.isfinite(weights) & (weights >= 0)
+        if not valid.all():
+            position = int(valid.argmin())
+            factor, index = place_of(position)
+            fault = "negative" if weights[position] < 0 else "non-finite"
+            raise self.file.error(
+                index, f"The table of {self.describe(factor)} has a {fault} entry ({weights[position]:g})."
+            )
+
+    def batches(self, entries: Floats, offsets: Longs, last_fastest: bool) -> Iterator[tuple[Longs, Floats]]:
+        """Yield (scopes, tables) of one shape each. Factor f's flat table starts at entries[offsets[f]]."""
+        if not self.arities.size:
+            return
+        kinds = self._shape_kinds()
+        order = np.arange(kinds.size)
+        if np.count_nonzero(np.diff(kinds)) >= MAX_ORDERED_RUNS:
+            order = np.argsort(kinds, kind="stable")
+        for factors in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
+            scopes = self._scopes(factors)
+            shape = self.cardinalities[scopes[0]].tolist()
+            rows = entries[offsets[factors, None] + np.arange(int(self.sizes[factors[0]]))]
+            if (rows == rows[0]).all():
+                rows = rows[:1]
+            yield scopes, rows.reshape(len(rows), *shape, order="C" if last_fastest else "F")
+
+    def _scopes(self, factors: Longs) -> Longs:
+        return self.variables[self.starts[factors, None] + np.arange(self.arities[factors[0]])]
+
+    def _shape_kinds(self) -> Longs:
+        """Return a number per factor, equal exactly where the shapes are."""
+        kinds = np.zeros(self.arities.size, np.int64)
+        for arity in np.unique(self.arities):
+            factors = np.flatnonzero(self.arities == arity)
+            ranks = np.zeros(factors.size, np.int64)
+            for column in self.cardinalities[self._scopes(factors)].T:
+                if column.min() < column.max():
+                    ranks = np.unique(ranks * (MAX_STATES + 1) + column, return_inverse=True)[1]
+            kinds[factors] = arity * kinds.size + ranks
+        return kinds

@@ -1,0 +1,93 @@
+"""Cuts BIF and NET text into statements, each ending in `;`, `{` or `}`, so that tables are parsed in bulk."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from raybp.errors import FormatError
+from raybp.formats.files import error_at, excerpt, read_text
+
+_SPACE = re.compile(r"\s*")
+
+
+class Statement(NamedTuple):
+    """The text before `end`, without comments. At the end of the file, `end` is empty."""
+
+    line: int
+    text: str
+    end: str
+
+
+class Statements:
+    """Reads a file's statements in order, without recursion.
+
+    comment: a pattern for a comment, which starts with the character `comment_mark`.
+    quoted: a pattern for a string in double quotes.
+    """
+
+    def __init__(self, path: Path, comment_mark: str, comment: str, quoted: str) -> None:
+        self.path = path
+        self._text = read_text(path)
+        self._plain = re.compile(f'[^;{{}}"{comment_mark}]*')
+        self._comment = re.compile(comment)
+        self._quoted = re.compile(quoted)
+        self._position = 0
+        self._line = 1
+        self._counted = 0
+
+    def next(self, ignored: re.Pattern[str] | None = None) -> Statement:
+        """Return the next statement. One that `ignored` matches is returned without its text."""
+        self._skip_blank()
+        line = self._current_line()
+        if ignored:
+            self._take(ignored)
+        pieces = [self._take(self._plain)]
+        while (mark := self._text[self._position : self._position + 1]) not in ";{}":
+            pieces += [self._take_marked(mark), self._take(self._plain)]
+        self._position += len(mark)
+        return Statement(line, "".join(pieces).strip(), mark)
+
+    def block(self, opening: Statement, ignored: re.Pattern[str] | None = None) -> Iterator[Statement]:
+        """Yield the statements that are not empty, up to the `}` that closes `opening`."""
+        while (statement := self.next(ignored)).end:
+            if statement.text or statement.end == "{":
+                yield statement
+            if statement.end == "}":
+                return
+        raise error_at(
+            self.path, opening.line, f"The file ends inside {excerpt(opening.text)}, with no '}}'."
+        )
+
+    def unexpected(self, statement: Statement, expected: str) -> FormatError:
+        found = excerpt(statement.text + statement.end)
+        return error_at(self.path, statement.line, f"Expected {expected}, but found {found}.")
+
+    def _take(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self._text, self._position)
+        if match is None:
+            return ""
+        self._position = match.end()
+        return match[0]
+
+    def _take_marked(self, mark: str) -> str:
+        if mark == '"':
+            if quoted := self._take(self._quoted):
+                return quoted
+            raise error_at(self.path, self._current_line(), "A quotation mark is never closed.")
+        if self._take(self._comment):
+            return " "
+        if self._text.startswith("/*", self._position):
+            raise error_at(self.path, self._current_line(), "A comment is never closed.")
+        self._position += 1
+        return mark
+
+    def _skip_blank(self) -> None:
+        self._take(_SPACE)
+        while self._take(self._comment):
+            self._take(_SPACE)
+
+    def _current_line(self) -> int:
+        self._line += self._text.count("\n", self._counted, self._position)
+        self._counted = self._position
+        return self._line

@@ -1,0 +1,89 @@
+"""UAI models: cardinalities, scopes, then tables with the last variable fastest. Nothing has a name."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from raybp.arrays import Floats, Longs, spans
+from raybp.errors import ModelError
+from raybp.formats.numeric import NumberFile
+from raybp.formats.ragged import RaggedScopes
+from raybp.formats.writing import numbers_text, scope_lists, table_texts
+from raybp.model import BayesianNetwork, MarkovNetwork, Model
+from raybp.model.base import MAX_ARITY, MAX_STATES, MAX_VARIABLES
+
+
+def read(path: Path) -> BayesianNetwork | MarkovNetwork:
+    file = NumberFile(path, ("MARKOV", "BAYES"))
+    scopes = _read_scopes(file)
+    batches = list(scopes.batches(file.numbers, _find_tables(scopes), last_fastest=True))
+    if file.keyword == "BAYES":
+        # Without one table per variable and no cycle, the product of the tables is still a model.
+        with suppress(ModelError):
+            return _belief_network(scopes.cardinalities, batches)
+    model = MarkovNetwork()
+    model.add_variables(scopes.cardinalities.size, scopes.cardinalities)
+    for batch in batches:
+        model.add_factors(*batch)
+    return model
+
+
+def _belief_network(cardinalities: Longs, batches: list[tuple[Longs, Floats]]) -> BayesianNetwork:
+    network = BayesianNetwork()
+    network.add_variables(cardinalities.size, cardinalities)
+    for batch in batches:
+        network.add_tables(*batch, normalise=False)
+    network.freeze()
+    return network
+
+
+def _read_scopes(file: NumberFile) -> RaggedScopes:
+    variable_count = file.count("the number of variables", MAX_VARIABLES)
+    cardinalities = file.integers(variable_count, "the variables' numbers of states", 1, MAX_STATES)
+    factor_count = file.count("the number of factors")
+    if factor_count > file.remaining:
+        raise file.error(
+            file.position - 1, f"The file declares {factor_count:,} factors, but is too short to hold them."
+        )
+    places = np.empty(factor_count, np.int64)
+    for factor in range(factor_count):
+        places[factor] = file.skip(file.count("the size of a scope", MAX_ARITY), "a scope") - 1
+    arities = file.numbers[places].astype(np.int64)
+    variables = file.integers_at(spans(places + 1, arities), "a variable of a scope", 0, variable_count - 1)
+    scopes = RaggedScopes(file, places, arities, variables, np.arange(variable_count), cardinalities)
+    scopes.check()
+    return scopes
+
+
+def _find_tables(scopes: RaggedScopes) -> Longs:
+    """Check the tables, and return the index of each one's first entry."""
+    file, sizes = scopes.file, scopes.sizes
+    lengths = np.minimum(sizes, file.numbers.size).astype(np.int64) + 1
+    ends = file.position + np.cumsum(lengths)
+    heads = ends - lengths
+    declared = file.numbers[np.minimum(heads, file.numbers.size - 1)]
+    faulty = (declared != sizes) | (ends > file.numbers.size)
+    if faulty.any():
+        factor = faulty.argmax()
+        what = f"The table of {scopes.describe(factor)} needs {sizes[factor]:,.15g} entries"
+        if heads[factor] < file.numbers.size and declared[factor] != sizes[factor]:
+            raise file.error(heads[factor], f"{what}, but declares {declared[factor]:,.15g}.")
+        raise file.error(ends[factor], f"{what}, but the file ends before that.")
+    first = file.skip(int(lengths.sum()), "the tables")
+    file.expect_end("the last table")
+    scopes.check_weights(
+        file.numbers[first:], lambda at: (int(np.searchsorted(ends, first + at, "right")), first + at)
+    )
+    return heads + 1
+
+
+def text(model: Model) -> Iterator[str]:
+    frozen = model.freeze()
+    tables = table_texts(frozen, lambda table: f"\n{table.size}\n{numbers_text(table.ravel().tolist())}\n")
+    yield "BAYES\n" if isinstance(model, BayesianNetwork) else "MARKOV\n"
+    yield f"{frozen.variable_count}\n{numbers_text(frozen.cardinalities.tolist())}\n{frozen.factor_count}\n"
+    for scope in scope_lists(frozen):
+        yield numbers_text([len(scope), *scope]) + "\n"
+    yield from tables
