@@ -182,7 +182,8 @@ def text(model: Model) -> Iterator[str]:
     states = {name: [_spelled(state) for state in network.states(name)] for name in network.variables}
     yield f'network "{network.name}" {{\n}}\n' if network.name else f"network {_NO_NAME} {{\n}}\n"
     for name, labels in states.items():
-        yield f"variable {_spelled(name)} {{\n  type discrete [ {len(labels)} ] {{ {', '.join(labels)} }};\n}}\n"
+        yield f"variable {_spelled(name)} {{\n"
+        yield f"  type discrete [ {len(labels)} ] {{ {', '.join(labels)} }};\n}}\n"
     for name, labels in states.items():
         parents = network.parents(name)
         given = " | " + ", ".join(map(_spelled, parents)) if parents else ""

@@ -1,4 +1,4 @@
-"""Cuts BIF and NET text into statements, each ending in `;`, `{` or `}`, so that tables are parsed in bulk."""
+"""Cuts BIF and NET text into statements that end in `;`, `{` or `}`, so that tables parse in bulk."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the writers share. A model that a format cannot hold raises ModelError, to which `save` adds the file."""
+"""What the writers share. They refuse a model with ModelError, to which `save` adds the file."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -51,7 +51,7 @@ def scope_lists(model: FrozenModel) -> Iterator[list[int]]:
 
 
 def belief_network(model: Model, unwritable: re.Pattern[str], rule: str) -> BayesianNetwork:
-    """Return `model` if it is a complete, normalised belief network with no name that matches `unwritable`."""
+    """Return `model` if it is a complete, normalised belief network and no name matches `unwritable`."""
     if not isinstance(model, BayesianNetwork):
         raise ModelError(
             f"The format holds only belief networks, and a {type(model).__name__} is undirected. "

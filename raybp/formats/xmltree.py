@@ -1,0 +1,107 @@
+"""Parses XML safely into elements that know their line. Tags and attribute names are in lower case."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.parsers.expat import ErrorString, errors
+
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import DefusedXMLParser, ParseError
+
+from raybp.errors import FormatError
+from raybp.formats import limits
+from raybp.formats.files import error_at
+
+_INVALID_TOKEN = errors.codes[errors.XML_ERROR_INVALID_TOKEN]
+
+
+@dataclass(slots=True)
+class Element:
+    path: Path
+    line: int
+    tag: str
+    attributes: dict[str, str]
+    children: list["Element"] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        if self.children:
+            inner = self.children[0]
+            raise error_at(self.path, inner.line, f"<{self.tag}> should hold only text, not <{inner.tag}>.")
+        return "".join(self.pieces).strip()
+
+    def all(self, tag: str) -> list["Element"]:
+        return [child for child in self.children if child.tag == tag]
+
+    def one(self, tag: str, owner: str) -> "Element":
+        """Return the only child with this tag. `owner` is what a message calls this element."""
+        found = self.all(tag)
+        if len(found) != 1:
+            line = found[1].line if found else self.line
+            raise error_at(self.path, line, f"{owner} needs one <{tag}> element, but has {len(found)}.")
+        return found[0]
+
+
+def _local(name: str) -> str:
+    return name.rpartition("}")[2].lower()
+
+
+class _TreeBuilder:
+    """The parser's target."""
+
+    def __init__(self, path: Path) -> None:
+        self._open = [Element(path, 1, "", {})]
+        self._path = path
+        self._count = 0
+        self.parser = DefusedXMLParser(target=self)
+        self.expat = self.parser.parser
+        self.expat.specified_attributes = True  # A DOCTYPE's default would be copied into every element.
+
+    def start(self, tag: str, attributes: dict[str, str]) -> None:
+        line = self.expat.CurrentLineNumber
+        self._count += 1
+        if len(self._open) > limits.MAX_XML_DEPTH:
+            raise error_at(
+                self._path, line, f"Elements nest past the limit of {limits.MAX_XML_DEPTH} levels."
+            )
+        if self._count > limits.MAX_XML_ELEMENTS:
+            raise error_at(self._path, line, f"The elements pass the limit of {limits.MAX_XML_ELEMENTS:,}.")
+        element = Element(self._path, line, _local(tag), {_local(k): v for k, v in attributes.items()})
+        self._open[-1].children.append(element)
+        self._open.append(element)
+
+    def data(self, text: str) -> None:
+        self._open[-1].pieces.append(text)
+
+    def end(self, tag: str) -> None:
+        self._open.pop()
+
+    def close(self) -> Element:
+        return self._open[0].children[0]
+
+
+def parse_xml(path: Path, content: bytes | bytearray, root_tag: str) -> Element:
+    """Return the root element. The content is decoded as its own declaration says."""
+    builder = _TreeBuilder(path)
+    try:
+        builder.parser.feed(content)
+        root: Element = builder.parser.close()
+    except ParseError as error:
+        cause = f"The XML is malformed: {ErrorString(error.code)}."
+        if error.code == _INVALID_TOKEN:
+            cause += " Check for a bare & or <, and that the encoding is UTF-8 or the one declared."
+        raise error_at(path, error.position[0], cause) from None
+    except DefusedXmlException:
+        raise error_at(
+            path,
+            builder.expat.CurrentLineNumber,
+            "XML entities are refused, as they can expand without bound.",
+        ) from None
+    except FormatError:
+        raise
+    except (LookupError, ValueError) as error:
+        raise error_at(path, 1, f"The declared encoding cannot be read ({error}). Save as UTF-8.") from None
+    if root.tag != root_tag:
+        hint = {"smile": " It looks like XDSL.", "bif": " It looks like XMLBIF."}.get(root.tag, "")
+        raise error_at(path, root.line, f"The root element is <{root.tag}>, not <{root_tag}>.{hint}")
+    return root
