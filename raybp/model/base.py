@@ -6,6 +6,7 @@ A call that is refused leaves the model as it was. Arrays are copied in and neve
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from numbers import Integral
 from typing import Self, TypeVar
 
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike
 from raybp.arrays import Floats, Ints, Longs
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
+from raybp.model.html import html_table, listed
 from raybp.model.names import Name, Names
 
 MAX_VARIABLES = 2**31 - 2
@@ -58,8 +60,16 @@ def as_name_list(names: Name | Iterable[Name]) -> list[Name]:
     return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
+def _refuse_set(names: object, what: str) -> None:
+    """A set's order changes with the hash seed, and would silently permute a table."""
+    if isinstance(names, set | frozenset) and len(names) > 1:
+        raise ModelError(f"{what} are a set, which has no order. Give them as a list.")
+
+
 class Model:
     """The base of BayesianNetwork, MarkovNetwork and FactorGraph."""
+
+    _SUMMARY_HEADER: tuple[str, ...] = ("States",)
 
     def __init__(self, name: str = "") -> None:
         self.name = name
@@ -72,7 +82,15 @@ class Model:
 
     def __repr__(self) -> str:
         title = f" {self.name!r}" if self.name else ""
-        return f"<{type(self).__name__}{title}: {self.variable_count:,} variables, {self.factor_count:,} factors>"
+        size = f"{self.variable_count:,} variables, {self.factor_count:,} factors"
+        return f"<{type(self).__name__}{title}: {size}>"
+
+    def _repr_html_(self) -> str:
+        rows = ((self._names.variable(v), *self._summary_of(v)) for v in range(self.variable_count))
+        return html_table(repr(self)[1:-1], ("Variable", *self._SUMMARY_HEADER), rows, self.variable_count)
+
+    def _summary_of(self, variable: int) -> tuple[str, ...]:
+        return (listed(self._names.states(variable, int(self._cardinalities[variable]))),)
 
     @property
     def variables(self) -> Sequence[Name]:
@@ -118,14 +136,17 @@ class Model:
 
     def add_variable(self, name: Name, states: int | Iterable[object] = 2) -> int:
         """Add a variable with the given state names, or that many unnamed states. Return its id."""
-        if not isinstance(name, str | Integral) or name == "":
+        if not isinstance(name, str | Integral) or isinstance(name, bool) or name == "":
             raise ModelError(f"A variable's name must be text that is not empty, not {name!r}.")
         if self._names.find(name) is not None:
             raise ModelError(f"There is already a variable {name!r}.")
         labels: tuple[str, ...] | None = None
         if isinstance(states, Iterable) and not isinstance(states, str):
-            given = list(states)
+            _refuse_set(states, f"The states of {name!r}")
+            given = list(islice(states, MAX_STATES + 1))
             count = len(given)
+            if count > MAX_STATES:
+                raise ModelError(f"Variable {name!r} has more states than the limit of {MAX_STATES:,}.")
             labels = tuple(map(str, given))
             if len(set(labels)) < count:
                 repeated = Counter(labels).most_common(1)[0][0]
@@ -177,15 +198,19 @@ class Model:
 
     def copy(self) -> Self:
         """Return a model that can be added to without changing this one."""
-        other = self._with_same_variables(type(self))
+        return self._copy_as(type(self))
+
+    def with_same_variables(self, kind: type["AnyModel"]) -> "AnyModel":
+        """Return a model of the given kind with this one's name, variables and states, and no factors."""
+        other = kind(self.name)
+        other._names, other._cardinalities = self._names.copy(), self._cardinalities.copy()
+        return other
+
+    def _copy_as(self, kind: type["AnyModel"]) -> "AnyModel":
+        other = self.with_same_variables(kind)
         for group in self._groups:
             other._append_group(group.scopes, group.values, group.logarithmic)
         other._factor_names = dict(self._factor_names)
-        return other
-
-    def _with_same_variables(self, kind: type["AnyModel"]) -> "AnyModel":
-        other = kind(self.name)
-        other._names, other._cardinalities = self._names.copy(), self._cardinalities.copy()
         return other
 
     def _build_frozen(self) -> FrozenModel:
@@ -208,9 +233,10 @@ class Model:
         self._frozen = None
         return first
 
-    def _scope_of(self, variables: Name | Iterable[Name]) -> Ints:
+    def _scope_of(self, variables: Name | Iterable[Name], *last: Name) -> Ints:
         """Return named variables as the scopes of a group of one."""
-        return np.array([[self.id_of(name) for name in as_name_list(variables)]], np.int32)
+        _refuse_set(variables, "A table's variables")
+        return np.array([[self.id_of(name) for name in (*as_name_list(variables), *last)]], np.int32)
 
     def _describe(self, scope: np.ndarray) -> str:
         return "(" + ", ".join(str(self._names.variable(v)) for v in scope.tolist()) + ")"

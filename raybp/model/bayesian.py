@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats, Ints
 from raybp.errors import ModelError
-from raybp.model.base import Model, as_name_list
+from raybp.model.base import Model
 from raybp.model.factors import FactorGroup, FrozenModel
+from raybp.model.html import listed
 from raybp.model.names import Name
 
 # How far a row may sum from 1 and still count as rounded, such as 0.33 three times.
@@ -20,6 +21,8 @@ _SUMS_TO_ONE = 1e-13
 
 class BayesianNetwork(Model):
     """p(x) = prod P(variable | its parents). Every variable needs a table before inference."""
+
+    _SUMMARY_HEADER = ("States", "Parents")
 
     def __init__(self, name: str = "") -> None:
         super().__init__(name)
@@ -35,7 +38,7 @@ class BayesianNetwork(Model):
         Rows that miss 1 by rounding are normalised, and others refused. With `normalise=False` the
         table is kept as it is, as when evidence has been folded into it.
         """
-        self.add_tables(self._scope_of([*as_name_list(parents), variable]), table, normalise=normalise)
+        self.add_tables(self._scope_of(parents, variable), table, normalise=normalise)
 
     def add_tables(self, scopes: ArrayLike, tables: ArrayLike, *, normalise: bool = True) -> None:
         """Set n tables of one shape.
@@ -84,8 +87,15 @@ class BayesianNetwork(Model):
         other.freeze()
         return other
 
+    def _summary_of(self, variable: int) -> tuple[str, ...]:
+        # A search of the arrays: `parents` would index every table of a huge network to show a few.
+        scopes = (scope for g in self._groups for scope in g.scopes[g.scopes[:, -1] == variable].tolist())
+        scope = next(scopes, None)
+        parents = listed([self._names.variable(v) for v in scope[:-1]]) if scope else "(no table yet)"
+        return (*super()._summary_of(variable), parents)
+
     def _without_tables(self, variables: list[int]) -> Self:
-        other = self._with_same_variables(type(self))
+        other = self.with_same_variables(type(self))
         for group in self._groups:
             kept = group.take(np.flatnonzero(~np.isin(group.scopes[:, -1], variables)))
             other._append_group(kept.scopes, kept.values, False)
@@ -116,7 +126,7 @@ class BayesianNetwork(Model):
             where = np.unravel_index(np.argmax(misses > ROUNDING), totals.shape)
             *parents, child = scopes[where[0]].tolist()
             given = ", ".join(
-                f"{self._names.variable(parent)}={self._names.states(parent, size)[state]}"
+                f"{self._names.variable(parent)}={self._names.states(parent, size)[int(state)]}"
                 for parent, size, state in zip(parents, values.shape[1:], where[1:], strict=False)
             )
             row = f"The row for {given} in the table" if given else "The table"

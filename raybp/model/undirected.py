@@ -1,6 +1,7 @@
 """Models that are a product of factors: p(x) = prod f(x) / Z."""
 
 from collections.abc import Iterable
+from typing import Self
 
 from numpy.typing import ArrayLike
 
@@ -11,6 +12,12 @@ from raybp.model.names import Name
 
 
 class _Undirected(Model):
+    @classmethod
+    def from_model(cls, model: Model) -> Self:
+        """Return a model of this kind with the variables and factors of a complete model of any kind."""
+        model.freeze()
+        return model._copy_as(cls)
+
     def _add(
         self, scopes: ArrayLike, tables: ArrayLike | None, log_tables: ArrayLike | None, other_form: str
     ) -> Ints:
