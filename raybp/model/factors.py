@@ -136,6 +136,9 @@ class FrozenModel:
     def factor_name(self, factor: int) -> Name:
         return self.factor_names.get(factor, int(factor))
 
+    def factor_label(self, factor: int) -> str:
+        return self.factor_names.get(factor, f"f{factor}")
+
     def states(self, variable: int) -> Sequence[Name]:
         return self.names.states(variable, int(self.cardinalities[variable]))
 

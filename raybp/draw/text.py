@@ -1,0 +1,56 @@
+"""Users' text as it is drawn: on one line, of bounded length, and in fonts that have its characters."""
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+from matplotlib.textpath import text_to_path
+
+from raybp.model.html import printable, spelled_out
+
+_FAMILY = "DejaVu Sans"  # It comes with matplotlib.
+_MOST_CHARACTERS = 30
+
+
+@dataclass(frozen=True)
+class Label:
+    """Text that has been through `plain`, with its size in points."""
+
+    text: str
+    size: float = 8.0
+    bold: bool = False
+
+    @property
+    def font(self) -> FontProperties:
+        others = {_family_with(letter) or _FAMILY for letter in self.text} - {_FAMILY}
+        return _font([_FAMILY, *sorted(others), "sans-serif"], self.size, self.bold)
+
+    @property
+    def width(self) -> float:
+        return _width(self)
+
+
+def plain(text: object) -> str:
+    """Return a name fit to draw. Characters that no installed font has are spelled out."""
+    shown = printable(text, _MOST_CHARACTERS)
+    return "".join(letter if _family_with(letter) else spelled_out(letter) for letter in shown)
+
+
+def _font(families: list[str], size: float = 10.0, bold: bool = False) -> FontProperties:
+    weight = "bold" if bold else "normal"
+    return FontProperties(family=families, style="normal", stretch="normal", weight=weight, size=size)
+
+
+@lru_cache(maxsize=4096)
+def _width(label: Label) -> float:
+    return float(text_to_path.get_text_width_height_descent(label.text, label.font, ismath=False)[0])
+
+
+@cache
+def _family_with(letter: str) -> str | None:
+    # The Last Resort font claims every character, and draws a placeholder for each.
+    upright = {font.name for font in fontManager.ttflist if font.style == "normal" and font.weight == 400}
+    for family in [_FAMILY, *sorted(name for name in upright if not name.startswith("Last Resort"))]:
+        if get_font(findfont(_font([family]))).get_char_index(ord(letter)):
+            return family
+    return None
