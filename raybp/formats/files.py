@@ -106,7 +106,7 @@ def read_bytes(path: AnyPath) -> bytearray:
 
 
 def not_utf8(path: AnyPath, line: int) -> FormatError:
-    return error_at(path, line, "The text is not UTF-8. Save the file with the UTF-8 encoding.")
+    return error_at(path, line, "The text is not UTF-8, or holds a NUL character. Save the file as UTF-8.")
 
 
 def read_text(path: AnyPath) -> str:

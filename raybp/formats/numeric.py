@@ -100,7 +100,7 @@ class NumberFile:
         start = self.position
         if count > self.remaining:
             short = f", which needs {count:,} numbers where {self.remaining:,} remain" if count > 1 else ""
-            raise self.error(self.numbers.size, f"The file ends before the end of {what}{short}.")
+            raise self.error(self.numbers.size, f"The file ends too early, at {what}{short}.")
         self.position += count
         return start
 

@@ -47,16 +47,16 @@ class Opening:
 
     @property
     def plausibility(self) -> tuple[int, int]:
-        """Highest for the right separator: the most known names, or without any, the most cells."""
-        widest = max((row.filled for row in self._candidates), default=0)
-        return self.known_count, 0 if self.known_count else widest
+        """Highest for the right separator: the most known names, or without any, the most rows split."""
+        return self.known_count, 0 if self.known_count else sum(row.filled > 1 for row in self._candidates)
 
     def header_line(self, path: AnyPath) -> int:
         if self.empty:
             raise error_at(path, 1, "The table is empty. It needs a header that names the variables.")
         best = max(self._candidates, key=lambda row: len(row.known) if self.known_count else row.filled)
         first = next(row for row in self._candidates if row is best or not _is_title(row, best))
-        if first is not best and not first.known and not best.numbered:
+        convincing = not best.numbered and 2 * len(best.known) > best.filled
+        if convincing and not first.known:
             raise error_at(
                 path,
                 first.line,

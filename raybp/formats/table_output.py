@@ -3,6 +3,8 @@
 import csv
 import math
 import re
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -154,7 +156,11 @@ class _SheetWriter:
             self._sheet.append([self._cell(_plain(value)) for value in row])
 
     def close(self) -> None:
-        self._book.save(self._stream)  # Even after a failure, since only saving removes openpyxl's own files.
+        """Save even after a failure, since only that removes openpyxl's own temporary files."""
+        with tempfile.TemporaryFile() as archive:  # A zip archive needs seeking, which gzip does not offer.
+            self._book.save(archive)
+            archive.seek(0)
+            shutil.copyfileobj(archive, self._stream)
 
     def _cell(self, value: object) -> Any:
         if value is None or isinstance(value, bool):

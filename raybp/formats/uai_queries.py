@@ -28,7 +28,7 @@ def read_evidence(path: AnyPath) -> dict[int, int]:
     """Return {variable: state} from `n variable state ...`, with or without a leading sample count of 1."""
     file = NumberFile(Path(path))
     if not file.remaining:
-        return {}
+        raise file.error(0, "The file is empty. For no evidence, write 0.")
     samples = _sample_count(file.numbers.tolist())
     if samples > 1:
         raise file.error(0, f"The file holds {samples} samples of evidence. Give one a file.")

@@ -100,7 +100,7 @@ def _formula_rows(file: IO[bytes], title: str) -> Iterator[tuple[int, Any]]:
 
 
 def _refuse_uncomputed(path: AnyPath, line: int, cells: Any, formulas: Iterator[tuple[int, Any]]) -> None:
-    """A formula without a stored value looks empty. Only a stored cell that is empty costs a second reading."""
+    """A formula with no stored value looks empty. Only stored, empty cells cost a second reading."""
     suspects = [
         cell for cell in cells if cell.value is None and cell is not EMPTY_CELL and cell.data_type == "n"
     ]
