@@ -1,6 +1,86 @@
-"""Inference in discrete graphical models by message passing on Ray actors."""
+"""Inference in discrete graphical models by message passing on Ray actors.
 
-from raybp.errors import RaybpError
-from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
+Names load on first use, so importing raybp starts nothing and costs almost nothing.
+"""
 
-__all__ = ["BayesianNetwork", "FactorGraph", "MarkovNetwork", "RaybpError"]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raybp import generate, interop, structure
+    from raybp.cluster import Cluster
+    from raybp.engine import Engine
+    from raybp.errors import (
+        ApproximationWarning,
+        ClusterError,
+        FormatError,
+        ImpossibleEvidenceError,
+        InputError,
+        ModelError,
+        RaybpError,
+        RunError,
+        TooLargeError,
+        UnknownNameError,
+    )
+    from raybp.formats import load, save
+    from raybp.formats.uai_queries import read_evidence
+    from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
+    from raybp.passing.messages import Messages, Schedule
+    from raybp.study.simulation import SimulatedCluster
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ApproximationWarning",
+    "BayesianNetwork",
+    "Cluster",
+    "ClusterError",
+    "Engine",
+    "FactorGraph",
+    "FormatError",
+    "ImpossibleEvidenceError",
+    "InputError",
+    "MarkovNetwork",
+    "Messages",
+    "ModelError",
+    "RaybpError",
+    "RunError",
+    "Schedule",
+    "SimulatedCluster",
+    "TooLargeError",
+    "UnknownNameError",
+    "generate",
+    "interop",
+    "load",
+    "read_evidence",
+    "save",
+    "structure",
+]
+
+_SUBMODULES = ("generate", "interop", "structure")
+_HOMES = {
+    "BayesianNetwork": "model",
+    "Cluster": "cluster",
+    "Engine": "engine",
+    "FactorGraph": "model",
+    "MarkovNetwork": "model",
+    "Messages": "passing.messages",
+    "Schedule": "passing.messages",
+    "SimulatedCluster": "study.simulation",
+    "load": "formats",
+    "read_evidence": "formats.uai_queries",
+    "save": "formats",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"raybp.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'raybp' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"raybp.{_HOMES.get(name, 'errors')}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -42,9 +42,12 @@ def row_of_each(starts: Longs) -> Ints:
     return np.repeat(np.arange(starts.size - 1, dtype=np.int32), np.diff(starts))
 
 
-def rows_by_key(keys: np.ndarray, count: int) -> tuple[Longs, Longs]:
-    """Return, for each key below `count`, the positions that hold it, in order."""
-    return starts_of(np.bincount(keys, minlength=count)), np.argsort(keys, kind="stable")
+def find_sorted(known: np.ndarray, wanted: np.ndarray) -> tuple[Longs, Longs]:
+    """Return the positions in `wanted` of the values that sorted `known` has, and their positions in `known`."""
+    positions = np.searchsorted(known, wanted)
+    found = np.flatnonzero(positions < known.size)
+    found = found[known[positions[found]] == wanted[found]]
+    return found, positions[found]
 
 
 def log(values: ArrayLike) -> Floats:

@@ -45,6 +45,10 @@ class ClusterError(RunError):
     """Ray could not be started or reached, lacks resources, or lost an actor."""
 
 
+class ApproximationWarning(UserWarning):
+    """`auto` could not answer exactly, or propagation did not converge."""
+
+
 def suggest(wanted: object, names: Iterable[object]) -> str:
     """Return a sentence that names the nearest of `names`, or the first few when none is near."""
     known = [str(name) for name in islice(names, _MOST_NAMES_COMPARED)]

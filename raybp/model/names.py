@@ -19,7 +19,7 @@ _WORDS_FOR_BOOLEAN = {True: ("true", "yes", "1", "t", "y"), False: ("false", "no
 
 def fold(text: str) -> str:
     """Return `text` without regard to case, surrounding spaces or how accents are composed."""
-    return unicodedata.normalize("NFC", text.strip()).casefold()
+    return unicodedata.normalize("NFC", " ".join(text.split())).casefold()
 
 
 def _text(name: object) -> str:
@@ -114,7 +114,11 @@ class Names:
         is_boolean = isinstance(state, bool | np.bool_)
         matches: list[int] = []
         if states is None:
-            index = _index(str(int(bool(state))) if is_boolean else text.strip(), cardinality)
+            number = _number(text) if loosely and not is_boolean else None
+            digits = (
+                str(int(bool(state))) if is_boolean else text.strip() if number is None else _text(number)
+            )
+            index = _index(digits, cardinality)
             if index is not None and (cardinality <= 2 or not is_boolean):
                 return index
         elif text in states:
@@ -126,6 +130,8 @@ class Names:
             matches = [s for s, known in enumerate(states) if _number(known) == state]
         elif loosely:
             matches = [s for s, known in enumerate(states) if fold(known) == fold(text)]
+            if not matches and (number := _number(text)) is not None:  # A spreadsheet saves 1 as 1.0.
+                matches = [s for s, known in enumerate(states) if _number(known) == number]
         if len(matches) == 1:
             return matches[0]
         hint = suggest(text, states) if states else f"Its states are numbered 0 to {cardinality - 1}."

@@ -1,0 +1,137 @@
+"""Tables of cases, from files, DataFrames or dicts, turned into arrays of states."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from raybp.arrays import Ints
+from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.model import FrozenModel
+from raybp.model.names import fold
+
+UNKNOWN = -1
+_CELLS_PER_CHUNK = 200_000
+_MOST_REMEMBERED = 1000
+
+
+@dataclass(frozen=True)
+class CaseChunk:
+    """Some rows of a table. A row with a cell that names no state has the reason in `errors`."""
+
+    variables: Ints
+    states: Ints  # (rows, variables), or UNKNOWN.
+    errors: list[str | None]
+    kept: dict[Any, list[Any]]
+
+
+@contextmanager
+def open_cases(
+    model: FrozenModel, cases: Any, keep: Sequence[Any], width: int = 0
+) -> Iterator[Iterator[CaseChunk]]:
+    """Read cases in chunks of bounded size, at least one. `width` is the cells that each row's answer adds."""
+    if isinstance(cases, str | PathLike):
+        from raybp.formats.tables import open_table
+
+        known = {fold(str(name)) for name in keep} | {
+            fold(name) for name in model.names.variables if isinstance(name, str)
+        }
+        with open_table(
+            cases, lambda cell: fold(cell) in known or model.names.find(cell.strip()) is not None
+        ) as table:
+            yield _Columns(model, table.header, keep, f"{cases}: ").chunks(table.rows, "Line", width)
+    elif hasattr(cases, "itertuples"):
+        rows = enumerate(
+            cases.itertuples(index=False, name=None) if len(cases.columns) else [()] * len(cases)
+        )
+        yield _Columns(model, list(cases.columns), keep, "").chunks(rows, "Case", width)
+    else:
+        records = list(cases) if isinstance(cases, Iterable) else [cases]
+        if not all(isinstance(record, Mapping) for record in records):
+            raise InputError("cases must be a list of dicts, a DataFrame, or the path of a CSV or xlsx file.")
+        header = list(dict.fromkeys(itertools.chain(*records, [] if records else keep)))
+        cells = ([record.get(name) for name in header] for record in records)
+        yield _Columns(model, header, keep, "").chunks(enumerate(cells), "Case", width)
+
+
+class _Columns:
+    """A header matched to a model. A kept column that is also a variable is both carried and observed."""
+
+    def __init__(self, model: FrozenModel, header: list[Any], keep: Sequence[Any], where: str) -> None:
+        self._model, self._kept = model, {}
+        for name in keep:
+            matches = [i for i, each in enumerate(header) if each == name]
+            matches = matches or [i for i, each in enumerate(header) if fold(str(each)) == fold(str(name))]
+            if len(matches) != 1:
+                problem = "more than one column" if matches else "no column"
+                raise UnknownNameError(f"{where}There is {problem} {name!r} to keep. {suggest(name, header)}")
+            self._kept[name] = matches[0]
+        self._columns: dict[int, int] = {}
+        for column, name in enumerate(header):
+            try:
+                variable = model.names.id_of(name, loosely=True)
+            except UnknownNameError as error:
+                if column in self._kept.values():
+                    continue
+                hint = "To carry a column through to the output, name it with keep (--keep)."
+                raise UnknownNameError(
+                    f"{where}The column {name!r} is not a variable. {error} {hint}"
+                ) from None
+            if variable in self._columns:
+                first = header[self._columns[variable]]
+                raise InputError(f"{where}The columns {first!r} and {name!r} are the same variable.")
+            self._columns[variable] = column
+        self._width = len(header)
+
+    def chunks(self, rows: Iterable[tuple[int, Sequence[Any]]], unit: str, width: int) -> Iterator[CaseChunk]:
+        readers = [self._reader(variable) for variable in self._columns]
+        rows, size = iter(rows), max(1, _CELLS_PER_CHUNK // (self._width + width + 1))
+        chunk = list(itertools.islice(rows, size))
+        while True:
+            yield self._encode(chunk, readers, unit)
+            if not (chunk := list(itertools.islice(rows, size))):
+                return
+
+    def _encode(
+        self, chunk: list[tuple[int, Sequence[Any]]], readers: list[Callable[[Any], int]], unit: str
+    ) -> CaseChunk:
+        states = np.empty((len(chunk), len(readers)), np.int32)
+        errors: list[str | None] = [None] * len(chunk)
+        for position, (read, column) in enumerate(zip(readers, self._columns.values(), strict=True)):
+            codes: list[int] = []
+            for number, cells in chunk:
+                try:
+                    codes.append(read(cells[column]))
+                except UnknownNameError as error:
+                    errors[len(codes)] = errors[len(codes)] or f"{unit} {number}: {error}"
+                    codes.append(UNKNOWN)
+            states[:, position] = codes
+        kept = {name: [cells[column] for _, cells in chunk] for name, column in self._kept.items()}
+        return CaseChunk(np.array(list(self._columns), np.int32), states, errors, kept)
+
+    def _reader(self, variable: int) -> Callable[[Any], int]:
+        remembered: dict[str, int] = {}
+
+        def read(cell: Any) -> int:
+            if type(cell) is str and cell in remembered:
+                return remembered[cell]
+            state = UNKNOWN if _is_blank(cell) else self._model.state_of(variable, cell, loosely=True)
+            if type(cell) is str and len(remembered) < _MOST_REMEMBERED:
+                remembered[cell] = state
+            return state
+
+        return read
+
+
+def _is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return (
+        cell is None
+        or type(cell).__name__ in ("NAType", "NaTType")
+        or (isinstance(cell, float | np.floating) and cell != cell)
+    )

@@ -1,0 +1,123 @@
+"""A Ray cluster that engines put their shards on."""
+
+import weakref
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from raybp.cluster.connection import connect, import_ray
+from raybp.errors import ClusterError, InputError, TooLargeError
+from raybp.quantities import check_count, core_count, free_memory, size_text
+
+if TYPE_CHECKING:
+    from raybp.cluster.runner import RayRunner
+
+BYTES_PER_ACTOR = 130 * 2**20  # Python, numpy, numba and Ray, before any shard.
+_USABLE_MEMORY = 0.7  # Ray's memory monitor kills actors well before the machine is full.
+
+
+class Cluster:
+    """Starts a private Ray on this machine, or with `address` joins an existing one.
+
+    workers: the shards that each engine gets. By default one per core here, or one per node of a joined cluster.
+    A private Ray listens on loopback only, needs a token and contacts nothing outside. If the program has
+    already called ray.init(), that Ray is used as it is and never shut down.
+    """
+
+    simulated = False
+
+    def __init__(self, workers: int | None = None, *, address: str | None = None) -> None:
+        if workers is not None:
+            check_count("workers", workers, 1)
+        if address is not None and not isinstance(address, str):
+            raise InputError(f"address must be text, as in '10.0.0.5:6379', not {address!r}.")
+        if address is None and (workers or 0) * BYTES_PER_ACTOR > free_memory() * _USABLE_MEMORY:
+            raise TooLargeError(
+                f"{workers} workers need {size_text((workers or 0) * BYTES_PER_ACTOR)} before any work, "
+                f"but {size_text(free_memory())} is free. Ask for fewer."
+            )
+        self._connection = connect(address, min(workers or core_count(), core_count()))
+        self._runners: weakref.WeakSet[RayRunner] = weakref.WeakSet()
+        self._release = weakref.finalize(self, self._connection.release)
+        self._release.atexit = False  # The connection ends itself, in the right order.
+        try:
+            cpus = int(sum(node["Resources"]["CPU"] for node in self.nodes()))
+            self.workers = int(
+                workers or (cpus if len(self.nodes()) == 1 and address is None else len(self.nodes()))
+            )
+            if self.workers > cpus and not self._connection.private:
+                raise ClusterError(
+                    f"{self.workers} workers were asked for, but the cluster has {cpus} CPUs. Add nodes, or ask for fewer."
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Cluster of {self.workers} workers at {self._connection.address or 'a private local Ray'}>"
+
+    def close(self) -> None:
+        """End all engines' actors, and the private Ray if this is its last user."""
+        try:
+            for runner in list(self._runners):
+                runner.close()
+        finally:
+            self._release()
+
+    @property
+    def is_private(self) -> bool:
+        return self._connection.private
+
+    def nodes(self) -> list[dict[str, Any]]:
+        """Return the live nodes that have CPUs, in a fixed order."""
+        if not self._release.alive or not import_ray().is_initialized():
+            raise ClusterError("This cluster has been closed.")
+        nodes = [
+            node for node in import_ray().nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
+        ]
+        if not nodes:
+            raise ClusterError("The cluster has no live node with a CPU. Add a worker node.")
+        return sorted(nodes, key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
+
+    def hosts(self, shards: int) -> list[dict[str, Any]]:
+        """Return a node for each shard, in proportion to their CPUs. Ray's own spreading is only a hint."""
+        nodes = self.nodes()
+        turns = sorted(
+            (slot / node["Resources"]["CPU"], i)
+            for i, node in enumerate(nodes)
+            for slot in range(int(node["Resources"]["CPU"]))
+        )
+        return [nodes[turns[shard % len(turns)][1]] for shard in range(shards)]
+
+    def runner(self) -> "RayRunner":
+        from raybp.cluster.runner import RayRunner
+
+        self.nodes()
+        runner = RayRunner(self)
+        self._runners.add(runner)
+        return runner
+
+    def threads_per_shard(self, shards: int) -> int:
+        return max(1, min(int(self._cpus(node)) // count for node, count in self._loads(shards)))
+
+    def memory_per_shard(self, shards: int) -> int:
+        return min(self._memory(node) // count for node, count in self._loads(shards))
+
+    def most_shards(self) -> int:
+        return int(sum(map(self._memory, self.nodes())) * _USABLE_MEMORY // BYTES_PER_ACTOR)
+
+    def _loads(self, shards: int) -> list[tuple[dict[str, Any], int]]:
+        hosts = self.hosts(shards)
+        ids = [node["NodeID"] for node in hosts]
+        return [(hosts[ids.index(each)], ids.count(each)) for each in dict.fromkeys(ids)]
+
+    def _cpus(self, node: dict[str, Any]) -> float:
+        return core_count() if self.is_private else node["Resources"]["CPU"]
+
+    def _memory(self, node: dict[str, Any]) -> int:
+        return free_memory() if self.is_private else int(node["Resources"].get("memory", 0))

@@ -1,0 +1,1 @@
+"""Inference methods, each a driver of shards through a runner, and the choice among them."""

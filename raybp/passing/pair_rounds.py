@@ -1,0 +1,120 @@
+"""The fast path for synchronous rounds: large pairwise graphs without zeros, with equal numbers of states."""
+
+import numpy as np
+
+from raybp.arrays import Floats, Ints, Longs
+from raybp.kernels import loopy
+from raybp.passing.loopy_state import LoopyState
+from raybp.passing.threads import on_threads
+
+_LEAST_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
+_LEAST_ENTRIES_PER_THREAD = 100_000
+_MOST_STATES = 256
+_WIDEST_BINARY_SPREAD = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
+_LOG_ODDS_OF_CERTAINTY = 1e200  # Stands in for an infinity, which no sum of tables approaches.
+
+
+def fits(state: LoopyState) -> bool:
+    graph, states = state.graph, state.uniform_states
+    if not (state.all_positive and 2 <= states <= _MOST_STATES) or graph.masked.size:
+        return False
+    if state.message_count * states * states < 2 * _LEAST_ENTRIES:
+        return False
+    if states == 2 and not state.maximise:
+        return bool(graph.spreads.max() <= _WIDEST_BINARY_SPREAD)
+    return graph.linear or state.maximise
+
+
+class PairRounds:
+    """Takes over a state's messages. The state's products are out of date until `hand_back`."""
+
+    def __init__(self, state: LoopyState) -> None:
+        from raybp.kernels.pairs import ODDS_CAP, pair_sweep
+
+        self._state, graph = state, state.graph
+        self._states, self._maximise, self._cap = state.uniform_states, state.maximise, ODDS_CAP
+        self._binary = self._states == 2
+        # In logs only because a product might overflow: odds with an exponent apart cannot.
+        self._rescales = not (graph.linear or state.maximise)
+        self._unit, self._combine = (0.0, np.add) if state.maximise else (1.0, np.multiply)
+        count, width = state.part.cardinalities.size, 1 if self._binary else self._states
+        entries = state.message_count // 2 * self._states**2
+        threads = max(1, min(state.part.threads, entries // _LEAST_ENTRIES_PER_THREAD))
+        self._products = np.full((threads, count * width), self._unit)
+        self._exponents = np.zeros((threads, count if self._rescales else 0), np.int32)
+        self._beliefs = np.empty(count * width)
+        self._base = np.empty(count) if self._binary else graph.base
+        self._shares: list[list[tuple]] = [[] for _ in range(threads)]
+        rows = graph.groups.reshape(-1, loopy.GROUP_FIELDS).tolist()
+        for group, row, first in zip(state.groups, rows, graph.message_starts.tolist(), strict=False):
+            sweep = pair_sweep(self._states, state.maximise, group.shared, self._rescales)
+            for thread, share in enumerate(self._shares):
+                low, high = len(group) * thread // threads, len(group) * (thread + 1) // threads
+                tables = graph.tables[row[loopy.TABLE_START] + low * row[loopy.TABLE_STEP] :]
+                start, end = first + 2 * low, first + 2 * high
+                share.append(
+                    (sweep, tables, graph.targets[start:end], graph.values[start * width : end * width])
+                )
+
+        products = graph.product[1::2] if self._binary else graph.product
+        if self._rescales:
+            np.exp(graph.values, out=graph.values)
+            self._exponents[0] = np.trunc(products / np.log(ODDS_CAP))
+            products = np.exp(products - self._exponents[0] * np.log(ODDS_CAP))
+        self._products[0] = products
+        self.rebase(np.arange(count, dtype=np.int32))
+
+    def hand_back(self) -> None:
+        if self._rescales:
+            np.log(self._state.graph.values, out=self._state.graph.values)
+        self._state.multiply_out()
+
+    def rebase(self, variables: Ints) -> None:
+        state = self._state
+        state.rebase(variables)
+        if self._binary:
+            pairs = state.log_base.reshape(-1, 2)
+            pairs = pairs if variables.size == len(pairs) else pairs[variables]
+            with np.errstate(invalid="ignore"):  # Two zeros are reported with the beliefs.
+                log_odds = np.nan_to_num(
+                    pairs[:, 1] - pairs[:, 0], False, 0.0, _LOG_ODDS_OF_CERTAINTY, -_LOG_ODDS_OF_CERTAINTY
+                )
+            in_logs = self._maximise or self._rescales
+            self._base[variables] = log_odds if in_logs else np.exp(np.minimum(log_odds, 700.0))
+
+    def log_product(self, states: Longs) -> Floats:
+        at = states // 2 if self._binary else states
+        logs = self._log_products(at)
+        return logs * (states % 2) if self._binary else logs
+
+    def round(self, damping: float, measure: bool) -> float:
+        """Update every message from the same old state, and return the largest residual if asked."""
+        self._believe()
+
+        def sweep_share(thread: int) -> float:
+            products, exponents, residual = self._products[thread], self._exponents[thread], 0.0
+            products.fill(self._unit)
+            exponents.fill(0)
+            for sweep, tables, targets, values in self._shares[thread]:
+                moved = sweep(tables, targets, values, self._beliefs, products, exponents, damping, measure)
+                residual = max(residual, moved)
+            return residual
+
+        return max(on_threads(sweep_share, len(self._shares)))
+
+    def _log_products(self, at: np.ndarray | slice) -> Floats:
+        products = self._products[:, at]
+        logs = (products if self._maximise else np.log(products)).sum(axis=0)
+        return logs + self._exponents[:, at].sum(axis=0) * np.log(self._cap) if self._rescales else logs
+
+    def _believe(self) -> None:
+        beliefs = self._beliefs
+        if self._rescales:
+            np.exp(np.minimum(self._base + self._log_products(slice(None)), np.log(self._cap)), out=beliefs)
+            return
+        with np.errstate(over="ignore"):
+            self._combine(self._base, self._products[0], out=beliefs)
+            for products in self._products[1:]:
+                self._combine(beliefs, products, out=beliefs)
+        if self._binary and not self._maximise:
+            np.minimum(beliefs, self._cap, out=beliefs)

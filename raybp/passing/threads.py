@@ -1,0 +1,29 @@
+"""Kernels release the interpreter lock, so plain threads spread them over the cores."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+MAX_THREADS = 256
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool a process: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(MAX_THREADS, "raybp")
+
+
+def on_threads(task: Callable[[int], Result], count: int) -> list[Result]:
+    """Return [task(0), ..., task(count - 1)], run at the same time."""
+    if count == 1:
+        return [task(0)]
+    others = [_pool(os.getpid()).submit(task, index) for index in range(1, count)]
+    try:
+        first = task(0)
+    finally:
+        wait(others)  # They write to arrays that the caller may reuse after an error.
+    return [first, *(future.result() for future in others)]

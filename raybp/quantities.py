@@ -1,0 +1,65 @@
+"""Numbers that users give and read, and what this machine has."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+from raybp.errors import InputError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def check_number(
+    name: str, value: Any, rule: str, holds: Callable[[Any], bool], optional: bool = False
+) -> None:
+    if not (optional and value is None) and (
+        isinstance(value, bool) or not isinstance(value, Real) or not holds(value)
+    ):
+        raise InputError(f"{name} must be {rule}, not {value!r:.80}.")
+
+
+def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    rule = f"a whole number from {least} " + ("up" if most == math.inf else f"to {most:,}")
+    check_number(name, value, rule, lambda x: isinstance(x, Integral) and least <= int(x) <= most)
+
+
+def parse_size(text: str) -> int:
+    """Return the bytes in a size such as 8GiB or 500 MB."""
+    match = _SIZE.fullmatch(text)
+    if not match or float(match[1]) > 1e30:
+        raise InputError(f"{text!r} is not a size. Write bytes, or a size such as 500MB or 8GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1000 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{size:.3g} {unit}"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, length in (("years", 31_557_600), ("days", 86_400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds >= 0.1 else "under 0.1 s"
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    """Return the bytes free on this machine, or within this container's limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:
+            return min(free, int(limit.read()))
+    except (OSError, ValueError):  # No container, or no limit.
+        return free

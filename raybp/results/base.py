@@ -1,0 +1,117 @@
+"""What every result has: how it was reached, and how far to trust it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raybp.errors import UnknownNameError
+from raybp.methods.session import Stats
+from raybp.methods.trace import Trace
+from raybp.model import FrozenModel
+from raybp.model.html import Bar, html_table
+from raybp.plan.query import variable_ids
+
+if TYPE_CHECKING:
+    import pandas
+
+RESULT_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result:
+    """`exact`: right up to rounding. `converged`: no message or belief would move by the tolerance."""
+
+    exact: bool
+    converged: bool
+    stats: Stats
+    trace: Trace | None
+    note: str | None  # Why the answer is approximate or did not converge, in words.
+    model: FrozenModel
+
+    @property
+    def quality(self) -> str:
+        return "exact" if self.exact else "approximate" if self.converged else "approximate, not converged"
+
+    @property
+    def columns(self) -> list[str]:
+        raise NotImplementedError
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        """Yield the result as a table with `columns`."""
+        raise NotImplementedError
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.rows(), columns=self.columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as it is written in JSON, where every name is text."""
+        claims = {
+            "exact": self.exact,
+            "converged": self.converged,
+            "note": self.note,
+            "stats": asdict(self.stats),
+        }
+        return self._fields() | claims | {"format_version": RESULT_FORMAT_VERSION}
+
+    def _fields(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _row_count(self) -> int:
+        raise NotImplementedError
+
+    def _caption(self) -> str:
+        return f"{type(self).__name__} ({self.quality})"
+
+    def _repr_html_(self) -> str:
+        bars = [column == "probability" for column in self.columns]
+        rows = (
+            [Bar(cell) if bar else cell for bar, cell in zip(bars, row, strict=True)] for row in self.rows()
+        )
+        return html_table(self._caption(), self.columns, rows, self._row_count())
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LogZ(Result):
+    """The natural log of the sum of the product of all factors: log P(evidence) in a belief network."""
+
+    value: float
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        return f"<LogZ {self.value:.10g} ({self.quality})>"
+
+    @property
+    def columns(self) -> list[str]:
+        return ["log_z"]
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        yield (self.value,)
+
+    def _fields(self) -> dict[str, Any]:
+        return {"log_z": self.value}
+
+    def _row_count(self) -> int:
+        return 1
+
+
+def ids_of(model: FrozenModel, variables: Any, among: np.ndarray | None = None) -> np.ndarray:
+    """Return ids in the shape of `variables`: a name, nested lists of names, or a numpy array of ids.
+
+    among: the sorted ids that a result holds, if it does not hold all.
+    """
+    if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
+        ids = variable_ids(model, variables, "An array of variables").reshape(variables.shape)
+    else:
+        lone = isinstance(variables, str | np.ndarray) or not hasattr(variables, "__iter__")
+        names = np.array(variables if lone else list(variables), dtype=object)
+        ids = np.array([model.names.id_of(name) for name in names.flat], np.int32).reshape(names.shape)
+    if among is not None:
+        for missing in ids[~np.isin(ids, among)][:1].tolist():
+            raise UnknownNameError(f"The query did not ask about {model.names.variable(missing)!r}.")
+    return ids

@@ -1,0 +1,48 @@
+"""The message that would move furthest goes next (Elidan, McGraw and Koller, 2006).
+
+Residuals within 9% of each other count as equal, which lets buckets replace a heap.
+"""
+
+import numpy as np
+
+from raybp.kernels import priorities
+from raybp.kernels.priorities import BUCKETS, NOWHERE
+from raybp.passing.messages import Messages
+
+
+class Residual:
+    asynchronous = True
+    factors_per_splash = 0
+
+    def __init__(self) -> None:
+        self._memory: tuple[priorities.Neighbours, priorities.Queue, priorities.Splash, np.ndarray] | None = (
+            None
+        )
+
+    def advance(self, messages: Messages, budget: int) -> None:
+        if self._memory is None:
+            near = priorities.Neighbours(*messages.state.messages_by_variable)
+            variables = near.starts.size - 1
+            queue = priorities.Queue(
+                buckets=np.full(messages.count, NOWHERE, np.int32),
+                following=np.empty(messages.count, np.int32),
+                previous=np.empty(messages.count, np.int32),
+                heads=np.full(BUCKETS, NOWHERE, np.int32),
+                tails=np.full(BUCKETS, NOWHERE, np.int32),
+                top=np.full(1, -1, np.int64),
+                owed=np.zeros(variables, np.int32),
+            )
+            splash = priorities.Splash(
+                np.empty(self.factors_per_splash, np.int32),
+                np.zeros(variables, np.int64),
+                np.zeros(1, np.int64),
+            )
+            self._memory = near, queue, splash, priorities.hubs_of(near)
+        arguments = (
+            messages.state.graph,
+            *self._memory,
+            messages.take_touched(),
+            messages.damping,
+            messages.tolerance,
+        )
+        messages.run_loop(lambda updated: priorities.update_largest(*arguments, updated), budget)

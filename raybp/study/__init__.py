@@ -1,0 +1,1 @@
+"""The scheduling lab: a simulated network, comparisons of schedules, and their report."""
