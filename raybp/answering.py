@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,14 +90,14 @@ def named_task(model: FrozenModel, query: Query, name: str, variables: Any) -> T
 def combined_stats(all_stats: list[Stats]) -> Stats:
     """Sum the counts of several runs. The rest is that of the first which did not converge, or of the last."""
     base = next((stats for stats in all_stats if stats.diagnosis), all_stats[-1])
-    totals = {
+    totals: dict[str, Any] = {
         name: sum(getattr(stats, name) for stats in all_stats)
         for name in ("updates", "seconds", "bytes", "recoveries")
     }
     return replace(base, **totals)
 
 
-def _combined_claims(results: list[Any]) -> dict[str, Any]:
+def combined_claims(results: list[Any]) -> dict[str, Any]:
     return {
         "exact": all(each.exact for each in results),
         "converged": all(each.converged for each in results),
@@ -117,7 +118,7 @@ def join_batches(chunks: list[BatchMarginals], index: Any) -> BatchMarginals:
         errors=[error for chunk in chunks for error in chunk.errors],
         kept={name: [cell for chunk in chunks for cell in chunk.kept[name]] for name in chunks[0].kept},
         index=index,
-        **_combined_claims(chunks),
+        **combined_claims(chunks),
     )
 
 
@@ -162,7 +163,7 @@ class Answerer:
     def answer(self, query: Query, task: Task) -> tuple[Answer, dict[str, Any]]:
         """Return the answer, and the fields that every result has."""
         with self._running() as run:
-            answer, obstacle = self._solver.solve(run, query, task)
+            answer, obstacle = run.attempt(lambda: self._solver.solve(run, query, task))
         return answer, self._claims(run, answer.exact, answer.converged, answer.stats, obstacle)
 
     def marginals(self, query: Query, ids: Ints | None) -> Marginals:
@@ -186,7 +187,7 @@ class Answerer:
 
     def joints(self, query: Query, task: Task) -> tuple[list[Joint], dict[str, Any]]:
         answer, claims = self.answer(query, task)
-        fields = claims | {"log_z": answer.log_total}
+        fields: dict[str, Any] = claims | {"log_z": answer.log_total}
         return [Joint(ids=ids, table=table, **fields) for ids, table in answer.tables], fields
 
     def effect(self, query: Query, treatment: int, outcome: int) -> Effect:
@@ -227,7 +228,7 @@ class Answerer:
             outcome=name(outcome),
             seeing=seen,
             doing=done,
-            **_combined_claims(results),
+            **combined_claims(results),
         )
 
     def batches(
@@ -244,7 +245,9 @@ class Answerer:
                 if strict and any(errors):
                     raise UnknownNameError(next(error for error in errors if error))
                 with self._running() as run:
-                    answers = solve_cases(self._solver, run, query, chunk.variables, chunk.states, wanted)
+                    answers = run.attempt(
+                        partial(solve_cases, self._solver, run, query, chunk.variables, chunk.states, wanted)
+                    )
                 unread = np.array([error is not None for error in errors], np.bool_)
                 answers.log_z[unread], answers.table[unread], answers.unconverged[unread] = (
                     -np.inf,
@@ -302,7 +305,7 @@ class Answerer:
                 "work": sum(each.work for each in trees),
                 "seconds": sum(each.seconds for each in trees),
             }
-        counts = {"variables": self.model.variable_count, "factors": self.model.factor_count}
+        counts: dict[str, Any] = {"variables": self.model.variable_count, "factors": self.model.factor_count}
         return Plan(exact=not choice.loopy, memory_limit=limit, note=choice.obstacle, **counts, **fields)
 
     def junction_tree(self) -> JunctionTree:

@@ -135,3 +135,41 @@ def _is_blank(cell: Any) -> bool:
         or type(cell).__name__ in ("NAType", "NaTType")
         or (isinstance(cell, float | np.floating) and cell != cell)
     )
+
+
+def read_evidence_file(model: FrozenModel, path: PathLike[str]) -> dict[int, int]:
+    """Return states by variable id, from a UAI evidence file or a table with columns variable and state."""
+    from raybp.formats.files import suffix_of
+    from raybp.formats.tables import open_table
+    from raybp.formats.uai_queries import read_evidence
+
+    if suffix_of(path) not in (".csv", ".tsv", ".xlsx"):
+        evidence = read_evidence(path)
+        for variable, state in evidence.items():
+            if variable >= model.variable_count:
+                raise InputError(
+                    f"{path} observes variable {variable}, but the model has {model.variable_count}."
+                )
+            if state >= model.cardinalities[variable]:
+                raise InputError(
+                    f"{path} gives variable {variable} state {state}, but it has {model.cardinalities[variable]}."
+                )
+        return evidence
+    evidence = {}
+    with open_table(path, lambda cell: fold(cell) in ("variable", "state")) as table:
+        header = list(map(fold, table.header))
+        if sorted(header) != ["state", "variable"]:
+            raise InputError(
+                f"{path} needs the columns variable and state, not {table.header}. For a row per case, use --cases."
+            )
+        for line, cells in table.rows:
+            name, label = cells if header[0] == "variable" else cells[::-1]
+            try:
+                if not _is_blank(label):
+                    variable = model.names.id_of(name, loosely=True)
+                    state = model.state_of(variable, label, loosely=True)
+                    if evidence.setdefault(variable, state) != state:
+                        raise InputError(f"{name} was already given another state.")
+            except InputError as error:
+                raise InputError(f"{path}, line {line}: {error}") from None
+    return evidence

@@ -49,6 +49,7 @@ class Engine:
     time_limit, memory_limit: seconds per query, and bytes per worker (default: half of what is free).
     threads: per process (default: its share of the cores). seed: of every random choice.
     order: variables to eliminate first, in this order. warm_start: start from the last query's messages.
+    checkpoint: a folder to save progress to, and to resume from.
     trace: True, "beliefs" or "messages". callback: is given a Progress, and returns True to stop.
     cluster: a Cluster or SimulatedCluster. actor_per_node: an actor per variable, factor or clique.
 
@@ -71,6 +72,7 @@ class Engine:
         seed: int = 0,
         order: Sequence[Name] | None = None,
         warm_start: bool = False,
+        checkpoint: str | Path | None = None,
         trace: bool | str = False,
         callback: Callable[[Progress], object] | None = None,
         cluster: Placement | None = None,

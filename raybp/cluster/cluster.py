@@ -46,7 +46,8 @@ class Cluster:
             )
             if self.workers > cpus and not self._connection.private:
                 raise ClusterError(
-                    f"{self.workers} workers were asked for, but the cluster has {cpus} CPUs. Add nodes, or ask for fewer."
+                    f"{self.workers} workers were asked for, but the cluster has {cpus} CPUs. "
+                    "Add nodes, or ask for fewer."
                 )
         except BaseException:
             self.close()

@@ -160,7 +160,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 def _reread_settings() -> None:
     """Ray reads these from the environment once, when it is imported."""
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     several_machines = not ray_constants.IS_WINDOWS_OR_OSX
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(

@@ -26,9 +26,13 @@ _LOOK_SECONDS, _CLOSE_LOOK_SECONDS = 0.25, 0.05
 _STARTED_AT_ONCE = 8  # Per node. More would starve each other until Ray gave up on them.
 
 # Actors reserve no CPU, so that engines can share a cluster. Ray's own restarts would lose state silently.
-_Actor = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0, max_concurrency=CONCURRENT_CALLS)(
-    ShardActor
-)
+_OPTIONS: dict[str, Any] = {
+    "num_cpus": 0,
+    "max_restarts": 0,
+    "max_task_retries": 0,
+    "max_concurrency": CONCURRENT_CALLS,
+}
+_Actor: Any = ray.remote(**_OPTIONS)(ShardActor)
 
 
 class RayRunner:
@@ -123,7 +127,8 @@ class RayRunner:
             if not done:
                 self.close()
                 raise ClusterError(
-                    f"An actor {failure} within {patience:.0f} s. Its machine may be frozen, cut off or out of resources."
+                    f"An actor {failure} within {patience:.0f} s. "
+                    "Its machine may be frozen, cut off or out of resources."
                 )
         return ray.get(calls)
 

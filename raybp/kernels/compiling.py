@@ -2,10 +2,11 @@
 
 numba's cache can return wrong numbers in two ways, and `kernel` closes both. Processes that compile
 different signatures of one function poison it, so a kernel has the one signature its annotations give.
-It also misses changes to helpers in other files, so a kernel's cache name holds a digest of this package.
+It also misses changes to helpers in other files, so a kernel's cache name holds a digest of them.
 """
 
 import hashlib
+import re
 import threading
 import typing
 from collections.abc import Callable
@@ -94,7 +95,8 @@ class Kernel:
                 signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
                 constants = [cell.cell_contents for cell in function.__closure__ or ()]
                 variant = "".join(f"_{int(value)}" for value in constants if isinstance(value, int))
-                function.__qualname__ = f"{function.__name__}{variant}_{_source_digest()}"
+                module = function.__module__.rpartition(".")[2]
+                function.__qualname__ = f"{function.__name__}{variant}_{_source_digest(module)}"
                 self._compiled = numba.njit([signature], cache=True, fastmath=_FUSED, **_OPTIONS)(function)
             return self._compiled
 
@@ -110,9 +112,11 @@ def preload(*kernels: Callable[..., Any]) -> None:
 
 
 @cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
+def _source_digest(module: str) -> str:
+    """Digest a kernel module's source with that of the kernel modules it imports."""
+    source = (Path(__file__).parent / f"{module}.py").read_text(encoding="utf-8")
+    imported = re.findall(r"^from raybp\.kernels\.(\w+) import", source, re.MULTILINE)
+    return hashlib.sha256("".join([source, *map(_source_digest, imported)]).encode()).hexdigest()[:10]
 
 
 def _numba_type(hint: Any) -> types.Type:

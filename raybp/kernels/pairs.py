@@ -85,9 +85,11 @@ def _binary(maximise: bool, shared: bool, rescales: bool) -> PairSweep:
                 )
                 old_a, old_b, a, b = values[2 * f], values[2 * f + 1], heard[2 * f], heard[2 * f + 1]
                 if maximise:
-                    a, b = a - old_a, b - old_b
-                    fresh[2 * f] = larger(t10, t11 + b) - larger(t00, t01 + b)
-                    fresh[2 * f + 1] = larger(t01, t11 + a) - larger(t00, t10 + a)
+                    # Both logs of a cavity are at most 0, so that certainty does not swamp the table.
+                    a0, a1 = -larger(a - old_a, 0.0), -larger(old_a - a, 0.0)
+                    b0, b1 = -larger(b - old_b, 0.0), -larger(old_b - b, 0.0)
+                    fresh[2 * f] = larger(t10 + b0, t11 + b1) - larger(t00 + b0, t01 + b1)
+                    fresh[2 * f + 1] = larger(t01 + a0, t11 + a1) - larger(t00 + a0, t10 + a1)
                 else:
                     fresh[2 * f], move_a = _sum_step(
                         t00 * old_b + t01 * b, t10 * old_b + t11 * b, old_a, damping

@@ -29,6 +29,7 @@ class Options:
     seed: int = 0
     order: Any = None
     warm_start: bool = False
+    checkpoint: Any = None
     trace: str | None = None
     callback: Callable[[Any], object] | None = None
     actor_per_node: bool = False
@@ -73,7 +74,8 @@ def checked_options(**given: Any) -> Options:
         if given["trace"] is True
         else given["trace"] and _choice("trace", given["trace"], TRACE_LEVELS)
     )
-    return Options(**given | {"method": method, "schedule": schedule, "trace": trace or None})
+    given.update(method=method, schedule=schedule, trace=trace or None)
+    return Options(**given)
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -67,6 +67,8 @@ class Propagation:
         idle_checks, stop = 0, False
         while self._updates < self._budget and self._checks <= options.max_rounds and not stop:
             last, stop = self._note(self._advance())
+            if self._on_forest and tolerance and 2 * self._updates >= self._budget:
+                self._damping = 0.0  # A forest has one fixed point, which damping can only delay.
             idle_checks = 0 if last.updates else idle_checks
             if not tolerance:
                 stop |= not last.updates
@@ -160,7 +162,8 @@ class Propagation:
 
     def _run_freely(self) -> list[Round]:
         """Let shards run until all seem idle. That may be a false alarm: only `_check` claims convergence."""
-        run, snapshots = self._run, {}
+        run = self._run
+        snapshots: dict[int, Beliefs] = {}
         told = self._updates
 
         def observe(reports: list[Report]) -> bool:

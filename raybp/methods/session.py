@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from raybp.errors import TooLargeError
 from raybp.methods.options import Options
@@ -12,6 +12,8 @@ from raybp.model import FrozenModel
 from raybp.passing.runner import LocalRunner, Placement, Report, Runner, Watch
 from raybp.passing.shard import Command, Part
 from raybp.quantities import core_count, free_memory
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,10 @@ class Run:
             self._busy[shard] = self._busy.get(shard, 0.0) + report.busy
         return [report.result for report in reports]
 
+    def attempt(self, work: Callable[[], Result]) -> Result:
+        """Do work that loads its shards and runs commands on them."""
+        return work()
+
     def aside(self, name: str) -> list[Any]:
         """Run a command for the trace's sake, leaving it out of the trace."""
         start = self.seconds
@@ -181,7 +187,7 @@ class Run:
         if self.trace:
             self.trace.messages.sort(key=lambda message: message.time)
         actors = self.session.shard_count if self.session.placement else 0
-        common = {
+        common: dict[str, Any] = {
             "updates": self.updates,
             "actors": actors,
             "seconds": self.seconds - self.paused,

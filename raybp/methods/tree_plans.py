@@ -75,10 +75,12 @@ class TreePlan:
     def obstacle(self, memory_limit: float, seconds: float) -> str | None:
         """Return why this plan cannot run, if it cannot."""
         largest = int(self.layout.node_sizes.argmax())
-        clique = f"Its largest clique has {self.layout.scope(largest).size} variables and {self.layout.node_sizes[largest]:.3g} entries."
+        width, entries = self.layout.scope(largest).size, self.layout.node_sizes[largest]
+        clique = f"Its largest clique has {width} variables and {entries:.3g} entries."
         if self.memory > memory_limit:
-            return f"The exact plan needs {size_text(self.memory)}, but the memory limit is {size_text(memory_limit)}. {clique}"
-        if self.seconds > seconds or self.layout.node_sizes[largest] > _LARGEST_CLIQUE:
+            needed, allowed = size_text(self.memory), size_text(memory_limit)
+            return f"The exact plan needs {needed}, but the memory limit is {allowed}. {clique}"
+        if self.seconds > seconds or entries > _LARGEST_CLIQUE:
             limit = f", but the limit is {duration_text(max(seconds, 0))}" if seconds < math.inf else ""
             return f"The exact plan would take about {duration_text(self.seconds)}{limit}. {clique}"
         return None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -38,19 +38,22 @@ class FactorGroup:
 
     ids: (n,), each factor's position in its model. scopes: (n, arity).
     values: (n, *shape), or (1, *shape) when all share a table; logs if `logarithmic`.
+    For a `kind` other than "table", a row of `values` is that kind's parameters, and `states` is the shape.
     """
 
     ids: Ints
     scopes: Ints
     values: Floats
     logarithmic: bool
+    kind: str = "table"
+    states: tuple[int, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape[1:]
+        return self.values.shape[1:] if self.states is None else self.states
 
     @property
     def arity(self) -> int:
@@ -67,7 +70,7 @@ class FactorGroup:
 
     def take(self, rows: np.ndarray) -> "FactorGroup":
         values = self.values if self.shared else self.values[rows]
-        return FactorGroup(self.ids[rows], self.scopes[rows], values, self.logarithmic)
+        return replace(self, ids=self.ids[rows], scopes=self.scopes[rows], values=values)
 
 
 def merge_groups(groups: Sequence[FactorGroup]) -> tuple[FactorGroup, ...]:

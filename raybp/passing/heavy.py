@@ -46,7 +46,7 @@ def contract_heavy(
     threads = min(len(scratches), shares)
     if copy_starts[-1] * (threads - 1) > max(sizes[outputs].max(), 2**20):
         across, copied, shares, threads = [], [], 1, 1  # Copies would take more memory than was planned.
-    along = []
+    along: list[int] = []
     for variable in free:
         if variable not in across and firing.work > _WORK_PER_PIECE * math.prod(
             cardinalities[along].tolist()

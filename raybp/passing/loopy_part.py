@@ -1,6 +1,6 @@
 """One shard's share of a factor graph with loops, in local ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -63,7 +63,7 @@ def loopy_parts(model: FrozenModel, cut: Cut, threads: int) -> list[LoopyPart]:
                 ids,
                 model.cardinalities[ids],
                 cut.homes[ids] == shard,
-                [FactorGroup(g.ids, local[g.scopes], g.values, g.logarithmic) for g in own if len(g)],
+                [replace(g, scopes=local[g.scopes]) for g in own if len(g)],
                 by_shard(home_shards[here], local[mirrored[here]]),
                 by_shard(mirror_shards[there], local[mirrored[there]]),
                 threads,

@@ -196,7 +196,8 @@ class LoopyState:
         table_starts = starts_of([group.values.size for group in self.groups])
         tables = np.empty(table_starts[-1])
         rows = np.zeros((len(self.groups), loopy.GROUP_FIELDS), np.int64)
-        widest, offsets, value_count, room = np.zeros(len(self.groups)), [], 0, 0
+        widest, value_count, room = np.zeros(len(self.groups)), 0, 0
+        offsets: list[int] = []
         for index, group in enumerate(self.groups):
             log_highs, spreads, has_zero = self._measure(group)
             self.all_positive &= group.arity == 2 and not has_zero

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -106,10 +106,10 @@ class Messages:
                 f"{type(error).__name__}: {error}"
             ) from error
 
-    def checked(self, messages: ArrayLike) -> Ints:
+    def checked(self, messages: Any) -> Ints:
         ids = np.asarray(
             messages if isinstance(messages, np.ndarray | int | np.integer) else list(messages)
-        ).ravel()  # type: ignore[arg-type]
+        ).ravel()
         if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.count):
             raise InputError(f"A schedule must select integers from 0 to {self.count - 1}, not {ids!r:.80}.")
         return ids.astype(np.int32)
@@ -145,7 +145,9 @@ class Messages:
     def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> None:
         """Run a kernel that updates messages and lists them in the array that it is given."""
         graph, updated = self.state.graph, np.empty(budget, np.int32)
-        changing = (graph.values, graph.product, graph.zeros) if self.journal is not None else ()
+        changing: list[np.ndarray] = (
+            [] if self.journal is None else [graph.values, graph.product, graph.zeros]
+        )
         before = [array.copy() for array in changing]
         count, residual = loop(updated)
         if self.journal is None:

@@ -11,7 +11,6 @@ _LEAST_ENTRIES = 20_000  # Below this, compiling a kernel for the number of stat
 _LEAST_ENTRIES_PER_THREAD = 100_000
 _MOST_STATES = 256
 _WIDEST_BINARY_SPREAD = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
-_LOG_ODDS_OF_CERTAINTY = 1e200  # Stands in for an infinity, which no sum of tables approaches.
 
 
 def fits(state: LoopyState) -> bool:
@@ -36,7 +35,8 @@ class PairRounds:
         self._binary = self._states == 2
         # In logs only because a product might overflow: odds with an exponent apart cannot.
         self._rescales = not (graph.linear or state.maximise)
-        self._unit, self._combine = (0.0, np.add) if state.maximise else (1.0, np.multiply)
+        self._unit = 0.0 if state.maximise else 1.0
+        self._combine: np.ufunc = np.add if state.maximise else np.multiply
         count, width = state.part.cardinalities.size, 1 if self._binary else self._states
         entries = state.message_count // 2 * self._states**2
         threads = max(1, min(state.part.threads, entries // _LEAST_ENTRIES_PER_THREAD))
@@ -76,9 +76,8 @@ class PairRounds:
             pairs = state.log_base.reshape(-1, 2)
             pairs = pairs if variables.size == len(pairs) else pairs[variables]
             with np.errstate(invalid="ignore"):  # Two zeros are reported with the beliefs.
-                log_odds = np.nan_to_num(
-                    pairs[:, 1] - pairs[:, 0], False, 0.0, _LOG_ODDS_OF_CERTAINTY, -_LOG_ODDS_OF_CERTAINTY
-                )
+                log_odds = pairs[:, 1] - pairs[:, 0]
+            log_odds[np.isnan(log_odds)] = 0.0
             in_logs = self._maximise or self._rescales
             self._base[variables] = log_odds if in_logs else np.exp(np.minimum(log_odds, 700.0))
 

@@ -1,7 +1,9 @@
 """The commands of a shard that holds part of a tree."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from raybp.arrays import Floats, Ints, Longs, find_sorted, log, row_of_each, spa
 from raybp.kernels import tree
 from raybp.kernels.contraction import FREE, Scratch, new_scratch
 from raybp.kernels.tables import HEADER, LINEAR_SPREAD, Tables, write_tables
-from raybp.kernels.tree import REMOTE, Pass
+from raybp.kernels.tree import REMOTE, Nodes, Pass
 from raybp.passing.heavy import contract_heavy
 from raybp.passing.shard import Job, Mailbox, SentMessage
 from raybp.passing.threads import on_threads
@@ -47,9 +49,15 @@ class Choices:
     log_regrets: Floats  # Per state: how far the best assignment with it falls below the chosen one.
 
 
+def _writable(array: Any) -> Any:
+    return np.require(array, requirements="W")
+
+
 class TreeProgram:
     def __init__(self, part: TreePart) -> None:
-        self._part, nodes = part, part.nodes
+        # A kernel's one signature cannot take read-only arrays, as Ray delivers them, inside a tuple.
+        nodes = Nodes(*map(_writable, part.nodes))
+        self._part = part = replace(part, nodes=nodes)
         self._tables = self._new_tables()
         self._first = part.first_table
         self._remote_ports = np.flatnonzero(nodes.port_node == REMOTE)
@@ -181,7 +189,9 @@ class TreeProgram:
         def answer(thread: int) -> None:
             share, scratch = slice(bounds[thread], bounds[thread + 1]), self._scratches[thread]
             tree.answer_cases(
-                *workers[thread],
+                workers[thread][0],
+                part.nodes,
+                workers[thread][1],
                 scratch,
                 local,
                 cases[share].reshape(-1),
@@ -191,11 +201,10 @@ class TreeProgram:
                 out[share].reshape(-1),
             )
 
-        workers = [(self._tables, part.nodes, self._run)]
+        workers = [(self._tables, self._run)]
         for scratch in self._scratches[1:threads]:
             scratch.states[:] = self._states
-            arena, run = self._tables.arena.copy(), Pass(*(array.copy() for array in self._run))  # type: ignore[arg-type]
-            workers.append((self._tables._replace(arena=arena), part.nodes, run))
+            workers.append((self._tables._replace(arena=self._tables.arena.copy()), deepcopy(self._run)))
         if len(cases):
             on_threads(answer, threads)
         mail.status.updates = len(cases) * int(self._run.counters[tree.UPDATES])
@@ -206,9 +215,8 @@ class TreeProgram:
         arena = np.empty(part.arena_size)
         for group, starts in part.groups:
             write_tables(arena, starts, group.values.reshape(-1), group.logarithmic)
-        return Tables(
-            arena, part.table_starts, part.table_scope_starts, part.table_variables, part.cardinalities
-        )
+        layout = (part.table_starts, part.table_scope_starts, part.table_variables, part.cardinalities)
+        return Tables(arena, *map(_writable, layout))
 
     def _new_pass(self) -> Pass:
         count = self._part.node_ids.size

@@ -72,7 +72,7 @@ def junction_layout(
         stages[order] = np.arange(-order.size, 0)
     stages[focus.together] = stages[focus.maximised] = 1
     elimination = search_order(incidence, stages[focus.variables], affordable, seed, quick)
-    return elimination and _build(model, focus, incidence, elimination)
+    return _build(model, focus, incidence, elimination) if elimination else None
 
 
 def _first_in_rows(starts: Longs, values: Ints) -> Ints:

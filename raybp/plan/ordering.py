@@ -101,7 +101,7 @@ class Eliminator:
     def _sweep(self, random: np.random.Generator) -> Floats:
         """Rank variables by distance from a far end of the graph. On grids this beats any local rule."""
         order, _ = self.incidence.breadth_first(random.permutation(self.incidence.variable_count))
-        return self.incidence.breadth_first(order[::-1])[1] * 1e4
+        return self.incidence.breadth_first(order[::-1])[1].astype(np.float64) * 1e4
 
 
 def search_order(

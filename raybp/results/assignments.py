@@ -50,6 +50,10 @@ class Assignment(Result):
         return f"<{self._caption()}: {shown}{', ...' if self._row_count() > 12 else ''}>"
 
     @property
+    def summary(self) -> str:
+        return f"log score = {self.log_score:.6f} ({self.quality})"
+
+    @property
     def columns(self) -> list[str]:
         return ["variable", "state"]
 

@@ -35,6 +35,11 @@ class Result:
         return "exact" if self.exact else "approximate" if self.converged else "approximate, not converged"
 
     @property
+    def summary(self) -> str:
+        """What is printed under the table."""
+        return ""
+
+    @property
     def columns(self) -> list[str]:
         raise NotImplementedError
 
@@ -49,13 +54,17 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as it is written in JSON, where every name is text."""
+        return self._fields() | self.claims()
+
+    def claims(self) -> dict[str, Any]:
+        """Return the JSON fields that every result has."""
         claims = {
             "exact": self.exact,
             "converged": self.converged,
             "note": self.note,
             "stats": asdict(self.stats),
         }
-        return self._fields() | claims | {"format_version": RESULT_FORMAT_VERSION}
+        return claims | {"format_version": RESULT_FORMAT_VERSION}
 
     def _fields(self) -> dict[str, Any]:
         raise NotImplementedError

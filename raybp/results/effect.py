@@ -37,6 +37,11 @@ class Effect(Result):
         return "\n".join(lines)
 
     @property
+    def summary(self) -> str:
+        y, x = self.outcome, self.treatment
+        return f"seeing = P({y} | {x}), doing = P({y} | do({x})) ({self.quality})"
+
+    @property
     def columns(self) -> list[Any]:
         return [self.treatment, self.outcome, "seeing", "doing", "difference"]
 

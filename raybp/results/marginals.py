@@ -67,6 +67,10 @@ class Marginals(Result, Mapping[Name, Distribution]):
         return self.flat[self.model.state_starts[ids][..., None] + np.arange(size)]
 
     @property
+    def summary(self) -> str:
+        return f"log Z = {self.log_z:.6f} ({self.quality})"
+
+    @property
     def columns(self) -> list[str]:
         return ["variable", "state", "probability"]
 

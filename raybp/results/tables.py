@@ -33,7 +33,12 @@ class Joint(Result):
         return float(self.table[tuple(map(self.model.state_of, self.ids.tolist(), states))])
 
     def __repr__(self) -> str:
-        return f"Joint of {', '.join(map(str, self.variables))} ({self.quality})\n{np.array_str(self.table, precision=6)}"
+        names = ", ".join(map(str, self.variables))
+        return f"Joint of {names} ({self.quality})\n{np.array_str(self.table, precision=6)}"
+
+    @property
+    def summary(self) -> str:
+        return f"log Z = {self.log_z:.6f} ({self.quality})"
 
     @property
     def columns(self) -> list[Any]:

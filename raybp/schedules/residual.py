@@ -3,6 +3,8 @@
 Residuals within 9% of each other count as equal, which lets buckets replace a heap.
 """
 
+from functools import partial
+
 import numpy as np
 
 from raybp.kernels import priorities
@@ -38,11 +40,17 @@ class Residual:
                 np.zeros(1, np.int64),
             )
             self._memory = near, queue, splash, priorities.hubs_of(near)
-        arguments = (
-            messages.state.graph,
-            *self._memory,
-            messages.take_touched(),
+        graph, touched = messages.state.graph, messages.take_touched()
+        near, queue, splash, hubs = self._memory
+        loop = partial(
+            priorities.update_largest,
+            graph,
+            near,
+            queue,
+            splash,
+            hubs,
+            touched,
             messages.damping,
             messages.tolerance,
         )
-        messages.run_loop(lambda updated: priorities.update_largest(*arguments, updated), budget)
+        messages.run_loop(loop, budget)

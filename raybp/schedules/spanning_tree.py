@@ -21,7 +21,8 @@ class SpanningTree:
         if self._cycle is None:
             state = messages.state
             graph = Incidence(state.part.cardinalities, state.factor_starts, state.targets)
-            covered, passes = np.zeros(graph.factor_count, np.bool_), []
+            covered = np.zeros(graph.factor_count, np.bool_)
+            passes: list[np.ndarray] = []
             while not covered.all() and len(passes) < _MOST_FORESTS:
                 shuffled = messages.random.permutation(graph.factor_count).astype(np.int32)
                 candidates = np.concatenate([shuffled[~covered[shuffled]], shuffled[covered[shuffled]]])

@@ -1,0 +1,45 @@
+"""What the benchmarks share: the public models, timing, and a process of its own for each measurement."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+
+def data_folder() -> Path:
+    if "RAYBP_DATA" not in os.environ:
+        sys.exit("Set RAYBP_DATA to the folder of public models. docs/performance.md says what it holds.")
+    return Path(os.environ["RAYBP_DATA"])
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def best_of(repeats: int, work: Callable[[], Any]) -> tuple[float, Any]:
+    return min((timed(work) for _ in range(repeats)), key=lambda pair: pair[0])
+
+
+def peak_gib() -> float:
+    """This process's peak memory. ru_maxrss would start from its parent's."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a fresh process, so that its memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"

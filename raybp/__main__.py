@@ -1,0 +1,3 @@
+from raybp.cli import main
+
+main()

@@ -1,0 +1,53 @@
+"""Notes, progress and exit statuses. Users' names are printed as text, never as markup or control codes."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from raybp.methods.session import Progress
+
+FAILED, BAD_INPUT, NOT_CONVERGED, SOME_CASES_FAILED, INTERRUPTED = 1, 2, 3, 4, 130
+
+_QUIET_SECONDS = 2.0
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+def plain(text: object) -> str:
+    return "".join(
+        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text)
+    )
+
+
+def note(text: str) -> None:
+    clear = "\r\x1b[K" if sys.stderr.isatty() else ""
+    print(clear + plain(text), file=sys.stderr)
+
+
+def _describe(progress: "Progress") -> str:
+    if progress.fraction is not None:
+        return f"{progress.method}: {progress.fraction:.0%} after {progress.seconds:.0f} s"
+    state = f"round {progress.rounds:,.0f}, residual {progress.residual:.2g}"
+    return f"{progress.method}: {state} after {progress.seconds:.0f} s"
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[["Progress"], None]]:
+    """Yield a callback that, once a run has proved long, keeps one line up to date or logs a line now and then."""
+    live, due, shown = sys.stderr.isatty(), time.monotonic() + _QUIET_SECONDS, False
+
+    def show(progress: "Progress") -> None:
+        nonlocal due, shown
+        if time.monotonic() >= due and progress.fraction != 1.0:
+            due, shown = time.monotonic() + (0.1 if live else _SECONDS_BETWEEN_LINES), True
+            print(
+                "\r\x1b[K" * live + _describe(progress), end="" if live else "\n", file=sys.stderr, flush=True
+            )
+
+    try:
+        yield show
+    finally:
+        if shown and live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,122 @@
+"""The commands that write models and pictures."""
+
+import inspect
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import raybp
+from raybp.cli.console import note
+from raybp.cli.inputs import open_engine, read_query
+from raybp.cli.options import EngineOptions, ModelPath, QueryOptions
+from raybp.errors import InputError, UnknownNameError, suggest
+
+FAMILIES = ("ising", "potts", "tree", "ldpc", "power-law")
+
+
+def convert(
+    model: ModelPath,
+    target: Annotated[
+        Path,
+        typer.Argument(
+            help="The file to write: .bif, .xmlbif, .uai or .fg, and .gz to compress.", show_default=False
+        ),
+    ],
+    *,
+    source_format: Annotated[
+        str | None,
+        typer.Option("--from", metavar="NAME", help="The model's format, if its suffix does not say."),
+    ] = None,
+    target_format: Annotated[
+        str | None,
+        typer.Option("--to", metavar="NAME", help="The format to write, if its suffix does not say."),
+    ] = None,
+) -> None:
+    """Write a model in another format."""
+    net = raybp.load(model, source_format)
+    raybp.save(net, target, target_format)
+    note(f"Wrote {target}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
+
+
+def draw(
+    model: ModelPath,
+    *,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The picture to write: .svg or .png.", show_default=False
+        ),
+    ],
+    view: Annotated[
+        str, typer.Option(metavar="NAME", help="network, factor-graph or junction-tree.")
+    ] = "network",
+    posteriors: Annotated[bool, typer.Option(help="Draw each variable's posterior as bars.")] = True,
+    query: QueryOptions,
+    settings: EngineOptions,
+) -> None:
+    """Draw the network, its factor graph or its junction tree, with posteriors, evidence and interventions."""
+    net = raybp.load(model)
+    given = read_query(net, query)
+    with open_engine(net, settings) as engine, warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", raybp.ApproximationWarning)
+        engine.draw(output, view=view, posteriors=posteriors, **given)
+    for text in dict.fromkeys(str(each.message) for each in notes):
+        note(text)
+    note(f"Wrote {output}.")
+
+
+def generate(
+    family: Annotated[str, typer.Argument(help=", ".join(FAMILIES) + ".", show_default=False)],
+    *,
+    size: Annotated[
+        int, typer.Option(help="A grid's side; otherwise the number of variables.", show_default=False)
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The model to write: .uai or .fg.", show_default=False
+        ),
+    ],
+    states: Annotated[int | None, typer.Option(help="States per variable (potts, tree, power-law).")] = None,
+    coupling: Annotated[
+        float | None, typer.Option(help="One coupling J on every edge (grids). Default: random.")
+    ] = None,
+    field: Annotated[
+        float | None, typer.Option(help="One field H on every site (grids). Default: random.")
+    ] = None,
+    spread: Annotated[
+        float | None, typer.Option(help="Random couplings are uniform within plus or minus this. Default: 1.")
+    ] = None,
+    field_spread: Annotated[
+        float | None, typer.Option(help="The same for fields. Default: --spread.")
+    ] = None,
+    torus: Annotated[bool, typer.Option("--torus", help="Join a grid's opposite edges.")] = False,
+    flip: Annotated[
+        float | None, typer.Option(help="The channel's chance of flipping a bit (ldpc). Default: 0.07.")
+    ] = None,
+    degree: Annotated[float | None, typer.Option(help="The mean degree (power-law). Default: 4.")] = None,
+    exponent: Annotated[
+        float | None, typer.Option(help="Of the degree distribution (power-law). Default: 2.5.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Seed of every random choice.")] = 0,
+) -> None:
+    """Write a benchmark model: an Ising or Potts grid, a random tree, an LDPC code or a power-law graph."""
+    given = {
+        name: value
+        for name, value in locals().items()
+        if name not in ("family", "output") and value is not None and value is not False
+    }
+    net = generated(family, given)
+    raybp.save(net, output)
+    note(f"Wrote {output}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
+
+
+def generated(family: str, given: dict[str, Any]) -> "raybp.FactorGraph":
+    if family not in FAMILIES:
+        raise UnknownNameError(f"There is no family of models {family!r}. {suggest(family, FAMILIES)}")
+    generator = getattr(raybp.generate, family.replace("-", "_"))
+    for name in sorted(given.keys() - inspect.signature(generator).parameters.keys()):
+        raise InputError(f"--{name.replace('_', '-')} does not apply to {family}.")
+    return generator(**given)

@@ -1,0 +1,110 @@
+"""From command-line text to a model, a query and an engine. All input is checked before Ray starts."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import raybp
+from raybp.cli.console import progress_line
+from raybp.cli.options import EngineOptions, QueryOptions
+from raybp.errors import ImpossibleEvidenceError, InputError
+
+if TYPE_CHECKING:
+    from raybp.engine import Engine
+    from raybp.model import Model
+
+
+_STARTED = time.monotonic()
+
+
+def _split(text: str, flag: str, example: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{flag} takes VAR={example}, not {text!r}.")
+    return name, value
+
+
+def _states(model: "Model", texts: Sequence[str] | None, flag: str, known: dict[int, int]) -> dict[Any, Any]:
+    frozen = model.freeze()
+    for text in texts or ():
+        name, label = _split(text, flag, "STATE")
+        variable = frozen.names.id_of(name if frozen.names.find(name) is not None else name.strip())
+        state = frozen.state_of(variable, label if label in frozen.states(variable) else label.strip())
+        if known.setdefault(variable, state) != state:
+            other = frozen.states(variable)[known[variable]]
+            raise ImpossibleEvidenceError(
+                f"The evidence has probability zero: {name} cannot be both {other} and {label}."
+            )
+    return {
+        frozen.names.variable(variable): frozen.states(variable)[state] for variable, state in known.items()
+    }
+
+
+def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] = ()) -> dict[str, Any]:
+    """Return the `evidence`, `likelihood` and `do` of a query."""
+    from raybp.cases import read_evidence_file
+    from raybp.plan.query import resolve
+
+    likelihood = {}
+    for text in options.likelihood or ():
+        name, weights = _split(text, "--likelihood", "0.9,0.2")
+        if name in likelihood:
+            raise InputError(f"--likelihood names {name} twice. Multiply its weights into one list.")
+        try:
+            likelihood[name] = [float(weight) for weight in weights.split(",")]
+        except ValueError:
+            raise InputError(
+                f"--likelihood takes numbers between commas, as in {name}=0.9,0.2, not {weights!r}."
+            ) from None
+    observed = read_evidence_file(model.freeze(), options.evidence_file) if options.evidence_file else {}
+    query = {
+        "evidence": _states(model, options.evidence, "--evidence", observed),
+        "likelihood": likelihood,
+        "do": _states(model, options.do, "--do", {}),
+    }
+    resolve(model.freeze(), **query)
+    for variable in variables:
+        model.id_of(variable)
+    return query
+
+
+def read_variables(model: "Model", named: list[str] | None, query_file: Path | None) -> list[Any]:
+    from raybp.formats import uai_queries
+
+    positions = uai_queries.read_query(query_file) if query_file else []
+    if positions and max(positions) >= model.variable_count:
+        raise InputError(
+            f"{query_file} asks about variable {max(positions)}, but the model has {model.variable_count}."
+        )
+    return [*(named or ()), *map(model.freeze().names.variable, positions)]
+
+
+def _seconds_left(limit: float) -> float:
+    """On the command line the time limit also covers loading the model and starting Ray."""
+    return max(limit - (time.monotonic() - _STARTED), limit / 20)
+
+
+@contextmanager
+def open_engine(
+    model: "Model", options: EngineOptions, trace: bool | str = False, dry: bool = False
+) -> Iterator["Engine"]:
+    """Yield an engine, on a cluster if one is asked for. A `dry` one only plans, and starts no Ray of its own."""
+    settings = asdict(options)
+    workers, address, per_node = (settings.pop(name) for name in ("workers", "address", "actor_per_node"))
+    settings["order"] = options.order and [name.strip() for name in options.order.split(",")]
+    if options.time_limit is not None and options.time_limit > 0:
+        settings["time_limit"] = _seconds_left(options.time_limit)
+    with ExitStack() as stack:
+        settings |= {"trace": trace, "callback": stack.enter_context(progress_line())}
+        engine = raybp.Engine(model, **settings)
+        if workers is not None or address is not None or per_node:
+            cluster: Any = (
+                raybp.SimulatedCluster(1 if workers is None else workers) if dry and not address else None
+            )
+            cluster = cluster or stack.enter_context(raybp.Cluster(workers, address=address))
+            settings["time_limit"] = options.time_limit and _seconds_left(options.time_limit)
+            engine = raybp.Engine(model, cluster=cluster, actor_per_node=per_node, **settings)
+        yield stack.enter_context(engine)

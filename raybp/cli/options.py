@@ -1,0 +1,138 @@
+"""Options that several commands share. Each group is a dataclass, declared once."""
+
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+ModelPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL",
+        help="A BIF, XMLBIF, NET, XDSL, UAI or libDAI .fg file; may be gzipped.",
+        show_default=False,
+    ),
+]
+
+
+def option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    more.setdefault("show_default", False)
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+
+
+_query = functools.partial(option, "Query")
+_method = functools.partial(option, "Method")
+_place = functools.partial(option, "Where to run")
+_output = functools.partial(option, "Output")
+
+
+@dataclass
+class QueryOptions:
+    evidence: Annotated[
+        list[str] | None, _query("Observe a state. Repeat for more.", "--evidence", "-e", metavar="VAR=STATE")
+    ] = None
+    do: Annotated[list[str] | None, _query("Set a state by intervention.", "--do", metavar="VAR=STATE")] = (
+        None
+    )
+    likelihood: Annotated[
+        list[str] | None, _query("Soft evidence: a weight per state.", metavar="VAR=0.9,0.2")
+    ] = None
+    evidence_file: Annotated[
+        Path | None,
+        _query(
+            "A UAI evidence file, or a CSV or xlsx table with columns variable and state.", metavar="FILE"
+        ),
+    ] = None
+
+
+@dataclass
+class EngineOptions:
+    method: Annotated[
+        str,
+        _method(
+            "auto (exact whenever it fits), junction-tree, elimination, bp or join-graph.",
+            metavar="NAME",
+            show_default=True,
+        ),
+    ] = "auto"
+    schedule: Annotated[
+        str | None,
+        _method(
+            "On trees: collect-distribute, dataflow. On loops: synchronous, sequential, random, active-set, "
+            "residual, splash, spanning-tree, asynchronous, or your own as module:Class or file.py:Class.",
+            metavar="NAME",
+        ),
+    ] = None
+    damping: Annotated[float | None, _method("Weight of the old message, from 0 to below 1.")] = None
+    tolerance: Annotated[
+        float, _method("Largest move that counts as converged; 0 runs every round.", show_default=True)
+    ] = 1e-6
+    max_rounds: Annotated[int, _method("Most rounds of loopy propagation.", show_default=True)] = 1000
+    time_limit: Annotated[float | None, _method("Seconds allowed.", metavar="SECONDS")] = None
+    memory_limit: Annotated[
+        str | None, _method("Per worker, as in 8GiB. Default: half of what is free.", metavar="SIZE")
+    ] = None
+    order: Annotated[
+        str | None, _method("Variables to eliminate first, in this order.", metavar="VAR,VAR,...")
+    ] = None
+    seed: Annotated[int, _method("Seed of every random choice.", show_default=True)] = 0
+    workers: Annotated[
+        int | None, _place("Run on this many Ray actors, on a private local Ray unless --address is given.")
+    ] = None
+    address: Annotated[str | None, _place("Join the Ray cluster with this head.", metavar="HOST:PORT")] = None
+    actor_per_node: Annotated[
+        bool, _place("One Ray actor per variable, factor or clique.", "--actor-per-node")
+    ] = False
+    checkpoint: Annotated[
+        str | None, _place("Save progress to this folder, and resume from it.", metavar="FOLDER")
+    ] = None
+    threads: Annotated[int | None, _place("Threads per process. Default: its share of the cores.")] = None
+
+
+@dataclass
+class OutputOptions:
+    format: Annotated[
+        str | None,
+        _output(
+            "table, json, csv, parquet, xlsx or uai. Default: by the suffix of --output, or table.",
+            metavar="NAME",
+        ),
+    ] = None
+    output: Annotated[
+        Path | None, _output("Write the result to this file.", "--output", "-o", metavar="FILE")
+    ] = None
+    trace: Annotated[
+        Path | None, _output("Record the run: Chrome trace format (.json) or a table (.csv).", metavar="FILE")
+    ] = None
+    trace_messages: Annotated[
+        bool, _output("With --trace, record every message too.", "--trace-messages")
+    ] = False
+
+
+def expanded(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as options, and hand the command the dataclass."""
+    hints = typing.get_type_hints(command, include_extras=True)
+    groups = {
+        name: hint
+        for name, hint in hints.items()
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint)
+    }
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        parameters += inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
+        command(**given)
+
+    run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

@@ -1,0 +1,200 @@
+"""Results as tables for people, and as JSON, CSV, Parquet, xlsx or UAI for programs."""
+
+import itertools
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, TextIO
+
+import typer
+
+from raybp.cli.console import NOT_CONVERGED, SOME_CASES_FAILED, note, plain
+from raybp.cli.options import OutputOptions
+from raybp.errors import InputError, UnknownNameError, suggest
+
+if TYPE_CHECKING:
+    from raybp.results import BatchMarginals, Result
+
+FORMATS = ("table", "json", "csv", "tsv", "parquet", "xlsx", "uai")
+_BY_SUFFIX = {"txt": "table", "mar": "uai", "map": "uai", "mmap": "uai", "mpe": "uai", "pr": "uai"}
+_MOST_ROWS_FOR_RICH = 400  # Past this, rich takes longer than the inference.
+_BAR_WIDTH = 20
+_ROWS_PER_WRITE = 10_000
+
+
+class Output:
+    """Made before the work starts, so that a mistake in the options costs nothing."""
+
+    def __init__(self, options: OutputOptions, uai: bool = False) -> None:
+        self._options, self._path = options, options.output
+        suffix = self._path.name.lower().removesuffix(".gz").rpartition(".")[2] if self._path else "table"
+        self.format = (options.format or _BY_SUFFIX.get(suffix, suffix)).lower()
+        if not options.format and self.format not in FORMATS:
+            raise InputError(f"The name {self._path} does not say which format to write. Add --format.")
+        if self.format not in FORMATS:
+            raise UnknownNameError(f"There is no format {self.format!r}. {suggest(self.format, FORMATS)}")
+        if self.format == "uai" and not uai:
+            raise InputError("The UAI format holds only the marginals, map or logz of one query.")
+        if self.format in ("parquet", "xlsx") and self._path is None:
+            raise InputError(f"--format {self.format} needs --output FILE.")
+        if options.trace_messages and not options.trace:
+            raise InputError("--trace-messages needs --trace FILE.json.")
+        if options.trace and not options.trace.name.lower().removesuffix(".gz").endswith(
+            (".json", ".csv", ".tsv", ".parquet", ".xlsx")
+        ):
+            raise InputError(f"--trace needs a name that ends in .json or .csv, not {options.trace}.")
+        for path in filter(None, (self._path, options.trace)):
+            if not path.parent.is_dir() or path.is_dir():
+                raise InputError(
+                    f"{path} cannot be written: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
+                )
+
+    @property
+    def trace(self) -> bool | str:
+        return "messages" if self._options.trace_messages else self._options.trace is not None
+
+    def stream(self) -> AbstractContextManager[TextIO]:
+        from raybp.formats.files import text_output
+
+        return text_output(self._path) if self._path else nullcontext(sys.stdout)
+
+    def write_json(self, document: Any) -> None:
+        with self.stream() as stream:
+            print(json.dumps(document, allow_nan=False), file=stream)
+
+    def write_rows(
+        self,
+        columns: Sequence[Any],
+        rows: Iterable[Sequence[Any]],
+        footer: str = "",
+        types: list[type] | None = None,
+    ) -> None:
+        from raybp.formats.tables import CsvWriter, table_output
+
+        names, rows = list(map(str, columns)), iter(rows)
+        if self.format == "table":
+            with self.stream() as stream:
+                _print_table(stream, names, rows, footer)
+            return
+        separator = "\t" if self.format == "tsv" else ","
+        opened = (
+            table_output(self._path, names, self.format, types=types)
+            if self._path
+            else nullcontext(CsvWriter(sys.stdout, names, separator=separator))
+        )
+        with opened as writer:
+            while chunk := list(itertools.islice(rows, max(1, _ROWS_PER_WRITE * 10 // (len(names) + 10)))):
+                writer.write(chunk)
+
+    def write(self, result: "Result", footer: str = "", uai: str = "", **more: Any) -> None:
+        """Write a result, and say how it ended."""
+        if self.format == "json":
+            self.write_json(more | result.to_dict())
+        elif self.format == "uai":
+            with self.stream() as stream:
+                stream.write(uai)
+        else:
+            self.write_rows(result.columns, result.rows(), plain(result.summary + footer))
+        self.finish(result)
+
+    def write_cases(self, chunks: Iterator["BatchMarginals"]) -> None:
+        """Write chunk by chunk, in memory that does not grow with the number of cases."""
+        from raybp.answering import combined_claims
+
+        first = next(chunks)
+        summary, count, failed = first, 0, 0
+
+        def counted() -> Iterator["BatchMarginals"]:
+            nonlocal summary, count, failed
+            for chunk in itertools.chain([first], chunks):
+                summary = (
+                    chunk
+                    if chunk is first
+                    else type(chunk)(**vars(chunk) | combined_claims([summary, chunk]))
+                )
+                count, failed = count + len(chunk), failed + int((~chunk.answered).sum())
+                yield chunk
+
+        if self.format == "json":
+            with self.stream() as stream:
+                stream.write('{"cases": [')
+                for number, record in enumerate(record for chunk in counted() for record in chunk.records()):
+                    stream.write(",\n" * bool(number) + json.dumps(record, allow_nan=False))
+                print("], " + json.dumps(summary.claims())[1:], file=stream)
+        else:
+            types: list[Any] = [str] * len(first.kept) + [float] * (first.table.shape[1] + 1) + [str]
+            self.write_rows(first.columns, (row for chunk in counted() for row in chunk.rows()), types=types)
+        if failed:
+            note(f"{failed:,} of {count:,} cases could not be answered. Their rows say why.")
+        self.finish(summary, SOME_CASES_FAILED if failed else 0)
+
+    def finish(self, result: "Result", status: int = 0) -> None:
+        if self._options.trace and result.trace:
+            result.trace.save(self._options.trace)
+        stats = result.stats
+        if self.format == "table" or not result.exact:
+            rounds = "" if result.exact else f", {stats.rounds:,} rounds, residual {stats.residual:.2g}"
+            where = f"on {stats.actors:,} actors" if stats.actors else "in this process"
+            note(
+                f"{result.quality.capitalize()}: {stats.method}, {stats.schedule}{rounds}, "
+                f"{stats.updates:,} updates {where}, {stats.seconds:.2g} s."
+            )
+        if result.note:
+            note(result.note)
+        raise typer.Exit(status or (0 if result.converged else NOT_CONVERGED))
+
+
+def _cell(value: Any, column: str) -> str:
+    if not isinstance(value, float):
+        return "" if value is None else plain(value).replace("\n", "\\n")
+    if column == "difference":
+        return f"{value:+.6f}"
+    return f"{value:.2e}" if 0 < abs(value) < 1e-4 else f"{value:.6f}"
+
+
+def _bar(probability: float, encoding: str | None) -> str:
+    if not (encoding or "").lower().startswith("utf"):
+        return "#" * round(probability * _BAR_WIDTH)
+    whole, eighths = divmod(round(probability * _BAR_WIDTH * 8), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _print_table(stream: TextIO, columns: list[str], rows: Iterator[Sequence[Any]], footer: str) -> None:
+    from rich.cells import cell_len
+
+    has_bars, grouped = columns[-1:] == ["probability"], columns == ["variable", "state", "probability"]
+
+    def lines() -> Iterator[list[str]]:
+        previous = None
+        for row in rows:
+            cells = [_cell(value, column) for value, column in zip(row, columns, strict=True)]
+            cells[0], previous = "" if grouped and row[0] == previous else cells[0], row[0]
+            yield [*cells, _bar(row[-1], getattr(stream, "encoding", None))] if has_bars else cells
+
+    texts, header = lines(), [plain(column) for column in columns] + [""] * has_bars
+    head = list(itertools.islice(texts, _MOST_ROWS_FOR_RICH))
+    widths = [max(map(cell_len, column)) for column in zip(header, *head, strict=True)]
+
+    def aligned(cells: list[str]) -> str:
+        return "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)
+        ).rstrip()
+
+    if stream.isatty() and len(head) < _MOST_ROWS_FOR_RICH:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        table = Table(
+            *(Column(Text(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD, pad_edge=False
+        )
+        table.columns[-1].style = "cyan" if has_bars else ""
+        for cells in head:
+            table.add_row(*map(Text, cells))
+        Console(file=stream, width=max(Console().width, sum(widths) + 3 * len(widths))).print(table)
+    else:
+        stream.writelines(aligned(cells) + "\n" for cells in itertools.chain([header], head, texts))
+    if footer:
+        print(footer, file=stream)

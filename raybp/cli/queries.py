@@ -1,0 +1,210 @@
+"""The commands that ask a model questions."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import raybp
+from raybp.cli.console import BAD_INPUT, note
+from raybp.cli.inputs import open_engine, read_query, read_variables
+from raybp.cli.options import EngineOptions, ModelPath, OutputOptions, QueryOptions, option
+from raybp.cli.outputs import Output
+from raybp.errors import InputError
+
+Variables = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[VAR]...", help="Variables to ask about. Default: all.", show_default=False),
+]
+QueryFile = Annotated[
+    Path | None, option("Query", "A UAI query file that lists the variables to ask about.", metavar="FILE")
+]
+
+
+def marginals(
+    model: ModelPath,
+    variables: Variables = None,
+    *,
+    query: QueryOptions,
+    query_file: QueryFile = None,
+    cases: Annotated[
+        Path | None,
+        option("Query", "A CSV or xlsx table with a row per case; blank means unknown.", metavar="FILE"),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        option("Query", "Carry this column of --cases through, as for an id.", metavar="COLUMN"),
+    ] = None,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
+    """Print each variable's posterior distribution.
+
+    Example: raybp marginals alarm.bif TPR HR -e BP=LOW --do CO=HIGH
+    """
+    from raybp.formats.uai_queries import marginals_text
+
+    out, net = Output(where, uai=cases is None), raybp.load(model)
+    if keep and not cases:
+        raise InputError("--keep names a column of --cases FILE, which is missing.")
+    wanted = read_variables(net, variables, query_file)
+    given = read_query(net, query, wanted)
+    with open_engine(net, settings, out.trace) as engine:
+        if cases:
+            return out.write_cases(engine.stream_marginals(cases, wanted or None, keep=keep or (), **given))
+        post = engine.marginals(wanted or None, **given)
+    uai = marginals_text([list(each.values()) for each in post.values()]) if out.format == "uai" else ""
+    out.write(post, uai=uai)
+
+
+def most_probable(
+    model: ModelPath,
+    variables: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[VAR]...", help="Maximise over these only, summing the others out.", show_default=False
+        ),
+    ] = None,
+    *,
+    query: QueryOptions,
+    query_file: QueryFile = None,
+    best: Annotated[
+        int | None, option("Query", "List this many assignments, best first.", "--best", "-k", metavar="K")
+    ] = None,
+    probability: Annotated[
+        bool, option("Query", "Also find log Z, to give the assignment's probability.", "--probability")
+    ] = False,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
+    """Print the most probable assignment: of all variables, or of those named (marginal MAP).
+
+    Example: raybp map alarm.bif -e BP=LOW --probability
+    """
+    from raybp.formats.uai_queries import assignment_text, marginal_map_text
+
+    out, net = Output(where, uai=best is None), raybp.load(model)
+    wanted = read_variables(net, variables, query_file)
+    if wanted and best is not None:
+        raise InputError("--best lists assignments of all variables, so name none.")
+    given = read_query(net, query, wanted)
+    with open_engine(net, settings, out.trace) as engine:
+        found = (
+            [engine.most_probable(wanted or None, **given)] if best is None else engine.k_best(best, **given)
+        )
+        extras = [{"log_probability": each.log_probability} if probability else {} for each in found]
+    first = found[0]
+    if best is None:
+        footer = f", probability = {first.probability:.6g}" if probability else ""
+        ids = [net.id_of(name) for name in wanted]
+        uai = (
+            ""
+            if out.format != "uai"
+            else marginal_map_text(ids, first.chosen[ids])
+            if ids
+            else assignment_text(first.chosen)
+        )
+        return out.write(first, footer, uai, **extras[0])
+    if out.format == "json":
+        listed = [
+            {key: each.to_dict()[key] for key in ("assignment", "log_score")} | extra
+            for each, extra in zip(found, extras, strict=True)
+        ]
+        out.write_json(first.to_dict() | {"assignments": listed})
+    else:
+        rows = (
+            [each.log_score, *extra.values(), *each.assignment.values()]
+            for each, extra in zip(found, extras, strict=True)
+        )
+        out.write_rows(["log_score", *extras[0], *first.assignment], rows)
+    out.finish(first)
+
+
+def log_z(model: ModelPath, *, query: QueryOptions, settings: EngineOptions, where: OutputOptions) -> None:
+    """Print the natural log of Z, which in a belief network is log P(evidence). The UAI format holds log10."""
+    from raybp.formats.uai_queries import log_z_text
+
+    out, net = Output(where, uai=True), raybp.load(model)
+    given = read_query(net, query)
+    with open_engine(net, settings, out.trace) as engine:
+        result = engine.log_z(**given)
+    out.write(result, uai=log_z_text(result.value))
+
+
+def joint(
+    model: ModelPath,
+    variables: Annotated[
+        list[str], typer.Argument(metavar="VAR...", help="The table's axes, in order.", show_default=False)
+    ],
+    *,
+    query: QueryOptions,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
+    """Print the joint posterior of any variables."""
+    out, net = Output(where), raybp.load(model)
+    given = read_query(net, query, variables)
+    with open_engine(net, settings, out.trace) as engine:
+        result = engine.joint(variables, **given)
+    out.write(result)
+
+
+def effect(
+    model: ModelPath,
+    treatment: Annotated[str, typer.Argument(help="The variable that is seen or set.", show_default=False)],
+    outcome: Annotated[str, typer.Argument(help="The variable that responds.", show_default=False)],
+    *,
+    query: QueryOptions,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
+    """Set P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
+    out, net = Output(where), raybp.load(model)
+    given = read_query(net, query, [treatment, outcome])
+    with open_engine(net, settings, out.trace) as engine:
+        result = engine.effect(treatment, outcome, **given)
+    out.write(result)
+
+
+def sample(
+    model: ModelPath,
+    *,
+    count: Annotated[int, option("Query", "How many to draw.", "--count", "-n", show_default=True)] = 10,
+    query: QueryOptions,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
+    """Draw exact samples from the posterior, a row each. The same --seed gives the same rows."""
+    out, net = Output(where), raybp.load(model)
+    given = read_query(net, query)
+    with open_engine(net, settings, out.trace) as engine:
+        samples = engine.sample(count, **given)
+    out.write(samples)
+
+
+def plan(
+    model: ModelPath,
+    variables: Variables = None,
+    *,
+    task: Annotated[
+        str, option("Query", "marginals, map, logz or joint.", metavar="NAME", show_default=True)
+    ] = "marginals",
+    query: QueryOptions,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
+    """Print the method, width, memory and work of a query, without running it."""
+    out, net = Output(where), raybp.load(model)
+    given = read_query(net, query, variables or ())
+    with open_engine(net, settings, dry=True) as engine:
+        found = engine.plan(variables or None, task=task, **given)
+    if out.format == "json":
+        out.write_json(found.to_dict())
+    elif out.format == "table":
+        with out.stream() as stream:
+            print(found, file=stream)
+    else:
+        out.write_rows(list(found.to_dict()), [list(found.to_dict().values())])
+    if not found.fits:
+        note("Error: This query would be refused.")
+        raise typer.Exit(BAD_INPUT)

@@ -1,0 +1,7 @@
+"""The commands for partitioned stores."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    """Add this module's commands."""

@@ -1,0 +1,7 @@
+"""The command that compares schedules."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    """Add this module's commands."""
