@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raybp import generate, interop, structure
+    from raybp import generate, interop, structure, study
     from raybp.cluster import Cluster
     from raybp.engine import Engine
     from raybp.errors import (
@@ -55,9 +55,10 @@ __all__ = [
     "read_evidence",
     "save",
     "structure",
+    "study",
 ]
 
-_SUBMODULES = ("generate", "interop", "structure")
+_SUBMODULES = ("generate", "interop", "structure", "study")
 _HOMES = {
     "BayesianNetwork": "model",
     "Cluster": "cluster",

@@ -1,7 +1,9 @@
 """The commands that write models and pictures."""
 
+import functools
 import inspect
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +12,34 @@ import typer
 import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_engine, read_query
-from raybp.cli.options import EngineOptions, ModelPath, QueryOptions
+from raybp.cli.options import EngineOptions, ModelPath, QueryOptions, option
 from raybp.errors import InputError, UnknownNameError, suggest
 
 FAMILIES = ("ising", "potts", "tree", "ldpc", "power-law")
+
+_family = functools.partial(option, "Generated model")
+
+
+@dataclass
+class FamilyOptions:
+    states: Annotated[int | None, _family("States per variable (potts, tree, power-law).")] = None
+    coupling: Annotated[float | None, _family("One coupling J on every edge (grids). Default: random.")] = (
+        None
+    )
+    field: Annotated[float | None, _family("One field H on every site (grids). Default: random.")] = None
+    spread: Annotated[
+        float | None, _family("Random couplings are uniform within plus or minus this. Default: 1.")
+    ] = None
+    field_spread: Annotated[float | None, _family("The same for fields. Default: --spread.")] = None
+    torus: Annotated[bool, _family("Join a grid's opposite edges.", "--torus")] = False
+    flip: Annotated[
+        float | None, _family("The channel's chance of flipping a bit (ldpc). Default: 0.07.")
+    ] = None
+    degree: Annotated[float | None, _family("The mean degree (power-law). Default: 4.")] = None
+    exponent: Annotated[float | None, _family("Of the degree distribution (power-law). Default: 2.5.")] = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
 
 def convert(
@@ -79,36 +105,11 @@ def generate(
             "--output", "-o", metavar="FILE", help="The model to write: .uai or .fg.", show_default=False
         ),
     ],
-    states: Annotated[int | None, typer.Option(help="States per variable (potts, tree, power-law).")] = None,
-    coupling: Annotated[
-        float | None, typer.Option(help="One coupling J on every edge (grids). Default: random.")
-    ] = None,
-    field: Annotated[
-        float | None, typer.Option(help="One field H on every site (grids). Default: random.")
-    ] = None,
-    spread: Annotated[
-        float | None, typer.Option(help="Random couplings are uniform within plus or minus this. Default: 1.")
-    ] = None,
-    field_spread: Annotated[
-        float | None, typer.Option(help="The same for fields. Default: --spread.")
-    ] = None,
-    torus: Annotated[bool, typer.Option("--torus", help="Join a grid's opposite edges.")] = False,
-    flip: Annotated[
-        float | None, typer.Option(help="The channel's chance of flipping a bit (ldpc). Default: 0.07.")
-    ] = None,
-    degree: Annotated[float | None, typer.Option(help="The mean degree (power-law). Default: 4.")] = None,
-    exponent: Annotated[
-        float | None, typer.Option(help="Of the degree distribution (power-law). Default: 2.5.")
-    ] = None,
+    shape: FamilyOptions,
     seed: Annotated[int, typer.Option(help="Seed of every random choice.")] = 0,
 ) -> None:
     """Write a benchmark model: an Ising or Potts grid, a random tree, an LDPC code or a power-law graph."""
-    given = {
-        name: value
-        for name, value in locals().items()
-        if name not in ("family", "output") and value is not None and value is not False
-    }
-    net = generated(family, given)
+    net = generated(family, shape.given() | {"size": size, "seed": seed})
     raybp.save(net, output)
     note(f"Wrote {output}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
 

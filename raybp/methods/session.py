@@ -205,11 +205,6 @@ class Run:
                 Delivery(source, shard, sent - zero, taken - zero, size)
                 for source, sent, taken, size in report.deliveries
             ]
-            messages = [
-                Message(
-                    time - zero, shard, self.label(sent.source), self.label(sent.target), sent.probabilities
-                )
-                for time, sent in report.messages
-            ]
+            messages = [Message.of(sent, time - zero, shard, self.label) for time, sent in report.messages]
             self.trace.messages += messages
             self._unseen += messages if self.options.callback else []

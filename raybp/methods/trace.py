@@ -1,6 +1,7 @@
 """The record of a run, real or simulated. Times are seconds from the start of the query."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,11 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raybp.arrays import Floats
+from raybp.errors import UnknownNameError, suggest
+from raybp.passing.shard import SentMessage
 
 if TYPE_CHECKING:
     import pandas
 
 TRACE_FORMAT_VERSION = 1
+
+_COLUMNS = {
+    "rounds": ("round", "time", "updates", "residual", "free_energy", "bytes", "schedule", "damping"),
+    "messages": ("time", "shard", "source", "target", "state", "probability"),
+    "deliveries": ("source", "target", "sent", "received", "bytes"),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,13 @@ class Message:
     source: str
     target: str
     probabilities: Floats
+    # Names may repeat; these do not. Nodes of a tree, or on loops a variable's id and a factor's ~id.
+    ends: tuple[int, int] = field(repr=False)
+
+    @classmethod
+    def of(cls, sent: SentMessage, time: float, shard: int, label: Callable[[int], str]) -> "Message":
+        ends = sent.source, sent.target
+        return cls(time, shard, label(sent.source), label(sent.target), sent.probabilities, ends)
 
     def __str__(self) -> str:
         shown = " ".join(f"{value:.4f}" for value in self.probabilities[:8])
@@ -58,14 +74,14 @@ class Delivery:
     bytes: int
 
 
-@dataclass
+@dataclass(repr=False)
 class Trace:
     simulated: bool
     rounds: list[TracedRound] = field(default_factory=list)
     spans: list[tuple[int, float, float]] = field(default_factory=list)  # (shard, start, end) of busy time.
     deliveries: list[Delivery] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    updates_by_variable: np.ndarray | None = None
+    updates_by_variable: np.ndarray | None = None  # Loopy propagation only.
 
     @property
     def staleness(self) -> float:
@@ -76,22 +92,41 @@ class Trace:
             else 0.0
         )
 
-    def rows(self) -> list[dict[str, Any]]:
-        """Return a flat row per round, with columns busy_0, waiting_0 and so on per shard."""
-        rows = []
-        for each in self.rounds:
-            row = {
-                key: value for key, value in vars(each).items() if key not in ("busy", "waiting", "beliefs")
-            }
-            for shard, (busy, waiting) in enumerate(zip(each.busy, each.waiting, strict=True)):
-                row |= {f"busy_{shard}": busy, f"waiting_{shard}": waiting}
-            rows.append(row)
-        return rows
+    def __repr__(self) -> str:
+        counts = f"{len(self.rounds):,} rounds, {len(self.deliveries):,} envelopes, {len(self.messages):,} messages"
+        return f"<Trace{' (simulated)' * self.simulated}: {counts}>"
 
-    def to_pandas(self) -> "pandas.DataFrame":
+    def columns(self, table: str = "rounds") -> list[str]:
+        if table not in _COLUMNS:
+            raise UnknownNameError(f"A trace has no table {table!r}. {suggest(table, _COLUMNS)}")
+        shards = range(self._shard_count if table == "rounds" else 0)
+        return [
+            *_COLUMNS[table],
+            *(f"{name}_{s}" for s in shards for name in ("busy", "waiting")),
+            "simulated",
+        ]
+
+    def rows(self, table: str = "rounds") -> list[dict[str, Any]]:
+        """Return the "rounds", the "deliveries" of envelopes, or the "messages" with a row per state."""
+        columns = self.columns(table)
+        if table == "messages":
+            cells = [
+                [each.time, each.shard, each.source, each.target, state, probability]
+                for each in self.messages
+                for state, probability in enumerate(each.probabilities.tolist())
+            ]
+        else:
+            cells = [[getattr(each, name) for name in _COLUMNS[table]] for each in getattr(self, table)]
+        if table == "rounds":
+            for row, each in zip(cells, self.rounds, strict=True):
+                row += [seconds for pair in zip(each.busy, each.waiting, strict=True) for seconds in pair]
+                row += [None] * (len(columns) - 1 - len(row))  # A query may use fewer shards for some passes.
+        return [dict(zip(columns, [*row, self.simulated], strict=True)) for row in cells]
+
+    def to_pandas(self, table: str = "rounds") -> "pandas.DataFrame":
         import pandas
 
-        return pandas.DataFrame(self.rows())
+        return pandas.DataFrame(self.rows(table), columns=self.columns(table))
 
     def to_chrome(self) -> dict[str, Any]:
         """Return the run in the trace format that Perfetto and chrome://tracing open."""
@@ -136,17 +171,19 @@ class Trace:
             "otherData": {"format_version": TRACE_FORMAT_VERSION, "simulated": self.simulated},
         }
 
-    def save(self, path: str | Path) -> None:
-        """Write the Chrome trace to a .json file, or the rounds to a .csv, .tsv, .parquet or .xlsx file."""
-        from raybp.formats.files import text_output
+    def save(self, path: str | Path, table: str = "rounds") -> None:
+        """Write the Chrome trace to a .json file, or one table to a .csv, .tsv, .parquet or .xlsx file."""
+        from raybp.formats.files import suffix_of, text_output
         from raybp.formats.tables import table_output
 
-        if str(path).lower().removesuffix(".gz").endswith(".json"):
+        columns = self.columns(table)
+        if suffix_of(path) == ".json":
             with text_output(path) as stream:
-                json.dump(self.to_chrome(), stream)
+                json.dump(self.to_chrome(), stream, allow_nan=False)
             return
-        rows = [
-            row | {"simulated": self.simulated, "format_version": TRACE_FORMAT_VERSION} for row in self.rows()
-        ]
-        with table_output(path, list(rows[0]) if rows else ["round"]) as writer:
-            writer.write([list(row.values()) for row in rows])
+        with table_output(path, [*columns, "format_version"]) as writer:
+            writer.write([*row.values(), TRACE_FORMAT_VERSION] for row in self.rows(table))
+
+    @property
+    def _shard_count(self) -> int:
+        return max((len(each.busy) for each in self.rounds), default=0)

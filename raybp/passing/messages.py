@@ -1,8 +1,9 @@
 """What a schedule is, and what it sees of a shard."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats, Ints, row_of_each, spans, starts_of, take_rows
-from raybp.errors import InputError, RaybpError, RunError
+from raybp.errors import InputError, RunError
 from raybp.kernels import sweeps
 from raybp.passing.loopy_state import LoopyState
 from raybp.passing.shard import SentMessage
+
+_MOST_ROUNDS_YIELDED = 32
 
 
 @runtime_checkable
@@ -83,7 +86,7 @@ class Messages:
 
     def dependents(self, messages: ArrayLike) -> np.ndarray:
         """Return the messages that are computed from any of these."""
-        ids = np.unique(self.checked(messages))
+        ids = np.unique(self._checked(messages))
         variables, counts = np.unique(self.state.targets[ids], return_counts=True)
         starts, incoming = take_rows(*self.state.messages_by_variable, variables)
         incoming = incoming[np.repeat(counts, np.diff(starts)) > np.isin(incoming, ids)]
@@ -94,24 +97,40 @@ class Messages:
     # What follows is for the engine and its built-in schedules.
 
     def selected_by(self, schedule: Schedule) -> Ints:
+        name = type(schedule).__name__
         try:
             selected = schedule.select(self)
-            return self.checked(() if selected is None else selected)
-        except RaybpError:
-            raise
+            return self._checked(() if selected is None else selected)
+        except InputError as error:
+            raise InputError(f"In the schedule {name}: {error}") from None
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[:2][-1]
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if frame.filename != __file__] or frames
+            place = [frame for frame in own if frame.filename == own[0].filename][-1]
             raise RunError(
-                f"The schedule {type(schedule).__name__} failed at {Path(place.filename).name}, line {place.lineno}: "
+                f"The schedule {name} failed at {Path(place.filename).name}, line {place.lineno}: "
                 f"{type(error).__name__}: {error}"
             ) from error
 
-    def checked(self, messages: Any) -> Ints:
-        ids = np.asarray(
-            messages if isinstance(messages, np.ndarray | int | np.integer) else list(messages)
-        ).ravel()
+    def _checked(self, messages: Any) -> Ints:
+        if isinstance(messages, Iterator):
+            most = _MOST_ROUNDS_YIELDED * self.count
+            messages = list(islice(messages, most + 1))
+            if len(messages) > most:
+                raise InputError(
+                    f"An iterator gave over {most:,} messages and may never end. Return a batch."
+                )
+        try:
+            ids = np.asarray(list(messages) if isinstance(messages, Set) else messages).ravel()
+        except ValueError:
+            raise InputError("The messages are lists of different lengths. Join them into one.") from None
+        if ids.size and ids.dtype.kind == "b":
+            raise InputError("Messages are integers, not booleans. Pass a mask through numpy.flatnonzero.")
         if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.count):
-            raise InputError(f"A schedule must select integers from 0 to {self.count - 1}, not {ids!r:.80}.")
+            stranger = ids[(ids < 0) | (ids >= self.count)] if ids.dtype.kind in "iu" else ids
+            raise InputError(
+                f"Messages here are integers from 0 to {self.count - 1}, not {stranger[:1].tolist()[0]!r:.80}."
+            )
         return ids.astype(np.int32)
 
     def touch(self, variables: np.ndarray | None) -> None:
