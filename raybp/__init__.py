@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raybp import generate, interop, structure, study
+    from raybp import generate, interop, kinds, structure, study
     from raybp.cluster import Cluster
     from raybp.engine import Engine
     from raybp.errors import (
@@ -51,6 +51,7 @@ __all__ = [
     "UnknownNameError",
     "generate",
     "interop",
+    "kinds",
     "load",
     "read_evidence",
     "save",
@@ -58,7 +59,7 @@ __all__ = [
     "study",
 ]
 
-_SUBMODULES = ("generate", "interop", "structure", "study")
+_SUBMODULES = ("generate", "interop", "kinds", "structure", "study")
 _HOMES = {
     "BayesianNetwork": "model",
     "Cluster": "cluster",

@@ -11,6 +11,7 @@ import numpy as np
 from raybp import answering
 from raybp.answering import Answerer
 from raybp.errors import InputError
+from raybp.kind_answering import KindAnswerer
 from raybp.methods.options import checked_options
 from raybp.methods.session import Progress
 from raybp.methods.tasks import Task
@@ -92,7 +93,8 @@ class Engine:
                 "actor_per_node needs a cluster, as in Engine(model, cluster=raybp.Cluster(), ...)."
             )
         self._source, self._model = model, model.freeze()
-        self._answerer = Answerer(self._model, checked_options(**given), cluster)
+        kind = KindAnswerer if self._model.has_kinds else Answerer
+        self._answerer = kind(self._model, checked_options(**given), cluster)
         weakref.finalize(self, self._answerer.close)
 
     def __enter__(self) -> Self:

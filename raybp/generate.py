@@ -10,6 +10,7 @@ import numpy as np
 
 from raybp.arrays import Floats, Longs
 from raybp.errors import InputError, TooLargeError
+from raybp.kinds import Parity
 from raybp.model import FactorGraph
 
 __all__ = ["ising", "ldpc", "potts", "power_law", "tree"]
@@ -130,7 +131,7 @@ def ldpc(size: int, *, flip: float = 0.07, seed: int = 0) -> FactorGraph:
     graph = FactorGraph("ldpc")
     bits = graph.add_variables(size)
     graph.add_factors(bits[:, None], np.where(flipped, [flip, 1 - flip], [1 - flip, flip]))
-    graph.add_factors(checks, np.indices((2,) * _BITS_PER_CHECK).sum(axis=0) % 2 == 0)
+    graph.add_factors(checks, Parity())
     return graph
 
 

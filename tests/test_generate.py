@@ -25,7 +25,7 @@ def log_weight(model, states):
 
 
 def contents(model):
-    return [(factor.scope, factor.values.tolist()) for factor in model.factors()]
+    return [(factor.scope, factor.log_table.tolist()) for factor in model.factors()]
 
 
 def test_grid_edges_go_site_by_site_right_then_down():

@@ -32,7 +32,7 @@ def weather(kind=BayesianNetwork):
 
 def contents(model):
     variables = [(name, model.states(name)) for name in model.variables]
-    return variables, [(f.name, f.scope, f.values.tolist()) for f in model.factors()], model.factor_count
+    return variables, [(f.name, f.scope, f.table.tolist()) for f in model.factors()], model.factor_count
 
 
 def cells(html):

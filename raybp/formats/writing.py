@@ -21,6 +21,7 @@ def numbers_text(values: Iterable[object], separator: str = " ") -> str:
 
 def weights_of(model: FrozenModel, group: FactorGroup) -> Floats:
     """Return a group's tables as plain weights, unless float64 would lose one."""
+    group = group.as_tables()
     if not group.logarithmic:
         return group.values
     with np.errstate(over="ignore", under="ignore"):

@@ -1,4 +1,4 @@
-"""Three things that kernels need and numba lacks: tuples by reference, stack arrays and a vector maximum."""
+"""Two things that kernels need and numba lacks: tuples by reference, and arrays on the stack."""
 
 from typing import Any, TypeVar
 
@@ -86,15 +86,3 @@ def stack_floats(_: Any, size: Any) -> Any:
         return array._getvalue()
 
     return array_type(size), generate
-
-
-@intrinsic
-def larger(_: Any, a: Any, b: Any) -> Any:
-    """The maximum of two floats that are not NaN, in a form that vectorises as a reduction."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()] * 2)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f64")
-        return builder.call(function, arguments, fastmath=("nnan", "nsz"))
-
-    return types.float64(types.float64, types.float64), generate

@@ -15,12 +15,25 @@ import numpy as np
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.kernels.compiling import helper, inlined, view
 from raybp.kernels.extensions import by_reference
+from raybp.kernels.kinds import (
+    CALLBACK,
+    DISTANCE,
+    PARITY,
+    TABLE,
+    call_back,
+    chain_messages,
+    distance_message,
+    parity_messages,
+)
 from raybp.kernels.tables import LINEAR_SPREAD, fill, log_add, total
+from raybp.kernels.vectors import quick_exp
 
 # A row of Graph.groups. SHAPE is where the group's positions start in `shapes` and `offsets`.
-ARITY, SHAPE, TABLE_START, TABLE_SIZE, TABLE_STEP, VALUE_START, VALUE_STEP, HOLDS_LOGS, GROUP_FIELDS = range(
-    9
+# PROGRAM is where a chain's machine starts in `programs`, or a callback's results in `prepared`.
+ARITY, SHAPE, TABLE_START, TABLE_SIZE, TABLE_STEP, VALUE_START, VALUE_STEP, HOLDS_LOGS, KIND, PROGRAM = range(
+    10
 )
+GROUP_FIELDS = 10
 
 # What a visit does with a recomputed message.
 PEEK = 0  # Nothing.
@@ -44,7 +57,10 @@ class Graph(NamedTuple):
     spreads: Floats  # Per group.
     shapes: Ints
     offsets: Ints  # Of each position's message among a factor's values.
-    tables: Floats
+    tables: Floats  # Or a kind's parameters.
+    programs: Ints
+    callback: int
+    prepared: Floats
     targets: Ints
     masked: Flags  # Per message, or empty.
     decided: Ints  # Per variable while decoding, or empty.
@@ -157,9 +173,9 @@ def _visit_binary(graph: Graph, site: Site, position: int, mode: int, damping: f
 
 
 @inlined
-def load_cavities(graph: Graph, site: Site) -> tuple[float, float]:
-    """Write the factor's cavities end to end. Return their total spread, and the log scale taken out of them."""
-    cavities, at, spread, log_scale = scratch_row(graph, CAVITIES), 0, 0.0, 0.0
+def load_cavities(graph: Graph, site: Site) -> tuple[float, float, float, int]:
+    """Write the cavities end to end. Return their total and widest spreads, log scale and length."""
+    cavities, at, spread, widest, log_scale = scratch_row(graph, CAVITIES), 0, 0.0, 0.0, 0.0
     for position in range(site.arity):
         variable, size = graph.targets[site.first + position], graph.shapes[site.shape + position]
         start, value = graph.state_starts[variable], site.value + graph.offsets[site.shape + position]
@@ -182,9 +198,9 @@ def load_cavities(graph: Graph, site: Site) -> tuple[float, float]:
         if high > -np.inf:
             for state in range(size):
                 cavities[at + state] -= high
-            spread, log_scale = spread + high - low, log_scale + high
+            spread, widest, log_scale = spread + high - low, max(widest, high - low), log_scale + high
         at += size
-    return spread, log_scale
+    return spread, widest, log_scale, at
 
 
 @inlined
@@ -240,47 +256,76 @@ def _reduce_table(
 
 
 @helper
+def _apply_rule(graph: Graph, site: Site, kind: int, vectors: Floats, logarithmic: bool, size: int) -> None:
+    """Write all of a kind's messages into FRESH. `size` is the states of all its variables together."""
+    parameters, fresh = graph.tables[site.table :], scratch_row(graph, FRESH)
+    before, after = scratch_row(graph, BEFORE), scratch_row(graph, AFTER)
+    program = graph.groups[site.group * GROUP_FIELDS + PROGRAM]
+    factor = (site.first - graph.message_starts[site.group]) // site.arity
+    if kind == DISTANCE:
+        half = size // 2
+        for at in range(0, size, half):
+            source, out = vectors[half - at : size - at], fresh[at : at + half]
+            distance_message(parameters, source, graph.maximise, logarithmic, before, out)
+    elif kind == PARITY and not logarithmic:
+        parity_messages(parameters[1] == 0.0, vectors[:size], fresh)
+    elif kind != CALLBACK:
+        shape = graph.shapes[site.shape : site.shape + site.arity]
+        chain_messages(
+            graph.programs[program:], parameters, shape, vectors, graph.maximise, before, after, fresh
+        )
+    elif graph.prepared.size:
+        for i in range(size):
+            fresh[i] = graph.prepared[program + factor * size + i]
+    else:
+        call_back(graph.callback, site.group, factor)
+
+
+@helper
 def recompute(graph: Graph, site: Site, low: int, high: int) -> float:
     """Write the raw messages to positions low to high - 1 into FRESH, laid out like the cavities.
 
     Return the log scale taken out of the cavities.
     """
-    spread, log_scale = load_cavities(graph, site)
+    total_spread, widest, log_scale, states = load_cavities(graph, site)
     vectors, fresh = scratch_row(graph, CAVITIES), scratch_row(graph, FRESH)
-    before, after = scratch_row(graph, BEFORE), scratch_row(graph, AFTER)
-    shape = graph.shapes[site.shape : site.shape + site.arity]
+    if graph.masked.size and graph.masked[site.first]:
+        fill(fresh[:states], 1.0 if graph.linear else 0.0)
+        return log_scale
+    kind = graph.groups[site.group * GROUP_FIELDS + KIND]
     holds_logs = graph.groups[site.group * GROUP_FIELDS + HOLDS_LOGS] != 0
-    logarithmic = holds_logs or spread + graph.spreads[site.group] > LINEAR_SPREAD
+    logarithmic = (
+        holds_logs or (total_spread if kind == TABLE else widest) + graph.spreads[site.group] > LINEAR_SPREAD
+    )
     if not (graph.linear or logarithmic):
-        cavities, vectors, at = vectors, scratch_row(graph, WEIGHTS), 0
-        for size in shape:
-            for i in range(at, at + size):
-                vectors[i] = np.exp(cavities[i]) if cavities[i] else 1.0
-            at += size
-    at = 0
+        cavities, vectors = vectors, scratch_row(graph, WEIGHTS)
+        for i in range(states):
+            vectors[i] = np.exp(cavities[i]) if cavities[i] else 1.0
+    if kind != TABLE:
+        _apply_rule(graph, site, kind, vectors, logarithmic, states)
+        return log_scale
+    before, after = scratch_row(graph, BEFORE), scratch_row(graph, AFTER)
+    shape, table, at = graph.shapes[site.shape : site.shape + site.arity], graph.tables[site.table :], 0
     for position in range(high):
         size = shape[position]
         if position >= low:
             out = fresh[at : at + size]
-            if graph.masked.size and graph.masked[site.first]:
-                fill(out, 1.0 if graph.linear else 0.0)
-            else:
-                left = _outer(shape[:position], vectors, logarithmic, before)
-                right = _outer(shape[position + 1 :], vectors[at + size :], logarithmic, after)
-                table = graph.tables[site.table :]
-                _reduce_table(
-                    table, before[:left], after[:right], graph.maximise, logarithmic, holds_logs, out
-                )
-                if not (graph.linear or logarithmic):
-                    for state in range(size):
-                        out[state] = np.log(out[state])
+            left = _outer(shape[:position], vectors, logarithmic, before)
+            right = _outer(shape[position + 1 :], vectors[at + size :], logarithmic, after)
+            _reduce_table(table, before[:left], after[:right], graph.maximise, logarithmic, holds_logs, out)
+            if not (graph.linear or logarithmic):
+                for state in range(size):
+                    out[state] = np.log(out[state])
         at += size
     return log_scale
 
 
-@helper
-def normalise(entries: Floats, linear: bool, log_bound: float, probabilities: Floats) -> float:
-    """Make weights sum to 1, or logs peak at 0 and saturate. Write probabilities; return the logs' mass."""
+@inlined
+def normalise(entries: Floats, linear: bool, log_bound: float, quick: bool, probabilities: Floats) -> float:
+    """Make weights sum to 1, or logs peak at 0 and saturate. Write probabilities; return the logs' mass.
+
+    `quick` probabilities are good enough for a residual, but have no exact zeros.
+    """
     if not linear:
         high = -np.inf
         for state in range(entries.size):
@@ -289,10 +334,12 @@ def normalise(entries: Floats, linear: bool, log_bound: float, probabilities: Fl
             fill(probabilities, 0.0)
             return 0.0
         for state in range(entries.size):
-            if entries[state] > -np.inf:
-                entries[state] = max(entries[state] - high, -log_bound)
+            entry = entries[state]
+            entries[state] = max(entry - high, -log_bound) if entry > -np.inf else entry
     for state in range(entries.size):
-        probabilities[state] = entries[state] if linear else np.exp(entries[state]) if entries[state] else 1.0
+        probabilities[state] = (
+            entries[state] if linear else quick_exp(entries[state]) if quick else np.exp(entries[state])
+        )
     mass = total(probabilities)
     for state in range(entries.size):
         probabilities[state] /= mass
@@ -352,8 +399,8 @@ def _visit_any(
         fresh_shares, old_shares = scratch_row(graph, BEFORE)[:size], scratch_row(graph, AFTER)[:size]
         for state in range(size):
             old[state] = stored(graph, value, size, state)
-        fresh_mass = normalise(fresh, linear, graph.log_bound, fresh_shares)
-        old_mass = normalise(old, linear, np.inf, old_shares)
+        fresh_mass = normalise(fresh, linear, graph.log_bound, True, fresh_shares)
+        old_mass = normalise(old, linear, np.inf, True, old_shares)
         residual = 0.0
         for state in range(size):
             residual += abs(fresh_shares[state] - old_shares[state])
@@ -401,6 +448,16 @@ def visit_factor(graph: Graph, site: Site, mode: int, damping: float, least: flo
             )
     else:
         _visit_any(graph, site, np.int64(0), site.arity, np.int64(mode), damping, least)
+
+
+@inlined
+def visit_positions(graph: Graph, site: Site, low: int, high: int, mode: int, damping: float) -> None:
+    """PEEK at or UPDATE some of a factor's messages, which never depend on each other, into RESIDUALS."""
+    if graph.binary:
+        for position in range(low, high):
+            scratch_row(graph, RESIDUALS)[position] = _visit_binary(graph, site, position, mode, damping, 0.0)
+    else:
+        _visit_any(graph, site, low, high, np.int64(mode), damping, 0.0)
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""Synchronous rounds on pairwise tables without zeros, where every variable has the same states.
+"""Synchronous rounds on pairwise tables without zeros, or on parity checks, where every variable has the same states.
 
 The number of states is a constant of each kernel, so its loops unroll onto the vector units. Sum-product
 works in weights and max-sum in logs. Binary variables and messages are one number each, and their
@@ -7,31 +7,22 @@ factors go through in blocks: gather, compute across factors, scatter.
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from raybp.arrays import Floats, Ints, ReadInts
-from raybp.kernels.compiling import inlined, kernel, reduction
-from raybp.kernels.extensions import larger, stack_floats
+from raybp.kernels.compiling import inlined, kernel
+from raybp.kernels.extensions import stack_floats
+from raybp.kernels.vectors import lane, lane_max, lane_sum, larger, load, quick_exp, store, with_lane
 
-_BLOCK = 256
+_BLOCK, _CHECKS = 256, 64
+PARITY_ODDS = 2.0**200  # A step multiplies two cavities and a message: five such odds stay finite.
 # Odds are capped at this before they meet a table, and products rescaled when they pass it.
 ODDS_CAP = 2.0**500
 
 # (tables, targets, messages, beliefs, products, exponents, damping, measure) -> the largest residual.
 PairSweep = Callable[[Floats, Ints, Floats, Floats, Floats, Ints, float, bool], float]
-
-
-@inlined
-def _exp(x: float) -> float:
-    """exp for x <= 0, to about 1e-14, in plain arithmetic so that it vectorises. For residuals only."""
-    x = larger(x, -700.0)
-    shifted = x * 1.4426950408889634 + 6755399441055744.0
-    rest = x - (shifted - 6755399441055744.0) * 0.6931471805599453
-    series = 1 / 362880 + rest * (1 / 3628800 + rest * (1 / 39916800))
-    series = 1 / 120 + rest * (1 / 720 + rest * (1 / 5040 + rest * (1 / 40320 + rest * series)))
-    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * series))))
-    return series * np.int64((np.float64(shifted).view(np.int64) + 1023) << 52).view(np.float64)
 
 
 @inlined
@@ -44,9 +35,29 @@ def _sum_step(off: float, on: float, old: float, damping: float) -> tuple[float,
 @inlined
 def _log_odds_distance(a: float, b: float) -> float:
     """Return the L1 distance between two binary distributions given as log-odds."""
-    small_a, small_b = _exp(-abs(a)), _exp(-abs(b))
+    small_a, small_b = quick_exp(-abs(a)), quick_exp(-abs(b))
     gap = abs(small_a - small_b) if a * b >= 0.0 else 1.0 - small_a * small_b
     return 2.0 * gap / ((1.0 + small_a) * (1.0 + small_b))
+
+
+@inlined
+def _multiply_odds(products: Floats, exponents: Ints, variable: int, odds: float) -> None:
+    product = products[variable] * odds
+    if not 1.0 / ODDS_CAP < product < ODDS_CAP:
+        exponents[variable] += 1 if product > 1.0 else -1
+        product = product / ODDS_CAP if product > 1.0 else product * ODDS_CAP
+    products[variable] = product
+
+
+@inlined
+def _shares(logs: Any) -> Any:
+    weights = quick_exp(logs - lane_max(logs))
+    return weights * (1.0 / lane_sum(weights))
+
+
+@inlined
+def _distance(a: Any, b: Any) -> float:
+    return lane_sum(larger(a - b, b - a))
 
 
 @cache
@@ -105,18 +116,17 @@ def _binary(maximise: bool, shared: bool, rescales: bool) -> PairSweep:
                 values[i] = fresh[i] + damping * (values[i] - fresh[i]) if maximise else fresh[i]
             for i in range(ends.size):
                 end = np.uint32(ends[i])
-                product = products[end] + values[i] if maximise else products[end] * values[i]
-                if rescales and not 1.0 / ODDS_CAP < product < ODDS_CAP:
-                    exponents[end] += 1 if product > 1.0 else -1
-                    product = product / ODDS_CAP if product > 1.0 else product * ODDS_CAP
-                products[end] = product
+                if rescales:
+                    _multiply_odds(products, exponents, end, values[i])
+                else:
+                    products[end] = products[end] + values[i] if maximise else products[end] * values[i]
         return largest
 
     return binary_sweep
 
 
 def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
-    step, both = 0 if shared else states * states, 2 * states
+    step = 0 if shared else states * states
 
     @kernel
     def general_sweep(
@@ -129,78 +139,103 @@ def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
         damping: float,
         measure: bool,
     ) -> float:
-        cavities, fresh = stack_floats(both), stack_floats(both)
-        old, shares = stack_floats(both), stack_floats(both)
         largest = 0.0
         for f in range(targets.size // 2):
-            table, values = tables[np.uint64(f * step) :], messages[np.uint64(f * both) :]
-            for i in range(both):
-                old[i] = values[i]
-            for side in range(2):
-                belief = beliefs[np.uint64(targets[2 * f + side]) * np.uint64(states) :]
-                for s in range(states):
-                    i = side * states + s
-                    cavities[i] = belief[s] - old[i] if maximise else belief[s] / old[i]
-            _multiply_both_ways(table, cavities, fresh, states, maximise)
-            for side in range(2):
-                _normalise(fresh[side * states : (side + 1) * states], states, maximise)
-            if maximise and measure:
-                for i in range(both):
-                    shares[i] = old[i]
-                for side in range(2):
-                    _normalise(shares[side * states : (side + 1) * states], states, True)
-                for i in range(both):
-                    cavities[i], shares[i] = _exp(fresh[i]), _exp(shares[i])
-                for side in range(2):
-                    _normalise(cavities[side * states : (side + 1) * states], states, False)
-                    _normalise(shares[side * states : (side + 1) * states], states, False)
-            if measure:
-                for side in range(2):
-                    a, b = (cavities, shares) if maximise else (fresh, old)
-                    largest = larger(largest, _distance(a[side * states :], b[side * states :], states))
-            for i in range(both):
-                fresh[i] = (1.0 - damping) * fresh[i] + damping * old[i]
-                values[i] = fresh[i]
-            for side in range(2):
-                product = products[np.uint64(targets[2 * f + side]) * np.uint64(states) :]
-                for s in range(states):
-                    term = fresh[side * states + s]
-                    product[s] = product[s] + term if maximise else product[s] * term
+            a, b, own = targets[2 * f] * states, targets[2 * f + 1] * states, 2 * f * states
+            old_a, old_b = load(messages, own, states), load(messages, own + states, states)
+            from_a, from_b = load(beliefs, a, states), load(beliefs, b, states)
+            from_a, from_b = (
+                (from_a - old_a, from_b - old_b) if maximise else (from_a / old_a, from_b / old_b)
+            )
+            to_a, to_b = old_a, old_b * 0.0 - (np.inf if maximise else 0.0)
+            for s in range(states):
+                row = load(tables, f * step + s * states, states)
+                if maximise:
+                    to_a, to_b = (
+                        with_lane(to_a, lane_max(row + from_b), s),
+                        larger(to_b, row + lane(from_a, s)),
+                    )
+                else:
+                    to_a, to_b = with_lane(to_a, lane_sum(row * from_b), s), to_b + row * lane(from_a, s)
+            if maximise:
+                to_a, to_b = to_a - lane_max(to_a), to_b - lane_max(to_b)
+                if measure:
+                    moves = _distance(_shares(to_a), _shares(old_a)), _distance(_shares(to_b), _shares(old_b))
+                    largest = larger(largest, larger(moves[0], moves[1]))
+            else:
+                to_a, to_b = to_a * (1.0 / lane_sum(to_a)), to_b * (1.0 / lane_sum(to_b))
+                largest = larger(largest, larger(_distance(to_a, old_a), _distance(to_b, old_b)))
+            to_a, to_b = (1.0 - damping) * to_a + damping * old_a, (1.0 - damping) * to_b + damping * old_b
+            store(messages, own, to_a)
+            store(messages, own + states, to_b)
+            store(
+                products,
+                a,
+                load(products, a, states) + to_a if maximise else load(products, a, states) * to_a,
+            )
+            store(
+                products,
+                b,
+                load(products, b, states) + to_b if maximise else load(products, b, states) * to_b,
+            )
         return largest
 
     return general_sweep
 
 
-@reduction
-def _multiply_both_ways(table: Floats, cavities: Floats, fresh: Floats, states: int, maximise: bool) -> None:
-    """Each entry of a result has one product, so reordering here cannot underflow."""
-    for b in range(states):
-        fresh[states + b] = -np.inf if maximise else 0.0
-    for a in range(states):
-        row, weight, result = table[a * states :], cavities[a], -np.inf if maximise else 0.0
-        for b in range(states):
-            if maximise:
-                result = larger(result, row[b] + cavities[states + b])
-                fresh[states + b] = larger(fresh[states + b], row[b] + weight)
-            else:
-                result += row[b] * cavities[states + b]
-                fresh[states + b] += row[b] * weight
-        fresh[a] = result
+@cache
+def parity_sweep(arity: int, shared: bool) -> PairSweep:
+    """Return sum-product for parity checks, on odds. Beliefs and messages must lie within PARITY_ODDS of 1."""
+    step, size = 0 if shared else 2, arity * _CHECKS
+
+    @kernel
+    def parity_checks(
+        tables: Floats,
+        targets: ReadInts,
+        messages: Floats,
+        beliefs: Floats,
+        products: Floats,
+        exponents: Ints,
+        damping: float,
+        measure: bool,
+    ) -> float:
+        # Each holds a row per position and a column per check. Sums are odd over even, as cavities are on over off.
+        cavities, old, before = stack_floats(size), stack_floats(size), stack_floats(size)
+        after, largest = stack_floats(_CHECKS), 0.0
+        for first in range(0, messages.size // arity, _CHECKS):
+            count = min(_CHECKS, messages.size // arity - first)
+            ends, values = targets[first * arity :], messages[first * arity :]
+            for f in range(count):
+                for position in range(arity):
+                    old[position * _CHECKS + f] = values[f * arity + position]
+                    cavities[position * _CHECKS + f] = beliefs[np.uint32(ends[f * arity + position])]
+                before[f] = after[f] = 0.0
+            for at in range(0, size, _CHECKS):
+                for f in range(count):
+                    cavities[at + f] /= old[at + f]
+                    if at:
+                        before[at + f] = _either(before[at - _CHECKS + f], cavities[at - _CHECKS + f])
+            for at in range(size - _CHECKS, -1, -_CHECKS):
+                for f in range(count):
+                    even, odd = 1.0 + before[at + f] * after[f], before[at + f] + after[f]
+                    off, on = (odd, even) if tables[(first + f) * step + 1] == 0.0 else (even, odd)
+                    old[at + f], move = _sum_step(off, on, old[at + f], damping)
+                    after[f], largest = _either(after[f], cavities[at + f]), larger(largest, move)
+            for f in range(count):
+                for position in range(arity):
+                    values[f * arity + position] = old[position * _CHECKS + f]
+                    _multiply_odds(
+                        products,
+                        exponents,
+                        np.uint32(ends[f * arity + position]),
+                        old[position * _CHECKS + f],
+                    )
+        return largest
+
+    return parity_checks
 
 
-@reduction
-def _normalise(entries: Floats, states: int, logarithmic: bool) -> None:
-    scale = -np.inf if logarithmic else 0.0
-    for s in range(states):
-        scale = larger(scale, entries[s]) if logarithmic else scale + entries[s]
-    scale = scale if logarithmic else 1.0 / scale
-    for s in range(states):
-        entries[s] = entries[s] - scale if logarithmic else entries[s] * scale
-
-
-@reduction
-def _distance(a: Floats, b: Floats, states: int) -> float:
-    result = 0.0
-    for s in range(states):
-        result += abs(a[s] - b[s])
-    return result
+@inlined
+def _either(a: float, b: float) -> float:
+    """Return the odds that exactly one of two is on."""
+    return (a + b) / (1.0 + a * b)

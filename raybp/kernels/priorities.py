@@ -83,6 +83,7 @@ def sweep_active(
     touched: ReadInts,
     damping: float,
     least: float,
+    budget: int,
     updated: Ints,
 ) -> tuple[int, float]:
     """Sweep in memory order over the factors next to a variable that has changed."""
@@ -99,7 +100,7 @@ def sweep_active(
             message, skipped = message + step, skipped + step
             continue
         site = site_of(graph, message)
-        if count + site.arity > updated.size:
+        if count and count + site.arity > budget:  # `updated` has room for one factor, however large.
             break
         visit_factor(graph, site, UPDATE, damping, least)
         active.due[message], skipped = False, 0

@@ -19,10 +19,11 @@ from raybp.kernels.loopy import (
     normalise,
     recompute,
     scratch_row,
+    site_in,
     site_of,
     stored,
     visit_factor,
-    visit_message,
+    visit_positions,
 )
 from raybp.kernels.tables import fill, log_add
 
@@ -50,10 +51,21 @@ def sweep(
 @kernel
 def visit(graph: Graph, messages: ReadInts, store: bool, damping: float, residuals: Floats) -> None:
     """Recompute the given messages one after another, and store them if asked."""
-    mode = UPDATE if store else PEEK
-    for i in range(messages.size):
-        message = np.int64(messages[i])
-        residuals[i] = visit_message(graph, site_of(graph, message), message, mode, damping)
+    mode, done = UPDATE if store else PEEK, 0
+    while done < messages.size:
+        first, count = np.int64(messages[done]), 1
+        site = site_of(graph, first)
+        low = first - site.first
+        while (
+            low + count < site.arity
+            and done + count < messages.size
+            and messages[done + count] == first + count
+        ):
+            count += 1
+        visit_positions(graph, site, low, low + count, mode, damping)
+        for i in range(count):
+            residuals[done + i] = scratch_row(graph, RESIDUALS)[low + i]
+        done += count
 
 
 @kernel
@@ -126,7 +138,7 @@ def beliefs(graph: Graph, tolerance: float, out: Floats, log_masses: Floats, uns
             mass, move = entries[0] + entries[1], 0.0
             shares[0], shares[1] = entries[0] / mass, entries[1] / mass
         else:
-            mass, move = normalise(entries[:size], graph.linear, np.inf, shares[:size]), 0.0
+            mass, move = normalise(entries[:size], graph.linear, np.inf, False, shares[:size]), 0.0
         if log_masses.size:
             log_masses[variable] = np.log(mass) + (0.0 if graph.linear else high)
         for state in range(size):
@@ -200,6 +212,17 @@ def read_messages(graph: Graph, messages: ReadInts, to_factor: bool, out: Floats
             )
             out[written + state] = np.log(entry) if graph.linear else entry
         written += size
+
+
+@kernel
+def read_cavities(graph: Graph, group: int, out: Floats) -> None:
+    """Write each of a group's factors' cavities, end to end. The graph must be in logs."""
+    written = factor = 0
+    while written < out.size:
+        size = load_cavities(graph, site_in(graph, group, factor))[3]
+        for i in range(size):
+            out[written + i] = scratch_row(graph, CAVITIES)[i]
+        written, factor = written + size, factor + 1
 
 
 @kernel

@@ -1,6 +1,5 @@
 """Approximate answers from loopy propagation."""
 
-import math
 from dataclasses import replace
 from functools import cached_property, reduce
 
@@ -45,7 +44,13 @@ class LoopyMethod:
     @property
     def work(self) -> float:
         """Table entries read in a round."""
-        return float(sum(g.scopes.size * math.prod(g.shape) for g in self._model.groups if g.arity > 1))
+        return float(
+            sum(
+                g.scopes.size * (g.values[0].size if g.kind == "table" else 4 * max(g.shape))
+                for g in self._model.groups
+                if g.arity > 1
+            )
+        )
 
     @cached_property
     def _cut(self) -> Cut | None:

@@ -17,11 +17,13 @@ from raybp.arrays import Floats, Ints, Longs
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
 from raybp.model.html import html_table, listed
+from raybp.model.kind import Kind, KindName, Shape
 from raybp.model.names import Name, Names
 
 MAX_VARIABLES = 2**31 - 2
 MAX_STATES = 2**20
 MAX_ARITY = 60
+MAX_KIND_ARITY = 1_000_000
 MAX_LOG_VALUE = 1e100
 
 
@@ -130,8 +132,8 @@ class Model:
                 yield Factor(
                     self._factor_names.get(factor, factor),
                     tuple(map(self._names.variable, scope)),
-                    group.values[0 if group.shared else row, ...],
-                    group.logarithmic,
+                    group,
+                    row,
                 )
 
     def add_variable(self, name: Name, states: int | Iterable[object] = 2) -> int:
@@ -209,7 +211,7 @@ class Model:
     def _copy_as(self, kind: type["AnyModel"]) -> "AnyModel":
         other = self.with_same_variables(kind)
         for group in self._groups:
-            other._append_group(group.scopes, group.values, group.logarithmic)
+            other._append_group(group.scopes, group.values, group.logarithmic, group.kind, group.states)
         other._factor_names = dict(self._factor_names)
         return other
 
@@ -241,7 +243,7 @@ class Model:
     def _describe(self, scope: np.ndarray) -> str:
         return "(" + ", ".join(str(self._names.variable(v)) for v in scope.tolist()) + ")"
 
-    def _checked_scopes(self, scopes: ArrayLike) -> Ints:
+    def _checked_scopes(self, scopes: ArrayLike, values: object = None) -> Ints:
         try:
             ids = np.asarray(scopes)
         except ValueError:
@@ -250,8 +252,9 @@ class Model:
             raise ModelError(
                 f"scopes must be integer ids of shape (factors, arity), not {ids.dtype} of shape {ids.shape}."
             )
-        if ids.shape[1] > MAX_ARITY:
-            raise ModelError(f"A factor on {ids.shape[1]:,} variables is past the limit of {MAX_ARITY}.")
+        limit = MAX_KIND_ARITY if isinstance(values, Kind) else MAX_ARITY
+        if ids.shape[1] > limit:
+            raise ModelError(f"A factor on {ids.shape[1]:,} variables is past the limit of {limit:,}.")
         if ids.size and not 0 <= ids.min() <= ids.max() < self.variable_count:
             stranger = ids.min() if ids.min() < 0 else ids.max()
             raise ModelError(
@@ -265,12 +268,7 @@ class Model:
             )
         return np.array(ids, dtype=np.int32, order="C")
 
-    def _checked_tables(self, scopes: Ints, tables: ArrayLike, logarithmic: bool, what: str) -> Floats:
-        """Return tables of shape (n, *shape), or (1, *shape) for one that all share."""
-        values = as_floats(tables, what)
-        count, arity = scopes.shape
-        if not count:
-            return values
+    def _common_shape(self, scopes: Ints) -> Shape:
         cardinalities = self._cardinalities[scopes]
         shape = tuple(cardinalities[0].tolist())
         differs = cardinalities != cardinalities[0]
@@ -280,6 +278,33 @@ class Model:
                 f"The scopes {self._describe(scopes[0])} and {self._describe(other)} differ in their "
                 "numbers of states. Add each shape in a call of its own."
             )
+        return shape
+
+    def _append_kind(self, scopes: Ints, kind: Kind) -> Ints:
+        if not len(scopes):
+            return np.empty(0, np.int32)
+        shape, rule = self._common_shape(scopes), type(kind)
+        what = f"The array of {rule.__name__} parameters"
+        try:
+            rows = np.atleast_2d(as_floats(kind.rows(shape), what))
+        except ModelError:
+            raise
+        except ValueError as error:
+            raise ModelError(f"{what} is ragged: {error}") from None
+        if rows.ndim != 2 or len(rows) not in (1, len(scopes)):
+            raise ModelError(f"{what} has shape {rows.shape}, but needs one row or {len(scopes):,}.")
+        check_entries(rows, True, what)
+        if len(shape) < 2 or not rule.passes_messages():
+            return self._append_group(scopes, rule.log_tables(rows, shape), True)
+        return self._append_group(scopes, rows, True, KindName.of(rule), shape)
+
+    def _checked_tables(self, scopes: Ints, tables: ArrayLike, logarithmic: bool, what: str) -> Floats:
+        """Return tables of shape (n, *shape), or (1, *shape) for one that all share."""
+        values = as_floats(tables, what)
+        count, arity = scopes.shape
+        if not count:
+            return values
+        shape = self._common_shape(scopes)
         if values.shape not in (shape, (1, *shape), (count, *shape)):
             stacked = f", or {(count, *shape)} for a table each" if count > 1 else ""
             raise ModelError(
@@ -288,11 +313,18 @@ class Model:
         check_entries(values, logarithmic, what)
         return values[None] if values.ndim == arity else values
 
-    def _append_group(self, scopes: Ints, values: Floats, logarithmic: bool) -> Ints:
+    def _append_group(
+        self,
+        scopes: Ints,
+        values: Floats,
+        logarithmic: bool,
+        kind: str = "table",
+        states: Shape | None = None,
+    ) -> Ints:
         ids = np.arange(self._factor_count, self._factor_count + len(scopes), dtype=np.int32)
         if len(scopes):
             ids.flags.writeable = scopes.flags.writeable = values.flags.writeable = False
-            self._groups.append(FactorGroup(ids, scopes, values, logarithmic))
+            self._groups.append(FactorGroup(ids, scopes, values, logarithmic, kind, states))
             self._factor_count += len(scopes)
             self._frozen = None
         return ids

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 from raybp.arrays import Floats, Ints
 from raybp.errors import ModelError
 from raybp.model.base import Model
-from raybp.model.factors import FactorGroup, FrozenModel
+from raybp.model.factors import Factor, FactorGroup, FrozenModel
 from raybp.model.html import listed
+from raybp.model.kind import Kind, Shape
 from raybp.model.names import Name
 
 # How far a row may sum from 1 and still count as rounded, such as 0.33 three times.
@@ -31,7 +32,12 @@ class BayesianNetwork(Model):
         self._groups_indexed = 0
 
     def add_table(
-        self, variable: Name, table: ArrayLike, parents: Name | Iterable[Name] = (), *, normalise: bool = True
+        self,
+        variable: Name,
+        table: ArrayLike | Kind,
+        parents: Name | Iterable[Name] = (),
+        *,
+        normalise: bool = True,
     ) -> None:
         """Set P(variable | parents). The table has an axis per parent, in order, and the variable's last.
 
@@ -40,23 +46,30 @@ class BayesianNetwork(Model):
         """
         self.add_tables(self._scope_of(parents, variable), table, normalise=normalise)
 
-    def add_tables(self, scopes: ArrayLike, tables: ArrayLike, *, normalise: bool = True) -> None:
+    def add_tables(self, scopes: ArrayLike, tables: ArrayLike | Kind, *, normalise: bool = True) -> None:
         """Set n tables of one shape.
 
         scopes: (n, parents + 1) variable ids, the child last. tables: (n, ..., k), or one shared by all.
         """
-        ids = self._checked_scopes(scopes)
+        ids = self._checked_scopes(scopes, tables)
         if not ids.shape[1]:
             raise ModelError("A conditional table needs a variable.")
         if not len(ids):
             return
         children = ids[:, -1]
         what = f"The table of {self._names.variable(children[0])}" if len(ids) == 1 else "The array of tables"
-        values = self._checked_tables(ids, tables, False, what)
         distinct, counts = np.unique(children, return_counts=True)
         repeated = distinct[(counts > 1) | self._table_flags()[distinct]]
         if repeated.size:
             raise ModelError(f"Variable {self._names.variable(repeated[0])!r} is given a table twice.")
+        if isinstance(tables, Kind):
+            if not tables.conditional:
+                raise ModelError(
+                    f"{type(tables).__name__} is not a conditional distribution, so it needs a FactorGraph."
+                )
+            self._append_kind(ids, tables)
+            return
+        values = self._checked_tables(ids, tables, False, what)
         self._append_group(ids, self._normalised(ids, values) if normalise else values, False)
 
     def parents(self, variable: Name) -> list[Name]:
@@ -66,7 +79,7 @@ class BayesianNetwork(Model):
     def table(self, variable: Name) -> Floats:
         """Return P(variable | parents), read-only, with the variable's axis last."""
         group, row = self._row_of(variable)
-        return group.values[0 if group.shared else row]
+        return Factor(variable, (), group, row).table
 
     def intervene(self, do: Mapping[Name, Name]) -> Self:
         """Return a new network in which each variable of `do` has no parents and is fixed at its state."""
@@ -80,7 +93,9 @@ class BayesianNetwork(Model):
             other.add_tables([[variable]], table)
         return other
 
-    def with_table(self, variable: Name, table: ArrayLike, parents: Name | Iterable[Name] = ()) -> Self:
+    def with_table(
+        self, variable: Name, table: ArrayLike | Kind, parents: Name | Iterable[Name] = ()
+    ) -> Self:
         """Return a new network in which `variable` follows a distribution, or a policy on `parents`."""
         other = self._without_tables([self.id_of(variable)])
         other.add_table(variable, table, parents)
@@ -98,16 +113,25 @@ class BayesianNetwork(Model):
         other = self.with_same_variables(type(self))
         for group in self._groups:
             kept = group.take(np.flatnonzero(~np.isin(group.scopes[:, -1], variables)))
-            other._append_group(kept.scopes, kept.values, False)
+            other._append_group(kept.scopes, kept.values, kept.logarithmic, kept.kind, kept.states)
         return other
 
     def _table_flags(self) -> np.ndarray:
         self._has_table.extend(bytes(self.variable_count - len(self._has_table)))
         return np.frombuffer(self._has_table, np.bool_)
 
-    def _append_group(self, scopes: Ints, values: Floats, logarithmic: bool) -> Ints:
+    def _append_group(
+        self,
+        scopes: Ints,
+        values: Floats,
+        logarithmic: bool,
+        kind: str = "table",
+        states: Shape | None = None,
+    ) -> Ints:
         self._table_flags()[scopes[:, -1]] = True
-        return super()._append_group(scopes, values, logarithmic)
+        if kind == "table" and logarithmic:  # A small kind that was written out.
+            values, logarithmic = np.exp(values), False
+        return super()._append_group(scopes, values, logarithmic, kind, states)
 
     def _row_of(self, variable: Name) -> tuple[FactorGroup, int]:
         for group in self._groups[self._groups_indexed :]:
@@ -146,7 +170,7 @@ class BayesianNetwork(Model):
             children = group.scopes[:, -1]
             table_of[children] = group.ids
             misses = np.abs(group.values.sum(axis=-1) - 1).reshape(len(group.values), -1)
-            normalised[children] = misses.max(axis=1) <= _SUMS_TO_ONE
+            normalised[children] = group.rule is not None or misses.max(axis=1) <= _SUMS_TO_ONE
             parents_come_first &= bool((group.scopes[:, :-1] < children[:, None]).all())
         frozen = replace(frozen, table_of=table_of, normalised=normalised)
         if not parents_come_first:

@@ -1,13 +1,13 @@
 """Factors as arrays, and the frozen form of a model that inference reads."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from raybp.arrays import Flags, Floats, Ints, Longs, log, starts_of
+from raybp.model.kind import Kind, checked_logs, find_kind
 from raybp.model.names import Name, Names
 
 _SMALL_GROUP_ENTRIES = 4096
@@ -19,17 +19,26 @@ class Factor:
 
     name: Name
     scope: tuple[Name, ...]
-    values: Floats
-    logarithmic: bool
+    group: "FactorGroup" = field(repr=False)
+    row: int = field(repr=False)
+
+    @property
+    def kind(self) -> str:
+        return str(self.group.kind)
 
     @property
     def table(self) -> Floats:
         """The weights. These overflow past log-values of 709; `log_table` never does."""
-        return np.exp(self.values) if self.logarithmic else self.values
+        return np.exp(self._values()) if self.group.logarithmic else self._values()
 
     @property
     def log_table(self) -> Floats:
-        return self.values if self.logarithmic else log(self.values)
+        return self._values() if self.group.logarithmic else log(self._values())
+
+    def _values(self) -> Floats:
+        row = 0 if self.group.shared else self.row
+        values, rule = self.group.values[row : row + 1], self.group.rule
+        return (rule.log_tables(values, self.group.shape) if rule else values)[0, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +72,33 @@ class FactorGroup:
     def shared(self) -> bool:
         return len(self.values) == 1
 
+    @property
+    def rule(self) -> type[Kind] | None:
+        return None if self.kind == "table" else find_kind(self.kind)
+
+    def as_tables(self) -> "FactorGroup":
+        """Return the same factors with any kind written out."""
+        rule = self.rule
+        return (
+            FactorGroup(self.ids, self.scopes, rule.log_tables(self.values, self.shape), True)
+            if rule
+            else self
+        )
+
     def log_rows(self) -> Floats:
         """Return the log tables, each flattened to a row."""
-        rows = self.values.reshape(len(self.values), -1)
+        rows = self.as_tables().values.reshape(len(self.values), -1)
         return rows if self.logarithmic else log(rows)
+
+    def log_values_at(self, states: np.ndarray) -> Floats:
+        """Return each factor's log value, given its row of `states`."""
+        if rule := self.rule:
+            parameters = np.broadcast_to(self.values, (len(self), self.values.shape[1]))
+            return checked_logs(rule, rule.log_values(parameters, states, self.shape), (len(self),))
+        values = self.values[
+            (np.zeros(len(self), np.intp) if self.shared else np.arange(len(self)), *states.T)
+        ]
+        return values if self.logarithmic else log(values)
 
     def take(self, rows: np.ndarray) -> "FactorGroup":
         values = self.values if self.shared else self.values[rows]
@@ -77,19 +109,17 @@ def merge_groups(groups: Sequence[FactorGroup]) -> tuple[FactorGroup, ...]:
     """Join small groups of one shape, so that a model built factor by factor runs as a few arrays."""
     alike: dict[object, list[FactorGroup]] = {}
     for position, group in enumerate(groups):
-        small = len(group) == 1 or len(group) * math.prod(group.shape) <= _SMALL_GROUP_ENTRIES
-        alike.setdefault((group.shape, group.logarithmic) if small else position, []).append(group)
+        small = len(group) == 1 or len(group) * group.values[0].size <= _SMALL_GROUP_ENTRIES
+        rule = group.rule
+        key = (group.shape, group.values.shape[1:], group.logarithmic, rule)
+        alike.setdefault(key if small and (rule is None or rule.mergeable) else position, []).append(group)
     return tuple(members[0] if len(members) == 1 else _join(members) for members in alike.values())
 
 
 def _join(groups: list[FactorGroup]) -> FactorGroup:
     tables = [g.values if len(g.values) == len(g) else np.repeat(g.values, len(g), axis=0) for g in groups]
-    return FactorGroup(
-        np.concatenate([group.ids for group in groups]),
-        np.concatenate([group.scopes for group in groups]),
-        np.concatenate(tables),
-        groups[0].logarithmic,
-    )
+    ids, scopes = np.concatenate([g.ids for g in groups]), np.concatenate([g.scopes for g in groups])
+    return replace(groups[0], ids=ids, scopes=scopes, values=np.concatenate(tables))
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +162,10 @@ class FrozenModel:
             variables[starts[group.ids][:, None] + np.arange(group.arity)] = group.scopes
         return starts, variables
 
+    @property
+    def has_kinds(self) -> bool:
+        return any(group.kind != "table" for group in self.groups)
+
     def scope(self, factor: int) -> Ints:
         starts, variables = self.scopes
         return variables[starts[factor] : starts[factor + 1]]
@@ -152,7 +186,5 @@ class FrozenModel:
         """Return each factor's log value at a full assignment."""
         result = np.empty(self.factor_count)
         for group in self.groups:
-            rows = np.zeros(len(group), np.intp) if group.shared else np.arange(len(group))
-            values = group.values[(rows, *states[group.scopes].T)]
-            result[group.ids] = values if group.logarithmic else log(values)
+            result[group.ids] = group.log_values_at(states[group.scopes])
         return result

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from raybp.arrays import Ints
 from raybp.errors import ModelError
 from raybp.model.base import Model, as_floats
+from raybp.model.kind import Kind
 from raybp.model.names import Name
 
 
@@ -19,12 +20,18 @@ class _Undirected(Model):
         return model._copy_as(cls)
 
     def _add(
-        self, scopes: ArrayLike, tables: ArrayLike | None, log_tables: ArrayLike | None, other_form: str
+        self,
+        scopes: ArrayLike,
+        tables: ArrayLike | Kind | None,
+        log_tables: ArrayLike | None,
+        other_form: str,
     ) -> Ints:
         given = log_tables if tables is None else tables
         if given is None or (tables is not None and log_tables is not None):
             raise ModelError(f"Give a factor's values in one form: as weights or as {other_form}.")
-        ids = self._checked_scopes(scopes)
+        ids = self._checked_scopes(scopes, given)
+        if isinstance(given, Kind):
+            return self._append_kind(ids, given)
         what = f"The table on {self._describe(ids[0])}" if len(ids) == 1 else "The array of tables"
         logarithmic = tables is None
         return self._append_group(ids, self._checked_tables(ids, given, logarithmic, what), logarithmic)
@@ -41,7 +48,7 @@ class FactorGraph(_Undirected):
     def add_factor(
         self,
         scope: Name | Iterable[Name],
-        table: ArrayLike | None = None,
+        table: ArrayLike | Kind | None = None,
         *,
         log_table: ArrayLike | None = None,
         name: str | None = None,
@@ -50,11 +57,16 @@ class FactorGraph(_Undirected):
         return self._named(self._add(self._scope_of(scope), table, log_table, "logs"), name)
 
     def add_factors(
-        self, scopes: ArrayLike, tables: ArrayLike | None = None, *, log_tables: ArrayLike | None = None
+        self,
+        scopes: ArrayLike,
+        tables: ArrayLike | Kind | None = None,
+        *,
+        log_tables: ArrayLike | None = None,
     ) -> Ints:
         """Add n factors of one shape and return their ids.
 
         scopes: (n, arity) variable ids. tables or log_tables: (n, k, ...), or (k, ...) shared by all.
+        In place of tables, a kind such as raybp.kinds.Potts(0.5).
         """
         return self._add(scopes, tables, log_tables, "logs")
 
@@ -65,7 +77,7 @@ class MarkovNetwork(_Undirected):
     def add_factor(
         self,
         scope: Name | Iterable[Name],
-        table: ArrayLike | None = None,
+        table: ArrayLike | Kind | None = None,
         *,
         energy: ArrayLike | None = None,
         name: str | None = None,
@@ -74,7 +86,7 @@ class MarkovNetwork(_Undirected):
         return self._named(self._add(self._scope_of(scope), table, _negated(energy), "energies"), name)
 
     def add_factors(
-        self, scopes: ArrayLike, tables: ArrayLike | None = None, *, energies: ArrayLike | None = None
+        self, scopes: ArrayLike, tables: ArrayLike | Kind | None = None, *, energies: ArrayLike | None = None
     ) -> Ints:
         """Add n potentials of one shape and return their ids. Shapes are as in FactorGraph.add_factors."""
         return self._add(scopes, tables, _negated(energies), "energies")

@@ -76,6 +76,7 @@ class LoopyProgram:
         self._selected = np.empty(0, np.int32)
         self._unsettled = _NO_FLAGS
         self._last_cleaned = 0
+        self._may_vectorise = True
         self._path: list[Floats] = []
 
     def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float]:
@@ -96,6 +97,7 @@ class LoopyProgram:
                 self._current().log_messages(), posinf=0.0, neginf=0.0
             )  # Old zeros may not hold.
         self._pairs, self._settings, self._last_cleaned, self._path = None, settings, 0, []
+        self._may_vectorise = True
         state.reset(query, settings.log_bound)
         if not isinstance(start, bool):
             state.restore(start)
@@ -138,6 +140,7 @@ class LoopyProgram:
                 self._clean()
                 for stage, ids, links in self._stages:
                     messages.update(ids)
+                    self._state.raise_any_error()
                     yield float(ids.size)
                     yield from self._boundary.exchange(mail, ~stage, self._state, links)
             else:
@@ -180,6 +183,7 @@ class LoopyProgram:
 
     def settle(self, mail: Mailbox) -> Job[None]:
         """Replace whatever was in flight by one full exchange."""
+        self._state.raise_any_error()
         self._messages.touch((yield from self._boundary.exchange(mail, 0, self._products)))
 
     def check(self, mail: Mailbox, in_logs: bool) -> Job[Check]:
@@ -260,6 +264,7 @@ class LoopyProgram:
         sweeps.decode(
             graph, order[decided[order] < 0], *state.messages_by_variable, np.empty(sizes.max(initial=1))
         )
+        state.raise_any_error()
         return decided
 
     def save(self, mail: Mailbox) -> Floats:
@@ -309,29 +314,34 @@ class LoopyProgram:
                 self._selected = messages.selected_by(self._schedule)
             messages.update(self._selected[:budget])
             self._selected = self._selected[budget:]
+        self._state.raise_any_error()
         return messages.updates - before
 
     def _sweep(self, mode: int, damping: float, log_tolerance: float) -> Job[float]:
         """Visit every factor, and make the products that this gives the current ones."""
         state, residual, first = self._state, 0.0, 0
         state.clear_next()
-        while first < state.message_count:
-            last = min(first + _UPDATES_PER_STEP, state.message_count)
-            moved, last = sweeps.sweep(
-                state.graph, first, last, mode, damping, log_tolerance, self._unsettled
-            )
-            yield float(last - first)
-            residual, first = max(residual, moved), last
+        with state.batched():
+            while first < state.message_count:
+                last = min(first + _UPDATES_PER_STEP, state.message_count)
+                moved, last = sweeps.sweep(
+                    state.graph, first, last, mode, damping, log_tolerance, self._unsettled
+                )
+                yield float(last - first)
+                residual, first = max(residual, moved), last
         state.swap_products()
         return residual
 
     def _synchronous_round(self, measure: bool) -> Job[None]:
         messages, state = self._messages, self._state
-        if messages.journal is None and (self._pairs or pair_rounds.fits(state)):
-            self._pairs = self._pairs or PairRounds(state)
-            residual = self._pairs.round(messages.damping, measure)
+        if messages.journal is None and self._may_vectorise and not self._pairs and pair_rounds.fits(state):
+            self._pairs = PairRounds(state)
+        residual = self._pairs.round(messages.damping, measure) if self._pairs else None
+        self._may_vectorise = residual is not None
+        if residual is not None:
             yield float(messages.count)
         else:
+            self._current()
             everything = np.arange(0 if messages.journal is None else messages.count, dtype=np.int32)
             if everything.size:
                 messages.note_cavities(everything)
@@ -339,6 +349,6 @@ class LoopyProgram:
             if everything.size:
                 messages.note_messages(everything)
         messages.updates += messages.count
-        messages.largest_residual = residual
+        messages.largest_residual = residual or 0.0
         if messages.visits is not None:
             messages.visits += 1

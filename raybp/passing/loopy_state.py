@@ -1,15 +1,17 @@
 """The arrays of a loopy shard: tables laid out for the kernels, messages, and what follows from them."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import numpy as np
 
 from raybp.arrays import Floats, Ints, Longs, find_sorted, log, spans, starts_of, take_rows
-from raybp.kernels import loopy, sweeps
+from raybp.kernels import kinds, loopy, sweeps
 from raybp.kernels.loopy import Graph
 from raybp.kernels.tables import LINEAR_SPREAD
 from raybp.model import FactorGroup
+from raybp.passing import rules
 from raybp.passing.loopy_part import LoopyPart
 from raybp.plan.incidence import positions_by_key
 from raybp.plan.query import Query
@@ -40,6 +42,7 @@ class LoopyState:
         )  # Per variable: how far its product can stray, in logs.
         self._log_scales: list[Floats] = []
         self._log_scale = 0.0
+        self._callbacks: rules.Callbacks | None = None
         self.graph = self._lay_out()
 
     @property
@@ -111,6 +114,15 @@ class LoopyState:
         if self.graph.linear:
             sweeps.exponentiate(self.log_base, self.state_starts, variables, self.graph.base)
 
+    def batched(self) -> AbstractContextManager[None]:
+        """Wrap a pass in which no factor's cavities change before it is visited."""
+        return self._callbacks.batched() if self._callbacks else nullcontext()
+
+    def raise_any_error(self) -> None:
+        """Call after any other kernel that recomputes messages."""
+        if self._callbacks:
+            self._callbacks.raise_any_error()
+
     def multiply_out(self) -> None:
         sweeps.multiply_out(self.graph)
 
@@ -149,7 +161,8 @@ class LoopyState:
         if self.graph.linear:
             homes = np.flatnonzero(is_home).astype(np.int32)
             log_z += sweeps.exponentiate(self.log_base, self.state_starts, homes, self.graph.base)
-        return beliefs, log_z + sweeps.bethe_factor_terms(self.graph, log_masses)
+        with self.batched():
+            return beliefs, log_z + sweeps.bethe_factor_terms(self.graph, log_masses)
 
     def read(self, messages: np.ndarray, to_factor: bool) -> Floats:
         """Return messages as logs of any scale, end to end; or the cavities that go the other way."""
@@ -189,6 +202,27 @@ class LoopyState:
         self.log_bound += len(group) * (float(spreads.mean()) + math.log(math.prod(group.shape)))
         return log_highs, spreads, has_zero
 
+    def _write_tables(self, group: FactorGroup, out: Floats) -> tuple[float, bool]:
+        """Return the widest spread, and whether the tables were written as logs."""
+        log_highs, spreads, has_zero = self._measure(group)
+        self.all_positive &= group.arity == 2 and not has_zero
+        if self.all_positive and not self.maximise:
+            for column, size in zip(group.scopes.T, group.shape, strict=True):
+                np.add.at(self.loads, column, spreads + (math.log(size) if size > 2 else 0.0))
+        holds_logs = self.maximise or spreads.max() > LINEAR_SPREAD
+        self._log_scales.append(log_highs)
+        _write_scaled(group, log_highs, holds_logs, out)
+        return spreads.max(), holds_logs
+
+    def _write_parameters(self, group: FactorGroup, kind: int, out: Floats) -> tuple[float, bool]:
+        """Return a bound on a kind's spread, and whether its kernel needs logs whatever the cavities."""
+        assert group.rule is not None
+        out[:], self.all_positive = group.values.ravel(), False
+        spread = group.rule.log_range(group.values, group.shape)
+        self.log_bound += len(group) * (spread + float(np.log(group.shape).sum()))
+        self._log_scales.append(np.zeros(1))
+        return spread, self.maximise or kind not in (kinds.PARITY, kinds.DISTANCE)
+
     def _lay_out(self) -> Graph:
         for group in self.part.groups:
             if group.arity == 1:
@@ -196,32 +230,38 @@ class LoopyState:
         table_starts = starts_of([group.values.size for group in self.groups])
         tables = np.empty(table_starts[-1])
         rows = np.zeros((len(self.groups), loopy.GROUP_FIELDS), np.int64)
-        widest, value_count, room = np.zeros(len(self.groups)), 0, 0
+        widest, value_count, program_size, room = np.zeros(len(self.groups)), 0, 0, 0
         offsets: list[int] = []
+        programs = []
         for index, group in enumerate(self.groups):
-            log_highs, spreads, has_zero = self._measure(group)
-            self.all_positive &= group.arity == 2 and not has_zero
-            if self.all_positive and not self.maximise:
-                for column, size in zip(group.scopes.T, group.shape, strict=True):
-                    np.add.at(self.loads, column, spreads + (math.log(size) if size > 2 else 0.0))
-            widest[index], size = spreads.max(), math.prod(group.shape)
-            holds_logs = self.maximise or widest[index] > LINEAR_SPREAD
-            self._log_scales.append(log_highs)
-            _write_scaled(group, log_highs, holds_logs, tables[table_starts[index] : table_starts[index + 1]])
+            out, size = tables[table_starts[index] : table_starts[index + 1]], group.values[0].size
+            if group.kind == "table":
+                kind, program, needed = kinds.TABLE, _NO_INTS, size // min(group.shape)
+                widest[index], holds_logs = self._write_tables(group, out)
+            else:
+                kind, program, needed = rules.kernel_for(group, self.maximise)
+                widest[index], holds_logs = self._write_parameters(group, kind, out)
             positions = starts_of([1 if states == 2 else states for states in group.shape])
+            table = (table_starts[index], size, 0 if group.shared else size)
             rows[index] = (
                 group.arity,
                 len(offsets),
-                table_starts[index],
-                size,
-                0 if group.shared else size,
+                *table,
                 value_count,
                 positions[-1],
                 holds_logs,
+                kind,
+                program_size,
             )
             offsets += positions[:-1].tolist()
-            value_count += len(group) * int(positions[-1])
-            room = max(room, size // min(group.shape), sum(group.shape), 2 * group.arity)
+            programs.append(program)
+            value_count, program_size = (
+                value_count + len(group) * int(positions[-1]),
+                program_size + program.size,
+            )
+            room = max(room, needed, sum(group.shape), 2 * group.arity)
+        if kinds.CALLBACK in rows[:, loopy.KIND]:
+            self._callbacks = rules.Callbacks(self)
         pairs_fit = self.all_positive and self.loads.max(initial=0.0) <= _LINEAR_BUDGET
         linear, states = bool(pairs_fit and not self.maximise), self.log_base.size
         return Graph(
@@ -235,6 +275,9 @@ class LoopyState:
             shapes=np.array([states for group in self.groups for states in group.shape], np.int32),
             offsets=np.array(offsets, np.int32),
             tables=tables,
+            programs=_joined(programs, np.int32),
+            callback=self._callbacks.address if self._callbacks else 0,
+            prepared=_NO_FLOATS,
             targets=self.targets,
             masked=_NO_FLAGS,
             decided=_NO_INTS,

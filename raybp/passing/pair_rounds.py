@@ -1,24 +1,32 @@
-"""The fast path for synchronous rounds: large pairwise graphs without zeros, with equal numbers of states."""
+"""The fast path for synchronous rounds: large graphs of pairwise tables without zeros, or of parity checks."""
 
 import numpy as np
 
 from raybp.arrays import Floats, Ints, Longs
-from raybp.kernels import loopy
+from raybp.kernels import kinds, loopy
 from raybp.passing.loopy_state import LoopyState
 from raybp.passing.threads import on_threads
 
 _LEAST_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
 _LEAST_ENTRIES_PER_THREAD = 100_000
-_MOST_STATES = 256
+_MOST_STATES, _LONGEST_CHECK = 128, 32
 _WIDEST_BINARY_SPREAD = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
+
+
+def _only_parity(state: LoopyState) -> bool:
+    tags = state.graph.groups[loopy.KIND :: loopy.GROUP_FIELDS]
+    short = all(group.arity <= _LONGEST_CHECK for group in state.groups)
+    return bool(tags.size and (tags == kinds.PARITY).all()) and short
 
 
 def fits(state: LoopyState) -> bool:
     graph, states = state.graph, state.uniform_states
-    if not (state.all_positive and 2 <= states <= _MOST_STATES) or graph.masked.size:
+    if not ((state.all_positive or _only_parity(state)) and 2 <= states <= _MOST_STATES) or graph.masked.size:
         return False
     if state.message_count * states * states < 2 * _LEAST_ENTRIES:
         return False
+    if not state.all_positive:
+        return bool(np.abs(graph.values).max() < _WIDEST_BINARY_SPREAD)
     if states == 2 and not state.maximise:
         return bool(graph.spreads.max() <= _WIDEST_BINARY_SPREAD)
     return graph.linear or state.maximise
@@ -28,11 +36,12 @@ class PairRounds:
     """Takes over a state's messages. The state's products are out of date until `hand_back`."""
 
     def __init__(self, state: LoopyState) -> None:
-        from raybp.kernels.pairs import ODDS_CAP, pair_sweep
+        from raybp.kernels.pairs import ODDS_CAP, PARITY_ODDS, pair_sweep, parity_sweep
 
         self._state, graph = state, state.graph
         self._states, self._maximise, self._cap = state.uniform_states, state.maximise, ODDS_CAP
         self._binary = self._states == 2
+        self._widest_odds = PARITY_ODDS if _only_parity(state) else None
         # In logs only because a product might overflow: odds with an exponent apart cannot.
         self._rescales = not (graph.linear or state.maximise)
         self._unit = 0.0 if state.maximise else 1.0
@@ -47,11 +56,14 @@ class PairRounds:
         self._shares: list[list[tuple]] = [[] for _ in range(threads)]
         rows = graph.groups.reshape(-1, loopy.GROUP_FIELDS).tolist()
         for group, row, first in zip(state.groups, rows, graph.message_starts.tolist(), strict=False):
-            sweep = pair_sweep(self._states, state.maximise, group.shared, self._rescales)
+            if self._widest_odds:
+                sweep = parity_sweep(group.arity, group.shared)
+            else:
+                sweep = pair_sweep(self._states, state.maximise, group.shared, self._rescales)
             for thread, share in enumerate(self._shares):
                 low, high = len(group) * thread // threads, len(group) * (thread + 1) // threads
                 tables = graph.tables[row[loopy.TABLE_START] + low * row[loopy.TABLE_STEP] :]
-                start, end = first + 2 * low, first + 2 * high
+                start, end = first + group.arity * low, first + group.arity * high
                 share.append(
                     (sweep, tables, graph.targets[start:end], graph.values[start * width : end * width])
                 )
@@ -86,9 +98,16 @@ class PairRounds:
         logs = self._log_products(at)
         return logs * (states % 2) if self._binary else logs
 
-    def round(self, damping: float, measure: bool) -> float:
-        """Update every message from the same old state, and return the largest residual if asked."""
+    def round(self, damping: float, measure: bool) -> float | None:
+        """Update every message from the same old state, and return the largest residual if asked.
+
+        Parity checks bound no odds. Once these outgrow the kernel, do nothing and return None.
+        """
         self._believe()
+        if widest := self._widest_odds:
+            odds = (self._beliefs, self._state.graph.values)
+            if not all(each.min() > 1 / widest and each.max() < widest for each in odds):
+                return None
 
         def sweep_share(thread: int) -> float:
             products, exponents, residual = self._products[thread], self._exponents[thread], 0.0

@@ -86,6 +86,7 @@ def tree_part(
 
     With `frees_messages` the part can only collect, and messages within it share memory.
     """
+    assert not model.has_kinds, "A tree takes tables only."
     node_ids, local = _numbered(owners == shard)
     factor_ids, factor_table = _numbered(local[layout.factor_nodes] >= 0)
     edge_ids = np.flatnonzero((layout.parents >= 0) & ((local[:-1] >= 0) | (local[layout.parents] >= 0)))

@@ -99,7 +99,7 @@ class Query:
         states[self.fixed] = self.states
         for group in model.groups:
             touched = (states[group.scopes] >= 0).any(axis=1) & ~np.isin(group.ids, self.masked)
-            for row in np.flatnonzero(touched)[:2000]:
+            for row in np.flatnonzero(touched)[: 0 if group.rule else 2000]:
                 scope = group.scopes[row].tolist()
                 where = tuple(slice(None) if states[v] < 0 else states[v] for v in scope)
                 if np.max(group.values[0 if group.shared else row][where]) == (

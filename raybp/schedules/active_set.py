@@ -26,4 +26,5 @@ class ActiveSet:
             )
         least = messages.tolerance * _MARGIN
         arguments = (state.graph, near, self._active, messages.take_touched(), messages.damping, least)
-        messages.run_loop(lambda updated: priorities.sweep_active(*arguments, updated), budget)
+        room = max(budget, *(group.arity for group in state.groups))
+        messages.run_loop(lambda updated: priorities.sweep_active(*arguments, budget, updated), room)
