@@ -1,7 +1,241 @@
 """The command that compares schedules."""
 
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+
+import raybp
+from raybp.cli.console import FAILED, SOME_CASES_FAILED, note, plain
+from raybp.cli.files import FAMILIES, FamilyOptions, generated
+from raybp.cli.inputs import read_query
+from raybp.cli.options import OutputOptions, QueryOptions, expanded, option
+from raybp.cli.outputs import Output
+from raybp.errors import InputError
+
+if TYPE_CHECKING:
+    from raybp.study import Study, StudyRun
+
+_MOST_ROWS = 40
+_SECONDS_BETWEEN_NOTES = 5.0
+
+_compare = functools.partial(option, "What to compare")
+_each = functools.partial(option, "Each run")
+_network = functools.partial(option, "Simulated network")
 
 
 def register(app: typer.Typer) -> None:
     """Add this module's commands."""
+    app.command("study", rich_help_panel="Schedules")(expanded(study))
+
+
+@dataclass
+class NetworkOptions:
+    latency: Annotated[float | None, _network("Of an envelope. Default: 0.0005.", metavar="SECONDS")] = None
+    jitter: Annotated[
+        float | None, _network("Mean extra delay, as a share of the latency. Default: 0.2.")
+    ] = None
+    reordering: Annotated[float | None, _network("Share of envelopes held up to ten times longer.")] = None
+    straggler: Annotated[
+        list[str] | None, _network("Slow a shard so many times. Repeat for more.", metavar="SHARD=TIMES")
+    ] = None
+    bandwidth: Annotated[float | None, _network("Bytes a second on each link. Default: 1e9.")] = None
+    update_time: Annotated[float | None, _network("Of one update. Default: 5e-8.", metavar="SECONDS")] = None
+    envelope_time: Annotated[
+        float | None, _network("To send or take in an envelope. Default: 0.0001.", metavar="SECONDS")
+    ] = None
+
+
+def study(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help=f"A model file; or, with --size, {', '.join(FAMILIES)}.", show_default=False
+        ),
+    ],
+    *,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FOLDER",
+            help="Where to write runs.csv, rounds.csv and report.html.",
+            show_default=False,
+        ),
+    ],
+    schedules: Annotated[
+        list[str] | None,
+        _compare(
+            "Ours by name, adaptive, or yours as module:Class or file.py:Class. Default: all of ours.",
+            "--schedules",
+            "--schedule",
+            metavar="NAME,...",
+        ),
+    ] = None,
+    damping: Annotated[
+        list[str] | None, _compare("Weights of the old message. Default: 0.", metavar="0,0.5,...")
+    ] = None,
+    shards: Annotated[
+        list[str] | None,
+        _compare(
+            "One runs in this process, and more on Ray actors. Default: 1.",
+            "--shards",
+            "--workers",
+            metavar="1,2,...",
+        ),
+    ] = None,
+    seeds: Annotated[
+        int, _compare("Runs of each setting. A seed also draws a generated model.", show_default=True)
+    ] = 3,
+    seed: Annotated[int, _compare("The first seed.", show_default=True)] = 0,
+    task: Annotated[
+        str, _each("marginals (sum-product) or map (max-sum).", metavar="NAME", show_default=True)
+    ] = "marginals",
+    tolerance: Annotated[float, _each("Largest move that counts as converged.", show_default=True)] = 1e-6,
+    max_rounds: Annotated[int, _each("Most rounds.", show_default=True)] = 1000,
+    time_limit: Annotated[
+        float | None, _each("Seconds allowed; virtual if simulated.", metavar="SECONDS")
+    ] = None,
+    exact: Annotated[
+        bool, _each("Measure the true error, if an exact answer is cheap.", show_default=True)
+    ] = True,
+    threads: Annotated[int | None, _each("Threads per process. Default: its share of the cores.")] = None,
+    address: Annotated[
+        str | None, _each("Put actors on the Ray cluster with this head.", metavar="HOST:PORT")
+    ] = None,
+    size: Annotated[
+        int | None, option("Generated model", "A grid's side; otherwise the number of variables.")
+    ] = None,
+    shape: FamilyOptions,
+    simulate: Annotated[bool, _network("Run every shard here, in virtual time.", "--simulate")] = False,
+    network: NetworkOptions,
+    query: QueryOptions,
+) -> None:
+    """Race schedules against each other, and write CSV tables and an HTML report.
+
+    Example: raybp study ising --size 30 --schedules synchronous,residual --damping 0,0.5 -o results
+    """
+    from raybp.quantities import check_count
+    from raybp.study import comparison
+
+    check_count("--seeds", seeds, 1, comparison.MAX_RUNS)
+    counts = _numbers("--shards", shards, int) or [1]
+    if address is not None and (simulate or max(counts) == 1):
+        raise InputError("--address is for real actors: it needs --shards above 1, and no --simulate.")
+    cluster = _simulated_cluster(network, simulate, max(counts))
+    source, title = _model(model, size, shape)
+    plan = comparison.Study(
+        source,
+        _split(schedules) or comparison.DEFAULT_SCHEDULES,
+        damping=_numbers("--damping", damping, float) or 0.0,
+        shards=counts,
+        seeds=range(seed, seed + seeds),
+        cluster=cluster,
+        task=task,
+        exact=exact,
+        tolerance=tolerance,
+        max_rounds=max_rounds,
+        time_limit=time_limit,
+        threads=threads,
+        title=title,
+        **read_query(source(seed) if callable(source) else source, query) if query != QueryOptions() else {},
+    )
+    if not os.access(comparison.make_folder(output), os.W_OK):
+        raise InputError(f"The folder {output} cannot be written to.")
+    try:
+        with ExitStack() as stack:
+            if address is not None:
+                plan.cluster = stack.enter_context(raybp.Cluster(max(counts), address=address))
+            plan.run(_progress(plan))
+    finally:
+        if plan.runs:  # Also after Ctrl-C or an error, so that no finished run is lost.
+            note(f"Wrote {len(plan.runs):,} of {len(plan):,} runs to {output}. Open {plan.save(output)}")
+    _conclude(plan)
+
+
+def _split(texts: list[str] | None) -> list[str]:
+    return [part.strip() for text in texts or () for part in text.split(",")]
+
+
+def _numbers(flag: str, texts: list[str] | None, kind: type) -> list[Any]:
+    try:
+        return [kind(part) for part in _split(texts)]
+    except ValueError:
+        wanted = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{flag} takes {wanted} between commas, not {','.join(texts or ())!r}.") from None
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _model(model: str, size: int | None, shape: FamilyOptions) -> tuple[Any, str]:
+    """Return a model or a function from a seed to one, and a title."""
+    given = shape.given()
+    if size is not None and (model in FAMILIES or not Path(model).exists()):
+        details = "".join(
+            f", {name.replace('_', ' ')} {value:g}".removesuffix(" 1" * (value is True))
+            for name, value in given.items()
+        )
+        return (
+            lambda seed: generated(model, given | {"size": size, "seed": seed})
+        ), f"{model}, size {size}{details}"
+    if model in FAMILIES and not Path(model).is_file():
+        raise InputError(f"To generate {model} models, add --size.")
+    for name in [*given, *["size"] * (size is not None)]:
+        raise InputError(f"{_flag(name)} is for a generated model ({', '.join(FAMILIES)}), not for a file.")
+    return raybp.load(model), Path(model).name
+
+
+def _simulated_cluster(network: NetworkOptions, simulate: bool, shards: int) -> Any:
+    given = {name: value for name, value in vars(network).items() if value is not None and value != []}
+    if not simulate:
+        for name in given:
+            raise InputError(f"{_flag(name)} describes a simulated network, so it needs --simulate.")
+        return None
+    stragglers = {}
+    for text in _split(given.pop("straggler", None)):
+        shard, _, slowdown = text.partition("=")
+        try:
+            stragglers[int(shard)] = float(slowdown)
+        except ValueError:
+            raise InputError(f"--straggler takes SHARD=TIMES, as in 0=5, not {text!r}.") from None
+    return raybp.SimulatedCluster(max(shards, 1), stragglers=stragglers, **given)
+
+
+def _progress(plan: "Study") -> Callable[["StudyRun"], None]:
+    due = time.monotonic() + _SECONDS_BETWEEN_NOTES
+
+    def show(run: "StudyRun") -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_NOTES
+            note(f"{len(plan.runs):,} of {len(plan):,} runs. {run.setting}, seed {run.seed}: {run.outcome}.")
+
+    return show
+
+
+def _conclude(plan: "Study") -> None:
+    from raybp.study.standings import table
+
+    ranked = plan.standings()
+    lines = plan.findings()
+    if len(ranked) > _MOST_ROWS:
+        lines.insert(0, f"The best {_MOST_ROWS} of {len(ranked):,} settings.")
+    if plan.simulated:
+        lines.insert(0, "Simulated: times come from a model of the network.")
+    Output(OutputOptions()).write_rows(*table(ranked[:_MOST_ROWS]))
+    print("\n".join(map(plain, lines)))
+    failures = [run.failure for run in plan.runs if run.failure]
+    for cause in list(dict.fromkeys(failures))[:10]:
+        note(f"Failed: {cause}")
+    if failures:
+        sys.exit(FAILED if len(failures) == len(plan) else SOME_CASES_FAILED)

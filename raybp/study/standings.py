@@ -1,0 +1,170 @@
+"""Each setting's runs in a few numbers, and what those numbers say, in words."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+from raybp.study.records import Setting, StudyRun
+
+_NOTABLE_RATIO = 1.15
+_WHY_NOT = {
+    "oscillating": "oscillate",
+    "slow": "are still drifting at the limit",
+    "stalled": "select nothing while messages would still move",
+    "stopped": "were stopped",
+    "failed": "failed",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Standing:
+    """A setting over all seeds.
+
+    `updates` and `seconds` are medians in which a run that did not converge counts as endless, so a
+    setting gains nothing by finishing only the easy seeds. They are None if most runs did not converge.
+    """
+
+    setting: Setting
+    runs: tuple[StudyRun, ...]
+
+    def __repr__(self) -> str:
+        return f"<Standing of {self.setting}: {self.converged} of {len(self.runs)} converged>"
+
+    @property
+    def converged(self) -> int:
+        return sum(run.converged for run in self.runs)
+
+    @property
+    def share_converged(self) -> float:
+        return self.converged / len(self.runs)
+
+    @property
+    def outcomes(self) -> Counter[str]:
+        return Counter(run.outcome for run in self.runs)
+
+    @property
+    def updates(self) -> float | None:
+        return _median(run.updates if run.converged else math.inf for run in self.runs)
+
+    @property
+    def seconds(self) -> float | None:
+        return _median(run.seconds if run.converged else math.inf for run in self.runs)
+
+    @property
+    def seconds_per_update(self) -> float | None:
+        return _median(run.seconds / run.updates for run in self.runs if run.seconds and run.updates)
+
+    def median(self, measure: str) -> float | None:
+        """Return the median of a column of runs.csv, over the runs that have it."""
+        return _median(getattr(run, measure) for run in self.runs)
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    middle = median_low([value for value in values if value is not None] or [math.inf])
+    return None if middle == math.inf else middle
+
+
+def rank(runs: Iterable[StudyRun]) -> list[Standing]:
+    """Put first the settings that converge most often, and among those the quickest."""
+    grouped: dict[Setting, list[StudyRun]] = {}
+    for run in runs:
+        grouped.setdefault(run.setting, []).append(run)
+    return sorted(
+        (Standing(setting, tuple(own)) for setting, own in grouped.items()),
+        key=lambda each: (-each.share_converged, each.outcomes["failed"], each.seconds or math.inf),
+    )
+
+
+def findings(ranked: Sequence[Standing]) -> list[str]:
+    """Say who wins and why. Time is the number of updates times the cost of each, waiting included."""
+    finishers = [each for each in ranked if each.updates and each.seconds]
+    lines = []
+    if finishers:
+        reliable = [each for each in finishers if each.share_converged == finishers[0].share_converged]
+        quickest, frugal = reliable[0], min(reliable, key=lambda each: each.updates or 0)
+        among = "" if len(reliable) == len(ranked) else " of those that converge most often"
+        lines.append(
+            f"{quickest.setting} is the quickest{among}: {seconds_text(quickest.seconds)} "
+            f"for {count_text(quickest.updates)} updates."
+        )
+        saves_updates = (quickest.updates or 0) > _NOTABLE_RATIO * (frugal.updates or 0)
+        if saves_updates:
+            lines.append(f"{frugal.setting} needs the fewest updates, yet {_why_slower(frugal, quickest)}")
+        slowest = max(finishers, key=lambda each: each.seconds or 0)
+        lags = (slowest.seconds or 0) > _NOTABLE_RATIO * (quickest.seconds or 0)
+        if lags and not (saves_updates and slowest is frugal):
+            lines.append(f"{slowest.setting} is the slowest to converge and {_why_slower(slowest, quickest)}")
+    elif not any(each.converged for each in ranked):
+        lines.append("No run converged.")
+    elif ranked[0].share_converged < 1:
+        best = ranked[0]
+        lines.append(f"{best.setting} converges most often: on {best.converged} of {len(best.runs)} seeds.")
+    total = sum(len(each.runs) for each in ranked)
+    for outcome, words in _WHY_NOT.items():
+        worst = max(ranked, key=lambda each: each.outcomes[outcome])
+        if count := sum(each.outcomes[outcome] for each in ranked):
+            most = "all" if count == worst.outcomes[outcome] else worst.outcomes[outcome]
+            lines.append(f"Runs that {words}: {count:,} of {total:,}, {most} of them with {worst.setting}.")
+    return lines
+
+
+def _why_slower(loser: Standing, winner: Standing) -> str:
+    time = (loser.seconds or 0) / (winner.seconds or 1)
+    updates = (loser.updates or 0) / (winner.updates or 1)
+    waiting = loser.median("waiting_share") or 0.0
+    waits = f" Its shards wait {waiting:.0%} of the time." if loser.setting.shards > 1 else ""
+    return (
+        f"takes {_times(time)} as long: it makes {_times(updates)} as many updates, "
+        f"and each takes {_times(time / updates)} as long.{waits}"
+    )
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f} times" if ratio >= 10 else f"{ratio:.2g} times"
+
+
+def count_text(count: float | None) -> str:
+    if count is None:
+        return "-"
+    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g} {unit}"
+    return f"{count:.3g}"
+
+
+def seconds_text(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3)):
+        if 0 < seconds < size * 999.5:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds < 999 else f"{seconds:,.0f} s"
+
+
+def table(ranked: Sequence[Standing]) -> tuple[list[str], list[list[str]]]:
+    """Return the ranking as text, without the columns that say nothing in this study."""
+
+    def number(value: float | None, style: str) -> str:
+        return "-" if value is None else format(value, style)
+
+    rows = [
+        {
+            "schedule": each.setting.schedule,
+            "damping": "chosen" if each.setting.damping is None else f"{each.setting.damping:g}",
+            "shards": str(each.setting.shards),
+            "converged": f"{each.converged}/{len(each.runs)}",
+            "updates": count_text(each.updates),
+            "simulated time" if each.runs[0].placement == "simulated" else "time": seconds_text(each.seconds),
+            "per update": seconds_text(each.seconds_per_update),
+            "waiting": number(each.median("waiting_share") if each.setting.shards > 1 else None, ".0%"),
+            "error": number(each.median("error"), ".2g"),
+            "other outcomes": ", ".join(
+                f"{n} {name}" for name, n in each.outcomes.items() if name != "converged"
+            ),
+        }
+        for each in ranked
+    ]
+    columns = [name for name in rows[0] if any(row[name] not in ("-", "") for row in rows)]
+    return columns, [[row[name] for name in columns] for row in rows]
