@@ -37,12 +37,20 @@ class TooLargeError(InputError):
     """The method or placement asked for cannot fit. Raised before allocating."""
 
 
+class CheckpointError(InputError):
+    """A checkpoint is damaged, or belongs to another model, query or setting. It is left as it is."""
+
+
 class RunError(RaybpError):
     """The input was valid but the run failed. The command line exits with status 1."""
 
 
 class ClusterError(RunError):
     """Ray could not be started or reached, lacks resources, or lost an actor."""
+
+
+class ActorLostError(ClusterError):
+    """An actor died, froze or was cut off. A query recovers from a few of these by itself."""
 
 
 class ApproximationWarning(UserWarning):

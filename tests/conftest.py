@@ -21,3 +21,10 @@ def data():
     if not os.environ.get("RAYBP_DATA"):
         pytest.skip("RAYBP_DATA does not name the folder of public models")
     return Path(os.environ["RAYBP_DATA"])
+
+
+@pytest.fixture
+def every_round(monkeypatch):
+    """Have loopy runs save their messages at every chance."""
+    for name, value in {"LEAST_SECONDS": 0.0, "_MOST_SECONDS": 0.0, "_SHARE": 1e9}.items():
+        monkeypatch.setattr(f"raybp.methods.snapshots.{name}", value)

@@ -1,19 +1,23 @@
 """The shell that hosts a shard in a Ray actor. Envelopes go straight from actor to actor."""
 
+import contextlib
 import copy
 import queue
+import tempfile
 import threading
 import time
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import ray
 
 import raybp
 from raybp.passing.envelope import Envelope
 from raybp.passing.runner import Meter, Report
 from raybp.passing.shard import Command, Part, Shard
 
-CONCURRENT_CALLS = 6
+CONCURRENT_CALLS = 8
+_MOST_KEPT_IN_MEMORY = 2**27  # Bytes. A larger copy goes to a nameless file on this node.
 
 
 class ShardActor:
@@ -28,17 +32,69 @@ class ShardActor:
         self._meter: Meter | None = None
         self._run = self._interrupted = self._abandoned = -1
         self._resting = True
+        self._copies: dict[tuple[int, int], IO[bytes]] = {}  # By snapshot and shard.
+        self._copying = threading.Lock()
+        self._forgotten = -1
 
     def version(self) -> str:
         return raybp.__version__
 
-    def load(self, index: int, part: Part, peers: list[Any]) -> None:
+    def unreachable(self, others: dict[str, Any], seconds: float) -> list[str]:
+        """Return the names of those other actors that do not answer this one."""
+        calls = {name: other.version.remote() for name, other in others.items()}
+        ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
+        for name, call in list(calls.items()):
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(call, timeout=0)
+                del calls[name]
+        return list(calls)
+
+    def load(self, number: int, index: int, part: Part, peers: list[Any]) -> None:
         with self._running:
-            self._shard, self._meter, self._peers = None, None, peers
-            self._shard = Shard(index, part)
+            if number > self._abandoned:  # Calls can overtake each other.
+                self._shard, self._meter, self._peers = None, None, peers
+                self._shard = Shard(index, part)
+
+    def call(self, number: int, name: str, *arguments: Any) -> Any:
+        with self._running:
+            if number <= self._abandoned:
+                return None
+            assert self._shard is not None
+            return self._shard.call(Command(name, arguments))
+
+    def keep(self, number: int, shard: int, offset: int, values: np.ndarray) -> bool:
+        """Add to the copy of a shard's messages. Return False if there is no room."""
+        with self._copying:
+            if number <= max(self._forgotten, self._abandoned):
+                return False
+            if (number, shard) not in self._copies:
+                self._copies[number, shard] = tempfile.SpooledTemporaryFile(_MOST_KEPT_IN_MEMORY)  # noqa: SIM115
+            file = self._copies[number, shard]
+            try:
+                file.seek(offset * values.itemsize)
+                file.write(values.data)
+                file.flush()
+            except OSError:
+                return False
+            return True
+
+    def kept(self, number: int, shard: int, offset: int, length: int) -> np.ndarray:
+        with self._copying:
+            file, width = self._copies[number, shard], np.dtype(np.float64).itemsize
+            file.seek(offset * width)
+            return np.frombuffer(file.read(length * width))
+
+    def forget(self, up_to: int, spared: int | None) -> None:
+        with self._copying:
+            self._forgotten = max(self._forgotten, up_to)
+            for key in [key for key in self._copies if key[0] <= up_to and key[0] != spared]:
+                with contextlib.suppress(OSError):
+                    self._copies.pop(key).close()
 
     def run(self, number: int, command: Command, traced: bool) -> Report | None:
         with self._running:
+            if number <= self._abandoned:
+                return None
             shard = self._shard
             assert shard is not None
             shard.start(number, command)
@@ -70,6 +126,7 @@ class ShardActor:
                 return None
             report = self._meter.report()
             report.status = copy.copy(report.status)
+            report.waiting = self._resting
             report.status.idle &= self._resting and self._events.empty()
             return report
 

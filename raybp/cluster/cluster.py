@@ -1,31 +1,43 @@
 """A Ray cluster that engines put their shards on."""
 
+import contextlib
+import math
+import os
 import weakref
+from collections import Counter
+from collections.abc import Collection, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from raybp.cluster.connection import connect, import_ray
 from raybp.errors import ClusterError, InputError, TooLargeError
-from raybp.quantities import check_count, core_count, free_memory, size_text
+from raybp.quantities import check_count, check_number, core_count, free_memory, size_text
 
 if TYPE_CHECKING:
     from raybp.cluster.runner import RayRunner
 
 BYTES_PER_ACTOR = 130 * 2**20  # Python, numpy, numba and Ray, before any shard.
 _USABLE_MEMORY = 0.7  # Ray's memory monitor kills actors well before the machine is full.
+_PATIENCE = 20.0
+
+Node = dict[str, Any]  # As ray.nodes() gives it.
 
 
 class Cluster:
     """Starts a private Ray on this machine, or with `address` joins an existing one.
 
     workers: the shards that each engine gets. By default one per core here, or one per node of a joined cluster.
+    patience: the seconds of silence after which an actor counts as lost. Default: RAYBP_PATIENCE, or 20.
     A private Ray listens on loopback only, needs a token and contacts nothing outside. If the program has
     already called ray.init(), that Ray is used as it is and never shut down.
     """
 
     simulated = False
 
-    def __init__(self, workers: int | None = None, *, address: str | None = None) -> None:
+    def __init__(
+        self, workers: int | None = None, *, address: str | None = None, patience: float | None = None
+    ) -> None:
+        self.patience = _checked_patience(patience)
         if workers is not None:
             check_count("workers", workers, 1)
         if address is not None and not isinstance(address, str):
@@ -74,7 +86,7 @@ class Cluster:
     def is_private(self) -> bool:
         return self._connection.private
 
-    def nodes(self) -> list[dict[str, Any]]:
+    def nodes(self) -> list[Node]:
         """Return the live nodes that have CPUs, in a fixed order."""
         if not self._release.alive or not import_ray().is_initialized():
             raise ClusterError("This cluster has been closed.")
@@ -85,15 +97,18 @@ class Cluster:
             raise ClusterError("The cluster has no live node with a CPU. Add a worker node.")
         return sorted(nodes, key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
 
-    def hosts(self, shards: int) -> list[dict[str, Any]]:
-        """Return a node for each shard, in proportion to their CPUs. Ray's own spreading is only a hint."""
-        nodes = self.nodes()
-        turns = sorted(
-            (slot / node["Resources"]["CPU"], i)
-            for i, node in enumerate(nodes)
-            for slot in range(int(node["Resources"]["CPU"]))
-        )
-        return [nodes[turns[shard % len(turns)][1]] for shard in range(shards)]
+    def hosts(self, shards: int, taken: Iterable[Node] = (), shunned: Collection[str] = ()) -> list[Node]:
+        """Return a node for each new shard, in proportion to their CPUs. Ray's own spreading is only a hint.
+
+        taken: the node of each shard that is already placed. shunned: ids of nodes to use only as a last resort.
+        """
+        live = self.nodes()
+        nodes = [node for node in live if node["NodeID"] not in shunned] or live
+        loads, hosts = Counter(node["NodeID"] for node in taken), []
+        for _ in range(shards):
+            hosts.append(min(nodes, key=lambda node: loads[node["NodeID"]] / node["Resources"]["CPU"]))
+            loads[hosts[-1]["NodeID"]] += 1
+        return hosts
 
     def runner(self) -> "RayRunner":
         from raybp.cluster.runner import RayRunner
@@ -112,13 +127,23 @@ class Cluster:
     def most_shards(self) -> int:
         return int(sum(map(self._memory, self.nodes())) * _USABLE_MEMORY // BYTES_PER_ACTOR)
 
-    def _loads(self, shards: int) -> list[tuple[dict[str, Any], int]]:
+    def _loads(self, shards: int) -> list[tuple[Node, int]]:
         hosts = self.hosts(shards)
         ids = [node["NodeID"] for node in hosts]
         return [(hosts[ids.index(each)], ids.count(each)) for each in dict.fromkeys(ids)]
 
-    def _cpus(self, node: dict[str, Any]) -> float:
+    def _cpus(self, node: Node) -> float:
         return core_count() if self.is_private else node["Resources"]["CPU"]
 
-    def _memory(self, node: dict[str, Any]) -> int:
+    def _memory(self, node: Node) -> int:
         return free_memory() if self.is_private else int(node["Resources"].get("memory", 0))
+
+
+def _checked_patience(given: float | None) -> float:
+    seconds: Any = os.environ.get("RAYBP_PATIENCE", _PATIENCE) if given is None else given
+    if given is None:
+        with contextlib.suppress(ValueError):
+            seconds = float(seconds)
+    name = "RAYBP_PATIENCE" if given is None else "patience"
+    check_number(name, seconds, "1 second or more", lambda x: 1 <= x < math.inf)
+    return float(seconds)

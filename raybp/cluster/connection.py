@@ -12,6 +12,7 @@ import secrets
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -33,6 +34,17 @@ _QUIET = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the folder and rebuild the environment.
 }
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+
+_REPORTED_BY_US = ("A worker died or was killed", "The node with node id")
+
+# Ray's processes die with this one, but can write to their logs as they go.
+_JANITOR = """
+import shutil, sys, time
+sys.stdin.buffer.read()
+for pause in (0.5, 1.5, 4):
+    time.sleep(pause)
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 
 _lock = threading.RLock()
 _current: "Connection | None" = None
@@ -73,6 +85,7 @@ class Connection:
             short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_ROOT or os.name == "nt"
             folder = tempfile.mkdtemp(prefix="raybp-", dir=None if short else "/tmp")
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            undo.enter_context(_janitor(folder))
             options |= {
                 "address": "local",
                 "num_cpus": cpus,
@@ -82,6 +95,7 @@ class Connection:
             }
         else:
             _check_reachable(str(self.address))
+        undo.enter_context(_ray_logs_on_stderr())
         keeper = _Keeper(options, self.private)
         undo.callback(keeper.stop)
         keeper.start_ray()
@@ -157,6 +171,35 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@contextlib.contextmanager
+def _janitor(folder: str) -> Iterator[None]:
+    """Have the folder removed even if a signal ends this process before it can tidy up."""
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _JANITOR, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as janitor:
+        try:
+            yield
+        finally:
+            janitor.kill()
+
+
+def _ray_logs_on_stderr() -> contextlib.AbstractContextManager[Any]:
+    """Ray prints its warnings and its workers' output on standard output, where results go."""
+    from ray._private import worker
+
+    show = worker.print_worker_logs
+
+    def on_stderr(batch: dict[str, Any], _: object, ignore_prefix: bool = False) -> None:
+        lines = [line for line in batch["lines"] if not line.startswith(_REPORTED_BY_US)]
+        show(batch | {"lines": lines}, sys.stderr, ignore_prefix)
+
+    return mock.patch.object(worker, "print_worker_logs", on_stderr)
+
+
 def _reread_settings() -> None:
     """Ray reads these from the environment once, when it is imported."""
     from ray._private import ray_constants
@@ -197,9 +240,10 @@ class _Keeper:
         self._options, self._private = options, private
         self._started, self._stopping = threading.Event(), threading.Event()
         self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._keep, name="raybp-ray", daemon=True)
 
     def start_ray(self) -> None:
-        threading.Thread(target=self._keep, name="raybp-ray", daemon=True).start()
+        self._thread.start()
         if not self._started.wait(None if self._private else _JOIN_SECONDS):
             raise ClusterError(
                 f"{self._options['address']} accepts connections, but does not answer as a Ray head."
@@ -211,7 +255,7 @@ class _Keeper:
             ) from self._error
 
     def stop(self) -> None:
-        if self._started.wait(None if self._private else 0):
+        if self._thread.ident and self._started.wait(None if self._private else 0):
             processes = self._processes() if self._private else []
             import_ray().shutdown()
             for process in processes:  # Workers and agents would otherwise outlive their raylet by seconds.
@@ -224,7 +268,9 @@ class _Keeper:
         from ray._private.node import Node
 
         # The dashboard process is the one that queries cloud metadata, even when it serves no dashboard.
-        with mock.patch.object(Node, "start_api_server") if self._private else contextlib.nullcontext():
+        # The monitor is the autoscaler's, and would only slow the start.
+        skipped = mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT)
+        with skipped if self._private else contextlib.nullcontext():
             try:
                 import_ray().init(**self._options)
             except BaseException as error:

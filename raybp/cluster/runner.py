@@ -1,165 +1,205 @@
-"""The driver's side of shards on Ray actors: start them, watch them, and never wait for ever."""
+"""The driver's side of shards on Ray actors: run them, watch them, and never wait for ever."""
 
 import contextlib
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-import raybp
-from raybp.cluster.actor import CONCURRENT_CALLS, ShardActor
-from raybp.errors import ClusterError, InputError, RaybpError
-from raybp.passing.runner import Report, Watch
+from raybp.cluster.crew import LOOK_SECONDS, Crew, still_pending
+from raybp.errors import ActorLostError, ClusterError, InputError, RaybpError
+from raybp.passing.runner import Report, Watch, pieces_of
 from raybp.passing.shard import Command, Part, Status
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
 
-START_SECONDS = 120.0  # Allowed for the next actor to come up.
-SILENT_SECONDS = 60.0  # After which an actor that answers nothing counts as frozen.
-_LOOK_SECONDS, _CLOSE_LOOK_SECONDS = 0.25, 0.05
-_STARTED_AT_ONCE = 8  # Per node. More would starve each other until Ray gave up on them.
+_CLOSE_LOOK_SECONDS = 0.05
 
-# Actors reserve no CPU, so that engines can share a cluster. Ray's own restarts would lose state silently.
-_OPTIONS: dict[str, Any] = {
-    "num_cpus": 0,
-    "max_restarts": 0,
-    "max_task_retries": 0,
-    "max_concurrency": CONCURRENT_CALLS,
-}
-_Actor: Any = ray.remote(**_OPTIONS)(ShardActor)
+
+@dataclass(frozen=True)
+class _Snapshot:
+    number: int
+    sizes: list[int]
+    holders: list[list[Any]]  # Per shard: the actors that were given a copy.
 
 
 class RayRunner:
     def __init__(self, cluster: "Cluster") -> None:
-        self._cluster = cluster
-        self.actors: list[Any] = []
+        self._cluster, self._crew = cluster, Crew(cluster)
         self._count = 0  # The actors that hold a shard now.
-        self._runs = itertools.count()
+        self._epochs = itertools.count()
+        self._snapshot: _Snapshot | None = None
+
+    @property
+    def actors(self) -> list[Any]:
+        return [self._crew.actors[index] for index in sorted(self._crew.actors)]
 
     @property
     def holds_shards(self) -> bool:
         return self._count > 0
 
     def begin_query(self) -> None:
-        pass
+        self._crew.forgive()
 
     def now(self) -> float:
         return time.time()
 
     def close(self) -> None:
-        actors, self.actors, self._count = self.actors, [], 0
-        if actors and ray.is_initialized():
-            for actor in actors:
-                with contextlib.suppress(RayError, ValueError):  # It belonged to a Ray that is gone.
-                    ray.kill(actor)
+        self._count, self._snapshot = 0, None
+        self._crew.close()
 
     def load(self, parts: Sequence[Part]) -> None:
         self._count = 0
-        with self._failures():
-            self._start_actors(len(parts), parts[0].preload if self._cluster.is_private else lambda: None)
-            peers = self.actors[: len(parts)]
-            loading = [
-                actor.load.remote(i, part, peers)
-                for i, (actor, part) in enumerate(zip(peers, parts, strict=True))
-            ]
-            while not _all_done(loading, _LOOK_SECONDS * 4):
-                self._gather([actor.version.remote() for actor in peers], SILENT_SECONDS)
+        with self._epoch() as number:
+            peers = self._crew.fill(
+                len(parts), parts[0].preload if self._cluster.is_private else lambda: None
+            )
+            loading = [actor.load.remote(number, i, parts[i], peers) for i, actor in enumerate(peers)]
+            while loading := still_pending(loading, LOOK_SECONDS):
+                self._crew.gather([actor.version.remote() for actor in peers])
         self._count = len(parts)
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
-        number, actors = next(self._runs), self.actors[: self._count]
-        with self._failures():
-            try:
-                with _classes_by_value(commands[0]):
-                    running = [
-                        actor.run.remote(number, each, watch.traced)
-                        for actor, each in zip(actors, commands, strict=True)
-                    ]
-                self._follow(number, actors, running, watch)
-                return ray.get(running)
-            except BaseException:
-                for actor in actors:  # Or they would wait for ever on the one that failed.
-                    actor.interrupt.remote(number, True)
-                raise
+        with self._epoch() as number:
+            actors = self._hosts()
+            with _classes_by_value(commands[0]):
+                running = [
+                    actor.run.remote(number, each, watch.traced)
+                    for actor, each in zip(actors, commands, strict=True)
+                ]
+            return self._follow(number, actors, running, watch)
 
-    def _follow(self, number: int, actors: list[Any], running: list[Any], watch: Watch) -> None:
-        interrupted = False
+    def keep(self, sizes: list[int]) -> bool:
+        """Each shard's messages go to its own actor and to a buddy, not through the driver."""
+        with self._epoch() as number:
+            actors, crew = self._hosts(), self._crew
+            if len(actors) == 1 and not crew.has_spare():
+                return False
+            holders = [[actor, crew.actors[crew.buddy_of(shard)]] for shard, actor in enumerate(actors)]
+            whole = True
+            for offset, length in pieces_of(sizes):
+                copies = []
+                for shard in (shard for shard, size in enumerate(sizes) if offset < size):
+                    piece = actors[shard].call.remote(number, "read_messages", offset, length)
+                    copies += [holder.keep.remote(number, shard, offset, piece) for holder in holders[shard]]
+                if not (whole := all(crew.gather(copies))):
+                    break
+            if whole:
+                self._snapshot = _Snapshot(number, sizes, holders)
+            for actor in self.actors:
+                actor.forget.remote(number, self._snapshot and self._snapshot.number)
+            return whole
+
+    def recall(self) -> bool:
+        snapshot, alive = self._snapshot, self.actors
+        if snapshot is None:
+            return False
+        sources = {
+            shard: next((holder for holder in snapshot.holders[shard] if holder in alive), None)
+            for shard, size in enumerate(snapshot.sizes)
+            if size
+        }
+        if any(source is None for source in sources.values()):
+            return False
+        with self._epoch() as number:
+            actors = self._hosts()
+            for offset, length in pieces_of(snapshot.sizes):
+                self._crew.gather(
+                    [
+                        actors[shard].call.remote(
+                            number,
+                            "write_messages",
+                            offset,
+                            source.kept.remote(snapshot.number, shard, offset, length),
+                        )
+                        for shard, source in sources.items()
+                        if source is not None and offset < snapshot.sizes[shard]
+                    ]
+                )
+        return True
+
+    def forget(self) -> None:
+        self._snapshot, number = None, next(self._epochs)
+        for actor in self.actors if ray.is_initialized() else ():
+            actor.forget.remote(number, None)
+
+    def _hosts(self) -> list[Any]:
+        if not self._count:
+            raise ClusterError("The engine or its cluster was closed during the query.")
+        return [self._crew.actors[index] for index in range(self._count)]
+
+    def _follow(self, number: int, actors: list[Any], running: list[Any], watch: Watch) -> list[Report]:
+        interrupted, stalled_for, before = False, 0.0, None
+        results: dict[Any, Report] = {}
         while True:
-            closely = watch.closely and not interrupted
-            if _all_done(running, 0.001 if closely else _LOOK_SECONDS):
-                return
+            closely, start = watch.closely and not interrupted, time.monotonic()
+            pending = [call for call in running if call not in results]
+            done, _ = ray.wait(pending, num_returns=len(pending), timeout=0.001 if closely else LOOK_SECONDS)
+            results.update(zip(done, ray.get(done), strict=True))
+            if len(results) == len(running):
+                return [results[call] for call in running]
             looks = [actor.report.remote(number, _CLOSE_LOOK_SECONDS if closely else 0.0) for actor in actors]
-            reports = [report or Report(Status()) for report in self._gather(looks, SILENT_SECONDS)]
+            answers = self._crew.gather(looks)
+            reports = [report or Report(Status()) for report in answers]
             if watch.observe(reports) and not interrupted:
                 interrupted = True
                 for actor in actors:
                     actor.interrupt.remote(number, False)
-
-    def _start_actors(self, count: int, meanwhile: Callable[[], None]) -> None:
-        """Start the actors that are missing."""
-        hosts = self._cluster.hosts(count)[len(self.actors) :]
-        wave = _STARTED_AT_ONCE * len({host["NodeID"] for host in hosts}) or 1
-        for first in range(0, max(len(hosts), 1), wave):
-            places = [
-                NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)
-                for host in hosts[first : first + wave]
-            ]
-            started = [_Actor.options(scheduling_strategy=place).remote() for place in places]
-            self.actors += started
-            versions = [actor.version.remote() for actor in started]
-            meanwhile()
-            for version in set(self._gather(versions, START_SECONDS, "did not start")) - {raybp.__version__}:
-                raise ClusterError(
-                    f"A worker has raybp {version}, but this is {raybp.__version__}. Install the same everywhere."
-                )
-
-    def _gather(self, calls: list[Any], patience: float, failure: str = "stopped answering") -> list[Any]:
-        pending = calls
-        while pending:
-            done, pending = ray.wait(pending, num_returns=len(pending), timeout=patience)
-            ray.get(done)
-            if not done:
-                self.close()
-                raise ClusterError(
-                    f"An actor {failure} within {patience:.0f} s. "
-                    "Its machine may be frozen, cut off or out of resources."
-                )
-        return ray.get(calls)
+            # A link between two workers can fail while both still answer the driver.
+            now = [report.busy for report in reports]
+            stalled = now == before and all(report.waiting for report in reports)
+            stalled_for = stalled_for + min(time.monotonic() - start, 2 * LOOK_SECONDS) if stalled else 0.0
+            before = now
+            if stalled_for > self._crew.patience:
+                raise ActorLostError(f"The actors have waited for each other for {stalled_for:.0f} s.")
 
     @contextlib.contextmanager
-    def _failures(self) -> Iterator[None]:
-        """Turn Ray's errors into ours. After a loss all actors end, and the next query starts new ones."""
+    def _epoch(self) -> Iterator[int]:
+        """Number some calls, and turn Ray's errors into ours. After a loss only sound actors remain."""
+        number = next(self._epochs)
         try:
-            yield
-        except RayTaskError as error:
-            if isinstance(error.cause, RaybpError | MemoryError):
-                raise error.cause from error.cause.__cause__
-            raise ClusterError(f"A shard failed: {_last_line(error.cause)}") from error
-        except RayError as error:
-            self.close()
-            if "No module named" in str(error):
-                raise ClusterError(
-                    f"A worker lacks a package that raybp needs ({_last_line(error)}). Install raybp on every node."
-                ) from error
-            raise ClusterError(f"An actor was lost ({type(error).__name__}): {_last_line(error)}") from error
+            yield number
+        except BaseException as error:
+            if not ray.is_initialized():
+                self.close()
+                raise ClusterError("Ray was shut down during the query.") from error
+            for actor in self.actors:  # Or they would wait for ever on the one that failed.
+                actor.interrupt.remote(number, True)
+            ours = _translated(error)
+            if isinstance(ours, ActorLostError):
+                self._count = 0
+                self._crew.roll_call()
+            elif isinstance(error, RayError) and not isinstance(error, RayTaskError):
+                self.close()
+            if ours is error:
+                raise
+            raise ours from (ours.__cause__ or error)
+
+
+def _translated(error: BaseException) -> BaseException:
+    if not isinstance(error, RayError):
+        return error
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, RaybpError | MemoryError):
+        return cause
+    if "No module named" in str(error) or isinstance(cause, RuntimeEnvSetupError):
+        return ClusterError(
+            f"A worker lacks a package that raybp needs ({_last_line(error)}). Install raybp on every node."
+        )
+    if isinstance(cause, RayError):
+        return ActorLostError(f"An actor was lost ({type(cause).__name__}).")
+    return ClusterError(f"A shard failed: {_last_line(cause)}")
 
 
 def _last_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[-1][:300] if lines else type(error).__name__
-
-
-def _all_done(calls: list[Any], seconds: float) -> bool:
-    """Wait a while, raising the error of any call that has failed."""
-    done, pending = ray.wait(calls, num_returns=len(calls), timeout=seconds, fetch_local=False)
-    ray.get(done)
-    return not pending
 
 
 @contextlib.contextmanager

@@ -102,7 +102,7 @@ class LoopyMethod:
                     start, cursors[shard] = cursors[shard], cursors[shard] + count * rows.shape[1]
                     rows[shards == shard] = saved[shard][start : cursors[shard]].reshape(count, -1)
                 messages.append(rows.ravel())
-        session = Session(self._model, replace(run.options, trace=None, callback=None), None)
+        session = Session(self._model, replace(run.options, trace=None, callback=None, checkpoint=None), None)
         session.load("loopy", lambda: [whole_graph(self._model, 1)])
         local = Run(session)
         local.command("prepare", True)

@@ -1,12 +1,14 @@
 """Loopy propagation: the driver's side of rounds, convergence checks and adaptation."""
 
 import math
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from raybp.arrays import Floats
-from raybp.methods.session import Run, Stats
+from raybp.methods.session import LOG, Run, Stats
+from raybp.methods.snapshots import Counters, Snapshots
 from raybp.methods.tasks import all_probabilities
 from raybp.passing.loopy_program import Beliefs, Check, Round, RunSettings
 from raybp.passing.runner import Report
@@ -18,8 +20,20 @@ from raybp.schedules.sequential import Sequential, stages_across
 from raybp.schedules.synchronous import Synchronous
 
 _UPDATES_PER_COMMAND = 2e7
+_SHARED_ROUNDS_PER_COMMAND = 100  # Snapshots are taken between commands.
 _UPDATES_PER_FREE_STEP = 20_000
 _WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
+_SAVED = (
+    "updates",
+    "checks",
+    "residual",
+    "history",
+    "path",
+    "damping",
+    "check_below",
+    "check_after",
+    "adapted_to",
+)
 
 
 class Propagation:
@@ -28,6 +42,7 @@ class Propagation:
     def __init__(self, run: Run, query: Query, cut: Cut | None, maximise: bool, on_forest: bool) -> None:
         self._run, self._options, self._query, self._cut = run, run.options, query, cut
         self._maximise, self._on_forest = maximise, on_forest
+        run.resumable = True
         self._counts, bounds = zip(*run.command("prepare", maximise), strict=True)
         self._total = max(sum(self._counts), 1)
         self._budget = self._options.max_rounds * self._total
@@ -48,6 +63,7 @@ class Propagation:
         self._path = (0.0, 0.0)
         self._stalled = False
         self._adaptive: Adaptive | None = None
+        self._adapted_to: list[tuple[float, float]] = []  # All that `_adaptive` has been told.
         self._schedule: Any = None
         self._damping = 0.0
         self._check_below, self._check_after = self.settings.tolerance, 0
@@ -57,15 +73,34 @@ class Propagation:
         return self._updates / self._total
 
     def converge(self, start: bool) -> None:
-        run, options, tolerance = self._run, self._options, self.settings.tolerance
+        run, options = self._run, self._options
         run.command("begin", self._query, self.settings, start)
-        if options.loopy_schedule is None and tolerance:
+        self._snapshots = Snapshots(run, self._query, self._maximise, start, self._total)
+        saved = self._snapshots.resume()
+        if options.loopy_schedule is None and self.settings.tolerance:
             self._adaptive = Adaptive(self._total, options.damping)
+            for told in saved["adapted_to"] if saved else ():
+                self._adaptive.changes_after(*told)
             self._adapt()
         else:
             self._use(options.loopy_schedule or Synchronous(), options.damping or 0.0)
+        if saved:
+            LOG.warning("Resuming from round %s.", f"{saved['rounds']:,}")
+            vars(self).update({f"_{name}": copy(saved[name]) for name in _SAVED})
+            if saved["converged"]:
+                self._check()
+        if not self.converged:
+            self._iterate()
+            self._snapshots.save_last(self._counters(), run.stopped or run.seconds_left <= 0)
+        if self.settings.tolerance and not self.converged:
+            self._check()
+
+    def _iterate(self) -> None:
+        run, options, tolerance = self._run, self._options, self.settings.tolerance
         idle_checks, stop = 0, False
         while self._updates < self._budget and self._checks <= options.max_rounds and not stop:
+            if self._snapshots.due:
+                self._snapshots.save(self._counters())
             last, stop = self._note(self._advance())
             if self._on_forest and tolerance and 2 * self._updates >= self._budget:
                 self._damping = 0.0  # A forest has one fixed point, which damping can only delay.
@@ -88,10 +123,14 @@ class Propagation:
                     idle_checks += 1
                     stop = self._stalled = idle_checks > 1
                     run.command("wake")
-            if self._adaptive and not stop and self._adaptive.changes_after(self._rounds, last.residual):
-                self._adapt()
-        if tolerance:
-            self._check()
+            if self._adaptive and not stop:
+                self._adapted_to.append((self._rounds, last.residual))
+                if self._adaptive.changes_after(self._rounds, last.residual):
+                    self._adapt()
+
+    def _counters(self) -> Counters:
+        counters = {name: copy(getattr(self, f"_{name}")) for name in _SAVED}
+        return counters | {"rounds": int(self._rounds), "converged": bool(self.converged)}
 
     def finish(self) -> tuple[Floats, float]:
         """Return all beliefs and the Bethe log Z."""
@@ -148,6 +187,7 @@ class Propagation:
             unwatched = 1 - _WATCHED_SHARE if self.settings.tolerance else 1
             left = self._options.max_rounds * unwatched - self._rounds
             rounds = max(1, int(min(left, _UPDATES_PER_COMMAND / self._total)))
+            rounds = rounds if alone else min(rounds, _SHARED_ROUNDS_PER_COMMAND)
         settled_at = self.settings.tolerance if alone else None
         return self._rounds_of(
             run.command("advance", self._damping, rounds, settled_at, each=self._allowances())
@@ -184,7 +224,8 @@ class Propagation:
                         updates, residual, [snapshots[shard] for shard in sorted(snapshots)], reports
                     )
             quiet = all(s.idle for s in statuses) and sum(s.sent - s.received for s in statuses) == 0
-            return run.tell("bp", updates / self._total, updates, residual, None) or quiet
+            saving = updates > self._updates and self._snapshots.due
+            return run.tell("bp", updates / self._total, updates, residual, None) or quiet or saving
 
         # Stop short of the limit, so that what remains can be watched round by round.
         share = 1 - _WATCHED_SHARE if self.settings.tolerance else 1

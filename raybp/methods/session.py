@@ -1,19 +1,25 @@
 """What an engine keeps between queries (its shards), and what one query keeps while it runs."""
 
+import logging
+import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from raybp.errors import TooLargeError
+from raybp.errors import ActorLostError, ClusterError, InputError, TooLargeError
+from raybp.methods.fingerprints import model_fingerprint
 from raybp.methods.options import Options
 from raybp.methods.trace import Delivery, Message, Trace, TracedRound
 from raybp.model import FrozenModel
-from raybp.passing.runner import LocalRunner, Placement, Report, Runner, Watch
+from raybp.passing.runner import Keeper, LocalRunner, Placement, Report, Runner, Watch
 from raybp.passing.shard import Command, Part
 from raybp.quantities import core_count, free_memory
 
 Result = TypeVar("Result")
+
+LOG = logging.getLogger("raybp")
+MOST_LOSSES_IN_A_ROW = 5  # With no snapshot between them.
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,12 @@ class Progress:
 
 class Session:
     def __init__(self, model: FrozenModel, options: Options, placement: Placement | None) -> None:
+        _check_folder(options.checkpoint)
         self.model, self.options, self.placement = model, options, placement
         self.runner: Runner = placement.runner() if placement else LocalRunner()
         self.shard_count = 0
+        self.first_checkpointed: str | None = None  # The query that owns the checkpoint folder.
+        self.said_unsaved = False
         self._loaded: Hashable = None
 
     @property
@@ -69,6 +78,10 @@ class Session:
         if self.options.memory_limit:
             return int(self.options.memory_limit)
         return (self.placement.memory_per_shard(self.workers) if self.placement else free_memory()) // 2
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return model_fingerprint(self.model)
 
     def check_room_for_actors(self, nodes: int, kind: str) -> None:
         assert self.placement is not None
@@ -92,6 +105,12 @@ class Session:
         self.runner.close()
 
 
+def _check_folder(checkpoint: Any) -> None:
+    is_path = isinstance(checkpoint, str | os.PathLike) and os.fspath(checkpoint) != ""
+    if checkpoint is not None and (not is_path or "://" in str(checkpoint)):
+        raise InputError(f"checkpoint must be a folder on this machine, not {checkpoint!r:.80}.")
+
+
 class Run:
     """One query: its commands to the shards, its clock, its trace and its callback."""
 
@@ -103,6 +122,10 @@ class Run:
         self.stopped = False
         self.updates = self.bytes = 0
         self.paused = 0.0  # Seconds spent only on tracing.
+        self.saving = 0.0  # Seconds spent on snapshots and checkpoints.
+        self.recoveries = self.losses_in_a_row = 0
+        self.resumable = False  # Set by a method that saves its progress.
+        self.snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
         session.runner.begin_query()
         self._start = session.runner.now()
         self._busy: dict[int, float] = {}
@@ -129,7 +152,8 @@ class Run:
         closely: bool = False,
     ) -> list[Any]:
         """Run a command on every shard, with `arguments` and then its own from `each`. Return the results."""
-        commands = [Command(name, (*arguments, *own)) for own in each or [()] * self.session.shard_count]
+        self._say_if_unsaved()
+        commands = self._commands(name, arguments, each)
 
         def watch(reports: list[Report]) -> bool:
             self._record(reports)
@@ -146,16 +170,34 @@ class Run:
         return [report.result for report in reports]
 
     def attempt(self, work: Callable[[], Result]) -> Result:
-        """Do work that loads its shards and runs commands on them."""
-        return work()
+        """Do work that loads its shards and runs commands on them, and do it again if it loses an actor.
 
-    def aside(self, name: str) -> list[Any]:
-        """Run a command for the trace's sake, leaving it out of the trace."""
+        The runner has by then dismissed the actors at fault, and the next load replaces them.
+        """
+        runner = self.session.runner
+        try:
+            while True:
+                try:
+                    return work()
+                except ActorLostError as loss:
+                    self._count(loss)
+        finally:
+            if self.snapshot and isinstance(runner, Keeper):
+                runner.forget()
+
+    def aside(
+        self,
+        name: str,
+        *arguments: Any,
+        each: Sequence[tuple[Any, ...]] | None = None,
+        for_trace: bool = True,
+    ) -> list[Any]:
+        """Run a command that neither pauses nor sends, leaving it out of the trace."""
         start = self.seconds
         reports = self.session.runner.run(
-            [Command(name)] * self.session.shard_count, Watch(lambda _: False, off_the_clock=True)
+            self._commands(name, arguments, each), Watch(lambda _: False, off_the_clock=True)
         )
-        self.paused += self.seconds - start
+        self.paused += self.seconds - start if for_trace else 0.0
         return [report.result for report in reports]
 
     def tell(
@@ -190,10 +232,36 @@ class Run:
         common: dict[str, Any] = {
             "updates": self.updates,
             "actors": actors,
+            "recoveries": self.recoveries,
             "seconds": self.seconds - self.paused,
             "bytes": self.bytes,
         }
         return Stats(method, schedule, simulated=self.simulated, **common | fields)
+
+    def _commands(
+        self, name: str, arguments: tuple[Any, ...], each: Sequence[tuple[Any, ...]] | None
+    ) -> list[Command]:
+        return [Command(name, (*arguments, *own)) for own in each or [()] * self.session.shard_count]
+
+    def _count(self, loss: ActorLostError) -> None:
+        if self.losses_in_a_row == MOST_LOSSES_IN_A_ROW:
+            raise ClusterError(
+                f"{loss} The run has recovered {MOST_LOSSES_IN_A_ROW} times without getting further, and gives up. "
+                "If workers are running out of memory, use more of them or lower memory_limit."
+            ) from loss
+        LOG.warning("%s Recovering.", loss)
+        self.recoveries += 1
+        self.losses_in_a_row += 1
+        self.updates = 0
+
+    def _say_if_unsaved(self) -> None:
+        if self.options.checkpoint is not None and not (self.resumable or self.session.said_unsaved):
+            self.session.said_unsaved = True
+            LOG.warning(
+                "Nothing is saved to %s for this query: only loopy propagation has rounds to resume from. "
+                "If this run is killed, it starts again.",
+                self.options.checkpoint,
+            )
 
     def _record(self, reports: list[Report]) -> None:
         if self.trace is None:

@@ -8,7 +8,11 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Envelope:
-    """Arrays hold values, never increments. `run` numbers the command, so late arrivals can be dropped."""
+    """Arrays hold values, never increments.
+
+    `run` is the epoch. It rises with every command, across recoveries too, so whatever a lost actor or an
+    abandoned command sent is dropped on arrival.
+    """
 
     run: int
     phase: str

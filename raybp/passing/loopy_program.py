@@ -4,6 +4,7 @@ All shards get the same sequence of commands. Between commands nothing is in fli
 base is up to date on every shard that has it.
 """
 
+import zlib
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -270,6 +271,28 @@ class LoopyProgram:
     def save(self, mail: Mailbox) -> Floats:
         """Return the messages in the form that `begin` takes."""
         return self._current().log_messages()
+
+    def identify(self, mail: Mailbox) -> tuple[int, int]:
+        """Return how many numbers `read_messages` has, and a checksum of what they belong to."""
+        checksum = 0
+        for ids in (self._part.variable_ids, self._state.targets):
+            checksum = zlib.crc32(np.ascontiguousarray(ids).data, checksum)
+        return self._state.graph.values.size, checksum
+
+    def read_messages(self, mail: Mailbox, offset: int, length: int) -> Floats:
+        """Return some messages as they are stored. Unlike `save`, this leaves the run the same to the last bit."""
+        graph = self._state.graph
+        values = graph.values[offset : offset + length]
+        exponentiated = self._pairs is not None and not (graph.linear or graph.maximise)
+        return np.log(values) if exponentiated else values.copy()
+
+    def write_messages(self, mail: Mailbox, offset: int, values: Floats) -> None:
+        """Undo `read_messages`, after `begin`. Call `resume` when all are in."""
+        self._state.graph.values[offset : offset + values.size] = values
+
+    def resume(self, mail: Mailbox) -> Job[None]:
+        self._state.multiply_out()
+        yield from self._boundary.exchange(mail, 0, self._state)
 
     def _beliefs(self) -> Beliefs:
         part = self._part

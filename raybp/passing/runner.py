@@ -1,11 +1,14 @@
 """Runners host shards: here in this process, elsewhere on Ray actors or on a simulated network."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from raybp.passing.shard import Command, Part, SentMessage, Shard, Status
+
+_VALUES_IN_FLIGHT = 2**22
+_LEAST_PIECE = 2**16
 
 
 @dataclass
@@ -15,6 +18,7 @@ class Report:
     status: Status
     result: Any = None
     busy: float = 0.0
+    waiting: bool = False  # It has finished, or can do nothing until mail comes.
     snapshot: Any = None
     messages: list[tuple[float, SentMessage]] = field(default_factory=list)
     spans: list[tuple[float, float]] = field(default_factory=list)
@@ -50,6 +54,25 @@ class Runner(Protocol):
     def now(self) -> float: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Keeper(Protocol):
+    """A runner that can lose shards, and so keeps a snapshot of their messages where it outlives them."""
+
+    def keep(self, sizes: list[int]) -> bool:
+        """Copy each shard's `read_messages`. If that fails, the snapshot before stays."""
+
+    def recall(self) -> bool:
+        """Give the copies to the shards' `write_messages`. Return False if some shard has none left."""
+
+    def forget(self) -> None: ...
+
+
+def pieces_of(sizes: list[int]) -> Iterator[tuple[int, int]]:
+    """Yield the offsets and lengths by which shards' messages move, so that no process holds them twice."""
+    length = max(_VALUES_IN_FLIGHT // max(len(sizes), 1), _LEAST_PIECE)
+    return ((offset, length) for offset in range(0, max(sizes, default=0), length))
 
 
 class Placement(Protocol):

@@ -138,6 +138,10 @@ class Shard:
         outgoing, self.mail.outbox = self.mail.outbox, []
         return outgoing
 
+    def call(self, command: Command) -> Any:
+        """Do a command that neither pauses nor sends, between two others."""
+        return getattr(self._program, command.name)(self.mail, *command.arguments)
+
     def _perform(self, command: Command) -> Job[Any]:
-        result = getattr(self._program, command.name)(self.mail, *command.arguments)
+        result = self.call(command)
         return (yield from result) if isinstance(result, Generator) else result
