@@ -191,7 +191,7 @@ def _ray_logs_on_stderr() -> contextlib.AbstractContextManager[Any]:
     """Ray prints its warnings and its workers' output on standard output, where results go."""
     from ray._private import worker
 
-    show = worker.print_worker_logs
+    show: Any = worker.print_worker_logs
 
     def on_stderr(batch: dict[str, Any], _: object, ignore_prefix: bool = False) -> None:
         lines = [line for line in batch["lines"] if not line.startswith(_REPORTED_BY_US)]

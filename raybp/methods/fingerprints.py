@@ -2,17 +2,20 @@
 
 import dataclasses
 import hashlib
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from raybp.schedules import name_of
 
+_DEEPEST = 10  # A user's object may refer to itself.
+
 
 def digest(*things: Any) -> str:
-    """Return a digest of arrays, plain values, and dataclasses and containers of them."""
+    """Return a digest of arrays, plain values, and containers and objects made of them."""
     state = hashlib.sha256()
-    _feed(state, things)
+    _feed(state, things, _DEEPEST)
     return state.hexdigest()[:32]
 
 
@@ -25,23 +28,32 @@ def model_fingerprint(model: Any) -> str:
 def schedule_fingerprint(schedule: Any) -> str | None:
     if schedule is None:
         return None
-    settings = {name: value for name, value in getattr(schedule, "__dict__", {}).items() if name[0] != "_"}
+    settings = _settings(schedule)
     return name_of(schedule) + (f" ({digest(settings)[:8]})" if settings else "")
 
 
-def _feed(state: Any, thing: Any) -> None:
+def _settings(thing: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(thing):
+        return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+    return {name: value for name, value in getattr(thing, "__dict__", {}).items() if name[0] != "_"}
+
+
+def _feed(state: Any, thing: Any, depth: int) -> None:
+    """Never use an object's repr: it may hold an address, which would differ in the process that resumes."""
+    parts: Any = ()
     if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
         state.update(f"{thing.dtype.str}{thing.shape}".encode())
         state.update(np.ascontiguousarray(thing).reshape(-1).view(np.uint8).data)
+    elif thing is None or isinstance(thing, str | bytes | int | float | np.generic):
+        state.update(f"{thing!s};".encode())
     elif isinstance(thing, list | tuple):
-        state.update(b"[%d]" % len(thing))
-        for each in thing:
-            _feed(state, each)
+        parts = thing
     elif isinstance(thing, dict):
-        _feed(state, sorted(thing.items(), key=lambda item: str(item[0])))
-    elif dataclasses.is_dataclass(thing) and not isinstance(thing, type):
-        _feed(state, [getattr(thing, field.name) for field in dataclasses.fields(thing)])
-    elif thing is None or isinstance(thing, str | int | float | np.generic):
-        state.update(f"{thing};".encode())
-    else:  # Its repr may hold an address, which would differ in the process that resumes.
-        state.update(getattr(thing, "__qualname__", type(thing).__qualname__).encode())
+        parts = [each for item in sorted(thing.items(), key=lambda item: str(item[0])) for each in item]
+    elif isinstance(thing, FunctionType | type):
+        parts = [thing.__qualname__]
+    else:
+        parts = [type(thing).__qualname__, _settings(thing)]
+    state.update(b"[%d]" % len(parts))
+    for part in parts if depth else ():
+        _feed(state, part, depth - 1)
