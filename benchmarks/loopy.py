@@ -112,5 +112,6 @@ if __name__ == "__main__":
         (seconds, ours), (_, theirs) = alone(large_grid, our_query), alone(large_grid, pgmax_query)
         print(f"1000 x 1000 grid, arrays to first round: {seconds:.2f} s (aim 3)  {verdict(seconds <= 3)}")
         print(
-            f"its peak memory: {ours:.2f} GiB, PGMax {theirs:.2f} GiB, {ours / theirs:.2f} (aim 0.2)  {verdict(ours <= theirs / 5)}"
+            f"its peak memory: {ours:.2f} GiB, PGMax {theirs:.2f} GiB, {ours / theirs:.2f} "
+            f"(aim 0.2)  {verdict(ours <= theirs / 5)}"
         )

@@ -4,9 +4,12 @@ import numpy as np
 
 from raybp.arrays import Flags, Floats, Ints, ReadFloats, ReadInts, ReadLongs
 from raybp.kernels.compiling import inlined, kernel
+from raybp.kernels.kinds import TABLE
 from raybp.kernels.loopy import (
     CAVITIES,
     FRESH,
+    GROUP_FIELDS,
+    KIND,
     OLD,
     PEEK,
     RESIDUALS,
@@ -237,7 +240,14 @@ def decode(
             scores[state] = graph.base[start + state]
         for message in messages[message_starts[variable] : message_starts[variable + 1]]:
             site, at = site_of(graph, np.int64(message)), 0
-            position = message - site.first
+            position, row = message - site.first, site.group * GROUP_FIELDS
+            if site.arity == 2 and graph.groups[row + KIND] == TABLE and not graph.masked.size:
+                other, width = graph.decided[graph.targets[site.first + 1 - position]], graph.shapes[site.shape + 1]
+                at = site.value + graph.offsets[site.shape + position]
+                first, step = (other * width, 1) if position else (other, width)
+                for state in range(size):
+                    scores[state] += graph.tables[site.table + first + state * step] if other >= 0 else stored(graph, at, size, state)
+                continue
             recompute(graph, site, position, position + 1)
             for earlier in range(position):
                 at += graph.shapes[site.shape + earlier]

@@ -20,7 +20,6 @@ from raybp.passing.loopy_state import LoopyState
 from raybp.passing.messages import CompiledSchedule, Messages
 from raybp.passing.pair_rounds import PairRounds
 from raybp.passing.shard import Job, Mailbox
-from raybp.plan.incidence import Incidence
 from raybp.plan.query import Query
 
 _UPDATES_PER_STEP = 2**20
@@ -260,7 +259,7 @@ class LoopyProgram:
         state, sizes = self._current(), self._part.cardinalities
         decided = np.full(sizes.size, -1, np.int32)
         decided[query.fixed] = query.states
-        order, _ = Incidence(sizes, state.factor_starts, state.targets).breadth_first(np.arange(sizes.size))
+        order = state.breadth_first
         graph = state.graph._replace(decided=decided)
         sweeps.decode(
             graph, order[decided[order] < 0], *state.messages_by_variable, np.empty(sizes.max(initial=1))

@@ -13,7 +13,7 @@ from raybp.kernels.tables import LINEAR_SPREAD
 from raybp.model import FactorGroup
 from raybp.passing import rules
 from raybp.passing.loopy_part import LoopyPart
-from raybp.plan.incidence import positions_by_key
+from raybp.plan.incidence import Incidence, positions_by_key
 from raybp.plan.query import Query
 
 # Weights are used while the spreads of the tables around every variable add up to at most this.
@@ -63,6 +63,12 @@ class LoopyState:
         """For each entry of `messages_by_variable`, the first message of its factor."""
         starts = self.factor_starts
         return np.repeat(starts[:-1].astype(np.int32), np.diff(starts))[self.messages_by_variable[1]]
+
+    @cached_property
+    def breadth_first(self) -> Ints:
+        """The variables, each but the first of its component next to an earlier one."""
+        sizes = self.part.cardinalities
+        return Incidence(sizes, self.factor_starts, self.targets).breadth_first(np.arange(sizes.size))[0]
 
     def per_message(self, per_group: list[np.ndarray], dtype: type) -> np.ndarray:
         """Spread a value per factor over the factor's messages."""
@@ -157,6 +163,8 @@ class LoopyState:
         sweeps.beliefs(self.graph, np.inf, beliefs, log_masses, _NO_FLAGS)
         if (log_masses == -np.inf).any():
             return beliefs, -np.inf
+        if self.maximise:
+            return beliefs, self.log_constant + self._log_scale  # Max-sum has no log Z: only a zero matters.
         log_z = self.log_constant + self._log_scale + float(log_masses.sum(where=is_home))
         if self.graph.linear:
             homes = np.flatnonzero(is_home).astype(np.int32)
