@@ -34,13 +34,41 @@ class _HelperCompiler(Compiler):
     """Leaves optimising to the kernel that links a helper in. numba would redo it at every depth of call."""
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:
-        library = self.state.library = self.state.targetctx.codegen().create_library(function.__qualname__)
-        library.enable_object_caching()
+        library = _new_library(self, function)
         library._optimize_final_module = lambda: None
         if not self.state.flags.forceinline:
             add_module = library.add_ir_module
             library.add_ir_module = lambda module: add_module(_never_inlined(module, function.__name__))
         return super().compile_extra(function)
+
+
+class _KernelCompiler(Compiler):
+    """Keeps a kernel's copies of its helpers private.
+
+    The process that compiles it would otherwise call the unoptimised ones, which are slower and round
+    differently from those that later processes load from the cache.
+    """
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        library = _new_library(self, function)
+        optimize = library._optimize_final_module
+
+        def optimize_and_hide() -> None:
+            optimize()
+            for each in library._final_module.functions:
+                if each.linkage.name == "linkonce_odr":
+                    each.linkage = "internal"
+
+        library._optimize_final_module = optimize_and_hide
+        return super().compile_extra(function)
+
+
+def _new_library(compiler: Compiler, function: Callable[..., Any]) -> Any:
+    library = compiler.state.library = compiler.state.targetctx.codegen().create_library(
+        function.__qualname__
+    )
+    library.enable_object_caching()
+    return library
 
 
 def _never_inlined(module: Any, name: str) -> Any:
@@ -97,7 +125,9 @@ class Kernel:
                 variant = "".join(f"_{int(value)}" for value in constants if isinstance(value, int))
                 module = function.__module__.rpartition(".")[2]
                 function.__qualname__ = f"{function.__name__}{variant}_{_source_digest(module)}"
-                self._compiled = numba.njit([signature], cache=True, fastmath=_FUSED, **_OPTIONS)(function)
+                self._compiled = numba.njit(
+                    [signature], cache=True, fastmath=_FUSED, pipeline_class=_KernelCompiler, **_OPTIONS
+                )(function)
             return self._compiled
 
 
