@@ -30,7 +30,7 @@ from raybp.results.effect import ByTreatment
 _ADVICE = {
     "oscillating": "the messages oscillate. Try more damping, or the residual schedule",
     "slow": "the messages are still drifting. Allow more rounds or time",
-    "stalled": "the schedule selects nothing, though messages would still move",
+    "stalled": "the schedule leaves out messages that would still move",
     "stopped": "the run was stopped first",
 }
 

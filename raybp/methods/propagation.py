@@ -305,5 +305,7 @@ class Propagation:
             max((r for at, r in self._history if low < at / self._rounds <= high), default=0.0)
             for low, high in ((0.4, 0.7), (0.7, 1.0))
         ]
+        if ends[1] < self.settings.tolerance <= self._residual:
+            return "stalled"  # The schedule keeps to messages that have settled.
         shrinking = ends[1] < 0.7 * ends[0]
         return "oscillating" if displaced < 0.6 * travelled and not shrinking else "slow"

@@ -78,7 +78,6 @@ class SimulatedRunner:
     def __init__(self, network: SimulatedCluster) -> None:
         self._network = network
         self._shards: list[Shard] = []
-        self._runs = itertools.count()
         self.begin_query()
 
     @property
@@ -87,14 +86,15 @@ class SimulatedRunner:
 
     def begin_query(self) -> None:
         self.time, self.random = 0.0, np.random.default_rng(self._network.seed)
+        self._number = 0  # Of the command. It is in every header, and so bears on sizes and times.
 
     def load(self, parts: Sequence[Part]) -> None:
         self._shards = [Shard(index, part) for index, part in enumerate(parts)]
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
-        number = next(self._runs)
+        self._number += not watch.off_the_clock
         for shard, command in zip(self._shards, commands, strict=True):
-            shard.start(number, command)
+            shard.start(self._number, command)
         if watch.off_the_clock:
             return [_run_alone(shard) for shard in self._shards]
         return _Simulation(self._network, self, self._shards, watch).run()

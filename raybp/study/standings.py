@@ -12,7 +12,7 @@ _NOTABLE_RATIO = 1.15
 _WHY_NOT = {
     "oscillating": "oscillate",
     "slow": "are still drifting at the limit",
-    "stalled": "select nothing while messages would still move",
+    "stalled": "leave out messages that would still move",
     "stopped": "were stopped",
     "failed": "failed",
 }
