@@ -20,6 +20,7 @@ from raybp.errors import (
     suggest,
 )
 from raybp.model import FactorGraph, Model
+from raybp.model.html import printable
 from raybp.plan.query import Evidence, resolve
 from raybp.quantities import check_count
 from raybp.schedules import LOOPY_SCHEDULES, TREE_SCHEDULES, find_schedule, name_of
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 MAX_RUNS = 100_000
 DEFAULT_SCHEDULES = (*LOOPY_SCHEDULES, ADAPTIVE)
-_MOST_REPLAYS = 18
+_MOST_REPLAYS, _LONGEST_LABEL = 18, 60
 
 
 class Study:
@@ -264,7 +265,8 @@ def _labelled(given: Any) -> dict[str, Any]:
         if isinstance(each, str) and each in TREE_SCHEDULES:
             raise InputError(f"{each} is an exact pass over a tree. A study compares loopy schedules.")
         schedule = None if each is None or each == ADAPTIVE else find_schedule(each)
-        name = str(label) if label is not None else ADAPTIVE if schedule is None else name_of(schedule)
+        own = ADAPTIVE if schedule is None else name_of(schedule)
+        name = printable(own if label is None else label, _LONGEST_LABEL)
         labels = (name, *(f"{name} ({number})" for number in range(2, len(found) + 2)))
         found[next(label for label in labels if label not in found)] = schedule
     return found

@@ -16,6 +16,7 @@ from raybp.engine import Engine
 from raybp.errors import ImpossibleEvidenceError, RaybpError, RunError
 from raybp.methods.session import Progress
 from raybp.methods.trace import Trace
+from raybp.model.html import printable
 from raybp.schedules import LOOPY_SCHEDULES
 from raybp.study.problem import Answer, Problem
 from raybp.study.records import ROUND, Detail, Setting, StudyRun
@@ -23,6 +24,7 @@ from raybp.study.simulation import SimulatedCluster
 
 _MOST_TRACED_BELIEFS = 3e7  # States times rounds.
 _TIME_SLICES = 400
+_LONGEST_FAILURE = 1000
 
 Clock = list[tuple[int, float]]  # (updates, seconds) along an untraced run.
 
@@ -65,7 +67,7 @@ class Bench:
             if placement == "actors":
                 self.close()
             cause = str(error) if isinstance(error, RaybpError) else f"{type(error).__name__}: {error}"
-            return replace(record, failure=cause)
+            return replace(record, failure=printable(cause, _LONGEST_FAILURE))
         stats, course = answer.stats, _course(problem, trace, clock)
         return replace(
             record,
