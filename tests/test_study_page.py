@@ -144,6 +144,7 @@ def test_the_replay_steps_through_the_traced_messages(browser, hostile_report):
     find(browser, "#play")[0].click()
     WebDriverWait(browser, 30).until(lambda _: int(find(browser, "#step")[0].get_property("value")) > 20)
     find(browser, "#step")[0].send_keys("\ue010")  # End.
+    Select(find(browser, ".player select")[0]).select_by_index(0)  # The shortest run.
     assert find(browser, "#play")[0].text == "Play" and "This run ended" in find(browser, "#players")[0].text
     assert_sound(browser)
 
