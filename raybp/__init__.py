@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from raybp.formats.uai_queries import read_evidence
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
     from raybp.passing.messages import Messages, Schedule
+    from raybp.store.importing import import_edges
+    from raybp.store.model import StoredModel
     from raybp.study.simulation import SimulatedCluster
 
 __version__ = "0.1.0"
@@ -47,9 +49,11 @@ __all__ = [
     "RunError",
     "Schedule",
     "SimulatedCluster",
+    "StoredModel",
     "TooLargeError",
     "UnknownNameError",
     "generate",
+    "import_edges",
     "interop",
     "kinds",
     "load",
@@ -69,6 +73,8 @@ _HOMES = {
     "Messages": "passing.messages",
     "Schedule": "passing.messages",
     "SimulatedCluster": "study.simulation",
+    "StoredModel": "store.model",
+    "import_edges": "store.importing",
     "load": "formats",
     "read_evidence": "formats.uai_queries",
     "save": "formats",

@@ -1,5 +1,6 @@
 """The driver API: ask a model questions, wherever its shards live."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,9 +16,9 @@ from raybp.kind_answering import KindAnswerer
 from raybp.methods.options import checked_options
 from raybp.methods.session import Progress
 from raybp.methods.tasks import Task
-from raybp.model import Model, Name
+from raybp.model import FrozenModel, Model, Name
 from raybp.passing.runner import Placement
-from raybp.plan.query import Evidence, resolve
+from raybp.plan.query import Evidence, Query, resolve
 from raybp.quantities import check_count
 from raybp.results import (
     Assignment,
@@ -35,6 +36,9 @@ from raybp.results import (
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from raybp.store.answering import StoredAnswerer
+    from raybp.store.model import StoredModel
 
 # One name, several, or a numpy array of ids.
 Variables = Name | Iterable[Name] | np.ndarray
@@ -56,11 +60,15 @@ class Engine:
 
     Every query takes `evidence` and `do` as {variable: state}, and `likelihood` as {variable: weights}.
     Each may instead be a pair of arrays: variable ids, and their states or rows of weights.
+    `evidence` may also be the path of a table with the columns variable and state.
+
+    A stored model's marginals and best assignment are written as Parquet, to `output` or a temporary folder.
+    A large one is never held in one process, and answers only those and `log_z`, by loopy propagation.
     """
 
     def __init__(
         self,
-        model: Model,
+        model: "Model | StoredModel",
         *,
         method: str = "auto",
         schedule: Any = None,
@@ -80,7 +88,7 @@ class Engine:
         actor_per_node: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "model", "cluster")}
-        if not isinstance(model, Model):
+        if not isinstance(model, Model) and not hasattr(model, "manifest"):
             raise InputError(
                 f"An engine needs a model, not {model!r:.80}. Read a file with raybp.load(path)."
             )
@@ -92,9 +100,16 @@ class Engine:
             raise InputError(
                 "actor_per_node needs a cluster, as in Engine(model, cluster=raybp.Cluster(), ...)."
             )
-        self._source, self._model = model, model.freeze()
-        kind = KindAnswerer if self._model.has_kinds else Answerer
-        self._answerer = kind(self._model, checked_options(**given), cluster)
+        self._stored: StoredAnswerer | None = None
+        self._source = model
+        if isinstance(model, Model):
+            kind = KindAnswerer if model.freeze().has_kinds else Answerer
+            self._answerer = kind(model.freeze(), checked_options(**given), cluster)
+        else:
+            from raybp.store import answering as stored
+
+            self._stored = stored.StoredAnswerer(model, checked_options(**given), cluster)
+            self._answerer = self._stored.answerer
         weakref.finalize(self, self._answerer.close)
 
     def __enter__(self) -> Self:
@@ -114,15 +129,19 @@ class Engine:
         evidence: Evidence = None,
         likelihood: Evidence = None,
         do: Evidence = None,
-    ) -> Marginals:
+        output: str | Path | None = None,
+    ) -> Marginals | Any:
         """Return the posterior of each of `variables`, or of all."""
-        return self._answerer.marginals(
-            resolve(self._model, evidence, likelihood, do), self._sorted_ids(variables)
-        )
+        query = self._query(evidence, likelihood, do, in_parts=True, output=output)
+        if self._stored:
+            return self._stored.marginals(query, variables, output)
+        return self._answerer.marginals(query, self._sorted_ids(variables))
 
     def log_z(self, *, evidence: Evidence = None, likelihood: Evidence = None, do: Evidence = None) -> LogZ:
         """Return the natural log of Z, which in a belief network is log P(evidence)."""
-        answer, claims = self._answerer.answer(resolve(self._model, evidence, likelihood, do), Task("log_z"))
+        answer, claims = self._answerer.answer(
+            self._query(evidence, likelihood, do, in_parts=True), Task("log_z")
+        )
         return LogZ(value=answer.log_total, **claims)
 
     def most_probable(
@@ -132,9 +151,13 @@ class Engine:
         evidence: Evidence = None,
         likelihood: Evidence = None,
         do: Evidence = None,
-    ) -> Assignment:
+        output: str | Path | None = None,
+    ) -> Assignment | Any:
         """Return the best assignment of all variables or, with the others summed out, of `variables`."""
-        query, ids = resolve(self._model, evidence, likelihood, do), self._sorted_ids(variables)
+        query = self._query(evidence, likelihood, do, in_parts=True, output=output)
+        if self._stored:
+            return self._stored.most_probable(query, variables, output)
+        ids = self._sorted_ids(variables)
         return self._answerer.assignments(query, answering.best_task(self._model, query, ids), ids)[0]
 
     def k_best(
@@ -143,7 +166,7 @@ class Engine:
         """Return the k best assignments, best first; fewer if only so many are possible."""
         check_count("k", k, 1)
         return self._answerer.assignments(
-            resolve(self._model, evidence, likelihood, do), Task("k_best", count=k), None
+            self._query(evidence, likelihood, do), Task("k_best", count=k), None
         )
 
     def sample(
@@ -160,7 +183,7 @@ class Engine:
         if seed is not None:
             check_count("seed", seed, 0, 2**63 - 1)
         task = Task("samples", count=int(count), seed=seed)
-        answer, claims = self._answerer.answer(resolve(self._model, evidence, likelihood, do), task)
+        answer, claims = self._answerer.answer(self._query(evidence, likelihood, do), task)
         assert answer.states is not None
         return Samples(drawn=answer.states, **claims)
 
@@ -173,8 +196,8 @@ class Engine:
         do: Evidence = None,
     ) -> Joint:
         """Return the joint posterior of any variables, with axes in the order asked."""
-        task = Task("joint", answering.distinct_ids(self._model, variables))
-        return self._answerer.joints(resolve(self._model, evidence, likelihood, do), task)[0][0]
+        task = Task("joint", answering.distinct_ids(self._model, self._named(variables)))
+        return self._answerer.joints(self._query(evidence, likelihood, do), task)[0][0]
 
     def factor_beliefs(
         self,
@@ -187,16 +210,14 @@ class Engine:
         """Return the joint posterior of each factor's variables. A belief network's go by the child's name."""
         names = answering.factor_ids(self._model, factors)
         task = Task("factors", np.array(list(names.values()), np.int32))
-        joints, fields = self._answerer.joints(resolve(self._model, evidence, likelihood, do), task)
+        joints, fields = self._answerer.joints(self._query(evidence, likelihood, do), task)
         return FactorBeliefs(beliefs=dict(zip(names, joints, strict=True)), **fields)
 
     def clique_marginals(
         self, *, evidence: Evidence = None, likelihood: Evidence = None, do: Evidence = None
     ) -> CliqueMarginals:
         """Return the posterior of every clique and separator of `junction_tree()`."""
-        joints, fields = self._answerer.joints(
-            resolve(self._model, evidence, likelihood, do), Task("cliques")
-        )
+        joints, fields = self._answerer.joints(self._query(evidence, likelihood, do), Task("cliques"))
         tree = self.junction_tree()
         return CliqueMarginals(
             tree=tree, cliques=joints[: len(tree.cliques)], separators=joints[len(tree.cliques) :], **fields
@@ -213,7 +234,7 @@ class Engine:
     ) -> Effect:
         """Return P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
         cause, result = self._model.names.id_of(treatment), self._model.names.id_of(outcome)
-        return self._answerer.effect(resolve(self._model, evidence, likelihood, do), cause, result)
+        return self._answerer.effect(self._query(evidence, likelihood, do), cause, result)
 
     def batch_marginals(
         self,
@@ -230,7 +251,7 @@ class Engine:
         A blank cell is unknown. `keep` names columns to carry through. An impossible case is marked in
         `errors`; a cell that names no state is an error.
         """
-        query = resolve(self._model, evidence, likelihood, do)
+        query = self._query(evidence, likelihood, do)
         chunks = self._answerer.batches(query, cases, self._sorted_ids(variables), keep, strict=True)
         return answering.join_batches(list(chunks), cases.index if hasattr(cases, "itertuples") else None)
 
@@ -245,7 +266,7 @@ class Engine:
         do: Evidence = None,
     ) -> Iterator[BatchMarginals]:
         """Yield `batch_marginals` in chunks, in bounded memory. A cell that names no state marks its row."""
-        query = resolve(self._model, evidence, likelihood, do)
+        query = self._query(evidence, likelihood, do)
         yield from self._answerer.batches(query, cases, self._sorted_ids(variables), keep, strict=False)
 
     def plan(
@@ -261,11 +282,14 @@ class Engine:
 
         task: "marginals", "map", "logz" or "joint".
         """
-        query = resolve(self._model, evidence, likelihood, do)
+        query = self._query(evidence, likelihood, do, in_parts=True)
+        if self._stored:
+            return self._stored.plan(query, task, variables)
         return self._answerer.plan(query, answering.named_task(self._model, query, task, variables))
 
     def junction_tree(self) -> JunctionTree:
         """Return the junction tree of the whole model."""
+        self._in_memory()
         return self._answerer.junction_tree()
 
     def draw(
@@ -281,16 +305,45 @@ class Engine:
         """Draw the "network", "factor-graph" or "junction-tree" to an SVG or PNG file, and return the figure."""
         from raybp.draw import draw
 
-        if self._source.freeze() is not self._model:
+        source = self._in_memory()
+        if source.freeze() is not self._model:
             raise InputError(
                 "The model has changed since this engine was made. Make a new engine to draw it."
             )
-        query = resolve(self._model, evidence, likelihood, do)
+        query = self._query(evidence, likelihood, do)
         tree = self.junction_tree() if view == "junction-tree" else None
         marginals = self._answerer.marginals(query, None) if posteriors else None
-        return draw(
-            self._source, path, view=view, marginals=marginals, tree=tree, **query.by_name(self._model)
-        )
+        return draw(source, path, view=view, marginals=marginals, tree=tree, **query.by_name(self._model))
 
     def _sorted_ids(self, variables: Variables | None) -> np.ndarray | None:
-        return answering.sorted_ids(self._model, variables)
+        return answering.sorted_ids(self._model, self._named(variables))
+
+    def _named(self, variables: Any) -> Any:
+        return self._stored.by_name(variables) if self._stored else variables
+
+    def _in_memory(self) -> Model:
+        return self._source if isinstance(self._source, Model) else self._source.in_memory("This query")
+
+    @property
+    def _model(self) -> FrozenModel:
+        self._in_memory()
+        return self._answerer.model
+
+    def _query(
+        self, evidence: Any, likelihood: Evidence, do: Evidence, in_parts: bool = False, output: object = None
+    ) -> Query:
+        """in_parts: whether a large stored model can answer it."""
+        if not in_parts:
+            self._in_memory()
+        if self._stored:
+            return self._stored.resolve(evidence, likelihood, do)
+        if output is not None:
+            raise InputError(
+                "output is for stored models. Write this result with to_pandas().to_parquet(path)."
+            )
+        if isinstance(evidence, str | os.PathLike) and os.path.isfile(evidence):
+            from raybp.cases import read_evidence_file
+
+            observed = read_evidence_file(self._model, Path(evidence))
+            evidence = (np.array(list(observed), np.int64), np.array(list(observed.values()), np.int64))
+        return resolve(self._model, evidence, likelihood, do)

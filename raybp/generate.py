@@ -4,7 +4,10 @@ Each model has a unary factor per variable, in the variables' order, and then it
 """
 
 import math
+from dataclasses import dataclass
 from numbers import Integral, Real
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,8 +16,12 @@ from raybp.errors import InputError, TooLargeError
 from raybp.kinds import Parity
 from raybp.model import FactorGraph
 
-__all__ = ["ising", "ldpc", "potts", "power_law", "tree"]
+if TYPE_CHECKING:
+    from raybp.store.model import StoredModel
 
+__all__ = ["ising", "ldpc", "potts", "power_law", "to_store", "tree"]
+
+FAMILIES = ("ising", "potts", "tree", "ldpc", "power_law")
 MAX_ENTRIES = 2**31
 _MAX_STRENGTH = 1e100
 _SPINS = np.array([-1.0, 1.0])
@@ -37,12 +44,7 @@ def ising(
     Otherwise each is drawn uniformly from [-spread, spread]; `field_spread` gives H a range of its own.
     Edges are listed site by site in memory order: the one to the right, then the one down.
     """
-    random = _generator(seed)
-    spread, field_spread = _spreads(spread, field_spread)
-    edges = _grid_edges(size, 2, torus)
-    fields = _given_or_drawn("field", field, field_spread, (size * size, 1), random)
-    couplings = _given_or_drawn("coupling", coupling, spread, (len(edges), 1, 1), random)
-    return _pairwise("ising", size * size, fields * _SPINS, edges, couplings * np.outer(_SPINS, _SPINS))
+    return Grid("ising", size, 2, coupling, field, spread, field_spread, torus, seed).model()
 
 
 def potts(
@@ -61,14 +63,73 @@ def potts(
     A given `field` acts on state 0 alone; otherwise H is drawn for each site and state.
     The other parameters and the order of the edges are as in `ising`.
     """
-    random = _generator(seed)
-    spread, field_spread = _spreads(spread, field_spread)
-    edges = _grid_edges(size, _whole("states", states, 2), torus)
-    fields = _given_or_drawn("field", field, field_spread, (size * size, states), random)
-    if field is not None:
-        fields = fields * (np.arange(states) == 0)
-    couplings = _given_or_drawn("coupling", coupling, spread, (len(edges), 1, 1), random)
-    return _pairwise("potts", size * size, fields, edges, couplings * np.eye(states))
+    return Grid("potts", size, states, coupling, field, spread, field_spread, torus, seed).model()
+
+
+def to_store(
+    family: str,
+    output: str | PathLike[str],
+    *,
+    parts: int | None = None,
+    cluster: Any = None,
+    **settings: Any,
+) -> "StoredModel":
+    """Write a family's model to NAME.raybp a part at a time, as Ray tasks if there is a cluster.
+
+    settings: those of the family's function. A grid is the same as that function's. So is any other model that
+    fits one part; a larger tree or power-law graph is another draw. An LDPC code is built in memory.
+    """
+    from raybp.store.generating import write_generated
+
+    return write_generated(family, output, parts, cluster, settings)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """An Ising or Potts grid, any rows of which can be drawn without the others."""
+
+    family: str
+    size: int
+    states: int
+    coupling: float | None
+    field: float | None
+    spread: float
+    field_spread: float | None
+    torus: bool
+    seed: int
+
+    def model(self) -> FactorGraph:
+        # A smaller torus would join a site to itself, or a pair twice.
+        size = _whole("size of a torus", self.size, 3) if self.torus else _whole("size", self.size, 1)
+        _check_entries(2 * (size * _whole("states", self.states, 2)) ** 2)
+        return _pairwise(self.family, size * size, *self(0, size * size))
+
+    def __call__(self, low: int, high: int) -> tuple[Floats, Longs, Floats]:
+        """Return the unary log tables, edges and pairwise log tables of whole rows of sites."""
+        size, is_ising = int(self.size), self.family == "ising"
+        spread, field_spread = _spreads(self.spread, self.field_spread)
+        sites = np.arange(low, high).reshape(-1, size)
+        neighbours = np.stack([np.roll(sites, -1, axis=1), (sites + size) % size**2], axis=-1)
+        edges = np.stack([np.repeat(sites, 2), neighbours.ravel()], axis=1)
+        edges = edges if self.torus else edges[edges[:, 0] < edges[:, 1]]
+        # One stream holds every field and then every coupling, a draw each.
+        width = 1 if is_ising else self.states
+        fields = self._values("field", self.field, field_spread, (high - low, width), low * width)
+        before = (self.field is None) * size**2 * width + 2 * low - (0 if self.torus else low // size)
+        couplings = self._values("coupling", self.coupling, spread, (len(edges), 1, 1), before)
+        if is_ising:
+            return fields * _SPINS, edges, couplings * np.outer(_SPINS, _SPINS)
+        if self.field is not None:
+            fields = fields * (np.arange(self.states) == 0)
+        return fields, edges, couplings * np.eye(self.states)
+
+    def _values(
+        self, name: str, given: float | None, spread: float, shape: tuple[int, ...], skip: int
+    ) -> Floats:
+        stream = np.random.PCG64(_whole("seed", self.seed, 0)).advance(int(skip))
+        if given is None:
+            return np.random.Generator(stream).uniform(-spread, spread, shape)
+        return np.array(_number(name, given, -_MAX_STRENGTH, _MAX_STRENGTH))
 
 
 def tree(
@@ -148,16 +209,6 @@ def _parity_checks(size: int, random: np.random.Generator) -> Longs:
         places[moved] = random.permutation(places[moved])
 
 
-def _grid_edges(size: int, states: int, torus: bool) -> Longs:
-    # A smaller torus would join a site to itself, or a pair twice.
-    size = _whole("size of a torus", size, 3) if torus else _whole("size", size, 1)
-    _check_entries(2 * (size * states) ** 2)
-    sites = np.arange(size * size).reshape(size, size)
-    neighbours = np.stack([np.roll(sites, -1, axis=1), np.roll(sites, -1, axis=0)], axis=-1)
-    edges = np.stack([np.repeat(sites, 2), neighbours.ravel()], axis=1)
-    return edges if torus else edges[edges[:, 0] < edges[:, 1]]
-
-
 def _with_random_tables(
     name: str, size: int, states: int, edges: Longs, spreads: tuple[float, float], random: np.random.Generator
 ) -> FactorGraph:
@@ -173,14 +224,6 @@ def _pairwise(name: str, count: int, log_unary: Floats, edges: Longs, log_pairwi
     graph.add_factors(variables[:, None], log_tables=log_unary)
     graph.add_factors(edges, log_tables=log_pairwise)
     return graph
-
-
-def _given_or_drawn(
-    name: str, given: float | None, spread: float, shape: tuple[int, ...], random: np.random.Generator
-) -> Floats:
-    if given is None:
-        return random.uniform(-spread, spread, shape)
-    return np.array(_number(name, given, -_MAX_STRENGTH, _MAX_STRENGTH))
 
 
 def _spreads(spread: float, field_spread: float | None) -> tuple[float, float]:

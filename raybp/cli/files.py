@@ -11,8 +11,8 @@ import typer
 
 import raybp
 from raybp.cli.console import note
-from raybp.cli.inputs import open_engine, read_query
-from raybp.cli.options import EngineOptions, ModelPath, QueryOptions, option
+from raybp.cli.inputs import open_cluster, open_engine, read_query
+from raybp.cli.options import BuildOptions, EngineOptions, ModelPath, QueryOptions, option
 from raybp.errors import InputError, UnknownNameError, suggest
 
 FAMILIES = ("ising", "potts", "tree", "ldpc", "power-law")
@@ -45,9 +45,10 @@ class FamilyOptions:
 def convert(
     model: ModelPath,
     target: Annotated[
-        Path,
+        str,
         typer.Argument(
-            help="The file to write: .bif, .xmlbif, .uai or .fg, and .gz to compress.", show_default=False
+            help="The file to write: .bif, .xmlbif, .uai or .fg, and .gz to compress; or a NAME.raybp store.",
+            show_default=False,
         ),
     ],
     *,
@@ -59,11 +60,20 @@ def convert(
         str | None,
         typer.Option("--to", metavar="NAME", help="The format to write, if its suffix does not say."),
     ] = None,
+    parts: Annotated[
+        int | None, typer.Option(help="Cut a store into this many parts. Default: by its size.")
+    ] = None,
 ) -> None:
     """Write a model in another format."""
     net = raybp.load(model, source_format)
-    raybp.save(net, target, target_format)
-    note(f"Wrote {target}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
+    raybp.save(net, target, target_format, parts=parts)
+    _note_written(target, net)
+
+
+def _note_written(path: str, net: Any) -> None:
+    from raybp.formats.files import without_secrets
+
+    note(f"Wrote {without_secrets(path)}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
 
 
 def draw(
@@ -100,24 +110,43 @@ def generate(
         int, typer.Option(help="A grid's side; otherwise the number of variables.", show_default=False)
     ],
     output: Annotated[
-        Path,
+        str,
         typer.Option(
-            "--output", "-o", metavar="FILE", help="The model to write: .uai or .fg.", show_default=False
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="The model to write: .uai, .fg, or NAME.raybp for a store of any size.",
+            show_default=False,
         ),
     ],
     shape: FamilyOptions,
     seed: Annotated[int, typer.Option(help="Seed of every random choice.")] = 0,
+    build: BuildOptions,
 ) -> None:
     """Write a benchmark model: an Ising or Potts grid, a random tree, an LDPC code or a power-law graph."""
-    net = generated(family, shape.given() | {"size": size, "seed": seed})
-    raybp.save(net, output)
-    note(f"Wrote {output}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
+    from raybp.formats.registry import is_store
+
+    given = shape.given() | {"size": size, "seed": seed}
+    generator = _generator(family, given)
+    if is_store(output):
+        with open_cluster(build) as cluster:
+            net = raybp.generate.to_store(family, output, parts=build.parts, cluster=cluster, **given)
+    elif build != BuildOptions():
+        raise InputError("--parts, --workers and --address apply only to a NAME.raybp store.")
+    else:
+        net = generator(**given)
+        raybp.save(net, output)
+    _note_written(output, net)
 
 
 def generated(family: str, given: dict[str, Any]) -> "raybp.FactorGraph":
+    return _generator(family, given)(**given)
+
+
+def _generator(family: str, given: dict[str, Any]) -> Any:
     if family not in FAMILIES:
         raise UnknownNameError(f"There is no family of models {family!r}. {suggest(family, FAMILIES)}")
     generator = getattr(raybp.generate, family.replace("-", "_"))
     for name in sorted(given.keys() - inspect.signature(generator).parameters.keys()):
         raise InputError(f"--{name.replace('_', '-')} does not apply to {family}.")
-    return generator(**given)
+    return generator

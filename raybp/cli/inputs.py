@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import raybp
 from raybp.cli.console import progress_line
-from raybp.cli.options import EngineOptions, QueryOptions
+from raybp.cli.options import BuildOptions, EngineOptions, QueryOptions
 from raybp.errors import ImpossibleEvidenceError, InputError
 
 if TYPE_CHECKING:
@@ -43,6 +43,25 @@ def _states(model: "Model", texts: Sequence[str] | None, flag: str, known: dict[
     }
 
 
+def is_stored(model: object) -> bool:
+    return hasattr(model, "manifest")
+
+
+def _stored_query(
+    model: Any, options: QueryOptions, likelihood: dict[str, Any], variables: Sequence[str]
+) -> dict[str, Any]:
+    from raybp.store.query import resolve_stored, sorted_ids
+
+    def each_alone(texts: Sequence[str] | None, flag: str) -> list[Any]:
+        return [dict([_split(text, flag, "STATE")]) for text in texts or ()]
+
+    evidence = [*each_alone(options.evidence, "--evidence"), *filter(None, [options.evidence_file])]
+    query = {"evidence": evidence, "likelihood": likelihood, "do": each_alone(options.do, "--do")}
+    resolve_stored(model, **query)
+    sorted_ids(model, variables)
+    return query
+
+
 def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] = ()) -> dict[str, Any]:
     """Return the `evidence`, `likelihood` and `do` of a query."""
     from raybp.cases import read_evidence_file
@@ -59,6 +78,8 @@ def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] =
             raise InputError(
                 f"--likelihood takes numbers between commas, as in {name}=0.9,0.2, not {weights!r}."
             ) from None
+    if is_stored(model):
+        return _stored_query(model, options, likelihood, variables)
     observed = read_evidence_file(model.freeze(), options.evidence_file) if options.evidence_file else {}
     query = {
         "evidence": _states(model, options.evidence, "--evidence", observed),
@@ -79,7 +100,13 @@ def read_variables(model: "Model", named: list[str] | None, query_file: Path | N
         raise InputError(
             f"{query_file} asks about variable {max(positions)}, but the model has {model.variable_count}."
         )
-    return [*(named or ()), *map(model.freeze().names.variable, positions)]
+    return [*(named or ()), *(model.freeze().names.variable(position) for position in positions)]
+
+
+def open_cluster(options: BuildOptions) -> AbstractContextManager[Any]:
+    if options.workers is None and options.address is None:
+        return nullcontext()
+    return raybp.Cluster(options.workers, address=options.address)
 
 
 def _seconds_left(limit: float) -> float:

@@ -11,11 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
+# Text, since a Path would fold the slashes of a URI.
 ModelPath = Annotated[
-    Path,
+    str,
     typer.Argument(
         metavar="MODEL",
-        help="A BIF, XMLBIF, NET, XDSL, UAI or libDAI .fg file; may be gzipped.",
+        help="A BIF, XMLBIF, NET, XDSL, UAI or libDAI .fg file, which may be gzipped; or a NAME.raybp store.",
         show_default=False,
     ),
 ]
@@ -105,7 +106,13 @@ class OutputOptions:
         ),
     ] = None
     output: Annotated[
-        Path | None, _output("Write the result to this file.", "--output", "-o", metavar="FILE")
+        str | None,
+        _output(
+            "Write the result to this file or URI. A stored model's Parquet is a folder.",
+            "--output",
+            "-o",
+            metavar="PATH",
+        ),
     ] = None
     trace: Annotated[
         Path | None, _output("Record the run: Chrome trace format (.json) or a table (.csv).", metavar="FILE")
@@ -113,6 +120,22 @@ class OutputOptions:
     trace_messages: Annotated[
         bool, _output("With --trace, record every message too.", "--trace-messages")
     ] = False
+
+
+@dataclass
+class BuildOptions:
+    """For writing a NAME.raybp store."""
+
+    parts: Annotated[
+        int | None, _place("Cut the store into this many parts. Default: one per 2 million factors.")
+    ] = None
+    workers: Annotated[
+        int | None,
+        _place(
+            "Build it as this many Ray tasks at a time, on a private local Ray unless --address is given."
+        ),
+    ] = None
+    address: Annotated[str | None, _place("Join the Ray cluster with this head.", metavar="HOST:PORT")] = None
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:

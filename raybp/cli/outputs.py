@@ -2,9 +2,12 @@
 
 import itertools
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
@@ -26,12 +29,20 @@ _ROWS_PER_WRITE = 10_000
 class Output:
     """Made before the work starts, so that a mistake in the options costs nothing."""
 
-    def __init__(self, options: OutputOptions, uai: bool = False) -> None:
-        self._options, self._path = options, options.output
-        suffix = self._path.name.lower().removesuffix(".gz").rpartition(".")[2] if self._path else "table"
+    def __init__(self, options: OutputOptions, uai: bool = False, in_parts: bool = False) -> None:
+        """in_parts: the result is a stored model's, whose Parquet is a folder that the shards write."""
+        from raybp.formats.files import is_uri, suffix_of, without_secrets
+
+        target = options.output and os.fspath(options.output)
+        self._options, self._path = options, Path(without_secrets(target)) if target else None
+        self._uri = target if target and is_uri(target) else None
+        suffix = suffix_of(target)[1:] or ("parquet" if in_parts else "") if target else "table"
         self.format = (options.format or _BY_SUFFIX.get(suffix, suffix)).lower()
+        self.folder = target if in_parts and self.format == "parquet" else None
         if not options.format and self.format not in FORMATS:
-            raise InputError(f"The name {self._path} does not say which format to write. Add --format.")
+            raise InputError(
+                f"The name {without_secrets(target or '')} does not say which format to write. Add --format."
+            )
         if self.format not in FORMATS:
             raise UnknownNameError(f"There is no format {self.format!r}. {suggest(self.format, FORMATS)}")
         if self.format == "uai" and not uai:
@@ -44,7 +55,15 @@ class Output:
             (".json", ".csv", ".tsv", ".parquet", ".xlsx")
         ):
             raise InputError(f"--trace needs a name that ends in .json or .csv, not {options.trace}.")
-        for path in filter(None, (self._path, options.trace)):
+        if self.folder:
+            from raybp.store.result_files import check_result_target
+
+            check_result_target(self.folder)
+        elif self._uri:
+            from raybp.store.folder import Folder
+
+            Folder(self._uri).info()
+        for path in filter(None, (None if self.folder or self._uri else self._path, options.trace)):
             if not path.parent.is_dir() or path.is_dir():
                 raise InputError(
                     f"{path} cannot be written: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
@@ -54,10 +73,25 @@ class Output:
     def trace(self) -> bool | str:
         return "messages" if self._options.trace_messages else self._options.trace is not None
 
-    def stream(self) -> AbstractContextManager[TextIO]:
+    @contextmanager
+    def stream(self) -> Iterator[TextIO]:
         from raybp.formats.files import text_output
 
-        return text_output(self._path) if self._path else nullcontext(sys.stdout)
+        with self._local_file() as path, text_output(path) if path else nullcontext(sys.stdout) as stream:
+            yield stream
+
+    @contextmanager
+    def _local_file(self) -> Iterator[Path | None]:
+        """Yield the path to write. For a URI it is a temporary one, which is then uploaded."""
+        if not self._uri:
+            yield self._path
+            return
+        from raybp.store.folder import Folder
+
+        folder, name = Folder.around(self._uri)
+        with tempfile.TemporaryDirectory() as temporary:
+            yield Path(temporary, name)
+            folder.upload(Path(temporary, name), name)
 
     def write_json(self, document: Any) -> None:
         with self.stream() as stream:
@@ -78,18 +112,31 @@ class Output:
                 _print_table(stream, names, rows, footer)
             return
         separator = "\t" if self.format == "tsv" else ","
-        opened = (
-            table_output(self._path, names, self.format, types=types)
-            if self._path
-            else nullcontext(CsvWriter(sys.stdout, names, separator=separator))
-        )
-        with opened as writer:
+        with (
+            self._local_file() as path,
+            table_output(path, names, self.format, types=types)
+            if path
+            else nullcontext(CsvWriter(sys.stdout, names, separator=separator)) as writer,
+        ):
             while chunk := list(itertools.islice(rows, max(1, _ROWS_PER_WRITE * 10 // (len(names) + 10)))):
                 writer.write(chunk)
 
     def write(self, result: "Result", footer: str = "", uai: str = "", **more: Any) -> None:
         """Write a result, and say how it ended."""
-        if self.format == "json":
+        if self.folder:
+            from raybp.formats.files import without_secrets
+
+            note(f"Wrote {without_secrets(self.folder)}: {result.summary}{footer}")
+        elif self.format == "json" and hasattr(result, "json_entries"):
+            name, entries, others = result.json_entries()
+            with self.stream() as stream:
+                stream.write(f'{{"{name}": {{')
+                for number, (key, value) in enumerate(entries):
+                    stream.write(
+                        f"{', ' * bool(number)}{json.dumps(key)}: {json.dumps(value, allow_nan=False)}"
+                    )
+                print("}, " + json.dumps(more | others | result.claims(), allow_nan=False)[1:], file=stream)
+        elif self.format == "json":
             self.write_json(more | result.to_dict())
         elif self.format == "uai":
             with self.stream() as stream:

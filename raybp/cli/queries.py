@@ -1,7 +1,7 @@
 """The commands that ask a model questions."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,6 +19,15 @@ Variables = Annotated[
 QueryFile = Annotated[
     Path | None, option("Query", "A UAI query file that lists the variables to ask about.", metavar="FILE")
 ]
+
+
+def _open(model: str, where: OutputOptions, single: bool) -> tuple[Output, Any]:
+    """single: one query is asked, whose answer the UAI format or a stored model's Parquet folder can hold."""
+    from raybp.formats.registry import is_store
+
+    out = Output(where, uai=single, in_parts=single and is_store(model))
+    net: Any = raybp.load(model)
+    return out, net.in_memory("The UAI format") if is_store(model) and out.format == "uai" else net
 
 
 def marginals(
@@ -44,7 +53,7 @@ def marginals(
     """
     from raybp.formats.uai_queries import marginals_text
 
-    out, net = Output(where, uai=cases is None), raybp.load(model)
+    out, net = _open(model, where, single=cases is None)
     if keep and not cases:
         raise InputError("--keep names a column of --cases FILE, which is missing.")
     wanted = read_variables(net, variables, query_file)
@@ -52,7 +61,7 @@ def marginals(
     with open_engine(net, settings, out.trace) as engine:
         if cases:
             return out.write_cases(engine.stream_marginals(cases, wanted or None, keep=keep or (), **given))
-        post = engine.marginals(wanted or None, **given)
+        post = engine.marginals(wanted or None, output=out.folder, **given)
     uai = marginals_text([list(each.values()) for each in post.values()]) if out.format == "uai" else ""
     out.write(post, uai=uai)
 
@@ -83,20 +92,22 @@ def most_probable(
     """
     from raybp.formats.uai_queries import assignment_text, marginal_map_text
 
-    out, net = Output(where, uai=best is None), raybp.load(model)
+    out, net = _open(model, where, single=best is None)
     wanted = read_variables(net, variables, query_file)
     if wanted and best is not None:
         raise InputError("--best lists assignments of all variables, so name none.")
     given = read_query(net, query, wanted)
     with open_engine(net, settings, out.trace) as engine:
         found = (
-            [engine.most_probable(wanted or None, **given)] if best is None else engine.k_best(best, **given)
+            [engine.most_probable(wanted or None, output=out.folder, **given)]
+            if best is None
+            else engine.k_best(best, **given)
         )
         extras = [{"log_probability": each.log_probability} if probability else {} for each in found]
     first = found[0]
     if best is None:
         footer = f", probability = {first.probability:.6g}" if probability else ""
-        ids = [net.id_of(name) for name in wanted]
+        ids = [net.id_of(name) for name in wanted if out.format == "uai"]
         uai = (
             ""
             if out.format != "uai"

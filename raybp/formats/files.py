@@ -4,6 +4,7 @@ import errno
 import gzip
 import io
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -33,8 +34,19 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
+def is_uri(path: AnyPath) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)) is not None
+
+
+def without_secrets(path: AnyPath) -> str:
+    """Return a path as messages show it: a URI without its keys and options."""
+    text = os.fspath(path)
+    return re.sub(r"://[^?]*@", "://", text).partition("?")[0] if is_uri(text) else text
+
+
 def suffix_of(path: AnyPath) -> str:
     """Return the suffix in lower case, looking under a final .gz."""
+    path = without_secrets(path)
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 

@@ -22,7 +22,7 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split())).casefold()
 
 
-def _text(name: object) -> str:
+def name_text(name: object) -> str:
     """Return a name as text. A whole float is its integer, as in a DataFrame column with gaps."""
     if isinstance(name, Real) and not isinstance(name, Integral) and float(name).is_integer():
         return str(int(float(name)))
@@ -86,7 +86,7 @@ class Names:
 
     def find(self, name: object) -> int | None:
         """Return the id of the variable with exactly this name, if there is one."""
-        text = _text(name)
+        text = name_text(name)
         if text in self._ids:
             return self._ids[text]
         index = _index(text, self.count)
@@ -96,7 +96,7 @@ class Names:
         """Return a variable's id. `loosely` also accepts one match that ignores case and spaces."""
         found = self.find(name)
         if found is None and loosely:
-            folded = fold(_text(name))
+            folded = fold(name_text(name))
             matches = [known for known in self._ids if fold(known) == folded]
             if len(matches) > 1:
                 raise UnknownNameError(f"{name!r} could be any of the variables {matches}. Match the case.")
@@ -104,19 +104,19 @@ class Names:
         if found is None:
             numbered = self.count and not self._variables
             hint = f"They are numbered 0 to {self.count - 1}." if numbered else suggest(name, self.variables)
-            raise UnknownNameError(f"There is no variable {_text(name)!r}. {hint}")
+            raise UnknownNameError(f"There is no variable {name_text(name)!r}. {hint}")
         return found
 
     def state_of(self, variable: int, cardinality: int, state: object, *, loosely: bool = False) -> int:
         """Return a state's index. `loosely` also accepts one match that ignores case and spaces."""
         states = self._states.get(variable)
-        text = _text(state)
+        text = name_text(state)
         is_boolean = isinstance(state, bool | np.bool_)
         matches: list[int] = []
         if states is None:
             number = _number(text) if loosely and not is_boolean else None
             digits = (
-                str(int(bool(state))) if is_boolean else text.strip() if number is None else _text(number)
+                str(int(bool(state))) if is_boolean else text.strip() if number is None else name_text(number)
             )
             index = _index(digits, cardinality)
             if index is not None and (cardinality <= 2 or not is_boolean):

@@ -22,6 +22,8 @@ _NO_FLOATS, _NO_INTS, _NO_FLAGS = np.empty(0), np.empty(0, np.int32), np.empty(0
 
 
 def _joined(arrays: list[np.ndarray], dtype: type) -> np.ndarray:
+    if len(arrays) == 1 and arrays[0].dtype == dtype and arrays[0].flags.writeable:
+        return arrays[0].ravel()  # A stored shard's scopes are its largest arrays, and need no copy.
     return np.concatenate([np.empty(0, dtype), *(array.ravel() for array in arrays)], dtype=dtype)
 
 

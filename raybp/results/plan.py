@@ -30,6 +30,10 @@ class Plan:
     seconds: float | None  # A rough estimate, for exact methods.
     shards: int
     note: str | None
+    # For loopy propagation on a stored model:
+    balance: float | None = None  # The messages of the fullest shard, over the mean.
+    cut: float | None = None  # The share of factors, unary ones aside, that reach into another shard.
+    mirrors: int | None = None  # Copies of variables away from home. Each costs two messages a round.
 
     def lines(self) -> list[tuple[str, str]]:
         lines = [
@@ -50,7 +54,13 @@ class Plan:
         ]
         if self.seconds is not None:
             lines.append(("time", ("about " if self.seconds >= 0.1 else "") + duration_text(self.seconds)))
-        return [*lines, ("shards", str(self.shards)), *([("note", self.note)] if self.note else [])]
+        lines.append(("shards", str(self.shards)))
+        if self.balance is not None:
+            lines += [
+                ("balance", f"the fullest shard has {self.balance - 1:.1%} more messages than the mean"),
+                ("cut", f"{self.cut:.2%} of the factors, {self.mirrors:,} mirrored variables"),
+            ]
+        return lines + ([("note", self.note)] if self.note else [])
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"format_version": RESULT_FORMAT_VERSION}

@@ -1,0 +1,83 @@
+"""The names that users give variables and states, as Arrow arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybp.arrays import Ints, Longs, spans, starts_of
+
+Label = int | str
+INTEGER = (
+    r"^(0|-?[1-9][0-9]{0,17}|[1-8][0-9]{18}|9[01][0-9]{17})$"  # Text that comes back unchanged from an int64.
+)
+_LENGTH_DIGITS = 3
+MAX_ID_BYTES = 10**_LENGTH_DIGITS - 1
+
+
+def label_order(label: Label) -> Any:
+    """Shorter text comes first, so that user9 precedes user10 and ids that are near stay near."""
+    return (len(label.encode()), label.encode()) if isinstance(label, str) else label
+
+
+def sort_keys(texts: Any) -> Any:
+    """Return text that sorts as `label_order` does."""
+    lengths = pc.utf8_lpad(pc.binary_length(texts).cast(pa.string()), _LENGTH_DIGITS, "0")
+    return pc.binary_join_element_wise(lengths, texts, "")
+
+
+def from_sort_keys(keys: Any) -> Any:
+    return pc.utf8_slice_codeunits(keys, _LENGTH_DIGITS)
+
+
+def label_range(labels: Any) -> tuple[Label | None, Label | None]:
+    if not len(labels) or pa.types.is_integer(labels.type):
+        return pc.min(labels).as_py(), pc.max(labels).as_py()
+    lengths = pc.binary_length(labels)
+    low, high = (pick(labels.filter(pc.equal(lengths, pick(lengths)))).as_py() for pick in (pc.min, pc.max))
+    return low, high
+
+
+def as_labels(texts: Any, kind: str) -> Any:
+    """Return text as labels of a store's kind, with null for what cannot be one."""
+    if kind == "text":
+        return texts
+    return pc.if_else(pc.match_substring_regex(texts, INTEGER), texts, None).cast(pa.int64())
+
+
+def candidates(ranges: Sequence[tuple[Any, Any]], labels: Any) -> Iterator[int]:
+    """Yield the positions of the ranges that may hold any of the labels."""
+    low, high = label_range(labels.drop_null())
+    if low is not None and high is not None:
+        for position, (first, last) in enumerate(ranges):
+            if (
+                first is not None
+                and label_order(first) <= label_order(high)
+                and label_order(low) <= label_order(last)
+            ):
+                yield position
+
+
+def numbers(column: Any) -> np.ndarray:
+    return column.to_numpy(zero_copy_only=False)
+
+
+def state_indexes(cardinalities: Ints) -> Longs:
+    return spans(np.zeros(cardinalities.size, np.int64), cardinalities)
+
+
+def state_labels(variables: Any, common: list[str] | None, named: bool, chosen: Ints | None = None) -> Any:
+    """Return the name of every state of a table of variables, end to end, or of each one's `chosen` state."""
+    sizes = numbers(variables["cardinality"])
+    own = "states" in variables.column_names
+    indexes = pa.array(state_indexes(sizes) if chosen is None or own else chosen, pa.int64())
+    if common is not None:
+        return pa.array(common, pa.string()).take(indexes)
+    if not own:
+        return indexes.cast(pa.string()) if named else indexes
+    lists = variables["states"].combine_chunks()
+    has_names = pa.array(np.repeat(numbers(lists.is_valid()), sizes))
+    every = pc.replace_with_mask(indexes.cast(pa.string()), has_names, lists.flatten())
+    return every if chosen is None else every.take(starts_of(sizes)[:-1] + chosen)

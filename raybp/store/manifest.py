@@ -1,0 +1,141 @@
+"""The index of a store: what the model is, and which files hold it."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raybp.arrays import Longs, starts_of
+from raybp.errors import FormatError
+from raybp.formats.files import AnyPath
+from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork, Model
+from raybp.store.folder import Folder, Written
+
+INDEX = "manifest.json"
+FORMAT, VERSION = "raybp-model", 1
+MAX_FACTORS = 2**31 - 1
+KINDS: dict[str, type[Model]] = {
+    kind.__name__: kind for kind in (BayesianNetwork, MarkovNetwork, FactorGraph)
+}
+_FILE_NAME = re.compile(r"_raybp-[0-9a-f]{12}/[\w-]+\.\w+")
+
+
+class Sizes(NamedTuple):
+    """What a run of variables holds, with the factors anchored there."""
+
+    variables: Any
+    states: Any
+    factors: Any
+    ends: Any  # Variables in all scopes.
+    messages: Any
+    message_values: Any
+    table_values: Any  # Shared tables aside.
+    work: Any  # Table entries read in a round.
+
+
+@dataclass(frozen=True)
+class PartEntry:
+    variables: Written
+    factors: Written
+    blocks: list[list[int]]  # The Sizes of each run of variables. Shards begin and end at these.
+    series: list[list[int]]  # Per group: its series, and its number of factors.
+    kinds: list[str]  # Of its factors that are not tables.
+    outsiders: int  # Variables of other parts that its factors touch.
+    shared_values: int
+    low: int | str | None  # The first and last of its labels, in the order of `label_order`.
+    high: int | str | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str
+    name: str
+    labels: str  # What names a variable: its "position", an "integer" or "text".
+    states: list[str] | None = None  # The state names of every variable, if all have the same.
+    named_states: bool = False
+    parts: list[PartEntry] = field(default_factory=list)
+
+    @cached_property
+    def blocks(self) -> Sizes:
+        return Sizes(*np.array([block for part in self.parts for block in part.blocks], np.int64).T)
+
+    @cached_property
+    def totals(self) -> Sizes:
+        return Sizes(*(int(column.sum()) for column in self.blocks))
+
+    @cached_property
+    def starts(self) -> Longs:
+        """The first variable of each part, and the number of variables last."""
+        return starts_of([sum(block[0] for block in part.blocks) for part in self.parts])
+
+    @cached_property
+    def first_ids(self) -> list[list[int]]:
+        """Per part and group. Factors stored without ids are numbered series by series, then part by part."""
+        groups = sorted(
+            (series, part, index, count)
+            for part, entry in enumerate(self.parts)
+            for index, (series, count) in enumerate(entry.series)
+        )
+        firsts = [[0] * len(entry.series) for entry in self.parts]
+        for (_, part, index, _), first in zip(groups, starts_of([g[3] for g in groups]), strict=False):
+            firsts[part][index] = int(first)
+        return firsts
+
+    @property
+    def files(self) -> list[Written]:
+        return [file for part in self.parts for file in (part.variables, part.factors)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the content, wherever and whenever it was written."""
+        content = asdict(self)
+        for part in content["parts"]:
+            part["variables"], part["factors"] = part["variables"][1:], part["factors"][1:]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint, **asdict(self)}
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    if not folder.has(INDEX):
+        cause = "It is a file, not a folder" if folder.has("") else f"It has no {INDEX}"
+        if not folder.has("") and not folder.entries():
+            cause = "It is empty or does not exist"
+        raise FormatError(f"{folder.shown}: This is not a stored model. {cause}.")
+    where: AnyPath = folder.label(INDEX)
+    damaged = FormatError(
+        f"{where}: The manifest is damaged. Restore it from a copy, or write the store again."
+    )
+    content = folder.read(INDEX)
+    try:
+        fields = json.loads(content)
+        format, version, fingerprint = (
+            fields.pop("format"),
+            fields.pop("version"),
+            fields.pop("fingerprint", ""),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise damaged from None
+    if (format, version) != (FORMAT, VERSION):
+        raise FormatError(
+            f"{where}: This is {format!r} version {version!r}, but this raybp reads {FORMAT!r} version "
+            f"{VERSION}. A later version needs a later raybp."
+        )
+    try:
+        parts = [
+            PartEntry(**part | {key: Written(*part[key]) for key in ("variables", "factors")})
+            for part in fields.pop("parts")
+        ]
+        manifest = Manifest(parts=parts, **fields)
+        sound = manifest.fingerprint == fingerprint and manifest.kind in KINDS and manifest.totals
+        sound = sound and all(_FILE_NAME.fullmatch(file.name) for file in manifest.files)
+    except (ValueError, TypeError, KeyError, OverflowError):
+        raise damaged from None
+    if not sound:
+        raise damaged
+    return manifest

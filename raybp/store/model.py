@@ -1,0 +1,214 @@
+"""A model that stays in its store until something asks for a part of it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybp.errors import FormatError, TooLargeError, UnknownNameError, suggest
+from raybp.formats.files import AnyPath
+from raybp.model import FactorGroup, FrozenModel, Model, Name
+from raybp.model.names import name_text
+from raybp.quantities import free_memory, size_text
+from raybp.store.folder import Folder
+from raybp.store.labels import as_labels, candidates, numbers
+from raybp.store.manifest import KINDS, read_manifest
+from raybp.store.parts import StoredGroup, check_shapes, decode_factors, decode_variables, join_series
+
+# A store up to this size is answered from memory, so that every method and query is open to it.
+SMALL_NODES, SMALL_BYTES = 500_000, 256 * 2**20
+_BYTES_PER_NAME, _COPIES_WHILE_READING = 250, 3
+_NAMES_SUGGESTED = 20_000
+
+
+def is_small(nodes: int, size: int) -> bool:
+    return nodes <= SMALL_NODES and size <= SMALL_BYTES
+
+
+class StoredModel:
+    """What `raybp.load` returns for a NAME.raybp store. Give it to an Engine, or `read()` it into memory."""
+
+    def __init__(self, location: AnyPath) -> None:
+        self.folder = Folder(location)
+        self.manifest = read_manifest(self.folder)
+        self._last_read: tuple[int, Any] = (-1, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"folder": self.folder, "manifest": self.manifest, "_last_read": (-1, None)}
+
+    def __repr__(self) -> str:
+        size = f"{self.variable_count:,} variables, {self.factor_count:,} factors, {self.part_count:,} parts"
+        return f"<Stored {self.kind} at {self.folder.shown}: {size}>"
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def kind(self) -> str:
+        return self.manifest.kind
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest.fingerprint
+
+    @property
+    def variable_count(self) -> int:
+        return self.manifest.totals.variables
+
+    @property
+    def factor_count(self) -> int:
+        return self.manifest.totals.factors
+
+    @property
+    def part_count(self) -> int:
+        return len(self.manifest.parts)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether an engine answers from a copy in memory."""
+        size = sum(part.factors.size for part in self.manifest.parts)
+        return is_small(max(self.variable_count, self.factor_count), size)
+
+    @property
+    def variables(self) -> Sequence[Name]:
+        """The variables' names, in the model's order. This reads them all."""
+        if self.manifest.labels == "position":
+            return range(self.variable_count)
+        names = self.all_variables()["name"].to_pylist()
+        return [position if name is None else name for position, name in enumerate(names)]
+
+    def states(self, variable: Name) -> list[Name]:
+        """Return the names of a variable's states."""
+        row = self.find([variable]).to_pylist()[0]
+        return list(row.get("states") or self.manifest.states or range(row["cardinality"]))
+
+    def read(self) -> Model:
+        """Return the whole model in memory, as the BayesianNetwork, MarkovNetwork or FactorGraph that it is."""
+        manifest = self.manifest
+        needed = _COPIES_WHILE_READING * sum(file.size for file in manifest.files)
+        needed += self.variable_count * (20 if manifest.labels == "position" else _BYTES_PER_NAME)
+        if needed > free_memory():
+            raise TooLargeError(
+                f"Reading all of {self.folder.shown} needs about {size_text(needed)}, but "
+                f"{size_text(free_memory())} is free. Give the stored model to an engine on a cluster."
+            )
+        model, variables = KINDS[self.kind](self.name), self.all_variables()
+        self._add_variables(model, variables)
+        positions = np.empty(self.variable_count, np.int32)
+        positions[numbers(variables["number"])] = np.arange(self.variable_count)
+        for group in sorted(self._runs(model), key=lambda group: group.ids[0]):
+            scopes = positions[group.scopes]
+            model._append_group(scopes, group.values, group.logarithmic, kind=group.kind, states=group.states)
+        check_shapes(self.folder, model._groups, model.cardinalities)
+        return model
+
+    def in_memory(self, purpose: str) -> Model:
+        """Return the shared copy of a small store. `purpose` is what a large one cannot be used for."""
+        if not self.is_small:
+            raise TooLargeError(
+                f"{purpose} needs the whole model in one process, but {self.folder.shown} has "
+                f"{self.factor_count:,} factors and is answered part by part: marginals, log Z and the most "
+                "probable assignment, by loopy propagation. If it fits in memory, use raybp.load(path).read()."
+            )
+        return self._copy
+
+    def freeze(self) -> FrozenModel:
+        return self.in_memory("This").freeze()
+
+    def variables_of(self, part: int) -> Any:
+        """Return a part's variables: their number, position, label and cardinality, and any states and table."""
+        last, table = self._last_read
+        if last != part:
+            content = self.folder.read_checked(self.manifest.parts[part].variables)
+            table = decode_variables(self.folder, self.manifest, part, content)
+            self._last_read = (part, table)
+        return table
+
+    def factors_of(self, part: int) -> tuple[list[StoredGroup], dict[int, str]]:
+        content = self.folder.read_checked(self.manifest.parts[part].factors)
+        return decode_factors(self.folder, self.manifest, part, content)
+
+    def is_in_reach(self) -> bool:
+        """Whether this process can see the store's files."""
+        try:
+            return self.folder.has(self.manifest.files[0].name)
+        except FormatError:
+            return False
+
+    def all_variables(self) -> Any:
+        return pa.concat_tables(map(self.variables_of, range(self.part_count))).sort_by("position")
+
+    def keys(self, variables: Any) -> tuple[str, Any]:
+        """Return the column that these variables are known by, and their values in it.
+
+        Integers in a numpy array are positions, unless the model's own ids are integers.
+        """
+        if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
+            column = "position" if self.manifest.labels == "text" else "label"
+            return column, pa.array(variables.ravel().astype(np.int64))
+        if not isinstance(variables, pa.Array):
+            variables = pa.array(map(name_text, np.array(variables, dtype=object).flat), pa.string())
+        return "label", as_labels(variables, self.manifest.labels)
+
+    def find(self, variables: Any) -> Any:
+        """Return a row of `variables_of` for each of some names or ids. Parts are searched one at a time."""
+        column, keys = self.keys(variables)
+        wanted, ranges = keys.drop_null().unique(), [(part.low, part.high) for part in self.manifest.parts]
+        found, missing = [], len(wanted)
+        for part in range(self.part_count) if column == "position" else candidates(ranges, wanted):
+            if missing:
+                table = self.variables_of(part)
+                found.append(table.filter(pc.is_in(table[column].cast(wanted.type), wanted)))
+                missing -= len(found[-1])
+        rows = pa.concat_tables(found or [self.variables_of(0).slice(0, 0)])
+        places = pc.index_in(keys, rows[column].cast(keys.type))
+        if places.null_count:
+            raise self.unknown(
+                np.array(variables, dtype=object).flat[pc.index(places.is_null(), True).as_py()]
+            )
+        return rows.take(places)
+
+    def unknown(self, name: object) -> UnknownNameError:
+        if self.manifest.labels == "position":
+            hint = f"They are numbered 0 to {self.variable_count - 1}."
+        else:
+            hint = suggest(name, self.variables_of(0)["label"][:_NAMES_SUGGESTED].to_pylist())
+        return UnknownNameError(f"There is no variable {name_text(name)!r}. {hint}")
+
+    @cached_property
+    def _copy(self) -> Model:
+        return self.read()
+
+    def _add_variables(self, model: Model, variables: Any) -> None:
+        sizes, manifest = numbers(variables["cardinality"]), self.manifest
+        if manifest.labels == "position" and not manifest.named_states:
+            model.add_variables(sizes.size, sizes)
+            return
+        names, states = (
+            variables[column].to_pylist() if column in variables.column_names else [None] * sizes.size
+            for column in ("name", "states")
+        )
+        common = manifest.states and tuple(manifest.states)
+        model._reserve_variables(sizes.size, sizes, "A variable")
+        for name, own in zip(names, states, strict=True):
+            model._names.append(None if name is None else str(name), tuple(own) if own else common or None)
+
+    def _runs(self, model: Model) -> Iterator[FactorGroup]:
+        """Yield groups of consecutive factors, and give the model its factors' names."""
+        pieces: dict[int, list[FactorGroup]] = defaultdict(list)
+        for part in range(self.part_count):
+            groups, names = self.factors_of(part)
+            model._factor_names.update(names)
+            for each in groups:
+                pieces[each.series].append(each.group)
+        while pieces:
+            group = join_series(pieces.popitem()[1])
+            order = np.argsort(group.ids, kind="stable")
+            breaks = np.flatnonzero(np.diff(group.ids[order]) != 1) + 1
+            yield from (group.take(order[low:high]) for low, high in pairwise([0, *breaks, order.size]))

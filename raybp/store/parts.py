@@ -1,0 +1,251 @@
+"""One part's two files: its variables as Parquet, and its factors as numpy arrays."""
+
+import io
+import json
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raybp.arrays import Ints
+from raybp.errors import FormatError, ModelError
+from raybp.model import FactorGroup
+from raybp.model.base import MAX_STATES, check_entries
+from raybp.store.folder import Draft, Folder
+from raybp.store.labels import label_range, numbers
+from raybp.store.manifest import Manifest, PartEntry, Sizes
+
+FACTORS_PER_PART = 2_000_000
+MAX_PARTS = 4096
+_BLOCKS_IN_ALL, _LEAST_BLOCKS, _MOST_BLOCKS = 4096, 16, 1024
+_VARIABLES_PER_MESSAGE = 16  # In balancing, so many variables weigh as much as one message.
+
+
+@dataclass(frozen=True, eq=False)
+class StoredGroup:
+    """Groups of one `series` are pieces of one group of the model. Scopes hold stored variable numbers."""
+
+    series: int
+    group: FactorGroup
+    anchors: np.ndarray  # For each factor, the place of its anchor in its scope.
+    numbered: bool = True  # If not, the group's ids are ignored, and the manifest numbers its factors.
+
+    @property
+    def anchor_variables(self) -> Ints:
+        scopes = self.group.scopes
+        if not self.group.arity:
+            return np.zeros(len(scopes), np.int32)
+        return np.take_along_axis(scopes, self.anchors[:, None], axis=1)[:, 0]
+
+
+@dataclass(frozen=True, eq=False)
+class PartContent:
+    """`variables` has the column cardinality, and may have position, name, states and table."""
+
+    start: int
+    variables: Any
+    groups: list[StoredGroup]
+    factor_names: dict[int, str] = field(default_factory=dict)
+
+
+def unnumbered(
+    series: int, scopes: np.ndarray, values: np.ndarray, logarithmic: bool, anchors: Any = 0
+) -> StoredGroup:
+    """Return factors for the manifest to number. `values` has a table each, or only one for all."""
+    values = values[None] if values.ndim == scopes.shape[1] else values
+    group = FactorGroup(np.zeros(len(scopes), np.int32), scopes.astype(np.int32), values, logarithmic)
+    return StoredGroup(series, group, np.broadcast_to(anchors, len(scopes)), numbered=False)
+
+
+def loads(sizes: Sizes) -> np.ndarray:
+    return sizes.messages + sizes.variables / _VARIABLES_PER_MESSAGE
+
+
+def parquet_bytes(table: Any) -> Any:
+    counting = [name for name in table.column_names if name in ("position", "table", "name", "variable")]
+    counting = [name for name in counting if pa.types.is_integer(table[name].type)]
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table,
+        sink,
+        use_dictionary=[name for name in ("cardinality", "state") if name in table.column_names],
+        column_encoding=dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
+    )
+    return sink.getvalue()
+
+
+def write_part(draft: Draft, index: int, count: int, content: PartContent) -> PartEntry:
+    """Write part `index` of `count`."""
+    groups = [each for each in content.groups if len(each.group)]
+    arrays: dict[str, Any] = {}
+    described = []
+    for number, each in enumerate(groups):
+        group = each.group
+        arrays[f"scopes{number}"], arrays[f"values{number}"] = group.scopes, group.values
+        if each.anchors.any():
+            arrays[f"anchors{number}"] = each.anchors.astype(np.min_scalar_type(group.arity))
+        if each.numbered:
+            arrays[f"ids{number}"] = group.ids
+        described.append({"logarithmic": bool(group.logarithmic), "kind": group.kind, "states": group.states})
+    header = json.dumps({"groups": described, "factor_names": content.factor_names}).encode()
+    packed = io.BytesIO()
+    np.savez(packed, header=np.frombuffer(header, np.uint8), **arrays)
+    start, end = content.start, content.start + len(content.variables)
+    outside = [g.group.scopes[(g.group.scopes < start) | (g.group.scopes >= end)] for g in groups]
+    return PartEntry(
+        draft.folder.write(draft.name(f"variables-{index:05}.parquet"), parquet_bytes(content.variables)),
+        draft.folder.write(draft.name(f"factors-{index:05}.npz"), packed.getbuffer()),
+        _blocks(
+            replace(content, groups=groups), min(max(_BLOCKS_IN_ALL // count, _LEAST_BLOCKS), _MOST_BLOCKS)
+        ),
+        [[each.series, len(each.group)] for each in groups],
+        sorted({str(each.group.kind) for each in groups} - {"table"}),
+        distinct(outside).size,
+        sum(each.group.values.size for each in groups if each.group.shared),
+        *label_range(_completed(content.variables, start)["label"]),
+    )
+
+
+def distinct(arrays: list[np.ndarray]) -> Ints:
+    """Return the values of all the arrays, sorted. Sorting is far quicker here than np.unique's hashing."""
+    values = np.sort(np.concatenate([np.empty(0, np.int32), *arrays]))
+    return values[np.diff(values, prepend=-1) > 0]
+
+
+def _blocks(content: PartContent, most: int) -> list[list[int]]:
+    """Cut a part into runs of variables of about equal load, and measure each."""
+    states = numbers(content.variables["cardinality"])
+    count = max(states.size, 1)
+    anchored = [each.anchor_variables - content.start for each in content.groups]
+    load = np.full(count, 1 / _VARIABLES_PER_MESSAGE)
+    for each, anchors in zip(content.groups, anchored, strict=True):
+        if each.group.arity > 1:
+            np.add.at(load, anchors, float(each.group.arity))
+    block_of = ((np.cumsum(load) - load) * (most / load.sum())).astype(np.int32)
+    sizes = np.zeros((most, len(Sizes._fields)))
+    sizes[:, 0] = np.bincount(block_of[: states.size], minlength=most)
+    sizes[:, 1] = np.bincount(block_of[: states.size], states, most)
+    for each, anchors in zip(content.groups, anchored, strict=True):
+        group, passes = each.group, each.group.arity > 1
+        row = group.values[0].size
+        per_factor = Sizes(
+            variables=0,
+            states=0,
+            factors=1,
+            ends=group.arity,
+            messages=passes * group.arity,
+            message_values=passes * sum(1 if size == 2 else size for size in group.shape),
+            table_values=0 if group.shared else row,
+            work=passes * (group.arity * row if group.kind == "table" else sum(group.shape)),
+        )
+        sizes += np.outer(np.bincount(block_of[anchors], minlength=most), per_factor)
+    return sizes[(sizes[:, 0] > 0) | (np.arange(most) == 0)].astype(np.int64).tolist()
+
+
+def _completed(variables: Any, start: int) -> Any:
+    """Add the columns that need no storing: each variable's stored number, its position and its label."""
+    variables = variables.append_column(
+        "number", pa.array(np.arange(start, start + len(variables), dtype=np.int32))
+    )
+    if "position" not in variables.column_names:
+        variables = variables.append_column("position", variables["number"])
+    if "name" not in variables.column_names:
+        return variables.append_column("label", variables["position"].cast(pa.int64()))
+    names = variables["name"]
+    if names.null_count:
+        import pyarrow.compute as pc
+
+        names = pc.coalesce(names, variables["position"].cast(names.type))
+    return variables.append_column("label", names)
+
+
+@contextmanager
+def _decoding(folder: Folder, name: str) -> Iterator[None]:
+    """A file with the right checksum may still come from a faulty writer, and kernels check no bounds."""
+    try:
+        yield
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        IndexError,
+        OSError,
+        zipfile.BadZipFile,
+        pa.ArrowException,
+    ) as error:
+        raise FormatError(f"{folder.label(name)}: The part is not valid: {error}") from None
+
+
+def decode_variables(folder: Folder, manifest: Manifest, part: int, content: Any) -> Any:
+    with _decoding(folder, manifest.parts[part].variables.name):
+        table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+        sizes = numbers(table["cardinality"])
+        if sizes.size != manifest.starts[part + 1] - manifest.starts[part] or sizes.dtype != np.int32:
+            raise ModelError("its variables are not those that the manifest lists.")
+        if ((sizes < 1) | (sizes > MAX_STATES)).any():
+            raise ModelError("a variable has no states, or too many.")
+        return _completed(table, int(manifest.starts[part])).combine_chunks()
+
+
+def decode_factors(
+    folder: Folder, manifest: Manifest, part: int, content: Any
+) -> tuple[list[StoredGroup], dict[int, str]]:
+    entry, groups = manifest.parts[part], []
+    with _decoding(folder, entry.factors.name), np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+        header = json.loads(arrays["header"].tobytes())
+        listed = zip(header["groups"], entry.series, manifest.first_ids[part], strict=True)
+        for number, (described, (series, count), first) in enumerate(listed):
+            ids, anchors = arrays.get(f"ids{number}"), arrays.get(f"anchors{number}")
+            group = FactorGroup(
+                np.arange(first, first + count, dtype=np.int32) if ids is None else ids,
+                np.ascontiguousarray(arrays[f"scopes{number}"]),
+                np.ascontiguousarray(arrays[f"values{number}"]),
+                bool(described["logarithmic"]),
+                described["kind"],
+                described["states"] and tuple(described["states"]),
+            )
+            _check_group(group, count, manifest.totals.variables)
+            groups.append(
+                StoredGroup(series, group, np.zeros(count, np.uint8) if anchors is None else anchors)
+            )
+        return groups, {int(factor): name for factor, name in header["factor_names"].items()}
+
+
+def _check_group(group: FactorGroup, count: int, variables: int) -> None:
+    scopes, values = group.scopes, group.values
+    if (
+        (group.ids.dtype, scopes.dtype, values.dtype) != (np.int32, np.int32, np.float64)
+        or (group.ids.shape, scopes.shape) != ((count,), (count, len(group.shape)))
+        or len(values) not in (1, count)
+        or not math.prod(group.shape)
+    ):
+        raise ModelError("its arrays do not fit each other.")
+    if scopes.size and not 0 <= scopes.min() <= scopes.max() < variables:
+        raise ModelError("a factor is on a variable that does not exist.")
+    if group.kind == "table":
+        check_entries(values, group.logarithmic, "a table")
+
+
+def check_shapes(folder: Folder, groups: list[FactorGroup], cardinalities: Ints) -> None:
+    alike = {int(cardinalities[0])} if cardinalities.size and not np.ptp(cardinalities) else set()
+    for group in groups:
+        if set(group.shape) != alike and (cardinalities[group.scopes] != group.shape).any():
+            raise FormatError(f"{folder.shown}: The store is not valid: a table does not fit its variables.")
+
+
+def join_series(pieces: list[FactorGroup]) -> FactorGroup:
+    """Return the pieces of a series as one group, which shares a table if they all have the same."""
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    values = first.values
+    if not all(piece.shared and np.array_equal(piece.values, values) for piece in pieces):
+        values = np.concatenate([np.broadcast_to(p.values, (len(p), *values.shape[1:])) for p in pieces])
+    ids, scopes = np.concatenate([p.ids for p in pieces]), np.concatenate([p.scopes for p in pieces])
+    return replace(first, ids=ids, scopes=scopes, values=values)

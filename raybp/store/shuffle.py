@@ -1,0 +1,262 @@
+"""The tasks of an import. Chunks of input and parts of the store talk through scratch files in the draft.
+
+1. Each chunk sorts its distinct ids.            2. Each part numbers the ids in its range, from all chunks.
+3. Each chunk sends every edge to a part.        4. Each part merges its edges, and is written.
+
+An edge goes to the part of its end with fewer edges, so a hub's edges are spread over all parts.
+"""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybp.arrays import Floats, Longs, starts_of
+from raybp.errors import FormatError
+from raybp.formats.files import excerpt
+from raybp.store.folder import Draft
+from raybp.store.labels import INTEGER, MAX_ID_BYTES, from_sort_keys, numbers, sort_keys
+from raybp.store.manifest import PartEntry
+from raybp.store.parts import PartContent, unnumbered, write_part
+from raybp.store.tables import Chunk
+
+SCRATCH = "scratch"
+_SAMPLES_PER_RUN = 256
+
+
+class Spill(NamedTuple):
+    """A scratch file of tables end to end, of which a reader fetches only those it needs."""
+
+    name: str
+    schema: bytes
+    offsets: Longs
+
+    @classmethod
+    def write(cls, draft: Draft, name: str, batch: Any, starts: Any) -> "Spill":
+        """Write a record batch in pieces, which begin at the rows `starts` and end at the last of them."""
+        pieces = [batch[low:high].serialize() for low, high in pairwise(starts)]
+        written = draft.folder.write(draft.name(f"{SCRATCH}/{name}"), b"".join(pieces))
+        return cls(written.name, batch.schema.serialize().to_pybytes(), starts_of(list(map(len, pieces))))
+
+    @classmethod
+    def whole(cls, draft: Draft, name: str, columns: dict[str, Any]) -> "Spill":
+        batch = pa.record_batch(columns)
+        return cls.write(draft, name, batch, [0, len(batch)])
+
+    def pieces(self, first: int, last: int) -> "Spill":
+        return self._replace(offsets=self.offsets[[first, last]])
+
+    def read(self, draft: Draft) -> Any:
+        content = draft.folder.read(self.name, int(self.offsets[0]), int(self.offsets[-1]))
+        return pa.ipc.open_stream(self.schema + content).read_all()
+
+
+@dataclass(frozen=True)
+class SortedRun:
+    """Sorted ids, each with its number of edges or its prior. `firsts` are the ids that begin the pieces."""
+
+    ids: Spill
+    firsts: list[str]
+    count: int
+    integers: bool
+    edges: Spill | None = None  # As places in `ids`.
+    rows: int = 0
+    self_loops: int = 0
+
+    def between(self, low: str | None, high: str | None) -> Spill:
+        first = 0 if low is None else max(bisect_right(self.firsts, low) - 1, 0)
+        while first and self.firsts[first] == low:  # A repeated prior may begin in an earlier piece.
+            first -= 1
+        return self.ids.pieces(
+            first, len(self.firsts) if high is None else max(bisect_left(self.firsts, high), first)
+        )
+
+
+def _ranked(texts: Any, keyed: bool) -> tuple[Any, np.ndarray]:
+    """Return the distinct sort keys in order, and the place of each text among them."""
+    coded = texts.combine_chunks().dictionary_encode()
+    keys = coded.dictionary if keyed else sort_keys(coded.dictionary)
+    order = numbers(pc.sort_indices(keys))
+    places = np.empty(order.size, np.int32)
+    places[order] = np.arange(order.size)
+    return keys.take(order), places[numbers(coded.indices)]
+
+
+def _checked_ids(chunk: Chunk, table: Any, columns: int) -> Any:
+    ids = pa.chunked_array(
+        [piece for column in table.columns[:columns] for piece in column.chunks], pa.string()
+    )
+    lengths = numbers(pc.binary_length(ids))
+    for wrong in np.flatnonzero((lengths == 0) | (lengths > MAX_ID_BYTES))[:1]:
+        row = ",".join(table.slice(wrong % len(table), 1).to_pylist()[0].values())
+        fault = f"an id past the limit of {MAX_ID_BYTES} bytes" if lengths[wrong] else "an empty id"
+        raise FormatError(f"{chunk.file.shown}: The row {excerpt(row)} has {fault}.")
+    return ids
+
+
+def _sorted_run(draft: Draft, name: str, keys: Any, columns: dict[str, Any], **more: Any) -> SortedRun:
+    firsts = np.arange(0, len(keys), -(-len(keys) // _SAMPLES_PER_RUN))
+    spill = Spill.write(draft, name, pa.record_batch({"key": keys, **columns}), [*firsts, len(keys)])
+    integers = pc.all(pc.match_substring_regex(from_sort_keys(keys), INTEGER)).as_py()
+    return SortedRun(spill, keys.take(firsts).to_pylist(), len(keys), integers, **more)
+
+
+def sort_edges(draft: Draft, number: int, chunk: Chunk, refuse_self_loops: bool) -> list[SortedRun]:
+    runs = []
+    for block, table in enumerate(filter(len, chunk.tables())):
+        keys, places = _ranked(_checked_ids(chunk, table, 2), keyed=False)
+        ends = places.reshape(2, -1)
+        loops = ends[0] == ends[1]
+        if refuse_self_loops and loops.any():
+            node = table[0][int(loops.argmax())].as_py()
+            raise FormatError(f"{chunk.file.shown}: An edge joins {excerpt(node)} to itself.")
+        ends = ends[:, ~loops]
+        edges = Spill.whole(draft, f"edges-{number}-{block}", {"source": ends[0], "target": ends[1]})
+        degrees = {"degree": np.bincount(ends.ravel(), minlength=len(keys)).astype(np.int32)}
+        counts = {"rows": len(table), "self_loops": int(loops.sum())}
+        runs.append(_sorted_run(draft, f"ids-{number}-{block}", keys, degrees, edges=edges, **counts))
+    return runs
+
+
+def sort_priors(draft: Draft, number: int, chunk: Chunk) -> list[SortedRun]:
+    runs = []
+    for block, table in enumerate(filter(len, chunk.tables())):
+        keys = sort_keys(_checked_ids(chunk, table, 1).combine_chunks())
+        try:
+            weights = np.stack([numbers(column.cast(pa.float64())) for column in table.columns[1:]], axis=1)
+        except pa.ArrowInvalid as error:
+            raise FormatError(
+                f"{chunk.file.shown}: A prior needs a number for each state. {error}."
+            ) from None
+        for wrong in np.flatnonzero(
+            ~((np.isfinite(weights) & (weights >= 0)).all(axis=1) & weights.any(axis=1))
+        )[:1]:
+            raise FormatError(
+                f"{chunk.file.shown}: The prior of {excerpt(table[0][wrong].as_py())} is {weights[wrong].tolist()}, "
+                "but weights must be finite, not negative and not all zero."
+            )
+        order = numbers(pc.sort_indices(keys))
+        columns = {str(state): weights[order, state] for state in range(weights.shape[1])}
+        runs.append(_sorted_run(draft, f"priors-{number}-{block}", keys.take(order), columns))
+    return runs
+
+
+@dataclass(frozen=True)
+class Numbered:
+    """A part's ids. `replies` has a piece for each run of edges: each of its ids' place here, and degree."""
+
+    count: int
+    replies: Spill
+    names: Spill
+    priors: Spill
+    prior_count: int
+    unknown: int
+    an_unknown: str | None
+
+
+def _in_range(draft: Draft, spill: Spill, low: str | None, high: str | None) -> Any:
+    table = spill.read(draft)
+    table = table if low is None else table.filter(pc.greater_equal(table["key"], low))
+    return table if high is None else table.filter(pc.less(table["key"], high))
+
+
+def number_ids(
+    draft: Draft,
+    part: int,
+    span: tuple[Any, Any],
+    runs: list[Spill],
+    prior_runs: list[Spill],
+    keep_unknown: bool,
+) -> Numbered:
+    tables = [_in_range(draft, run, *span) for run in runs]
+    known = pa.concat_tables(tables)
+    priors = pa.concat_tables(
+        [_in_range(draft, run, *span) for run in prior_runs] or [known.select(["key"])[:0]]
+    )
+    is_unknown = pc.invert(pc.is_in(priors["key"], known["key"])) if len(priors) else pa.array([], pa.bool_())
+    unknown = from_sort_keys(priors["key"].filter(is_unknown).unique())
+    priors = priors if keep_unknown else priors.filter(pc.invert(is_unknown))
+    keys, places = _ranked(
+        pa.chunked_array(known["key"].chunks + priors["key"].chunks, pa.string()), keyed=True
+    )
+    places, prior_places = places[: len(known)], places[len(known) :]
+    degrees = np.bincount(places, numbers(known["degree"]), len(keys)).astype(np.int64)
+    replies = pa.record_batch({"place": places, "degree": degrees[places]})
+
+    with_prior, firsts, inverse = np.unique(prior_places, return_index=True, return_inverse=True)
+    weights = {name: numbers(priors[name]) for name in priors.column_names[1:]}
+    for column in weights.values():
+        for clash in np.flatnonzero(column != column[firsts][inverse])[:1]:
+            node = from_sort_keys(priors["key"])[clash].as_py()
+            raise FormatError(f"The priors give {excerpt(node)} two different rows. Keep one of them.")
+    return Numbered(
+        len(keys),
+        Spill.write(draft, f"replies-{part}", replies, starts_of(list(map(len, tables)))),
+        Spill.whole(draft, f"names-{part}", {"name": from_sort_keys(keys)}),
+        Spill.whole(
+            draft, f"own-priors-{part}", {"place": with_prior} | {n: w[firsts] for n, w in weights.items()}
+        ),
+        with_prior.size,
+        len(unknown),
+        unknown[0].as_py() if len(unknown) else None,
+    )
+
+
+def route_edges(
+    draft: Draft, number: int, edges: Spill, replies: list[Spill], starts: Longs, symmetric: bool
+) -> Spill:
+    """Pack each edge as source << 32 | target << 1 | whether its anchor is the target. Write a piece per part."""
+    tables = [reply.read(draft) for reply in replies]
+    ids = np.concatenate(
+        [numbers(table["place"]) + start for table, start in zip(tables, starts, strict=False)]
+    )
+    degrees = np.concatenate([numbers(table["degree"]) for table in tables])
+    first, second = map(numbers, edges.read(draft).columns)
+    if symmetric:  # Places are in the order of ids, so both directions of an edge become the same.
+        first, second = np.minimum(first, second), np.maximum(first, second)
+    at_second = degrees[second] < degrees[first]
+    first, second = ids[first], ids[second]
+    parts = (np.searchsorted(starts, np.where(at_second, second, first), side="right") - 1).astype(np.int16)
+    packed = (first << 32 | second << 1 | at_second)[np.argsort(parts, kind="stable")]
+    counts = np.bincount(parts, minlength=len(replies))
+    return Spill.write(draft, f"routed-{number}", pa.record_batch({"edge": packed}), starts_of(counts))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    coupling: Floats
+    default_prior: Floats | None
+    integers: bool
+    keeps_duplicates: bool
+    parts: int
+
+
+class Built(NamedTuple):
+    entry: PartEntry
+    duplicates: int
+    a_duplicate: list[int] | None
+
+
+def build_part(
+    draft: Draft, part: int, start: int, own: Numbered, routed: list[Spill], recipe: Recipe
+) -> Built:
+    packed = np.sort(np.concatenate([numbers(spill.read(draft)["edge"]) for spill in routed]))
+    repeats = np.diff(packed, prepend=-1) == 0
+    scopes = np.stack([packed >> 32, packed >> 1 & 0x7FFFFFFF], axis=1)
+    kept = slice(None) if recipe.keeps_duplicates else ~repeats
+    groups = [unnumbered(2, scopes[kept], recipe.coupling, False, (packed[kept] & 1).astype(np.uint8))]
+    places, *weights = map(numbers, own.priors.read(draft).columns)
+    if places.size:
+        groups.append(unnumbered(1, start + places[:, None], np.stack(weights, axis=1), False))
+    if recipe.default_prior is not None:
+        others = np.delete(np.arange(own.count), places)
+        groups.append(unnumbered(0, start + others[:, None], recipe.default_prior, False))
+    names = own.names.read(draft)["name"]
+    sizes = np.full(own.count, len(recipe.coupling), np.int32)
+    variables = pa.table({"cardinality": sizes, "name": names.cast(pa.int64()) if recipe.integers else names})
+    entry = write_part(draft, part, recipe.parts, PartContent(start, variables, groups))
+    return Built(entry, int(repeats.sum()), scopes[repeats.argmax()].tolist() if repeats.any() else None)
