@@ -1,0 +1,182 @@
+"""Stores on Ray tasks and actors, and on a real S3-compatible server: SeaweedFS, if `weed` is at hand."""
+
+import json
+import os
+import runpy
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose
+from pyarrow import fs
+from store_helpers import command, content, files_under, in_parts
+
+import raybp
+from raybp.cluster.tasks import RayTasks
+
+pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+
+WEED = os.environ.get("RAYBP_WEED") or shutil.which("weed")
+KEY, SECRET = "tester", "not-a-real-secret"
+SETTINGS = {"coupling": "3,2;2,3", "states": ["ok", "bad"], "parts": 3}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_credentials():
+    """With these, the S3 client looks for nothing in a cloud's metadata service. Actors inherit them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        yield
+
+
+@pytest.fixture(scope="module")
+def cluster(local_credentials):
+    with raybp.Cluster(2) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory, local_credentials):
+    """Yield a function from a name to its URI in a new bucket."""
+    if not WEED:
+        pytest.skip("SeaweedFS's weed is not on PATH, and RAYBP_WEED does not name it")
+    folder = tmp_path_factory.mktemp("weed")
+    identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    with ExitStack() as held:
+        ports = {
+            f"{service}.port{kind}": held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[
+                1
+            ]
+            for service in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        }
+    flags = ["-ip=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=40"]
+    flags += [
+        "-s3",
+        "-s3.config=s3.json",
+        "-s3.port.iceberg=0",
+        *(f"-{k}={port}" for k, port in ports.items()),
+    ]
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen([WEED, "server", "-dir=.", *flags], cwd=folder, stdout=log, stderr=log)
+    options = f"?endpoint_override=127.0.0.1:{ports['s3.port']}&scheme=http&region=us-east-1"
+    try:
+        for _ in range(600):
+            with socket.socket() as probe:
+                if server.poll() is not None or not probe.connect_ex(("127.0.0.1", ports["s3.port"])):
+                    break
+            time.sleep(0.1)
+        assert server.poll() is None, (folder / "log").read_text()
+        fs.FileSystem.from_uri(f"s3://graphs{options}&allow_bucket_creation=true")[0].create_dir("graphs")
+        yield lambda name: f"s3://graphs/{name}{options}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def edges(tmp_path):
+    ends = np.random.default_rng(0).integers(300, size=(400, 2))
+    (tmp_path / "edges.csv").write_text("source,target\n" + "".join(f"n{a},n{b}\n" for a, b in ends))
+    return tmp_path / "edges.csv"
+
+
+def test_tasks_build_the_same_stores_as_one_process(cluster, edges, tmp_path):
+    for build in (
+        lambda **where: raybp.import_edges(edges, tmp_path / "m.raybp", **SETTINGS, **where),
+        lambda **where: raybp.generate.to_store("potts", tmp_path / "m.raybp", size=9, parts=3, **where),
+    ):
+        assert build(cluster=cluster).fingerprint == build().fingerprint
+    before = files_under(tmp_path / "m.raybp")
+    with pytest.raises(raybp.FormatError, match="to itself"):
+        raybp.import_edges(
+            {"u": [1], "v": [1]}, tmp_path / "m.raybp", self_loops="error", cluster=cluster, **SETTINGS
+        )
+    assert files_under(tmp_path / "m.raybp") == before
+
+
+def test_a_task_whose_worker_dies_is_run_again_but_not_for_ever(cluster, tmp_path):
+    def fragile(mark, deaths):
+        with open(mark, "a") as file:
+            file.write("x")
+        return os._exit(1) if os.path.getsize(mark) <= deaths else deaths
+
+    assert RayTasks(cluster, lambda: True).map(fragile, [(tmp_path / "a", 0), (tmp_path / "b", 1)]) == [0, 1]
+    with pytest.raises(raybp.ClusterError, match="A task failed"):
+        RayTasks(cluster, lambda: True).map(fragile, [(tmp_path / "c", 99)])
+    assert not RayTasks(cluster, lambda: False).hosts
+
+
+def test_actors_read_and_write_their_own_parts(cluster, tmp_path, monkeypatch):
+    in_parts(monkeypatch)
+    store = raybp.generate.to_store("ising", tmp_path / "m.raybp", size=12, spread=0.4, parts=3)
+    options = {"schedule": "synchronous", "tolerance": 1e-10}
+    expected, sites = raybp.Engine(store.read(), **options), np.arange(144)
+    with raybp.Engine(store, cluster=cluster, **options) as engine:
+        post, best, plan = engine.marginals(evidence={3: 1}), engine.most_probable(), engine.plan()
+    assert post.stats.actors == plan.shards == 2 and plan.mirrors > 0
+    assert_allclose(
+        post.probabilities(sites), expected.marginals(evidence={3: 1}).probabilities(sites), atol=1e-9
+    )
+    assert best.log_score == pytest.approx(expected.most_probable().log_score)
+
+
+def test_from_edges_to_marginals_on_an_object_store(s3, cluster, edges, tmp_path, monkeypatch, capsys):
+    in_parts(monkeypatch)
+    system, path = fs.FileSystem.from_uri(s3("edges.csv"))
+    fs.copy_files(str(edges), path, destination_filesystem=system)
+    local = raybp.import_edges(edges, tmp_path / "m.raybp", **SETTINGS)
+    remote = raybp.import_edges(s3("edges.csv"), s3("m.raybp"), cluster=cluster, **SETTINGS)
+    assert remote.fingerprint == local.fingerprint and not any(
+        "No worker" in note for note in remote.report.notes
+    )
+    node = local.variables[0]
+    with raybp.Engine(remote, cluster=cluster) as engine:
+        for state in ("ok", "bad"):  # The second result replaces the first.
+            post = engine.marginals(evidence={node: state}, output=s3("out"))
+    expected = raybp.Engine(local).marginals(evidence={node: "bad"}).to_pandas()
+    pd.testing.assert_frame_equal(
+        pq.read_table("graphs/out", filesystem=system).to_pandas(), expected, atol=1e-9
+    )
+    assert post[node]["bad"] == 1
+    assert command(capsys, "logz", s3("m.raybp"), "-o", s3("z.json"))[0] == 0
+    assert json.loads(system.open_input_file("graphs/z.json").read())["log_z"] > 0
+
+
+def test_an_object_store_keeps_one_version_and_names_its_faults(s3, cases):
+    net, system = raybp.load(cases / "farm.bif"), fs.FileSystem.from_uri(s3(""))[0]
+    for parts in (3, 1):
+        raybp.save(net, s3("farm.raybp"), parts=parts)
+    assert content(raybp.load(s3("farm.raybp")).read()) == content(net)
+    files = [
+        f.path
+        for f in system.get_file_info(fs.FileSelector("graphs/farm.raybp", recursive=True))
+        if f.is_file
+    ]
+    assert len(files) == 3
+    with system.open_output_stream(next(path for path in files if path.endswith(".npz"))) as stream:
+        stream.write(b"rubbish")
+    with pytest.raises(raybp.FormatError, match=r"^s3://graphs/farm.raybp/.*npz: The part is damaged"):
+        raybp.load(s3("farm.raybp")).read()
+    with pytest.raises(raybp.FormatError, match="not a stored model"):
+        raybp.load(s3("none.raybp"))
+    with pytest.raises(raybp.FormatError, match="Cannot read") as refusal:
+        raybp.load(s3("farm.raybp").replace("s3://", f"s3://{KEY}:hunter2@"))
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_the_fraud_example_finds_far_more_fraud_than_chance(cluster, tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "cluster" / "fraud.py"))
+    outcome = example["run"](tmp_path, 20_000, cluster)
+    assert outcome.converged and outcome.precision > 5 * outcome.base_rate
