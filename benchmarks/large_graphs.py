@@ -69,9 +69,10 @@ def solve(store: Path, *options: object) -> tuple[Usage, dict, dict]:
         pyarrow.dataset.dataset(result).count_rows(),
     )
     print(
-        f"  {summary['stats']['rounds']} rounds; planned {plan['memory'] / GIB:.2f} GiB a worker; cut {plan['cut']:.2%}; "
-        f"{rows:,} rows for {plan['variables']:,} variables: {verdict(rows == 2 * plan['variables'])}"
+        f"  {summary['stats']['rounds']} rounds; planned {plan['memory'] / GIB:.2f} GiB a worker; "
+        f"cut {plan['cut']:.2%}"
     )
+    print(f"  {rows:,} rows for {plan['variables']:,} variables: {verdict(rows == 2 * plan['variables'])}")
     return usage, plan, summary
 
 

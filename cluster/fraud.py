@@ -21,7 +21,7 @@ import raybp
 EDGES_PER_ACCOUNT, EXPONENT = 5, 2.5
 FRAUD_EVERY, KNOWN_EVERY = 50, 250  # Of the accounts, in order of activity.
 RING_SHARE = 0.6  # Of a fraudulent account's payments, those that stay among its kind.
-COUPLING = "1,0.7;0.7,16"  # How much likelier than chance each pair of states is to trade.
+COUPLING = "1,0.85;0.85,2.5"  # Mild, since among hubs a strong one would spread fraud to every account.
 USUAL = "0.98,0.02"
 EDGES_AT_ONCE = 1_000_000
 SCRAMBLE, UNSCRAMBLE = 0x9E3779B1, pow(0x9E3779B1, -1, 2**32)  # So that ids say nothing about activity.

@@ -120,7 +120,9 @@ def test_a_task_whose_worker_dies_is_run_again_but_not_for_ever(cluster, tmp_pat
 
 def test_actors_read_and_write_their_own_parts(cluster, tmp_path, monkeypatch):
     in_parts(monkeypatch)
-    store = raybp.generate.to_store("ising", tmp_path / "m.raybp", size=12, spread=0.4, parts=3)
+    store = raybp.generate.to_store(
+        "ising", tmp_path / "m.raybp", size=12, spread=0.15, field_spread=1, parts=3
+    )
     options = {"schedule": "synchronous", "tolerance": 1e-10}
     expected, sites = raybp.Engine(store.read(), **options), np.arange(144)
     with raybp.Engine(store, cluster=cluster, **options) as engine:
@@ -129,7 +131,7 @@ def test_actors_read_and_write_their_own_parts(cluster, tmp_path, monkeypatch):
     assert_allclose(
         post.probabilities(sites), expected.marginals(evidence={3: 1}).probabilities(sites), atol=1e-9
     )
-    assert best.log_score == pytest.approx(expected.most_probable().log_score)
+    assert best.converged and best.log_score == pytest.approx(expected.most_probable().log_score)
 
 
 def test_from_edges_to_marginals_on_an_object_store(s3, cluster, edges, tmp_path, monkeypatch, capsys):
