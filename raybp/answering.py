@@ -164,12 +164,20 @@ class Answerer:
         """Return the answer, and the fields that every result has."""
         with self._running() as run:
             answer, obstacle = run.attempt(lambda: self._solver.solve(run, query, task))
-        return answer, self._claims(run, answer.exact, answer.converged, answer.stats, obstacle)
+        return answer, self._claims(
+            run, answer.exact, answer.converged, answer.stats, obstacle, answer.outlook
+        )
 
     def marginals(self, query: Query, ids: Ints | None) -> Marginals:
         answer, claims = self.answer(query, Task("marginals", ids))
         assert answer.probabilities is not None
-        return Marginals(log_z=answer.log_total, ids=ids, flat=answer.probabilities, **claims)
+        return Marginals(
+            log_z=answer.log_total,
+            log_z_upper_bound=answer.bound,
+            ids=ids,
+            flat=answer.probabilities,
+            **claims,
+        )
 
     def assignments(self, query: Query, task: Task, ids: Ints | None) -> list[Assignment]:
         """Score each assignment on the model itself, not by the messages that found it."""
@@ -181,7 +189,19 @@ class Answerer:
             for row in answer.states
         ]
         return [
-            Assignment(log_score=score, optimal=answer.exact, ids=ids, chosen=row, find_log_z=later, **claims)
+            Assignment(
+                log_score=score,
+                optimal=answer.exact,
+                upper_bound=score
+                if answer.exact
+                else None
+                if answer.bound is None
+                else max(answer.bound, score),
+                ids=ids,
+                chosen=row,
+                find_log_z=later,
+                **claims,
+            )
             for score, row in sorted(zip(scores, answer.states, strict=True), key=lambda pair: -pair[0])
         ]
 
@@ -282,7 +302,13 @@ class Answerer:
                 "nodes": tree.layout.node_count,
                 "entries": float(tree.layout.node_sizes.sum()),
             }
-        if choice.loopy:
+        note = choice.obstacle
+        if choice.method == "join-graph" and choice.hard is not None:
+            memory, work = self._solver.least_needs(task, choice.hard)
+            fields |= {"method": "join-graph", "fits": memory <= limit, "memory": memory, "work": work}
+            fields |= {"seconds": None, "shards": self._session.workers}
+            note = f"{note or ''} Memory and work are those of the start: clusters grow within the limits.".strip()
+        elif choice.method == "bp":
             loopy = self._solver.loopy
             fields |= {
                 "method": "bp",
@@ -299,14 +325,15 @@ class Answerer:
                 "method": tree.method,
                 "fits": choice.obstacle is None,
                 "memory": tree.memory,
-                "shards": tree.shards,
+                "shards": tree.shards * tree.copies,
+                "slices": tree.slices,
             }
             fields |= {
                 "work": sum(each.work for each in trees),
                 "seconds": sum(each.seconds for each in trees),
             }
         counts: dict[str, Any] = {"variables": self.model.variable_count, "factors": self.model.factor_count}
-        return Plan(exact=not choice.loopy, memory_limit=limit, note=choice.obstacle, **counts, **fields)
+        return Plan(exact=choice.method == "exact", memory_limit=limit, note=note, **counts, **fields)
 
     def junction_tree(self) -> JunctionTree:
         layout = self._solver.planner.full_tree
@@ -337,16 +364,23 @@ class Answerer:
                 self._holder = None
 
     def _claims(
-        self, run: Run, exact: bool, converged: bool, stats: Stats, obstacle: str | None
+        self,
+        run: Run,
+        exact: bool,
+        converged: bool,
+        stats: Stats,
+        obstacle: str | None,
+        outlook: str | None = None,
     ) -> dict[str, Any]:
         notes = []
-        if obstacle:
-            notes.append(f"This answer is approximate, from loopy propagation. {obstacle}")
+        if obstacle and not exact:
+            notes.append(f"This answer is approximate, from {_source(stats)}. {obstacle}")
         if not converged and self.options.tolerance:
             progress = f"after {stats.rounds:,} rounds (residual {stats.residual:.2g})"
             notes.append(f"Propagation did not converge {progress}: {_ADVICE[stats.diagnosis or 'stopped']}.")
-        note = " ".join(notes) or None
-        if note and not run.stopped:
+        warns = notes and not run.stopped
+        note = " ".join([*notes, outlook] if outlook and not exact else notes) or None
+        if note and warns:
             warnings.warn(note, ApproximationWarning, stacklevel=_frames_inside_raybp())
         return {
             "exact": exact,
@@ -356,6 +390,14 @@ class Answerer:
             "note": note,
             "model": self.model,
         }
+
+
+def _source(stats: Stats) -> str:
+    if stats.schedule == "trw-s":
+        return "dual message passing and local search"
+    if stats.schedule == "sampled-slices":
+        return "a sample of exact slices"
+    return "propagation on a join graph" if stats.method == "join-graph" else "loopy propagation"
 
 
 def _frames_inside_raybp() -> int:

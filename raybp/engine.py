@@ -47,7 +47,7 @@ Variables = Name | Iterable[Name] | np.ndarray
 class Engine:
     """Answers queries on the model as it stands now. It keeps its plans and actors between queries.
 
-    method: "auto" (exact whenever that fits the limits), "junction-tree", "elimination" or "bp".
+    method: "auto" (exact whenever that fits the limits), "junction-tree", "elimination", "bp" or "join-graph".
     schedule: a name or an object. Naming a loopy one makes "auto" mean "bp".
     damping: the weight of the old message. 0 with a named schedule; chosen by the engine without one.
     tolerance, max_rounds: when loopy propagation stops. With tolerance 0, exactly max_rounds rounds run.
@@ -142,7 +142,7 @@ class Engine:
         answer, claims = self._answerer.answer(
             self._query(evidence, likelihood, do, in_parts=True), Task("log_z")
         )
-        return LogZ(value=answer.log_total, **claims)
+        return LogZ(value=answer.log_total, upper_bound=answer.bound, **claims)
 
     def most_probable(
         self,

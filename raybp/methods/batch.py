@@ -6,6 +6,7 @@ import numpy as np
 
 from raybp.arrays import Floats, Ints, find_sorted, spans, starts_of
 from raybp.errors import ImpossibleEvidenceError, RunError
+from raybp.methods.effort import is_timed
 from raybp.methods.exact import load_tree
 from raybp.methods.session import Run, Stats
 from raybp.methods.solver import Solver
@@ -38,8 +39,8 @@ def solve_cases(
     variables, states = variables[varying], states[:, varying]
 
     options, plan = run.options, None
-    is_loopy = options.method == "bp" and (
-        options.loopy_schedule is not None or solver.planner.forest is None
+    is_loopy = options.method == "join-graph" or (
+        options.method == "bp" and (options.loopy_schedule is not None or solver.planner.forest is None)
     )
     if not (is_loopy or options.actor_per_node or options.trace):
         plan = solver.planner.plan_cases(query, np.union1d(variables, wanted).astype(np.int32))
@@ -93,9 +94,9 @@ def _one_by_one(
     stats = run.stats(run.options.method, "collect-distribute")
     for case, row in enumerate(states):
         try:
-            answer, why = solver.solve(
-                run, query.with_fixed(variables[row >= 0], row[row >= 0]), Task("marginals", wanted)
-            )
+            given = query.with_fixed(variables[row >= 0], row[row >= 0])
+            share = 1 / (count - case if is_timed(run.options.time_limit) else count)
+            answer, why = solver.solve(run, given, Task("marginals", wanted), share)
         except ImpossibleEvidenceError:
             continue
         assert answer.probabilities is not None

@@ -21,6 +21,22 @@ _NO_IDS = np.empty(0, np.int32)
 _REDUCTIONS = {"map": "max", "k_best": "max", "marginal_map": "mixed"}
 
 
+class Unfinished(RunError):
+    """An exact method was stopped, and has nothing to show."""
+
+    @classmethod
+    def of(cls, run: Run) -> "Unfinished":
+        cause = "The callback stopped the run" if run.stopped else "The time limit passed"
+        return cls(f"{cause} before the exact method had an answer.")
+
+
+def pass_settings(run: Run, plan: TreePlan, task: Task) -> PassSettings:
+    dataflow = plan.distributes and run.options.schedule == "dataflow"
+    schedule = tree.DATAFLOW if dataflow else tree.COLLECT_DISTRIBUTE if plan.distributes else tree.COLLECT
+    wanted = task.ids if task.kind == "marginals" and plan.distributes else _NO_IDS
+    return PassSettings(schedule, _REDUCTIONS.get(task.kind, "sum"), wanted, run.records_messages)
+
+
 def load_tree(run: Run, plan: TreePlan, copies: int = 1) -> None:
     session = run.session
     if run.options.actor_per_node:
@@ -30,7 +46,7 @@ def load_tree(run: Run, plan: TreePlan, copies: int = 1) -> None:
 
     def make_parts() -> list[TreePart]:
         threads = session.threads(plan.shards * copies)
-        part = partial(tree_part, run.model, plan.layout, plan.owners)
+        part = partial(tree_part, plan.model, plan.layout, plan.owners)
         return [
             part(shard, plan.extras, plan.frees_messages, threads) for shard in range(plan.shards)
         ] * copies
@@ -41,30 +57,27 @@ def load_tree(run: Run, plan: TreePlan, copies: int = 1) -> None:
 
 def solve_exactly(run: Run, plan: TreePlan, query: Query, task: Task) -> Answer:
     load_tree(run, plan)
-    dataflow = plan.distributes and run.options.schedule == "dataflow"
-    schedule = tree.DATAFLOW if dataflow else tree.COLLECT_DISTRIBUTE if plan.distributes else tree.COLLECT
-    wanted = task.ids if task.kind == "marginals" and plan.distributes else _NO_IDS
-    settings = PassSettings(schedule, _REDUCTIONS.get(task.kind, "sum"), wanted, run.records_messages)
+    settings = pass_settings(run, plan, task)
     results = _pass_messages(run, plan, query, settings)
     log_total = sum(result.log_total for result in results) + query.log_constant
     if log_total == -np.inf:
-        raise query.impossible(run.model)
+        raise query.impossible(plan.model)
 
     extras = {index: values for result in results for index, values in result.extras.items()}
-    shape_of = run.model.cardinalities
+    shape_of = plan.model.cardinalities
     tables = [(scope, extras[i].reshape(shape_of[scope])) for i, (_, scope) in enumerate(plan.extras)]
     probabilities = states = None
     if task.kind == "marginals":
         pieces = (
             [(result.variables, result.probabilities) for result in results] if plan.distributes else tables
         )
-        probabilities = all_probabilities(run.model, query, pieces)
+        probabilities = all_probabilities(plan.model, query, pieces)
     elif task.kind == "k_best":
-        states = _k_best(run, query, task.count)
+        states = _k_best(run, plan.model.cardinalities, query, task.count)
     elif task.kind in ("map", "marginal_map", "samples"):
         seed = run.options.seed if task.seed is None else task.seed
         states = _choose(run, query, task.count, seed, (_NO_IDS, _NO_IDS), regrets=False)[0]
-    name = "dataflow" if dataflow else "collect-distribute"
+    name = "dataflow" if settings.schedule == tree.DATAFLOW else "collect-distribute"
     if run.trace:
         energy = None if task.kind in _REDUCTIONS else -log_total
         run.add_round(
@@ -84,13 +97,12 @@ def _pass_messages(run: Run, plan: TreePlan, query: Query, settings: PassSetting
             sum(each.status.updates for each in reports),
             sum(each.status.work for each in reports),
         )
-        interrupted = run.tell(plan.method, 0.0, updates, None, min(work / plan.work, 0.99))
+        interrupted |= run.tell(plan.method, 0.0, updates, None, min(work / plan.work, 0.99))
         return interrupted
 
     results = run.command("pass_messages", query, settings, observe=observe)
     if interrupted:
-        cause = "The callback stopped the run" if run.stopped else "The time limit passed"
-        raise RunError(f"{cause} before the exact method had an answer.")
+        raise Unfinished.of(run)
     run.tell(plan.method, 1.0, run.updates, None, 1.0)
     return results
 
@@ -107,7 +119,7 @@ def _choose(
     return states.T, shards
 
 
-def _k_best(run: Run, query: Query, count: int) -> Ints:
+def _k_best(run: Run, cardinalities: Ints, query: Query, count: int) -> Ints:
     """Return up to `count` assignments, best first.
 
     Variables are chosen in one fixed order. Any other assignment first leaves a known one at some
@@ -124,8 +136,8 @@ def _k_best(run: Run, query: Query, count: int) -> Ints:
         kept[position:] = state
         (states,), shards = _choose(run, query, 1, 0, (prefix, kept), regrets=True)
         found.append(states)
-        later, regrets = _in_order(run, shards)
-        order, starts = np.concatenate([prefix, later]), starts_of(run.model.cardinalities[later])
+        later, regrets = _in_order(cardinalities, shards)
+        order, starts = np.concatenate([prefix, later]), starts_of(cardinalities[later])
         regrets[starts[:-1] + states[later]] = np.inf
         places = row_of_each(starts)
         for entry in np.argsort(regrets, kind="stable")[: count - len(found)].tolist():
@@ -138,9 +150,9 @@ def _k_best(run: Run, query: Query, count: int) -> Ints:
     return np.array(found)
 
 
-def _in_order(run: Run, shards: list[Choices]) -> tuple[Ints, Floats]:
+def _in_order(cardinalities: Ints, shards: list[Choices]) -> tuple[Ints, Floats]:
     variables = np.concatenate([each.variables for each in shards])
     order = np.argsort(np.concatenate([each.ranks for each in shards]), kind="stable")
-    sizes = run.model.cardinalities[variables]
+    sizes = cardinalities[variables]
     regrets = -np.concatenate([each.log_regrets for each in shards])
     return variables[order], regrets[spans(starts_of(sizes)[order], sizes[order])]

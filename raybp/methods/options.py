@@ -8,9 +8,10 @@ from typing import Any
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.passing.threads import MAX_THREADS
 from raybp.quantities import check_count, check_number, parse_size
-from raybp.schedules import TREE_SCHEDULES, find_schedule
+from raybp.schedules import TREE_SCHEDULES, find_schedule, name_of
 
-METHODS = ("auto", "junction-tree", "elimination", "bp")
+METHODS = ("auto", "junction-tree", "elimination", "bp", "join-graph")
+_JOIN_GRAPH_SCHEDULES = ("sequential", "synchronous", "random", "residual", "active-set")
 TRACE_LEVELS = ("rounds", "beliefs", "messages")
 
 
@@ -42,7 +43,9 @@ class Options:
 def checked_options(**given: Any) -> Options:
     """Return options in which a loopy schedule is an object, sizes are bytes and `trace` is a level."""
     method, schedule = _choice("method", given["method"], METHODS), given["schedule"]
-    if schedule is not None and not (isinstance(schedule, str) and schedule in TREE_SCHEDULES):
+    if method == "join-graph":
+        schedule = _join_graph_schedule(given)
+    elif schedule is not None and not (isinstance(schedule, str) and schedule in TREE_SCHEDULES):
         if method in ("junction-tree", "elimination"):
             find_schedule(schedule)
             raise InputError(
@@ -76,6 +79,27 @@ def checked_options(**given: Any) -> Options:
     )
     given.update(method=method, schedule=schedule, trace=trace or None)
     return Options(**given)
+
+
+def _join_graph_schedule(given: dict[str, Any]) -> Any:
+    """Refuse the options that would do nothing on a join graph, and return its schedule."""
+    for name in ("order", "warm_start", "checkpoint", "actor_per_node"):
+        if given[name] is not None and given[name] is not False:
+            raise InputError(
+                f"method='join-graph' does not take {name}: its graph is rebuilt as clusters grow."
+            )
+    if given["trace"] in ("beliefs", "messages"):
+        raise InputError("method='join-graph' traces rounds only. Use trace=True, or method='bp'.")
+    schedule = given["schedule"]
+    if schedule is None:
+        return None
+    if not (isinstance(schedule, str) and schedule in TREE_SCHEDULES):
+        schedule = find_schedule(schedule)
+        if name_of(schedule) not in ("splash", "spanning-tree", "asynchronous"):
+            return schedule
+    raise InputError(
+        f"method='join-graph' takes the schedule {', '.join(_JOIN_GRAPH_SCHEDULES)} or one of your own."
+    )
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:

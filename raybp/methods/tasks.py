@@ -37,6 +37,12 @@ class Answer:
     probabilities: Floats | None = None  # Every state of every variable, end to end; zeros where not asked.
     states: Ints | None = None  # (assignments, variables)
     tables: list[tuple[Ints, Floats]] = field(default_factory=list)  # Each with its variables.
+    upper_bound: float | None = None  # On `log_total`, where an approximate method has proven one.
+    outlook: str | None = None  # What more time would buy.
+
+    @property
+    def bound(self) -> float | None:
+        return self.log_total if self.exact else self.upper_bound
 
 
 def all_probabilities(

@@ -8,10 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from raybp.arrays import Ints
+from raybp.arrays import Flags, Ints
 from raybp.errors import InputError, TooLargeError
+from raybp.kernels.tables import LINEAR_SPREAD
 from raybp.methods.session import Session
 from raybp.methods.tasks import Task
+from raybp.model import FrozenModel
 from raybp.model.base import as_name_list
 from raybp.passing.tree_part import Extra, stacked_offsets
 from raybp.plan.junction import Focus, focus_on, junction_layout, whole_model
@@ -22,7 +24,13 @@ from raybp.plan.query import Query
 from raybp.quantities import duration_text, size_text
 
 AUTO_SECONDS = 180.0  # What `auto` will spend on an exact answer when there is no time limit.
-_SECONDS_PER_WORK = 4e-10
+_SECONDS_PER_WORK, _SECONDS_PER_MESSAGE_ENTRY, _SECONDS_PER_BYTE = 2e-10, 2e-9, 8e-10
+_SLOWDOWN_IN_LOGS = 30
+_SECONDS_PER_SLICE = 5e-4
+_THREADED_SHARE = 0.7  # Of the work on large cliques.
+_THREADED_WORK = 2**21
+# For greedy rules: when a better search follows if they fall short, and when none does.
+GREEDY_SECONDS, _GREEDY_SECONDS_ALONE = 0.05, 2.0
 _BYTES_PER_NODE = 400
 _LARGEST_CLIQUE = 2.0**52  # Past this, counts of work would overflow.
 _CHEAP_ENTRIES, _CHEAP_ENTRIES_PER_VARIABLE = 2e5, 200
@@ -32,6 +40,12 @@ _NO_IDS = np.empty(0, np.int32)
 
 @dataclass(frozen=True, eq=False)
 class TreePlan:
+    """With `sliced` variables the tree is run once for each of their joint states, on `copies` workers.
+
+    Each of those then runs `lanes` slices at a time, and shares its threads out among them.
+    """
+
+    model: FrozenModel
     method: str
     key: Hashable
     layout: TreeLayout
@@ -40,15 +54,30 @@ class TreePlan:
     extras: list[Extra]
     distributes: bool
     frees_messages: bool
-    table_bytes: float
+    threads: int
+    sliced: tuple[int, ...] = ()
+    copies: int = 1
+    lanes: int = 1
+
+    @property
+    def slices(self) -> int:
+        return math.prod(self.model.cardinalities[list(self.sliced)].tolist())
 
     @property
     def work(self) -> float:
-        return float(self.layout.node_work.sum()) * (3 if self.distributes else 1)
+        return float(self.layout.node_work.sum()) * (3 if self.distributes else 1) * self.slices
 
-    @property
+    @cached_property
     def seconds(self) -> float:
-        return self.work * _SECONDS_PER_WORK
+        work, passes = self.layout.node_work, 2 if self.distributes else 1
+        if work.sum() > _THREADED_WORK:
+            work = work * np.where(self._in_logs(), _SLOWDOWN_IN_LOGS, 1)
+        spared = _THREADED_SHARE * (1 - 1 / max(self.threads // self.lanes, 1))
+        products = float(work.sum() - spared * work[work > _THREADED_WORK].sum()) * (2 * passes - 1)
+        messages = float(self.layout.message_sizes.sum()) * passes
+        one = products * _SECONDS_PER_WORK + messages * _SECONDS_PER_MESSAGE_ENTRY
+        one += _SECONDS_PER_SLICE * self.lanes if self.sliced else 0.0
+        return one * -(-self.slices // (self.copies * self.lanes)) + self.memory * _SECONDS_PER_BYTE
 
     @cached_property
     def memory(self) -> float:
@@ -66,11 +95,21 @@ class TreePlan:
         else:
             entries = (entries + np.bincount(owners, sizes, self.shards)) * (2 if self.distributes else 1)
         extra = 3 * sum(math.prod(map(float, layout.cardinalities[scope])) for _, scope in self.extras)
-        return float(
+        return self.lanes * float(
             (8 * entries + _BYTES_PER_NODE * np.bincount(owners, minlength=self.shards)).max()
             + 8 * extra
-            + self.table_bytes
+            + sum(group.values.nbytes for group in self.model.groups) / self.shards
         )
+
+    def _in_logs(self) -> Flags:
+        """Flag the nodes whose own factors span too wide a range for plain weights. Messages may add others."""
+        spreads, nodes = np.zeros(self.model.factor_count), self.layout.factor_nodes
+        for group in self.model.groups:
+            logs = group.log_rows()
+            lowest = logs.min(axis=1, where=logs > -np.inf, initial=np.inf)
+            spreads[group.ids] = np.maximum(logs.max(axis=1) - lowest, 0.0)
+        spreads[spreads > LINEAR_SPREAD] = np.inf
+        return np.bincount(nodes[nodes >= 0], spreads[nodes >= 0], self.layout.node_count) > 2 * LINEAR_SPREAD
 
     def obstacle(self, memory_limit: float, seconds: float) -> str | None:
         """Return why this plan cannot run, if it cannot."""
@@ -121,17 +160,17 @@ class TreePlanner:
     def full_tree(self) -> TreeLayout | None:
         """The junction tree of the whole model, one-state variables included."""
         return self._triangulate(
-            replace(whole_model(self._model), variables=np.ones(self._model.variable_count, np.bool_))
+            replace(whole_model(self._model), variables=np.ones(self._model.variable_count, np.bool_)),
+            _GREEDY_SECONDS_ALONE,
         )
 
     def plan(self, query: Query, task: Task) -> TreePlan | None:
         """Return the plan, or None if the graph has no usable tree."""
-        eliminates = self._options.method == "elimination"
-        if eliminates and task.kind == "marginals" and task.ids is not None and task.ids.size == 1:
-            task = Task("joint", task.ids)
-        key, layout = self._layout(query, task)
-        if layout is None:
-            return None
+        key, layout = self._layout(query, self._as_run(task))
+        return None if layout is None else self.plan_on(self._model, key, layout, task)
+
+    def plan_on(self, model: FrozenModel, key: Hashable, layout: TreeLayout, task: Task) -> TreePlan:
+        eliminates, task = self._options.method == "elimination", self._as_run(task)
         extras = self._extras(layout, task)
         distributes = task.kind in ("marginals", "factors", "cliques")
         distributes |= self._options.schedule == "dataflow" and task.kind != "marginal_map"
@@ -146,61 +185,67 @@ class TreePlanner:
             owners, shards = split_tree(layout, self._session.workers), self._session.workers
         method = "bp" if layout.origins is not None else "elimination" if eliminates else "junction-tree"
         key = (key, frees, tuple((node, scope.tobytes()) for node, scope in extras))
-        table_bytes = sum(group.values.nbytes for group in self._model.groups) / shards
-        return TreePlan(method, key, layout, owners, shards, extras, distributes, frees, table_bytes)
+        threads = self._session.threads(shards)
+        return TreePlan(model, method, key, layout, owners, shards, extras, distributes, frees, threads)
+
+    def focus(self, query: Query, task: Task) -> Focus:
+        model, task = self._model, self._as_run(task)
+        ids = _NO_IDS if task.ids is None else task.ids
+        if task.kind in ("joint", "marginal_map"):
+            focus = focus_on(model, query, ids)
+            free = np.sort(ids[focus.variables[ids]])
+            return replace(focus, together=free) if task.kind == "joint" else replace(focus, maximised=free)
+        prunes = task.kind == "log_z" or (task.kind == "marginals" and task.ids is not None)
+        focus = focus_on(model, query, ids if prunes else None)
+        if task.kind == "factors":  # A masked factor's variables must still share a clique.
+            focus = replace(focus, factors=whole_model(model).factors)
+        return focus
+
+    def _as_run(self, task: Task) -> Task:
+        """Elimination towards one variable gives its marginal as a joint."""
+        lone = task.kind == "marginals" and task.ids is not None and task.ids.size == 1
+        return Task("joint", task.ids) if lone and self._options.method == "elimination" else task
 
     def plan_cases(self, query: Query, variables: Ints) -> TreePlan | None:
         """Return one tree, whole on every worker, for cases that observe or ask about only these variables."""
         key, layout = self._cached(focus_on(self._model, query, variables))
         if layout is None:
             return None
-        owners, tables = (
-            np.zeros(layout.node_count, np.int32),
-            sum(g.values.nbytes for g in self._model.groups),
-        )
-        return TreePlan("junction-tree", ("cases", key), layout, owners, 1, [], True, False, tables)
+        owners = np.zeros(layout.node_count, np.int32)
+        return TreePlan(self._model, "junction-tree", ("cases", key), layout, owners, 1, [], True, False, 1)
 
     def _layout(self, query: Query, task: Task) -> tuple[Hashable, TreeLayout | None]:
-        model, method = self._model, self._options.method
+        method = self._options.method
         if task.kind == "cliques":
             return "full", self.full_tree
-        ids = _NO_IDS if task.ids is None else task.ids
-        if task.kind in ("joint", "marginal_map"):
-            focus = focus_on(model, query, ids)
-            free = np.sort(ids[focus.variables[ids]])
-            return self._cached(
-                replace(focus, together=free) if task.kind == "joint" else replace(focus, maximised=free)
-            )
-        if method in ("auto", "bp") and self._order is None and self.forest is not None:
-            return "forest", self.forest
-        if method != "elimination" and self._cheap_tree is not None:
-            return "cheap", self._cheap_tree
-        prunes = task.kind == "log_z" or (task.kind == "marginals" and task.ids is not None)
-        focus = focus_on(model, query, ids if prunes else None)
-        if task.kind == "factors":  # A masked factor's variables must still share a clique.
-            focus = replace(focus, factors=whole_model(model).factors)
-        return self._cached(focus)
+        if task.kind not in ("joint", "marginal_map"):
+            if method in ("auto", "bp") and self._order is None and self.forest is not None:
+                return "forest", self.forest
+            if method != "elimination" and self._cheap_tree is not None:
+                return "cheap", self._cheap_tree
+        return self._cached(self.focus(query, task))
 
     @cached_property
     def _cheap_tree(self) -> TreeLayout | None:
         """A tree of the whole model, if it costs less to run than planning for each query would."""
         cheap = _CHEAP_ENTRIES + _CHEAP_ENTRIES_PER_VARIABLE * self._model.variable_count
         return junction_layout(
-            self._model, whole_model(self._model), cheap, self._options.seed, self._order, quick=True
+            self._model, whole_model(self._model), cheap, self._options.seed, 0.0, self._order
         )
 
     def _cached(self, focus: Focus) -> tuple[Hashable, TreeLayout | None]:
         key = focus.key
-        self._layouts[key] = self._layouts.pop(key) if key in self._layouts else self._triangulate(focus)
+        self._layouts[key] = (
+            self._layouts.pop(key) if key in self._layouts else self._triangulate(focus, GREEDY_SECONDS)
+        )
         if len(self._layouts) > _LAYOUTS_KEPT:
             del self._layouts[next(iter(self._layouts))]
         return key, self._layouts[key]
 
-    def _triangulate(self, focus: Focus) -> TreeLayout | None:
-        seconds = self._options.time_limit or AUTO_SECONDS
-        return junction_layout(
-            self._model, focus, min(seconds, 1e9) / SECONDS_PER_ENTRY, self._options.seed, self._order
-        )
+    def _triangulate(self, focus: Focus, effort: float) -> TreeLayout | None:
+        seconds = min(self._options.time_limit or AUTO_SECONDS, 1e9)
+        affordable, effort = seconds / SECONDS_PER_ENTRY, min(effort, seconds / 100)
+        return junction_layout(self._model, focus, affordable, self._options.seed, effort, self._order)
 
     def _extras(self, layout: TreeLayout, task: Task) -> list[Extra]:
         if task.kind == "cliques":

@@ -58,21 +58,26 @@ def junction_layout(
     focus: Focus,
     affordable: float,
     seed: int,
+    seconds: float,
     order: Ints | None = None,
-    quick: bool = False,
 ) -> TreeLayout | None:
     """Triangulate and return the junction tree, or None if it is far past `affordable` entries.
 
     Variables in `order` are eliminated first and in that order, except those that must come last.
     """
+    incidence, stages = graph_of(model, focus, order)
+    elimination = search_order(incidence, stages, affordable, seed, seconds)
+    return build_layout(model, focus, incidence, elimination) if elimination else None
+
+
+def graph_of(model: FrozenModel, focus: Focus, order: Ints | None = None) -> tuple[Incidence, Ints]:
+    """Return the graph to triangulate, on the focus's variables renumbered, and the stage of each."""
     incidence = Incidence.of(model).with_factors(focus.factors).with_scope(focus.together)
-    incidence = incidence.on_variables(focus.variables)
     stages = np.zeros(model.variable_count, np.int32)
     if order is not None:
         stages[order] = np.arange(-order.size, 0)
     stages[focus.together] = stages[focus.maximised] = 1
-    elimination = search_order(incidence, stages[focus.variables], affordable, seed, quick)
-    return _build(model, focus, incidence, elimination) if elimination else None
+    return incidence.on_variables(focus.variables), stages[focus.variables]
 
 
 def _first_in_rows(starts: Longs, values: Ints) -> Ints:
@@ -81,7 +86,9 @@ def _first_in_rows(starts: Longs, values: Ints) -> Ints:
     return np.where(starts[1:] > starts[:-1], np.minimum.reduceat(padded, starts[:-1]), -1).astype(np.int32)
 
 
-def _build(model: FrozenModel, focus: Focus, incidence: Incidence, elimination: Elimination) -> TreeLayout:
+def build_layout(
+    model: FrozenModel, focus: Focus, incidence: Incidence, elimination: Elimination
+) -> TreeLayout:
     """Variables are called by their step in the order until the end, so sorting a scope puts it in order."""
     count = elimination.order.size
     factor_nodes = np.full(model.factor_count, -1, np.int32)

@@ -1,4 +1,4 @@
-"""The search for a cheap elimination order.
+"""Greedy elimination orders, which are enough for most models and a start for the others.
 
 Greedy rules are tried in turn, then again with noise, and the cheapest order wins. The search spends a
 share of what the best order so far would cost to run. Effort is counted, not timed, so a model and a
@@ -6,22 +6,23 @@ seed always give the same order.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, Longs
+from raybp.arrays import Floats, Ints, Longs, row_of_each, starts_of, take_rows
 from raybp.kernels import triangulation
 from raybp.kernels.triangulation import Rule
 from raybp.plan.incidence import Incidence
+from raybp.plan.layout import inverse
 
 SECONDS_PER_ENTRY = 4e-9
 _SHARE_OF_RUN = 0.3
-_MOST_SECONDS = 4.0
 _LARGE_GRAPH = 20_000
 _SAMPLED_VARIABLES = 5_000
-_HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
+HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
 _ASTRONOMICAL = 1e60
 _PLAIN_RULES = 5
 
@@ -74,6 +75,30 @@ class Eliminator:
             return None
         return Elimination(order, starts, self._neighbours[: starts[-1]].copy(), entries)
 
+    def follow(self, order: Ints, bound: float = _ASTRONOMICAL) -> Elimination | None:
+        """Eliminate in the order given."""
+        ones = np.ones(order.size)
+        return self.run(Rule(ones, inverse(order), ones, ones, 0.0, 0.0), bound)
+
+    def dissect(self, seed: int) -> Elimination | None:
+        """Eliminate by nested dissection: each half of the graph before what separates it from the other."""
+        import pymetis
+
+        count, starts, scopes = (
+            self.incidence.variable_count,
+            self.incidence.scope_starts,
+            self.incidence.scopes,
+        )
+        factors = row_of_each(starts)
+        lengths, targets = take_rows(starts, scopes, factors)
+        pairs = np.unique(scopes[row_of_each(lengths)].astype(np.int64) * count + targets)
+        sources, targets = np.divmod(pairs[pairs % (count + 1) > 0], count)
+        if not sources.size:
+            return None
+        graph = pymetis.CSRAdjacency(starts_of(np.bincount(sources, minlength=count)), targets)
+        order, _ = pymetis.nested_dissection(graph, options=pymetis.Options(seed=seed % 2**31))
+        return self.follow(np.array(order, np.int32))
+
     def rules(self, seed: int) -> Iterator[Rule]:
         """Yield min-fill, weighted min-fill, mean fill, a sweep and min-size, then noisy variants for ever."""
         count = self.incidence.variable_count
@@ -105,14 +130,14 @@ class Eliminator:
 
 
 def search_order(
-    incidence: Incidence, stages: Ints, affordable: float, seed: int, quick: bool
+    incidence: Incidence, stages: Ints, affordable: float, seed: int, seconds: float
 ) -> Elimination | None:
     """Return the cheapest order found, with lower stages first.
 
     A small graph gets an order even past `affordable` entries, so that its cost can be reported. A large
-    one gets None instead, as does a `quick` search whose first rule fails.
+    one gets None instead, as does a search with no `seconds` to spend whose first rule fails.
     """
-    large = incidence.variable_count > _LARGE_GRAPH
+    large, quick = incidence.variable_count > _LARGE_GRAPH, not seconds
     if large and _has_dense_region(incidence, affordable):
         return None
     eliminator = Eliminator(incidence, stages)
@@ -120,10 +145,13 @@ def search_order(
     for trial, rule in enumerate(eliminator.rules(seed), start=1):
         bound = best.entries * (1 - 1e-9) if best else affordable if large or quick else _ASTRONOMICAL
         best = eliminator.run(rule, bound) or best
-        if best is None or best.entries > affordable * _HOPELESS:
-            if quick or trial >= _PLAIN_RULES:
+        if best is None or best.entries > affordable * HOPELESS:
+            if trial >= _PLAIN_RULES or eliminator.seconds_spent > 10 * seconds:
                 return best
-        elif eliminator.seconds_spent > min(best.entries * SECONDS_PER_ENTRY * _SHARE_OF_RUN, _MOST_SECONDS):
+        elif eliminator.seconds_spent > min(
+            best.entries * SECONDS_PER_ENTRY * _SHARE_OF_RUN,
+            seconds if trial >= _PLAIN_RULES else 10 * seconds or math.inf,
+        ):
             break
     return best
 

@@ -23,6 +23,7 @@ class Assignment(Result):
 
     log_score: float
     optimal: bool
+    upper_bound: float | None = None  # No assignment has a higher log score. None after plain max-sum.
     ids: Ints | None  # Of the variables asked about, sorted. None: all.
     chosen: Ints  # A state for every variable of the model.
     find_log_z: Callable[[], float]
@@ -38,6 +39,11 @@ class Assignment(Result):
         return min(self.log_score - self.find_log_z(), 0.0)
 
     @property
+    def gap(self) -> float | None:
+        """How much higher a log score could be, at most: 0 if this one is optimal."""
+        return None if self.upper_bound is None else self.upper_bound - self.log_score
+
+    @property
     def probability(self) -> float:
         return float(np.exp(self.log_probability))
 
@@ -51,7 +57,8 @@ class Assignment(Result):
 
     @property
     def summary(self) -> str:
-        return f"log score = {self.log_score:.6f} ({self.quality})"
+        bound = f", at most {self.upper_bound:.6f} (gap {self.gap:.3g})" if self.gap else ""
+        return f"log score = {self.log_score:.6f} ({self.quality}){bound}"
 
     @property
     def columns(self) -> list[str]:
@@ -67,7 +74,8 @@ class Assignment(Result):
 
     def _fields(self) -> dict[str, Any]:
         assignment = {str(name): str(state) for name, state in self._pairs()}
-        return {"assignment": assignment, "log_score": self.log_score, "optimal": self.optimal}
+        fields = {"assignment": assignment, "log_score": self.log_score, "optimal": self.optimal}
+        return fields | {"upper_bound": self.upper_bound, "gap": self.gap}
 
     def _row_count(self) -> int:
         return self.model.variable_count if self.ids is None else self.ids.size

@@ -88,9 +88,14 @@ class LogZ(Result):
     """The natural log of the sum of the product of all factors: log P(evidence) in a belief network."""
 
     value: float
+    upper_bound: float | None = None  # Proven. The value itself if exact, and None after plain propagation.
 
     def __float__(self) -> float:
         return self.value
+
+    @property
+    def summary(self) -> str:
+        return "" if self.exact or self.upper_bound is None else f"log Z is at most {self.upper_bound:.6f}"
 
     def __repr__(self) -> str:
         return f"<LogZ {self.value:.10g} ({self.quality})>"
@@ -103,7 +108,7 @@ class LogZ(Result):
         yield (self.value,)
 
     def _fields(self) -> dict[str, Any]:
-        return {"log_z": self.value}
+        return {"log_z": self.value, "log_z_upper_bound": self.upper_bound}
 
     def _row_count(self) -> int:
         return 1

@@ -34,6 +34,7 @@ class Marginals(Result, Mapping[Name, Distribution]):
     """result[variable][state] is a probability. Variables are in the model's order."""
 
     log_z: float
+    log_z_upper_bound: float | None = None  # Proven. log_z itself if exact, and None after plain propagation.
     ids: Ints | None  # Of the variables asked about, sorted. None: all.
     flat: Floats  # Every state of every variable of the model, end to end.
 
@@ -68,7 +69,10 @@ class Marginals(Result, Mapping[Name, Distribution]):
 
     @property
     def summary(self) -> str:
-        return f"log Z = {self.log_z:.6f} ({self.quality})"
+        bound = None if self.exact else self.log_z_upper_bound
+        return f"log Z = {self.log_z:.6f} ({self.quality})" + (
+            "" if bound is None else f", at most {bound:.6f}"
+        )
 
     @property
     def columns(self) -> list[str]:
@@ -93,7 +97,7 @@ class Marginals(Result, Mapping[Name, Distribution]):
 
     def _fields(self) -> dict[str, Any]:
         marginals = {str(name): {str(s): p for s, p in each.items()} for name, each in self._distributions()}
-        return {"marginals": marginals, "log_z": self.log_z}
+        return {"marginals": marginals, "log_z": self.log_z, "log_z_upper_bound": self.log_z_upper_bound}
 
     def _row_count(self) -> int:
         return int(self.model.cardinalities[slice(None) if self.ids is None else self.ids].sum())

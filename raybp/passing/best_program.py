@@ -1,0 +1,174 @@
+"""A shard that holds a whole simplified model, and searches for its best assignment on several lanes.
+
+One lane of one shard first works on the upper bound: by TRW-S, and then by mini-buckets of growing size.
+Each bound also suggests an assignment. Every other lane, and later that one too, improves assignments.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from raybp.arrays import Ints, row_of_each
+from raybp.kernels import clusters, dual, improvement
+from raybp.kernels.compiling import preload
+from raybp.model import FrozenModel
+from raybp.passing.join_part import join_parts
+from raybp.passing.join_program import WORK_PER_UPDATE
+from raybp.passing.landscape import Landscape, bucket_limit, search_memory
+from raybp.passing.local_search import LocalSearch, Steps
+from raybp.passing.shard import Job, Mailbox
+from raybp.passing.threads import on_threads
+from raybp.plan.join_graph import FIRST_BOUND, LARGEST_BOUND, SECONDS_PER_FACTOR, STEP_SHARE, join_graph
+
+_SECONDS_PER_ENTRY, _SECONDS_PER_SLOT, _SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
+_SECONDS_PER_STEP, _SECONDS_PER_UPDATE = 0.02, 2e-8
+_SHARE_FOR_SWEEPS, _SHARE_FOR_BUCKETS = 0.15, 0.45
+_ROUNDS_PER_LOOK, _BOUND_PASSES, _GROWTH = 5, 4, 8
+_NO_STATES = np.empty(0, np.int32)
+
+
+class Standing(NamedTuple):
+    """A shard's best assignment, whose score is -inf if it is impossible, and how far bounding has come."""
+
+    states: Ints
+    score: float
+    upper_bound: float  # -inf: no assignment is possible.
+    rounds: int
+    residual: float
+
+
+@dataclass(frozen=True, eq=False)
+class BestPart:
+    model: FrozenModel
+    order: Ints
+    bounds: bool
+    seed: int
+    lanes: int
+    threads: int
+    memory_limit: int
+    tolerance: float
+    max_rounds: int
+
+    def build(self) -> "BestProgram":
+        return BestProgram(self)
+
+    def preload(self) -> None:
+        preload(dual.sweep, dual.upper_bound, improvement.score, improvement.anneal, improvement.optimise)
+        preload(improvement.guide)
+        preload(clusters.bound_upward, clusters.bound_downward, clusters.decode)
+
+
+class BestProgram:
+    def __init__(self, part: BestPart) -> None:
+        self._part, self._landscape = part, Landscape(part.model)
+        self._limit = bucket_limit(part.model, part.lanes, part.memory_limit)
+        seeds = np.random.default_rng(part.seed).integers(2**62, size=part.lanes).tolist()
+        self._lanes = [LocalSearch(self._landscape, seed, self._limit) for seed in seeds]
+        self._steps: list[Iterator[float]] = [lane.steps() for lane in self._lanes]
+        if part.bounds:
+            self._steps[0] = chain(self._sweep(), self._split_buckets(), self._steps[0])
+        self._seconds = 0.0
+        self._buckets: clusters.Clusters | None = None
+        self._owed = [0.0] * part.lanes
+        self._upper, self._rounds, self._residual = math.inf, 0, 2.0
+
+    def search(self, mail: Mailbox, known: Ints | None, seconds: float, in_all: float) -> Job[Standing]:
+        """Go on for so many counted seconds of about `in_all`, given the best assignment that any shard has."""
+        lanes, threads, rounds = self._lanes, min(self._part.threads, self._part.lanes), self._rounds
+        self._seconds = in_all
+        for lane in lanes:
+            lane.buckets = self._buckets
+            if known is not None and lane.score_of(np.array(known)) > lane.score:
+                lane.hint = np.array(known)
+
+        def work(thread: int) -> None:
+            for lane in range(thread, len(lanes), threads):
+                self._owed[lane] += length
+                while self._owed[lane] > 0:
+                    self._owed[lane] -= next(self._steps[lane])
+
+        count = math.ceil(seconds / _SECONDS_PER_STEP)
+        length = seconds / count
+        for _ in range(count):
+            on_threads(work, threads)
+            mail.status.updates = (self._rounds - rounds) * self._landscape.scores.strides.size
+            yield length / _SECONDS_PER_UPDATE
+            if mail.interrupted:
+                break
+        best, least = max(lanes, key=lambda lane: lane.score), self._landscape.least_possible
+        score, upper = (value if value >= least else -math.inf for value in (best.score, self._upper))
+        return Standing(best.states, score, upper, self._rounds, self._residual)
+
+    def _sweep(self) -> Steps:
+        """TRW-S, until its messages settle. A round is a sweep each way."""
+        part, landscape, lane = self._part, self._landscape, self._lanes[0]
+        scores, state = landscape.scores, landscape.new_dual()
+        count, arities = scores.cardinalities.size, np.diff(scores.slot_starts)
+        cost = float(np.diff(scores.table_starts) @ arities**2) * _SECONDS_PER_ENTRY
+        cost += scores.strides.size * _SECONDS_PER_SLOT + 2e-5
+        edges = np.linspace(0, count, math.ceil(cost / _SECONDS_PER_STEP) + 1).astype(int).tolist()
+        forward = [(first, last, 1) for first, last in pairwise(edges)]
+        backward = [(last - 1, first - 1, -1) for first, last, _ in forward[::-1]]
+        spent = 0.0
+        while True:
+            looks = self._rounds % _ROUNDS_PER_LOOK == 0 or self._rounds + 1 == part.max_rounds
+            before = state.messages.copy() if looks else state.messages
+            states = np.full(count, -1, np.int32) if looks else _NO_STATES
+            for span in forward + backward:
+                dual.sweep(scores, state, *span, states if span[2] > 0 else _NO_STATES)
+                if looks and span == forward[-1]:
+                    lane.offer(states)
+                yield cost / len(forward) / 2
+            self._rounds, spent = self._rounds + 1, spent + cost
+            if looks:
+                self._upper = min(self._upper, dual.upper_bound(scores, state, landscape.unary, _NO_STATES))
+                self._residual = _distance(state.message_starts, before, state.messages)
+                yield cost
+                late = self._rounds >= part.max_rounds or 1.2 * spent > _SHARE_FOR_SWEEPS * self._seconds
+                ends = late or self._residual < part.tolerance
+                if ends or self._rounds in (1, 11, 51, 201):
+                    yield from lane.absorb(states)
+                if ends:
+                    return
+
+    def _split_buckets(self) -> Steps:
+        """Mini-buckets with matched max-marginals, as large as the time and the memory allow."""
+        part, model, bound = self._part, self._part.model, FIRST_BOUND
+        spent, building = 0.0, SECONDS_PER_FACTOR * model.factor_count
+        # The last graph is still in use while the next, several times its size, is solved.
+        room = 0.8 * (part.memory_limit - search_memory(model, part.lanes, self._limit))
+        while bound <= LARGEST_BOUND and building < STEP_SHARE * self._seconds:
+            graph = join_graph(model, part.order, bound)
+            spent, cost = spent + building, graph.work * _SECONDS_PER_WORK
+            yield building
+            passes = min(_BOUND_PASSES, int((_SHARE_FOR_BUCKETS * self._seconds - spent) / (cost + 1e-9)))
+            too_long = graph.longest_step * _SECONDS_PER_WORK > STEP_SHARE * self._seconds
+            if graph.memory(model, 1) > room or passes < 1 or too_long:
+                return
+            program = join_parts(model, graph, 1)[0].build()
+            for number in range(1 if graph.is_tree else passes):
+                job = program.bound(Mailbox(0, 0), 0.0, number)
+                try:
+                    while True:
+                        yield (next(job) or 0.0) * WORK_PER_UPDATE * _SECONDS_PER_WORK
+                except StopIteration as stop:
+                    self._upper = min(self._upper, stop.value)
+                yield from self._lanes[0].absorb(self._lanes[0].decoded(program.graph, 0.0))
+            self._buckets = program.graph
+            if graph.is_tree:
+                return
+            spent, bound = spent + passes * cost, max(bound, int(graph.sizes.max()) // 2) * _GROWTH
+
+
+def _distance(starts: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
+    """Return the largest L1 distance between two messages, each normalised."""
+    if not before.size:
+        return 0.0
+    rows, firsts = row_of_each(starts), starts[:-1]
+    weights = [np.exp(logs - np.maximum.reduceat(logs, firsts)[rows]) for logs in (before, after)]
+    old, new = (each / np.add.reduceat(each, firsts)[rows] for each in weights)
+    return float(np.add.reduceat(np.abs(new - old), firsts).max())

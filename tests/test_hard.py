@@ -1,0 +1,327 @@
+"""Simplifying, slicing, join graphs and the search for the best assignment, against enumeration."""
+
+import itertools
+import os
+import signal
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from oracle import Spec, log_marginal, marginal, specs
+
+import raybp
+from raybp.methods import hard_plans
+from raybp.plan.annealing import Annealer
+from raybp.plan.incidence import Incidence
+from raybp.plan.junction import focus_on
+from raybp.plan.ordering import Eliminator
+from raybp.plan.query import resolve
+from raybp.plan.simplify import simplify
+
+pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+
+LOG = {"rtol": 1e-11, "atol": 1e-8}
+seeds = st.integers(0, 10**6)
+
+
+def dense_spec(seed):
+    """Many loops, with hard constraints, variables that determine each other, and tables that factorise."""
+    random = np.random.default_rng(seed)
+    sizes = random.choice([2, 2, 3], random.integers(4, 8)).tolist()
+    strength, zero_share, factors = random.choice([0.5, 2, 1e3]), random.choice([0, 0.05, 0.15]), []
+    for _ in range(random.integers(8, 16)):
+        scope = random.permutation(len(sizes))[: random.choice([2, 2, 3])].tolist()
+        shape, draw = [sizes[v] for v in scope], random.random()
+        logs = random.normal(size=shape) * strength
+        logs[random.random(shape) < zero_share] = -np.inf
+        if draw < 0.1 and shape == shape[:1] * 2:
+            logs = np.where(random.permutation(np.eye(shape[0])), random.normal(size=shape), -np.inf)
+        elif draw < 0.2:
+            logs = np.add.outer(random.normal(size=shape[0]), logs[0])
+        factors.append((scope, logs))
+    evidence = {0: 1} if random.random() < 0.3 else {}
+    return Spec(sizes, factors, evidence=evidence, likelihood={1: random.random(sizes[1])})
+
+
+any_specs = specs() | seeds.map(dense_spec) | seeds.map(lambda seed: dense_spec(seed + 1))
+
+
+def placement(seed):
+    random = np.random.default_rng(seed)
+    cluster = raybp.SimulatedCluster(int(random.integers(1, 4)), jitter=3, reordering=0.5, seed=seed)
+    return {"threads": int(random.integers(1, 3)), "cluster": cluster if random.random() < 0.5 else None}
+
+
+@contextmanager
+def patched(**constants):
+    """Set constants of raybp's modules, given as methods__solver___QUICK_SECONDS=0."""
+    with ExitStack() as stack:
+        for name, value in constants.items():
+            stack.enter_context(mock.patch("raybp." + name.replace("__", ".", 2), value))
+        yield
+
+
+def always_sliced(seed):
+    """Send every query through the search, and take any of its sliced plans."""
+    ways = hard_plans.HardPlanner._sliced
+
+    def price(self, model, focus, task, seconds, eliminator, found):
+        layout = hard_plans.build_layout(model, focus, eliminator.incidence, found)
+        whole = self._planner.plan_on(model, object(), layout, task)
+        plans = (task.kind in hard_plans._SLICED and ways(self, whole, task)) or [whole]
+        return hard_plans._Candidate(found, whole, plans[seed % len(plans)], 0.0)
+
+    stack = ExitStack()
+    stack.enter_context(mock.patch.object(hard_plans.HardPlanner, "_price", price))
+    stack.enter_context(patched(methods__solver___QUICK_SECONDS=0, methods__sliced___SECONDS_PER_BATCH=1e-3))
+    return stack
+
+
+def small_clusters(bound):
+    first = {f"{module}__FIRST_BOUND": bound for module in ("methods__join_graph", "passing__best_program")}
+    return patched(
+        **first,
+        **{name.replace("FIRST", "LARGEST"): bound for name in first},
+        methods__hard__UNTIMED_SECONDS=0.01 if bound < 100 else 1.0,
+    )
+
+
+def refuses_if_impossible(joint, ask, errors=raybp.ImpossibleEvidenceError):
+    if joint.max() == -np.inf:
+        with pytest.raises(errors, match=r"probability (above )?zero"):
+            ask()
+    return joint.max() == -np.inf
+
+
+def assert_exact(post, joint):
+    assert post.exact and post.converged
+    assert_allclose([post.log_z, post.log_z_upper_bound], log_marginal(joint, []), **LOG)
+    for variable in post:
+        assert_allclose(post.probabilities(variable), marginal(joint, [variable]), atol=1e-9)
+
+
+@settings(max_examples=200)
+@given(spec=any_specs, seed=seeds)
+def test_simplifying_and_slicing_never_change_an_answer(spec, seed):
+    joint, few = spec.log_joint(), sorted({0, len(spec.sizes) - 1})
+    with always_sliced(seed):
+        engine = raybp.Engine(spec.build(), method="junction-tree", **placement(seed))
+        if refuses_if_impossible(joint, lambda: engine.marginals(**spec.query)):
+            return
+        assert_exact(engine.marginals(**spec.query), joint)
+        assert_exact(engine.marginals(few, **spec.query), joint)
+        assert_allclose(engine.log_z(**spec.query).value, log_marginal(joint, []), **LOG)
+        best = engine.most_probable(**spec.query)
+        assert best.optimal and best.gap == 0
+        assert_allclose([best.log_score, joint[tuple(best.chosen)]], joint.max(), **LOG)
+        assert_allclose(engine.joint(few, **spec.query).table, marginal(joint, few), atol=1e-9)
+        beliefs = engine.factor_beliefs(**spec.query)
+        for number, (scope, _) in enumerate(spec.factors):
+            assert_allclose(beliefs[number].table, marginal(joint, scope), atol=1e-9)
+        scores = [each.log_score for each in engine.k_best(4, **spec.query)]
+        assert_allclose(scores, np.sort(joint[joint > -np.inf])[::-1][:4], **LOG)
+        assert (joint[tuple(engine.sample(20, **spec.query).drawn.T)] > -np.inf).all()
+        assert_allclose(
+            engine.most_probable(few, **spec.query).log_score, log_marginal(joint, few).max(), **LOG
+        )
+
+
+@settings(max_examples=200)
+@given(spec=any_specs, seed=seeds, bound=st.sampled_from([1, 8, 20]))
+def test_the_bound_on_log_z_always_bounds(spec, seed, bound):
+    joint = spec.log_joint()
+    schedule = [None, None, "sequential", "synchronous", "random", "residual", "active-set"][seed % 7]
+    with small_clusters(bound):
+        engine = raybp.Engine(spec.build(), method="join-graph", schedule=schedule, **placement(seed))
+        try:
+            post = engine.marginals(**spec.query)
+        except raybp.ImpossibleEvidenceError:
+            assert joint.max() == -np.inf
+            return
+    assert post.log_z_upper_bound >= max(log_marginal(joint, []) - 1e-8, post.log_z)
+    if post.exact:
+        assert_exact(post, joint)
+    for variable in post:
+        assert post.probabilities(variable).sum() == pytest.approx(1)
+
+
+@settings(max_examples=200)
+@given(spec=any_specs, seed=seeds, bound=st.sampled_from([1, 8, 20]))
+def test_the_bound_on_the_best_score_always_bounds(spec, seed, bound):
+    joint = spec.log_joint()
+    with small_clusters(bound):
+        engine = raybp.Engine(spec.build(), method="join-graph", **placement(seed))
+        errors = (raybp.ImpossibleEvidenceError, raybp.RunError)
+        if refuses_if_impossible(joint, lambda: engine.most_probable(**spec.query), errors):
+            return
+        best = engine.most_probable(**spec.query)
+    assert best.log_score > -np.inf
+    assert_allclose(best.log_score, joint[tuple(best.chosen)], **LOG)
+    assert best.upper_bound >= joint.max() - 1e-7 and best.gap >= 0
+    if best.optimal:
+        assert_allclose(best.log_score, joint.max(), **LOG)
+
+
+@settings(max_examples=60)
+@given(spec=any_specs, seed=seeds)
+def test_a_join_graph_grows_until_it_is_exact(spec, seed):
+    joint = spec.log_joint()
+    engine = raybp.Engine(spec.build(), method="join-graph", time_limit=600, **placement(seed))
+    if not refuses_if_impossible(joint, lambda: engine.marginals(**spec.query)):
+        assert_exact(engine.marginals(**spec.query), joint)
+        best = engine.most_probable(**spec.query)
+        assert best.optimal
+        assert_allclose(best.log_score, joint.max(), **LOG)
+
+
+def test_simplifying_removes_states_merges_variables_and_splits_tables():
+    never = -np.inf
+    factors = [
+        ([0, 1], np.array([[0, never, never], [never, 0, 0]])),  # With 0 observed as 1, 1 loses its state 0.
+        ([1, 2], np.array([[0, 0], [never, 1], [2, never]])),  # Then 1 and 2 determine each other.
+        ([2, 3], np.add.outer([1.0, 2.0], [3.0, 5.0])),  # This table is a product.
+    ]
+    model = Spec([2, 3, 2, 2], factors).build().freeze()
+    query = resolve(model, {0: 1})
+    simplified = simplify(model, query, focus_on(model, query, None)).model
+    assert simplified.cardinalities.tolist() == [1, 2, 1, 2]
+    assert all(group.arity == 1 for group in simplified.groups)
+
+
+def test_annealing_and_dissection_give_whole_orders_and_annealing_beats_min_fill():
+    graph = Incidence.of(raybp.generate.ising(18, seed=1).freeze())
+    eliminator = Eliminator(graph, np.zeros(graph.variable_count, np.int32))
+    greedy = eliminator.run(next(eliminator.rules(0)), np.inf)
+    order = Annealer(graph, greedy, np.array([7], np.int32)).anneal(0.5, 0.2, 0, bool)
+    assert sorted(order) == sorted(eliminator.dissect(0).order) == list(range(18 * 18)) and order[-1] == 7
+    assert eliminator.follow(order).entries < greedy.entries / 2
+
+
+def spin_glass(side, strength=1.0, seed=0):
+    random, graph = np.random.default_rng(seed), raybp.FactorGraph()
+    x = graph.add_variables((side, side), states=2)
+    pairs = np.concatenate(
+        [np.stack([a.ravel(), b.ravel()], 1) for a, b in ((x[1:], x[:-1]), (x.T[1:], x.T[:-1]))]
+    )
+    graph.add_factors(x.reshape(-1, 1), log_tables=random.normal(size=(side * side, 2)) * 0.3)
+    graph.add_factors(
+        pairs, log_tables=random.normal(size=(len(pairs), 1, 1)) * strength * np.array([[1, -1], [-1, 1]])
+    )
+    return graph
+
+
+def test_a_tight_memory_limit_slices_the_tree_and_the_plan_says_so():
+    graph = spin_glass(12)
+    whole = raybp.Engine(graph)
+    limit = int(whole.plan().memory / 4)
+    engine = raybp.Engine(
+        graph, method="junction-tree", memory_limit=limit, cluster=raybp.SimulatedCluster(2)
+    )
+    plan, post = engine.plan(), engine.marginals()
+    assert plan.exact and plan.fits and plan.slices > 1 and plan.memory <= limit
+    assert post.exact and post.stats.rounds == plan.slices and post.stats.actors == plan.shards == 2
+    assert_allclose(post.flat, whole.marginals().flat, atol=1e-12)
+
+
+def test_a_forced_tree_that_no_slicing_can_save_is_refused():
+    engine = raybp.Engine(spin_glass(60), method="junction-tree")
+    assert not engine.plan().fits
+    with pytest.raises(raybp.TooLargeError, match="memory limit"):
+        engine.marginals()
+
+
+def test_larger_clusters_are_more_accurate_and_bound_more_tightly():
+    graph = spin_glass(10)
+    truth, errors, bounds = raybp.Engine(graph).marginals(), [], []
+    for bound in (4, 2**10):
+        with small_clusters(bound), patched(methods__hard__UNTIMED_SECONDS=1.0):
+            post = raybp.Engine(graph, method="join-graph").marginals()
+        errors.append(np.abs(post.flat - truth.flat).mean())
+        bounds.append(post.log_z_upper_bound - truth.log_z)
+    assert post.converged and not post.exact
+    assert errors[1] < errors[0] / 4 and 0 < bounds[1] < bounds[0] / 4
+
+
+def test_local_search_finds_the_ground_state_that_its_bound_cannot_prove():
+    graph = spin_glass(14, seed=3)
+    with small_clusters(4), patched(methods__hard__UNTIMED_SECONDS=0.3):
+        best = raybp.Engine(graph, method="join-graph").most_probable()
+    assert not best.optimal and best.gap > 1
+    assert best.log_score == pytest.approx(raybp.Engine(graph).most_probable().log_score)
+
+
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+def test_auto_without_a_limit_repeats_exactly_and_says_what_more_time_would_buy(task):
+    graph, results = spin_glass(45, 0.5), []
+    with patched(methods__hard__UNTIMED_SECONDS=0.3):
+        for threads in (1, 2):
+            engine = raybp.Engine(graph, threads=threads)
+            with pytest.warns(raybp.ApproximationWarning, match="More time"):
+                results.append(getattr(engine, task)())
+    assert engine.plan(task="map" if task == "most_probable" else task).method == "join-graph"
+    first, second = (each.to_dict() for each in results)
+    assert first.pop("stats")["method"] == second.pop("stats")["method"] == "join-graph"
+    assert first.pop("note") and second.pop("note") and first == second
+
+
+@pytest.mark.parametrize("calls", [1, 12])
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+def test_ctrl_c_returns_the_best_answer_so_far(task, calls):
+    count = itertools.count(1)
+
+    def interrupt(_):
+        if next(count) == calls:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with mock.patch("signal.getsignal", return_value=signal.default_int_handler):
+        result = getattr(raybp.Engine(spin_glass(45), time_limit=3600, callback=interrupt), task)()
+    assert not result.exact and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    value, bound = (
+        (result.log_z, result.log_z_upper_bound)
+        if task == "marginals"
+        else (result.log_score, result.upper_bound)
+    )
+    assert 0 < value < bound
+
+
+def test_an_exact_run_that_overruns_still_leaves_an_answer():
+    graph = spin_glass(12, 0.5)
+    slow = raybp.SimulatedCluster(2, update_time=1e-3)
+    with always_sliced(1), patched(passing__tree_program___WORK_PER_STEP=10_000):
+        engine = raybp.Engine(graph, time_limit=5, cluster=slow)
+        assert engine.plan().exact
+        post = engine.marginals()
+    assert not post.exact and "would not have finished" in post.note
+    assert post.log_z_upper_bound > raybp.Engine(graph).log_z().value
+
+
+def test_a_plug_in_schedule_runs_on_a_join_graph():
+    class Dependents:
+        last = None
+
+        def select(self, messages):
+            moving = np.flatnonzero(messages.residuals() >= messages.tolerance / 10)
+            if self.last is not None:
+                assert np.isin(moving, np.union1d(messages.dependents(self.last), self.last)).all()
+            self.last = moving
+            return moving
+
+    with small_clusters(2**7):
+        own, usual = (
+            raybp.Engine(spin_glass(9, 0.3), method="join-graph", schedule=schedule).marginals()
+            for schedule in (Dependents(), None)
+        )
+    assert own.converged and own.stats.schedule == "Dependents"
+    assert_allclose(own.flat, usual.flat, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{"schedule": "splash"}, {"schedule": "dataflow"}, {"warm_start": True}, {"trace": "messages"}]
+)
+def test_options_that_mean_nothing_on_a_join_graph_are_refused(options):
+    with pytest.raises(raybp.InputError, match="join-graph"):
+        raybp.Engine(spin_glass(2), method="join-graph", **options)
