@@ -30,14 +30,11 @@ class Plan:
     seconds: float | None  # A rough estimate, for exact methods.
     shards: int
     note: str | None
-<<<<<<< HEAD
     # For loopy propagation on a stored model:
     balance: float | None = None  # The messages of the fullest shard, over the mean.
     cut: float | None = None  # The share of factors, unary ones aside, that reach into another shard.
     mirrors: int | None = None  # Copies of variables away from home. Each costs two messages a round.
-=======
     slices: int = 1  # Times that the tree is run, each with a few more variables fixed.
->>>>>>> a83f86c (Answer hard models within a time limit)
 
     def lines(self) -> list[tuple[str, str]]:
         lines = [
