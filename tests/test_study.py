@@ -185,8 +185,8 @@ def test_finishing_only_the_easy_seeds_wins_nothing():
         "cheap is the quickest of those that converge most often: 2 s for 400 updates.",
         "frugal needs the fewest updates, yet takes 2 times as long: it makes 0.25 times as many updates, "
         "and each takes 8 times as long.",
-        "Runs that oscillate: 1 of 9, all of them with lucky.",
-        "Runs that are still drifting at the limit: 1 of 9, all of them with lucky.",
+        "Runs that oscillate: 1 of 9, with lucky.",
+        "Runs that are still drifting at the limit: 1 of 9, with lucky.",
     ]
 
 

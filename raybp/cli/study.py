@@ -13,17 +13,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import raybp
-from raybp.cli.console import FAILED, SOME_CASES_FAILED, note, plain
+from raybp.cli.console import FAILED, SOME_CASES_FAILED, note
 from raybp.cli.files import FAMILIES, FamilyOptions, generated
 from raybp.cli.inputs import read_query
-from raybp.cli.options import OutputOptions, QueryOptions, expanded, option
-from raybp.cli.outputs import Output
+from raybp.cli.options import QueryOptions, expanded, option
 from raybp.errors import InputError
 
 if TYPE_CHECKING:
     from raybp.study import Study, StudyRun
 
-_MOST_ROWS = 40
 _SECONDS_BETWEEN_NOTES = 5.0
 
 _compare = functools.partial(option, "What to compare")
@@ -224,16 +222,7 @@ def _progress(plan: "Study") -> Callable[["StudyRun"], None]:
 
 
 def _conclude(plan: "Study") -> None:
-    from raybp.study.standings import table
-
-    ranked = plan.standings()
-    lines = plan.findings()
-    if len(ranked) > _MOST_ROWS:
-        lines.insert(0, f"The best {_MOST_ROWS} of {len(ranked):,} settings.")
-    if plan.simulated:
-        lines.insert(0, "Simulated: times come from a model of the network.")
-    Output(OutputOptions()).write_rows(*table(ranked[:_MOST_ROWS]))
-    print("\n".join(map(plain, lines)))
+    print(plan.summary())
     failures = [run.failure for run in plan.runs if run.failure]
     for cause in list(dict.fromkeys(failures))[:10]:
         note(f"Failed: {cause}")

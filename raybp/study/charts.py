@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
-from raybp.draw.text import plain
+from raybp.draw.text import Label, plain
 from raybp.study.records import StudyRun
 from raybp.study.standings import Standing, count_text, seconds_text
 
@@ -41,6 +41,7 @@ OUTCOME_COLOURS = {
     "stopped": "#b0b0b0",
     "failed": "#222222",
 }
+_NAME_INCHES = 1.9
 _MOST_SEEDS_DRAWN, _MOST_DOTS, _MOST_POINTS = 3, 20, 70
 
 Colours = Mapping[str, Any]
@@ -55,10 +56,22 @@ def log_axis(axis: Any, text: Callable[[float], str] = "{:g}".format) -> None:
     """Label a log axis in plain text. Call when the data are drawn."""
     getattr(axis.axes, f"set_{axis.axis_name}scale")("log")
     low, high = axis.get_view_interval()
-    steps = (1.0,) if high > 100 * low else (1, 2, 5) if high > 4 * low else (1, 1.5, 2, 3, 4, 5, 7)
+    if high < 6 * low:  # A narrow axis would make much of a small difference.
+        middle = math.sqrt(low * high)
+        low, high = middle / 2.5, middle * 2.5
+        axis.set_view_interval(low, high, ignore=True)
+    steps = (1,) if high > 100 * low else (1, 3) if high > 20 * low else (1, 2, 5)
     axis.set_major_locator(LogLocator(subs=steps, numticks=8))
     axis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
     axis.set_minor_locator(NullLocator())
+
+
+def fitted(name: str, inches: float) -> str:
+    """Return a name cut to a width."""
+    shown = plain(name)
+    while Label(shown, 9).width > 72 * inches:
+        shown = shown[:-2] + "…"
+    return shown
 
 
 def overview(rows: Sequence[str], columns: Mapping[str, Sequence[Standing]], clock: str) -> Figure:
@@ -92,7 +105,7 @@ def overview(rows: Sequence[str], columns: Mapping[str, Sequence[Standing]], clo
         axes.set_xticks(
             np.arange(len(columns)) + 0.5, [name.replace(", ", "\n") for name in columns], size=7.5
         )
-        axes.set_yticks(np.arange(len(rows)) + 0.5, list(map(plain, rows)))
+        axes.set_yticks(np.arange(len(rows)) + 0.5, [fitted(row, _NAME_INCHES) for row in rows])
         axes.set(title=title, ylim=(len(rows), 0), frame_on=False)
         axes.tick_params(length=0)
     return figure
@@ -110,7 +123,7 @@ def outcomes(ranked: Sequence[Standing], colours: Colours, clock: str) -> Figure
             shares.barh(rows, widths, 0.7, left, color=colour)
             legend.append(Patch(color=colour, label=outcome))
             left = left + widths
-    shares.set_yticks(rows, [plain(each.setting.schedule) for each in ranked])
+    shares.set_yticks(rows, [fitted(each.setting.schedule, _NAME_INCHES) for each in ranked])
     shares.set(title="Share of runs", xlim=(0, 1), ylim=(len(ranked) - 0.5, -0.5))
     shares.xaxis.set_major_formatter(PercentFormatter(1))
     measures = [("Updates", "updates", count_text), (clock, "seconds", seconds_text)]
@@ -190,7 +203,7 @@ def courses(ranked: Sequence[Standing], colours: Colours, clock: str, tolerance:
 
 def schedule_legend(figure: Figure, names: Sequence[str], colours: Colours) -> None:
     handles = [Line2D([], [], c=colours[name], lw=2.5) for name in names]
-    labels = list(map(plain, names))
+    labels = [fitted(name, _NAME_INCHES) for name in names]
     figure.legend(
         handles, labels, loc="outside lower center", ncols=max(1, 100 // (max(map(len, labels)) + 5))
     )

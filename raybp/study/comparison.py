@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 MAX_RUNS = 100_000
 DEFAULT_SCHEDULES = (*LOOPY_SCHEDULES, ADAPTIVE)
-_MOST_REPLAYS, _LONGEST_LABEL = 18, 60
+_MOST_REPLAYS, _MOST_SUMMARISED, _LONGEST_LABEL = 18, 40, 60
 
 
 class Study:
@@ -130,6 +130,17 @@ class Study:
     def findings(self) -> list[str]:
         """Return a few sentences on which setting wins, and why others lose."""
         return standings.findings(self.standings())
+
+    def summary(self) -> str:
+        """Return the ranking and the findings as text."""
+        ranked = self.standings()
+        columns, rows = standings.table(ranked[:_MOST_SUMMARISED])
+        widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows)]
+        if len(ranked) > len(rows):
+            lines.append(f"... and {len(ranked) - len(rows):,} more settings")
+        label = ["Simulated: times come from a model of the network."] * self.simulated
+        return "\n".join([*lines, "", *label, *standings.findings(ranked)])
 
     def to_pandas(self, table: str = "runs") -> "pandas.DataFrame":
         """Return a row per run, or with "rounds" a row per round of each run."""

@@ -15,9 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from raybp.arrays import Floats
-from raybp.draw.text import plain
 from raybp.study import geometry
-from raybp.study.charts import WIDTH, Colours, log_axis, schedule_legend
+from raybp.study.charts import WIDTH, Colours, fitted, log_axis, schedule_legend
 from raybp.study.problem import Problem
 from raybp.study.records import Detail
 from raybp.study.standings import count_text, seconds_text
@@ -47,10 +46,13 @@ def _coarser(values: Floats, most_rows: int, most_columns: int) -> Floats:
 def timelines(details: Mapping[str, Detail], colours: Colours) -> Figure:
     """A row per shard, in colour while it works and white while it waits."""
     shards = len(next(iter(details.values())).busy)
-    figure, panels = _panels(len(details), 3, 0.65 + min(0.16 * shards, 1.1))
+    figure, panels = _panels(
+        len(details), 2 if len(details) in (1, 2, 4) else 3, 0.65 + min(0.16 * shards, 1.1)
+    )
     for axes, (name, detail) in zip(panels, details.items(), strict=True):
+        busy = _coarser(detail.busy, _MOST_ROWS, detail.busy.shape[1])
         axes.imshow(
-            _coarser(detail.busy, _MOST_ROWS, detail.busy.shape[1]),
+            np.where(busy > 0, np.maximum(busy, 0.15), 0),  # The briefest work still shows.
             cmap=LinearSegmentedColormap.from_list("busy", ["white", colours[name]], 16),
             vmin=0,
             vmax=1,
@@ -58,7 +60,7 @@ def timelines(details: Mapping[str, Detail], colours: Colours) -> Figure:
             interpolation="none",
             extent=(0, detail.seconds, shards - 0.5, -0.5),
         )
-        axes.set_title(f"{plain(name)}: {detail.busy.mean():.0%} busy", size=9)
+        axes.set_title(f"{fitted(name, 2.2)}: {detail.busy.mean():.0%} busy", size=9)
         axes.xaxis.set(
             major_locator=MaxNLocator(4), major_formatter=FuncFormatter(lambda x, _: seconds_text(x))
         )
@@ -84,7 +86,7 @@ class UpdateMaps:
         figure, panels = _panels(len(heats), across, 0.25 + 0.88 * WIDTH / across)
         most = max(float(np.nanmax(heat)) for heat in heats.values())
         least = min(float(np.nanmin(heat)) for heat in heats.values())
-        scale = LogNorm(max(least, 0.5) / 1.2, max(most, 1.0), clip=True)
+        scale = LogNorm(min(max(least, 0.5) / 1.2, max(most, 1.0) / 6.5), max(most, 1.0), clip=True)
         for axes, (name, heat) in zip(panels, heats.items(), strict=True):
             shown = np.maximum(heat, 0.1)
             if self._width:
@@ -95,11 +97,15 @@ class UpdateMaps:
                 axes.add_collection(
                     LineCollection(links, colors="#bbb", linewidths=0.5, zorder=0, rasterized=True)
                 )
+                axes.margins(0.14)
                 size = float(np.clip(1800 / len(points), 10, 70))
                 style = {"edgecolors": "#777", "linewidths": 0.3, "plotnonfinite": True, "rasterized": True}
                 axes.scatter(points[:, 0], points[:, 1], size, shown, cmap=_HEAT, norm=scale, **style)  # type: ignore[arg-type]
             low, high = count_text(np.nanmin(heat)), count_text(np.nanmax(heat))
-            axes.set_title(f"{plain(name)}\n{low} {'everywhere' if low == high else f'to {high}'}", size=9)
+            axes.set_title(
+                f"{fitted(name, 0.8 * WIDTH / across)}\n{low} {'everywhere' if low == high else f'to {high}'}",
+                size=9,
+            )
             axes.set_axis_off()
         bar = figure.colorbar(ScalarMappable(scale, _HEAT), ax=panels, label="updates per message", aspect=30)
         log_axis(bar.ax.yaxis, count_text)

@@ -79,6 +79,7 @@ class Bench:
             bytes=stats.bytes,
             waiting_share=float(course["waiting_share"][-1]) if course.size else None,
             staleness=trace.staleness if trace.deliveries else None,
+            recoveries=stats.recoveries,
             course=course,
             detail=_detail(problem, trace, setting.shards) if detailed else None,
             **problem.scores(answer),

@@ -68,6 +68,7 @@ class StudyRun:
     bytes: int | None = None
     waiting_share: float | None = None
     staleness: float | None = None
+    recoveries: int | None = None  # From lost actors, which take time.
     failure: str | None = None
     course: np.ndarray = field(default_factory=lambda: np.empty(0, ROUND), repr=False)
     detail: Detail | None = field(default=None, repr=False)

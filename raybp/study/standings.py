@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import median
 
 from raybp.study.records import Setting, StudyRun
 
@@ -23,7 +23,7 @@ class Standing:
     """A setting over all seeds.
 
     `updates` and `seconds` are medians in which a run that did not converge counts as endless, so a
-    setting gains nothing by finishing only the easy seeds. They are None if most runs did not converge.
+    setting gains nothing by finishing only the easy seeds. They are None unless most runs converged.
     """
 
     setting: Setting
@@ -62,7 +62,7 @@ class Standing:
 
 
 def _median(values: Iterable[float | None]) -> float | None:
-    middle = median_low([value for value in values if value is not None] or [math.inf])
+    middle = median([value for value in values if value is not None] or [math.inf])
     return None if middle == math.inf else middle
 
 
@@ -105,8 +105,9 @@ def findings(ranked: Sequence[Standing]) -> list[str]:
     for outcome, words in _WHY_NOT.items():
         worst = max(ranked, key=lambda each: each.outcomes[outcome])
         if count := sum(each.outcomes[outcome] for each in ranked):
-            most = "all" if count == worst.outcomes[outcome] else worst.outcomes[outcome]
-            lines.append(f"Runs that {words}: {count:,} of {total:,}, {most} of them with {worst.setting}.")
+            own = worst.outcomes[outcome]
+            most = f"{own:,} of them " if own < count else "all of them " * (count > 1)
+            lines.append(f"Runs that {words}: {count:,} of {total:,}, {most}with {worst.setting}.")
     return lines
 
 
@@ -122,6 +123,8 @@ def _why_slower(loser: Standing, winner: Standing) -> str:
 
 
 def _times(ratio: float) -> str:
+    if 0.95 <= ratio < 1.05:
+        return "about"
     return f"{ratio:,.0f} times" if ratio >= 10 else f"{ratio:.2g} times"
 
 
