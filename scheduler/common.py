@@ -10,7 +10,7 @@ def arguments(description: str | None, size: int, seeds: int) -> argparse.Namesp
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("size", type=int, nargs="?", default=size, help=f"a grid's side (default: {size})")
     parser.add_argument("--seeds", type=int, default=seeds, help=f"runs of each setting (default: {seeds})")
-    parser.add_argument("--output", "-o", type=Path, default=Path("studies"), help="default: studies")
+    parser.add_argument("--output", "-o", type=Path, default=Path("out"), help="default: out")
     return parser.parse_args()
 
 

@@ -7,7 +7,7 @@ from raybp.study import Study
 
 given = arguments(__doc__, size=11, seeds=20)
 study = Study(
-    lambda seed: generate.ising(given.size, spread=3.0, field_spread=1.0, seed=seed),
+    lambda seed: generate.ising(given.size, spread=2.0, field_spread=1.0, seed=seed),
     ["synchronous", "sequential", "residual", "adaptive"],
     damping=[0, 0.5],
     seeds=given.seeds,

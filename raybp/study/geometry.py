@@ -43,6 +43,7 @@ def positions(model: FrozenModel) -> tuple[Floats, Floats]:
         graph.add_edges_from((count + row, v) for row, scope in enumerate(scopes) for v in scope)
         places = networkx.spring_layout(graph, pos=_unfolded(graph), iterations=60, seed=0)
         points = np.array([places[node] for node in range(len(graph))])
+        points += 3 * points.argsort(axis=0).argsort(axis=0) / len(points)  # Ranks open up the crowded parts.
     points = (points - points.min(axis=0)) / np.maximum(np.ptp(points, axis=0), 1e-9)
     return points[:count], points[count:]
 

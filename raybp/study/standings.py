@@ -100,7 +100,11 @@ def findings(ranked: Sequence[Standing]) -> list[str]:
         lines.append("No run converged.")
     elif ranked[0].share_converged < 1:
         best = ranked[0]
-        lines.append(f"{best.setting} converges most often: on {best.converged} of {len(best.runs)} seeds.")
+        ties = sum(each.share_converged == best.share_converged for each in ranked[1:])
+        lines.append(
+            f"{best.setting} converges most often: on {best.converged} of {len(best.runs)} seeds"
+            + (f", as often as {ties} other setting{'s' * (ties > 1)}." if ties else ".")
+        )
     total = sum(len(each.runs) for each in ranked)
     for outcome, words in _WHY_NOT.items():
         worst = max(ranked, key=lambda each: each.outcomes[outcome])

@@ -75,13 +75,15 @@ class Player {
       const [x, y] = place(factor);
       add(add(graph, "rect", { x: x - 4, y: y - 4, width: 8, height: 8 }), "title", {}, factor.name);
     }
-    for (const variable of variables) {
+    const involved = current ? factors[current[0]].scope : [];
+    for (const [id, variable] of variables.entries()) {
       const [cx, cy] = place(variable);
       const letters = [...variable.name];
       const inside = letters.length < 3;
       add(add(graph, "circle", { cx, cy, r: inside ? 10 : 7 }), "title", {}, variable.name);
       const name = letters.length > 13 ? `${letters.slice(0, 12).join("")}…` : variable.name;
-      add(graph, "text", { x: cx, y: cy + (inside ? 3.5 : 19) }, name);
+      const roomy = inside || variables.length <= 16 || involved.includes(id);
+      if (roomy) add(graph, "text", { x: cx, y: cy + (inside ? 3.5 : 19) }, name);
     }
     if (current) {
       const [factor, variable, , , , inputs] = current;
