@@ -92,7 +92,7 @@ def test_the_true_error_is_measured_against_enumeration(task):
 
 
 def test_there_is_no_true_error_where_exact_is_too_costly_or_unwanted():
-    for study in (Study(raybp.generate.ising(36), "residual"), Study(GRID, "residual", exact=False)):
+    for study in (Study(raybp.generate.ising(100, spread=0.2), "residual"), Study(GRID, "residual", exact=False)):
         (run,) = study.run().runs
         assert run.converged and run.error is None and np.isnan(run.course["error"]).all()
 
@@ -343,3 +343,10 @@ def test_a_study_on_real_actors_starts_them_once_and_outlasts_a_failure(monkeypa
         assert apart.bytes > 0 and apart.staleness > 0 and 0 < apart.waiting_share < 1
         assert (apart.detail.busy.sum(axis=1) > 0).tolist() == [True, True]
     assert study.runs[5].updates == study.runs[1].updates
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_report_of_runs_that_have_nothing_to_update(tmp_path):
+    study = Study(raybp.generate.ising(3, field=0), "residual", cluster=raybp.SimulatedCluster(1)).run()
+    assert (study.runs[0].converged, study.runs[0].updates) == (True, 0)
+    assert "1/1" in study.save(tmp_path).read_text()
