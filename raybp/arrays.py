@@ -50,6 +50,12 @@ def find_sorted(known: np.ndarray, wanted: np.ndarray) -> tuple[Longs, Longs]:
     return found, positions[found]
 
 
+def distinct(arrays: list[np.ndarray]) -> np.ndarray:
+    """Return the ids in any of the arrays, sorted. Sorting is far quicker here than np.unique's hashing."""
+    values = np.sort(np.concatenate([np.empty(0, np.int32), *arrays]))
+    return values[np.diff(values, prepend=-1) > 0]
+
+
 def log(values: ArrayLike) -> Floats:
     """Return natural logs, with -inf for zero and no warning."""
     with np.errstate(divide="ignore"):

@@ -9,9 +9,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, Longs, row_of_each, spans, starts_of
+from raybp.arrays import Floats, Ints, Longs, distinct, row_of_each, spans, starts_of
 from raybp.passing.loopy_state import LoopyState
 from raybp.passing.shard import Job, Mailbox
+
+_LEAST_SLICED = 16
 
 
 class Products(Protocol):
@@ -35,15 +37,15 @@ class Boundary:
     def __init__(self, state: LoopyState) -> None:
         part = state.part
         self._state = state
-        self.variables = np.unique(
-            np.concatenate([np.empty(0, np.int32), *part.homes.values(), *part.mirrors.values()])
-        )
+        self.variables = distinct([*part.homes.values(), *part.mirrors.values()])
         self._states = state.states_of(self.variables)
         starts = starts_of(part.cardinalities[self.variables])
         self._owners = self.variables[row_of_each(starts)]
 
-        def positions(variables: Ints) -> Longs:
-            return spans(starts[np.searchsorted(self.variables, variables)], part.cardinalities[variables])
+        def positions(variables: Ints) -> Longs | slice:
+            at = spans(starts[np.searchsorted(self.variables, variables)], part.cardinalities[variables])
+            # Where shards hold ranges of ids, these lie side by side, and a slice is far quicker.
+            return slice(at[0], at[-1] + 1) if at.size > _LEAST_SLICED and at[-1] - at[0] < at.size else at
 
         self.homes = {shard: positions(variables) for shard, variables in sorted(part.homes.items())}
         self.mirrors = {shard: positions(variables) for shard, variables in sorted(part.mirrors.items())}
@@ -55,8 +57,8 @@ class Boundary:
     def reset(self) -> None:
         """Call when the state has just been reset, and its base is its own factors and the query alone."""
         self._log_prior = self._state.log_base[self._states]
-        self.heard = {shard: np.zeros(at.size) for shard, at in self.mirrors.items()}
-        self.told = {shard: np.zeros(at.size) for shard, at in self.homes.items()}
+        self.heard = {shard: np.zeros_like(self._log_prior[at]) for shard, at in self.mirrors.items()}
+        self.told = {shard: np.zeros_like(self._log_prior[at]) for shard, at in self.homes.items()}
 
     def fork(self) -> "Boundary":
         """Return a boundary to try other products on. `apply` on this one undoes what it does."""
@@ -73,6 +75,9 @@ class Boundary:
         replies = {}
         for shard in mirrors:
             at, own = self.mirrors[shard], self.heard[shard]
+            if zeros is None:
+                replies[shard] = local[at] + (finite[at] - own)
+                continue
             is_zero = own == -np.inf
             others = local[at] + (finite[at] - np.where(is_zero, 0.0, own))
             replies[shard] = np.where(zeros[at] > is_zero, -np.inf, others)
@@ -81,11 +86,12 @@ class Boundary:
     def apply(self, products: Products) -> Ints:
         """Bring what has been heard into the variables' bases, and return those that this changes."""
         finite, zeros = self._from_mirrors()
-        log_base = np.where(zeros > 0, -np.inf, finite)
+        log_base = finite if zeros is None else np.where(zeros > 0, -np.inf, finite)
         for shard, at in self.homes.items():
             log_base[at] = self.told[shard]
         log_base += self._log_prior
-        changed = np.unique(self._owners[log_base != self._state.log_base[self._states]])
+        changed = self._owners[log_base != self._state.log_base[self._states]]
+        changed = changed[np.diff(changed, prepend=np.int32(-1)) > 0]
         self._state.log_base[self._states] = log_base
         products.rebase(changed)
         return changed
@@ -105,9 +111,17 @@ class Boundary:
         self.told.update((yield from mail.collect("scatter", number, links.scatter_from)))
         return self.apply(products)
 
-    def _from_mirrors(self) -> tuple[Floats, Ints]:
-        """Sum in shard order, whatever the order of arrival, so that runs repeat bit for bit."""
-        finite, zeros = np.zeros(self._states.size), np.zeros(self._states.size, np.int32)
+    def _from_mirrors(self) -> tuple[Floats, Ints | None]:
+        """Sum in shard order, whatever the order of arrival, so that runs repeat bit for bit.
+
+        Zeros are counted apart, if there are any.
+        """
+        finite = np.zeros(self._states.size)
+        if all(heard.min(initial=0.0) > -np.inf for heard in self.heard.values()):
+            for shard, at in self.mirrors.items():
+                finite[at] += self.heard[shard]
+            return finite, None
+        zeros = np.zeros(self._states.size, np.int32)
         for shard, at in self.mirrors.items():
             is_zero = self.heard[shard] == -np.inf
             finite[at] += np.where(is_zero, 0.0, self.heard[shard])

@@ -46,6 +46,7 @@ class LoopyState:
         self._log_scale = 0.0
         self._callbacks: rules.Callbacks | None = None
         self.graph = self._lay_out()
+        del self.loads
 
     @property
     def message_count(self) -> int:

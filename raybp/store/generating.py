@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raybp import generate
-from raybp.arrays import Floats, Longs
+from raybp.arrays import Floats, Longs, distinct
 from raybp.errors import UnknownNameError, suggest
 from raybp.formats.files import AnyPath
 from raybp.formats.registry import check_store_name
@@ -52,7 +52,7 @@ class _Attachment:
             )
             later = np.repeat(later, random.poisson(self.size * self.degree * chance))
             earlier = np.minimum(self._at_mass(random.random(later.size) * self._mass(later)), later - 1)
-            later, earlier = np.divmod(np.unique(later * self.size + earlier), self.size)
+            later, earlier = np.divmod(distinct([later * self.size + earlier]), self.size)
         field_spread = self.spread if self.field_spread is None else self.field_spread
         return (
             random.uniform(-field_spread, field_spread, (high - low, self.states)),

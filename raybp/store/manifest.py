@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -92,13 +92,17 @@ class Manifest:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the content, wherever and whenever it was written."""
-        content = asdict(self)
+        content = self._content()
         for part in content["parts"]:
             part["variables"], part["factors"] = part["variables"][1:], part["factors"][1:]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint, **asdict(self)}
+        return {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint, **self._content()}
+
+    def _content(self) -> dict[str, Any]:
+        content = {each.name: getattr(self, each.name) for each in fields(self)}
+        return content | {"parts": [dict(vars(part)) for part in self.parts]}
 
 
 def read_manifest(folder: Folder) -> Manifest:
@@ -113,11 +117,11 @@ def read_manifest(folder: Folder) -> Manifest:
     )
     content = folder.read(INDEX)
     try:
-        fields = json.loads(content)
+        saved = json.loads(content)
         format, version, fingerprint = (
-            fields.pop("format"),
-            fields.pop("version"),
-            fields.pop("fingerprint", ""),
+            saved.pop("format"),
+            saved.pop("version"),
+            saved.pop("fingerprint", ""),
         )
     except (ValueError, TypeError, KeyError, AttributeError):
         raise damaged from None
@@ -129,9 +133,9 @@ def read_manifest(folder: Folder) -> Manifest:
     try:
         parts = [
             PartEntry(**part | {key: Written(*part[key]) for key in ("variables", "factors")})
-            for part in fields.pop("parts")
+            for part in saved.pop("parts")
         ]
-        manifest = Manifest(parts=parts, **fields)
+        manifest = Manifest(parts=parts, **saved)
         sound = manifest.fingerprint == fingerprint and manifest.kind in KINDS and manifest.totals
         sound = sound and all(_FILE_NAME.fullmatch(file.name) for file in manifest.files)
     except (ValueError, TypeError, KeyError, OverflowError):

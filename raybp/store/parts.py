@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raybp.arrays import Ints
+from raybp.arrays import Ints, distinct
 from raybp.errors import FormatError, ModelError
 from raybp.model import FactorGroup
 from raybp.model.base import MAX_STATES, check_entries
@@ -112,12 +113,6 @@ def write_part(draft: Draft, index: int, count: int, content: PartContent) -> Pa
     )
 
 
-def distinct(arrays: list[np.ndarray]) -> Ints:
-    """Return the values of all the arrays, sorted. Sorting is far quicker here than np.unique's hashing."""
-    values = np.sort(np.concatenate([np.empty(0, np.int32), *arrays]))
-    return values[np.diff(values, prepend=-1) > 0]
-
-
 def _blocks(content: PartContent, most: int) -> list[list[int]]:
     """Cut a part into runs of variables of about equal load, and measure each."""
     states = numbers(content.variables["cardinality"])
@@ -159,8 +154,6 @@ def _completed(variables: Any, start: int) -> Any:
         return variables.append_column("label", variables["position"].cast(pa.int64()))
     names = variables["name"]
     if names.null_count:
-        import pyarrow.compute as pc
-
         names = pc.coalesce(names, variables["position"].cast(names.type))
     return variables.append_column("label", names)
 

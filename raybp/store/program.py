@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raybp.arrays import Ints, find_sorted, take_rows
+from raybp.arrays import Ints, distinct, find_sorted, take_rows
 from raybp.errors import FormatError
 from raybp.kernels import graphs, sweeps
 from raybp.model import FactorGroup
@@ -19,7 +19,7 @@ from raybp.plan.query import Query
 from raybp.store.folder import Draft
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
-from raybp.store.parts import check_shapes, decode_factors, decode_variables, distinct, join_series
+from raybp.store.parts import check_shapes, decode_factors, decode_variables, join_series
 from raybp.store.result_files import Piece, encode_piece
 
 EMPTY, FILLING, ASSEMBLED = range(3)
