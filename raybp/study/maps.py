@@ -3,13 +3,11 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import combinations
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.collections import LineCollection
 from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -94,12 +92,10 @@ class UpdateMaps:
                 axes.imshow(image, cmap=_HEAT, norm=scale, interpolation="none", aspect="auto")
             else:
                 points, links = self._layout
-                axes.add_collection(
-                    LineCollection(links, colors="#bbb", linewidths=0.5, zorder=0, rasterized=True)
-                )
+                axes.plot(*links.T, c="#bbb", lw=0.5, zorder=0)
                 axes.margins(0.14)
                 size = float(np.clip(1800 / len(points), 10, 70))
-                style = {"edgecolors": "#777", "linewidths": 0.3, "plotnonfinite": True, "rasterized": True}
+                style = {"edgecolors": "#777", "linewidths": 0.3, "plotnonfinite": True}
                 axes.scatter(points[:, 0], points[:, 1], size, shown, cmap=_HEAT, norm=scale, **style)  # type: ignore[arg-type]
             low, high = count_text(np.nanmin(heat)), count_text(np.nanmax(heat))
             axes.set_title(
@@ -112,9 +108,16 @@ class UpdateMaps:
         return figure
 
     @cached_property
-    def _layout(self) -> tuple[Floats, list[Floats]]:
-        points, scopes = geometry.positions(self._model)[0], geometry.joining_factors(self._model).values()
-        return points, [points[list(pair)] for scope in scopes for pair in combinations(scope, 2)]
+    def _layout(self) -> tuple[Floats, Floats]:
+        """The variables, and the links as one line broken by NaN, which makes the smallest picture."""
+        (points, centres), gap = geometry.positions(self._model), np.full(2, np.nan)
+        scopes = geometry.joining_factors(self._model).values()
+        stars = [
+            (points[v], points[scope[1]] if len(scope) == 2 else centre, gap)
+            for scope, centre in zip(scopes, centres, strict=True)
+            for v in (scope[:1] if len(scope) == 2 else scope)
+        ]
+        return points, np.reshape(stars, (-1, 2))
 
     def _profiles(self, heats: Mapping[str, Floats], colours: Colours) -> Figure:
         figure = Figure(figsize=(WIDTH, 3.6))

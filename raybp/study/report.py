@@ -114,7 +114,8 @@ class _Pictures:
 
     def all(self) -> dict[str, Any]:
         views = self._views()
-        shown = {name: views[name][:_MOST_SCHEDULES] for name in list(views)[:_MOST_VIEWS]}
+        best = sorted(views, key=lambda name: self._ranked.index(views[name][0]))[:_MOST_VIEWS]
+        shown = {name: ranked[:_MOST_SCHEDULES] for name, ranked in views.items() if name in best}
         schedules = list(dict.fromkeys(each.setting.schedule for each in self._ranked))
         overview = (
             charts.overview(schedules[:_MOST_SCHEDULES], shown, self._clock) if len(shown) > 1 else None

@@ -110,8 +110,13 @@ def findings(ranked: Sequence[Standing]) -> list[str]:
         worst = max(ranked, key=lambda each: each.outcomes[outcome])
         if count := sum(each.outcomes[outcome] for each in ranked):
             own = worst.outcomes[outcome]
+            stands_out = sum(each.outcomes[outcome] == own for each in ranked) == 1
             most = f"{own:,} of them " if own < count else "all of them " * (count > 1)
-            lines.append(f"Runs that {words}: {count:,} of {total:,}, {most}with {worst.setting}.")
+            lines.append(
+                f"Runs that {words}: {count:,} of {total:,}"
+                + f", {most}with {worst.setting}" * stands_out
+                + "."
+            )
     return lines
 
 
