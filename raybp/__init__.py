@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from raybp.formats import load, save
     from raybp.formats.uai_queries import read_evidence
+    from raybp.methods.session import Progress
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
     from raybp.passing.messages import Messages, Schedule
     from raybp.store.importing import import_edges
@@ -45,6 +46,7 @@ __all__ = [
     "MarkovNetwork",
     "Messages",
     "ModelError",
+    "Progress",
     "RaybpError",
     "RunError",
     "Schedule",
@@ -71,6 +73,7 @@ _HOMES = {
     "FactorGraph": "model",
     "MarkovNetwork": "model",
     "Messages": "passing.messages",
+    "Progress": "methods.session",
     "Schedule": "passing.messages",
     "SimulatedCluster": "study.simulation",
     "StoredModel": "store.model",

@@ -242,11 +242,18 @@ def decode(
             site, at = site_of(graph, np.int64(message)), 0
             position, row = message - site.first, site.group * GROUP_FIELDS
             if site.arity == 2 and graph.groups[row + KIND] == TABLE and not graph.masked.size:
-                other, width = graph.decided[graph.targets[site.first + 1 - position]], graph.shapes[site.shape + 1]
+                other, width = (
+                    graph.decided[graph.targets[site.first + 1 - position]],
+                    graph.shapes[site.shape + 1],
+                )
                 at = site.value + graph.offsets[site.shape + position]
                 first, step = (other * width, 1) if position else (other, width)
                 for state in range(size):
-                    scores[state] += graph.tables[site.table + first + state * step] if other >= 0 else stored(graph, at, size, state)
+                    scores[state] += (
+                        graph.tables[site.table + first + state * step]
+                        if other >= 0
+                        else stored(graph, at, size, state)
+                    )
                 continue
             recompute(graph, site, position, position + 1)
             for earlier in range(position):

@@ -12,11 +12,13 @@ class Setting(NamedTuple):
     patience: int  # Rounds allowed without halving the best residual.
 
 
+# On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping
+# that works differs from grid to grid. These take turns.
 _CAUTIOUS = (
-    Setting("residual", 0.0, 40),
-    Setting("residual", 0.5, 100),
-    Setting("sequential", 0.5, 100),
-    Setting("residual", 0.9, 200),
+    Setting("residual", 0.6, 60),
+    Setting("residual", 0.3, 40),
+    Setting("residual", 0.8, 80),
+    Setting("residual", 0.0, 10),
 )
 
 
