@@ -59,7 +59,8 @@ def shards() -> None:
     )
     for count in (16, 64):
         print(
-            f"residual on {count} shards, simulated: {millions(graph, 'residual', cluster=raybp.SimulatedCluster(count)) / alone:.3f} times"
+            f"residual on {count} shards, simulated: "
+            f"{millions(graph, 'residual', cluster=raybp.SimulatedCluster(count)) / alone:.3f} times"
         )
 
 
@@ -77,7 +78,8 @@ def frustrated() -> None:
         print(f"  {schedule:14}", *(f"{each:3}" for each in found))
     default = converged()
     print(
-        f"  the default    {default:3}  {verdict(counts['synchronous'][0] < 25 and default >= max(map(max, counts.values())))}"
+        f"  the default    {default:3}",
+        verdict(counts["synchronous"][0] < 25 and default >= max(map(max, counts.values()))),
     )
 
 
@@ -92,7 +94,8 @@ def clock() -> None:
             seconds, post = timed(raybp.Engine(graph, **options).marginals)
             found.append(seconds if post.converged else float("inf"))
             print(
-                f"  seed {seed} {schedule or 'the default':14} {seconds:6.2f} s {post.stats.updates / 1e6:7.1f} M updates  {post.quality}"
+                f"  seed {seed} {schedule or 'the default':14} {seconds:6.2f} s "
+                f"{post.stats.updates / 1e6:7.1f} M updates  {post.quality}"
             )
     ratio = max(own / min(others) for own, *others in zip(*times.values(), strict=True))
     print(f"  the default takes at most {ratio:.2f} times the fastest (aim 1.25)  {verdict(ratio <= 1.25)}")

@@ -51,7 +51,7 @@ for first, second in ((pixels[:, :-1], pixels[:, 1:]), (pixels[:-1], pixels[1:])
     graph.add_factors(pairs, TruncatedLinear(slope, cap=4 * slope))
 
 start = time.perf_counter()
-depth = raybp.Engine(graph, schedule="random", tolerance=0, max_rounds=15).most_probable().states(pixels)
+depth = raybp.Engine(graph, schedule="sequential", tolerance=0, max_rounds=15).most_probable().states(pixels)
 print(f"{left.size:,} pixels, {DISPARITIES} disparities: {time.perf_counter() - start:.1f} s")
 
 known = np.isfinite(truth)

@@ -239,7 +239,8 @@ def test_a_long_table_streams_in_constant_memory(labels, tmp_path):
 
 
 def test_a_query_in_this_process_loads_no_heavy_library(cases):
-    script = f"import sys, raybp; raybp.Engine(raybp.load({str(cases / 'farm.bif')!r})).marginals(); print(*sys.modules)"
+    path = str(cases / "farm.bif")
+    script = f"import sys, raybp; raybp.Engine(raybp.load({path!r})).marginals(); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()

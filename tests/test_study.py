@@ -92,7 +92,10 @@ def test_the_true_error_is_measured_against_enumeration(task):
 
 
 def test_there_is_no_true_error_where_exact_is_too_costly_or_unwanted():
-    for study in (Study(raybp.generate.ising(100, spread=0.2), "residual"), Study(GRID, "residual", exact=False)):
+    for study in (
+        Study(raybp.generate.ising(100, spread=0.2), "residual"),
+        Study(GRID, "residual", exact=False),
+    ):
         (run,) = study.run().runs
         assert run.converged and run.error is None and np.isnan(run.course["error"]).all()
 
