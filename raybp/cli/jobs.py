@@ -1,7 +1,165 @@
 """The commands that submit and follow jobs."""
 
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+
+from raybp.cli.console import BAD_INPUT, FAILED, note, plain
+from raybp.cli.options import OutputOptions
+from raybp.cli.outputs import Output
+from raybp.errors import RunError
+
+if TYPE_CHECKING:
+    from raybp.jobs import Job, Status
+
+DashboardUrl = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        envvar="RAYBP_DASHBOARD",
+        help="The cluster's dashboard, as in http://10.0.0.5:8265. A token comes from RAY_AUTH_TOKEN.",
+        show_default=False,
+    ),
+]
+JobId = Annotated[
+    str, typer.Argument(metavar="JOB", help="As `raybp jobs list` shows it.", show_default=False)
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def submit(
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="-- COMMAND...", help="Any other raybp command.", show_default=False),
+    ],
+    dashboard: DashboardUrl = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "--no-wait", help="Print the job's id and return.")
+    ] = False,
+    installed: Annotated[
+        bool, typer.Option("--installed", help="Use the cluster's own raybp instead of sending this one.")
+    ] = False,
+) -> None:
+    """Run a command on a Ray cluster: send its files, show its progress, and bring back its results.
+
+    Example: raybp submit --dashboard http://head:8265 -- marginals big.raybp -o marginals.parquet
+    """
+    from raybp import jobs
+
+    job = jobs.submit(command, dashboard, installed=installed, tell=note)
+    if detach:
+        return print(job.id)
+    note(f"Submitted job {job.id}.")
+    try:
+        for line in job.follow():
+            note(line)
+    except KeyboardInterrupt:
+        note(f"The job goes on. See: raybp jobs status|logs|stop|fetch {job.id}")
+        raise
+    status = job.status()
+    if not status.answered:
+        if f"Error: {status.error}" not in job.logs():
+            raise RunError(
+                f"Job {job.id} {'was stopped.' if status.error is None else f'failed. {status.error}'}"
+            )
+        raise typer.Exit(BAD_INPUT if status.exit_status == BAD_INPUT else FAILED)
+    _fetch(job, None)
+
+
+def list_jobs(dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
+    """List the cluster's raybp jobs."""
+    from raybp import jobs
+
+    found = jobs.list_jobs(dashboard)
+    if as_json:
+        return print(json.dumps([_fields(each) for each in found]))
+    _print_table(found)
+
+
+def status(job: JobId, dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
+    """Say how a job stands."""
+    found = _job(job, dashboard).status()
+    if as_json:
+        return print(json.dumps(_fields(found)))
+    _print_table([found])
+    if found.error:
+        print(plain(found.error))
+
+
+def logs(
+    job: JobId,
+    dashboard: DashboardUrl = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+) -> None:
+    """Print a job's progress, notes and errors."""
+    found = _job(job, dashboard)
+    for line in found.follow() if follow else found.logs().splitlines():
+        print(plain(line), flush=True)
+
+
+def stop(job: JobId, dashboard: DashboardUrl = None) -> None:
+    """End a job. A checkpoint that it has saved stays."""
+    _print_table([_job(job, dashboard).stop()])
+
+
+def fetch(
+    job: JobId,
+    dashboard: DashboardUrl = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="Where to put the result. Default: the job's own name for it, in this folder.",
+            show_default=False,
+        ),
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="First wait for the job to end.")] = False,
+) -> None:
+    """Bring back a job's results. The exit status is the job's."""
+    found = _job(job, dashboard)
+    if wait:
+        found.wait()
+    _fetch(found, output)
+
+
+def _job(name: str, dashboard: str | None) -> "Job":
+    from raybp.jobs import Job
+
+    return Job(name, dashboard)
+
+
+def _fetch(job: "Job", output: Path | None) -> None:
+    results = job.fetch(output, stdout=sys.stdout.buffer)
+    sys.stdout.flush()
+    for path in results.paths:
+        note(f"Fetched {path}.")
+    raise typer.Exit(results.exit_status)
+
+
+def _fields(job: "Status") -> dict[str, object]:
+    return asdict(job) | {"started": job.started.isoformat(timespec="seconds")}
+
+
+def _print_table(jobs: list["Status"]) -> None:
+    rows = ([j.id, j.state, f"{j.started:%Y-%m-%d %H:%M:%S}", round(j.seconds), j.command] for j in jobs)
+    Output(OutputOptions()).write_rows(["job", "state", "started", "seconds", "command"], rows)
 
 
 def register(app: typer.Typer) -> None:
-    """Add this module's commands."""
+    group = typer.Typer(no_args_is_help=True, help="List, follow, stop and fetch submitted jobs.")
+    for name, command in {
+        "list": list_jobs,
+        "status": status,
+        "logs": logs,
+        "stop": stop,
+        "fetch": fetch,
+    }.items():
+        group.command(name)(command)  # type: ignore[type-var]
+    app.command("submit", rich_help_panel="Jobs")(submit)
+    app.add_typer(group, name="jobs", rich_help_panel="Jobs")

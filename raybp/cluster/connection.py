@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
@@ -31,20 +32,12 @@ _LONGEST_TEMPORARY_ROOT = 24  # Ray's socket paths, which lie below it, may have
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would print a native stack on a plain SIGTERM.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the folder and rebuild the environment.
 }
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
 
 _REPORTED_BY_US = ("A worker died or was killed", "The node with node id")
-
-# Ray's processes die with this one, but can write to their logs as they go.
-_JANITOR = """
-import shutil, sys, time
-sys.stdin.buffer.read()
-for pause in (0.5, 1.5, 4):
-    time.sleep(pause)
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
-"""
 
 _lock = threading.RLock()
 _current: "Connection | None" = None
@@ -83,7 +76,7 @@ class Connection:
         options: dict[str, Any] = {"address": self.address, "logging_level": logging.ERROR}
         if self.private:
             short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_ROOT or os.name == "nt"
-            folder = tempfile.mkdtemp(prefix="raybp-", dir=None if short else "/tmp")
+            folder = os.path.realpath(tempfile.mkdtemp(prefix="raybp-", dir=None if short else "/tmp"))
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             undo.enter_context(_janitor(folder))
             options |= {
@@ -139,7 +132,7 @@ def _resolved(address: str | None) -> str | None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would retry an address that nobody answers on for minutes."""
+    """Ray would retry for minutes if nobody answers there, or the token is wrong."""
     if address == "auto":
         return
     try:
@@ -155,6 +148,25 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except OSError as error:
         raise ClusterError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from None
+    _check_welcome(address)
+
+
+def _check_welcome(address: str) -> None:
+    import grpc
+    from ray._private.grpc_utils import init_grpc_channel
+
+    with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=_JOIN_SECONDS / 2)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
+                raise ClusterError(
+                    f"{address} accepts connections, but does not answer as a Ray head. Its port is usually 6379."
+                ) from None
+            raise ClusterError(
+                f"The Ray cluster at {address} refused this process's token, or its lack of one. Set "
+                "RAY_AUTH_MODE as it is on the cluster and, if that is 'token', put its token in RAY_AUTH_TOKEN."
+            ) from None
 
 
 @contextlib.contextmanager
@@ -173,9 +185,9 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _janitor(folder: str) -> Iterator[None]:
-    """Have the folder removed even if a signal ends this process before it can tidy up."""
+    """Have Ray cleared away even if a signal ends this process before it can tidy up."""
     with subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _JANITOR, folder],
+        [sys.executable, "-P", Path(__file__).with_name("janitor.py"), folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -211,6 +223,9 @@ def _reread_settings() -> None:
     )
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.env_bool(
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True
+    )
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = ray_constants.env_bool(
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", False
     )
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()

@@ -122,7 +122,6 @@ class Run:
         self.stopped = False
         self.updates = self.bytes = 0
         self.paused = 0.0  # Seconds spent only on tracing.
-        self.saving = 0.0  # Seconds spent on snapshots and checkpoints.
         self.recoveries = self.losses_in_a_row = 0
         self.resumable = False  # Set by a method that saves its progress.
         self.snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.

@@ -65,7 +65,6 @@ class Snapshots:
             run.snapshot, run.losses_in_a_row = (self._identity, counters), 0
         self._last = time.monotonic()
         self._cost = self._last - start
-        run.saving += self._cost
         LOG.debug("Saved round %d in %.3f s.", counters["rounds"], self._cost)
 
     def save_last(self, counters: Counters, cut_short: bool) -> None:

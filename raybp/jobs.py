@@ -1,0 +1,273 @@
+"""Run raybp commands as Ray jobs, and bring back their results. No file system need be shared.
+
+Each function takes the address of the cluster's dashboard, by default RAYBP_DASHBOARD. If the cluster wants
+a token, it comes from RAY_AUTH_TOKEN, the file RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token.
+"""
+
+import io
+import json
+import math
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import raybp
+from raybp.cluster import parcel
+from raybp.cluster.dashboard import Dashboard, UnreachableError
+from raybp.errors import ClusterError, FormatError, InputError, RunError, UnknownNameError
+from raybp.quantities import check_number, size_text
+
+__all__ = ["Job", "Results", "Status", "list_jobs", "submit"]
+
+_ANSWERED = {0: "succeeded", 3: "not converged", 4: "some cases failed"}
+_POLL_SECONDS, _OUTAGE_SECONDS = 0.5, 60.0
+_RAYS_OWN_LINE = re.compile(r"Running entrypoint for job |.*\tINFO \w+\.py:\d+ -- Runtime env is setting up")
+_PYTHON_CHECK = (
+    "import sys; sys.version_info < (3, 11) and "
+    'sys.exit("Error: raybp needs Python 3.11 or later, but the cluster has " + sys.version.split()[0] + ".")'
+)
+
+
+@dataclass(frozen=True)
+class Status:
+    """state: pending, running, succeeded, not converged, some cases failed, failed or stopped."""
+
+    id: str
+    state: str
+    command: str
+    exit_status: int | None
+    started: datetime
+    seconds: float
+    error: str | None  # Why it failed.
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ("pending", "running")
+
+    @property
+    def answered(self) -> bool:
+        """Whether there are results to fetch."""
+        return self.state in _ANSWERED.values()
+
+
+@dataclass(frozen=True)
+class Results:
+    exit_status: int  # 0, or as on the command line 3 or 4.
+    text: str  # What the command printed.
+    paths: list[Path]  # The files and folders that were written here.
+
+
+class Job:
+    """A job on a cluster. It runs on whether or not this object, or this machine, stays."""
+
+    def __init__(self, id: str, dashboard: str | Dashboard | None = None) -> None:
+        if not isinstance(id, str) or not re.fullmatch(r"[\w-]+", id, re.ASCII):
+            raise InputError(f"{id!r:.80} is not a job's id. `raybp jobs list` shows them.")
+        self.id = id
+        self._dashboard = dashboard if isinstance(dashboard, Dashboard) else Dashboard(dashboard)
+        self._destinations: dict[str, Path] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} at {self._dashboard.url}>"
+
+    def status(self) -> Status:
+        return _status(self._dashboard, self._details())
+
+    def logs(self) -> str:
+        """Return the job's progress, notes and errors so far."""
+        lines = self._dashboard.redacted(self._ask("GET", "/logs")["logs"]).splitlines(keepends=True)
+        return "".join(line for line in lines if not _RAYS_OWN_LINE.match(line))
+
+    def follow(self) -> Iterator[str]:
+        """Yield the log line by line until the job has ended."""
+        seen = 0
+        for status in self._statuses():
+            log = _patiently(self.logs)
+            end = len(log) if status.finished else log.rfind("\n") + 1
+            yield from log[seen:end].splitlines()
+            seen = max(seen, end)
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Return the status once the job has ended, or when `timeout` seconds have passed."""
+        check_number("timeout", timeout, "0 seconds or more", lambda x: x >= 0, optional=True)
+        start = time.monotonic()
+        limit = math.inf if timeout is None else timeout
+        return next(each for each in self._statuses() if each.finished or time.monotonic() - start >= limit)
+
+    def stop(self) -> Status:
+        """End the job. A checkpoint that it has saved stays."""
+        self._details()
+        self._ask("POST", "/stop")
+        return self.wait(_OUTAGE_SECONDS)
+
+    def fetch(
+        self, output: str | os.PathLike[str] | None = None, *, stdout: IO[bytes] | None = None
+    ) -> Results:
+        """Write the job's --output and --trace here, and return what it printed, or copy that to `stdout`.
+
+        They go where the command said if this object submitted it, and otherwise into the current folder.
+        output: another place for the --output, or for what was printed if there was none.
+        """
+        details = self._details()
+        status = _status(self._dashboard, details)
+        if not status.answered or status.exit_status is None:
+            kind = InputError if status.exit_status == 2 else RunError
+            raise kind(
+                f"Job {self.id} has no results. Its state is {status.state}. {status.error or ''}".strip()
+            )
+        names = json.loads(details["metadata"]["outputs"])
+        places = self._destinations or {option: Path(Path(name).name) for option, name in names.items()}
+        places = places | ({} if output is None else {"output": Path(output)})
+        for path in places.values():
+            parcel.check_destination(path)
+        printed = io.BytesIO()
+        with tempfile.TemporaryFile() as file:
+            self._download(details["driver_node_id"], file)
+            if output is None or "output" in names:
+                paths = parcel.unpack_results(file, places, stdout or printed)
+            else:
+                from raybp.formats.files import binary_output
+
+                with binary_output(output) as stream:
+                    paths = [Path(output), *parcel.unpack_results(file, places, stream)]
+        return Results(status.exit_status, printed.getvalue().decode(), paths)
+
+    def _download(self, node: str, file: IO[bytes]) -> None:
+        try:
+            self._dashboard.download(node, parcel.results_name(self.id), file)
+        except ClusterError as error:
+            raise ClusterError(f"The results of job {self.id} could not be fetched. {error}") from None
+        except OSError as error:
+            raise FormatError(
+                f"{tempfile.gettempdir()}: Cannot hold the results. {error.strerror}."
+            ) from None
+
+    def _statuses(self) -> Iterator[Status]:
+        while not (status := _patiently(self.status)).finished:
+            yield status
+            time.sleep(_POLL_SECONDS)
+        yield status
+
+    def _details(self) -> dict[str, Any]:
+        details = self._ask("GET", "")
+        if not _is_ours(details):
+            raise UnknownNameError(f"Job {self.id} was not submitted by raybp. Use `ray job` for it.")
+        return details
+
+    def _ask(self, method: str, path: str) -> Any:
+        answer = self._dashboard.json(method, f"/api/jobs/{self.id}{path}")
+        if answer is None:
+            raise UnknownNameError(
+                f"There is no job {self.id} at {self._dashboard.url}. `raybp jobs list` shows them."
+            )
+        return answer
+
+
+def submit(
+    arguments: Sequence[Any],
+    dashboard: str | None = None,
+    *,
+    installed: bool = False,
+    tell: Callable[[str], object] = lambda _: None,
+) -> Job:
+    """Start a command, given as a list of words, on all of a cluster's nodes. Its input files go with it.
+
+    installed: use the raybp that is installed on the cluster, instead of sending this one.
+    tell: is given a line on each step of the upload.
+    """
+    from raybp.cli.shipping import request_for
+
+    request = request_for(arguments)
+    server, name = Dashboard(dashboard), f"raybp-{secrets.token_hex(5)}"
+    for text in request.notes:
+        tell(text)
+    pieces = _send_request(server, name, request, tell)
+    settings = {key: os.environ[key] for key in ("RAYBP_PATIENCE",) if key in os.environ}
+    environment: dict[str, Any] = {"env_vars": settings}
+    if not installed:
+        package, content = parcel.package()
+        if not _hold(server, package):
+            server.request("PUT", f"/api/packages/gcs/{package}", data=content)
+        environment["working_dir"] = f"gcs://{package}"
+    names = {option: os.path.basename(os.path.abspath(path)) for option, path in request.outputs.items()}
+    submission = {
+        "submission_id": name,
+        "entrypoint": f"python -c '{_PYTHON_CHECK}' && exec python -m raybp.cluster.job_driver {name} {pieces}",
+        "runtime_env": environment,
+        "metadata": {"raybp": raybp.__version__, "command": request.shown, "outputs": json.dumps(names)},
+    }
+    if server.json("POST", "/api/jobs/", json=submission) is None:
+        raise ClusterError(f"{server.url} does not take jobs.")
+    job = Job(name, server)
+    job._destinations = {option: path.absolute() for option, path in request.outputs.items()}
+    return job
+
+
+def list_jobs(dashboard: str | None = None) -> list[Status]:
+    """Return the cluster's raybp jobs, oldest first."""
+    server = Dashboard(dashboard)
+    jobs = [_status(server, each) for each in server.json("GET", "/api/jobs/") or () if _is_ours(each)]
+    return sorted(jobs, key=lambda job: job.started)
+
+
+def _send_request(server: Dashboard, job: str, request: parcel.Request, tell: Callable[[str], object]) -> int:
+    names: list[str] = []
+    with tempfile.TemporaryFile() as file:
+        parcel.pack_request(request, file)
+        size = file.tell()
+        file.seek(0)
+        for piece in iter(partial(file.read, parcel.PIECE_BYTES), b""):
+            names.append(parcel.piece_name(job, len(names)))
+            for name in names:
+                _hold(server, name)
+            server.request("PUT", f"/api/packages/gcs/{names[-1]}", data=piece)
+            if size > parcel.PIECE_BYTES:
+                tell(f"Sent {size_text(file.tell())} of {size_text(size)}.")
+    return len(names)
+
+
+def _hold(server: Dashboard, package: str) -> bool:
+    """Return whether the cluster has a package. Asking also makes Ray keep it for ten more minutes."""
+    return server.request("GET", f"/api/packages/gcs/{package}") is not None
+
+
+def _patiently(call: Callable[[], Any]) -> Any:
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            return call()
+        except UnreachableError as error:
+            if time.monotonic() > deadline:
+                raise UnreachableError(f"{error} The job may still be running.") from None
+            time.sleep(4 * _POLL_SECONDS)
+
+
+def _is_ours(details: dict[str, Any]) -> bool:
+    return details.get("type") == "SUBMISSION" and "raybp" in (details.get("metadata") or {})
+
+
+def _status(server: Dashboard, details: dict[str, Any]) -> Status:
+    state, code = details["status"].lower(), details.get("driver_exit_code")
+    state = _ANSWERED.get(code or 1, state) if state == "failed" else state  # To Ray, 3 and 4 are failures.
+    start, end = details["start_time"] / 1000, (details.get("end_time") or 0) / 1000
+    error = None
+    if state == "failed":
+        lines = server.redacted(details.get("message") or "").strip().splitlines() or ["Ray gives no cause."]
+        error = next((line for line in reversed(lines) if line.startswith("Error: ")), lines[-1])
+    return Status(
+        details["submission_id"],
+        state,
+        details["metadata"]["command"],
+        code,
+        datetime.fromtimestamp(start).astimezone(),
+        max((end or time.time()) - start, 0.0),
+        error and error.removeprefix("Error: "),
+    )

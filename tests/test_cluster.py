@@ -1,0 +1,153 @@
+"""Real actors on a private Ray: their lifetimes, and recovery from losing them."""
+
+import gc
+import os
+import pickle
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from rigging import wait_until
+
+import raybp
+from raybp.cluster import actor
+from raybp.cluster import cluster as cluster_module
+
+pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+
+GRID = raybp.generate.ising(7, seed=1)
+EVIDENCE = {"evidence": {3: 1}, "likelihood": {9: [0.2, 0.7]}}
+ROUNDS = {"schedule": "synchronous", "damping": 0.9, "tolerance": 0, "max_rounds": 40}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with raybp.Cluster(workers=2) as started:
+        yield started
+
+
+@pytest.fixture(autouse=True)
+def no_actor_is_left(cluster):
+    yield
+    gc.collect()
+    wait_until(lambda: not actors(), 30, "the actors to end")
+
+
+def actors():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        try:
+            found += [process] if "ray::ShardActor" in "".join(process.cmdline()[:1]) else []
+        except psutil.Error:
+            continue
+    return found
+
+
+def test_engines_share_a_cluster_and_each_ends_its_own_actors(cluster):
+    first, second = (raybp.Engine(GRID, cluster=cluster, **ROUNDS) for _ in range(2))
+    results = [first.marginals(), second.marginals(evidence={0: 1})]
+    assert len(actors()) == 4
+    first.close()
+    wait_until(lambda: len(actors()) == 2, 30, "the closed engine's actors to end")
+    assert_array_equal(second.marginals().flat, results[0].flat)
+    del second  # The fixture sees its actors end.
+    assert_array_equal(pickle.loads(pickle.dumps(results[1])).probabilities(0), [0, 1])
+
+
+def test_actors_that_cannot_fit_are_refused_before_any_starts(cluster, monkeypatch):
+    monkeypatch.setattr(cluster_module, "free_memory", lambda: 2**30)
+    for method in ("bp", "junction-tree"):
+        with pytest.raises(raybp.TooLargeError, match=r"needs \d+ actors.*Drop actor_per_node"):
+            raybp.Engine(GRID, method=method, cluster=cluster, actor_per_node=True).marginals()
+        assert not actors()
+    with pytest.raises(raybp.TooLargeError, match="Ask for fewer"):
+        raybp.Cluster(workers=50)
+
+
+@pytest.mark.parametrize("given", [{"workers": 0}, {"address": 6379}, {"patience": 0}, {"patience": "long"}])
+def test_bad_settings_are_refused(given):
+    with pytest.raises(raybp.InputError, match=next(iter(given))):
+        raybp.Cluster(**given)
+
+
+def test_a_second_ray_is_refused(cluster):
+    with pytest.raises(raybp.ClusterError, match="already connected"):
+        raybp.Cluster(address="127.0.0.1:1")
+
+
+class Saboteur:
+    """A callback that signals actors once, at some round, and notes the rounds that follow."""
+
+    def __init__(self, at, number=signal.SIGKILL, victims=slice(1)):
+        self.at, self.number, self.victims, self.struck, self.later = at, number, victims, [], []
+
+    def __call__(self, progress):
+        if self.struck:
+            self.later.append(progress.rounds)
+        elif progress.rounds >= self.at:
+            self.struck = sorted(actors(), key=psutil.Process.create_time)[self.victims]
+            for process in self.struck:
+                os.kill(process.pid, self.number)
+
+
+@pytest.mark.parametrize(
+    ("number", "victims", "resumed_at"),
+    [(signal.SIGKILL, slice(1), 20), (signal.SIGSTOP, slice(1, 2), 20), (signal.SIGKILL, slice(2), 1)],
+    ids=["killed", "frozen", "both copies lost"],
+)
+def test_a_loopy_run_recovers(cluster, every_round, monkeypatch, number, victims, resumed_at):
+    monkeypatch.setattr(cluster, "patience", 3.0 if number == signal.SIGSTOP else 20.0)
+    saboteur = Saboteur(20, number, victims)
+    with raybp.Engine(GRID, cluster=cluster, callback=saboteur, **ROUNDS) as engine:
+        result = engine.marginals(**EVIDENCE)
+    if number == signal.SIGSTOP and saboteur.struck[0].is_running():
+        saboteur.struck[0].resume()
+    assert result.stats.recoveries >= 1 and result.stats.rounds == 40
+    assert saboteur.later[0] == resumed_at
+    assert_allclose(result.flat, raybp.Engine(GRID, **ROUNDS).marginals(**EVIDENCE).flat, atol=1e-12)
+
+
+def test_a_lone_shard_keeps_its_snapshot_on_a_spare_actor(cluster, every_round):
+    def strike_once_saved(progress):
+        if progress.rounds == 2:
+            wait_until(lambda: len(actors()) == 2, 60, "the spare")
+        saboteur(progress)
+
+    saboteur = Saboteur(30)
+    with (
+        raybp.Cluster(workers=1) as lone,
+        raybp.Engine(GRID, cluster=lone, callback=strike_once_saved, **ROUNDS) as engine,
+    ):
+        result = engine.marginals()
+    assert (result.stats.recoveries, saboteur.later[0]) == (1, 30)
+    assert_allclose(result.flat, raybp.Engine(GRID, **ROUNDS).marginals().flat, atol=1e-12)
+
+
+def test_a_run_without_barriers_recovers(cluster, every_round):
+    options = {"schedule": "asynchronous", "damping": 0.3, "tolerance": 1e-9}
+    with raybp.Engine(GRID, cluster=cluster, callback=Saboteur(1), **options) as engine:
+        result = engine.marginals()
+    assert result.converged and result.stats.recoveries == 1
+    assert_allclose(result.flat, raybp.Engine(GRID, **options).marginals().flat, atol=1e-7)
+
+
+def test_an_exact_run_replaces_only_the_actor_that_it_lost(cluster):
+    with raybp.Engine(GRID, method="junction-tree", cluster=cluster) as engine:
+        before = engine.marginals()
+        lost, survivor = actors()
+        lost.kill()
+        after = engine.marginals()
+        assert survivor in actors()
+    assert (after.stats.recoveries, after.stats.updates) == (1, before.stats.updates)
+    assert_array_equal(after.flat, before.flat)
+
+
+def test_copies_spill_to_disk_and_a_stale_one_is_dropped(monkeypatch):
+    monkeypatch.setattr(actor, "_MOST_KEPT_IN_MEMORY", 64)
+    host, values = actor.ShardActor(), np.arange(100.0)
+    assert host.keep(4, 1, 0, values[:60]) and host.keep(4, 1, 60, values[60:])
+    host.forget(5, spared=4)
+    assert not host.keep(5, 1, 0, values)
+    assert_array_equal(host.kept(4, 1, 50, 80), values[50:])
