@@ -49,7 +49,7 @@ class Output:
             raise InputError("The UAI format holds only the marginals, map or logz of one query.")
         if self.format in ("parquet", "xlsx") and self._path is None:
             raise InputError(f"--format {self.format} needs --output FILE.")
-        if options.trace_messages and not options.trace:
+        if options.trace_messages and not str(options.trace).lower().removesuffix(".gz").endswith(".json"):
             raise InputError("--trace-messages needs --trace FILE.json.")
         if options.trace and not options.trace.name.lower().removesuffix(".gz").endswith(
             (".json", ".csv", ".tsv", ".parquet", ".xlsx")

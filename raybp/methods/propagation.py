@@ -78,7 +78,7 @@ class Propagation:
         self._snapshots = Snapshots(run, self._query, self._maximise, start, self._total)
         saved = self._snapshots.resume()
         if options.loopy_schedule is None and self.settings.tolerance:
-            self._adaptive = Adaptive(self._total, options.damping)
+            self._adaptive = Adaptive(self._total, any(run.aside("vectorises")), options.damping)
             for told in saved["adapted_to"] if saved else ():
                 self._adaptive.changes_after(*told)
             self._adapt()

@@ -118,6 +118,9 @@ class LoopyProgram:
             for number, factors, links in stages
         ]
 
+    def vectorises(self, mail: Mailbox) -> bool:
+        return pair_rounds.fits(self._state)
+
     def wake(self, mail: Mailbox) -> None:
         """Make the schedule look at every message again."""
         self._messages.touch(None)

@@ -1,15 +1,20 @@
 """What to run when the user names no schedule: start fast, and grow cautious whenever progress stops."""
 
+import itertools
+import math
 from typing import NamedTuple
 
-# Below this many messages, start with synchronous rounds, which give the same numbers in every placement.
+# A small graph stays with synchronous rounds, which give the same numbers in every placement. On a large one
+# they are ten times cheaper per update if they vectorise, but only until most messages have settled.
 _LARGE_GRAPH = 50_000
+_VECTORISED_ROUNDS = 50
 
 
 class Setting(NamedTuple):
     schedule: str
     damping: float
     patience: int  # Rounds allowed without halving the best residual.
+    most_rounds: float = math.inf
 
 
 # On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping
@@ -23,24 +28,23 @@ _CAUTIOUS = (
 
 
 class Adaptive:
-    def __init__(self, message_count: int, damping: float | None) -> None:
-        first = Setting("active-set" if message_count >= _LARGE_GRAPH else "synchronous", 0.0, 20)
-        self._ladder = [
-            each if damping is None else each._replace(damping=damping) for each in (first, *_CAUTIOUS)
-        ]
-        self._rung = 0
-        self._best, self._best_at = float("inf"), 0.0
-
-    @property
-    def setting(self) -> Setting:
-        return self._ladder[self._rung]
+    def __init__(self, message_count: int, vectorises: bool, damping: float | None) -> None:
+        quick = [Setting("synchronous", 0.0, 20)]
+        if message_count >= _LARGE_GRAPH:
+            quick = [Setting("synchronous", 0.0, 30, _VECTORISED_ROUNDS)] * vectorises + [
+                Setting("active-set", 0.0, 20)
+            ]
+        ladder = itertools.chain(quick, itertools.cycle(_CAUTIOUS))
+        self._ladder = (each if damping is None else each._replace(damping=damping) for each in ladder)
+        self.setting = next(self._ladder)
+        self._best, self._best_at, self._since = math.inf, 0.0, 0.0
 
     def changes_after(self, rounds: float, residual: float) -> bool:
         """Take note of a round's largest residual, and return whether the setting has changed."""
         if residual <= self._best / 2:
             self._best, self._best_at = residual, rounds
-        if rounds - self._best_at < self.setting.patience:
+        if rounds - self._best_at < self.setting.patience and rounds - self._since < self.setting.most_rounds:
             return False
-        self._rung = self._rung % len(_CAUTIOUS) + 1
-        self._best, self._best_at = float("inf"), rounds
+        self.setting = next(self._ladder)
+        self._best, self._best_at, self._since = math.inf, rounds, rounds
         return True
