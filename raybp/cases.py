@@ -1,9 +1,10 @@
 """Tables of cases, from files, DataFrames or dicts, turned into arrays of states."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from os import PathLike
 from typing import Any
 
@@ -16,7 +17,6 @@ from raybp.model.names import fold
 
 UNKNOWN = -1
 _CELLS_PER_CHUNK = 200_000
-_MOST_REMEMBERED = 1000
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def open_cases(
         if not all(isinstance(record, Mapping) for record in records):
             raise InputError("cases must be a list of dicts, a DataFrame, or the path of a CSV or xlsx file.")
         header = list(dict.fromkeys(itertools.chain(*records, [] if records else keep)))
-        cells = ([record.get(name) for name in header] for record in records)
+        cells = (list(map(record.get, header)) for record in records)
         yield _Columns(model, header, keep, "").chunks(enumerate(cells), "Case", width)
 
 
@@ -88,43 +88,44 @@ class _Columns:
         self._width = len(header)
 
     def chunks(self, rows: Iterable[tuple[int, Sequence[Any]]], unit: str, width: int) -> Iterator[CaseChunk]:
-        readers = [self._reader(variable) for variable in self._columns]
         rows, size = iter(rows), max(1, _CELLS_PER_CHUNK // (self._width + width + 1))
         chunk = list(itertools.islice(rows, size))
         while True:
-            yield self._encode(chunk, readers, unit)
+            yield self._encode(chunk, unit)
             if not (chunk := list(itertools.islice(rows, size))):
                 return
 
-    def _encode(
-        self, chunk: list[tuple[int, Sequence[Any]]], readers: list[Callable[[Any], int]], unit: str
-    ) -> CaseChunk:
-        states = np.empty((len(chunk), len(readers)), np.int32)
+    def _encode(self, chunk: list[tuple[int, Sequence[Any]]], unit: str) -> CaseChunk:
+        columns = list(zip(*(cells for _, cells in chunk), strict=True)) or [()] * self._width
+        states = np.empty((len(chunk), len(self._columns)), np.int32)
         errors: list[str | None] = [None] * len(chunk)
-        for position, (read, column) in enumerate(zip(readers, self._columns.values(), strict=True)):
-            codes: list[int] = []
-            for number, cells in chunk:
+        for position, (variable, column) in enumerate(self._columns.items()):
+            cells = columns[column]
+            if not set(map(type, cells)) <= {str, type(None)}:
+                cells = tuple(map(_typed, cells))
+            codes, reasons = dict.fromkeys(cells, UNKNOWN), {}
+            for cell in codes:
+                value = cell[1] if type(cell) is tuple else cell
                 try:
-                    codes.append(read(cells[column]))
+                    if not _is_blank(value):
+                        codes[cell] = self._model.state_of(variable, value, loosely=True)
                 except UnknownNameError as error:
-                    errors[len(codes)] = errors[len(codes)] or f"{unit} {number}: {error}"
-                    codes.append(UNKNOWN)
-            states[:, position] = codes
-        kept = {name: [cells[column] for _, cells in chunk] for name, column in self._kept.items()}
+                    reasons[cell] = error
+            states[:, position] = np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells))
+            for row, cell in enumerate(cells if reasons else ()):
+                if cell in reasons and errors[row] is None:
+                    errors[row] = f"{unit} {chunk[row][0]}: {reasons[cell]}"
+        kept = {name: list(columns[column]) for name, column in self._kept.items()}
         return CaseChunk(np.array(list(self._columns), np.int32), states, errors, kept)
 
-    def _reader(self, variable: int) -> Callable[[Any], int]:
-        remembered: dict[str, int] = {}
 
-        def read(cell: Any) -> int:
-            if type(cell) is str and cell in remembered:
-                return remembered[cell]
-            state = UNKNOWN if _is_blank(cell) else self._model.state_of(variable, cell, loosely=True)
-            if type(cell) is str and len(remembered) < _MOST_REMEMBERED:
-                remembered[cell] = state
-            return state
-
-        return read
+def _typed(cell: Any) -> tuple[type, Any] | None:
+    """Return a key that tells True from 1, though Python calls them equal."""
+    return (
+        None
+        if _is_blank(cell)
+        else (type(cell), cell if isinstance(cell, str | Real | np.bool_) else str(cell))
+    )
 
 
 def _is_blank(cell: Any) -> bool:
