@@ -19,6 +19,7 @@ import raybp
 from raybp.formats.uai_queries import read_evidence, read_result
 
 SAVED_FORMAT_VERSION = 1
+FLAWED = "linkage_15"  # Its reference Z is less than a part of the true sum: see docs/hard-models.md.
 
 
 def ask(path: Path, task: str, options: argparse.Namespace) -> tuple[Any, dict[int, int], float]:
@@ -51,6 +52,7 @@ def marginals_row(path: Path, options: argparse.Namespace) -> dict[str, Any]:
     return {
         "method": post.stats.schedule if post.stats.schedule == "sampled-slices" else post.stats.method,
         "exact": post.exact and error <= 1e-5 and z_error <= 0.51 * last_digit,
+        "disputed": post.exact and z_error > 0.51 * last_digit,
         "score": max(0.0, 100 * (1 - distance / trivial)),
         "text": f"error {error:7.1e}  log10 Z off by {z_error:7.1e}  {seconds:5.1f} s  {peak_gib():4.1f} GiB",
         "seconds": seconds,
@@ -97,7 +99,7 @@ def run_marginals(options: argparse.Namespace) -> list[float]:
     rows = {}
     for path in models("MAR", options):
         row = rows[path.stem] = alone(marginals_row, path, options)
-        exact = "exact" if row["exact"] else "not exact"
+        exact = "exact" if row["exact"] else "DIFFERS" if row["disputed"] else "not exact"
         print(
             f"MAR {path.stem:19} {row['method']:14} {exact:9}  score {row['score']:6.2f}  {row['text']}",
             flush=True,
@@ -111,6 +113,10 @@ def run_marginals(options: argparse.Namespace) -> list[float]:
         print(
             f"Linkage: {exact} of {len(linkage)} exact, mean score {mean:.2f} (target: 95)  {verdict(mean >= 95)}"
         )
+    if disputed := [name for name, row in rows.items() if row["disputed"]]:
+        print(f"An answer claimed exact differs from the reference on: {', '.join(disputed)}")
+    if sound := [row["score"] for name, row in rows.items() if name.startswith("linkage") and name != FLAWED]:
+        print(f"Linkage without {FLAWED}, whose reference is not exact: mean score {np.mean(sound):.2f}")
     return [row["seconds"] for row in rows.values()]
 
 

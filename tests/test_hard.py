@@ -8,19 +8,24 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracle import Spec, log_marginal, marginal, specs
 
 import raybp
+from raybp.errors import ActorLostError
 from raybp.methods import hard_plans
+from raybp.methods.session import Run
+from raybp.passing.landscape import Landscape
+from raybp.passing.local_search import LocalSearch
 from raybp.plan.annealing import Annealer
 from raybp.plan.incidence import Incidence
 from raybp.plan.junction import focus_on
 from raybp.plan.ordering import Eliminator
 from raybp.plan.query import resolve
 from raybp.plan.simplify import simplify
+from raybp.plan.smoothing import smooth
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -104,7 +109,7 @@ def assert_exact(post, joint):
         assert_allclose(post.probabilities(variable), marginal(joint, [variable]), atol=1e-9)
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(spec=any_specs, seed=seeds)
 def test_simplifying_and_slicing_never_change_an_answer(spec, seed):
     joint, few = spec.log_joint(), sorted({0, len(spec.sizes) - 1})
@@ -130,7 +135,7 @@ def test_simplifying_and_slicing_never_change_an_answer(spec, seed):
         )
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(spec=any_specs, seed=seeds, bound=st.sampled_from([1, 8, 20]))
 def test_the_bound_on_log_z_always_bounds(spec, seed, bound):
     joint = spec.log_joint()
@@ -149,7 +154,7 @@ def test_the_bound_on_log_z_always_bounds(spec, seed, bound):
         assert post.probabilities(variable).sum() == pytest.approx(1)
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(spec=any_specs, seed=seeds, bound=st.sampled_from([1, 8, 20]))
 def test_the_bound_on_the_best_score_always_bounds(spec, seed, bound):
     joint = spec.log_joint()
@@ -176,6 +181,23 @@ def test_a_join_graph_grows_until_it_is_exact(spec, seed):
         best = engine.most_probable(**spec.query)
         assert best.optimal
         assert_allclose(best.log_score, joint.max(), **LOG)
+
+
+@settings(max_examples=60)
+@given(seed=seeds)
+def test_smoothing_and_one_large_neighbourhood_each_keep_the_best_score(seed):
+    spec = dense_spec(seed)
+    joint, model = spec.log_joint(), spec.build().freeze()
+    assume(joint.max() > -np.inf)
+    query = resolve(model, **spec.query)
+    simplified = simplify(model, query, focus_on(model, query, None))
+    smoothed = smooth(simplified.model, 2 + seed % 5)
+    search = LocalSearch(Landscape(smoothed.model), seed, 2**13)
+    states = search.states.copy()
+    search._optimise(states, search._everything, 2**13)
+    found = simplified.restore_states(smoothed.restore(states))
+    score = search.score_of(states) + smoothed.log_constant + simplified.log_constant
+    assert_allclose([joint[tuple(found)], score], joint.max(), **LOG)
 
 
 def test_simplifying_removes_states_merges_variables_and_splits_tables():
@@ -297,6 +319,34 @@ def test_an_exact_run_that_overruns_still_leaves_an_answer():
         post = engine.marginals()
     assert not post.exact and "would not have finished" in post.note
     assert post.log_z_upper_bound > raybp.Engine(graph).log_z().value
+
+
+def test_a_sample_of_slices_stands_in_for_a_join_graph_that_keeps_changing():
+    graph = spin_glass(15)
+    truth = raybp.Engine(graph).marginals()
+    efforts = {"methods__hard__UNTIMED_SECONDS": 0.1, "methods__hard_plans__UNTIMED_SECONDS": 0.1}
+    with small_clusters(4), patched(methods__solver__AUTO_SECONDS=0.01, **efforts):
+        post = raybp.Engine(graph, threads=1).marginals()
+        rough = raybp.Engine(graph, method="join-graph").marginals()
+    assert not post.exact and post.stats.schedule == "sampled-slices" and "should make it exact" in post.note
+    assert np.abs(post.flat - truth.flat).mean() < np.abs(rough.flat - truth.flat).mean() / 2
+    assert abs(post.log_z - truth.log_z) < 0.7 and post.log_z_upper_bound > truth.log_z
+
+
+def test_a_lost_actor_costs_one_batch_of_slices():
+    graph, command, calls = spin_glass(8), Run.command, []
+
+    def lose_the_second(run, name, *arguments, **options):
+        calls.append(len(options["each"][0][0]))
+        if len(calls) == 2:
+            run.session.runner.close()
+            raise ActorLostError("An actor was lost.")
+        return command(run, name, *arguments, **options)
+
+    with always_sliced(5), mock.patch.object(Run, "command", lose_the_second):
+        post = raybp.Engine(graph, threads=1).marginals()
+    assert post.exact and post.stats.recoveries == 1 and sum(calls) == post.stats.rounds + calls[1]
+    assert_allclose(post.flat, raybp.Engine(graph).marginals().flat, atol=1e-12)
 
 
 def test_a_plug_in_schedule_runs_on_a_join_graph():

@@ -31,8 +31,10 @@ _SHARE_OF_LIMIT, _SHARE_OF_RUN, _UNTIMED_SEARCH = 0.3, 0.3, 15.0
 _FIRST_ROUND, _ROUND_GROWTH = 0.08, 1.6
 _HOTTEST = (0.5, 0.2, 1.0, 0.3)
 _MOST_CHAINS = 8
-_MOST_ANNEALED_FACTORS = 100_000
+_MOST_ANNEALED_FACTORS, _MOST_VARIABLES_FOR_BUCKETS = 100_000, 5_000
+_TRIAL_SHARE = 0.05  # Of the search's time, spent before judging whether the limit is within reach.
 _OPTIMISM = 1.25  # An estimate may be this far over the time left, if an overrun still leaves an answer.
+_OPTIMISM_IN_SLICES, _MANY_SLICES = 1.8, 32  # Half of many slices leave a good one.
 _PLANS_KEPT = 4
 _SIMPLIFIED = ("marginals", "log_z", "map", "samples", "k_best")
 _SLICED = ("marginals", "log_z", "map", "joint", "factors")
@@ -99,9 +101,10 @@ class HardPlanner:
         if best is None:
             return HardPlan(simplified, None, None, NO_TREE)
         order = np.flatnonzero(focus.variables).astype(np.int32)[best.elimination.order]
-        if search.timed:
-            seconds = (seconds - search.spent) * (_OPTIMISM if options.method == "auto" else 1.0)
         tree, memory = best.fitting or best.whole, self._session.memory_limit
+        left = seconds = seconds - search.spent if search.timed else seconds
+        if search.timed and options.method == "auto" and task.kind in ("marginals", "log_z", "map"):
+            seconds *= _OPTIMISM_IN_SLICES if tree.slices >= _MANY_SLICES else _OPTIMISM
         seconds = _finite(seconds) if tree.sliced else seconds
         obstacle = tree.obstacle(memory, math.inf if tree.seconds <= seconds else min(seconds, search.limit))
         if obstacle and tree.sliced and best.whole.memory > memory:
@@ -112,7 +115,7 @@ class HardPlanner:
         exact_seconds = search.spent + tree.seconds if best.fitting else math.inf
         if obstacle is None:
             return HardPlan(simplified, order, tree, None, exact_seconds)
-        sampled = self._sampled(best.whole, task, seconds) if options.method == "auto" else None
+        sampled = self._sampled(best.whole, task, left) if options.method == "auto" else None
         return HardPlan(simplified, order, best.whole, obstacle, exact_seconds, sampled)
 
     def _price(
@@ -184,6 +187,7 @@ class _Search:
         self._most = seconds * _SHARE_OF_LIMIT if self.timed else min(_UNTIMED_SEARCH, seconds / 10)
         if options.method == "join-graph":  # It needs a fair order, not the best.
             self._most = min(self._most / 4, 1.0)
+        self._approximates = options.method in ("auto", "join-graph")
         self._threads = min(session.threads(1), _MOST_CHAINS)
         self._chains = self._threads if self.timed else 2
         self._start, self._counted, self._stopped = time.perf_counter(), 0.0, False
@@ -203,7 +207,10 @@ class _Search:
             return None
         eliminator = Eliminator(incidence, stages)
         best = price(eliminator, greedy)
-        if greedy.entries > affordable * HOPELESS or incidence.factor_count > _MOST_ANNEALED_FACTORS:
+        # Mini-buckets too are the better for a good order, however far out of reach its tree is.
+        useful = self._approximates and incidence.variable_count <= _MOST_VARIABLES_FOR_BUCKETS
+        hopeless = greedy.entries > affordable * HOPELESS and not useful
+        if hopeless or incidence.factor_count > _MOST_ANNEALED_FACTORS:
             return best
         random, ids = np.random.default_rng(self._seed), np.flatnonzero(focus.variables)
         last = np.flatnonzero(stages).astype(np.int32)
@@ -233,7 +240,9 @@ class _Search:
         after = self.spent + length / 2
         if self._stopped or self._stop() or after > min(self._most, price * _SHARE_OF_RUN):
             return False
-        return not self._counted or price < reachable * max(self._most / self._counted, 1.5) ** 1.5
+        if self._counted <= min(_TRIAL_SHARE * self._most, 0.5):
+            return True
+        return price < reachable * max(self._most / self._counted, 1.5) ** 1.5
 
     def _anneal(self, annealers: list[Annealer], number: int, length: float, seeds: list[int]) -> list[Ints]:
         orders: dict[int, Ints] = {}

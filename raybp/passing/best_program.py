@@ -23,11 +23,13 @@ from raybp.passing.local_search import LocalSearch, Steps
 from raybp.passing.shard import Job, Mailbox
 from raybp.passing.threads import on_threads
 from raybp.plan.join_graph import FIRST_BOUND, LARGEST_BOUND, SECONDS_PER_FACTOR, STEP_SHARE, join_graph
+from raybp.plan.simplify import along, model_of
 
 _SECONDS_PER_ENTRY, _SECONDS_PER_SLOT, _SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
 _SECONDS_PER_STEP, _SECONDS_PER_UPDATE = 0.02, 2e-8
 _SHARE_FOR_SWEEPS, _SHARE_FOR_BUCKETS = 0.15, 0.45
 _ROUNDS_PER_LOOK, _BOUND_PASSES, _GROWTH = 5, 4, 8
+_WORTHWHILE_GAIN = 0.02  # The share of the gap that a costly graph must close, for a larger one to be tried.
 _NO_STATES = np.empty(0, np.int32)
 
 
@@ -70,7 +72,8 @@ class BestProgram:
         self._lanes = [LocalSearch(self._landscape, seed, self._limit) for seed in seeds]
         self._steps: list[Iterator[float]] = [lane.steps() for lane in self._lanes]
         if part.bounds:
-            self._steps[0] = chain(self._sweep(), self._split_buckets(), self._steps[0])
+            state = self._landscape.new_dual()
+            self._steps[0] = chain(self._sweep(state), self._split_buckets(state), self._steps[0])
         self._seconds = 0.0
         self._buckets: clusters.Clusters | None = None
         self._owed = [0.0] * part.lanes
@@ -82,8 +85,8 @@ class BestProgram:
         self._seconds = in_all
         for lane in lanes:
             lane.buckets = self._buckets
-            if known is not None and lane.score_of(np.array(known)) > lane.score:
-                lane.hint = np.array(known)
+            if known is not None:
+                lane.remember(np.array(known), lane.score_of(np.array(known)))
 
         def work(thread: int) -> None:
             for lane in range(thread, len(lanes), threads):
@@ -99,14 +102,14 @@ class BestProgram:
             yield length / _SECONDS_PER_UPDATE
             if mail.interrupted:
                 break
-        best, least = max(lanes, key=lambda lane: lane.score), self._landscape.least_possible
-        score, upper = (value if value >= least else -math.inf for value in (best.score, self._upper))
-        return Standing(best.states, score, upper, self._rounds, self._residual)
+        best, least = max(lanes, key=lambda lane: lane.best_score), self._landscape.least_possible
+        score, upper = (value if value >= least else -math.inf for value in (best.best_score, self._upper))
+        return Standing(best.best_states, score, upper, self._rounds, self._residual)
 
-    def _sweep(self) -> Steps:
+    def _sweep(self, state: dual.Dual) -> Steps:
         """TRW-S, until its messages settle. A round is a sweep each way."""
         part, landscape, lane = self._part, self._landscape, self._lanes[0]
-        scores, state = landscape.scores, landscape.new_dual()
+        scores = landscape.scores
         count, arities = scores.cardinalities.size, np.diff(scores.slot_starts)
         cost = float(np.diff(scores.table_starts) @ arities**2) * _SECONDS_PER_ENTRY
         cost += scores.strides.size * _SECONDS_PER_SLOT + 2e-5
@@ -135,9 +138,9 @@ class BestProgram:
                 if ends:
                     return
 
-    def _split_buckets(self) -> Steps:
-        """Mini-buckets with matched max-marginals, as large as the time and the memory allow."""
-        part, model, bound = self._part, self._part.model, FIRST_BOUND
+    def _split_buckets(self, state: dual.Dual) -> Steps:
+        """Mini-buckets on the tables as TRW-S left them, as large as the time and the memory allow."""
+        part, model, bound = self._part, _with_messages(self._part.model, state), FIRST_BOUND
         spent, building = 0.0, SECONDS_PER_FACTOR * model.factor_count
         # The last graph is still in use while the next, several times its size, is solved.
         room = 0.8 * (part.memory_limit - search_memory(model, part.lanes, self._limit))
@@ -149,7 +152,7 @@ class BestProgram:
             too_long = graph.longest_step * _SECONDS_PER_WORK > STEP_SHARE * self._seconds
             if graph.memory(model, 1) > room or passes < 1 or too_long:
                 return
-            program = join_parts(model, graph, 1)[0].build()
+            program, before = join_parts(model, graph, 1)[0].build(), self._upper
             for number in range(1 if graph.is_tree else passes):
                 job = program.bound(Mailbox(0, 0), 0.0, number)
                 try:
@@ -159,9 +162,26 @@ class BestProgram:
                     self._upper = min(self._upper, stop.value)
                 yield from self._lanes[0].absorb(self._lanes[0].decoded(program.graph, 0.0))
             self._buckets = program.graph
-            if graph.is_tree:
+            gain, gap = before - self._upper, before - self._lanes[0].best_score
+            if graph.is_tree or (cost > STEP_SHARE * self._seconds / 2 and gain < _WORTHWHILE_GAIN * gap):
                 return
             spent, bound = spent + passes * cost, max(bound, int(graph.sizes.max()) // 2) * _GROWTH
+
+
+def _with_messages(model: FrozenModel, state: dual.Dual) -> FrozenModel:
+    """Return a model with the same scores, in which the messages have gone from the factors to the variables."""
+    tables, at = [], 0
+    for group in model.groups:
+        if group.arity > 1:
+            rows = state.messages[at : at + len(group) * sum(group.shape)].reshape(len(group), -1)
+            columns = np.split(rows, np.cumsum(group.shape)[:-1], axis=1)
+            taken = sum(along(each, axis, group.arity) for axis, each in enumerate(columns))
+            tables.append((group.scopes, group.values - taken))
+            at += rows.size
+    for size in np.unique(model.cardinalities[model.cardinalities > 1]).tolist():
+        variables = np.flatnonzero(model.cardinalities == size).astype(np.int32)[:, None]
+        tables.append((variables, state.beliefs[model.state_starts[variables] + np.arange(size)]))
+    return model_of(model, model.cardinalities, tables)
 
 
 def _distance(starts: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:

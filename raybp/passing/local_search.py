@@ -15,6 +15,7 @@ Steps = Generator[float, None, None]
 _SECONDS_PER_OFFER, _SECONDS_PER_ENTRY, _SECONDS_PER_CALL = 5e-9, 2.8e-9, 4e-5
 _SECONDS_PER_STEP = 0.005
 _FIRST_SWEEPS, _SHARE_PER_PROPOSAL = 20, 0.03
+_PATIENCE = 0.08  # The share of the time so far that may pass with no gain, beyond what the last gain took.
 _DECODINGS = 12
 _SMALL_BUCKET = 2**7
 
@@ -27,13 +28,13 @@ class LocalSearch:
         self._moves, self._random = landscape.new_moves(seed, limit), np.random.default_rng(seed)
         self.states = np.zeros(landscape.scores.cardinalities.size, np.int32)
         self.score = -math.inf
-        self.hint: Ints | None = None  # An assignment from another lane, to cross with.
+        self.best_states, self.best_score = self.states, self.score  # Over all fresh starts, and all lanes.
         self.buckets: clusters.Clusters | None = None  # Mini-buckets, once some have been solved.
         self._everything = np.ones(landscape.unary.size, np.bool_)
         low, high = np.quantile(landscape.ranges, [0.05, 0.95])
         self._scales = (math.log(low / 8), math.log(high))
         self._good_scales: list[float] = []
-        self._seconds = 0.0
+        self._seconds = self._gained_at = 0.0
 
     def offer(self, states: Ints) -> bool:
         """Keep an assignment unless it is worse. Return whether it is better."""
@@ -41,22 +42,35 @@ class LocalSearch:
         better = score > self.score + 1e-12 * abs(score)
         if score >= self.score:
             self.states, self.score = states.copy(), score
+            self.remember(self.states, score)
+        self._gained_at = self._seconds if better else self._gained_at
         return better
 
+    def remember(self, states: Ints, score: float) -> None:
+        if score > self.best_score:
+            self.best_states, self.best_score = states, score
+
     def steps(self) -> Steps:
-        """Share the time equally among the kinds of proposal, for ever."""
+        """Share the time equally among the kinds of proposal, for ever. Start afresh whenever gains stop."""
         kinds = (
             self._cool_from_chaos,
+            self._follow_buckets,
+            self._guide,
             self._reheat,
             self._perturb,
             self._deepen,
-            self._guide,
-            self._follow_buckets,
         )
-        spent = [0.0] * len(kinds)
+        spent, began, tries = [0.0] * len(kinds), 0.0, 0
         while True:
-            kind, hint, self.hint = spent.index(min(spent)), self.hint, None
-            for seconds in kinds[kind]() if hint is None else self.absorb(hint):
+            kind, tries = spent.index(min(spent)), tries + 1
+            idle, patience = (
+                self._seconds - self._gained_at,
+                self._gained_at - began + _PATIENCE * self._seconds,
+            )
+            if idle > patience and tries > 3 * len(kinds):
+                yield from self.absorb(self.best_states.copy())
+                self.score, began, tries, kind = -math.inf, self._seconds, 0, int(self._random.integers(2))
+            for seconds in kinds[kind]():
                 spent[kind] += seconds
                 self._seconds += seconds
                 yield seconds
@@ -102,7 +116,7 @@ class LocalSearch:
 
     def _scale(self) -> float:
         """Draw a temperature: near one that has paid lately, or from the whole range of the model's logs."""
-        if self.score < self._landscape.least_possible and self._random.random() < 0.7:
+        if self.best_score < self._landscape.least_possible and self._random.random() < 0.7:
             return self._landscape.penalty * self._random.uniform(0.1, 0.6)
         if self._good_scales and self._random.random() < 0.5:
             return self._random.choice(self._good_scales[-8:]) * math.exp(self._random.normal(0, 0.3))

@@ -78,7 +78,7 @@ def model_of(original: FrozenModel, sizes: Ints, tables: list[Tables]) -> Frozen
     return FrozenModel(original.names, sizes, groups, {})
 
 
-def _along(rows: np.ndarray, axis: int, arity: int) -> np.ndarray:
+def along(rows: np.ndarray, axis: int, arity: int) -> np.ndarray:
     """Shape (n, states) to broadcast along one axis of n tables."""
     return rows.reshape(len(rows), *(-1 if each == axis else 1 for each in range(arity)))
 
@@ -116,7 +116,7 @@ class _Rewriter:
                 arity = scopes.shape[1]
                 places = [self._places(scopes[:, axis], allowed.shape[axis + 1]) for axis in range(arity)]
                 for axis in range(arity):
-                    allowed &= _along(alive[places[axis]], axis, arity)
+                    allowed &= along(alive[places[axis]], axis, arity)
                 for axis in range(arity):
                     alive[places[axis][~allowed.any(axis=_other_axes(axis, arity))]] = False
             if alive.sum() == before:
@@ -141,7 +141,7 @@ class _Rewriter:
                 if (highest == -np.inf).any():
                     raise Contradiction
                 own = own - highest
-                splits = _agree(rest + _along(own, axis, arity), logs)
+                splits = _agree(rest + along(own, axis, arity), logs)
                 if splits.any():
                     tables.append((scopes[splits, axis : axis + 1], own[splits]))
                     tables.append((np.delete(scopes[splits], axis, axis=1), rest[splits].squeeze(axis + 1)))
@@ -226,7 +226,7 @@ class _Rewriter:
             for number, form in enumerate(forms.tolist()):
                 rows, shape = np.flatnonzero(form_of.ravel() == number), form[arity:]
                 index = [
-                    _along(picks[starts[scopes[rows, i]][:, None] + np.arange(shape[i])], form[i], arity)
+                    along(picks[starts[scopes[rows, i]][:, None] + np.arange(shape[i])], form[i], arity)
                     for i in range(arity)
                 ]
                 kept = [i for i in range(arity) if form[i] == i and shape[i] > 1]
