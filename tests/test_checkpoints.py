@@ -105,6 +105,17 @@ def test_saving_changes_no_bit_of_a_run(tmp_path, every_round, coupling):
     assert_array_equal(saving.flat, raybp.Engine(model, **options).marginals().flat)
 
 
+def test_a_stored_model_resumes(tmp_path, every_round, caplog):
+    stored = raybp.generate.to_store("ising", tmp_path / "grid.raybp", size=8, parts=3)
+    options = ROUNDS | {"cluster": raybp.SimulatedCluster(2)}
+    expected = raybp.Engine(stored, **options).log_z()
+    with pytest.raises(Crash):
+        raybp.Engine(stored, checkpoint=tmp_path / "saved", callback=crash_at(20), **options).log_z()
+    resumed = raybp.Engine(stored, checkpoint=tmp_path / "saved", **options).log_z()
+    assert [record.getMessage() for record in caplog.records] == ["Resuming from round 19."]
+    assert resumed.value == pytest.approx(expected.value, rel=1e-13)
+
+
 def test_a_finished_run_answers_again_without_a_round(tmp_path):
     first = raybp.Engine(GRID, method="bp", checkpoint=tmp_path).marginals()
     again = raybp.Engine(GRID, method="bp", checkpoint=tmp_path, callback=crash_at(0)).marginals()

@@ -154,12 +154,13 @@ def _check_reachable(address: str) -> None:
 def _check_welcome(address: str) -> None:
     import grpc
     from ray._private.grpc_utils import init_grpc_channel
+    from ray.exceptions import AuthenticationError
 
     with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         try:
             channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=_JOIN_SECONDS / 2)
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.UNAUTHENTICATED:
+        except (grpc.RpcError, AuthenticationError) as error:
+            if isinstance(error, grpc.RpcError) and error.code() != grpc.StatusCode.UNAUTHENTICATED:
                 raise ClusterError(
                     f"{address} accepts connections, but does not answer as a Ray head. Its port is usually 6379."
                 ) from None

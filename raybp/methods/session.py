@@ -151,7 +151,6 @@ class Run:
         closely: bool = False,
     ) -> list[Any]:
         """Run a command on every shard, with `arguments` and then its own from `each`. Return the results."""
-        self._say_if_unsaved()
         commands = self._commands(name, arguments, each)
 
         def watch(reports: list[Report]) -> bool:
@@ -177,9 +176,12 @@ class Run:
         try:
             while True:
                 try:
-                    return work()
+                    result = work()
                 except ActorLostError as loss:
                     self._count(loss)
+                else:
+                    self._say_if_unsaved()
+                    return result
         finally:
             if self.snapshot and isinstance(runner, Keeper):
                 runner.forget()
@@ -203,6 +205,7 @@ class Run:
         self, method: str, rounds: float, updates: int, residual: float | None, fraction: float | None
     ) -> bool:
         """Call the callback. Return whether the run should stop, at its wish or at the time limit."""
+        self._say_if_unsaved()
         if self.options.callback:
             messages, self._unseen = sorted(self._unseen, key=lambda message: message.time), []
             answer = self.options.callback(
