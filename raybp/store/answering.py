@@ -76,7 +76,7 @@ class StoredAnswerer:
             values = found.flat if ids is None else take_rows(found.model.state_starts, found.flat, ids)[1]
             return (
                 self._from_memory(draft, ids, values),
-                {"log_z": found.log_z},
+                {"log_z": found.log_z, "log_z_upper_bound": found.log_z_upper_bound},
                 answering.combined_claims([found]),
             )
 
@@ -98,7 +98,7 @@ class StoredAnswerer:
             pieces = self._from_memory(draft, ids, found.chosen if ids is None else found.chosen[ids])
             return (
                 pieces,
-                {"log_score": found.log_score, "optimal": found.optimal},
+                {"log_score": found.log_score, "optimal": found.optimal, "upper_bound": found.upper_bound},
                 answering.combined_claims([found]),
             )
 
@@ -137,7 +137,7 @@ class StoredAnswerer:
     def _plan_in_memory(self, query: Query, name: str, variables: Any) -> Plan:
         frozen = self.answerer.model
         plan = self.answerer.plan(query, answering.named_task(frozen, query, name, self.by_name(variables)))
-        if plan.exact or self.answerer.options.actor_per_node:
+        if plan.exact or plan.method != "bp" or self.answerer.options.actor_per_node:
             return plan
         from raybp.plan.partition import cut_graph
 

@@ -112,10 +112,10 @@ def _coupling_file(path: Any) -> tuple[list[list[str]], list[str] | None]:
         raise FormatError(
             f"{folder.label(name)}: There is no such file. Give a CSV file, or rows as in '3,1;1,3'."
         )
-    for found in opening_rows(folder, name).values():
+    for found in filter(None, opening_rows(folder, name).values()):
         rows = [[cell for cell in cells if cell] for *_, cells in found]
-        labelled = bool(rows) and not _is_number(rows[-1][0])
-        count = len(rows[-1]) - labelled if rows else 0
+        labelled = not _is_number(rows[-1][0])
+        count = len(rows[-1]) - labelled
         if len(rows) == count and len(rows[0]) == count - 1:  # Under an empty corner, numbers label the rows.
             labelled, count = True, count - 1
         above, body = rows[:-count], rows[-count:]

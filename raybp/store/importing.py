@@ -170,6 +170,7 @@ def import_edges(
     fate = "kept as nodes on their own" if unknown == "keep" else "dropped"
     notes = {
         f"Repeated edges {'kept, as a factor each' if duplicates == 'keep' else 'merged'}: {repeats:,}.": repeats,
+        "The table of priors has no rows.": priors is not None and not prior_runs,
         f"Self-loops dropped: {loops:,}.": loops,
         f"Priors of ids in no edge, such as {example}, {fate}: {strangers:,}.": strangers,
         **{

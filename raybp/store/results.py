@@ -95,6 +95,7 @@ class StoredMarginals(StoredResult, Mapping[Name, dict[Name, float]]):
     """result[variable][state] is a probability. For many variables, use `probabilities` or `tables`."""
 
     log_z: float
+    log_z_upper_bound: float | None = None
 
     def __getitem__(self, variable: Name) -> Distribution:
         rows, alone = self._look_up(variable)[0], FactorGraph()
@@ -134,7 +135,7 @@ class StoredMarginals(StoredResult, Mapping[Name, dict[Name, float]]):
 
     def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
         entries = ((str(name), {str(s): p for s, p in each.items()}) for name, each in self.items())
-        return "marginals", entries, {"log_z": self.log_z}
+        return "marginals", entries, {"log_z": self.log_z, "log_z_upper_bound": self.log_z_upper_bound}
 
     def _caption(self) -> str:
         return f"Marginals ({self.quality}), log Z = {self.log_z:.6g}"
@@ -166,6 +167,7 @@ class StoredAssignment(StoredResult):
 
     log_score: float
     optimal: bool
+    upper_bound: float | None = None
     find_log_z: Callable[[], float]
 
     @property
@@ -176,6 +178,10 @@ class StoredAssignment(StoredResult):
     def log_probability(self) -> float:
         """log_score - log Z. Finding log Z is a query of its own, run when this is first read."""
         return min(self.log_score - self.find_log_z(), 0.0)
+
+    @property
+    def gap(self) -> float | None:
+        return None if self.upper_bound is None else self.upper_bound - self.log_score
 
     @property
     def probability(self) -> float:
@@ -211,7 +217,8 @@ class StoredAssignment(StoredResult):
 
     def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
         entries = ((str(name), str(state)) for name, state in self.rows())
-        return "assignment", entries, {"log_score": self.log_score, "optimal": self.optimal}
+        names = ("log_score", "optimal", "upper_bound", "gap")
+        return "assignment", entries, {name: getattr(self, name) for name in names}
 
     def _caption(self) -> str:
         return f"Assignment ({'optimal' if self.optimal else self.quality}), log score {self.log_score:.6g}"

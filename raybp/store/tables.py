@@ -187,8 +187,8 @@ class Chunk:
                     f"{file.shown}: A quotation mark is not closed on its line. A row must be one line."
                 )
         table = _numbered([pc.utf8_trim_whitespace(column) for column in columns])
-        if file.header is None:
-            return table
+        if file.header is None:  # A comment may happen to have as many words as a row has cells.
+            return table.filter(pc.invert(pc.match_substring_regex(table[0], f"^{_COMMENT.pattern}")))
         # Files that were joined end to end repeat their header.
         return table.filter(_any([pc.not_equal(table[i], file.header[c]) for i, c in enumerate(file.picked)]))
 

@@ -134,6 +134,37 @@ def test_actors_read_and_write_their_own_parts(cluster, tmp_path, monkeypatch):
     assert best.converged and best.log_score == pytest.approx(expected.most_probable().log_score)
 
 
+@pytest.mark.skipif(not os.path.isdir("/proc/self/cwd"), reason="needs a path that differs by process")
+def test_folders_that_only_the_driver_sees_work_all_the_same(cluster, edges, tmp_path, monkeypatch):
+    in_parts(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    here = Path("/proc/self/cwd")
+    store = raybp.import_edges(edges, here / "m.raybp", cluster=cluster, **SETTINGS)
+    assert any("No worker could reach" in note for note in store.report.notes)
+    query = {"evidence": {store.variables[0]: "bad"}}
+    with raybp.Engine(store, cluster=cluster) as engine:
+        engine.marginals(output=here / "out", **query)
+    expected = raybp.Engine(store).marginals(**query).to_pandas()
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out"), expected, atol=1e-9)
+
+
+def test_a_killed_actors_parts_are_read_again(cluster, tmp_path, monkeypatch):
+    import ray
+
+    in_parts(monkeypatch)
+    store = raybp.generate.to_store("ising", tmp_path / "m.raybp", size=12, spread=0.4, parts=3)
+    victims = [1]
+
+    def kill(progress):
+        if victims and progress.rounds >= 3:
+            ray.kill(engine._answerer._session.runner.actors[victims.pop()])
+
+    with raybp.Engine(store, cluster=cluster, callback=kill) as engine:
+        post = engine.marginals()
+    assert post.stats.recoveries == 1
+    pd.testing.assert_frame_equal(post.to_pandas(), raybp.Engine(store).marginals().to_pandas(), atol=1e-9)
+
+
 def test_from_edges_to_marginals_on_an_object_store(s3, cluster, edges, tmp_path, monkeypatch, capsys):
     in_parts(monkeypatch)
     system, path = fs.FileSystem.from_uri(s3("edges.csv"))

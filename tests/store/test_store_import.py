@@ -74,7 +74,7 @@ def test_many_chunks_and_parts_give_the_model_of_a_plain_reading(tmp_path, monke
         ("\ufeffSource;Target\r\nann;bob\r\n;\r\n\r\nbob;cy\r\ncy;Ann", {}),
         ('My edges\n\nsrc\tdst\tamount\n"ann"\t bob \t3\nbob\tcy\t4\n  \ncy\tAnn\t5\n', {}),
         ('target, source\nbob, "ann"\ncy, bob\ntarget, source\nAnn, cy\n', {}),
-        ("# a comment\nann bob\nbob cy\n# and one more of them\ncy Ann\n", {"header": False}),
+        ("# a comment\nann bob\nbob cy\n# and one more of them\n# short\ncy Ann\n", {"header": False}),
         ("when|Payer|payee\r1|ann|bob\r2|bob|cy\r3|cy|Ann\r", {"source": "payer", "target": "payee"}),
     ],
 )
@@ -142,11 +142,14 @@ def test_a_coupling_file_names_the_states(tmp_path, text):
         (CLEAN, None, {"coupling": [[1, 2, 3], [1, 2, 3]]}, "must be square"),
         (CLEAN, None, {"coupling": "1,-1;1,1"}, "negative"),
         (CLEAN, None, {"coupling": "nowhere.csv"}, "no such file"),
+        (CLEAN, None, {"coupling": "edges.csv"}, "as many rows of numbers as columns"),
+        ("", None, {"coupling": "edges.csv"}, "as many rows of numbers as columns"),
         (CLEAN, None, {"states": ["a", "a"]}, "twice"),
         (CLEAN, None, {"default_prior": [1]}, "each of the 2 states"),
     ],
 )
-def test_bad_input_is_named_and_the_old_store_stays(tmp_path, edges, priors, options, message):
+def test_bad_input_is_named_and_the_old_store_stays(tmp_path, monkeypatch, edges, priors, options, message):
+    monkeypatch.chdir(tmp_path)
     imported(tmp_path, CLEAN)
     before = files_under(tmp_path / "m.raybp")
     with pytest.raises(raybp.InputError, match=message):

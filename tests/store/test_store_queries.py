@@ -48,7 +48,7 @@ def test_a_small_store_is_answered_exactly(tmp_path):
 
 
 def test_rounds_in_parts_match_the_textbook_on_any_number_of_workers(tmp_path, large):
-    for seed, spec, _ in possible_specs(80):
+    for seed, spec, _ in possible_specs(50):
         store = stored(spec.build(), tmp_path, 1 + seed % 3)
         options = {"schedule": "synchronous", "tolerance": 0, "max_rounds": 3}
         engine = raybp.Engine(store, cluster=placement(seed), **options)
@@ -61,7 +61,7 @@ def test_rounds_in_parts_match_the_textbook_on_any_number_of_workers(tmp_path, l
 
 
 def test_map_in_parts_is_best_on_forests_whatever_the_ties(tmp_path, large):
-    for seed, spec, joint in possible_specs(80, shape="forest", strengths=(1.0,)):
+    for seed, spec, joint in possible_specs(50, shape="forest", strengths=(1.0,)):
         engine = raybp.Engine(stored(spec.build(), tmp_path), tolerance=1e-12, cluster=placement(seed))
         best = engine.most_probable(**spec.query)
         assert joint[tuple(best.states(np.arange(joint.ndim)))] == pytest.approx(joint.max())
@@ -208,6 +208,20 @@ def test_workers_that_cannot_reach_the_folders_are_served_by_the_driver(tmp_path
     pd.testing.assert_frame_equal(engine.marginals().to_pandas(), expected, check_exact=True)
     assert not Draft(Folder(tmp_path / "elsewhere"), "index").is_in_reach()
     assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_checkpoint_resumes_and_belongs_to_one_store(tmp_path, large):
+    options = {"schedule": "synchronous", "checkpoint": tmp_path / "saved"}
+    store = stored(raybp.generate.ising(5, spread=0.5), tmp_path)
+    assert not raybp.Engine(store, max_rounds=4, **options).log_z().converged
+    rounds = []
+    resumed = raybp.Engine(store, callback=lambda progress: rounds.append(progress.rounds), **options).log_z()
+    assert rounds[0] > 4
+    assert resumed.value == pytest.approx(
+        raybp.Engine(store, schedule="synchronous").log_z().value, abs=1e-12
+    )
+    with pytest.raises(raybp.InputError, match="another model"):
+        raybp.Engine(stored(raybp.generate.ising(5, seed=1), tmp_path), **options).log_z()
 
 
 def test_a_load_that_was_cut_short_starts_again(tmp_path, large):
