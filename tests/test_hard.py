@@ -249,6 +249,13 @@ def test_a_tight_memory_limit_slices_the_tree_and_the_plan_says_so():
     assert_allclose(post.flat, whole.marginals().flat, atol=1e-12)
 
 
+def test_a_quick_tree_that_slices_badly_is_searched_until_it_fits():
+    engine = raybp.Engine(
+        raybp.generate.ising(14, seed=1), memory_limit="1MiB", cluster=raybp.SimulatedCluster(2)
+    )
+    assert engine.plan().exact
+
+
 def test_a_forced_tree_that_no_slicing_can_save_is_refused():
     engine = raybp.Engine(spin_glass(60), method="junction-tree")
     assert not engine.plan().fits

@@ -29,6 +29,7 @@ _SLICED_SECONDS = 3600.0  # The longest that a sliced run may take when nothing 
 _WORTH_SPREADING = 1.0  # Seconds from which a tree that fits is tried in slices too: they may be quicker.
 _SHARE_OF_LIMIT, _SHARE_OF_RUN, _UNTIMED_SEARCH = 0.3, 0.3, 15.0
 _FIRST_ROUND, _ROUND_GROWTH = 0.08, 1.6
+_SECONDS_TO_FIT = 1.0  # Spent even on a quick tree, if it cannot be sliced to fit the memory.
 _HOTTEST = (0.5, 0.2, 1.0, 0.3)
 _MOST_CHAINS = 8
 _MOST_ANNEALED_FACTORS, _MOST_VARIABLES_FOR_BUCKETS = 100_000, 5_000
@@ -58,6 +59,10 @@ class _Candidate:
     whole: TreePlan
     fitting: TreePlan | None  # The quickest way to run it within the memory limit.
     price: float  # In seconds.
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.fitting is None, self.price
 
 
 def _finite(seconds: float) -> float:
@@ -216,7 +221,7 @@ class _Search:
         last = np.flatnonzero(stages).astype(np.int32)
         length = _FIRST_ROUND
         for number in itertools.count():
-            if not self._is_worth(best.price, reachable, length):
+            if not self._is_worth(best, reachable, length):
                 break
             found: list[Elimination | None] = []
             if number == 2 and not last.size:
@@ -230,15 +235,16 @@ class _Search:
             )
             found += [eliminator.follow(order) for order in orders]
             best = min(
-                [best, *(price(eliminator, each) for each in found if each)], key=lambda each: each.price
+                [best, *(price(eliminator, each) for each in found if each)], key=lambda each: each.rank
             )
             self._counted += length + 2e-5 * incidence.factor_count
             length = min(length * _ROUND_GROWTH, max(self._most - self.spent, length / 2))
         return best
 
-    def _is_worth(self, price: float, reachable: float, length: float) -> bool:
-        after = self.spent + length / 2
-        if self._stopped or self._stop() or after > min(self._most, price * _SHARE_OF_RUN):
+    def _is_worth(self, best: _Candidate, reachable: float, length: float) -> bool:
+        price, after = best.price, self.spent + length / 2
+        worth = max(price * _SHARE_OF_RUN, 0.0 if best.fitting else _SECONDS_TO_FIT)
+        if self._stopped or self._stop() or after > min(self._most, worth):
             return False
         if self._counted <= min(_TRIAL_SHARE * self._most, 0.5):
             return True

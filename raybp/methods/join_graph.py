@@ -150,7 +150,7 @@ class JoinGraphMethod:
             residual=best.residual,
             diagnosis=None if best.converged else "oscillating" if best.stuck else diagnosis,
         )
-        outlook = f"Its largest cluster has {best.graph.sizes.max(initial=1):,.0f} entries"
+        outlook = f"The join graph's largest cluster has {best.graph.sizes.max(initial=1):,.0f} entries"
         if self.error < 1:
             outlook += f", and the last growth of clusters moved a probability by up to {self.error:.2g}"
         outlook += f". More {limited_by} would allow larger ones." if limited_by else "."
