@@ -307,7 +307,9 @@ class Answerer:
             memory, work = self._solver.least_needs(task, choice.hard)
             fields |= {"method": "join-graph", "fits": memory <= limit, "memory": memory, "work": work}
             fields |= {"seconds": None, "shards": self._session.workers}
-            note = f"{note or ''} Memory and work are those of the start: clusters grow within the limits.".strip()
+            note = (
+                f"{note or ''} Memory and work are those of the start: they grow within the limits.".strip()
+            )
         elif choice.method == "bp":
             loopy = self._solver.loopy
             fields |= {

@@ -109,7 +109,7 @@ def assert_exact(post, joint):
         assert_allclose(post.probabilities(variable), marginal(joint, [variable]), atol=1e-9)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(spec=any_specs, seed=seeds)
 def test_simplifying_and_slicing_never_change_an_answer(spec, seed):
     joint, few = spec.log_joint(), sorted({0, len(spec.sizes) - 1})

@@ -25,7 +25,7 @@ _AFTER_A_STOP = 0.3  # Seconds for a first answer, when an exact run was stopped
 _RESERVE = 0.02  # The share of a time limit that is kept for finishing.
 _HOPELESS_PACE = 4.0
 _SHARE_BEFORE_SAMPLING, _SHARE_TO_JUDGE_SAMPLING = 0.15, 0.3
-_USUAL_SAMPLING_ERROR = 0.1
+_USUAL_SAMPLING_ERROR, _USELESS_SAMPLING_ERROR = 0.1, 0.6
 _WORTH_MENTIONING = 86_400.0
 
 
@@ -121,9 +121,9 @@ class HardRun:
                 def goes_on(seconds: float) -> bool:
                     effort.count(seconds)
                     spent = (effort.used - start) / (effort.seconds - start)
-                    hopeful = spent < _SHARE_TO_JUDGE_SAMPLING or slices.error * spent**0.5 < min(
-                        graphs.error, 0.5
-                    )
+                    finishes_half = slices.done > spent * plan.slices / 2
+                    promising = slices.error * spent**0.5 < min(graphs.error, _USELESS_SAMPLING_ERROR)
+                    hopeful = spent < _SHARE_TO_JUDGE_SAMPLING or finishes_half or promising
                     return hopeful and effort.left > 0
 
                 self._slices = slices
@@ -133,7 +133,11 @@ class HardRun:
             return sampled
         graphs.grow(effort)
         answer = graphs.answer()
-        if sampled is None or self._slices is None or self._slices.error >= min(graphs.error, 0.6):
+        if (
+            sampled is None
+            or self._slices is None
+            or self._slices.error >= min(graphs.error, _USELESS_SAMPLING_ERROR)
+        ):
             return answer
         stats = run.stats(METHOD, "sampled-slices", rounds=self._slices.done)
         done, error = self._slices.done, self._slices.error

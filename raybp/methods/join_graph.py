@@ -35,6 +35,7 @@ _BOUND_PASSES, _SHARE_FOR_BOUNDS = 6, 0.2
 _LEAST_ROUNDS, _USUAL_ROUNDS = 3, 20
 _PATIENCE, _DAMPINGS = 8, (0.0, 0.5, 0.8)  # Rounds allowed without halving the residual, at each damping.
 _NEARLY_SETTLED = 1e-3
+_FORGETTING = 2.5
 
 
 class _Sweeps:
@@ -101,7 +102,8 @@ class JoinGraphMethod:
         self._bound, self._limited_by = 1, "time"
         self._best: _Level | None = None
         self._last: _Level | None = None
-        self.error = 1.0  # The largest change in a probability between the last two graphs, as a guide.
+        self._change = 1.0  # The most that a probability moved between the last two graphs.
+        self.error = 1.0  # A guide. It remembers earlier changes, since two poor graphs may agree by chance.
 
     @property
     def _essential(self) -> bool:
@@ -121,7 +123,7 @@ class JoinGraphMethod:
                 )
             self._best = self._last = run.attempt(partial(self._settle, graph))
         while not self._last.graph.is_tree and effort.left > 0:
-            if self.error < 10 * self._options.tolerance and self._best.converged and not effort.timed:
+            if self._change < 10 * self._options.tolerance and self._best.converged and not effort.timed:
                 return
             bound, graph, self._limited_by = self._next_graph(self._bound, self._last)
             if graph is self._last.graph:
@@ -131,7 +133,8 @@ class JoinGraphMethod:
             except _OutOfTime:
                 return
             self._bound, self._last = bound, last
-            self.error = float(np.abs(last.probabilities - self._best.probabilities).max(initial=0))
+            self._change = float(np.abs(last.probabilities - self._best.probabilities).max(initial=0))
+            self.error = max(self._change, self.error / _FORGETTING)
             if last.converged or last.residual < max(_NEARLY_SETTLED, self._best.residual):
                 self._best = last
         if self._last.graph.is_tree:
@@ -151,8 +154,8 @@ class JoinGraphMethod:
             diagnosis=None if best.converged else "oscillating" if best.stuck else diagnosis,
         )
         outlook = f"The join graph's largest cluster has {best.graph.sizes.max(initial=1):,.0f} entries"
-        if self.error < 1:
-            outlook += f", and the last growth of clusters moved a probability by up to {self.error:.2g}"
+        if self._change < 1:
+            outlook += f", and the last growth of clusters moved a probability by up to {self._change:.2g}"
         outlook += f". More {limited_by} would allow larger ones." if limited_by else "."
         log_z = best.log_z if exact else min(best.log_z, self._upper)
         return Answer(log_z, exact, best.converged, stats, best.probabilities, None, [], self._upper, outlook)
