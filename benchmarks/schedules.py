@@ -92,7 +92,8 @@ def clock() -> None:
         seconds, post = timed(raybp.Engine(graph, **options).marginals)
         times[schedule] = seconds if post.converged else float("inf")
         print(
-            f"  {schedule or 'the default':14} {seconds:6.2f} s {post.stats.updates / 1e6:7.1f} M updates  {post.quality}"
+            f"  {schedule or 'the default':14} {seconds:6.2f} s "
+            f"{post.stats.updates / 1e6:7.1f} M updates  {post.quality}"
         )
     ratio = times.pop(None) / min(times.values())
     print(f"  the default takes {ratio:.2f} times the fastest (aim 1.25)  {verdict(ratio <= 1.25)}")

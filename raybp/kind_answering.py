@@ -95,8 +95,9 @@ class KindAnswerer(Answerer):
             if not may_loop:
                 raise
             return None, str(error)
-        if may_loop and not (plan := tables.plan(query, task)).exact and plan.method == "bp":
-            return None, plan.note
+        choice, searches = tables._solver.first_choice(query, task)
+        if may_loop and choice.method == "bp" and not searches:
+            return None, choice.obstacle
         return tables, None
 
 
