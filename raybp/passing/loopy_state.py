@@ -1,6 +1,7 @@
 """The arrays of a loopy shard: tables laid out for the kernels, messages, and what follows from them."""
 
 import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from raybp.plan.query import Query
 
 # Weights are used while the spreads of the tables around every variable add up to at most this.
 _LINEAR_BUDGET = 300.0
+VARIABLES_AT_ONCE = 2**20
 _NO_FLOATS, _NO_INTS, _NO_FLAGS = np.empty(0), np.empty(0, np.int32), np.empty(0, np.bool_)
 
 
@@ -78,6 +80,12 @@ class LoopyState:
         return _joined(
             [np.repeat(each, g.arity) for each, g in zip(per_group, self.groups, strict=True)], dtype
         )
+
+    def variables_in_lots(self) -> Iterator[Ints]:
+        """Yield all variables, few enough at a time that a large shard's temporary arrays stay small."""
+        count = self.part.cardinalities.size
+        for start in range(0, count, VARIABLES_AT_ONCE):
+            yield np.arange(start, min(start + VARIABLES_AT_ONCE, count), dtype=np.int32)
 
     def states_of(self, variables: np.ndarray) -> Longs:
         return spans(self.state_starts[variables], self.part.cardinalities[variables])
@@ -170,8 +178,10 @@ class LoopyState:
             return beliefs, self.log_constant + self._log_scale  # Max-sum has no log Z: only a zero matters.
         log_z = self.log_constant + self._log_scale + float(log_masses.sum(where=is_home))
         if self.graph.linear:
-            homes = np.flatnonzero(is_home).astype(np.int32)
-            log_z += sweeps.exponentiate(self.log_base, self.state_starts, homes, self.graph.base)
+            for some in self.variables_in_lots():
+                log_z += sweeps.exponentiate(
+                    self.log_base, self.state_starts, some[is_home[some]], self.graph.base
+                )
         with self.batched():
             return beliefs, log_z + sweeps.bethe_factor_terms(self.graph, log_masses)
 

@@ -8,7 +8,6 @@ from raybp.passing.loopy_state import LoopyState
 from raybp.passing.threads import on_threads
 
 _LEAST_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
-_REBASED_AT_ONCE = 2**20  # Bounds the temporary arrays.
 _LEAST_ENTRIES_PER_THREAD = 100_000
 _MOST_STATES, _LONGEST_CHECK = 128, 32
 _WIDEST_BINARY_SPREAD = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
@@ -75,8 +74,8 @@ class PairRounds:
             self._exponents[0] = np.trunc(products / np.log(ODDS_CAP))
             products = np.exp(products - self._exponents[0] * np.log(ODDS_CAP))
         self._products[0] = products
-        for start in range(0, count, _REBASED_AT_ONCE):
-            self.rebase(np.arange(start, min(start + _REBASED_AT_ONCE, count), dtype=np.int32))
+        for some in state.variables_in_lots():
+            self.rebase(some)
 
     def hand_back(self) -> None:
         if self._rescales:

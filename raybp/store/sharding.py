@@ -64,13 +64,18 @@ class Sharding:
         per_message = _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + decodes * _DECODING_BYTES
         # Scopes are copied for the kernels, unless all messages belong to one group.
         per_message += 4 * (len({s for part in self.manifest.parts for s, _ in part.series}) > 3)
+        parts = self.manifest.parts
+        names = [
+            sum(parts[part].variables.size for part in self.parts_of(shard)) for shard in range(self.count)
+        ]
         needed = (
-            4 * (sizes.factors + sizes.ends)
+            np.array(names)
+            + 4 * (sizes.factors + sizes.ends)
             + 16 * (sizes.table_values + shared)
             + 16 * sizes.factors * (sizes.table_values > 0)
             + 8 * sizes.message_values
             + per_message * sizes.messages
-            + (25 + 48 * per_variable) * (sizes.variables + mirrors)
+            + (28 + 48 * per_variable) * (sizes.variables + mirrors)
             + _BYTES_PER_SHARED_STATE * per_variable * (mirrors + mirrored)
         )
         return float(needed.max()) + _BYTES_PER_PROCESS

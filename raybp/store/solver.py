@@ -1,6 +1,7 @@
 """Loopy propagation on a store that no process holds whole: the driver's side."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -38,17 +39,14 @@ class StoredAnswer(Answer):
 
 
 class _StoredPropagation(Propagation):
-    """Beliefs stay on the shards. Left to choose, it starts with the schedule that needs the least memory."""
+    """Beliefs stay on the shards. Synchronous rounds stand in for a schedule whose queues would not fit."""
 
-    room_for_queues = True
+    has_room_for: Callable[[str], bool]
 
     def _adapt(self) -> None:
         assert self._adaptive is not None
         name, damping = self._adaptive.setting.schedule, self._adaptive.setting.damping
-        if name == "active-set":
-            name = "synchronous"
-        elif name != "synchronous" and not self.room_for_queues:
-            name, damping = "synchronous", max(damping, 0.5) if self._options.damping is None else damping
+        name = name if self.has_room_for(name) else "synchronous"
         self._use(find_schedule(name), damping)
 
     def _joined(self, shards: list[Beliefs]) -> Floats:
@@ -85,7 +83,7 @@ class StoredSolver:
             raise TooLargeError(obstacle)
         self._load(run)
         propagation = _StoredPropagation(run, query, None, task.kind == "map", False)
-        propagation.room_for_queues = self.memory(task, "residual") <= self._session.memory_limit
+        propagation.has_room_for = lambda schedule: self.memory(task, schedule) <= self._session.memory_limit
         propagation.converge(bool(run.options.warm_start))
         log_total = propagation.finish()[1]
         if run.trace:

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import tracemalloc
 from copy import copy
 from dataclasses import replace
 
@@ -189,6 +190,40 @@ def test_a_job_that_cannot_fit_is_refused_before_any_part_is_read(tmp_path, larg
     for name in ("marginals", "plan"):
         status, out, notes = command(capsys, name, tmp_path / "model.raybp", "--memory-limit", "1MB")
         assert status == 2 and "per worker, but the memory limit is 977 KiB" in out + notes
+
+
+@pytest.mark.parametrize(
+    ("schedule", "task", "shape"),
+    [
+        ("synchronous", "logz", {"family": "ising", "coupling": 0.3, "field": 0.1}),
+        ("synchronous", "map", {"family": "ising"}),
+        ("active-set", "logz", {"family": "ising", "coupling": 0.3, "field": 0.1}),
+        ("residual", "marginals", {"family": "potts"}),
+        ("splash", "logz", {"family": "ising"}),
+    ],
+)
+def test_the_planned_memory_covers_the_arrays(tmp_path, large, monkeypatch, schedule, task, shape):
+    monkeypatch.setattr("raybp.store.sharding._BYTES_PER_PROCESS", 2**18)  # For Python objects.
+    monkeypatch.setattr("raybp.passing.loopy_state.VARIABLES_AT_ONCE", 1000)  # A buffer of fixed size.
+    for size in (60, 250):  # The first run loads the kernels.
+        store = raybp.generate.to_store(output=tmp_path / "m.raybp", size=size, parts=20, **shape)
+        engine = raybp.Engine(store, schedule=schedule, max_rounds=2, threads=1)
+        planned = engine.plan(task=task).memory
+        if size > 60:
+            tracemalloc.start()
+        {"logz": engine.log_z, "map": engine.most_probable, "marginals": engine.marginals}[task]()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    untouched = 8 * store.manifest.totals.messages  # Zeros that only a user's schedule makes resident.
+    assert 0.4 * planned < peak - untouched < planned
+
+
+def test_without_room_for_queues_rounds_stay_synchronous(tmp_path, large):
+    store = stored(raybp.generate.ising(15, spread=4, field_spread=0.5), tmp_path)
+    for spare, schedule in ((0, "synchronous"), (2**20, "residual")):
+        limit = raybp.Engine(store).plan().memory + 1 + spare
+        stats = raybp.Engine(store, memory_limit=limit, max_rounds=60).log_z().stats
+        assert stats.schedule == schedule and stats.damping > 0
 
 
 def test_workers_that_cannot_reach_the_folders_are_served_by_the_driver(tmp_path, large, monkeypatch):
