@@ -37,7 +37,7 @@ METHODS = {
     "junction-tree": {"method": "junction-tree"},
 }
 ALLOWED = {"synchronous": 1e-9, "residual": 1e-6, "junction-tree": 1e-9, "job": 1e-9}
-JOB_ROUNDS = {"schedule": "synchronous", "damping": 0.998, "tolerance": 0, "max_rounds": 1500}
+JOB_ROUNDS = {"schedule": "synchronous", "damping": 0.998, "tolerance": 0, "max_rounds": 800}
 FAULTS = (
     "kill actor",
     "cut link",

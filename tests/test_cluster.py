@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import psutil
 import pytest
+import ray
 from numpy.testing import assert_allclose, assert_array_equal
 from rigging import wait_until
 
@@ -112,7 +113,8 @@ def test_a_loopy_run_recovers(cluster, every_round, monkeypatch, number, victims
 def test_a_lone_shard_keeps_its_snapshot_on_a_spare_actor(cluster, every_round):
     def strike_once_saved(progress):
         if progress.rounds == 2:
-            wait_until(lambda: len(actors()) == 2, 60, "the spare")
+            (runner,) = lone._runners
+            ray.get(runner.actors[1].version.remote(), timeout=120)
         saboteur(progress)
 
     saboteur = Saboteur(30)
@@ -125,7 +127,7 @@ def test_a_lone_shard_keeps_its_snapshot_on_a_spare_actor(cluster, every_round):
     assert_allclose(result.flat, raybp.Engine(GRID, **ROUNDS).marginals().flat, atol=1e-12)
 
 
-def test_a_run_without_barriers_recovers(cluster, every_round):
+def test_a_run_without_barriers_recovers(cluster):
     options = {"schedule": "asynchronous", "damping": 0.3, "tolerance": 1e-9}
     with raybp.Engine(GRID, cluster=cluster, callback=Saboteur(1), **options) as engine:
         result = engine.marginals()

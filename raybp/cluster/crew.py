@@ -57,6 +57,7 @@ class Crew:
         self.patience = cluster.patience
         self._shunned: set[str] = set()  # Nodes that Ray may go on listing as alive for a long time.
         self._proven: set[str] = set()  # Nodes on which an actor has started.
+        self._spare_starting: list[Any] = []
 
     def forgive(self) -> None:
         self.patience = self._cluster.patience
@@ -100,7 +101,9 @@ class Crew:
         """Return whether a lone shard has a second actor to keep its copy. If not, start one without waiting."""
         if 1 not in self.actors:
             self._place(1, self._cluster.hosts(1, self.nodes.values(), self._shunned)[0])
-        return not still_pending([self.actors[1].version.remote()], _SPARE_SECONDS)
+            self._spare_starting = [self.actors[1].version.remote()]
+        self._spare_starting = still_pending(self._spare_starting, _SPARE_SECONDS)
+        return not self._spare_starting
 
     def buddy_of(self, index: int) -> int:
         """Return the actor that keeps a copy of this one's snapshot: the next on another node, if there is one."""
@@ -149,6 +152,8 @@ class Crew:
     def _dismiss(self, index: int) -> None:
         actor = self.actors.pop(index)
         del self.nodes[index]
+        if index == 1:
+            self._spare_starting = []
         if ray.is_initialized():
             with contextlib.suppress(RayError, ValueError):  # It belonged to a Ray that is gone.
                 ray.kill(actor)

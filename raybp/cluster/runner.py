@@ -126,8 +126,9 @@ class RayRunner:
 
     def forget(self) -> None:
         self._snapshot, number = None, next(self._epochs)
-        for actor in self.actors if ray.is_initialized() else ():
-            actor.forget.remote(number, None)
+        if ray.is_initialized():  # Ray can abort noisily in an actor that is ended with a call under way.
+            calls = [actor.forget.remote(number, None) for actor in self.actors]
+            still_pending(calls, 4 * LOOK_SECONDS, raising=False)
 
     def _hosts(self) -> list[Any]:
         if not self._count:
