@@ -59,7 +59,8 @@ def factor_ids(model: FrozenModel, factors: Any) -> dict[Name, int]:
         return {names.get(factor, factor): factor for factor in range(model.factor_count)}
     found = {}
     for wanted in as_name_list(factors):
-        found[wanted] = named.get(wanted, -1) if isinstance(wanted, str) else int(wanted)
+        text = str(wanted)
+        found[wanted] = named.get(text, int(text) if text.isdecimal() and len(text) < 19 else -1)
         if not 0 <= found[wanted] < model.factor_count:
             hint = (
                 suggest(wanted, names.values())
@@ -127,9 +128,14 @@ class _LogZLater:
 
     def __init__(self, answerer: "Answerer", query: Query) -> None:
         self._answerer: Any = weakref.ref(answerer)
-        self._model, self._query = answerer.model, query
+        self._kind, self._model, self._query = type(answerer), answerer.model, query
         self._options = replace(
-            answerer.options, actor_per_node=False, trace=None, callback=None, warm_start=False
+            answerer.options,
+            actor_per_node=False,
+            trace=None,
+            callback=None,
+            warm_start=False,
+            checkpoint=None,
         )
         self._value: float | None = None
 
@@ -140,7 +146,7 @@ class _LogZLater:
         if self._value is None:
             answerer = self._answerer and self._answerer()
             if answerer is None or not answerer.holds_shards:
-                answerer = Answerer(self._model, self._options, None)
+                answerer = self._kind(self._model, self._options, None)
             self._value = answerer.answer(self._query, Task("log_z"))[0].log_total
         return self._value
 

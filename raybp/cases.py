@@ -45,9 +45,9 @@ def open_cases(
         ) as table:
             yield _Columns(model, table.header, keep, f"{cases}: ").chunks(table.rows, "Line", width)
     elif hasattr(cases, "itertuples"):
-        rows = enumerate(
-            cases.itertuples(index=False, name=None) if len(cases.columns) else [()] * len(cases)
-        )
+        # Through `array`, a float32 stays one, and so still reads as 0.1.
+        columns = [column.array if column.dtype == np.float32 else column for _, column in cases.items()]
+        rows = enumerate(zip(*columns, strict=True) if columns else [()] * len(cases))
         yield _Columns(model, list(cases.columns), keep, "").chunks(rows, "Case", width)
     else:
         records = list(cases) if isinstance(cases, Iterable) else [cases]
@@ -64,6 +64,10 @@ class _Columns:
     def __init__(self, model: FrozenModel, header: list[Any], keep: Sequence[Any], where: str) -> None:
         self._model, self._kept = model, {}
         for name in keep:
+            if name in ("log_z", "error"):
+                raise InputError(
+                    f"{where}The column {name!r} cannot be kept: the output has one of that name."
+                )
             matches = [i for i, each in enumerate(header) if each == name]
             matches = matches or [i for i, each in enumerate(header) if fold(str(each)) == fold(str(name))]
             if len(matches) != 1:
@@ -107,7 +111,7 @@ class _Columns:
             for cell in codes:
                 value = cell[1] if type(cell) is tuple else cell
                 try:
-                    if not _is_blank(value):
+                    if not is_blank(value):
                         codes[cell] = self._model.state_of(variable, value, loosely=True)
                 except UnknownNameError as error:
                     reasons[cell] = error
@@ -123,12 +127,12 @@ def _typed(cell: Any) -> tuple[type, Any] | None:
     """Return a key that tells True from 1, though Python calls them equal."""
     return (
         None
-        if _is_blank(cell)
+        if is_blank(cell)
         else (type(cell), cell if isinstance(cell, str | Real | np.bool_) else str(cell))
     )
 
 
-def _is_blank(cell: Any) -> bool:
+def is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
     return (
@@ -166,7 +170,7 @@ def read_evidence_file(model: FrozenModel, path: PathLike[str]) -> dict[int, int
         for line, cells in table.rows:
             name, label = cells if header[0] == "variable" else cells[::-1]
             try:
-                if not _is_blank(label):
+                if not is_blank(label):
                     variable = model.names.id_of(name, loosely=True)
                     state = model.state_of(variable, label, loosely=True)
                     if evidence.setdefault(variable, state) != state:

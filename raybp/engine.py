@@ -341,7 +341,7 @@ class Engine:
             raise InputError(
                 "output is for stored models. Write this result with to_pandas().to_parquet(path)."
             )
-        if isinstance(evidence, str | os.PathLike) and os.path.isfile(evidence):
+        if isinstance(evidence, str | os.PathLike):
             from raybp.cases import read_evidence_file
 
             observed = read_evidence_file(self._model, Path(evidence))

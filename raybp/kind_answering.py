@@ -29,7 +29,7 @@ class KindAnswerer(Answerer):
         # On a forest the solver would read kinds as tables, unless it is given a loopy schedule.
         schedule = options.loopy_schedule or (find_schedule("sequential") if self._on_forest else None)
         super().__init__(model, replace(options, method="bp", schedule=schedule, order=None), placement)
-        self._given, self._placement = options, placement
+        self.options, self._placement = options, placement
         self._noisy = any(group.rule and group.rule.sums_hidden_states for group in model.groups)
         self._expansions: dict[tuple[bool, bool], Answerer] = {}
 
@@ -80,12 +80,12 @@ class KindAnswerer(Answerer):
         key = (self._noisy and task.kind in ("map", "k_best"), task.kind not in ("factors", "cliques"))
         if key not in self._expansions:
             model = expanded(self.model, maximise=key[0], hidden=key[1])
-            self._expansions[key] = Answerer(model, self._given, self._placement)
+            self._expansions[key] = Answerer(model, self.options, self._placement)
         return self._expansions[key]
 
     def _route(self, query: Query, task: Task) -> tuple[Answerer | None, str | None]:
         """Return who answers from tables, or None for loopy propagation and why `auto` falls back on it."""
-        given = self._given
+        given = self.options
         if given.method == "bp" and (given.loopy_schedule or not (self._on_forest or given.schedule)):
             return None, None
         may_loop = given.method in ("auto", "bp") and given.schedule is None and task.kind in _APPROXIMABLE

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -192,3 +193,37 @@ def test_a_closed_pipe_ends_quietly(cases):
         assert process.stdout.readline().startswith(b"Soil")
         process.stdout.close()
         assert b"Traceback" not in process.stderr.read()
+
+
+def test_log_z_of_each_case(run, tmp_path):
+    (tmp_path / "cases.csv").write_text("Soil\nrich\npoor\n")
+    header, *rows = csv.reader(
+        io.StringIO(run("logz", "farm.bif", "--cases", tmp_path / "cases.csv", "--format", "csv").out)
+    )
+    assert header == ["log_z", "error"]
+    assert [math.exp(float(row[0])) for row in rows] == pytest.approx([0.35, 0.65])
+
+
+def test_two_tables_in_one_file_are_refused(run, tmp_path):
+    (tmp_path / "cases.csv").write_text("Soil\nrich\npoor\nSoil,Feed\nrich,yes\n")
+    outcome = run("marginals", "farm.bif", "--cases", tmp_path / "cases.csv")
+    assert outcome.status == 2 and "one table in a file" in outcome.err
+
+
+def test_samples_read_back_as_cases_in_any_locale(cases, tmp_path):
+    text = (cases / "farm.bif").read_text().replace("rich", "+李").replace("poor", "-ve")
+    (tmp_path / "farm.bif").write_text(text, encoding="utf-8")
+    options = {
+        "cwd": tmp_path,
+        "capture_output": True,
+        "check": True,
+        "env": os.environ | {"PYTHONIOENCODING": "cp1252"},
+    }
+    command = [sys.executable, "-m", "raybp"]
+    (tmp_path / "drawn.csv").write_bytes(
+        subprocess.run([*command, "sample", "farm.bif", "--format", "csv"], **options).stdout
+    )
+    answers = subprocess.run(
+        [*command, "marginals", "farm.bif", "Soil", "--cases", "drawn.csv", "--format", "csv"], **options
+    )
+    assert answers.stdout.decode().startswith("Soil=+李,") and answers.stdout.count(b"1.0,") == 10

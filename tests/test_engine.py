@@ -1,6 +1,7 @@
 """The engine's contract: names, options, limits, claims and results."""
 
 import gc
+import json
 import pickle
 import subprocess
 import sys
@@ -248,3 +249,13 @@ def test_a_query_in_this_process_loads_no_heavy_library(cases):
     assert not {"ray", "networkx", "matplotlib", "pandas", "pyarrow", "pymetis", "raybp.kernels.loopy"} & set(
         loaded
     )
+
+
+def test_narrow_and_nullable_columns_of_a_dataframe():
+    net = raybp.BayesianNetwork()
+    net.add_variable("dose", ["0.1", "0.2"])
+    net.add_table("dose", [0.5, 0.5])
+    frame = pd.DataFrame({"dose": np.float32([0.2, np.nan]), "id": pd.array([4, None], "Int64")})
+    batch = raybp.Engine(net).batch_marginals(frame, keep="id")
+    assert batch.table.tolist() == [[0, 1], [0.5, 0.5]]
+    assert [case["kept"]["id"] for case in json.loads(json.dumps(batch.to_dict()))["cases"]] == [4, None]

@@ -271,3 +271,19 @@ def test_formats_without_kinds_get_tables(tmp_path):
     assert_allclose(
         list(raybp.structure.to_markov_network(graph).factors())[-1].log_table, spec.factors[-1][1]
     )
+
+
+def test_a_probability_is_still_exact_after_the_engine_has_closed():
+    graph = raybp.FactorGraph()
+    graph.add_variables(3)
+    graph.add_factors([[0, 1], [1, 2], [0, 2]], kinds.Potts(3.0))
+    with raybp.Engine(graph) as engine:
+        best = engine.most_probable()
+    assert best.probability == pytest.approx(math.exp(9) / (2 * math.exp(9) + 6 * math.exp(3)))
+
+
+def test_hidden_variables_cannot_be_named():
+    graph = raybp.FactorGraph()
+    graph.add_factors([graph.add_variables(30)], kinds.Parity())
+    with pytest.raises(raybp.UnknownNameError, match="0 to 29"):
+        raybp.Engine(graph).batch_marginals([{30: 1}])

@@ -1,6 +1,7 @@
 """The list of commands, and how errors become exit statuses."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -67,6 +68,8 @@ def main() -> None:
     signal.signal(
         signal.SIGTERM, lambda number, _: sys.exit(128 + number)
     )  # So that a private Ray is stopped.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal shows what it can. Pipes and files get UTF-8.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     gc.set_threshold(100_000)  # Importing numba makes so many objects that collecting doubles its time.
     try:
         app()

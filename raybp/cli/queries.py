@@ -19,6 +19,18 @@ Variables = Annotated[
 QueryFile = Annotated[
     Path | None, option("Query", "A UAI query file that lists the variables to ask about.", metavar="FILE")
 ]
+Cases = Annotated[
+    Path | None,
+    option("Query", "A CSV or xlsx table with a row per case; blank means unknown.", metavar="FILE"),
+]
+Keep = Annotated[
+    list[str] | None, option("Query", "Carry this column of --cases through, as for an id.", metavar="COLUMN")
+]
+
+
+def _check_keep(cases: Path | None, keep: list[str] | None) -> None:
+    if keep and not cases:
+        raise InputError("--keep names a column of --cases FILE, which is missing.")
 
 
 def _open(model: str, where: OutputOptions, single: bool) -> tuple[Output, Any]:
@@ -36,14 +48,8 @@ def marginals(
     *,
     query: QueryOptions,
     query_file: QueryFile = None,
-    cases: Annotated[
-        Path | None,
-        option("Query", "A CSV or xlsx table with a row per case; blank means unknown.", metavar="FILE"),
-    ] = None,
-    keep: Annotated[
-        list[str] | None,
-        option("Query", "Carry this column of --cases through, as for an id.", metavar="COLUMN"),
-    ] = None,
+    cases: Cases = None,
+    keep: Keep = None,
     settings: EngineOptions,
     where: OutputOptions,
 ) -> None:
@@ -54,8 +60,7 @@ def marginals(
     from raybp.formats.uai_queries import marginals_text
 
     out, net = _open(model, where, single=cases is None)
-    if keep and not cases:
-        raise InputError("--keep names a column of --cases FILE, which is missing.")
+    _check_keep(cases, keep)
     wanted = read_variables(net, variables, query_file)
     given = read_query(net, query, wanted)
     with open_engine(net, settings, out.trace) as engine:
@@ -131,13 +136,24 @@ def most_probable(
     out.finish(first)
 
 
-def log_z(model: ModelPath, *, query: QueryOptions, settings: EngineOptions, where: OutputOptions) -> None:
+def log_z(
+    model: ModelPath,
+    *,
+    query: QueryOptions,
+    cases: Cases = None,
+    keep: Keep = None,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
     """Print the natural log of Z, which in a belief network is log P(evidence). The UAI format holds log10."""
     from raybp.formats.uai_queries import log_z_text
 
-    out, net = Output(where, uai=True), raybp.load(model)
+    out, net = Output(where, uai=cases is None), raybp.load(model)
+    _check_keep(cases, keep)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
+        if cases:
+            return out.write_cases(engine.stream_marginals(cases, [], keep=keep or (), **given))
         result = engine.log_z(**given)
     out.write(result, uai=log_z_text(result.value))
 

@@ -55,6 +55,14 @@ class Opening:
             raise error_at(path, 1, "The table is empty. It needs a header that names the variables.")
         best = max(self._candidates, key=lambda row: len(row.known) if self.known_count else row.filled)
         first = next(row for row in self._candidates if row is best or not _is_title(row, best))
+        for row in [row for row in self._candidates if row.line < first.line][:-1]:
+            if row.known and row.filled == 1 and not row.set_apart:
+                raise error_at(
+                    path,
+                    row.line,
+                    f"This row could head a table of one column, but line {first.line} is a header too. "
+                    "Keep one table in a file.",
+                )
         convincing = not best.numbered and 2 * len(best.known) > best.filled
         if convincing and not first.known:
             raise error_at(

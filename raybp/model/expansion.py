@@ -46,11 +46,8 @@ def expanded(model: FrozenModel, *, maximise: bool = False, hidden: bool = True)
         cardinalities.append(np.repeat(np.array(sizes, np.int32), count))
         table_of.append(ids.ravel())
         variables, factors = variables + added.size, factors + ids.size
-    names = model.names.copy()
-    names.count = variables
-    result = replace(
-        model, names=names, cardinalities=np.concatenate(cardinalities), groups=merge_groups(groups)
-    )
+    # The names stay as they are, so that no query or table of cases can reach a hidden variable.
+    result = replace(model, cardinalities=np.concatenate(cardinalities), groups=merge_groups(groups))
     if model.normalised is None:
         return result
     normalised = np.append(model.normalised, np.ones(variables - model.variable_count, np.bool_))

@@ -101,6 +101,8 @@ class Names:
             if len(matches) > 1:
                 raise UnknownNameError(f"{name!r} could be any of the variables {matches}. Match the case.")
             found = self.find(matches[0] if matches else folded)
+            if found is None and name_text(name).startswith("'"):
+                found = self.find(name_text(name)[1:])
         if found is None:
             numbered = self.count and not self._variables
             hint = f"They are numbered 0 to {self.count - 1}." if numbered else suggest(name, self.variables)
@@ -127,9 +129,11 @@ class Names:
             for word in _WORDS_FOR_BOOLEAN[bool(state)]:
                 matches = matches or [s for s, known in enumerate(states) if fold(known) == word]
         elif isinstance(state, Real):
-            matches = [s for s, known in enumerate(states) if _number(known) == state]
+            matches = [s for s, known in enumerate(states) if _number(known) == state or known == text]
         elif loosely:
-            matches = [s for s, known in enumerate(states) if fold(known) == fold(text)]
+            # An apostrophe in front keeps a spreadsheet from taking a state such as +ve for a formula.
+            for typed in (fold(text), fold(text).removeprefix("'")):
+                matches = matches or [s for s, known in enumerate(states) if fold(known) == typed]
             if not matches and (number := _number(text)) is not None:  # A spreadsheet saves 1 as 1.0.
                 matches = [s for s, known in enumerate(states) if _number(known) == number]
         if len(matches) == 1:

@@ -208,7 +208,8 @@ def _likelihoods(model: FrozenModel, given: Any) -> tuple[Ints, Longs, Floats]:
     if _is_array_pair(given):
         variables, weights = variable_ids(model, given[0], "likelihood"), _weights(given[1], "Likelihoods")
         if (
-            weights.shape[:-1] != np.shape(given[0])
+            not weights.ndim
+            or weights.shape[:-1] != np.shape(given[0])
             or (model.cardinalities[variables] != weights.shape[-1:]).any()
         ):
             raise InputError(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raybp.errors import UnknownNameError
+from raybp.errors import InputError, UnknownNameError
 from raybp.methods.session import Stats
 from raybp.methods.trace import Trace
 from raybp.model import FrozenModel
@@ -112,6 +112,13 @@ class LogZ(Result):
 
     def _row_count(self) -> int:
         return 1
+
+
+def id_of(model: FrozenModel, variable: Any, among: np.ndarray | None) -> int:
+    ids = ids_of(model, variable, among)
+    if ids.ndim:
+        raise InputError(f"Name one variable at a time here, not {variable!r:.80}.")
+    return int(ids)
 
 
 def ids_of(model: FrozenModel, variables: Any, among: np.ndarray | None = None) -> np.ndarray:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raybp.arrays import Floats, Ints, starts_of
+from raybp.cases import is_blank
 from raybp.model import Name
-from raybp.results.base import Result, ids_of
+from raybp.results.base import Result, id_of
 
 if TYPE_CHECKING:
     import pandas
@@ -38,7 +39,7 @@ class BatchMarginals(Result):
 
     def probabilities(self, variable: Name) -> Floats:
         """Return an array of shape (cases, states)."""
-        position = int(np.searchsorted(self.ids, ids_of(self.model, variable, self.ids)))
+        position = int(np.searchsorted(self.ids, id_of(self.model, variable, self.ids)))
         starts = starts_of(self.model.cardinalities[self.ids])
         return self.table[:, starts[position] : starts[position + 1]].copy()
 
@@ -72,7 +73,7 @@ class BatchMarginals(Result):
         ]
         for row in self.rows():
             cells = iter(row)
-            kept = {str(name): next(cells) for name in self.kept}
+            kept = {str(name): _for_json(next(cells)) for name in self.kept}
             marginals = {name: {state: next(cells) for state in states} for name, states in variables}
             log_z, error = cells
             yield {
@@ -87,3 +88,10 @@ class BatchMarginals(Result):
 
     def _row_count(self) -> int:
         return len(self)
+
+
+def _for_json(cell: Any) -> Any:
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    if is_blank(cell) and not isinstance(cell, str):
+        return None
+    return cell if isinstance(cell, str | int | float) else str(cell)

@@ -10,7 +10,7 @@ import numpy as np
 from raybp.arrays import Floats, Ints
 from raybp.errors import InputError
 from raybp.model import FrozenModel, Name
-from raybp.results.base import Result, ids_of
+from raybp.results.base import Result, id_of, ids_of
 
 _MOST_SHOWN = 40
 
@@ -39,7 +39,7 @@ class Marginals(Result, Mapping[Name, Distribution]):
     flat: Floats  # Every state of every variable of the model, end to end.
 
     def __getitem__(self, variable: Name) -> Distribution:
-        return self._distribution(int(ids_of(self.model, variable, self.ids)))
+        return self._distribution(id_of(self.model, variable, self.ids))
 
     def __iter__(self) -> Iterator[Name]:
         return map(self.model.names.variable, self._ids())
