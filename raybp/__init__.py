@@ -7,11 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raybp import generate, interop, kinds, structure, study
+    from raybp import generate, interop, jobs, kinds, structure, study
     from raybp.cluster import Cluster
     from raybp.engine import Engine
     from raybp.errors import (
         ApproximationWarning,
+        CheckpointError,
         ClusterError,
         FormatError,
         ImpossibleEvidenceError,
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ApproximationWarning",
     "BayesianNetwork",
+    "CheckpointError",
     "Cluster",
     "ClusterError",
     "Engine",
@@ -57,6 +59,7 @@ __all__ = [
     "generate",
     "import_edges",
     "interop",
+    "jobs",
     "kinds",
     "load",
     "read_evidence",
@@ -65,7 +68,7 @@ __all__ = [
     "study",
 ]
 
-_SUBMODULES = ("generate", "interop", "kinds", "structure", "study")
+_SUBMODULES = ("generate", "interop", "jobs", "kinds", "structure", "study")
 _HOMES = {
     "BayesianNetwork": "model",
     "Cluster": "cluster",
