@@ -71,7 +71,9 @@ def host():
 
 def start(host, script):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return host.start(sys.executable, "-c", script + "# the driver", **pipes)
+    # A shell makes its background jobs, and so their children, ignore Ctrl-C.
+    as_at_a_terminal = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    return host.start(sys.executable, "-c", as_at_a_terminal + script + "# the driver", **pipes)
 
 
 def signal_driver(host, number):

@@ -76,5 +76,5 @@ def test_decoding_agrees_with_its_peer(tmp_path):
     ours, theirs = (
         numbers(r"0\.\d{4}", line) for line in run("decoding.py", tmp_path / "out.png", 4000, 3).splitlines()
     )
-    assert ours[0] == 0 and ours[-1] > 0.01
+    assert ours[0] < 0.07 / 4 < ours[-1]  # A code this short fails on some words even below its threshold.
     assert ours == pytest.approx(theirs, abs=1e-3)

@@ -215,7 +215,7 @@ class _Search:
         # Mini-buckets too are the better for a good order, however far out of reach its tree is.
         useful = self._approximates and incidence.variable_count <= _MOST_VARIABLES_FOR_BUCKETS
         hopeless = greedy.entries > affordable * HOPELESS and not useful
-        if hopeless or incidence.factor_count > _MOST_ANNEALED_FACTORS:
+        if hopeless or not incidence.variable_count or incidence.factor_count > _MOST_ANNEALED_FACTORS:
             return best
         random, ids = np.random.default_rng(self._seed), np.flatnonzero(focus.variables)
         last = np.flatnonzero(stages).astype(np.int32)
