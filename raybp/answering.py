@@ -190,10 +190,8 @@ class Answerer:
         answer, claims = self.answer(query, task)
         assert answer.states is not None
         later = _LogZLater(self, query)
-        scores = [
-            answer.log_total if task.kind == "marginal_map" else query.log_score(self.model, row)
-            for row in answer.states
-        ]
+        scored = task.kind == "marginal_map" or (answer.stats.method == "bp" and not answer.exact)
+        scores = [answer.log_total if scored else query.log_score(self.model, row) for row in answer.states]
         return [
             Assignment(
                 log_score=score,

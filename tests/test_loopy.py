@@ -236,3 +236,37 @@ def test_a_warm_start_needs_fewer_updates_and_forgets_old_zeros():
     again, afresh = warm.marginals(evidence={0: 1}), cold.marginals(evidence={0: 1})
     assert again.stats.updates < afresh.stats.updates / 2
     assert_allclose(again.flat, afresh.flat, atol=1e-7)
+
+
+@pytest.mark.parametrize("maximise", [False, True])
+@pytest.mark.parametrize("states", [2, 3])
+@pytest.mark.parametrize("tolerance", [0, 1e-7])
+def test_a_team_of_threads_matches_shards_that_stop_after_every_round(
+    states, maximise, tolerance, monkeypatch
+):
+    monkeypatch.setattr("raybp.passing.pair_rounds._LEAST_ENTRIES_PER_THREAD", 1)
+    graph = raybp.generate.potts(60, states, spread=0.2, field_spread=2.0)
+    graph.add_factors(
+        np.arange(3600).reshape(2, -1).T,
+        log_tables=np.random.default_rng(0).random((1800, states, states)) / 9,
+    )
+    options = {
+        "schedule": "synchronous",
+        "damping": 0.2,
+        "tolerance": tolerance,
+        "max_rounds": 300 if tolerance else 5,
+    }
+    team, shards = (
+        (engine.most_probable if maximise else engine.marginals)(evidence={7: 1})
+        for engine in (
+            raybp.Engine(graph, threads=3, **options),
+            raybp.Engine(graph, cluster=raybp.SimulatedCluster(2), **options),
+        )
+    )
+    assert team.converged == shards.converged == bool(tolerance)
+    assert_allclose(
+        team.chosen if maximise else team.flat,
+        shards.chosen if maximise else shards.flat,
+        atol=tolerance + 1e-12,
+    )
+    assert tolerance or team.stats.residual == pytest.approx(shards.stats.residual)

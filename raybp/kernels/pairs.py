@@ -14,6 +14,7 @@ import numpy as np
 from raybp.arrays import Floats, Ints, ReadInts
 from raybp.kernels.compiling import inlined, kernel
 from raybp.kernels.extensions import stack_floats
+from raybp.kernels.team import Team, begin_round, is_last_round
 from raybp.kernels.vectors import lane, lane_max, lane_sum, larger, load, quick_exp, store, with_lane
 
 _BLOCK, _CHECKS = 256, 64
@@ -21,8 +22,8 @@ PARITY_ODDS = 2.0**200  # A step multiplies two cavities and a message: five suc
 # Odds are capped at this before they meet a table, and products rescaled when they pass it.
 ODDS_CAP = 2.0**500
 
-# (tables, targets, messages, beliefs, products, exponents, damping, measure) -> the largest residual.
-PairSweep = Callable[[Floats, Ints, Floats, Floats, Floats, Ints, float, bool], float]
+# (tables, targets, messages, beliefs, products, exponents, damping, measure, team) -> the largest residual.
+PairSweep = Callable[[Floats, Ints, Floats, Floats, Floats, Ints, float, bool, Team], float]
 
 
 @inlined
@@ -78,48 +79,54 @@ def _binary(maximise: bool, shared: bool, rescales: bool) -> PairSweep:
         products: Floats,
         exponents: Ints,
         damping: float,
-        measure: bool,
+        always_measure: bool,
+        team: Team,
     ) -> float:
         heard, fresh = stack_floats(_BLOCK), stack_floats(_BLOCK)
         largest = 0.0
-        for first in range(0, messages.size, _BLOCK):
-            ends, values = targets[first : first + _BLOCK], messages[first : first + _BLOCK]
-            table = tables[first // 2 * step :]
-            for i in range(ends.size):
-                heard[i] = beliefs[np.uint32(ends[i])]
-            for f in range(ends.size // 2):
-                t00, t01, t10, t11 = (
-                    table[f * step],
-                    table[f * step + 1],
-                    table[f * step + 2],
-                    table[f * step + 3],
-                )
-                old_a, old_b, a, b = values[2 * f], values[2 * f + 1], heard[2 * f], heard[2 * f + 1]
-                if maximise:
-                    # Both logs of a cavity are at most 0, so that certainty does not swamp the table.
-                    a0, a1 = -larger(a - old_a, 0.0), -larger(old_a - a, 0.0)
-                    b0, b1 = -larger(b - old_b, 0.0), -larger(old_b - b, 0.0)
-                    fresh[2 * f] = larger(t10 + b0, t11 + b1) - larger(t00 + b0, t01 + b1)
-                    fresh[2 * f + 1] = larger(t01 + a0, t11 + a1) - larger(t00 + a0, t10 + a1)
-                else:
-                    fresh[2 * f], move_a = _sum_step(
-                        t00 * old_b + t01 * b, t10 * old_b + t11 * b, old_a, damping
-                    )
-                    fresh[2 * f + 1], move_b = _sum_step(
-                        t00 * old_a + t10 * a, t01 * old_a + t11 * a, old_b, damping
-                    )
-                    largest = larger(largest, larger(move_a, move_b))
-            if maximise and measure:
+        for number in range(team.rounds):
+            begin_round(team, number, beliefs, maximise, np.inf if maximise else ODDS_CAP)
+            largest, measure = 0.0, always_measure or (team.threads > 0 and number == team.rounds - 1)
+            for first in range(0, messages.size, _BLOCK):
+                ends, values = targets[first : first + _BLOCK], messages[first : first + _BLOCK]
+                table = tables[first // 2 * step :]
                 for i in range(ends.size):
-                    largest = larger(largest, _log_odds_distance(fresh[i], values[i]))
-            for i in range(ends.size):
-                values[i] = fresh[i] + damping * (values[i] - fresh[i]) if maximise else fresh[i]
-            for i in range(ends.size):
-                end = np.uint32(ends[i])
-                if rescales:
-                    _multiply_odds(products, exponents, end, values[i])
-                else:
-                    products[end] = products[end] + values[i] if maximise else products[end] * values[i]
+                    heard[i] = beliefs[np.uint32(ends[i])]
+                for f in range(ends.size // 2):
+                    t00, t01, t10, t11 = (
+                        table[f * step],
+                        table[f * step + 1],
+                        table[f * step + 2],
+                        table[f * step + 3],
+                    )
+                    old_a, old_b, a, b = values[2 * f], values[2 * f + 1], heard[2 * f], heard[2 * f + 1]
+                    if maximise:
+                        # Both logs of a cavity are at most 0, so that certainty does not swamp the table.
+                        a0, a1 = -larger(a - old_a, 0.0), -larger(old_a - a, 0.0)
+                        b0, b1 = -larger(b - old_b, 0.0), -larger(old_b - b, 0.0)
+                        fresh[2 * f] = larger(t10 + b0, t11 + b1) - larger(t00 + b0, t01 + b1)
+                        fresh[2 * f + 1] = larger(t01 + a0, t11 + a1) - larger(t00 + a0, t10 + a1)
+                    else:
+                        fresh[2 * f], move_a = _sum_step(
+                            t00 * old_b + t01 * b, t10 * old_b + t11 * b, old_a, damping
+                        )
+                        fresh[2 * f + 1], move_b = _sum_step(
+                            t00 * old_a + t10 * a, t01 * old_a + t11 * a, old_b, damping
+                        )
+                        largest = larger(largest, larger(move_a, move_b))
+                if maximise and measure:
+                    for i in range(ends.size):
+                        largest = larger(largest, _log_odds_distance(fresh[i], values[i]))
+                for i in range(ends.size):
+                    values[i] = fresh[i] + damping * (values[i] - fresh[i]) if maximise else fresh[i]
+                for i in range(ends.size):
+                    end = np.uint32(ends[i])
+                    if rescales:
+                        _multiply_odds(products, exponents, end, values[i])
+                    else:
+                        products[end] = products[end] + values[i] if maximise else products[end] * values[i]
+            if is_last_round(team, number, largest):
+                break
         return largest
 
     return binary_sweep
@@ -137,47 +144,59 @@ def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
         products: Floats,
         exponents: Ints,
         damping: float,
-        measure: bool,
+        always_measure: bool,
+        team: Team,
     ) -> float:
         largest = 0.0
-        for f in range(targets.size // 2):
-            a, b, own = targets[2 * f] * states, targets[2 * f + 1] * states, 2 * f * states
-            old_a, old_b = load(messages, own, states), load(messages, own + states, states)
-            from_a, from_b = load(beliefs, a, states), load(beliefs, b, states)
-            from_a, from_b = (
-                (from_a - old_a, from_b - old_b) if maximise else (from_a / old_a, from_b / old_b)
-            )
-            to_a, to_b = old_a, old_b * 0.0 - (np.inf if maximise else 0.0)
-            for s in range(states):
-                row = load(tables, f * step + s * states, states)
+        for number in range(team.rounds):
+            begin_round(team, number, beliefs, maximise, np.inf)
+            largest, measure = 0.0, always_measure or (team.threads > 0 and number == team.rounds - 1)
+            for f in range(targets.size // 2):
+                a, b, own = targets[2 * f] * states, targets[2 * f + 1] * states, 2 * f * states
+                old_a, old_b = load(messages, own, states), load(messages, own + states, states)
+                from_a, from_b = load(beliefs, a, states), load(beliefs, b, states)
+                from_a, from_b = (
+                    (from_a - old_a, from_b - old_b) if maximise else (from_a / old_a, from_b / old_b)
+                )
+                to_a, to_b = old_a, old_b * 0.0 - (np.inf if maximise else 0.0)
+                for s in range(states):
+                    row = load(tables, f * step + s * states, states)
+                    if maximise:
+                        to_a, to_b = (
+                            with_lane(to_a, lane_max(row + from_b), s),
+                            larger(to_b, row + lane(from_a, s)),
+                        )
+                    else:
+                        to_a, to_b = with_lane(to_a, lane_sum(row * from_b), s), to_b + row * lane(from_a, s)
                 if maximise:
-                    to_a, to_b = (
-                        with_lane(to_a, lane_max(row + from_b), s),
-                        larger(to_b, row + lane(from_a, s)),
-                    )
+                    to_a, to_b = to_a - lane_max(to_a), to_b - lane_max(to_b)
+                    if measure:
+                        moves = (
+                            _distance(_shares(to_a), _shares(old_a)),
+                            _distance(_shares(to_b), _shares(old_b)),
+                        )
+                        largest = larger(largest, larger(moves[0], moves[1]))
                 else:
-                    to_a, to_b = with_lane(to_a, lane_sum(row * from_b), s), to_b + row * lane(from_a, s)
-            if maximise:
-                to_a, to_b = to_a - lane_max(to_a), to_b - lane_max(to_b)
-                if measure:
-                    moves = _distance(_shares(to_a), _shares(old_a)), _distance(_shares(to_b), _shares(old_b))
-                    largest = larger(largest, larger(moves[0], moves[1]))
-            else:
-                to_a, to_b = to_a * (1.0 / lane_sum(to_a)), to_b * (1.0 / lane_sum(to_b))
-                largest = larger(largest, larger(_distance(to_a, old_a), _distance(to_b, old_b)))
-            to_a, to_b = (1.0 - damping) * to_a + damping * old_a, (1.0 - damping) * to_b + damping * old_b
-            store(messages, own, to_a)
-            store(messages, own + states, to_b)
-            store(
-                products,
-                a,
-                load(products, a, states) + to_a if maximise else load(products, a, states) * to_a,
-            )
-            store(
-                products,
-                b,
-                load(products, b, states) + to_b if maximise else load(products, b, states) * to_b,
-            )
+                    to_a, to_b = to_a * (1.0 / lane_sum(to_a)), to_b * (1.0 / lane_sum(to_b))
+                    largest = larger(largest, larger(_distance(to_a, old_a), _distance(to_b, old_b)))
+                to_a, to_b = (
+                    (1.0 - damping) * to_a + damping * old_a,
+                    (1.0 - damping) * to_b + damping * old_b,
+                )
+                store(messages, own, to_a)
+                store(messages, own + states, to_b)
+                store(
+                    products,
+                    a,
+                    load(products, a, states) + to_a if maximise else load(products, a, states) * to_a,
+                )
+                store(
+                    products,
+                    b,
+                    load(products, b, states) + to_b if maximise else load(products, b, states) * to_b,
+                )
+            if is_last_round(team, number, largest):
+                break
         return largest
 
     return general_sweep
@@ -197,7 +216,8 @@ def parity_sweep(arity: int, shared: bool) -> PairSweep:
         products: Floats,
         exponents: Ints,
         damping: float,
-        measure: bool,
+        always_measure: bool,
+        team: Team,
     ) -> float:
         # Each holds a row per position and a column per check. Sums are odd over even, as cavities are on over off.
         cavities, old, before = stack_floats(size), stack_floats(size), stack_floats(size)

@@ -95,9 +95,11 @@ class FactorGroup:
         if rule := self.rule:
             parameters = np.broadcast_to(self.values, (len(self), self.values.shape[1]))
             return checked_logs(rule, rule.log_values(parameters, states, self.shape), (len(self),))
-        values = self.values[
-            (np.zeros(len(self), np.intp) if self.shared else np.arange(len(self)), *states.T)
-        ]
+        entries = np.zeros(len(self), np.intp) if self.shared else np.arange(len(self))
+        for size, column in zip(self.shape, states.T, strict=True):
+            entries *= size
+            entries += column
+        values = self.values.reshape(-1).take(entries)
         return values if self.logarithmic else log(values)
 
     def take(self, rows: np.ndarray) -> "FactorGroup":
@@ -186,5 +188,5 @@ class FrozenModel:
         """Return each factor's log value at a full assignment."""
         result = np.empty(self.factor_count)
         for group in self.groups:
-            result[group.ids] = group.log_values_at(states[group.scopes])
+            result[group.ids] = group.log_values_at(states.take(group.scopes))
         return result

@@ -133,6 +133,13 @@ class LoopyProgram:
         With `settled_at`, stop after a round with a smaller residual. Only a lone shard can know that.
         """
         messages, done = self._attach(mail, damping), []
+        pairs = self._vectorised() if self._schedule is None else None
+        if pairs and pairs.runs_as_team and settled_at is not None:
+            residuals = pairs.rounds(damping, bool(self._settings.tolerance), rounds, settled_at)
+            self._count_rounds(len(residuals), residuals[-1])
+            mail.status.updates, mail.status.residual = len(residuals) * messages.count, residuals[-1]
+            yield float(mail.status.updates)
+            return [Round(messages.count, residual) for residual in residuals]
         for number in range(rounds):
             before, messages.largest_residual = messages.updates, 0.0
             if self._schedule is None:
@@ -357,11 +364,19 @@ class LoopyProgram:
         state.swap_products()
         return residual
 
+    def _vectorised(self) -> PairRounds | None:
+        if (
+            self._messages.journal is None
+            and self._may_vectorise
+            and not self._pairs
+            and pair_rounds.fits(self._state)
+        ):
+            self._pairs = PairRounds(self._state)
+        return self._pairs
+
     def _synchronous_round(self, measure: bool) -> Job[None]:
-        messages, state = self._messages, self._state
-        if messages.journal is None and self._may_vectorise and not self._pairs and pair_rounds.fits(state):
-            self._pairs = PairRounds(state)
-        residual = self._pairs.round(messages.damping, measure) if self._pairs else None
+        messages, pairs = self._messages, self._vectorised()
+        residual = pairs.round(messages.damping, measure) if pairs else None
         self._may_vectorise = residual is not None
         if residual is not None:
             yield float(messages.count)
@@ -373,7 +388,11 @@ class LoopyProgram:
             residual = yield from self._sweep(loopy.SYNCHRONOUS, messages.damping, np.inf)
             if everything.size:
                 messages.note_messages(everything)
-        messages.updates += messages.count
-        messages.largest_residual = residual or 0.0
+        self._count_rounds(1, residual or 0.0)
+
+    def _count_rounds(self, rounds: int, residual: float) -> None:
+        messages = self._messages
+        messages.updates += rounds * messages.count
+        messages.largest_residual = residual
         if messages.visits is not None:
-            messages.visits += 1
+            messages.visits += rounds

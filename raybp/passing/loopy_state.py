@@ -124,7 +124,10 @@ class LoopyState:
         else:
             graph.values[:] = 1.0 if graph.linear else 0.0
         self.rebase(np.arange(part.cardinalities.size, dtype=np.int32))
-        self.multiply_out()
+        if graph.linear and self.uniform_states != 2:
+            self.multiply_out()
+        else:
+            graph.product[:], graph.zeros[:] = 1.0 if graph.linear else 0.0, 0
 
     def rebase(self, variables: Ints) -> None:
         """Take note that `log_base` has changed at these variables."""

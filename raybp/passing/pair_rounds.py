@@ -3,7 +3,7 @@
 import numpy as np
 
 from raybp.arrays import Floats, Ints, Longs
-from raybp.kernels import kinds, loopy
+from raybp.kernels import kinds, loopy, team
 from raybp.passing.loopy_state import LoopyState
 from raybp.passing.threads import on_threads
 
@@ -11,6 +11,7 @@ _LEAST_ENTRIES = 20_000  # Below this, compiling a kernel for the number of stat
 _LEAST_ENTRIES_PER_THREAD = 100_000
 _MOST_STATES, _LONGEST_CHECK = 128, 32
 _WIDEST_BINARY_SPREAD = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
+_ALONE = team.Team(0, 0, 1, 0.0, np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
 
 
 def _only_parity(state: LoopyState) -> bool:
@@ -55,13 +56,19 @@ class PairRounds:
         self._base = np.empty(count) if self._binary else graph.base
         self._shares: list[list[tuple]] = [[] for _ in range(threads)]
         rows = graph.groups.reshape(-1, loopy.GROUP_FIELDS).tolist()
-        for group, row, first in zip(state.groups, rows, graph.message_starts.tolist(), strict=False):
+        # Tables of their own lie end to end, so their groups can be swept as one.
+        joined = state.all_positive and not any(group.shared for group in state.groups)
+        counts = [state.message_count // 2] if joined else [len(group) for group in state.groups]
+        self.runs_as_team = len(counts) == 1 and not self._rescales and team.CAN_YIELD
+        for group, size, row, first in zip(
+            state.groups, counts, rows, graph.message_starts.tolist(), strict=False
+        ):
             if self._widest_odds:
                 sweep = parity_sweep(group.arity, group.shared)
             else:
                 sweep = pair_sweep(self._states, state.maximise, group.shared, self._rescales)
             for thread, share in enumerate(self._shares):
-                low, high = len(group) * thread // threads, len(group) * (thread + 1) // threads
+                low, high = size * thread // threads, size * (thread + 1) // threads
                 tables = graph.tables[row[loopy.TABLE_START] + low * row[loopy.TABLE_STEP] :]
                 start, end = first + group.arity * low, first + group.arity * high
                 share.append(
@@ -78,9 +85,12 @@ class PairRounds:
             self.rebase(some)
 
     def hand_back(self) -> None:
+        graph = self._state.graph
         if self._rescales:
-            np.log(self._state.graph.values, out=self._state.graph.values)
-        self._state.multiply_out()
+            np.log(graph.values, out=graph.values)
+            self._state.multiply_out()
+        else:
+            self._combine.reduce(self._products, out=graph.product[1::2] if self._binary else graph.product)
 
     def rebase(self, variables: Ints) -> None:
         state = self._state
@@ -115,11 +125,42 @@ class PairRounds:
             products.fill(self._unit)
             exponents.fill(0)
             for sweep, tables, targets, values in self._shares[thread]:
-                moved = sweep(tables, targets, values, self._beliefs, products, exponents, damping, measure)
+                moved = sweep(
+                    tables, targets, values, self._beliefs, products, exponents, damping, measure, _ALONE
+                )
                 residual = max(residual, moved)
             return residual
 
         return max(on_threads(sweep_share, len(self._shares)))
+
+    def rounds(self, damping: float, measure: bool, most: int, settled_at: float) -> list[float]:
+        """With `runs_as_team`, run rounds with no exchange in between, and return their residuals."""
+        threads, counters = len(self._shares), np.zeros(team.ROUNDS_DONE + 1, np.int64)
+        residuals = np.zeros((most, threads))
+
+        def run_share(thread: int) -> None:
+            ((sweep, *arrays),) = self._shares[thread]
+            shared = (self._base, self._products.reshape(-1), residuals.reshape(-1), counters)
+            member = team.Team(thread, threads, most, float(settled_at), *shared)
+            try:
+                sweep(
+                    *arrays,
+                    self._beliefs,
+                    self._products[thread],
+                    self._exponents[thread],
+                    damping,
+                    measure,
+                    member,
+                )
+            except BaseException:
+                counters[team.ABANDONED] = 1  # Or the others would wait for this thread for ever.
+                raise
+
+        try:
+            on_threads(run_share, threads)
+        finally:
+            counters[team.ABANDONED] = 1
+        return residuals[: counters[team.ROUNDS_DONE]].max(axis=1).tolist()
 
     def _log_products(self, at: np.ndarray | slice) -> Floats:
         products = self._products[:, at]
