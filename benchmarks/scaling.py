@@ -60,13 +60,15 @@ def linkage() -> None:
         )
 
 
-def seconds_a_round(graph: raybp.FactorGraph, **options: Any) -> float:
-    """Time rounds from inside one query, which leaves out loading and collecting."""
-    times: list[float] = []
-    options |= {"schedule": "synchronous", "tolerance": 0, "max_rounds": 60, "threads": 1}
-    with raybp.Engine(graph, callback=lambda progress: times.append(progress.seconds), **options) as engine:
-        engine.log_z()
-    return float(np.median(np.diff(times)))
+def seconds_a_round(graph: raybp.FactorGraph, rounds: int = 80, **options: Any) -> float:
+    """Take a query of one round from one of many, which leaves out starting and collecting."""
+    times = []
+    for count in (1, rounds + 1):
+        with raybp.Engine(
+            graph, schedule="synchronous", tolerance=0, max_rounds=count, threads=1, **options
+        ) as engine:
+            times.append(best_of(3, engine.log_z)[0])
+    return (times[1] - times[0]) / rounds
 
 
 def half_grid(_: int) -> float:
@@ -95,7 +97,7 @@ def bandwidth() -> None:
         width, factors = 1 if states == 2 else states, graph.factor_count - graph.variable_count
         # A factor's table and scope are read, and its messages read and written. A variable has nine passes.
         traffic = factors * (8 * states**2 + 8 + 32 * width) + graph.variable_count * 9 * 8 * width
-        rate = traffic / seconds_a_round(graph) / 1e9
+        rate = traffic / seconds_a_round(graph, 30) / 1e9
         print(f"  synchronous sum-product, {states:2} states: {rate:.0f} GB/s, {rate / limit:.0%} of that")
 
 

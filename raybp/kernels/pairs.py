@@ -86,7 +86,7 @@ def _binary(maximise: bool, shared: bool, rescales: bool) -> PairSweep:
         largest = 0.0
         for number in range(team.rounds):
             begin_round(team, number, beliefs, maximise, np.inf if maximise else ODDS_CAP)
-            largest, measure = 0.0, always_measure or (team.threads > 0 and number == team.rounds - 1)
+            largest, measure = 0.0, always_measure or 0 < number == team.rounds - 1
             for first in range(0, messages.size, _BLOCK):
                 ends, values = targets[first : first + _BLOCK], messages[first : first + _BLOCK]
                 table = tables[first // 2 * step :]
@@ -150,7 +150,7 @@ def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
         largest = 0.0
         for number in range(team.rounds):
             begin_round(team, number, beliefs, maximise, np.inf)
-            largest, measure = 0.0, always_measure or (team.threads > 0 and number == team.rounds - 1)
+            largest, measure = 0.0, always_measure or 0 < number == team.rounds - 1
             for f in range(targets.size // 2):
                 a, b, own = targets[2 * f] * states, targets[2 * f + 1] * states, 2 * f * states
                 old_a, old_b = load(messages, own, states), load(messages, own + states, states)

@@ -135,7 +135,9 @@ class LoopyProgram:
         messages, done = self._attach(mail, damping), []
         pairs = self._vectorised() if self._schedule is None else None
         if pairs and pairs.runs_as_team and settled_at is not None:
-            residuals = pairs.rounds(damping, bool(self._settings.tolerance), rounds, settled_at)
+            residuals = pairs.rounds(
+                damping, bool(self._settings.tolerance) or rounds == 1, rounds, settled_at
+            )
             self._count_rounds(len(residuals), residuals[-1])
             mail.status.updates, mail.status.residual = len(residuals) * messages.count, residuals[-1]
             yield float(mail.status.updates)

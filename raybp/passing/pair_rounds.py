@@ -114,6 +114,8 @@ class PairRounds:
 
         Parity checks bound no odds. Once these outgrow the kernel, do nothing and return None.
         """
+        if self.runs_as_team:
+            return self.rounds(damping, measure, 1, 0.0)[0]
         self._believe()
         if widest := self._widest_odds:
             odds = (self._beliefs, self._state.graph.values)
@@ -134,7 +136,10 @@ class PairRounds:
         return max(on_threads(sweep_share, len(self._shares)))
 
     def rounds(self, damping: float, measure: bool, most: int, settled_at: float) -> list[float]:
-        """With `runs_as_team`, run rounds with no exchange in between, and return their residuals."""
+        """With `runs_as_team`, run rounds with no exchange in between, and return their residuals.
+
+        Of several rounds, the last is always measured.
+        """
         threads, counters = len(self._shares), np.zeros(team.ROUNDS_DONE + 1, np.int64)
         residuals = np.zeros((most, threads))
 
