@@ -77,4 +77,5 @@ def test_decoding_agrees_with_its_peer(tmp_path):
         numbers(r"0\.\d{4}", line) for line in run("decoding.py", tmp_path / "out.png", 4000, 3).splitlines()
     )
     assert ours[0] < 0.07 / 4 < ours[-1]  # A code this short fails on some words even below its threshold.
-    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours[:2] == theirs[:2]
+    assert ours == pytest.approx(theirs, rel=0.1)  # On a word that fails, the two stop at different rounds.
