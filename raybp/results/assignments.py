@@ -14,7 +14,7 @@ from raybp.results.base import Result, ids_of
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Assignment(Result):
+class Scored(Result):
     """`log_score` is the log of the product of all factors there, with any other variables summed out.
 
     `optimal`: it is proven that no assignment scores higher (in a list of the k best, none that is not
@@ -24,14 +24,7 @@ class Assignment(Result):
     log_score: float
     optimal: bool
     upper_bound: float | None = None  # No assignment has a higher log score. None after plain max-sum.
-    ids: Ints | None  # Of the variables asked about, sorted. None: all.
-    chosen: Ints  # A state for every variable of the model.
     find_log_z: Callable[[], float]
-
-    @cached_property
-    def assignment(self) -> dict[Name, Name]:
-        """Each variable's state. Without a list of variables, observed ones are here too."""
-        return dict(self._pairs())
 
     @cached_property
     def log_probability(self) -> float:
@@ -46,6 +39,19 @@ class Assignment(Result):
     @property
     def probability(self) -> float:
         return float(np.exp(self.log_probability))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Assignment(Scored):
+    """A state per variable, held in memory, with its score."""
+
+    ids: Ints | None  # Of the variables asked about, sorted. None: all.
+    chosen: Ints  # A state for every variable of the model.
+
+    @cached_property
+    def assignment(self) -> dict[Name, Name]:
+        """Each variable's state. Without a list of variables, observed ones are here too."""
+        return dict(self._pairs())
 
     def states(self, variables: Any) -> np.ndarray:
         """Return state indexes in the shape of `variables`: a name, names or an array of ids."""

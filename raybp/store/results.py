@@ -1,8 +1,7 @@
 """The results of a stored model. They stay in Parquet files, and are read a part at a time."""
 
-from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from raybp.arrays import Floats, Longs
 from raybp.errors import InputError, UnknownNameError
 from raybp.model import FactorGraph, Name
 from raybp.results import Distribution, Result
+from raybp.results.assignments import Scored
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
 from raybp.store.result_files import ResultFiles
@@ -162,30 +162,12 @@ class _Chosen(Mapping[Name, Name]):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class StoredAssignment(StoredResult):
+class StoredAssignment(StoredResult, Scored):
     """As an Assignment, with `assignment` read from the files as it is needed."""
-
-    log_score: float
-    optimal: bool
-    upper_bound: float | None = None
-    find_log_z: Callable[[], float]
 
     @property
     def assignment(self) -> Mapping[Name, Name]:
         return _Chosen(self)
-
-    @cached_property
-    def log_probability(self) -> float:
-        """log_score - log Z. Finding log Z is a query of its own, run when this is first read."""
-        return min(self.log_score - self.find_log_z(), 0.0)
-
-    @property
-    def gap(self) -> float | None:
-        return None if self.upper_bound is None else self.upper_bound - self.log_score
-
-    @property
-    def probability(self) -> float:
-        return float(np.exp(self.log_probability))
 
     def states(self, variables: Any) -> np.ndarray:
         """Return state indexes in the shape of `variables`: a name, names or an array of ids."""
