@@ -144,7 +144,7 @@ def is_blank(cell: Any) -> bool:
 
 def read_evidence_file(model: FrozenModel, path: PathLike[str]) -> dict[int, int]:
     """Return states by variable id, from a UAI evidence file or a table with columns variable and state."""
-    from raybp.formats.files import suffix_of
+    from raybp.files.paths import suffix_of
     from raybp.formats.tables import open_table
     from raybp.formats.uai_queries import read_evidence
 

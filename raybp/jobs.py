@@ -134,7 +134,7 @@ class Job:
             if output is None or "output" in names:
                 paths = parcel.unpack_results(file, places, stdout or printed)
             else:
-                from raybp.formats.files import binary_output
+                from raybp.files.writing import binary_output
 
                 with binary_output(output) as stream:
                     paths = [Path(output), *parcel.unpack_results(file, places, stream)]

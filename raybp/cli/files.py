@@ -71,7 +71,7 @@ def convert(
 
 
 def _note_written(path: str, net: Any) -> None:
-    from raybp.formats.files import without_secrets
+    from raybp.files.paths import without_secrets
 
     note(f"Wrote {without_secrets(path)}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
 

@@ -31,7 +31,7 @@ class Output:
 
     def __init__(self, options: OutputOptions, uai: bool = False, in_parts: bool = False) -> None:
         """in_parts: the result is a stored model's, whose Parquet is a folder that the shards write."""
-        from raybp.formats.files import is_uri, suffix_of, without_secrets
+        from raybp.files.paths import is_uri, suffix_of, without_secrets
 
         target = options.output and os.fspath(options.output)
         self._options, self._path = options, Path(without_secrets(target)) if target else None
@@ -60,7 +60,7 @@ class Output:
 
             check_result_target(self.folder)
         elif self._uri:
-            from raybp.store.folder import Folder
+            from raybp.files.folder import Folder
 
             Folder(self._uri).info()
         for path in filter(None, (None if self.folder or self._uri else self._path, options.trace)):
@@ -75,7 +75,7 @@ class Output:
 
     @contextmanager
     def stream(self) -> Iterator[TextIO]:
-        from raybp.formats.files import text_output
+        from raybp.files.writing import text_output
 
         with self._local_file() as path, text_output(path) if path else nullcontext(sys.stdout) as stream:
             yield stream
@@ -86,7 +86,7 @@ class Output:
         if not self._uri:
             yield self._path
             return
-        from raybp.store.folder import Folder
+        from raybp.files.folder import Folder
 
         folder, name = Folder.around(self._uri)
         with tempfile.TemporaryDirectory() as temporary:
@@ -124,7 +124,7 @@ class Output:
     def write(self, result: "Result", footer: str = "", uai: str = "", **more: Any) -> None:
         """Write a result, and say how it ended."""
         if self.folder:
-            from raybp.formats.files import without_secrets
+            from raybp.files.paths import without_secrets
 
             note(f"Wrote {without_secrets(self.folder)}: {result.summary}{footer}")
         elif self.format == "json" and hasattr(result, "json_entries"):

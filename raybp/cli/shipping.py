@@ -11,7 +11,7 @@ import typer
 
 from raybp.cluster.parcel import OUTPUTS, Request, check_destination
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
-from raybp.formats.files import is_uri, without_secrets
+from raybp.files.paths import is_uri, without_secrets
 from raybp.formats.registry import is_store
 
 _INPUTS = ("model", "cases", "evidence_file", "query_file", "edges", "priors")

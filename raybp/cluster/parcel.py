@@ -94,7 +94,7 @@ def check_destination(path: Path) -> None:
 
 def unpack_results(file: IO[bytes], destinations: dict[str, Path], stdout: IO[bytes]) -> list[Path]:
     """Write each output whole or not at all. Return the paths written."""
-    from raybp.formats.files import atomic_output
+    from raybp.files.writing import atomic_output
 
     try:
         with zipfile.ZipFile(file) as archive:

@@ -13,7 +13,7 @@ from raybp.draw.paint import paint
 from raybp.draw.text import plain
 from raybp.draw.views import JunctionTree, scene_of
 from raybp.errors import FormatError
-from raybp.formats.files import atomic_output
+from raybp.files.writing import atomic_output
 from raybp.model import Model
 from raybp.model.tables import checked_model
 

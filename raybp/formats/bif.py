@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from raybp.errors import suggest
-from raybp.formats.files import excerpt
+from raybp.files.paths import excerpt
 from raybp.formats.network import Family, NetworkBuilder
 from raybp.formats.statements import Statement, Statements
 from raybp.formats.writing import belief_network, numbers_text

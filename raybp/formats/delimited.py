@@ -8,8 +8,9 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from raybp.errors import FormatError
-from raybp.formats import limits
-from raybp.formats.files import AnyPath, error_at, not_utf8, reading, suffix_of
+from raybp.files import limits
+from raybp.files.paths import AnyPath, error_at, suffix_of
+from raybp.files.reading import not_utf8, reading
 from raybp.formats.table_header import SEARCHED_ROWS, IsKnown, Opening, Row
 
 _SEPARATORS = ",;\t|"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from raybp.arrays import Floats, Longs, row_of_each, spans, starts_of
-from raybp.formats import limits
+from raybp.files import limits
 from raybp.formats.numeric import MAX_WHOLE, NumberFile
 from raybp.formats.ragged import RaggedScopes
 from raybp.formats.writing import numbers_text, scope_lists, table_texts

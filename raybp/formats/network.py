@@ -11,8 +11,8 @@ import numpy as np
 
 from raybp.arrays import Floats, Longs
 from raybp.errors import FormatError, ModelError, suggest
-from raybp.formats import limits
-from raybp.formats.files import error_at, excerpt
+from raybp.files import limits
+from raybp.files.paths import error_at, excerpt
 from raybp.formats.numeric import NotANumberError, parse_numbers
 from raybp.model import BayesianNetwork
 from raybp.model.base import MAX_ARITY

@@ -8,7 +8,8 @@ import numpy as np
 
 from raybp.arrays import Floats, Longs
 from raybp.errors import FormatError
-from raybp.formats.files import error_at, excerpt, read_text
+from raybp.files.paths import error_at, excerpt
+from raybp.files.reading import read_text
 
 MAX_WHOLE = 2**53 - 1  # Past this, float64 merges neighbouring integers.
 _CHUNK_CHARACTERS = 2**20

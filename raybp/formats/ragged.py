@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from raybp.arrays import Floats, Longs, row_of_each, starts_of
-from raybp.formats import limits
+from raybp.files import limits
 from raybp.formats.numeric import NumberFile
 from raybp.model.base import MAX_STATES
 

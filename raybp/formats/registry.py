@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from raybp.errors import FormatError, ModelError, suggest
-from raybp.formats.files import AnyPath, is_uri, suffix_of, text_output, without_secrets
+from raybp.files.paths import AnyPath, is_uri, suffix_of, without_secrets
+from raybp.files.writing import text_output
 from raybp.model import Model
 
 

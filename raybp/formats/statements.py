@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raybp.errors import FormatError
-from raybp.formats.files import error_at, excerpt, read_text
+from raybp.files.paths import error_at, excerpt
+from raybp.files.reading import read_text
 
 _SPACE = re.compile(r"\s*")
 

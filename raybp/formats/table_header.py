@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from raybp.formats.files import AnyPath, error_at
+from raybp.files.paths import AnyPath, error_at
 
 SEARCHED_ROWS = 100
 

@@ -13,8 +13,9 @@ from typing import IO, Any, Protocol, TextIO
 import numpy as np
 
 from raybp.errors import FormatError, suggest
-from raybp.formats import limits
-from raybp.formats.files import AnyPath, binary_output, excerpt, suffix_of, text_output
+from raybp.files import limits
+from raybp.files.paths import AnyPath, excerpt, suffix_of
+from raybp.files.writing import binary_output, text_output
 
 Rows = Iterable[Sequence[object]]
 

@@ -6,8 +6,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from raybp.errors import FormatError
+from raybp.files.paths import AnyPath, error_at, excerpt, suffix_of
+from raybp.files.reading import open_bytes, reading
 from raybp.formats.delimited import delimited_rows
-from raybp.formats.files import AnyPath, error_at, excerpt, open_bytes, reading, suffix_of
 from raybp.formats.table_header import IsKnown, Row
 from raybp.formats.table_output import CsvWriter, TableWriter, table_output
 

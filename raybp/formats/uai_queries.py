@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats
-from raybp.formats.files import AnyPath
+from raybp.files.paths import AnyPath
 from raybp.formats.numeric import NumberFile
 from raybp.formats.writing import numbers_text
 

@@ -16,8 +16,9 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
 from raybp.errors import FormatError
-from raybp.formats import limits
-from raybp.formats.files import AnyPath, error_at, reading
+from raybp.files import limits
+from raybp.files.paths import AnyPath, error_at
+from raybp.files.reading import reading
 from raybp.formats.table_header import SEARCHED_ROWS, IsKnown, Opening, Row
 
 _PERCENT = re.compile(r"0(?:\.(0+))?%")

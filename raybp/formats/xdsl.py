@@ -6,7 +6,8 @@ import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import suggest
-from raybp.formats.files import excerpt, read_bytes
+from raybp.files.paths import excerpt
+from raybp.files.reading import read_bytes
 from raybp.formats.network import Family, NetworkBuilder, first_improper_row
 from raybp.formats.xmltree import Element, parse_xml
 from raybp.model import BayesianNetwork

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from raybp.formats.files import read_bytes
+from raybp.files.reading import read_bytes
 from raybp.formats.network import Family, NetworkBuilder
 from raybp.formats.writing import belief_network, numbers_text
 from raybp.formats.xmltree import Element, parse_xml

@@ -8,8 +8,8 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser, ParseError
 
 from raybp.errors import FormatError
-from raybp.formats import limits
-from raybp.formats.files import error_at
+from raybp.files import limits
+from raybp.files.paths import error_at
 
 _INVALID_TOKEN = errors.codes[errors.XML_ERROR_INVALID_TOKEN]
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import CheckpointError, FormatError, InputError, RunError
-from raybp.formats.files import binary_output
+from raybp.files.writing import binary_output
 from raybp.passing.runner import pieces_of
 
 FORMAT_VERSION = 1

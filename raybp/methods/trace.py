@@ -173,7 +173,8 @@ class Trace:
 
     def save(self, path: str | Path, table: str = "rounds") -> None:
         """Write the Chrome trace to a .json file, or one table to a .csv, .tsv, .parquet or .xlsx file."""
-        from raybp.formats.files import suffix_of, text_output
+        from raybp.files.paths import suffix_of
+        from raybp.files.writing import text_output
         from raybp.formats.tables import table_output
 
         columns = self.columns(table)

@@ -13,14 +13,14 @@ from raybp import answering
 from raybp.answering import Answerer
 from raybp.arrays import Ints, take_rows
 from raybp.errors import InputError, UnknownNameError, suggest
-from raybp.formats.files import AnyPath
+from raybp.files.folder import Draft
+from raybp.files.paths import AnyPath
 from raybp.kind_answering import KindAnswerer
 from raybp.methods.options import Options
 from raybp.methods.tasks import Task
 from raybp.passing.runner import Placement
 from raybp.plan.query import Query
 from raybp.results import Plan
-from raybp.store.folder import Draft
 from raybp.store.model import StoredModel
 from raybp.store.query import resolve_stored, sorted_ids
 from raybp.store.result_files import Piece, ResultFiles, encode_piece, new_result

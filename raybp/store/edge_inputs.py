@@ -9,10 +9,10 @@ import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import FormatError, InputError
+from raybp.files.folder import Folder
 from raybp.model import FactorGraph
 from raybp.model.base import as_floats, check_entries
 from raybp.model.names import fold
-from raybp.store.folder import Folder
 from raybp.store.tables import Columns, named, opening_rows
 
 _ENDS = [

@@ -12,10 +12,10 @@ import pyarrow as pa
 from raybp import generate
 from raybp.arrays import Floats, Longs, distinct
 from raybp.errors import UnknownNameError, suggest
-from raybp.formats.files import AnyPath
+from raybp.files.folder import Draft
+from raybp.files.paths import AnyPath
 from raybp.formats.registry import check_store_name
 from raybp.quantities import check_count
-from raybp.store.folder import Draft
 from raybp.store.manifest import Manifest, PartEntry
 from raybp.store.model import StoredModel
 from raybp.store.parts import FACTORS_PER_PART, PartContent, unnumbered, write_part

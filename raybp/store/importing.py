@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from raybp.arrays import Floats, Longs, starts_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
-from raybp.formats.files import AnyPath, excerpt
+from raybp.files.folder import Draft
+from raybp.files.paths import AnyPath, excerpt
 from raybp.formats.registry import check_store_name
 from raybp.model.base import as_floats, check_entries
 from raybp.store import shuffle
 from raybp.store.edge_inputs import edge_columns, prior_columns, read_coupling
-from raybp.store.folder import Draft
 from raybp.store.manifest import Manifest
 from raybp.store.model import StoredModel
 from raybp.store.parts import parquet_bytes

@@ -11,9 +11,9 @@ import numpy as np
 
 from raybp.arrays import Longs, starts_of
 from raybp.errors import FormatError
-from raybp.formats.files import AnyPath
+from raybp.files.folder import Folder, Written
+from raybp.files.paths import AnyPath
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork, Model
-from raybp.store.folder import Folder, Written
 
 INDEX = "manifest.json"
 FORMAT, VERSION = "raybp-model", 1

@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 
 from raybp.arrays import Ints, distinct
 from raybp.errors import FormatError, ModelError
+from raybp.files.folder import Draft, Folder
 from raybp.model import FactorGroup
 from raybp.model.base import MAX_STATES, check_entries
-from raybp.store.folder import Draft, Folder
 from raybp.store.labels import label_range, numbers
 from raybp.store.manifest import Manifest, PartEntry, Sizes
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from raybp.arrays import Ints, distinct, find_sorted, take_rows
 from raybp.errors import FormatError
+from raybp.files.folder import Draft
 from raybp.kernels import graphs, sweeps
 from raybp.model import FactorGroup
 from raybp.passing.loopy_part import LoopyPart
@@ -16,7 +17,6 @@ from raybp.passing.loopy_program import Beliefs, LoopyProgram
 from raybp.passing.shard import Job, Mailbox
 from raybp.plan.incidence import Incidence
 from raybp.plan.query import Query
-from raybp.store.folder import Draft
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
 from raybp.store.parts import check_shapes, decode_factors, decode_variables, join_series

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raybp.arrays import Ints
 from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError
-from raybp.formats.files import suffix_of
+from raybp.files.paths import suffix_of
 from raybp.model import FrozenModel, Name
 from raybp.model.names import Names
 from raybp.plan.query import Query, resolve

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raybp.formats.files import AnyPath
-from raybp.store.folder import Draft, Folder, Written, check_target, drafting
+from raybp.files.folder import Draft, Folder, Written, check_target, drafting
+from raybp.files.paths import AnyPath
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
 from raybp.store.manifest import Manifest
 from raybp.store.parts import parquet_bytes

@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from raybp.arrays import Ints
 from raybp.errors import TooLargeError
-from raybp.formats.files import AnyPath
+from raybp.files.folder import Draft, Folder, Written, drafting
+from raybp.files.paths import AnyPath
 from raybp.model import FrozenModel, Model
 from raybp.model.base import MAX_VARIABLES
 from raybp.quantities import check_count
-from raybp.store.folder import Draft, Folder, Written, drafting
 from raybp.store.manifest import INDEX, KINDS, MAX_FACTORS, Manifest
 from raybp.store.model import StoredModel, is_small
 from raybp.store.parts import FACTORS_PER_PART, MAX_PARTS, PartContent, StoredGroup, write_part

@@ -10,6 +10,7 @@ import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import RunError, TooLargeError
+from raybp.files.folder import Draft
 from raybp.methods.propagation import Propagation
 from raybp.methods.session import Run, Session
 from raybp.methods.tasks import Answer, Task
@@ -18,7 +19,6 @@ from raybp.passing.loopy_program import Beliefs
 from raybp.plan.query import Query
 from raybp.quantities import size_text
 from raybp.schedules import find_schedule, name_of
-from raybp.store.folder import Draft
 from raybp.store.model import StoredModel
 from raybp.store.program import ASSEMBLED, EMPTY, StoredPart
 from raybp.store.result_files import Piece

@@ -14,11 +14,12 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from raybp.errors import FormatError
-from raybp.formats import limits
-from raybp.formats.files import AnyPath, error_at, excerpt, not_utf8
+from raybp.files import limits
+from raybp.files.folder import Folder
+from raybp.files.paths import AnyPath, error_at, excerpt
+from raybp.files.reading import not_utf8
 from raybp.formats.table_header import SEARCHED_ROWS
 from raybp.model.names import fold
-from raybp.store.folder import Folder
 
 CHUNK_BYTES = 48 * 2**20
 _ROWS_PER_CHUNK = 2_000_000

@@ -151,7 +151,7 @@ class Study:
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write runs.csv, rounds.csv and report.html, and return the report's path."""
-        from raybp.formats.files import text_output
+        from raybp.files.writing import text_output
         from raybp.formats.tables import table_output
         from raybp.study.report import render
 

@@ -7,7 +7,7 @@ import pytest
 from format_samples import written
 
 from raybp.errors import FormatError
-from raybp.formats.files import atomic_output
+from raybp.files.writing import atomic_output
 
 
 def test_the_old_file_stays_until_the_new_one_is_complete(tmp_path):
@@ -60,7 +60,7 @@ def test_a_pipe_stays_a_pipe(tmp_path):
 
 
 def test_redirected_standard_output_is_added_to(tmp_path):
-    code = "from raybp.formats.files import *\nwith atomic_output('/dev/stdout') as p: p.write_text('new')"
+    code = "from raybp.files.reading import *\nwith atomic_output('/dev/stdout') as p: p.write_text('new')"
     log = written(tmp_path, "log", "old ")
     with log.open("a") as stream:
         subprocess.run([sys.executable, "-c", code], stdout=stream, check=True)

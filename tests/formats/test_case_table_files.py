@@ -12,7 +12,7 @@ import pytest
 from format_samples import written
 
 from raybp.errors import FormatError
-from raybp.formats import limits
+from raybp.files import limits
 from raybp.formats import table_output as output_module
 from raybp.formats.tables import CsvWriter, open_table, table_output
 

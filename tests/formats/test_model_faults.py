@@ -6,7 +6,8 @@ import pytest
 from format_samples import BIF, FG, NET, NOISY_MAX, SAMPLES, UAI, XDSL, XMLBIF, written
 
 from raybp.errors import FormatError
-from raybp.formats import limits, load
+from raybp.files import limits
+from raybp.formats import load
 
 # The suffix, what to replace in its sample and by what, and the line and cause expected.
 FAULTS = [

@@ -15,8 +15,8 @@ from oracle import log_marginal, marginal, random_spec, textbook_bp
 from store_helpers import command, files_under, in_parts, shuffled_grid, stored
 
 import raybp
+from raybp.files.folder import Draft, Folder
 from raybp.schedules import LOOPY_SCHEDULES
-from raybp.store.folder import Draft, Folder
 from raybp.store.program import StoredPart, StoredProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from pyarrow import ArrowException, fs
 
 from raybp.errors import FormatError, RaybpError, RunError
-from raybp.formats.files import AnyPath, is_uri, without_secrets
+from raybp.files.paths import AnyPath, is_uri, without_secrets
 
 _OURS = re.compile(r"_raybp-[0-9a-f]{12}|part-\d+-[0-9a-f]{12}\.parquet|\.[0-9a-f]{12}\.tmp")
 _MARK = "writing"
