@@ -22,8 +22,9 @@ from typing import IO, Any
 import raybp
 from raybp.cluster import parcel
 from raybp.cluster.dashboard import Dashboard, UnreachableError
+from raybp.display import size_text
 from raybp.errors import ClusterError, FormatError, InputError, RunError, UnknownNameError
-from raybp.quantities import check_number, size_text
+from raybp.quantities import check_number
 
 __all__ = ["Job", "Results", "Status", "list_jobs", "submit"]
 

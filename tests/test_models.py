@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from raybp import BayesianNetwork, FactorGraph, MarkovNetwork
+from raybp.display import Bar, html_table
 from raybp.errors import ModelError, UnknownNameError
-from raybp.model.html import Bar, html_table
 
 HALVES = [[0.5, 0.5], [0.5, 0.5]]
 

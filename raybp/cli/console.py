@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from raybp.display import printable_lines
+
 if TYPE_CHECKING:
     from raybp.methods.session import Progress
 
@@ -15,15 +17,9 @@ _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-def plain(text: object) -> str:
-    return "".join(
-        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text)
-    )
-
-
 def note(text: str) -> None:
     clear = "\r\x1b[K" if sys.stderr.isatty() else ""
-    print(clear + plain(text), file=sys.stderr)
+    print(clear + printable_lines(text), file=sys.stderr)
 
 
 def _describe(progress: "Progress") -> str:

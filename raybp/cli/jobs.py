@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from raybp.cli.console import BAD_INPUT, FAILED, note, plain
+from raybp.cli.console import BAD_INPUT, FAILED, note
 from raybp.cli.options import OutputOptions
 from raybp.cli.outputs import Output
+from raybp.display import printable_lines
 from raybp.errors import RunError
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def status(job: JobId, dashboard: DashboardUrl = None, as_json: AsJson = False) 
         return print(json.dumps(_fields(found)))
     _print_table([found])
     if found.error:
-        print(plain(found.error))
+        print(printable_lines(found.error))
 
 
 def logs(
@@ -98,7 +99,7 @@ def logs(
     """Print a job's progress, notes and errors."""
     found = _job(job, dashboard)
     for line in found.follow() if follow else found.logs().splitlines():
-        print(plain(line), flush=True)
+        print(printable_lines(line), flush=True)
 
 
 def stop(job: JobId, dashboard: DashboardUrl = None) -> None:

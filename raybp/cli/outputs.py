@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from raybp.cli.console import NOT_CONVERGED, SOME_CASES_FAILED, note, plain
+from raybp.cli.console import NOT_CONVERGED, SOME_CASES_FAILED, note
 from raybp.cli.options import OutputOptions
+from raybp.display import printable, printable_lines
 from raybp.errors import InputError, UnknownNameError, suggest
 
 if TYPE_CHECKING:
@@ -142,7 +143,7 @@ class Output:
             with self.stream() as stream:
                 stream.write(uai)
         else:
-            self.write_rows(result.columns, result.rows(), plain(result.summary + footer))
+            self.write_rows(result.columns, result.rows(), printable_lines(result.summary + footer))
         self.finish(result)
 
     def write_cases(self, chunks: Iterator["BatchMarginals"]) -> None:
@@ -194,7 +195,7 @@ class Output:
 
 def _cell(value: Any, column: str) -> str:
     if not isinstance(value, float):
-        return "" if value is None else plain(value).replace("\n", "\\n")
+        return "" if value is None else printable(value)
     if column == "difference":
         return f"{value:+.6f}"
     return f"{value:.2e}" if 0 < abs(value) < 1e-4 else f"{value:.6f}"
@@ -219,7 +220,7 @@ def _print_table(stream: TextIO, columns: list[str], rows: Iterator[Sequence[Any
             cells[0], previous = "" if grouped and row[0] == previous else cells[0], row[0]
             yield [*cells, _bar(row[-1], getattr(stream, "encoding", None))] if has_bars else cells
 
-    texts, header = lines(), [plain(column) for column in columns] + [""] * has_bars
+    texts, header = lines(), [printable_lines(column) for column in columns] + [""] * has_bars
     head = list(itertools.islice(texts, _MOST_ROWS_FOR_RICH))
     widths = [max(map(cell_len, column)) for column in zip(header, *head, strict=True)]
 

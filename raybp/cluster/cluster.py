@@ -10,8 +10,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from raybp.cluster.connection import connect, import_ray
+from raybp.display import size_text
 from raybp.errors import ClusterError, InputError, TooLargeError
-from raybp.quantities import check_count, check_number, core_count, free_memory, size_text
+from raybp.quantities import check_count, check_number, core_count, free_memory
 
 if TYPE_CHECKING:
     from raybp.cluster.runner import RayRunner

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO
 
 import raybp
+from raybp.display import size_text
 from raybp.errors import ClusterError, FormatError, InputError, TooLargeError
-from raybp.quantities import size_text
 
 FORMAT_VERSION = 1
 REQUEST, STDOUT, OUTPUTS = "request.json", "stdout", "outputs"

@@ -7,7 +7,7 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
-from raybp.draw.text import Label, plain
+from raybp.draw.text import Label, drawable
 from raybp.errors import InputError
 from raybp.model import BayesianNetwork, Model
 
@@ -90,10 +90,10 @@ class Annotations:
                 raise InputError(f"Variable {name!r} is set to one state and observed in another.")
 
     def entry(self, variable: int, *, with_bars: bool = True) -> Entry:
-        name, role = plain(self._frozen.names.variable(variable)), Role.VARIABLE
+        name, role = drawable(self._frozen.names.variable(variable)), Role.VARIABLE
         fixed = self.forced.get(variable, self._observed.get(variable))
         if fixed is not None:
-            name, role = f"{name} = {plain(self._frozen.states(variable)[fixed])}", Role.EVIDENCE
+            name, role = f"{name} = {drawable(self._frozen.states(variable)[fixed])}", Role.EVIDENCE
         if variable in self.forced:
             name, role = f"do({name})", Role.INTERVENTION
         if fixed is None and variable in self._soft:
@@ -107,7 +107,7 @@ class Annotations:
         ranked = sorted(probabilities, key=lambda state: (-probabilities[state], state))
         count = len(ranked) if len(ranked) <= MAX_STATES_SHOWN else MAX_STATES_SHOWN - 1
         states = self._frozen.states(variable)
-        bars = [(Label(plain(states[state])), probabilities[state]) for state in sorted(ranked[:count])]
+        bars = [(Label(drawable(states[state])), probabilities[state]) for state in sorted(ranked[:count])]
         if others := ranked[count:]:
             bars.append((Label(f"({len(others):,} others)"), sum(probabilities[state] for state in others)))
         return tuple(bars)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from raybp.draw.boxes import Annotations
 from raybp.draw.paint import paint
-from raybp.draw.text import plain
+from raybp.draw.text import drawable
 from raybp.draw.views import JunctionTree, scene_of
 from raybp.errors import FormatError
 from raybp.files.writing import atomic_output
@@ -43,7 +43,7 @@ def draw(
     notes = Annotations(checked_model(model), marginals, evidence, do, likelihood)
     scene = scene_of(model, view, notes, tree)
     subject = view.replace("-", " ")
-    figure = paint(scene, f"{plain(model.name)}: {subject}" if model.name else subject.capitalize())
+    figure = paint(scene, f"{drawable(model.name)}: {subject}" if model.name else subject.capitalize())
     if path is not None:
         # Text stays searchable, and one picture is always the same bytes. Only rcParams can ask for that.
         with atomic_output(path) as temporary, rc_context({"svg.fonttype": "none", "svg.hashsalt": "raybp"}):

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.textpath import text_to_path
 
-from raybp.model.html import printable, spelled_out
+from raybp.display import printable, spelled_out
 
 _FAMILY = "DejaVu Sans"  # It comes with matplotlib.
 _MOST_CHARACTERS = 30
@@ -14,7 +14,7 @@ _MOST_CHARACTERS = 30
 
 @dataclass(frozen=True)
 class Label:
-    """Text that has been through `plain`, with its size in points."""
+    """Text that has been through `drawable`, with its size in points."""
 
     text: str
     size: float = 8.0
@@ -30,7 +30,7 @@ class Label:
         return _width(self)
 
 
-def plain(text: object) -> str:
+def drawable(text: object) -> str:
     """Return a name fit to draw. Characters that no installed font has are spelled out."""
     shown = printable(text, _MOST_CHARACTERS)
     return "".join(letter if _family_with(letter) else spelled_out(letter) for letter in shown)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from raybp.draw.boxes import Annotations, Box, Entry, Role
 from raybp.draw.layers import Edge
-from raybp.draw.text import Label, plain
+from raybp.draw.text import Label, drawable
 from raybp.errors import InputError, TooLargeError, UnknownNameError, suggest
 from raybp.model import BayesianNetwork, Model, Name
 from raybp.structure.graphs import neighbour_pairs
@@ -80,7 +80,7 @@ def _factor_graph(model: Model, notes: Annotations) -> Scene:
             cut.update(own)
             boxes.append(Box(Role.REMOVED))
         elif factor in frozen.factor_names:
-            boxes.append(Box(Role.FACTOR, (Entry(Label(plain(frozen.factor_name(factor))), Role.FACTOR),)))
+            boxes.append(Box(Role.FACTOR, (Entry(Label(drawable(frozen.factor_name(factor))), Role.FACTOR),)))
         else:
             boxes.append(Box(Role.FACTOR))
     return Scene(boxes, edges, directed, cut=frozenset(cut))
@@ -108,7 +108,7 @@ def _junction_tree(model: Model, notes: Annotations, tree: JunctionTree) -> Scen
 
 def _separator_box(separator: Sequence[Name]) -> Box:
     lines: list[str] = []
-    for name in map(plain, separator):
+    for name in map(drawable, separator):
         if lines and Label(f"{lines[-1]}, {name}").width <= _SEPARATOR_WIDTH:
             lines[-1] += f", {name}"
         else:

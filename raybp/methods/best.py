@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from raybp.arrays import Ints
+from raybp.display import duration_text, size_text
 from raybp.errors import RunError, TooLargeError
 from raybp.methods.effort import Effort
 from raybp.methods.session import Run
@@ -15,7 +16,6 @@ from raybp.passing.best_program import BestPart, Standing
 from raybp.passing.landscape import bucket_limit, search_memory
 from raybp.plan.simplify import Contradiction
 from raybp.plan.smoothing import SECONDS_PER_VARIABLE, smooth
-from raybp.quantities import duration_text, size_text
 
 _UNTIMED_LANES = 2  # Whatever the cores, so that an answer does not depend on them.
 _FIRST_TURN, _LONGEST_TURN = 0.002, 0.5

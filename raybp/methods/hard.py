@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from raybp.arrays import Ints, spans
+from raybp.display import duration_text
 from raybp.errors import ImpossibleEvidenceError
 from raybp.methods.best import find_best, lanes_and_memory
 from raybp.methods.effort import UNTIMED_SECONDS, Effort, is_timed
@@ -19,7 +20,6 @@ from raybp.methods.tasks import Answer, Task
 from raybp.plan.join_graph import sweep_order
 from raybp.plan.query import Query, resolve
 from raybp.plan.simplify import Contradiction
-from raybp.quantities import duration_text
 
 _AFTER_A_STOP = 0.3  # Seconds for a first answer, when an exact run was stopped with nothing to show.
 _RESERVE = 0.02  # The share of a time limit that is kept for finishing.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from raybp.arrays import Ints
+from raybp.display import duration_text
 from raybp.methods.effort import UNTIMED_SECONDS, is_timed
 from raybp.methods.session import Session
 from raybp.methods.tasks import Task
@@ -21,7 +22,6 @@ from raybp.plan.ordering import HOPELESS, SECONDS_PER_ENTRY, Elimination, Elimin
 from raybp.plan.query import Query
 from raybp.plan.simplify import Contradiction, Simplified, simplify
 from raybp.plan.slicing import best_to_slice, without
-from raybp.quantities import duration_text
 
 MOST_SLICES, _MOST_SAMPLED_SLICES = 2**16, 2**30
 _SAMPLE, _SAMPLED_REACH = 150, 1e5  # Slices to have time for, and how far past the limit a tree may be.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raybp.arrays import Floats, Ints
+from raybp.display import size_text
 from raybp.errors import TooLargeError
 from raybp.methods.effort import Effort
 from raybp.methods.session import Run
@@ -25,7 +26,6 @@ from raybp.plan.join_graph import (
 )
 from raybp.plan.query import resolve
 from raybp.plan.simplify import Contradiction
-from raybp.quantities import size_text
 from raybp.schedules import name_of
 
 METHOD = "join-graph"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from raybp.display import size_text
 from raybp.errors import InputError, TooLargeError
 from raybp.methods.effort import is_timed, stopping_at_interrupt
 from raybp.methods.exact import Unfinished, solve_exactly
@@ -14,7 +15,6 @@ from raybp.methods.session import Run, Session
 from raybp.methods.tasks import Answer, Task
 from raybp.methods.tree_plans import AUTO_SECONDS, NO_TREE, TreePlan, TreePlanner, refusal
 from raybp.plan.query import Query
-from raybp.quantities import size_text
 
 if TYPE_CHECKING:
     from raybp.methods.hard_plans import HardPlan, HardPlanner

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from raybp.arrays import Flags, Ints
+from raybp.display import duration_text, size_text
 from raybp.errors import InputError, TooLargeError
 from raybp.kernels.tables import LINEAR_SPREAD
 from raybp.methods.session import Session
@@ -21,7 +22,6 @@ from raybp.plan.layout import TreeLayout, forest_layout
 from raybp.plan.ordering import SECONDS_PER_ENTRY
 from raybp.plan.partition import split_tree
 from raybp.plan.query import Query
-from raybp.quantities import duration_text, size_text
 
 AUTO_SECONDS = 180.0  # What `auto` will spend on an exact answer when there is no time limit.
 _SECONDS_PER_WORK, _SECONDS_PER_MESSAGE_ENTRY, _SECONDS_PER_BYTE = 2e-10, 2e-9, 8e-10

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats, Ints, Longs
+from raybp.display import html_table, listed
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
-from raybp.model.html import html_table, listed
 from raybp.model.kind import Kind, KindName, Shape
 from raybp.model.names import Name, Names
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats, Ints
+from raybp.display import listed
 from raybp.errors import ModelError
 from raybp.model.base import Model
 from raybp.model.factors import Factor, FactorGroup, FrozenModel
-from raybp.model.html import listed
 from raybp.model.kind import Kind, Shape
 from raybp.model.names import Name
 

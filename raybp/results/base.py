@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from raybp.display import Bar, html_table
 from raybp.errors import InputError, UnknownNameError
 from raybp.methods.session import Stats
 from raybp.methods.trace import Trace
 from raybp.model import FrozenModel
-from raybp.model.html import Bar, html_table
 from raybp.plan.query import variable_ids
 
 if TYPE_CHECKING:

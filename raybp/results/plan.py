@@ -3,9 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from raybp.display import duration_text, html_table, size_text
 from raybp.model import Name
-from raybp.model.html import html_table
-from raybp.quantities import duration_text, size_text
 from raybp.results.base import RESULT_FORMAT_VERSION
 
 if TYPE_CHECKING:

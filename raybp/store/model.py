@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raybp.display import size_text
 from raybp.errors import FormatError, TooLargeError, UnknownNameError, suggest
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
 from raybp.model import FactorGroup, FrozenModel, Model, Name
 from raybp.model.names import name_text
-from raybp.quantities import free_memory, size_text
+from raybp.quantities import free_memory
 from raybp.store.labels import as_labels, candidates, numbers
 from raybp.store.manifest import KINDS, read_manifest
 from raybp.store.parts import StoredGroup, check_shapes, decode_factors, decode_variables, join_series

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from raybp.arrays import Floats
+from raybp.display import size_text
 from raybp.errors import RunError, TooLargeError
 from raybp.files.folder import Draft
 from raybp.methods.propagation import Propagation
@@ -17,7 +18,6 @@ from raybp.methods.tasks import Answer, Task
 from raybp.model.kind import KindName, find_kind
 from raybp.passing.loopy_program import Beliefs
 from raybp.plan.query import Query
-from raybp.quantities import size_text
 from raybp.schedules import find_schedule, name_of
 from raybp.store.model import StoredModel
 from raybp.store.program import ASSEMBLED, EMPTY, StoredPart

@@ -14,9 +14,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
-from raybp.draw.text import Label, plain
+from raybp.display import count_text, seconds_text
+from raybp.draw.text import Label, drawable
 from raybp.study.records import StudyRun
-from raybp.study.standings import Standing, count_text, seconds_text
+from raybp.study.standings import Standing
 
 WIDTH = 11.0
 STYLE: Any = {
@@ -68,7 +69,7 @@ def log_axis(axis: Any, text: Callable[[float], str] = "{:g}".format) -> None:
 
 def fitted(name: str, inches: float) -> str:
     """Return a name cut to a width."""
-    shown = plain(name)
+    shown = drawable(name)
     while Label(shown, 9).width > 72 * inches:
         shown = shown[:-2] + "…"
     return shown

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from raybp.display import printable
 from raybp.engine import Engine
 from raybp.errors import (
     ApproximationWarning,
@@ -20,7 +21,6 @@ from raybp.errors import (
     suggest,
 )
 from raybp.model import FactorGraph, Model
-from raybp.model.html import printable
 from raybp.plan.query import Evidence, resolve
 from raybp.quantities import check_count
 from raybp.schedules import LOOPY_SCHEDULES, TREE_SCHEDULES, find_schedule, name_of

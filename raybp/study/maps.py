@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from raybp.arrays import Floats
+from raybp.display import count_text, seconds_text
 from raybp.study import geometry
 from raybp.study.charts import WIDTH, Colours, fitted, log_axis, schedule_legend
 from raybp.study.problem import Problem
 from raybp.study.records import Detail
-from raybp.study.standings import count_text, seconds_text
 
 _MOST_PIXELS, _MOST_NODES, _MOST_ROWS = 100, 400, 64
 _HEAT = ListedColormap(colormaps["inferno_r"](np.linspace(0, 0.85, 48))).with_extremes(bad="#cfd8e3")

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from raybp import generate
+from raybp.display import printable
 from raybp.engine import Engine
 from raybp.errors import ImpossibleEvidenceError, RaybpError, RunError
 from raybp.methods.session import Progress
 from raybp.methods.trace import Trace
-from raybp.model.html import printable
 from raybp.schedules import LOOPY_SCHEDULES
 from raybp.study.problem import Answer, Problem
 from raybp.study.records import ROUND, Detail, Setting, StudyRun

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp.arrays import Floats
+from raybp.display import printable
 from raybp.methods.trace import Trace
 from raybp.model import FrozenModel
-from raybp.model.html import printable
 from raybp.study.geometry import joining_factors, positions
 from raybp.study.problem import Problem
 from raybp.study.records import Setting

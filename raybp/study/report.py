@@ -18,11 +18,11 @@ from matplotlib import style
 from matplotlib.figure import Figure
 
 import raybp
-from raybp.model.html import printable
+from raybp.display import count_text, printable, seconds_text
 from raybp.study import charts, maps, replay, standings
 from raybp.study.problem import TASKS
 from raybp.study.records import STUDY_FORMAT_VERSION
-from raybp.study.standings import Standing, seconds_text
+from raybp.study.standings import Standing
 
 if TYPE_CHECKING:
     from raybp.study.comparison import Study
@@ -86,7 +86,7 @@ def _facts(study: "Study") -> dict[str, str]:
         f"latency {seconds_text(network.latency)}",
         f"jitter {network.jitter:g}",
         f"reordering {network.reordering:g}",
-        f"{standings.count_text(network.bandwidth)}B/s",
+        f"{count_text(network.bandwidth)}B/s",
         f"{seconds_text(network.update_time)} an update",
         f"{seconds_text(network.envelope_time)} an envelope",
         *(f"shard {shard} slowed {factor:g} times" for shard, factor in network.stragglers.items()),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from raybp.display import count_text, seconds_text
 from raybp.study.records import Setting, StudyRun
 
 _NOTABLE_RATIO = 1.15
@@ -135,24 +136,6 @@ def _times(ratio: float) -> str:
     if 0.95 <= ratio < 1.05:
         return "about"
     return f"{ratio:,.0f} times" if ratio >= 10 else f"{ratio:.2g} times"
-
-
-def count_text(count: float | None) -> str:
-    if count is None:
-        return "-"
-    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= size * 0.9995:
-            return f"{count / size:.3g} {unit}"
-    return f"{count:.3g}"
-
-
-def seconds_text(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, size in (("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3)):
-        if 0 < seconds < size * 999.5:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds:.3g} s" if seconds < 999 else f"{seconds:,.0f} s"
 
 
 def table(ranked: Sequence[Standing]) -> tuple[list[str], list[list[str]]]:

@@ -1,4 +1,7 @@
-"""Tables for notebooks. All text is escaped, and the output is bounded whatever the input's size."""
+"""Names, numbers and tables as they are shown in messages, terminals and notebooks.
+
+Users' text stays text: control characters are spelled out, and HTML is escaped.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,13 +22,18 @@ class Bar:
     probability: float
 
 
-def printable(text: object, most_characters: int) -> str:
+def printable(text: object, most_characters: int | None = None) -> str:
     """Return `text` on one line, with control characters spelled out and the middle cut if it is long."""
     shown = str(text)
-    if len(shown) > most_characters:
+    if most_characters is not None and len(shown) > most_characters:
         tail = most_characters // 3
         shown = shown[: most_characters - tail - 1] + "…" + shown[-tail:]
     return "".join(letter if letter.isprintable() else spelled_out(letter) for letter in shown)
+
+
+def printable_lines(text: object) -> str:
+    """Return `text` with its line breaks, and every other control character spelled out."""
+    return "\n".join(map(printable, str(text).split("\n")))
 
 
 def spelled_out(letter: str) -> str:
@@ -37,6 +45,43 @@ def listed(names: Sequence[object]) -> str:
     """Return the first few names, and how many there are if that is not all."""
     shown = ", ".join(map(str, names[:_MOST_LISTED]))
     return shown if len(names) <= _MOST_LISTED else f"{shown}, … ({len(names):,} in all)"
+
+
+def size_text(size: float) -> str:
+    """Return a number of bytes to three digits, such as 1.5 GiB."""
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1000 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{size:.3g} {unit}"
+
+
+def duration_text(seconds: float) -> str:
+    """Return an estimated time, which is too rough to show below 0.1 s."""
+    for unit, length in (("years", 31_557_600), ("days", 86_400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds >= 0.1 else "under 0.1 s"
+
+
+def seconds_text(seconds: float | None) -> str:
+    """Return a measured time, down to nanoseconds, or a dash for none."""
+    if seconds is None:
+        return "-"
+    for unit, size in (("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3)):
+        if 0 < seconds < size * 999.5:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds < 999 else f"{seconds:,.0f} s"
+
+
+def count_text(count: float | None) -> str:
+    """Return a count to three digits, such as 1.5 M, or a dash for none."""
+    if count is None:
+        return "-"
+    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g} {unit}"
+    return f"{count:.3g}"
 
 
 def html_table(
