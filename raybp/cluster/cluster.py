@@ -98,13 +98,15 @@ class Cluster:
             raise ClusterError("The cluster has no live node with a CPU. Add a worker node.")
         return sorted(nodes, key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
 
-    def hosts(self, shards: int, taken: Iterable[Node] = (), shunned: Collection[str] = ()) -> list[Node]:
+    def hosts(
+        self, shards: int, taken: Iterable[Node] = (), excluded_nodes: Collection[str] = ()
+    ) -> list[Node]:
         """Return a node for each new shard, in proportion to their CPUs. Ray's own spreading is only a hint.
 
-        taken: the node of each shard that is already placed. shunned: ids of nodes to use only as a last resort.
+        taken: the node of each shard that is already placed. excluded_nodes: ids of nodes to use only as a last resort.
         """
         live = self.nodes()
-        nodes = [node for node in live if node["NodeID"] not in shunned] or live
+        nodes = [node for node in live if node["NodeID"] not in excluded_nodes] or live
         loads, hosts = Counter(node["NodeID"] for node in taken), []
         for _ in range(shards):
             hosts.append(min(nodes, key=lambda node: loads[node["NodeID"]] / node["Resources"]["CPU"]))

@@ -9,17 +9,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
+from ray.exceptions import RayError, RayTaskError
 
-from raybp.cluster.crew import LOOK_SECONDS, Crew, still_pending
-from raybp.errors import ActorLostError, ClusterError, InputError, RaybpError
+from raybp.cluster.failures import translate_error
+from raybp.cluster.pool import POLL_SECONDS, ActorPool, still_pending
+from raybp.errors import ActorLostError, ClusterError, InputError
 from raybp.passing.runner import Report, Watch, pieces_of
 from raybp.passing.shard import Command, Part, Status
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
 
-_CLOSE_LOOK_SECONDS = 0.05
+_CLOSE_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,38 +32,38 @@ class _Snapshot:
 
 class RayRunner:
     def __init__(self, cluster: "Cluster") -> None:
-        self._cluster, self._crew = cluster, Crew(cluster)
+        self._cluster, self._pool = cluster, ActorPool(cluster)
         self._count = 0  # The actors that hold a shard now.
         self._epochs = itertools.count()
         self._snapshot: _Snapshot | None = None
 
     @property
     def actors(self) -> list[Any]:
-        return [self._crew.actors[index] for index in sorted(self._crew.actors)]
+        return [self._pool.actors[index] for index in sorted(self._pool.actors)]
 
     @property
     def holds_shards(self) -> bool:
         return self._count > 0
 
     def begin_query(self) -> None:
-        self._crew.forgive()
+        self._pool.reset_exclusions()
 
     def now(self) -> float:
         return time.time()
 
     def close(self) -> None:
         self._count, self._snapshot = 0, None
-        self._crew.close()
+        self._pool.close()
 
     def load(self, parts: Sequence[Part]) -> None:
         self._count = 0
         with self._epoch() as number:
-            peers = self._crew.fill(
+            peers = self._pool.fill(
                 len(parts), parts[0].preload if self._cluster.is_private else lambda: None
             )
             loading = [actor.load.remote(number, i, parts[i], peers) for i, actor in enumerate(peers)]
-            while loading := still_pending(loading, LOOK_SECONDS):
-                self._crew.gather([actor.version.remote() for actor in peers])
+            while loading := still_pending(loading, POLL_SECONDS):
+                self._pool.gather([actor.version.remote() for actor in peers])
         self._count = len(parts)
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
@@ -76,19 +77,19 @@ class RayRunner:
             return self._follow(number, actors, running, watch)
 
     def keep(self, sizes: list[int]) -> bool:
-        """Each shard's messages go to its own actor and to a buddy, not through the driver."""
+        """Each shard's messages go to its own actor and to a replica, not through the driver."""
         with self._epoch() as number:
-            actors, crew = self._hosts(), self._crew
-            if len(actors) == 1 and not crew.has_spare():
+            actors, pool = self._hosts(), self._pool
+            if len(actors) == 1 and not pool.has_spare():
                 return False
-            holders = [[actor, crew.actors[crew.buddy_of(shard)]] for shard, actor in enumerate(actors)]
+            holders = [[actor, pool.actors[pool.replica_of(shard)]] for shard, actor in enumerate(actors)]
             whole = True
             for offset, length in pieces_of(sizes):
                 copies = []
                 for shard in (shard for shard, size in enumerate(sizes) if offset < size):
                     piece = actors[shard].call.remote(number, "read_messages", offset, length)
                     copies += [holder.keep.remote(number, shard, offset, piece) for holder in holders[shard]]
-                if not (whole := all(crew.gather(copies))):
+                if not (whole := all(pool.gather(copies))):
                     break
             if whole:
                 self._snapshot = _Snapshot(number, sizes, holders)
@@ -110,7 +111,7 @@ class RayRunner:
         with self._epoch() as number:
             actors = self._hosts()
             for offset, length in pieces_of(snapshot.sizes):
-                self._crew.gather(
+                self._pool.gather(
                     [
                         actors[shard].call.remote(
                             number,
@@ -128,12 +129,12 @@ class RayRunner:
         self._snapshot, number = None, next(self._epochs)
         if ray.is_initialized():  # Ray can abort noisily in an actor that is ended with a call under way.
             calls = [actor.forget.remote(number, None) for actor in self.actors]
-            still_pending(calls, 4 * LOOK_SECONDS, raising=False)
+            still_pending(calls, 4 * POLL_SECONDS, raising=False)
 
     def _hosts(self) -> list[Any]:
         if not self._count:
             raise ClusterError("The engine or its cluster was closed during the query.")
-        return [self._crew.actors[index] for index in range(self._count)]
+        return [self._pool.actors[index] for index in range(self._count)]
 
     def _follow(self, number: int, actors: list[Any], running: list[Any], watch: Watch) -> list[Report]:
         interrupted, stalled_for, before = False, 0.0, None
@@ -141,12 +142,12 @@ class RayRunner:
         while True:
             closely, start = watch.closely and not interrupted, time.monotonic()
             pending = [call for call in running if call not in results]
-            done, _ = ray.wait(pending, num_returns=len(pending), timeout=0.001 if closely else LOOK_SECONDS)
+            done, _ = ray.wait(pending, num_returns=len(pending), timeout=0.001 if closely else POLL_SECONDS)
             results.update(zip(done, ray.get(done), strict=True))
             if len(results) == len(running):
                 return [results[call] for call in running]
-            looks = [actor.report.remote(number, _CLOSE_LOOK_SECONDS if closely else 0.0) for actor in actors]
-            answers = self._crew.gather(looks)
+            looks = [actor.report.remote(number, _CLOSE_POLL_SECONDS if closely else 0.0) for actor in actors]
+            answers = self._pool.gather(looks)
             reports = [report or Report(Status()) for report in answers]
             if watch.observe(reports) and not interrupted:
                 interrupted = True
@@ -155,9 +156,9 @@ class RayRunner:
             # A link between two workers can fail while both still answer the driver.
             now = [report.busy for report in reports]
             stalled = now == before and all(report.waiting for report in reports)
-            stalled_for = stalled_for + min(time.monotonic() - start, 2 * LOOK_SECONDS) if stalled else 0.0
+            stalled_for = stalled_for + min(time.monotonic() - start, 2 * POLL_SECONDS) if stalled else 0.0
             before = now
-            if stalled_for > self._crew.patience:
+            if stalled_for > self._pool.patience:
                 raise ActorLostError(f"The actors have waited for each other for {stalled_for:.0f} s.")
 
     @contextlib.contextmanager
@@ -172,35 +173,15 @@ class RayRunner:
                 raise ClusterError("Ray was shut down during the query.") from error
             for actor in self.actors:  # Or they would wait for ever on the one that failed.
                 actor.interrupt.remote(number, True)
-            ours = _translated(error)
+            ours = translate_error(error)
             if isinstance(ours, ActorLostError):
                 self._count = 0
-                self._crew.roll_call()
+                self._pool.health_check()
             elif isinstance(error, RayError) and not isinstance(error, RayTaskError):
                 self.close()
             if ours is error:
                 raise
             raise ours from (ours.__cause__ or error)
-
-
-def _translated(error: BaseException) -> BaseException:
-    if not isinstance(error, RayError):
-        return error
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    if isinstance(cause, RaybpError | MemoryError):
-        return cause
-    if "No module named" in str(error) or isinstance(cause, RuntimeEnvSetupError):
-        return ClusterError(
-            f"A worker lacks a package that raybp needs ({_last_line(error)}). Install raybp on every node."
-        )
-    if isinstance(cause, RayError):
-        return ActorLostError(f"An actor was lost ({type(cause).__name__}).")
-    return ClusterError(f"A shard failed: {_last_line(cause)}")
-
-
-def _last_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[-1][:300] if lines else type(error).__name__
 
 
 @contextlib.contextmanager

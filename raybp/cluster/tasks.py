@@ -10,7 +10,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import raybp
-from raybp.errors import ClusterError, RaybpError
+from raybp.cluster.failures import check_versions, translate_error
+from raybp.errors import ClusterError
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
@@ -37,15 +38,6 @@ def _start(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
     return _task.options(scheduling_strategy=place).remote(function, *arguments)
 
 
-def _ours(error: RayError) -> Exception:
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    if isinstance(cause, RaybpError | MemoryError):
-        return cause
-    lines = str(cause).strip().splitlines() or [type(cause).__name__]
-    remedy = " Install raybp on every node." if "No module named" in str(error) else ""
-    return ClusterError(f"A task failed ({type(cause).__name__}): {lines[-1][:300]}{remedy}")
-
-
 class RayTasks:
     """Runs a task at a time on each of `hosts`. The task of a lost worker is run again."""
 
@@ -57,14 +49,12 @@ class RayTasks:
         try:
             answers = {node: ray.get(probe) for node, probe in probes.items() if probe in done}
         except RayError as error:
-            raise _ours(error) from error
-        for version in {version for version, _ in answers.values()} - {raybp.__version__}:
-            raise ClusterError(
-                f"A worker has raybp {version}, but this is {raybp.__version__}. Install the same everywhere."
-            )
+            raise translate_error(error, "task") from error
+        check_versions(version for version, _ in answers.values())
         self.hosts = [node for node in hosts if node in answers and answers[node][1]]
 
     def map(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call `function` with each tuple of arguments, and return the results in order."""
         results: list[Any] = [None] * len(arguments)
         losses = [0] * len(arguments)
         waiting, idle = deque(range(len(arguments))), deque(self.hosts)
@@ -81,7 +71,7 @@ class RayTasks:
                 except RayError as error:
                     losses[index] += 1
                     if isinstance(error, RayTaskError) or losses[index] > _MOST_LOSSES:
-                        raise _ours(error) from error
+                        raise translate_error(error, "task") from error
                     waiting.append(index)
                     # Ray lists a dead node as alive for a while, so a second loss also rules it out.
                     gone = losses[index] > 1 or all(each["NodeID"] != node for each in self._cluster.nodes())
