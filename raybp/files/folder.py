@@ -8,15 +8,19 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from pyarrow import ArrowException, fs
 
 from raybp.errors import FormatError, RaybpError, RunError
-from raybp.files.paths import AnyPath, is_uri, without_secrets
+from raybp.files.paths import AnyPath, cause_of, filesystem_of, is_uri, without_secrets
+from raybp.files.writing import replacing
 
-_OURS = re.compile(r"_raybp-[0-9a-f]{12}|part-\d+-[0-9a-f]{12}\.parquet|\.[0-9a-f]{12}\.tmp")
+_OURS = re.compile(
+    r"_raybp-[0-9a-f]{12}|part-\d+-[0-9a-f]{12}\.parquet|\.[0-9a-f]{12}\.(tmp|manifest\.json|_result\.json)"
+)
 _MARK = "writing"
 
 
@@ -40,6 +44,7 @@ class Folder:
         text = os.fspath(file)
         if not is_uri(text):
             return cls(os.path.dirname(text) or "."), os.path.basename(text)
+        filesystem_of(text)  # Refuses a URI that would be cut in the middle of its secret.
         path, mark, options = text.partition("?")
         above, _, name = path.rpartition("/")
         return cls(above + mark + options), unquote(name)
@@ -49,14 +54,7 @@ class Folder:
 
     @cached_property
     def _place(self) -> tuple[Any, str]:
-        if not is_uri(self.location):
-            return fs.LocalFileSystem(), self.location
-        try:
-            system, root = fs.FileSystem.from_uri(self.location)
-        except (ArrowException, OSError, ValueError, ImportError) as error:
-            cause = str(error).replace(self.location, self.shown)
-            raise FormatError(f"{self.shown}: Cannot open this location. {cause}") from None
-        return system, root.rstrip("/")
+        return filesystem_of(self.location)
 
     @property
     def system(self) -> Any:
@@ -77,13 +75,12 @@ class Folder:
         try:
             yield
         except (OSError, ArrowException) as error:
-            code = getattr(error, "errno", None)
-            if code in (errno.ENOSPC, errno.EDQUOT):
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise RunError(
                     f"{self.shown}: The disk is full. What was there before is unchanged. "
                     "Free some space, or write somewhere else."
                 ) from None
-            cause = os.strerror(code) if code else str(error).rstrip(".")
+            cause = cause_of(error, self.location)
             raise FormatError(f"{self.label(name)}: Cannot {action}. {cause}.") from None
 
     def info(self, name: str = "") -> Any:
@@ -119,7 +116,8 @@ class Folder:
         view = memoryview(content).cast("B")
         with self.failures("write the file", name):
             if self.is_local:
-                _write_local(self.path(name), view)
+                with replacing(Path(self.path(name))) as temporary:
+                    temporary.write_bytes(view)
             else:
                 with self.system.open_output_stream(self.path(name), compression=None) as stream:
                     stream.write(view)
@@ -141,19 +139,6 @@ class Folder:
                 self.system.delete_file(self.path(name))
             else:
                 self.system.delete_dir(self.path(name))
-
-
-def _write_local(path: str, content: memoryview) -> None:
-    temporary = os.path.join(os.path.dirname(path), f".{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
 
 
 class Draft:

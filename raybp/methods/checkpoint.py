@@ -9,7 +9,6 @@ the messages' CRC-32
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,9 +39,6 @@ class CheckpointFile:
     def write(self, header: dict[str, Any], pieces: Iterable[list[Floats]]) -> None:
         """Replace the checkpoint. `header["sizes"]` says how many numbers each shard has in all."""
         self.make_folder()
-        for left_by_a_crash in self.path.parent.glob(f".*.{FILE_NAME}"):
-            with suppress(OSError):
-                left_by_a_crash.unlink()
         text, checksum = json.dumps(header).encode(), 0
         try:
             with binary_output(self.path) as file:

@@ -1,5 +1,6 @@
 import errno
 import os
+import signal
 import subprocess
 import sys
 
@@ -60,8 +61,23 @@ def test_a_pipe_stays_a_pipe(tmp_path):
 
 
 def test_redirected_standard_output_is_added_to(tmp_path):
-    code = "from raybp.files.reading import *\nwith atomic_output('/dev/stdout') as p: p.write_text('new')"
+    code = "from raybp.files.writing import *\nwith atomic_output('/dev/stdout') as p: p.write_text('new')"
     log = written(tmp_path, "log", "old ")
     with log.open("a") as stream:
         subprocess.run([sys.executable, "-c", code], stdout=stream, check=True)
     assert log.read_text() == "old new"
+
+
+def test_a_killed_writers_file_is_cleared_and_a_live_writers_is_not(tmp_path):
+    path, mine = tmp_path / "out.csv", written(tmp_path, ".backup.out.csv", "mine")
+    if not (child := os.fork()):
+        with atomic_output(path):
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    assert len(list(tmp_path.iterdir())) == 2
+    with atomic_output(path) as slow:
+        slow.write_text("slow")
+        with atomic_output(path) as quick:
+            quick.write_text("quick")
+        assert set(tmp_path.iterdir()) == {mine, path, slow}
+    assert path.read_text() == "slow"
