@@ -1,0 +1,44 @@
+"""What earlier releases wrote still opens. The files in tests/released must never be written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import raybp
+
+pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+
+RELEASED = Path(__file__).parent / "released" / "0.1.0"
+EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+STORES = ["clinic.raybp", "payments.raybp", "kinds.raybp"]
+
+
+def expected_rows(store):
+    marginals = EXPECTED[store]["marginals"]
+    return {(name, state): value for name, each in marginals.items() for state, value in each.items()}
+
+
+@pytest.mark.parametrize("name", STORES)
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_store_gives_the_same_answers(name, in_memory):
+    store = raybp.load(RELEASED / name)
+    post = raybp.Engine(store.read() if in_memory else store).marginals()
+    rows = {(str(name), str(state)): value for name, each in post.items() for state, value in each.items()}
+    assert rows == pytest.approx(expected_rows(name), abs=1e-9)
+    assert post.log_z == pytest.approx(EXPECTED[name]["log_z"], abs=1e-9)
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    shutil.copytree(RELEASED / "checkpoint", tmp_path / "checkpoint")
+    seen = []
+    post = raybp.Engine(
+        raybp.load(RELEASED / "grid.uai"),
+        schedule="synchronous",
+        damping=0.5,
+        checkpoint=tmp_path / "checkpoint",
+        callback=lambda progress: seen.append(progress.rounds),
+    ).marginals()
+    assert (seen[0], post.stats.rounds) == (11, EXPECTED["checkpoint"]["rounds"])
+    assert post.log_z == pytest.approx(EXPECTED["checkpoint"]["log_z"], abs=1e-9)
