@@ -23,8 +23,8 @@ if TYPE_CHECKING:
         TooLargeError,
         UnknownNameError,
     )
-    from raybp.formats import load, save
     from raybp.formats.uai_queries import read_evidence
+    from raybp.loading import load, save
     from raybp.methods.session import Progress
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
     from raybp.passing.messages import Messages, Schedule
@@ -81,9 +81,9 @@ _HOMES = {
     "SimulatedCluster": "study.simulation",
     "StoredModel": "store.model",
     "import_edges": "store.importing",
-    "load": "formats",
+    "load": "loading",
     "read_evidence": "formats.uai_queries",
-    "save": "formats",
+    "save": "loading",
 }
 
 

@@ -4,12 +4,11 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from raybp.errors import suggest
-from raybp.files.paths import excerpt
+from raybp.files.paths import AnyPath, excerpt
 from raybp.formats.network import Family, NetworkBuilder
 from raybp.formats.statements import Statement, Statements
 from raybp.formats.writing import belief_network, numbers_text
@@ -38,8 +37,8 @@ class _Probability:
     default: Statement | None = None
 
 
-def read(path: Path) -> BayesianNetwork:
-    statements = Statements(path, "/", _COMMENT, _QUOTED)
+def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
+    statements = Statements(path, encoding, "/", _COMMENT, _QUOTED)
     builder = NetworkBuilder(path)
     blocks = []
     while (head := statements.next()).end or head.text:

@@ -2,11 +2,11 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import numpy as np
 
 from raybp.arrays import Floats
+from raybp.files.paths import AnyPath
 from raybp.formats.network import Family, NetworkBuilder
 from raybp.formats.statements import Statement, Statements
 from raybp.model import BayesianNetwork
@@ -22,8 +22,8 @@ _NODE_WORDS = ("node", "discrete", "continuous", "decision", "utility", "functio
 _Attributes = dict[str, Statement]
 
 
-def read(path: Path) -> BayesianNetwork:
-    statements = Statements(path, "%", _COMMENT, _QUOTED)
+def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
+    statements = Statements(path, encoding, "%", _COMMENT, _QUOTED)
     builder = NetworkBuilder(path)
     potentials = []
     open_class = None

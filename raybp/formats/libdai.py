@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from raybp.arrays import Floats, Longs, row_of_each, spans, starts_of
 from raybp.files import limits
+from raybp.files.paths import AnyPath
+from raybp.files.reading import read_text
 from raybp.formats.numeric import MAX_WHOLE, NumberFile
 from raybp.formats.ragged import RaggedScopes
 from raybp.formats.writing import numbers_text, scope_lists, table_texts
@@ -17,8 +18,8 @@ from raybp.model.base import MAX_ARITY, MAX_STATES
 _LABEL = re.compile(r"0|-?[1-9][0-9]{0,15}")
 
 
-def read(path: Path) -> FactorGraph:
-    file = NumberFile(path)
+def read(path: AnyPath, encoding: str | None) -> FactorGraph:
+    file = NumberFile(path, read_text(path, encoding))
     scopes = _read_scopes(file)
     entries, offsets = _read_tables(scopes)
     graph = FactorGraph()

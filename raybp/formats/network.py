@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 
 import numpy as np
 
 from raybp.arrays import Floats, Longs
 from raybp.errors import FormatError, ModelError, suggest
 from raybp.files import limits
-from raybp.files.paths import error_at, excerpt
+from raybp.files.paths import AnyPath, error_at, excerpt
 from raybp.formats.numeric import NotANumberError, parse_numbers
 from raybp.model import BayesianNetwork
 from raybp.model.base import MAX_ARITY
@@ -40,7 +39,7 @@ class Family:
 class NetworkBuilder:
     """Takes every variable, then every family, then the tables, so that sizes are known before allocating."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
         self.network = BayesianNetwork()
         self.states: dict[str, dict[str, int]] = {}

@@ -2,14 +2,12 @@
 
 import io
 import re
-from pathlib import Path
 
 import numpy as np
 
 from raybp.arrays import Floats, Longs
 from raybp.errors import FormatError
-from raybp.files.paths import error_at, excerpt
-from raybp.files.reading import read_text
+from raybp.files.paths import AnyPath, error_at, excerpt
 
 MAX_WHOLE = 2**53 - 1  # Past this, float64 merges neighbouring integers.
 _CHUNK_CHARACTERS = 2**20
@@ -55,13 +53,13 @@ def _first_fault(words: list[str], before: int) -> NotANumberError:
 
 
 class NumberFile:
-    """A file of numbers and `#` comments, read from `position` on. It may start with one of `keywords`."""
+    """A file's text, of numbers and `#` comments, read from `position` on. It may start with one of `keywords`."""
 
-    def __init__(self, path: Path, keywords: tuple[str, ...] = ()) -> None:
+    def __init__(self, path: AnyPath, text: str, keywords: tuple[str, ...] = ()) -> None:
         self.path = path
         self.position = 0
         self.keyword = ""
-        self._text = _COMMENT.sub("", read_text(path))
+        self._text = _COMMENT.sub("", text)
         self._first_line = 1
         if keywords:
             self._take_keyword(keywords)

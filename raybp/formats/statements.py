@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from raybp.errors import FormatError
-from raybp.files.paths import error_at, excerpt
+from raybp.files.paths import AnyPath, error_at, excerpt
 from raybp.files.reading import read_text
 
 _SPACE = re.compile(r"\s*")
@@ -27,9 +26,11 @@ class Statements:
     quoted: a pattern for a string in double quotes.
     """
 
-    def __init__(self, path: Path, comment_mark: str, comment: str, quoted: str) -> None:
+    def __init__(
+        self, path: AnyPath, encoding: str | None, comment_mark: str, comment: str, quoted: str
+    ) -> None:
         self.path = path
-        self._text = read_text(path)
+        self._text = read_text(path, encoding)
         self._plain = re.compile(f'[^;{{}}"{comment_mark}]*')
         self._comment = re.compile(comment)
         self._quoted = re.compile(quoted)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
 from raybp.arrays import Floats, Longs, spans
 from raybp.errors import ModelError
+from raybp.files.paths import AnyPath
+from raybp.files.reading import read_text
 from raybp.formats.numeric import NumberFile
 from raybp.formats.ragged import RaggedScopes
 from raybp.formats.writing import numbers_text, scope_lists, table_texts
@@ -15,8 +16,9 @@ from raybp.model import BayesianNetwork, MarkovNetwork, Model
 from raybp.model.base import MAX_ARITY, MAX_STATES, MAX_VARIABLES
 
 
-def read(path: Path) -> BayesianNetwork | MarkovNetwork:
-    file = NumberFile(path, ("MARKOV", "BAYES"))
+def read(path: AnyPath, encoding: str | None) -> BayesianNetwork | MarkovNetwork:
+    content = read_text(path, encoding)
+    file = NumberFile(path, content, ("MARKOV", "BAYES"))
     scopes = _read_scopes(file)
     batches = list(scopes.batches(file.numbers, _find_tables(scopes), last_fastest=True))
     if file.keyword == "BAYES":

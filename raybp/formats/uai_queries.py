@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats
 from raybp.files.paths import AnyPath
+from raybp.files.reading import read_text
 from raybp.formats.numeric import NumberFile
 from raybp.formats.writing import numbers_text
 
@@ -24,9 +24,9 @@ class Result:
     assignment: dict[int, int] | None = None
 
 
-def read_evidence(path: AnyPath) -> dict[int, int]:
+def read_evidence(path: AnyPath, *, encoding: str | None = None) -> dict[int, int]:
     """Return {variable: state} from `n variable state ...`, with or without a leading sample count of 1."""
-    file = NumberFile(Path(path))
+    file = NumberFile(path, read_text(path, encoding))
     if not file.remaining:
         raise file.error(0, "The file is empty. For no evidence, write 0.")
     samples = _sample_count(file.numbers.tolist())
@@ -62,9 +62,9 @@ def _read_pairs(file: NumberFile) -> dict[int, int]:
     return states
 
 
-def read_query(path: AnyPath) -> list[int]:
+def read_query(path: AnyPath, *, encoding: str | None = None) -> list[int]:
     """Return the variables of a marginal MAP query file, `n variable ...`."""
-    file = NumberFile(Path(path))
+    file = NumberFile(path, read_text(path, encoding))
     variables = file.integers(file.count("the number of query variables"), "the query variables")
     file.expect_end("the variables that the count announces")
     distinct, counts = np.unique(variables, return_counts=True)
@@ -76,9 +76,9 @@ def read_query(path: AnyPath) -> list[int]:
     return variables.tolist()
 
 
-def read_result(path: AnyPath) -> Result:
+def read_result(path: AnyPath, *, encoding: str | None = None) -> Result:
     """Read a MAR, PR, MAP or MMAP file."""
-    file = NumberFile(Path(path), ("MAR", "PR", "MAP", "MPE", "MMAP"))
+    file = NumberFile(path, read_text(path, encoding), ("MAR", "PR", "MAP", "MPE", "MMAP"))
     if file.keyword == "PR":
         result = Result("PR", log_z=float(file.numbers[file.skip(1, "the value")]) * math.log(10))
     elif file.keyword == "MAR":

@@ -1,20 +1,17 @@
 """GeNIe XDSL: cpt, deterministic and noisy-MAX nodes, each expanded to a table with the child fastest."""
 
-from pathlib import Path
-
 import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import suggest
-from raybp.files.paths import excerpt
-from raybp.files.reading import read_bytes
+from raybp.files.paths import AnyPath, excerpt
 from raybp.formats.network import Family, NetworkBuilder, first_improper_row
 from raybp.formats.xmltree import Element, parse_xml
 from raybp.model import BayesianNetwork
 
 
-def read(path: Path) -> BayesianNetwork:
-    root = parse_xml(path, read_bytes(path), "smile")
+def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
+    root = parse_xml(path, encoding, "smile")
     builder = NetworkBuilder(path)
     builder.network.name = root.attributes.get("id", "")
     for dynamic in root.all("dynamic"):

@@ -3,21 +3,18 @@
 import re
 from collections.abc import Iterator
 from html import escape
-from pathlib import Path
 
-from raybp.files.reading import read_bytes
+from raybp.files.paths import AnyPath
 from raybp.formats.network import Family, NetworkBuilder
 from raybp.formats.writing import belief_network, numbers_text
 from raybp.formats.xmltree import Element, parse_xml
 from raybp.model import BayesianNetwork, Model
 
-_EARLY_DECLARATION = b'<?XML VERSION="1.0"?>'  # As JavaBayes wrote it, which XML forbids.
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|^\s|\s$|^$")
 
 
-def read(path: Path) -> BayesianNetwork:
-    content = read_bytes(path).removeprefix(_EARLY_DECLARATION)
-    network = parse_xml(path, content, "bif").one("network", "The file")
+def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
+    network = parse_xml(path, encoding, "bif").one("network", "The file")
     builder = NetworkBuilder(path)
     builder.network.name = next((name.text for name in network.all("name")), "")
     early = bool(network.all("probability"))

@@ -1,7 +1,6 @@
 """Parses XML safely into elements that know their line. Tags and attribute names are in lower case."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from xml.parsers.expat import ErrorString, errors
 
 from defusedxml import DefusedXmlException
@@ -9,14 +8,17 @@ from defusedxml.ElementTree import DefusedXMLParser, ParseError
 
 from raybp.errors import FormatError
 from raybp.files import limits
-from raybp.files.paths import error_at
+from raybp.files.paths import AnyPath, error_at
+from raybp.files.reading import read_bytes, read_text
 
+_EARLY_DECLARATION = '<?XML VERSION="1.0"?>'  # As JavaBayes wrote it, which XML forbids.
+_ENCODING_REMEDY = "name its encoding with encoding= in Python or --encoding on the command line."
 _INVALID_TOKEN = errors.codes[errors.XML_ERROR_INVALID_TOKEN]
 
 
 @dataclass(slots=True)
 class Element:
-    path: Path
+    path: AnyPath
     line: int
     tag: str
     attributes: dict[str, str]
@@ -49,7 +51,7 @@ def _local(name: str) -> str:
 class _TreeBuilder:
     """The parser's target."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self._open = [Element(path, 1, "", {})]
         self._path = path
         self._count = 0
@@ -80,8 +82,13 @@ class _TreeBuilder:
         return self._open[0].children[0]
 
 
-def parse_xml(path: Path, content: bytes | bytearray, root_tag: str) -> Element:
-    """Return the root element. The content is decoded as its own declaration says."""
+def parse_xml(path: AnyPath, encoding: str | None, root_tag: str) -> Element:
+    """Return the root element. Without an `encoding`, the file is decoded as it declares."""
+    content: bytearray | str
+    if encoding is None:
+        content = read_bytes(path).removeprefix(_EARLY_DECLARATION.encode())
+    else:
+        content = read_text(path, encoding).removeprefix(_EARLY_DECLARATION)
     builder = _TreeBuilder(path)
     try:
         builder.parser.feed(content)
@@ -89,7 +96,9 @@ def parse_xml(path: Path, content: bytes | bytearray, root_tag: str) -> Element:
     except ParseError as error:
         cause = f"The XML is malformed: {ErrorString(error.code)}."
         if error.code == _INVALID_TOKEN:
-            cause += " Check for a bare & or <, and that the encoding is UTF-8 or the one declared."
+            cause += (
+                f" Check for a bare & or <. If the file is not in UTF-8 or as declared, {_ENCODING_REMEDY}"
+            )
         raise error_at(path, error.position[0], cause) from None
     except DefusedXmlException:
         raise error_at(
@@ -100,7 +109,8 @@ def parse_xml(path: Path, content: bytes | bytearray, root_tag: str) -> Element:
     except FormatError:
         raise
     except (LookupError, ValueError) as error:
-        raise error_at(path, 1, f"The declared encoding cannot be read ({error}). Save as UTF-8.") from None
+        cause = f"The declared encoding cannot be read ({error}). Save as UTF-8, or {_ENCODING_REMEDY}"
+        raise error_at(path, 1, cause) from None
     if root.tag != root_tag:
         hint = {"smile": " It looks like XDSL.", "bif": " It looks like XMLBIF."}.get(root.tag, "")
         raise error_at(path, root.line, f"The root element is <{root.tag}>, not <{root_tag}>.{hint}")

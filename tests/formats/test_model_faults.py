@@ -5,9 +5,9 @@ import re
 import pytest
 from format_samples import BIF, FG, NET, NOISY_MAX, SAMPLES, UAI, XDSL, XMLBIF, written
 
+from raybp import load
 from raybp.errors import FormatError
 from raybp.files import limits
-from raybp.formats import load
 
 # The suffix, what to replace in its sample and by what, and the line and cause expected.
 FAULTS = [

@@ -20,8 +20,9 @@ from format_samples import (
 )
 from numpy.testing import assert_allclose, assert_array_equal
 
+from raybp import load
 from raybp.errors import FormatError
-from raybp.formats import load, ragged
+from raybp.formats import ragged
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
 
 EARLY_XML = (

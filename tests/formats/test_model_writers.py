@@ -5,8 +5,8 @@ import pytest
 from format_samples import BIF, JOINT, TABLE, joint, written
 from numpy.testing import assert_allclose, assert_array_equal
 
+from raybp import load, save
 from raybp.errors import FormatError
-from raybp.formats import load, save
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
 
 

@@ -3,7 +3,7 @@ import pytest
 from format_samples import joint
 from numpy.testing import assert_allclose, assert_array_equal
 
-from raybp.formats import load, save
+from raybp import load, save
 from raybp.formats.uai_queries import read_evidence, read_result
 
 

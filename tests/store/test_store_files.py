@@ -10,7 +10,7 @@ from oracle import random_spec
 from store_helpers import command, content, files_under, in_parts, shuffled_grid, stored
 
 import raybp
-from raybp.store import generating, saving
+from raybp.store import saving
 
 
 @pytest.mark.parametrize("name", ["farm.bif", "symbols.bif", "islands.bif", "pump.xdsl", "alternate.uai"])
@@ -68,7 +68,7 @@ def test_generating_part_by_part_gives_the_same_model(tmp_path, family, settings
 
 
 def test_trees_and_power_law_graphs_of_many_parts_have_their_shape(tmp_path, monkeypatch):
-    monkeypatch.setattr(generating, "FACTORS_PER_PART", 10)
+    monkeypatch.setattr("raybp.generate.in_parts.FACTORS_PER_PART", 10)
 
     def edges(model):
         return np.array([factor.scope for factor in model.factors() if len(factor.scope) == 2])

@@ -1,13 +1,8 @@
-"""Seeded families of factor graphs for studies and benchmarks.
-
-Each model has a unary factor per variable, in the variables' order, and then its other factors.
-"""
+"""Draws each family's model in memory: a unary factor per variable, in order, and then the other factors."""
 
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from os import PathLike
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,12 +11,6 @@ from raybp.errors import InputError, TooLargeError
 from raybp.kinds import Parity
 from raybp.model import FactorGraph
 
-if TYPE_CHECKING:
-    from raybp.store.model import StoredModel
-
-__all__ = ["ising", "ldpc", "potts", "power_law", "to_store", "tree"]
-
-FAMILIES = ("ising", "potts", "tree", "ldpc", "power_law")
 MAX_ENTRIES = 2**31
 _MAX_STRENGTH = 1e100
 _SPINS = np.array([-1.0, 1.0])
@@ -64,24 +53,6 @@ def potts(
     The other parameters and the order of the edges are as in `ising`.
     """
     return Grid("potts", size, states, coupling, field, spread, field_spread, torus, seed).model()
-
-
-def to_store(
-    family: str,
-    output: str | PathLike[str],
-    *,
-    parts: int | None = None,
-    cluster: Any = None,
-    **settings: Any,
-) -> "StoredModel":
-    """Write a family's model to NAME.raybp a part at a time, as Ray tasks if there is a cluster.
-
-    settings: those of the family's function. A grid is the same as that function's. So is any other model that
-    fits one part; a larger tree or power-law graph is another draw. An LDPC code is built in memory.
-    """
-    from raybp.store.generating import write_generated
-
-    return write_generated(family, output, parts, cluster, settings)
 
 
 @dataclass(frozen=True)

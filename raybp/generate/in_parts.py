@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raybp import generate
 from raybp.arrays import Floats, Longs, distinct
 from raybp.errors import UnknownNameError, suggest
 from raybp.files.folder import Draft
 from raybp.files.paths import AnyPath
 from raybp.formats.registry import check_store_name
+from raybp.generate.families import Grid, ising, ldpc, potts, power_law, tree
 from raybp.quantities import check_count
 from raybp.store.manifest import Manifest, PartEntry
 from raybp.store.model import StoredModel
@@ -22,7 +22,13 @@ from raybp.store.parts import FACTORS_PER_PART, PartContent, unnumbered, write_p
 from raybp.store.saving import check_totals, commit, new_store, part_count, save_model
 from raybp.store.workers import workers_on
 
-FAMILIES: dict[str, Any] = {name.replace("_", "-"): getattr(generate, name) for name in generate.FAMILIES}
+FAMILIES: dict[str, Any] = {
+    "ising": ising,
+    "potts": potts,
+    "tree": tree,
+    "ldpc": ldpc,
+    "power-law": power_law,
+}
 _TRIAL_SIZE = 6
 
 # Given a range of variables: their unary log tables, their edges, and those edges' log tables.
@@ -105,7 +111,7 @@ def write_generated(
     count = part_count(parts, variables + edges, 8 * edges * states**2 * (settings.get("coupling") is None))
     drawing: Drawing
     if is_grid:
-        drawing = generate.Grid(family, **{"states": states} | settings)
+        drawing = Grid(family, **{"states": states} | settings)
         bounds = np.unique(np.arange(count + 1) * size // count) * size
     else:
         drawing = _Attachment(**settings)

@@ -1,0 +1,47 @@
+"""Loads and saves any model, by choosing between a model file and a store."""
+
+from typing import Any
+
+from raybp import formats
+from raybp.errors import FormatError, ModelError
+from raybp.files.paths import AnyPath, without_secrets
+from raybp.formats.registry import is_store, writable_format
+from raybp.model import Model
+
+
+def load(path: AnyPath, format: str | None = None, *, encoding: str | None = None) -> Model | Any:
+    """Read a BayesianNetwork, MarkovNetwork or FactorGraph from a file or URI, which may be compressed.
+
+    For NAME.raybp, return a StoredModel, which reads parts as they are needed.
+    format: "raybp" or a key of raybp.formats.FORMATS. By default the suffix decides.
+    encoding: that of a text file, such as "cp1252". By default UTF-8, or what an XML file declares.
+    """
+    if not is_store(path, format):
+        return formats.load(path, format, encoding=encoding)
+    from raybp.store.model import StoredModel
+
+    return StoredModel(path)
+
+
+def save(model: Model | Any, path: AnyPath, format: str | None = None, *, parts: int | None = None) -> None:
+    """Write a model atomically to a file or URI. What the format cannot hold is refused.
+
+    A name that ends in .gz, .xz or .bz2 is compressed.
+    parts: how many a NAME.raybp store is cut into. By default its size decides.
+    """
+    if not isinstance(model, Model):
+        from raybp.store.model import StoredModel
+
+        if not isinstance(model, StoredModel):
+            raise ModelError(
+                f"save takes a model and then a path, but was given {type(model).__name__} first."
+            )
+    if is_store(path, format):
+        from raybp.store.saving import save_model
+
+        save_model(model, path, parts)
+        return
+    if parts is not None:
+        raise FormatError(f"{without_secrets(path)}: Only a NAME.raybp store has parts.")
+    writable_format(path, format)  # Refuses a wrong name before a whole store is read.
+    formats.save(model if isinstance(model, Model) else model.read(), path, format)
