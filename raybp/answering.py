@@ -258,12 +258,13 @@ class Answerer:
     def batches(
         self, query: Query, cases: Any, ids: Ints | None, keep: Any, strict: bool
     ) -> Iterator[BatchMarginals]:
-        from raybp.cases import open_cases
+        from raybp.formats.cases import open_cases
         from raybp.methods.batch import solve_cases
 
         model = self.model
         wanted = np.arange(model.variable_count, dtype=np.int32) if ids is None else ids
-        with open_cases(model, cases, as_name_list(keep), int(model.cardinalities[wanted].sum())) as chunks:
+        width = int(model.cardinalities[wanted].sum())
+        with open_cases(model, cases, as_name_list(keep), width, asked=ids) as chunks:
             for chunk in chunks:
                 errors = list(chunk.errors)
                 if strict and any(errors):

@@ -342,7 +342,7 @@ class Engine:
                 "output is for stored models. Write this result with to_pandas().to_parquet(path)."
             )
         if isinstance(evidence, str | os.PathLike):
-            from raybp.cases import read_evidence_file
+            from raybp.formats.cases import read_evidence_file
 
             observed = read_evidence_file(self._model, Path(evidence))
             evidence = (np.array(list(observed), np.int64), np.array(list(observed.values()), np.int64))

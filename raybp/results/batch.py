@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raybp.arrays import Floats, Ints, starts_of
-from raybp.cases import is_blank
+from raybp.formats.tables.read import is_blank
 from raybp.model import Name
 from raybp.results.base import Result, id_of
 

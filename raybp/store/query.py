@@ -148,7 +148,7 @@ def _assignments(model: StoredModel, given: Any, what: str) -> list[tuple[Any, n
 def _read_file(model: StoredModel, path: Any) -> list[tuple[Any, np.ndarray]]:
     if suffix_of(path) not in _TABLE_SUFFIXES:
         if suffix_of(path) == ".xlsx":
-            from raybp.cases import read_evidence_file
+            from raybp.formats.cases import read_evidence_file
 
             frozen = model.in_memory("Evidence in a workbook").freeze()
             by_id = read_evidence_file(frozen, path)

@@ -18,7 +18,7 @@ from raybp.files import limits
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath, error_at, excerpt
 from raybp.files.reading import not_utf8
-from raybp.formats.table_header import SEARCHED_ROWS
+from raybp.formats.tables.sniff import SEARCHED_ROWS
 from raybp.model.names import fold
 
 CHUNK_BYTES = 48 * 2**20

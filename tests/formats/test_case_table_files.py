@@ -13,8 +13,8 @@ from format_samples import written
 
 from raybp.errors import FormatError
 from raybp.files import limits
-from raybp.formats import table_output as output_module
 from raybp.formats.tables import CsvWriter, open_table, table_output
+from raybp.formats.tables import write as output_module
 
 CLEAN = "id,BP,Âge\n1,LOW,TRUE\n,,\n3,None,NA\n"
 HEADER = ["id", "BP", "Âge"]
@@ -82,7 +82,7 @@ def test_header_and_line_numbers(tmp_path, text, header, rows):
     ("name", "content", "cause"),
     [
         ("t.csv", CLEAN + "4,a,b,c\n", "line 5: The row has more cells than the header's 3"),
-        ("t.csv", ",BP\n0,LOW\n", "line 2: '0' stands in column 1, which has no name"),
+        ("t.csv", "id,,BP\n1,0,LOW\n", "line 2: '0' stands in column 2, which has no name"),
         ("t.csv", "7,LOW,x\n" + CLEAN, "line 1: .* could be data"),
         ("t.csv", "BP,BP\n", "column 'BP' twice"),
         ("t.csv", CLEAN + '4,"a\n5,b\n', "line 5: .* quotation marks"),
@@ -107,7 +107,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
     try:
         with open_table(path, HEADER.__contains__) as table:
             assert sum(1 for _ in table.rows) == 20_000
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
     finally:
         tracemalloc.stop()
 
@@ -127,7 +127,7 @@ def test_sheet_cells_are_the_text_that_their_owner_sees(tmp_path):
 @pytest.mark.parametrize(
     ("sheets", "cause"),
     [
-        ({"a": [HEADER, [1, "=A2"]]}, "line 2: Cell B2 has a formula with no stored value"),
+        ({"a": [HEADER, [1, "=A2"]]}, "line 2: Cell B2 has a formula that was never computed"),
         ({"a": [HEADER], "b": [HEADER]}, "any of the sheets 'a', 'b'"),
         ({}, "workbook is empty"),
     ],

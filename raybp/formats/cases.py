@@ -1,8 +1,9 @@
 """Tables of cases, from files, DataFrames or dicts, turned into arrays of states."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
@@ -12,11 +13,14 @@ import numpy as np
 
 from raybp.arrays import Ints
 from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.formats.tables.read import MISSING, is_blank, open_table
 from raybp.model import FrozenModel
 from raybp.model.names import fold
 
 UNKNOWN = -1
 _CELLS_PER_CHUNK = 200_000
+_PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+_DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")  # 1,500 could be thousands.
 
 
 @dataclass(frozen=True)
@@ -31,37 +35,45 @@ class CaseChunk:
 
 @contextmanager
 def open_cases(
-    model: FrozenModel, cases: Any, keep: Sequence[Any], width: int = 0
+    model: FrozenModel,
+    cases: Any,
+    keep: Sequence[Any],
+    width: int = 0,
+    *,
+    asked: Ints | None = None,
+    encoding: str | None = None,
 ) -> Iterator[Iterator[CaseChunk]]:
-    """Read cases in chunks of bounded size, at least one. `width` is the cells that each row's answer adds."""
-    if isinstance(cases, str | PathLike):
-        from raybp.formats.tables import open_table
+    """Read cases in chunks of bounded size, at least one.
 
+    width: the cells that each row's answer adds. asked: the ids of the variables that were asked for by name.
+    """
+    held_out = set() if asked is None else set(asked.tolist())
+    if isinstance(cases, str | PathLike) or hasattr(cases, "itertuples"):
         known = {fold(str(name)) for name in keep} | {
             fold(name) for name in model.names.variables if isinstance(name, str)
         }
         with open_table(
-            cases, lambda cell: fold(cell) in known or model.names.find(cell.strip()) is not None
+            cases, lambda cell: fold(cell) in known or model.names.find(cell.strip()) is not None, encoding
         ) as table:
-            yield _Columns(model, table.header, keep, f"{cases}: ").chunks(table.rows, "Line", width)
-    elif hasattr(cases, "itertuples"):
-        # Through `array`, a float32 stays one, and so still reads as 0.1.
-        columns = [column.array if column.dtype == np.float32 else column for _, column in cases.items()]
-        rows = enumerate(zip(*columns, strict=True) if columns else [()] * len(cases))
-        yield _Columns(model, list(cases.columns), keep, "").chunks(rows, "Case", width)
+            columns = _Columns(model, table.header, keep, held_out, table.shown and f"{table.shown}: ")
+            yield columns.chunks(table.rows, table.unit if table.shown else "Case", width)
     else:
         records = list(cases) if isinstance(cases, Iterable) else [cases]
         if not all(isinstance(record, Mapping) for record in records):
-            raise InputError("cases must be a list of dicts, a DataFrame, or the path of a CSV or xlsx file.")
+            raise InputError(
+                "cases must be a list of dicts, a DataFrame, or the path of a CSV, xlsx or Parquet file."
+            )
         header = list(dict.fromkeys(itertools.chain(*records, [] if records else keep)))
         cells = (list(map(record.get, header)) for record in records)
-        yield _Columns(model, header, keep, "").chunks(enumerate(cells), "Case", width)
+        yield _Columns(model, header, keep, held_out, "").chunks(enumerate(cells), "Case", width)
 
 
 class _Columns:
-    """A header matched to a model. A kept column that is also a variable is both carried and observed."""
+    """A header matched to a model. A kept variable is observed too, unless it is among the `held_out`."""
 
-    def __init__(self, model: FrozenModel, header: list[Any], keep: Sequence[Any], where: str) -> None:
+    def __init__(
+        self, model: FrozenModel, header: list[Any], keep: Sequence[Any], held_out: set[int], where: str
+    ) -> None:
         self._model, self._kept = model, {}
         for name in keep:
             if name in ("log_z", "error"):
@@ -79,7 +91,7 @@ class _Columns:
             try:
                 variable = model.names.id_of(name, loosely=True)
             except UnknownNameError as error:
-                if column in self._kept.values():
+                if column in self._kept.values() or _PANDAS_INDEX.fullmatch(str(name)):
                     continue
                 hint = "To carry a column through to the output, name it with keep (--keep)."
                 raise UnknownNameError(
@@ -89,6 +101,9 @@ class _Columns:
                 first = header[self._columns[variable]]
                 raise InputError(f"{where}The columns {first!r} and {name!r} are the same variable.")
             self._columns[variable] = column
+        for variable in held_out.intersection(self._columns):
+            if self._columns[variable] in self._kept.values():
+                del self._columns[variable]
         self._width = len(header)
 
     def chunks(self, rows: Iterable[tuple[int, Sequence[Any]]], unit: str, width: int) -> Iterator[CaseChunk]:
@@ -109,17 +124,20 @@ class _Columns:
                 cells = tuple(map(_typed, cells))
             codes, reasons = dict.fromkeys(cells, UNKNOWN), {}
             for cell in codes:
-                value = cell[1] if type(cell) is tuple else cell
                 try:
-                    if not is_blank(value):
-                        codes[cell] = self._model.state_of(variable, value, loosely=True)
+                    codes[cell] = state_in_cell(
+                        self._model, variable, cell[1] if type(cell) is tuple else cell
+                    )
                 except UnknownNameError as error:
                     reasons[cell] = error
             states[:, position] = np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells))
             for row, cell in enumerate(cells if reasons else ()):
                 if cell in reasons and errors[row] is None:
                     errors[row] = f"{unit} {chunk[row][0]}: {reasons[cell]}"
-        kept = {name: list(columns[column]) for name, column in self._kept.items()}
+        kept = {  # A number that a sheet shows rounded is kept with all its digits.
+            name: [getattr(cell, "exact", cell) for cell in columns[column]]
+            for name, column in self._kept.items()
+        }
         return CaseChunk(np.array(list(self._columns), np.int32), states, errors, kept)
 
 
@@ -132,20 +150,25 @@ def _typed(cell: Any) -> tuple[type, Any] | None:
     )
 
 
-def is_blank(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return (
-        cell is None
-        or type(cell).__name__ in ("NAType", "NaTType")
-        or (isinstance(cell, float | np.floating) and cell != cell)
-    )
+def state_in_cell(model: FrozenModel, variable: int, cell: Any) -> int:
+    """Return the index of the state that a table's cell names, or UNKNOWN if it is blank or marks a gap."""
+    if is_blank(cell):
+        return UNKNOWN
+    try:
+        return model.state_of(variable, cell, loosely=True)
+    except UnknownNameError:
+        text = cell.strip() if isinstance(cell, str) else ""
+        if text in MISSING:
+            return UNKNOWN
+        if _DECIMAL_COMMA.fullmatch(text):
+            with suppress(UnknownNameError):
+                return model.state_of(variable, text.replace(",", "."), loosely=True)
+        raise
 
 
 def read_evidence_file(model: FrozenModel, path: PathLike[str]) -> dict[int, int]:
     """Return states by variable id, from a UAI evidence file or a table with columns variable and state."""
     from raybp.files.paths import suffix_of
-    from raybp.formats.tables import open_table
     from raybp.formats.uai_queries import read_evidence
 
     if suffix_of(path) not in (".csv", ".tsv", ".xlsx"):

@@ -1,6 +1,7 @@
 """Writes a table a chunk of rows at a time, as CSV, Parquet or xlsx. Text stays text, and floats exact."""
 
 import csv
+import logging
 import math
 import re
 import shutil
@@ -14,14 +15,15 @@ import numpy as np
 
 from raybp.errors import FormatError, suggest
 from raybp.files import limits
-from raybp.files.paths import AnyPath, excerpt, suffix_of
+from raybp.files.paths import AnyPath, excerpt, suffix_of, without_secrets
 from raybp.files.writing import binary_output, text_output
 
 Rows = Iterable[Sequence[object]]
 
 TABLE_FORMATS = ("csv", "tsv", "parquet", "xlsx")
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=@]|\s*[-+].", re.DOTALL)
+# Text that already looks guarded is guarded again, so that reading it back is never ambiguous.
+_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=@]|\s*[-+].)", re.DOTALL)
 _NUMBER = re.compile(r"\s*[-+](?:[0-9]+(?:[.,][0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?%?\s*")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _MAX_CELL_CHARACTERS = 32_767
@@ -44,16 +46,17 @@ def table_output(
     first rows, in which a column of only None is text.
     """
     chosen = (format or suffix_of(path).lstrip(".")).lower()
+    shown = without_secrets(path)
     if chosen not in TABLE_FORMATS:
-        raise FormatError(f"{path}: There is no table format {chosen!r}. {suggest(chosen, TABLE_FORMATS)}")
+        raise FormatError(f"{shown}: There is no table format {chosen!r}. {suggest(chosen, TABLE_FORMATS)}")
     if chosen in ("csv", "tsv"):
         with text_output(path) as text:
-            yield CsvWriter(text, columns, separator="," if chosen == "csv" else "\t")
+            yield CsvWriter(text, columns, "," if chosen == "csv" else "\t", shown)
     elif chosen == "parquet":
-        with binary_output(path) as stream, closing(_ParquetWriter(path, stream, columns, types)) as parquet:
+        with binary_output(path) as stream, closing(_ParquetWriter(shown, stream, columns, types)) as parquet:
             yield parquet
     else:
-        with binary_output(path) as stream, closing(_SheetWriter(path, stream, columns)) as sheet:
+        with binary_output(path) as stream, closing(_SheetWriter(shown, stream, columns)) as sheet:
             yield sheet
 
 
@@ -67,7 +70,10 @@ def _plain(value: object) -> object:
 class CsvWriter:
     """Writes the header at once. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
-    def __init__(self, stream: TextIO, columns: Sequence[str], separator: str = ",") -> None:
+    def __init__(
+        self, stream: TextIO, columns: Sequence[str], separator: str = ",", shown: str = "Output"
+    ) -> None:
+        self._shown, self._has_guarded = shown, False
         self._writer = csv.writer(stream, delimiter=separator, lineterminator="\n")
         # Before Python 3.13, csv leaves a lone carriage return unquoted unless it also ends the lines.
         self._quoting_writer = csv.writer(
@@ -77,13 +83,29 @@ class CsvWriter:
 
     def write(self, rows: Rows) -> None:
         for row in rows:
-            cells = [_inert(cell) if isinstance(cell, str) else _plain(cell) for cell in row]
+            cells = [self._guarded(cell) if isinstance(cell, str) else _plain(cell) for cell in row]
             has_return = any("\r" in cell for cell in cells if isinstance(cell, str))
             (self._quoting_writer if has_return else self._writer).writerow(cells)
 
+    def _guarded(self, text: str) -> str:
+        if not _needs_guard(text):
+            return text
+        if not self._has_guarded:
+            self._has_guarded = True
+            logging.getLogger("raybp").warning(
+                f"{self._shown}: Text that a spreadsheet would run as a formula, such as {excerpt(text)}, was given "
+                "a leading apostrophe. raybp drops it when reading; for other programs, write Parquet or xlsx."
+            )
+        return "'" + text
 
-def _inert(text: str) -> str:
-    return "'" + text if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+def _needs_guard(text: str) -> bool:
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text.lstrip("'"))
+
+
+def unguarded(cell: str) -> str:
+    """Return a cell of CSV without the apostrophe that `CsvWriter` puts before a formula."""
+    return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell
 
 
 class _ParquetWriter:
@@ -101,6 +123,7 @@ class _ParquetWriter:
         self._arrow, self._path, self._stream, self._columns = pyarrow, path, stream, list(columns)
         known = {str: pyarrow.string(), float: pyarrow.float64(), int: pyarrow.int64(), bool: pyarrow.bool_()}
         self._types: list[Any] = [known[kind] for kind in types] if types else [None] * len(columns)
+        self._declared = bool(types)
         self._pending: list[Sequence[object]] = []
         self._writer: Any = None
 
@@ -129,6 +152,8 @@ class _ParquetWriter:
         self._writer.write_table(table)
 
     def _array(self, name: str, kind: Any, values: Sequence[object]) -> Any:
+        if kind == self._arrow.string() and self._declared:  # A kept column of a Parquet file may be typed.
+            values = [None if _plain(value) is None else str(value) for value in values]
         try:
             array = self._arrow.array(values, kind, from_pandas=True)
         except (self._arrow.ArrowException, OverflowError, UnicodeError) as error:
@@ -174,7 +199,13 @@ class _SheetWriter:
             )
         # Left to itself, openpyxl would make formulas of text and cut floats to 16 digits.
         cell = self._new_cell(self._sheet, text)
-        cell.data_type = "n" if isinstance(value, int | float) and math.isfinite(value) else "s"
+        # A spreadsheet would round an integer of over 15 digits, such as an id.
+        is_number = (
+            abs(value) < 10**15
+            if isinstance(value, int)
+            else isinstance(value, float) and math.isfinite(value)
+        )
+        cell.data_type = "n" if is_number else "s"
         return cell
 
     def _too_large(self, limit: str) -> FormatError:
