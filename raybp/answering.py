@@ -40,7 +40,9 @@ def sorted_ids(model: FrozenModel, variables: Any) -> Ints | None:
 
 
 def distinct_ids(model: FrozenModel, variables: Any) -> Ints:
-    ids = ids_of(model, variables if isinstance(variables, np.ndarray) else as_name_list(variables)).ravel()
+    ids = ids_of(
+        model, variables if isinstance(variables, np.ndarray) else as_name_list(variables, model.names)
+    ).ravel()
     if not 0 < ids.size <= MAX_ARITY or np.unique(ids).size < ids.size:
         raise InputError(f"A joint needs from 1 to {MAX_ARITY} variables, each named once.")
     return ids

@@ -4,6 +4,7 @@ Tables are matched by the names of variables and states, never by their order in
 """
 
 import importlib
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from raybp.arrays import Floats
-from raybp.errors import InputError, ModelError
+from raybp.errors import InputError, ModelError, TooLargeError
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork, Model, Name
+from raybp.model.kind import MAX_EXPANDED_ENTRIES
 from raybp.model.tables import LogTable, checked_model, log_product, log_tables_of
 
 __all__ = ["from_pgmpy", "from_pyagrum", "to_pgmpy", "to_pyagrum"]
@@ -23,7 +25,7 @@ _LARGEST_LOG = 708.0  # exp() of more overflows, and of less than its negative l
 def from_pgmpy(source: Any) -> Model:
     """Return the model of a pgmpy DiscreteBayesianNetwork, DiscreteMarkovNetwork or FactorGraph.
 
-    Names that are not text, such as tuples, become text.
+    Names that are not text become text. A tuple or an interval still finds its variable or state.
     """
     kinds = _library("pgmpy.models")
     name = str(getattr(source, "name", ""))
@@ -146,7 +148,8 @@ def _add_variables(model: Model, nodes: list[Hashable], states: dict[Hashable, l
     for node in nodes:
         if node not in states:
             raise ModelError(f"Variable {node!r} has no table, so its states are unknown.")
-        ids[node] = model.add_variable(node if type(node) is int else str(node), states[node])
+        name: Any = node if type(node) is int or isinstance(node, tuple) else str(node)
+        ids[node] = model.add_variable(name, states[node])
     return ids
 
 
@@ -177,7 +180,22 @@ def _axes(tensor: Any) -> list[str]:
 
 
 def _values(tensor: Any) -> Floats:
-    return np.reshape(tensor.toarray(), [v.domainSize() for v in reversed(tensor.variablesSequence())])
+    """Return a pyAgrum tensor's entries, with the axes of `_axes`.
+
+    Gates and noisy nodes compute their entries on demand, and their own `toarray` returns uninitialised
+    memory. Filling a plain tensor from them makes pyAgrum compute each one.
+    """
+    variables = tensor.variablesSequence()
+    shape = [variable.domainSize() for variable in reversed(variables)]
+    if tensor.memoryFootprint() < math.prod(shape) > MAX_EXPANDED_ENTRIES:
+        raise TooLargeError(
+            f"Node {variables[0].name()!r} would expand to {math.prod(shape):,} entries, past the limit of "
+            f"{MAX_EXPANDED_ENTRIES:,}. Build it with a kind, such as raybp.kinds.Or or NoisyOr."
+        )
+    plain = _library("pyagrum").Tensor()
+    for variable in variables:
+        plain.add(variable)
+    return np.reshape(plain.fillWith(tensor).toarray(), shape)
 
 
 def _conditional_tables(model: Model) -> Iterator[tuple[Sequence[Name], Floats]]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import raybp
 from raybp import BayesianNetwork, FactorGraph, MarkovNetwork
 from raybp.errors import InputError, ModelError
 from raybp.interop import from_pgmpy, from_pyagrum, to_pgmpy, to_pyagrum
@@ -181,3 +182,69 @@ def test_a_missing_library_names_its_extra(monkeypatch, export, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"raybp\[{module.split('.')[0]}\]"):
         export(example(BayesianNetwork))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("OR", "AND", "EXISTS", "FORALL", "COUNT", "MAX", "MIN", "MEDIAN", "SUM", "AMPLITUDE"),
+        *("NoisyOR", "NoisyORNet", "NoisyORCompound", "NoisyAND", "Logit"),
+    ],
+)
+def test_pyagrum_nodes_that_compute_their_tables(gum, kind):
+    network, weighted = gum.BayesNet(), kind.startswith(("Noisy", "Logit"))
+    binary = weighted or kind in ("OR", "AND", "EXISTS", "FORALL")
+    getattr(network, f"add{kind}")(gum.RangeVariable("out", "", 0, 1 if binary else 3), *[0.1] * weighted)
+    for index, name in enumerate("abc"):
+        network.add(gum.RangeVariable(name, "", 0, 1 if weighted else 1 + index))
+        network.generateCPT(name)
+        if weighted:
+            network.addWeightedArc(name, "out", 0.3 + 0.2 * index)
+        else:
+            network.addArc(name, "out")
+    tensor, ours = network.cpt("out"), from_pyagrum(network)
+    for cell in tensor.loopIn():
+        states = tuple(cell.todict()[name] for name in [*ours.parents("out"), "out"])
+        assert ours.table("out")[states] == pytest.approx(tensor.get(cell))
+
+
+def test_a_pyagrum_gate_too_wide_for_a_table_is_refused(gum):
+    network = gum.BayesNet()
+    network.addOR(gum.LabelizedVariable("any", "", 2))
+    for index in range(40):
+        network.addArc(network.add(f"cause{index}", 2), 0)
+    with pytest.raises(raybp.TooLargeError, match=r"'any' would expand.*kinds\.Or"):
+        from_pyagrum(network)
+
+
+@pytest.mark.parametrize("suffix", ["bif", "bifxml", "net", "xdsl", "uai"])
+@pytest.mark.parametrize("arcs", ["a[2]->c[4]->b[3]", "a[2]->c[4]<-b[3]"])
+def test_files_that_pyagrum_wrote_are_right_or_refused(gum, tmp_path, suffix, arcs):
+    network, path = gum.fastBN(arcs), tmp_path / f"m.{suffix}"
+    gum.saveBN(network, str(path))
+    if "<-" in arcs and suffix in ("xdsl", "uai"):
+        with pytest.raises(raybp.FormatError, match=r"pyAgrum wrote.*from_pyagrum"):
+            raybp.load(path)
+    else:
+        found = raybp.Engine(raybp.load(path)).marginals().probabilities(1 if suffix == "uai" else "c")
+        assert_allclose(found, gum.getPosterior(network, target="c").toarray(), atol=1e-5)
+
+
+def test_a_markov_file_that_pyagrum_wrote_is_refused(gum, tmp_path):
+    gum.saveMRF(gum.fastMRF("a--b"), str(tmp_path / "m.uai"))
+    with pytest.raises(raybp.FormatError, match="pyAgrum wrote"):
+        raybp.load(tmp_path / "m.uai")
+
+
+@pytest.mark.parametrize("digits", [None, 3])
+def test_a_uai_file_that_pgmpy_wrote(pgmpy, tmp_path, digits):
+    from pgmpy.readwrite import UAIWriter
+
+    network, random = BayesianNetwork(), np.random.default_rng(0)
+    for name, size, parents, shape in [("a", 2, [], ()), ("b", 3, [], ()), ("c", 4, ["a", "b"], (2, 3))]:
+        network.add_variable(name, size)
+        network.add_table(name, random.dirichlet(np.ones(size), shape), parents)
+    UAIWriter(to_pgmpy(network), round_values=digits).write(str(tmp_path / "m.uai"))
+    found = raybp.load(tmp_path / "m.uai")
+    assert found.parents(2) == [1, 0]
+    assert_allclose(found.table(2).swapaxes(0, 1), network.table("c"), atol=1e-3)

@@ -11,9 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+import raybp
 from raybp import BayesianNetwork, FactorGraph, MarkovNetwork
 from raybp.display import Bar, html_table
 from raybp.errors import ModelError, UnknownNameError
+from raybp.model.names import Names
 
 HALVES = [[0.5, 0.5], [0.5, 0.5]]
 
@@ -289,3 +291,38 @@ def test_importing_raybp_loads_no_heavy_library():
     code = "import sys, raybp, raybp.generate, raybp.interop; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert heavy & set(loaded.split()) == set()
+
+
+def test_a_tuple_is_one_name_where_a_variable_has_it():
+    now, later, net = ("rain", 0), ("rain", np.int64(1)), raybp.BayesianNetwork()
+    net.add_variable(now)
+    net.add_variable(later, [(0, "dry"), (1, "wet")])
+    net.add_table(now, [0.8, 0.2])
+    net.add_table(later, [[0.9, 0.1], [0.3, 0.7]], parents=now)
+    engine, seen = raybp.Engine(net), {("rain", 1): (1, "wet")}
+    for asked in (now, [now], (now, later)):
+        assert engine.marginals(asked, evidence=seen)[now][1] == pytest.approx(14 / 22)
+    assert engine.joint(now).table.tolist() == pytest.approx([0.8, 0.2])
+    assert engine.most_probable(now, evidence=seen).states(now) == 1
+    assert not raybp.structure.is_separated(net, now, later)
+
+
+def test_a_loose_lookup_folds_each_name_once_and_sees_later_names(monkeypatch):
+    known, folded = Names(), []
+    monkeypatch.setattr("raybp.model.names.fold", lambda text: folded.append(text) or text.lower())
+    for index in range(100):
+        known.append(f"Node{index}", None)
+    assert [known.id_of(f"node{index}", loosely=True) for index in range(100)] == list(range(100))
+    assert len(folded) == 200
+    known.append("NODE7", None)
+    with pytest.raises(raybp.UnknownNameError, match="could be any"):
+        known.id_of("node7", loosely=True)
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_unnamed_variables_never_take_a_name_in_use(count):
+    graph = raybp.FactorGraph()
+    graph.add_variable("2")
+    graph.add_variable("x")
+    with pytest.raises(raybp.ModelError, match="new variable 2"):
+        graph.add_variables(count)

@@ -22,6 +22,9 @@ _KEYWORD = re.compile(r"([A-Za-z]*)\s*(.*)", re.DOTALL)
 _TYPE = re.compile(r"type\s+discrete\s*(?:\[\s*([0-9]{1,18})\s*\])?", re.IGNORECASE)
 _FAMILY = re.compile(rf'\(((?:{_QUOTED}|[^"|])*)(?:\|(.*))?\)', re.DOTALL)
 _WORD = re.compile(r'"([^"]*)"|([^\s,"]+)')
+_BRACKETED = r"[(\[][^()\[\]]*[)\]]"
+_BARE_NAME = re.compile(rf"(?:{_BRACKETED}|[^,])+")
+_BARE_WORD = re.compile(rf"(?:{_BRACKETED}|[^,\s])+")
 _NEEDS_QUOTES = re.compile(r"[\s,;|(){}\[\]]|//|/\*")
 _UNWRITABLE = re.compile(r'["\n\r\0]|^$')
 _NO_NAME = "unknown"
@@ -68,13 +71,20 @@ def _split_keyword(text: str) -> tuple[str, str]:
     return match[1].lower(), match[2]
 
 
-def _names(text: str, single: bool) -> list[str]:
-    """Split a list of names. A bare name may hold spaces if commas part the list or it is `single`."""
+def _names(text: str, count: int | None) -> list[str]:
+    """Split a list of names, into `count` if that is known and any way of reading it gives so many.
+
+    A bare name may hold spaces if commas part the list, and commas inside brackets, as (0, 18] does.
+    """
     if '"' in text:
         return [quoted or bare for quoted, bare in _WORD.findall(text)]
-    if "," in text or single:
-        return [name for part in text.split(",") if (name := part.strip())]
-    return text.split()
+    if "," not in text and count != 1:
+        return text.split()
+    readings = [
+        [name for part in parts if (name := part.strip())]
+        for parts in (_BARE_NAME.findall(text), text.split(","), _BARE_WORD.findall(text))
+    ]
+    return next((names for names in readings if len(names) == count), readings[0])
 
 
 def _read_states(statements: Statements, builder: NetworkBuilder, head: Statement, name: str) -> list[str]:
@@ -88,7 +98,7 @@ def _read_states(statements: Statements, builder: NetworkBuilder, head: Statemen
         if listed.end != "}":
             raise statements.unexpected(listed, f"the states of {name!r}, parted by commas, and '}}'")
         count = int(declared[1]) if declared[1] else None
-        states = _names(listed.text, count == 1)
+        states = _names(listed.text, count)
         if count not in (None, len(states)):
             raise builder.error(
                 statement.line, f"Variable {name!r} declares {count:,} states, but lists {len(states):,}."
@@ -115,11 +125,11 @@ def _read_probability(statements: Statements, head: Statement) -> _Probability:
 def _add_family(statements: Statements, builder: NetworkBuilder, block: _Probability) -> Family:
     match = _FAMILY.fullmatch(_split_keyword(block.head.text)[1])
     sides = match.groups("") if match else ("", "")
-    before, after = (_names(side, side.strip() in builder.states) for side in sides)
+    before, after = (_names(side, 1 if side.strip() in builder.states else None) for side in sides)
     if not before or (after and len(before) > 1):
         raise statements.unexpected(block.head, "'probability ( child | parents )'")
     child, *parents = before + after
-    return builder.add_family(block.head.line, child, parents, implied=block.default is not None)
+    return builder.add_family(block.head.line, child, parents, "implied" if block.default else "listed")
 
 
 def _set_table(builder: NetworkBuilder, family: Family, block: _Probability) -> None:
@@ -152,7 +162,7 @@ def _labelled_rows(
     parent_states = [builder.states[parent] for parent in family.parents]
     for line, content, _ in rows:
         label, closing, numbers = content[1:].rpartition(")")
-        names = _names(label, len(parent_states) == 1)
+        names = _names(label, len(parent_states))
         if not closing or len(names) != len(parent_states):
             raise builder.error(
                 line,

@@ -5,11 +5,13 @@ import re
 
 import numpy as np
 
-from raybp.arrays import Floats
+from raybp.arrays import Flags
 from raybp.files.paths import AnyPath
 from raybp.formats.network import Family, NetworkBuilder
 from raybp.formats.statements import Statement, Statements
 from raybp.model import BayesianNetwork
+from raybp.model.support import ruled_out
+from raybp.model.tables import LogTable
 
 _COMMENT = r"%[^\n]*"
 _QUOTED = r'"(?s:[^"\\]|\\.)*"'
@@ -48,12 +50,19 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
             raise statements.unexpected(head, "a net, node or potential block, in at most one class")
     if open_class:
         raise builder.error(open_class.line, "The file ends inside the class, with no '}'.")
+    unseen = []
     for head, scope, attributes in potentials:
         children, parents = (_words(side) for side in scope.groups(""))
         if len(children) != 1:
             raise statements.unexpected(head, "'potential ( child | parents )'")
-        _set_table(builder, builder.add_family(head.line, children[0], parents), attributes)
-    return builder.finish()
+        family = builder.add_family(head.line, children[0], parents)
+        empty = _set_table(builder, family, attributes)
+        if empty.any():
+            unseen.append((family, attributes["data"].line, empty))
+    network = builder.finish()
+    if unseen:
+        _check_empty_rows(builder, unseen)
+    return network
 
 
 def _words(text: str) -> list[str]:
@@ -92,7 +101,8 @@ def _add_node(builder: NetworkBuilder, head: Statement, attributes: _Attributes)
     builder.add_variable(head.line, name, states)
 
 
-def _set_table(builder: NetworkBuilder, family: Family, attributes: _Attributes) -> None:
+def _set_table(builder: NetworkBuilder, family: Family, attributes: _Attributes) -> Flags:
+    """Set a table from its rows of weights. Return which rows are all zeros: those are made uniform."""
     if "data" not in attributes:
         hint = " Expressions are not supported: save it with its table." if "model_data" in attributes else ""
         raise builder.error(family.line, f"The potential of {family.child} has no data.{hint}")
@@ -105,17 +115,39 @@ def _set_table(builder: NetworkBuilder, family: Family, attributes: _Attributes)
             raise builder.error(
                 line, f"A row of {family.child} has {count} numbers, but needs {family.shape[-1]}."
             )
-    builder.set_table(family, _normalised(builder, family, line, weights), line)
-
-
-def _normalised(builder: NetworkBuilder, family: Family, line: int, weights: Floats) -> Floats:
-    if not (np.isfinite(weights) & (weights >= 0)).all():
-        return weights  # The model names the entry.
-    with np.errstate(over="ignore"):
+    empty = np.count_nonzero(weights, axis=1) == 0
+    weights[empty] = 1
+    with np.errstate(over="ignore", invalid="ignore"):
         totals = weights.sum(axis=1, keepdims=True)
-    unusable = (totals == 0) | np.isinf(totals)
-    if unusable.any():
-        row = int(unusable.argmax())
-        given = f" for {builder.describe_row(family, row)}" if family.parents else ""
-        raise builder.error(line, f"The weights of {family.child}{given} sum to {totals[row, 0]:g}.")
-    return weights / totals
+    if np.isfinite(weights).all() and np.isinf(totals).any():
+        raise builder.error(line, f"{_weights_of(builder, family, np.isinf(totals))} sum to inf.")
+    # A row that cannot be normalised is left for the model to name its wrong entry.
+    builder.set_table(family, weights / np.where((totals > 0) & (totals < np.inf), totals, 1), line)
+    return empty
+
+
+def _check_empty_rows(builder: NetworkBuilder, unseen: list[tuple[Family, int, Flags]]) -> None:
+    """Refuse a row of zero counts unless its parents' states cannot occur, so that its filling is unused."""
+    network = builder.network
+    empty_rows = {family.child: empty.reshape(*family.shape[:-1], 1) for family, _, empty in unseen}
+    zeros: dict[int, LogTable] = {}
+    for factor in network.factors():
+        # Empty rows count as zeros here. The first that can occur is still found, and proofs are shorter.
+        is_zero = (factor.table == 0) | empty_rows.get(str(factor.scope[-1]), False)
+        if is_zero.any():
+            scope = tuple(map(network.id_of, factor.scope))
+            zeros[scope[-1]] = scope, np.where(is_zero, -np.inf, 0.0)
+    for family, line, empty in unseen:
+        parents, wanted = tuple(map(network.id_of, family.parents)), empty.reshape(family.shape[:-1])
+        needed = wanted & ~ruled_out(parents, zeros, network.cardinalities, wanted)
+        if needed.any():
+            raise builder.error(
+                line,
+                f"{_weights_of(builder, family, needed)} sum to 0, and the other tables were not found to rule "
+                "that case out. Give the row weights, such as a count of 1 for each state.",
+            )
+
+
+def _weights_of(builder: NetworkBuilder, family: Family, rows: Flags) -> str:
+    given = f" for {builder.describe_row(family, int(rows.argmax()))}" if family.parents else ""
+    return f"The weights of {family.child}{given}"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
+from typing import Literal
 
 import numpy as np
 
@@ -14,8 +15,11 @@ from raybp.files import limits
 from raybp.files.paths import AnyPath, error_at, excerpt
 from raybp.formats.numeric import NotANumberError, parse_numbers
 from raybp.model import BayesianNetwork
-from raybp.model.base import MAX_ARITY
+from raybp.model.base import MAX_ARITY, MAX_KIND_ARITY, without_rounding_negatives
 from raybp.model.bayesian import ROUNDING
+
+TableForm = Literal["listed", "implied", "kind"]
+_LARGEST_TABLE_OF_A_KIND = 4096
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ class Family:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a node that could be a kind is better off as a table."""
+        return len(self.shape) <= MAX_ARITY and self.size <= _LARGEST_TABLE_OF_A_KIND
 
     @property
     def row_count(self) -> int:
@@ -67,8 +76,8 @@ class NetworkBuilder:
         self._lines[name] = line
         self.states[name] = {state: index for index, state in enumerate(states)}
 
-    def add_family(self, line: int, child: str, parents: Sequence[str], *, implied: bool = False) -> Family:
-        """Declare a table. It is `implied` if the file does not spell out every entry."""
+    def add_family(self, line: int, child: str, parents: Sequence[str], form: TableForm = "listed") -> Family:
+        """Declare a table. It is "implied" if the file does not list every entry, or a "kind" if a rule gives them."""
         scope = [*parents, child]
         for name in scope:
             if name not in self.states:
@@ -85,12 +94,11 @@ class NetworkBuilder:
         if len(set(parents)) < len(parents):
             repeated = Counter(parents).most_common(1)[0][0]
             raise self.error(line, f"The table of {child} has the parent {repeated!r} twice.")
-        if len(scope) > MAX_ARITY:
-            raise self.error(
-                line, f"{child} has {len(parents):,} parents, past the limit of {MAX_ARITY - 1}."
-            )
+        limit = MAX_KIND_ARITY if form == "kind" else MAX_ARITY
+        if len(scope) > limit:
+            raise self.error(line, f"{child} has {len(parents):,} parents, past the limit of {limit - 1:,}.")
         family = Family(line, child, parents, tuple(len(self.states[name]) for name in scope))
-        if implied:
+        if form == "implied" or (form == "kind" and family.is_small):
             self._implied_entries += family.size
             if self._implied_entries > limits.MAX_IMPLIED_ENTRIES:
                 raise self.error(
@@ -158,6 +166,7 @@ class NetworkBuilder:
 
 def first_improper_row(rows: Floats) -> int | None:
     """Return the first row with an entry that is no weight, or else the first that does not sum to 1."""
+    rows = without_rounding_negatives(rows)
     improper = ~(np.isfinite(rows) & (rows >= 0)).all(axis=1)
     if not improper.any():
         with np.errstate(over="ignore"):

@@ -9,7 +9,7 @@ import numpy as np
 from raybp.arrays import Floats, Longs, row_of_each, starts_of
 from raybp.files import limits
 from raybp.formats.numeric import NumberFile
-from raybp.model.base import MAX_STATES
+from raybp.model.base import MAX_STATES, NEGATIVE_ROUNDING
 
 # Each run of one shape costs a call. Past this many, speed is worth more than the file's order.
 MAX_ORDERED_RUNS = 10_000
@@ -64,7 +64,7 @@ class RaggedScopes:
 
     def check_weights(self, weights: Floats, place_of: Callable[[int], tuple[int, int]]) -> None:
         """Refuse what is no weight. `place_of` maps a position in `weights` to its factor and file index."""
-        valid = np.isfinite(weights) & (weights >= 0)
+        valid = np.isfinite(weights) & (weights >= -NEGATIVE_ROUNDING)
         if not valid.all():
             position = int(valid.argmin())
             factor, index = place_of(position)

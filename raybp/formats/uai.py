@@ -1,5 +1,6 @@
 """UAI models: cardinalities, scopes, then tables with the last variable fastest. Nothing has a name."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,17 +12,30 @@ from raybp.files.paths import AnyPath
 from raybp.files.reading import read_text
 from raybp.formats.numeric import NumberFile
 from raybp.formats.ragged import RaggedScopes
-from raybp.formats.writing import numbers_text, scope_lists, table_texts
+from raybp.formats.table_order import PYAGRUM_REFUSAL, depends_on_parent_order
+from raybp.formats.writing import PRINTED_ROUNDING, numbers_text, scope_lists, table_texts
 from raybp.model import BayesianNetwork, MarkovNetwork, Model
 from raybp.model.base import MAX_ARITY, MAX_STATES, MAX_VARIABLES
+from raybp.model.bayesian import ROUNDING
+
+Batch = tuple[Longs, Floats]  # Scopes of one shape, and their tables.
+
+_PYAGRUM_SCOPE = re.compile(r"^[0-9][0-9 ]*[0-9] {3}# (.*)", re.MULTILINE)
+_PYAGRUM_FIRST_TABLE = re.compile(r"\n\n\n[0-9]+\n  [0-9]")
+_COARSE_ROUNDING = 0.11  # How far a row may miss 1 when it is printed with one decimal.
 
 
 def read(path: AnyPath, encoding: str | None) -> BayesianNetwork | MarkovNetwork:
     content = read_text(path, encoding)
     file = NumberFile(path, content, ("MARKOV", "BAYES"))
     scopes = _read_scopes(file)
-    batches = list(scopes.batches(file.numbers, _find_tables(scopes), last_fastest=True))
+    offsets = _find_tables(scopes)
+    batches = list(scopes.batches(file.numbers, offsets, last_fastest=True))
+    if "#" in content:
+        _refuse_pyagrum(file, content, batches)
     if file.keyword == "BAYES":
+        if _has_pgmpy_order(file, batches):
+            batches = list(scopes.batches(file.numbers, offsets, last_fastest=False))
         # Without one table per variable and no cycle, the product of the tables is still a model.
         with suppress(ModelError):
             return _belief_network(scopes.cardinalities, batches)
@@ -32,7 +46,49 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork | MarkovNetwork
     return model
 
 
-def _belief_network(cardinalities: Longs, batches: list[tuple[Longs, Floats]]) -> BayesianNetwork:
+def _refuse_pyagrum(file: NumberFile, content: str, batches: list[Batch]) -> None:
+    """Refuse a file with pyAgrum's comments, unless every order of its tables gives the same model."""
+    tables = (table for _, stack in batches for table in stack)
+    if file.keyword == "BAYES":
+        names = _PYAGRUM_SCOPE.findall(content)
+        marked = len(names) == sum(len(scopes) for scopes, _ in batches) and (
+            all(map(str.isidentifier, names)) or _PYAGRUM_FIRST_TABLE.search(content)
+        )
+        in_doubt = marked and any(map(depends_on_parent_order, tables))
+    else:
+        # Its scopes are listed in an order that has nothing to do with its tables.
+        in_doubt = "# nbr Nodes" in content and any(
+            table.ndim > 2 or not np.array_equal(table.ravel(), table.ravel("F")) for table in tables
+        )
+    if in_doubt:
+        raise file.error(0, PYAGRUM_REFUSAL.format(mark="the # comments"))
+
+
+def _has_pgmpy_order(file: NumberFile, batches: list[Batch]) -> bool:
+    """Whether the rows are distributions only with the first variable fastest, as pgmpy writes them.
+
+    Folding evidence in only ever lowers a row's sum, so the sign is a row that sums to more than 1.
+    """
+    stacks = [tables for scopes, tables in batches if scopes.shape[1]]
+    with np.errstate(over="ignore"):
+        excess = max((tables.sum(axis=-1).max() - 1 for tables in stacks), default=0)
+        if excess <= PRINTED_ROUNDING:
+            return False
+        rows = (tables.reshape(len(tables), tables.shape[-1], -1).sum(axis=1) for tables in stacks)
+        miss = max(np.abs(totals - 1).max() for totals in rows)
+    if miss > _COARSE_ROUNDING or excess <= 2 * miss:
+        return False
+    if miss > ROUNDING:
+        raise file.error(
+            0,
+            f"A row sums to {1 + excess:.6g}, while in pgmpy's order, with the child slowest, all are within "
+            f"{miss:.2g} of 1. If pgmpy wrote the file, write it again without rounding. If the tables are "
+            "meant as they are, change BAYES to MARKOV.",
+        )
+    return True
+
+
+def _belief_network(cardinalities: Longs, batches: list[Batch]) -> BayesianNetwork:
     network = BayesianNetwork()
     network.add_variables(cardinalities.size, cardinalities)
     for batch in batches:

@@ -1,6 +1,7 @@
 """UAI evidence, query and result files. Variables and states are positions, counted from 0."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,12 @@ from raybp.files.paths import AnyPath
 from raybp.files.reading import read_text
 from raybp.formats.numeric import NumberFile
 from raybp.formats.writing import numbers_text
+
+# The numbers in each task's result for one variable, its probabilities aside. Any more follow a sample count.
+_ONE_VARIABLE = {"MAR": 2, "PR": 1, "MAP": 2, "MPE": 2, "MMAP": 3}
+_SOLUTION_START = re.compile(
+    rf"^[ \t]*(?:-BEGIN-|({'|'.join(_ONE_VARIABLE)})\b)", re.MULTILINE | re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +84,12 @@ def read_query(path: AnyPath, *, encoding: str | None = None) -> list[int]:
 
 
 def read_result(path: AnyPath, *, encoding: str | None = None) -> Result:
-    """Read a MAR, PR, MAP or MMAP file."""
-    file = NumberFile(path, read_text(path, encoding), ("MAR", "PR", "MAP", "MPE", "MMAP"))
+    """Read a MAR, PR, MAP (or MPE) or MMAP file. Of several solutions, as anytime solvers write, the last."""
+    file = NumberFile(path, _last_solution(read_text(path, encoding)), tuple(_ONE_VARIABLE))
+    if file.remaining > 1 and file.numbers[0] == 1:
+        length = _ONE_VARIABLE[file.keyword] + (file.numbers[1] if file.keyword == "MAR" else 0)
+        if file.remaining > length:
+            file.skip(1, "the number of samples")
     if file.keyword == "PR":
         result = Result("PR", log_z=float(file.numbers[file.skip(1, "the value")]) * math.log(10))
     elif file.keyword == "MAR":
@@ -91,6 +102,15 @@ def read_result(path: AnyPath, *, encoding: str | None = None) -> Result:
         result = Result("MAP", assignment=dict(enumerate(states.tolist())))
     file.expect_end("the result")
     return result
+
+
+def _last_solution(text: str) -> str:
+    """Return the last solution after its task's name, on the lines where it stood."""
+    marks = list(_SOLUTION_START.finditer(text))
+    task = next((mark[1] for mark in reversed(marks) if mark[1]), None)
+    if task is None:
+        return text
+    return f"{task} " + "\n" * text.count("\n", 0, marks[-1].end()) + text[marks[-1].end() :]
 
 
 def _read_marginal(file: NumberFile, variable: int) -> Floats:

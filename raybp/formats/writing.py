@@ -10,7 +10,7 @@ from raybp.errors import ModelError
 from raybp.model import BayesianNetwork, FactorGroup, FrozenModel, Model
 
 # Readers normalise the rows of a belief network. Six printed digits stay within this of 1.
-_PRINTED_ROUNDING = 1e-5
+PRINTED_ROUNDING = 1e-5
 _SMALLEST_NORMAL = np.finfo(np.float64).tiny
 
 
@@ -69,7 +69,7 @@ def belief_network(model: Model, unwritable: re.Pattern[str], rule: str) -> Baye
                 raise ModelError(f"The name {name!r} in variable {variable!r} cannot be written: {rule}.")
         totals = model.table(variable).sum(axis=-1).ravel()
         worst = totals[np.abs(totals - 1).argmax()]
-        if abs(worst - 1) > _PRINTED_ROUNDING:
+        if abs(worst - 1) > PRINTED_ROUNDING:
             raise ModelError(
                 f"A row in the table of {variable} sums to {worst:.6g}, not 1. "
                 "UAI and libDAI keep such tables as they are."

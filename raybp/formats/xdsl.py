@@ -1,13 +1,23 @@
-"""GeNIe XDSL: cpt, deterministic and noisy-MAX nodes, each expanded to a table with the child fastest."""
+"""GeNIe XDSL: cpt, deterministic and noisy-MAX nodes. Tables have the child fastest."""
 
 import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import suggest
 from raybp.files.paths import AnyPath, excerpt
-from raybp.formats.network import Family, NetworkBuilder, first_improper_row
+from raybp.formats.network import Family, NetworkBuilder, TableForm, first_improper_row
+from raybp.formats.table_order import PYAGRUM_REFUSAL, depends_on_parent_order
 from raybp.formats.xmltree import Element, parse_xml
+from raybp.kinds import NoisyMin
 from raybp.model import BayesianNetwork
+from raybp.model.base import without_rounding_negatives
+
+# For each tag of a node: the element that holds its values, and the form of its table.
+_NODES: dict[str, tuple[str, TableForm]] = {
+    "cpt": ("probabilities", "listed"),
+    "deterministic": ("resultingstates", "implied"),
+    "noisymax": ("parameters", "kind"),
+}
 
 
 def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
@@ -18,17 +28,32 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
         raise builder.error(dynamic.line, "Dynamic networks are not supported. Unroll the network in GeNIe.")
     nodes = root.one("nodes", "The file").children
     for node in nodes:
-        if node.tag not in _EXPANSIONS:
+        if node.tag not in _NODES:
             raise builder.unsupported(node.line, _id(node), node.tag)
         builder.add_variable(node.line, _id(node), [_id(state) for state in node.all("state")])
     families = [
-        builder.add_family(node.line, _id(node), _parents(node), implied=node.tag != "cpt") for node in nodes
+        builder.add_family(node.line, _id(node), _parents(node), _NODES[node.tag][1]) for node in nodes
     ]
     for node, family in zip(nodes, families, strict=True):
-        tag, expand = _EXPANSIONS[node.tag]
-        content = node.one(tag, f"Node {family.child!r}")
-        builder.set_table(family, expand(builder, family, node, content), content.line)
+        content = node.one(_NODES[node.tag][0], f"Node {family.child!r}")
+        if node.tag == "noisymax":
+            _set_noisy_max(builder, family, node, content)
+        elif node.tag == "deterministic":
+            builder.set_table(family, _deterministic(builder, family, content), content.line)
+        else:
+            rows = builder.flat_table(family, content.line, content.text, child_fastest=True)
+            builder.set_table(family, rows, content.line)
+    if writer := _agrum_mark(root):
+        for node, family in zip(nodes, families, strict=True):
+            if node.tag == "cpt" and depends_on_parent_order(builder.network.table(family.child)):
+                remedy = PYAGRUM_REFUSAL.format(mark="the app attribute")
+                raise builder.error(writer.line, f"The table of {family.child} is in doubt. {remedy}")
     return builder.finish()
+
+
+def _agrum_mark(root: Element) -> Element | None:
+    writers = (writer for extensions in root.all("extensions") for writer in extensions.all("genie"))
+    return next((writer for writer in writers if "agrum" in writer.attributes.get("app", "").lower()), None)
 
 
 def _id(element: Element) -> str:
@@ -39,11 +64,7 @@ def _parents(node: Element) -> list[str]:
     return [name for parents in node.all("parents") for name in parents.text.split()]
 
 
-def _plain(builder: NetworkBuilder, family: Family, node: Element, content: Element) -> Floats:
-    return builder.flat_table(family, content.line, content.text, child_fastest=True)
-
-
-def _deterministic(builder: NetworkBuilder, family: Family, node: Element, content: Element) -> Floats:
+def _deterministic(builder: NetworkBuilder, family: Family, content: Element) -> Floats:
     states, results = builder.states[family.child], content.text.split()
     if len(results) != family.row_count:
         raise builder.error(
@@ -60,8 +81,8 @@ def _deterministic(builder: NetworkBuilder, family: Family, node: Element, conte
     return rows
 
 
-def _noisy_max(builder: NetworkBuilder, family: Family, node: Element, content: Element) -> Floats:
-    """P(child >= k) is the product of that quantity over the leak and the row that each parent selects."""
+def _set_noisy_max(builder: NetworkBuilder, family: Family, node: Element, content: Element) -> None:
+    """Set a noisy-MAX node. GeNIe lists the strongest state first, so the lowest state proposed wins."""
     *sizes, width = family.shape
     count = (sum(sizes) + 1) * width
     effects = builder.numbers(family, content.line, content.text, count, "parameter list").reshape(-1, width)
@@ -71,11 +92,13 @@ def _noisy_max(builder: NetworkBuilder, family: Family, node: Element, content: 
             f"Row {improper + 1} in the noisy-MAX parameters of {family.child} is not a distribution: "
             f"{excerpt(' '.join(map(str, effects[improper].tolist())))}.",
         )
-    effects /= effects.sum(axis=1, keepdims=True)
-    *blocks, rows = np.split(effects, np.cumsum(sizes, dtype=np.int64))
-    for block, order in zip(blocks, _strengths(builder, family, node), strict=True):
-        rows = _strongest(rows[:, None], block[np.argsort(order)]).reshape(-1, width)
-    return rows
+    *blocks, leak = np.split(without_rounding_negatives(effects), np.cumsum(sizes, dtype=np.int64))
+    orders = _strengths(builder, family, node)
+    kind = NoisyMin([block[np.argsort(order)] for block, order in zip(blocks, orders, strict=True)], leak[0])
+    table: Floats | NoisyMin = kind
+    if family.is_small:
+        table = np.exp(kind.log_tables(kind.rows(family.shape)[None], family.shape)[0])
+    builder.network.add_table(family.child, table, family.parents)
 
 
 def _strengths(builder: NetworkBuilder, family: Family, node: Element) -> list[Floats]:
@@ -93,22 +116,3 @@ def _strengths(builder: NetworkBuilder, family: Family, node: Element) -> list[F
                 f"The strengths of {family.child} must list each state of {parent} once, from 0.",
             )
     return orders
-
-
-def _strongest(first: Floats, second: Floats) -> Floats:
-    """Return the distribution of the lower of two independent states, without cancelling tiny values."""
-    return first * (second + _above(second)) + _above(first) * second
-
-
-def _above(rows: Floats) -> Floats:
-    """Return P(state > k) for each k."""
-    above = np.zeros_like(rows)
-    above[..., :-1] = np.cumsum(rows[..., :0:-1], axis=-1)[..., ::-1]
-    return above
-
-
-_EXPANSIONS = {
-    "cpt": ("probabilities", _plain),
-    "deterministic": ("resultingstates", _deterministic),
-    "noisymax": ("parameters", _noisy_max),
-}

@@ -3,6 +3,7 @@
 from raybp.kinds.distances import Potts, TruncatedLinear
 from raybp.kinds.logic import And, ExactlyOne, Or, Parity, Sparse
 from raybp.kinds.noisy import NoisyMax, NoisyOr
+from raybp.kinds.noisy_min import NoisyMin
 from raybp.model.kind import Kind
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "ExactlyOne",
     "Kind",
     "NoisyMax",
+    "NoisyMin",
     "NoisyOr",
     "Or",
     "Parity",

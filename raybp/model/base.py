@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
-from typing import Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,13 +18,17 @@ from raybp.display import html_table, listed
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
 from raybp.model.kind import Kind, KindName, Shape
-from raybp.model.names import Name, Names
+from raybp.model.labelled import BY_POSITION, by_labels, pandas_parts
+from raybp.model.names import Name, Names, name_text
 
 MAX_VARIABLES = 2**31 - 2
 MAX_STATES = 2**20
 MAX_ARITY = 60
 MAX_KIND_ARITY = 1_000_000
 MAX_LOG_VALUE = 1e100
+NEGATIVE_ROUNDING = 1e-5  # Sums in float32, or of six printed digits, err by less.
+
+Form = Literal["weights", "logs", "energies"]
 
 
 def as_floats(values: ArrayLike, what: str) -> Floats:
@@ -57,9 +61,17 @@ def check_entries(values: Floats, logarithmic: bool, what: str) -> None:
             )
 
 
-def as_name_list(names: Name | Iterable[Name]) -> list[Name]:
-    """Return names as a list. One name alone is a list of one, never a list of its letters."""
-    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+def without_rounding_negatives(tables: Floats) -> Floats:
+    """Return a stack of tables with 0 for each tiny negative, such as 1 minus the rest of a row leaves."""
+    if not (tables < 0).any():
+        return tables
+    totals = np.clip(tables, 0, 1).sum(axis=tuple(range(1, tables.ndim)), keepdims=True)
+    return np.where((tables < 0) & (tables >= -NEGATIVE_ROUNDING * np.minimum(totals, 1)), 0.0, tables)
+
+
+def as_name_list(names: Any, known: Names | None = None) -> list[Name]:
+    """Return names as a list. One name alone is a list of one, even a tuple if it is among the `known`."""
+    return [names] if (known or Names()).is_one(names) else list(names)
 
 
 def _refuse_set(names: object, what: str) -> None:
@@ -81,6 +93,26 @@ class Model:
         self._factor_count = 0
         self._factor_names: dict[int, str] = {}
         self._frozen: FrozenModel | None = None
+
+    @classmethod
+    def from_groups(
+        cls,
+        name: str,
+        names: Names,
+        cardinalities: np.ndarray,
+        groups: Iterable[FactorGroup],
+        factor_names: dict[int, str],
+    ) -> Self:
+        """Return a model of variables and factors that have been checked already, as a store's have.
+
+        The factors are numbered in the order given. `names` and the groups' arrays are kept, not copied.
+        """
+        model = cls(name)
+        model._reserve_variables(names.count, cardinalities, "A variable")
+        model._names, model._factor_names = names, dict(factor_names)
+        for group in groups:
+            model._append_group(group.scopes, group.values, group.logarithmic, group.kind, group.states)
+        return model
 
     def __repr__(self) -> str:
         title = f" {self.name!r}" if self.name else ""
@@ -138,7 +170,7 @@ class Model:
 
     def add_variable(self, name: Name, states: int | Iterable[object] = 2) -> int:
         """Add a variable with the given state names, or that many unnamed states. Return its id."""
-        if not isinstance(name, str | Integral) or isinstance(name, bool) or name == "":
+        if not isinstance(name, str | Integral | tuple) or isinstance(name, bool) or name == "":
             raise ModelError(f"A variable's name must be text that is not empty, not {name!r}.")
         if self._names.find(name) is not None:
             raise ModelError(f"There is already a variable {name!r}.")
@@ -149,7 +181,7 @@ class Model:
             count = len(given)
             if count > MAX_STATES:
                 raise ModelError(f"Variable {name!r} has more states than the limit of {MAX_STATES:,}.")
-            labels = tuple(map(str, given))
+            labels = tuple(name_text(s) if isinstance(s, tuple) else str(s) for s in given)
             if len(set(labels)) < count:
                 repeated = Counter(labels).most_common(1)[0][0]
                 raise ModelError(f"Variable {name!r} has the state {repeated!r} twice.")
@@ -160,7 +192,7 @@ class Model:
         else:
             raise ModelError(f"The states of {name!r} must be a list of names or a count, not {states!r}.")
         index = self._reserve_variables(1, count, f"Variable {name!r}")
-        self._names.append(None if name == index else str(name), labels)
+        self._names.append(None if name == index else name_text(name), labels)
         return index
 
     def add_variables(self, shape: int | Sequence[int], states: ArrayLike = 2) -> Longs:
@@ -184,10 +216,8 @@ class Model:
                     f"states has shape {counts.shape}, but the variables {dimensions}."
                 ) from None
         first = self.variable_count
-        if self._names.any_given:
-            for name in self._names.variables:
-                if isinstance(name, str) and name.isdecimal() and first <= float(name) < first + count:
-                    raise ModelError(f"The new variable {name} would have the name of an existing one.")
+        if (taken := self._names.taken_index(range(first, first + min(count, MAX_VARIABLES)))) is not None:
+            raise ModelError(f"The new variable {taken} would have the name of an existing one.")
         self._reserve_variables(count, counts, "A variable")
         self._names.count += count
         return np.arange(first, first + count).reshape(dimensions)
@@ -204,16 +234,12 @@ class Model:
 
     def with_same_variables(self, kind: type["AnyModel"]) -> "AnyModel":
         """Return a model of the given kind with this one's name, variables and states, and no factors."""
-        other = kind(self.name)
-        other._names, other._cardinalities = self._names.copy(), self._cardinalities.copy()
-        return other
+        return kind.from_groups(self.name, self._names.copy(), self.cardinalities, (), {})
 
     def _copy_as(self, kind: type["AnyModel"]) -> "AnyModel":
-        other = self.with_same_variables(kind)
-        for group in self._groups:
-            other._append_group(group.scopes, group.values, group.logarithmic, group.kind, group.states)
-        other._factor_names = dict(self._factor_names)
-        return other
+        return kind.from_groups(
+            self.name, self._names.copy(), self.cardinalities, self._groups, self._factor_names
+        )
 
     def _build_frozen(self) -> FrozenModel:
         groups = merge_groups(self._groups)
@@ -238,7 +264,9 @@ class Model:
     def _scope_of(self, variables: Name | Iterable[Name], *last: Name) -> Ints:
         """Return named variables as the scopes of a group of one."""
         _refuse_set(variables, "A table's variables")
-        return np.array([[self.id_of(name) for name in (*as_name_list(variables), *last)]], np.int32)
+        return np.array(
+            [[self.id_of(name) for name in (*as_name_list(variables, self._names), *last)]], np.int32
+        )
 
     def _describe(self, scope: np.ndarray) -> str:
         return "(" + ", ".join(str(self._names.variable(v)) for v in scope.tolist()) + ")"
@@ -285,6 +313,11 @@ class Model:
             return np.empty(0, np.int32)
         shape, rule = self._common_shape(scopes), type(kind)
         what = f"The array of {rule.__name__} parameters"
+        for part in pandas_parts(list(vars(kind).values())):
+            if not all(axis.dtype.kind in "iu" and axis.is_monotonic_increasing for axis in part.axes):
+                raise ModelError(
+                    f"{rule.__name__} cannot match its parameters to their labels. {BY_POSITION}"
+                )
         try:
             rows = np.atleast_2d(as_floats(kind.rows(shape), what))
         except ModelError:
@@ -298,20 +331,25 @@ class Model:
             return self._append_group(scopes, rule.log_tables(rows, shape), True)
         return self._append_group(scopes, rows, True, KindName.of(rule), shape)
 
-    def _checked_tables(self, scopes: Ints, tables: ArrayLike, logarithmic: bool, what: str) -> Floats:
-        """Return tables of shape (n, *shape), or (1, *shape) for one that all share."""
-        values = as_floats(tables, what)
+    def _checked_tables(self, scopes: Ints, tables: ArrayLike, form: Form, what: str) -> Floats:
+        """Return weights, or logs for the other forms, of shape (n, *shape) or (1, *shape) if all share one."""
         count, arity = scopes.shape
         if not count:
-            return values
+            return as_floats(tables, what)
         shape = self._common_shape(scopes)
+        values = as_floats(by_labels(tables, scopes, shape, self._names, what), what)
         if values.shape not in (shape, (1, *shape), (count, *shape)):
             stacked = f", or {(count, *shape)} for a table each" if count > 1 else ""
             raise ModelError(
                 f"{what} has shape {values.shape}, but {self._describe(scopes[0])} needs {shape}{stacked}."
             )
-        check_entries(values, logarithmic, what)
-        return values[None] if values.ndim == arity else values
+        values = values[None] if values.ndim == arity else values
+        if form == "weights":
+            values = without_rounding_negatives(values)
+        elif form == "energies":
+            np.negative(values, out=values)
+        check_entries(values, form != "weights", what)
+        return values
 
     def _append_group(
         self,

@@ -69,7 +69,7 @@ class BayesianNetwork(Model):
                 )
             self._append_kind(ids, tables)
             return
-        values = self._checked_tables(ids, tables, False, what)
+        values = self._checked_tables(ids, tables, "weights", what)
         self._append_group(ids, self._normalised(ids, values) if normalise else values, False)
 
     def parents(self, variable: Name) -> list[Name]:
@@ -110,11 +110,10 @@ class BayesianNetwork(Model):
         return (*super()._summary_of(variable), parents)
 
     def _without_tables(self, variables: list[int]) -> Self:
-        other = self.with_same_variables(type(self))
-        for group in self._groups:
-            kept = group.take(np.flatnonzero(~np.isin(group.scopes[:, -1], variables)))
-            other._append_group(kept.scopes, kept.values, kept.logarithmic, kept.kind, kept.states)
-        return other
+        kept = (
+            group.take(np.flatnonzero(~np.isin(group.scopes[:, -1], variables))) for group in self._groups
+        )
+        return self.from_groups(self.name, self._names.copy(), self.cardinalities, kept, {})
 
     def _table_flags(self) -> np.ndarray:
         self._has_table.extend(bytes(self.variable_count - len(self._has_table)))

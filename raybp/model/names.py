@@ -1,12 +1,14 @@
 """Names of variables and states, kept apart from the arrays that inference uses.
 
 A name is text. A variable or state without one is called by its index. A name is never taken for a
-position: the integer 1 finds a state called "1", but not the second of ("low", "high").
+position: the integer 1 finds a state called "1", but not the second of ("low", "high"). A tuple,
+such as pgmpy's ("Rain", 0), stands for its text.
 """
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,8 @@ def name_text(name: object) -> str:
     """Return a name as text. A whole float is its integer, as in a DataFrame column with gaps."""
     if isinstance(name, Real) and not isinstance(name, Integral) and float(name).is_integer():
         return str(int(float(name)))
+    if isinstance(name, tuple):
+        return str(tuple(part.item() if isinstance(part, np.generic) else part for part in name))
     return str(name)
 
 
@@ -50,6 +54,7 @@ class Names:
         self._ids: dict[str, int] = {}
         self._variables: dict[int, str] = {}
         self._states: dict[int, tuple[str, ...]] = {}
+        self._folded: dict[str, list[str]] | None = None  # Built by the first loose lookup.
 
     def copy(self) -> "Names":
         other = Names()
@@ -65,9 +70,19 @@ class Names:
         if name is not None:
             self._ids[name] = self.count
             self._variables[self.count] = name
+            self._folded = None
         if states is not None:
             self._states[self.count] = states
         self.count += 1
+
+    def taken_index(self, indices: range) -> int | None:
+        """Return one of `indices` that is already some variable's name. The shorter list is searched."""
+        if len(indices) <= len(self._ids):
+            return next((index for index in indices if str(index) in self._ids), None)
+        numbers = (
+            _index(name, indices.stop) for name in self._ids if name == name.lstrip("0") or name == "0"
+        )
+        return next((number for number in numbers if number is not None and number in indices), None)
 
     @property
     def variables(self) -> Sequence[Name]:
@@ -97,7 +112,7 @@ class Names:
         found = self.find(name)
         if found is None and loosely:
             folded = fold(name_text(name))
-            matches = [known for known in self._ids if fold(known) == folded]
+            matches = self._by_folded_name().get(folded, [])
             if len(matches) > 1:
                 raise UnknownNameError(f"{name!r} could be any of the variables {matches}. Match the case.")
             found = self.find(matches[0] if matches else folded)
@@ -105,9 +120,33 @@ class Names:
                 found = self.find(name_text(name)[1:])
         if found is None:
             numbered = self.count and not self._variables
-            hint = f"They are numbered 0 to {self.count - 1}." if numbered else suggest(name, self.variables)
+            hint = (
+                f"They are numbered 0 to {self.count - 1}."
+                if numbered
+                else suggest(name, map(self.variable, range(self.count)))
+            )
             raise UnknownNameError(f"There is no variable {name_text(name)!r}. {hint}")
         return found
+
+    def is_one(self, names: object) -> bool:
+        """Whether `names` is one name rather than several. A tuple is one if a variable has that name."""
+        if isinstance(names, tuple):
+            return name_text(names) in self._ids
+        return isinstance(names, str) or not isinstance(names, Iterable)
+
+    def ids_of(self, names: Any) -> Any:
+        """Return the id of a name, or nested lists of ids for nested lists of names."""
+        if isinstance(names, np.ndarray):
+            names = names.tolist()
+        return self.id_of(names) if self.is_one(names) else [self.ids_of(each) for each in names]
+
+    def _by_folded_name(self) -> dict[str, list[str]]:
+        if self._folded is None:
+            folded: dict[str, list[str]] = {}
+            for name in self._ids:
+                folded.setdefault(fold(name), []).append(name)
+            self._folded = folded
+        return self._folded
 
     def state_of(self, variable: int, cardinality: int, state: object, *, loosely: bool = False) -> int:
         """Return a state's index. `loosely` also accepts one match that ignores case and spaces."""

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from raybp.arrays import Ints
 from raybp.errors import ModelError
-from raybp.model.base import Model, as_floats
+from raybp.model.base import Form, Model
 from raybp.model.kind import Kind
 from raybp.model.names import Name
 
@@ -23,18 +23,20 @@ class _Undirected(Model):
         self,
         scopes: ArrayLike,
         tables: ArrayLike | Kind | None,
-        log_tables: ArrayLike | None,
-        other_form: str,
+        others: ArrayLike | None,
+        other_form: Form,
     ) -> Ints:
-        given = log_tables if tables is None else tables
-        if given is None or (tables is not None and log_tables is not None):
+        given = others if tables is None else tables
+        if given is None or (tables is not None and others is not None):
             raise ModelError(f"Give a factor's values in one form: as weights or as {other_form}.")
         ids = self._checked_scopes(scopes, given)
         if isinstance(given, Kind):
+            if tables is None and other_form == "energies":
+                raise ModelError("A kind goes in place of the table, not of the energy.")
             return self._append_kind(ids, given)
         what = f"The table on {self._describe(ids[0])}" if len(ids) == 1 else "The array of tables"
-        logarithmic = tables is None
-        return self._append_group(ids, self._checked_tables(ids, given, logarithmic, what), logarithmic)
+        values = self._checked_tables(ids, given, other_form if tables is None else "weights", what)
+        return self._append_group(ids, values, tables is None)
 
     def _named(self, ids: Ints, name: str | None) -> int:
         if name is not None:
@@ -83,14 +85,10 @@ class MarkovNetwork(_Undirected):
         name: str | None = None,
     ) -> int:
         """Add a potential with an axis per variable of `scope`, and return its id."""
-        return self._named(self._add(self._scope_of(scope), table, _negated(energy), "energies"), name)
+        return self._named(self._add(self._scope_of(scope), table, energy, "energies"), name)
 
     def add_factors(
         self, scopes: ArrayLike, tables: ArrayLike | Kind | None = None, *, energies: ArrayLike | None = None
     ) -> Ints:
         """Add n potentials of one shape and return their ids. Shapes are as in FactorGraph.add_factors."""
-        return self._add(scopes, tables, _negated(energies), "energies")
-
-
-def _negated(energies: ArrayLike | None) -> ArrayLike | None:
-    return None if energies is None else -as_floats(energies, "The energy")
+        return self._add(scopes, tables, energies, "energies")

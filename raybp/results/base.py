@@ -129,9 +129,11 @@ def ids_of(model: FrozenModel, variables: Any, among: np.ndarray | None = None) 
     if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
         ids = variable_ids(model, variables, "An array of variables").reshape(variables.shape)
     else:
-        lone = isinstance(variables, str | np.ndarray) or not hasattr(variables, "__iter__")
-        names = np.array(variables if lone else list(variables), dtype=object)
-        ids = np.array([model.names.id_of(name) for name in names.flat], np.int32).reshape(names.shape)
+        found = model.names.ids_of(variables)
+        try:
+            ids = np.array(found, np.int32)
+        except ValueError:
+            raise InputError("These lists of variables differ in length.") from None
     if among is not None:
         for missing in ids[~np.isin(ids, among)][:1].tolist():
             raise UnknownNameError(f"The query did not ask about {model.names.variable(missing)!r}.")

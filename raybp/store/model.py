@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -15,7 +16,7 @@ from raybp.errors import FormatError, TooLargeError, UnknownNameError, suggest
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
 from raybp.model import FactorGroup, FrozenModel, Model, Name
-from raybp.model.names import name_text
+from raybp.model.names import Names, name_text
 from raybp.quantities import free_memory
 from raybp.store.labels import as_labels, candidates, numbers
 from raybp.store.manifest import KINDS, read_manifest
@@ -99,15 +100,13 @@ class StoredModel:
                 f"Reading all of {self.folder.shown} needs about {size_text(needed)}, but "
                 f"{size_text(free_memory())} is free. Give the stored model to an engine on a cluster."
             )
-        model, variables = KINDS[self.kind](self.name), self.all_variables()
-        self._add_variables(model, variables)
-        positions = np.empty(self.variable_count, np.int32)
+        variables, factor_names = self.all_variables(), dict[int, str]()
+        sizes, positions = numbers(variables["cardinality"]), np.empty(self.variable_count, np.int32)
         positions[numbers(variables["number"])] = np.arange(self.variable_count)
-        for group in sorted(self._runs(model), key=lambda group: group.ids[0]):
-            scopes = positions[group.scopes]
-            model._append_group(scopes, group.values, group.logarithmic, kind=group.kind, states=group.states)
-        check_shapes(self.folder, model._groups, model.cardinalities)
-        return model
+        groups = [replace(group, scopes=positions[group.scopes]) for group in self._runs(factor_names)]
+        groups.sort(key=lambda group: group.ids[0])
+        check_shapes(self.folder, groups, sizes)
+        return KINDS[self.kind].from_groups(self.name, self._names_of(variables), sizes, groups, factor_names)
 
     def in_memory(self, purpose: str) -> Model:
         """Return the shared copy of a small store. `purpose` is what a large one cannot be used for."""
@@ -186,26 +185,26 @@ class StoredModel:
     def _copy(self) -> Model:
         return self.read()
 
-    def _add_variables(self, model: Model, variables: Any) -> None:
-        sizes, manifest = numbers(variables["cardinality"]), self.manifest
+    def _names_of(self, variables: Any) -> Names:
+        found, manifest = Names(), self.manifest
         if manifest.labels == "position" and not manifest.named_states:
-            model.add_variables(sizes.size, sizes)
-            return
+            found.count = len(variables)
+            return found
         names, states = (
-            variables[column].to_pylist() if column in variables.column_names else [None] * sizes.size
+            variables[column].to_pylist() if column in variables.column_names else [None] * len(variables)
             for column in ("name", "states")
         )
         common = manifest.states and tuple(manifest.states)
-        model._reserve_variables(sizes.size, sizes, "A variable")
         for name, own in zip(names, states, strict=True):
-            model._names.append(None if name is None else str(name), tuple(own) if own else common or None)
+            found.append(None if name is None else str(name), tuple(own) if own else common or None)
+        return found
 
-    def _runs(self, model: Model) -> Iterator[FactorGroup]:
-        """Yield groups of consecutive factors, and give the model its factors' names."""
+    def _runs(self, factor_names: dict[int, str]) -> Iterator[FactorGroup]:
+        """Yield groups of consecutive factors, and add their names to `factor_names`."""
         pieces: dict[int, list[FactorGroup]] = defaultdict(list)
         for part in range(self.part_count):
             groups, names = self.factors_of(part)
-            model._factor_names.update(names)
+            factor_names.update(names)
             for each in groups:
                 pieces[each.series].append(each.group)
         while pieces:

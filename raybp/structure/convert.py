@@ -110,7 +110,7 @@ def _smallest_first(graph: nx.Graph, cardinalities: list[int]) -> Iterator[int]:
 
 
 def _checked_order(model: Model, order: Iterable[Name]) -> list[int]:
-    ids = [model.id_of(name) for name in as_name_list(order)]
+    ids = [model.id_of(name) for name in as_name_list(order, model.freeze().names)]
     counts = np.bincount(np.array(ids, np.intp), minlength=model.variable_count)
     if (counts != 1).any():
         wrong = int(np.argmax(counts != 1))

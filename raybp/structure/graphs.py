@@ -9,6 +9,7 @@ import networkx as nx
 
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import BayesianNetwork, FactorGraph, Model
+from raybp.model.base import as_name_list
 from raybp.model.tables import checked_model
 
 Structure: TypeAlias = Model | nx.Graph
@@ -80,10 +81,10 @@ def variable_graph(structure: Structure) -> nx.Graph:
 
 def find_nodes(structure: Structure, names: Nodes) -> list[Hashable]:
     """Return the nodes of one variable or of several."""
+    if isinstance(structure, Model):
+        return [find_node(structure, name) for name in as_name_list(names, structure.freeze().names)]
     # A tuple may be one node of a networkx graph, as in its grids.
-    is_node = isinstance(structure, nx.Graph) and names in structure
-    several = names if isinstance(names, Iterable) and not isinstance(names, str) and not is_node else [names]
-    return [find_node(structure, name) for name in several]
+    return [find_node(structure, name) for name in ([names] if names in structure else as_name_list(names))]
 
 
 def find_node(structure: Structure, name: object) -> Hashable:
