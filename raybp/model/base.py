@@ -284,9 +284,9 @@ class Model:
         if ids.shape[1] > limit:
             raise ModelError(f"A factor on {ids.shape[1]:,} variables is past the limit of {limit:,}.")
         if ids.size and not 0 <= ids.min() <= ids.max() < self.variable_count:
-            stranger = ids.min() if ids.min() < 0 else ids.max()
+            unknown = ids.min() if ids.min() < 0 else ids.max()
             raise ModelError(
-                f"A scope has the id {stranger}, but there are {self.variable_count:,} variables."
+                f"A scope has the id {unknown}, but there are {self.variable_count:,} variables."
             )
         ordered = np.sort(ids, axis=1) if ids.shape[1] > 2 else ids
         repeats = ordered[:, 1:] == ordered[:, :-1]

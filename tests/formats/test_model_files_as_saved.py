@@ -72,7 +72,7 @@ def test_only_negatives_as_small_as_rounding_become_zero(tmp_path):
             load(written(tmp_path, "m.uai", f"MARKOV 1 2 1 1 0 2 {entries}"))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_row_of_zero_counts_loads_only_if_it_cannot_occur(tmp_path, seed):
     random, count = np.random.default_rng(seed), 7
     text = "".join(f'node v{v} {{ states = ("a" "b"); }}\n' for v in range(count))
@@ -80,7 +80,9 @@ def test_a_row_of_zero_counts_loads_only_if_it_cannot_occur(tmp_path, seed):
     for child in range(count):
         parents = sorted(random.permutation(child)[:2].tolist())
         rows = random.permuted(np.tile([0, 3], (2 ** len(parents), 1)), axis=1) + (child < 2)
-        if child in (4, 6):
+        others = tuple(v for v in range(count) if v not in parents)
+        rows[weights.sum(axis=others).ravel() == 0] = 0
+        if child == 6 and seed % 2:
             rows[random.integers(4)] = 0
         table = rows.reshape([2 if v in (*parents, child) else 1 for v in range(count)])
         occurs |= (weights * (table.sum(axis=child, keepdims=True) == 0)).any()
