@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import raybp
+from raybp.store.result_files import ResultFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -28,6 +30,24 @@ def test_a_store_gives_the_same_answers(name, in_memory):
     rows = {(str(name), str(state)): value for name, each in post.items() for state, value in each.items()}
     assert rows == pytest.approx(expected_rows(name), abs=1e-9)
     assert post.log_z == pytest.approx(EXPECTED[name]["log_z"], abs=1e-9)
+
+
+def test_a_result_opens():
+    files = ResultFiles.open(RELEASED / "payments.parquet")
+    rows = [row for table in files.tables() for row in table.to_pylist()]
+    found = {(row["variable"], row["state"]): row["probability"] for row in rows}
+    assert found == pytest.approx(expected_rows("payments.raybp"), abs=1e-12)
+    assert files.summary["log_z"] == pytest.approx(EXPECTED["payments.raybp"]["log_z"], abs=1e-12)
+
+
+def test_a_store_and_a_result_can_be_replaced(tmp_path):
+    store, result = (
+        shutil.copytree(RELEASED / name, tmp_path / name) for name in ("payments.raybp", "payments.parquet")
+    )
+    raybp.save(raybp.generate.ising(2), store)
+    raybp.Engine(raybp.load(store)).marginals(output=result)
+    assert pq.read_table(result)["variable"].to_pylist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert len(list(store.iterdir())) == len(list(result.iterdir())) == 2
 
 
 def test_a_checkpoint_resumes(tmp_path):

@@ -1,27 +1,23 @@
-"""Files in a local folder or under an object-store URI: checksums, and replacing a whole set at once."""
+"""Files in a local folder or under an object-store URI, with checksums and errors that name them."""
 
 import errno
 import hashlib
-import json
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
+import tempfile
+import weakref
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from urllib.parse import unquote
 
 from pyarrow import ArrowException, fs
 
 from raybp.errors import FormatError, RaybpError, RunError
+from raybp.files.locks import clear_abandoned, in_this_process, remove, temporary
 from raybp.files.paths import AnyPath, cause_of, filesystem_of, is_uri, without_secrets
 from raybp.files.writing import replacing
-
-_OURS = re.compile(
-    r"_raybp-[0-9a-f]{12}|part-\d+-[0-9a-f]{12}\.parquet|\.[0-9a-f]{12}\.(tmp|manifest\.json|_result\.json)"
-)
-_MARK = "writing"
 
 
 class Written(NamedTuple):
@@ -116,8 +112,8 @@ class Folder:
         view = memoryview(content).cast("B")
         with self.failures("write the file", name):
             if self.is_local:
-                with replacing(Path(self.path(name))) as temporary:
-                    temporary.write_bytes(view)
+                with replacing(Path(self.path(name))) as file:
+                    file.write_bytes(view)
             else:
                 with self.system.open_output_stream(self.path(name), compression=None) as stream:
                     stream.write(view)
@@ -132,6 +128,14 @@ class Folder:
             with self.failures("write", name):
                 os.makedirs(self.path(name), exist_ok=True)
 
+    def move(self, name: str, to: str) -> None:
+        with self.failures("move the file", name):
+            self.system.move(self.path(name), self.path(to))
+
+    def delete(self, name: str) -> None:
+        with self.failures("delete the file", name):
+            self.system.delete_file(self.path(name))
+
     def remove(self, name: str) -> None:
         """Remove what is no longer needed. A failure leaves only litter, which the next writer clears."""
         with suppress(OSError, ArrowException, RaybpError):
@@ -141,89 +145,28 @@ class Folder:
                 self.system.delete_dir(self.path(name))
 
 
-class Draft:
-    """New files beside the old ones. Writing the index last switches from one set to the other."""
+class _TemporaryRoot:
+    """Holds a process's temporary folders, and goes with the last of them. One lock covers them all."""
 
-    def __init__(self, folder: Folder, index: str) -> None:
-        self.folder, self._index = folder, index
-        self.token = os.urandom(6).hex()
-        self.prefix = f"_raybp-{self.token}"  # Readers of a Parquet folder pass over names that start with _.
-        self.committed = False
-        self._published: list[str] = []
-
-    def name(self, file: str) -> str:
-        return f"{self.prefix}/{file}"
-
-    def is_in_reach(self) -> bool:
-        """Whether this process sees the same folder as the one that began the draft, and may write to it."""
-        try:
-            return self.folder.has(self.name(_MARK)) and bool(self.folder.write(self.name(_MARK), b"."))
-        except RaybpError:
-            return False
-
-    def check(self, files: Sequence[Written]) -> None:
-        sizes = {self.name(name): each.size for name, each in self.folder.entries(self.prefix).items()}
-        for file in files:
-            if sizes.get(file.name) != file.size:
-                raise RunError(
-                    f"{self.folder.label(file.name)} was written, but is not there now. Another run may be "
-                    "writing to the same place."
-                )
-
-    def publish(self, file: Written, name: str) -> Written:
-        """Move a file out of the draft's own folder."""
-        self._published.append(name)
-        with self.folder.failures("write the file", name):
-            self.folder.system.move(self.folder.path(file.name), self.folder.path(name))
-        return file._replace(name=name)
-
-    def commit(self, index: dict[str, Any], keep: Sequence[str]) -> None:
-        """Write the index, then remove all of raybp's entries but those to `keep`."""
-        content = json.dumps(index, allow_nan=False).encode()
-        self.folder.write(self._index, content)
-        self.committed = True
-        self.folder.remove(self.name(_MARK))
-        for name in filter(_OURS.fullmatch, self.folder.entries().keys() - set(keep)):
-            self.folder.remove(name)
-
-    def discard(self) -> None:
-        """Remove the new files, unless an interruption came just after the index had been written."""
-        with suppress(RaybpError):
-            if not (self.folder.has(self._index) and self.token.encode() in self.folder.read(self._index)):
-                for name in (*self._published, self.prefix):
-                    self.folder.remove(name)
+    def __init__(self) -> None:
+        place, stack = (Path(tempfile.gettempdir()), "raybp-results-", ""), ExitStack()
+        clear_abandoned(*place)
+        stack.callback(clear_abandoned, *place)  # Pool workers end without cleaning up.
+        self.path = stack.enter_context(temporary(*place, partial(Path.mkdir, mode=0o700)))
+        weakref.finalize(self, stack.close)
 
 
-def check_target(folder: Folder, index: str, what: str) -> bool:
-    """Refuse a place that holds anything but `what`. Return whether it exists."""
-    found = folder.info()
-    if found.is_file:
-        raise FormatError(
-            f"{folder.shown}: This is a file, but {what} is a folder. Remove it, or choose another name."
-        )
-    if found.type == fs.FileType.NotFound:
-        if folder.is_local and not os.path.isdir(os.path.dirname(folder.path())):
-            raise FormatError(f"{folder.shown}: Cannot write here. The folder above it does not exist.")
-        return False
-    names = folder.entries()
-    if index not in names and not all(map(_OURS.fullmatch, names)):
-        raise FormatError(
-            f"{folder.shown}: This folder is not empty, and is not {what}. Choose another name."
-        )
-    return True
+class TemporaryFolder(Folder):
+    """A new folder that is removed when this object goes. Copies of the object do not keep it."""
 
+    _roots: ClassVar[MutableMapping[object, _TemporaryRoot]] = weakref.WeakValueDictionary()
 
-@contextmanager
-def drafting(folder: Folder, index: str, what: str) -> Iterator[Draft]:
-    """Yield a draft. Unless it is committed, the folder ends as it was."""
-    existed, draft = check_target(folder, index, what), Draft(folder, index)
-    try:
-        folder.make(draft.prefix)
-        folder.write(draft.name(_MARK), b".")
-        yield draft
-    finally:
-        if not draft.committed:
-            draft.discard()
-            if not existed and folder.is_local:
-                with suppress(OSError):
-                    os.rmdir(folder.path())
+    def __init__(self) -> None:
+        key = os.getpid(), tempfile.gettempdir()
+        with Folder(key[1]).failures("make a temporary folder"):
+            root = self._roots.get(key)
+            if root is None or not root.path.is_dir():
+                root = self._roots[key] = _TemporaryRoot()
+            super().__init__(tempfile.mkdtemp(dir=root.path))
+        # The finalizer's arguments keep the root alive.
+        weakref.finalize(self, in_this_process(lambda path, _: remove(path)), Path(self.location), root)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raybp.arrays import Floats, Longs, distinct
 from raybp.errors import UnknownNameError, suggest
-from raybp.files.folder import Draft
+from raybp.files.drafts import Draft
 from raybp.files.paths import AnyPath
 from raybp.formats.registry import check_store_name
 from raybp.generate.families import Grid, ising, ldpc, potts, power_law, tree

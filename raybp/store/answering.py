@@ -1,7 +1,5 @@
 """An engine's side of a stored model: from memory if it is small, and otherwise part by part."""
 
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -13,7 +11,7 @@ from raybp import answering
 from raybp.answering import Answerer
 from raybp.arrays import Ints, take_rows
 from raybp.errors import InputError, UnknownNameError, suggest
-from raybp.files.folder import Draft
+from raybp.files.drafts import Draft
 from raybp.files.paths import AnyPath
 from raybp.kind_answering import KindAnswerer
 from raybp.methods.options import Options
@@ -171,28 +169,17 @@ class StoredAnswerer:
     def _from_memory(self, draft: Draft, ids: Ints | None, values: np.ndarray) -> list[Piece]:
         variables = self.model.all_variables()
         piece, content = encode_piece(
-            self.model.manifest, variables if ids is None else variables.take(ids), values
+            variables if ids is None else variables.take(ids), values, self.model.manifest.states
         )
         return [piece.written_to(draft, content)]
 
     def _written(self, output: AnyPath | None, work: Callable[[Draft], Outcome]) -> dict[str, Any]:
         """Do the work into a new result, and return that result's fields."""
-        temporary = None if output is not None else _TemporaryFolder()
-        with new_result(temporary.path if temporary else cast(AnyPath, output)) as draft:
+        with new_result(output, self.model.folder.location) as draft:
             pieces, fields, claims = work(draft)
             summary = fields | {name: claims[name] for name in ("exact", "converged", "note")}
             summary |= {"stats": asdict(claims["stats"]), "model": self.model.fingerprint}
-            return (
-                fields
-                | claims
-                | {"stored": self.model, "files": ResultFiles(draft, pieces, summary, temporary)}
-            )
-
-
-class _TemporaryFolder:
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="raybp-result-")
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+            return fields | claims | {"stored": self.model, "files": ResultFiles(draft, pieces, summary)}
 
 
 class _LogZLater:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raybp.arrays import Floats, Longs, starts_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
-from raybp.files.folder import Draft
+from raybp.files.drafts import Draft
 from raybp.files.paths import AnyPath, excerpt
 from raybp.formats.registry import check_store_name
 from raybp.model.base import as_floats, check_entries

@@ -68,7 +68,7 @@ def state_indexes(cardinalities: Ints) -> Longs:
     return spans(np.zeros(cardinalities.size, np.int64), cardinalities)
 
 
-def state_labels(variables: Any, common: list[str] | None, named: bool, chosen: Ints | None = None) -> Any:
+def state_labels(variables: Any, common: list[str] | None, chosen: Ints | None = None) -> Any:
     """Return the name of every state of a table of variables, end to end, or of each one's `chosen` state."""
     sizes = numbers(variables["cardinality"])
     own = "states" in variables.column_names
@@ -76,7 +76,7 @@ def state_labels(variables: Any, common: list[str] | None, named: bool, chosen: 
     if common is not None:
         return pa.array(common, pa.string()).take(indexes)
     if not own:
-        return indexes.cast(pa.string()) if named else indexes
+        return indexes
     lists = variables["states"].combine_chunks()
     has_names = pa.array(np.repeat(numbers(lists.is_valid()), sizes))
     every = pc.replace_with_mask(indexes.cast(pa.string()), has_names, lists.flatten())

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp.arrays import Longs, starts_of
-from raybp.errors import FormatError
+from raybp.files.drafts import Layout
 from raybp.files.folder import Folder, Written
-from raybp.files.paths import AnyPath
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork, Model
 
-INDEX = "manifest.json"
-FORMAT, VERSION = "raybp-model", 1
+STORE = Layout("a stored model", "manifest.json", "raybp-model", version=1)
 MAX_FACTORS = 2**31 - 1
 KINDS: dict[str, type[Model]] = {
     kind.__name__: kind for kind in (BayesianNetwork, MarkovNetwork, FactorGraph)
@@ -98,7 +96,7 @@ class Manifest:
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint, **self._content()}
+        return {"fingerprint": self.fingerprint, **self._content()}
 
     def _content(self) -> dict[str, Any]:
         content = {each.name: getattr(self, each.name) for each in fields(self)}
@@ -106,30 +104,8 @@ class Manifest:
 
 
 def read_manifest(folder: Folder) -> Manifest:
-    if not folder.has(INDEX):
-        cause = "It is a file, not a folder" if folder.has("") else f"It has no {INDEX}"
-        if not folder.has("") and not folder.entries():
-            cause = "It is empty or does not exist"
-        raise FormatError(f"{folder.shown}: This is not a stored model. {cause}.")
-    where: AnyPath = folder.label(INDEX)
-    damaged = FormatError(
-        f"{where}: The manifest is damaged. Restore it from a copy, or write the store again."
-    )
-    content = folder.read(INDEX)
-    try:
-        saved = json.loads(content)
-        format, version, fingerprint = (
-            saved.pop("format"),
-            saved.pop("version"),
-            saved.pop("fingerprint", ""),
-        )
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise damaged from None
-    if (format, version) != (FORMAT, VERSION):
-        raise FormatError(
-            f"{where}: This is {format!r} version {version!r}, but this raybp reads {FORMAT!r} version "
-            f"{VERSION}. A later version needs a later raybp."
-        )
+    saved, damaged = STORE.read(folder), STORE.damaged(folder)
+    fingerprint = saved.pop("fingerprint", "")
     try:
         parts = [
             PartEntry(**part | {key: Written(*part[key]) for key in ("variables", "factors")})

@@ -16,8 +16,9 @@ import pyarrow.parquet as pq
 
 from raybp.arrays import Ints, distinct
 from raybp.errors import FormatError, ModelError
-from raybp.files.folder import Draft, Folder
-from raybp.model import FactorGroup
+from raybp.files.drafts import Draft
+from raybp.files.folder import Folder
+from raybp.model import FactorGroup, FrozenModel
 from raybp.model.base import MAX_STATES, check_entries
 from raybp.store.labels import label_range, numbers
 from raybp.store.manifest import Manifest, PartEntry, Sizes
@@ -141,6 +142,27 @@ def _blocks(content: PartContent, most: int) -> list[list[int]]:
         )
         sizes += np.outer(np.bincount(block_of[anchors], minlength=most), per_factor)
     return sizes[(sizes[:, 0] > 0) | (np.arange(most) == 0)].astype(np.int64).tolist()
+
+
+def variable_columns(model: FrozenModel) -> Any:
+    """Return what a store keeps of a model's variables."""
+    columns = {"cardinality": pa.array(model.cardinalities)}
+    if model.names.any_given:
+        every = range(model.variable_count)
+        names = [name if isinstance(name, str) else None for name in map(model.names.variable, every)]
+        states = [None if isinstance(own, range) else own for own in map(model.states, every)]
+        if any(names):
+            columns["name"] = pa.array(names, pa.string())
+        if any(states):
+            columns["states"] = pa.array(states, pa.list_(pa.string()))
+    if model.table_of is not None:
+        columns["table"] = pa.array(model.table_of)
+    return pa.table(columns)
+
+
+def variables_table(model: FrozenModel) -> Any:
+    """Return the variables of a model in memory, as `StoredModel.all_variables` gives those of its store."""
+    return _completed(variable_columns(model), 0)
 
 
 def _completed(variables: Any, start: int) -> Any:

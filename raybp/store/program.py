@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raybp.arrays import Ints, distinct, find_sorted, take_rows
 from raybp.errors import FormatError
-from raybp.files.folder import Draft
+from raybp.files.drafts import Draft
 from raybp.kernels import graphs, sweeps
 from raybp.model import FactorGroup
 from raybp.passing.loopy_part import LoopyPart
@@ -197,7 +197,7 @@ class StoredProgram(LoopyProgram):
         else:
             starts = self._state.state_starts[first : first + rows[-1] + 2]
             values = take_rows(starts, self._found, rows)[1]
-        piece, content = encode_piece(self._model.manifest, variables, values)
+        piece, content = encode_piece(variables, values, self._model.manifest.states)
         if relay:
             return piece, np.frombuffer(content, np.uint8)
         return piece.written_to(draft, content), None

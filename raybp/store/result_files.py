@@ -11,15 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raybp.files.folder import Draft, Folder, Written, check_target, drafting
-from raybp.files.paths import AnyPath
+from raybp.errors import FormatError
+from raybp.files.drafts import PART_NAME, Draft, Layout, drafting
+from raybp.files.folder import Folder, TemporaryFolder, Written
+from raybp.files.paths import AnyPath, lies_within, without_secrets
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
-from raybp.store.manifest import Manifest
 from raybp.store.parts import parquet_bytes
 
-INDEX = "_result.json"
-FORMAT, VERSION = "raybp-result", 1
-_WHAT = "the result of a stored model"
+RESULT = Layout("a result folder", "_result.json", "raybp-result", version=1)
 
 
 @dataclass(frozen=True)
@@ -37,46 +36,88 @@ class Piece:
         return replace(self, file=draft.folder.write(draft.name(f"{self.first}.parquet"), content))
 
 
-def encode_piece(manifest: Manifest, variables: Any, values: np.ndarray) -> tuple[Piece, Any]:
-    """values: the probabilities of all the variables' states, end to end, or each one's chosen state."""
+def encode_piece(variables: Any, values: np.ndarray, states: list[str] | None = None) -> tuple[Piece, Any]:
+    """Return a piece for a table of variables, and its bytes.
+
+    values: the probabilities of all the variables' states, end to end, or each one's chosen state.
+    states: the state names that all the variables share, which a store keeps in its manifest.
+    """
     labels, chosen = variables["label"].combine_chunks(), values.dtype.kind == "i"
-    states = state_labels(variables, manifest.states, manifest.named_states, values if chosen else None)
+    names = state_labels(variables, states, values if chosen else None)
     if chosen:
-        table = pa.table({"variable": labels, "state": states})
+        table = pa.table({"variable": labels, "state": names})
     else:
         rows = np.repeat(np.arange(len(labels)), numbers(variables["cardinality"]))
-        table = pa.table({"variable": labels.take(rows), "state": states, "probability": values})
+        table = pa.table({"variable": labels.take(rows), "state": names, "probability": values})
     first = variables["number"][0].as_py() if len(labels) else 0
     return Piece(first, len(labels), len(table), *label_range(labels)), parquet_bytes(table)
 
 
-def check_result_target(location: AnyPath) -> None:
-    check_target(Folder(location), INDEX, _WHAT)
+def check_result_target(location: AnyPath, source: AnyPath | None = None) -> None:
+    """Refuse a place that holds anything but a result, or lies in `source`, the store that is being asked."""
+    if source is not None and lies_within(location, source):
+        raise FormatError(
+            f"{without_secrets(location)}: A result cannot be written onto or into the store that it comes "
+            f"from, {without_secrets(source)}. Choose another name."
+        )
+    RESULT.check_target(Folder(location))
 
 
-def new_result(location: AnyPath) -> AbstractContextManager[Draft]:
-    return drafting(Folder(location), INDEX, _WHAT)
+def new_result(location: AnyPath | None, source: AnyPath | None = None) -> AbstractContextManager[Draft]:
+    """Begin a result. With no location it lies in a temporary folder, for as long as its ResultFiles lives."""
+    if location is None:
+        return drafting(TemporaryFolder(), RESULT)
+    check_result_target(location, source)
+    return drafting(Folder(location), RESULT)
 
 
 class ResultFiles:
-    """`owner` is kept alive as long as the files are needed: a temporary folder, or None."""
+    """A result's Parquet files, read one at a time, and the `summary` that lies beside them."""
 
-    def __init__(self, draft: Draft, pieces: list[Piece], summary: dict[str, Any], owner: object) -> None:
-        """Commit a draft."""
-        self.folder, self._owner = draft.folder, owner
-        self._last_read: tuple[int, Any] = (-1, None)
+    def __init__(self, draft: Draft, pieces: list[Piece], summary: dict[str, Any]) -> None:
+        """Commit a draft. A number in the summary that is not finite is saved as null."""
         pieces = sorted(pieces, key=lambda piece: piece.first)
-        drafts = [piece.file for piece in pieces if piece.file]
-        draft.check(drafts)
-        self.files = [
-            draft.publish(file, f"part-{number:05}-{draft.token}.parquet")
-            for number, file in enumerate(drafts)
-        ]
+        files = [piece.file for piece in pieces if piece.file]
+        self.folder = draft.folder
+        self.summary = json.loads(json.dumps(summary), parse_constant=lambda _: None)
+        self.files = [file._replace(name=draft.part_name(number)) for number, file in enumerate(files)]
         self.pieces = [replace(piece, file=file) for piece, file in zip(pieces, self.files, strict=True)]
-        index = {"format": FORMAT, "version": VERSION, **summary, "parts": list(map(asdict, self.pieces))}
-        draft.commit(
-            json.loads(json.dumps(index), parse_constant=lambda _: None), [f.name for f in self.files]
-        )
+        self._last_read: tuple[int, Any] = (-1, None)
+        draft.commit(self.summary | {"parts": list(map(asdict, self.pieces))}, files, as_parts=True)
+
+    @classmethod
+    def open(cls, location: AnyPath) -> "ResultFiles":
+        """Open a result that was written earlier."""
+        self = cls.__new__(cls)
+        self.folder, self._last_read = Folder(location), (-1, None)
+        self.summary = RESULT.read(self.folder)
+        try:
+            parts = self.summary.pop("parts")
+            self.files = [Written(*part["file"]) for part in parts]
+            self.pieces = [Piece(**part | {"file": Written(*part["file"])}) for part in parts]
+            sound = parts and all(PART_NAME.fullmatch(file.name) for file in self.files)
+        except (TypeError, KeyError):
+            sound = False
+        if not sound:
+            raise RESULT.damaged(self.folder)
+        return self
+
+    def __deepcopy__(self, memo: object) -> "ResultFiles":
+        return self  # It never changes.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Temporary files travel in the pickle, since the receiver may be elsewhere or outlive the sender."""
+        state = vars(self) | {"_last_read": (-1, None)}
+        if isinstance(self.folder, TemporaryFolder):
+            state["folder"] = {name: self.folder.read(name) for name in self.folder.entries()}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not isinstance(state["folder"], Folder):
+            self.folder = TemporaryFolder()
+            for name, content in state["folder"].items():
+                self.folder.write(name, content)
 
     def table(self, number: int) -> Any:
         last, table = self._last_read

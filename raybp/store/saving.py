@@ -12,27 +12,34 @@ import pyarrow as pa
 
 from raybp.arrays import Ints
 from raybp.errors import TooLargeError
-from raybp.files.folder import Draft, Folder, Written, drafting
+from raybp.files.drafts import Draft, drafting
+from raybp.files.folder import Folder, Written
 from raybp.files.paths import AnyPath
 from raybp.model import FrozenModel, Model
 from raybp.model.base import MAX_VARIABLES
 from raybp.quantities import check_count
-from raybp.store.manifest import INDEX, KINDS, MAX_FACTORS, Manifest
+from raybp.store.manifest import KINDS, MAX_FACTORS, STORE, Manifest
 from raybp.store.model import StoredModel, is_small
-from raybp.store.parts import FACTORS_PER_PART, MAX_PARTS, PartContent, StoredGroup, write_part
+from raybp.store.parts import (
+    FACTORS_PER_PART,
+    MAX_PARTS,
+    PartContent,
+    StoredGroup,
+    variable_columns,
+    write_part,
+)
 
 _BYTES_PER_PART = 64 * 2**20
 _TRIAL_RANGES, _TOLERABLE_CUT, _CLUSTERS = 16, 0.1, 64
 
 
 def new_store(location: AnyPath) -> AbstractContextManager[Draft]:
-    return drafting(Folder(location), INDEX, "a stored model")
+    return drafting(Folder(location), STORE)
 
 
 def commit(draft: Draft, manifest: Manifest) -> StoredModel:
     check_totals(manifest.totals.variables, manifest.totals.factors)
-    draft.check(manifest.files)
-    draft.commit(manifest.to_json(), [draft.prefix])
+    draft.commit(manifest.to_json(), manifest.files)
     return StoredModel(draft.folder.given)
 
 
@@ -57,8 +64,8 @@ def save_model(model: Model | StoredModel, location: AnyPath, parts: int | None 
     size = sum(group.values.nbytes + group.scopes.nbytes for group in frozen.groups)
     count = min(part_count(parts, frozen.factor_count, size), max(frozen.variable_count, 1))
     with new_store(location) as draft:
-        order = None if is_small(frozen.factor_count, size) else _neighbourly_order(frozen)
-        variables = _variable_table(frozen)
+        order = None if is_small(frozen.factor_count, size) else _locality_order(frozen)
+        variables = variable_columns(frozen)
         entries = [
             write_part(draft, index, count, content)
             for index, content in enumerate(_contents(frozen, variables, order, count))
@@ -85,22 +92,7 @@ def _copy(model: StoredModel, location: AnyPath) -> StoredModel:
         return commit(draft, replace(model.manifest, parts=entries))
 
 
-def _variable_table(model: FrozenModel) -> Any:
-    columns = {"cardinality": pa.array(model.cardinalities)}
-    if model.names.any_given:
-        every = range(model.variable_count)
-        names = [name if isinstance(name, str) else None for name in map(model.names.variable, every)]
-        states = [None if isinstance(own, range) else own for own in map(model.states, every)]
-        if any(names):
-            columns["name"] = pa.array(names, pa.string())
-        if any(states):
-            columns["states"] = pa.array(states, pa.list_(pa.string()))
-    if model.table_of is not None:
-        columns["table"] = pa.array(model.table_of)
-    return pa.table(columns)
-
-
-def _neighbourly_order(model: FrozenModel) -> Ints | None:
+def _locality_order(model: FrozenModel) -> Ints | None:
     """Return an order in which ranges cut few factors, or None if the model's own order is one."""
     width = math.ceil(model.variable_count / _TRIAL_RANGES)
     ranges = [group.scopes // width for group in model.groups if group.arity > 1]

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from raybp.arrays import Floats, Longs, starts_of
 from raybp.errors import FormatError
-from raybp.files.folder import Draft
+from raybp.files.drafts import Draft
 from raybp.files.paths import excerpt
 from raybp.store.labels import INTEGER, MAX_ID_BYTES, from_sort_keys, numbers, sort_keys
 from raybp.store.manifest import PartEntry

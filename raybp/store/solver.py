@@ -11,7 +11,7 @@ import numpy as np
 from raybp.arrays import Floats
 from raybp.display import size_text
 from raybp.errors import RunError, TooLargeError
-from raybp.files.folder import Draft
+from raybp.files.drafts import Draft
 from raybp.methods.propagation import Propagation
 from raybp.methods.session import Run, Session
 from raybp.methods.tasks import Answer, Task

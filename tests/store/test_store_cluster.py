@@ -3,11 +3,6 @@
 import json
 import os
 import runpy
-import shutil
-import socket
-import subprocess
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -23,66 +18,13 @@ from raybp.cluster.tasks import RayTasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
-WEED = os.environ.get("RAYBP_WEED") or shutil.which("weed")
-KEY, SECRET = "tester", "not-a-real-secret"
 SETTINGS = {"coupling": "3,2;2,3", "states": ["ok", "bad"], "parts": 3}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def local_credentials():
-    """With these, the S3 client looks for nothing in a cloud's metadata service. Actors inherit them."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-        patch.setenv("AWS_ACCESS_KEY_ID", KEY)
-        patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        yield
 
 
 @pytest.fixture(scope="module")
 def cluster(local_credentials):
     with raybp.Cluster(2) as started:
         yield started
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory, local_credentials):
-    """Yield a function from a name to its URI in a new bucket."""
-    if not WEED:
-        pytest.skip("SeaweedFS's weed is not on PATH, and RAYBP_WEED does not name it")
-    folder = tmp_path_factory.mktemp("weed")
-    identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    with ExitStack() as held:
-        ports = {
-            f"{service}.port{kind}": held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[
-                1
-            ]
-            for service in ("master", "volume", "filer", "s3")
-            for kind in ("", ".grpc")
-        }
-    flags = ["-ip=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=40"]
-    flags += [
-        "-s3",
-        "-s3.config=s3.json",
-        "-s3.port.iceberg=0",
-        *(f"-{k}={port}" for k, port in ports.items()),
-    ]
-    with (folder / "log").open("w") as log:
-        server = subprocess.Popen([WEED, "server", "-dir=.", *flags], cwd=folder, stdout=log, stderr=log)
-    options = f"?endpoint_override=127.0.0.1:{ports['s3.port']}&scheme=http&region=us-east-1"
-    try:
-        for _ in range(600):
-            with socket.socket() as probe:
-                if server.poll() is not None or not probe.connect_ex(("127.0.0.1", ports["s3.port"])):
-                    break
-            time.sleep(0.1)
-        assert server.poll() is None, (folder / "log").read_text()
-        fs.FileSystem.from_uri(f"s3://graphs{options}&allow_bucket_creation=true")[0].create_dir("graphs")
-        yield lambda name: f"s3://graphs/{name}{options}"
-    finally:
-        server.kill()
-        server.wait()
 
 
 @pytest.fixture
@@ -205,7 +147,7 @@ def test_an_object_store_keeps_one_version_and_names_its_faults(s3, cases):
     with pytest.raises(raybp.FormatError, match="not a stored model"):
         raybp.load(s3("none.raybp"))
     with pytest.raises(raybp.FormatError, match="Cannot read") as refusal:
-        raybp.load(s3("farm.raybp").replace("s3://", f"s3://{KEY}:hunter2@"))
+        raybp.load(s3("farm.raybp").replace("s3://", "s3://tester:hunter2@"))
     assert "hunter2" not in str(refusal.value)
 
 

@@ -15,9 +15,11 @@ from oracle import log_marginal, marginal, random_spec, textbook_bp
 from store_helpers import command, files_under, in_parts, shuffled_grid, stored
 
 import raybp
-from raybp.files.folder import Draft, Folder
+from raybp.files.drafts import Draft
+from raybp.files.folder import Folder
 from raybp.schedules import LOOPY_SCHEDULES
 from raybp.store.program import StoredPart, StoredProgram
+from raybp.store.result_files import RESULT
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -241,7 +243,7 @@ def test_workers_that_cannot_reach_the_folders_are_served_by_the_driver(tmp_path
     monkeypatch.setattr(StoredPart, "build", build_elsewhere)
     monkeypatch.setattr(StoredProgram, "reaches", lambda self, mail, draft: mail.shard == 1)
     pd.testing.assert_frame_equal(engine.marginals().to_pandas(), expected, check_exact=True)
-    assert not Draft(Folder(tmp_path / "elsewhere"), "index").is_in_reach()
+    assert not Draft(Folder(tmp_path / "elsewhere"), RESULT).is_in_reach()
     assert not (tmp_path / "elsewhere").exists()
 
 
