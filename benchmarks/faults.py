@@ -168,6 +168,8 @@ def _submitted(rig: Rig, trial: Trial) -> tuple[Host, list, int, str]:
     options = [f"--{name.replace('_', '-')}={value}" for name, value in JOB_ROUNDS.items()]
     options += [f"--checkpoint=job{trial.seed}"] * (trial.fault == "kill driver")
     command = [
+        sys.executable,
+        "-m",
         "raybp",
         "submit",
         "--installed",

@@ -1,3 +1,10 @@
-from raybp.cli import main
+"""The `raybp` program: the commands of raybp.cli, and those that run them as jobs."""
 
-main()
+from raybp import cli
+from raybp.jobs import commands
+
+commands.register(cli.app)
+main = cli.main
+
+if __name__ == "__main__":
+    main()

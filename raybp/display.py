@@ -3,16 +3,17 @@
 Users' text stays text: control characters are spelled out, and HTML is escaped.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
-from itertools import islice
+from itertools import chain, islice
 from numbers import Integral, Real
 
 MAX_ROWS = 60
 MAX_COLUMNS = 24
 _MOST_CHARACTERS = 160
 _MOST_LISTED = 8
+_ROWS_MEASURED = 400
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,18 @@ def count_text(count: float | None) -> str:
         if count >= size * 0.9995:
             return f"{count / size:.3g} {unit}"
     return f"{count:.3g}"
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    """Yield a table's lines. The first few hundred rows set the columns' widths, so any number can stream."""
+    from rich.cells import cell_len
+
+    rest = iter(rows)
+    first = [header, *islice(rest, _ROWS_MEASURED)]
+    widths = [max(map(cell_len, column)) for column in zip(*first, strict=True)]
+    for row in chain(first, rest):
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        yield "  ".join(padded).rstrip()
 
 
 def html_table(

@@ -44,7 +44,7 @@ def hosts():
 @pytest.fixture
 def cli(hosts):
     def run(*words, status=0):
-        done = hosts.laptop.run("raybp", *words, timeout=300)
+        done = hosts.laptop.run(sys.executable, "-m", "raybp", *words, timeout=300)
         assert done.returncode == status, done.stderr
         assert hosts.token not in done.stdout + done.stderr and "Traceback" not in done.stderr
         return done
@@ -72,6 +72,11 @@ def test_a_stored_models_parquet_comes_back_after_no_convergence(hosts, cli):
     assert json.loads(cli("jobs", "status", job, "--json").stdout)["state"] == "not converged"
     cli("jobs", "fetch", job, status=3)
     assert "not empty" in cli("jobs", "fetch", job, status=2).stderr
+    (logs,) = hosts.head.disk.glob("**/session_2*/logs")
+    kept = [logs / "raybp-results" / f"{job}.zip", logs / f"job-driver-{job}.log"]
+    assert [path.stat().st_mode & 0o777 for path in kept] == [0o600] * 2
+    cli("jobs", "delete", job)
+    assert not any(path.exists() for path in kept) and job not in cli("jobs", "list").stdout
 
     import pandas
 

@@ -32,6 +32,25 @@ for token in (None, "0" * 64):
         print(repr(str(error)))
 """
 
+# As in a Ray job, on a cluster that keeps its state in Redis. Nothing listens on port 1 of the sealed host.
+IN_A_JOB = """
+import os, raybp
+os.environ.update(
+    RAY_ADDRESS="127.0.0.1:1",
+    RAY_REDIS_ADDRESS="127.0.0.1:1",
+    RAY_JOB_CONFIG_JSON_ENV_VAR='{"runtime_env": {"working_dir": "gcs://_ray_pkg_gone.zip"}, "metadata": {}}',
+    RAY_RUNTIME_ENV_HOOK="no.such.hook",
+    RAY_AUTH_TOKEN="the-users-own",
+)
+def settings():
+    return {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+import ray
+before = settings()
+with raybp.Cluster(1) as cluster:
+    assert raybp.Engine(raybp.generate.ising(3), cluster=cluster).marginals().stats.actors == 1
+    assert settings() == before  # So a dashboard, or a child process, gets the user's token and not the private one.
+"""
+
 USERS_OWN = """
 import ray, raybp
 ray.init(num_cpus=2, include_dashboard=False)
@@ -141,6 +160,11 @@ def test_nothing_is_left_after_an_error_and_ray_prints_nothing_among_results(hos
     assert printed == "running\n"
     assert "Recovering" in errors and "ZeroDivisionError" in errors
     assert not left_behind(host)
+
+
+def test_the_users_environment_neither_steers_it_nor_receives_its_token(host):
+    done = host.run(sys.executable, "-c", IN_A_JOB)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_users_own_ray_is_used_and_left_alone(host):

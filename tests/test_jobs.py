@@ -12,8 +12,8 @@ import pytest
 
 import raybp
 from raybp import jobs
-from raybp.cli.shipping import request_for
-from raybp.cluster import parcel
+from raybp.jobs import archive
+from raybp.jobs.request import request_for
 
 TOKEN = "5ecret" * 8
 
@@ -44,7 +44,7 @@ def server():
             self.end_headers()
             self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
 
-        do_PUT = do_POST = do_GET
+        do_PUT = do_DELETE = do_POST = do_GET
 
         def log_message(self, *_):
             pass
@@ -109,34 +109,35 @@ def test_what_is_not_here_stays_where_it_is_and_keys_are_not_shown():
         (["marginals", "net.bif", "--dampin", "1"], "No such option"),
         (["marginals", "nte.bif"], "no such file"),
         (["marginals", "net.bif", "-o", "nowhere/out.csv"], "folder does not exist"),
-        (["marginals", "net.bif", "-o", "."], "not empty"),
-        (["marginals", "net.bif", "--checkpoint", "s3://bucket/x"], "not a URI"),
+        (["marginals", "net.bif", "-o", "full"], "not empty"),
+        (["marginals", "net.bif", "--checkpoint", "s3://bucket/x"], "takes a local path"),
     ],
 )
 def test_a_bad_command_is_refused_before_anything_is_sent(server, words, cause):
+    Path("full/folder").mkdir(parents=True)
     with pytest.raises(raybp.InputError, match=cause):
         jobs.submit(words, server.url)
     assert not server.seen
 
 
 def test_inputs_go_in_pieces_whatever_git_ignores_and_arguments_reach_no_shell(server, monkeypatch):
-    monkeypatch.setattr(parcel, "PIECE_BYTES", 100)
+    monkeypatch.setattr(archive, "PIECE_BYTES", 100)
     Path("big.raybp/parts").mkdir(parents=True)
     Path("big.raybp/parts/0").write_text("part")
     for folder in (".", "big.raybp"):
         Path(folder, ".gitignore").write_text("*\n")
     jobs.submit(["marginals", "big.raybp", "-e", "a='; $(reboot)"], server.url)
     *pieces, package = [body for method, _, _, body in server.seen if method == "PUT"]
-    archive = zipfile.ZipFile(io.BytesIO(b"".join(pieces)))
-    assert len(pieces) > 3 and archive.read("input1/big.raybp/parts/0") == b"part"
-    assert "--evidence=a='; $(reboot)" in json.loads(archive.read("request.json"))["arguments"]
+    sent = zipfile.ZipFile(io.BytesIO(b"".join(pieces)))
+    assert len(pieces) > 3 and sent.read("input1/big.raybp/parts/0") == b"part"
+    assert "--evidence=a='; $(reboot)" in json.loads(sent.read("request.json"))["arguments"]
     assert "reboot" not in json.loads(server.seen[-1][3])["entrypoint"]
-    assert "raybp/cluster/job_driver.py" in zipfile.ZipFile(io.BytesIO(package)).namelist()
+    assert "raybp/jobs/driver.py" in zipfile.ZipFile(io.BytesIO(package)).namelist()
 
 
 def test_too_much_input_names_the_remedy(server):
     with open("huge.uai", "wb") as sparse:
-        sparse.truncate(parcel.MOST_INPUT_BYTES + 1)
+        sparse.truncate(archive.MOST_INPUT_BYTES + 1)
     with pytest.raises(raybp.TooLargeError, match="object store"):
         jobs.submit(["logz", "huge.uai"], server.url)
 
@@ -197,15 +198,53 @@ def test_damaged_results_replace_nothing():
     Path("job/outputs/output").mkdir(parents=True)
     Path("job/stdout").touch()
     Path("job/outputs/output/out.csv").write_text("the new result")
-    parcel.pack_results(Path("job"), Path("results.zip"))
+    archive.pack_results(Path("job"), Path("results.zip"))
     whole = Path("results.zip").read_bytes()
     Path("out.csv").write_text("old")
     for damaged in (whole[:-40], whole.replace(b"the new", b"the n3w")):
         with pytest.raises(raybp.ClusterError, match="damaged"):
-            parcel.unpack_results(io.BytesIO(damaged), {"output": Path("out.csv")}, io.BytesIO())
+            archive.unpack_results(io.BytesIO(damaged), {"output": Path("out.csv")}, io.BytesIO())
         assert Path("out.csv").read_text() == "old"
-    parcel.unpack_results(io.BytesIO(whole), {"output": Path("out.csv")}, io.BytesIO())
+    archive.unpack_results(io.BytesIO(whole), {"output": Path("out.csv")}, io.BytesIO())
     assert Path("out.csv").read_text() == "the new result"
+
+
+def finished_job(server, status="SUCCEEDED", **metadata):
+    server.answers["/api/jobs/one"] = {
+        "type": "SUBMISSION",
+        "submission_id": "one",
+        "status": status,
+        "driver_exit_code": 0,
+        "start_time": 0,
+        "metadata": {"raybp": "0.1.0", "command": "logz net.bif"} | metadata,
+    }
+    return jobs.Job("one", server.url)
+
+
+@pytest.mark.parametrize(
+    ("words", "output"),
+    [("-o folder/cases.csv", None), ("-o out.csv", "net.bif"), ("-o a.csv --trace folder/a.csv", None)],
+)
+def test_a_later_fetch_overwrites_no_input_of_the_job_and_no_other_result(server, words, output):
+    Path("folder").mkdir()
+    jobs.submit(["logz", "net.bif", "--cases=cases.csv", *words.split()], server.url)
+    job = finished_job(server, **json.loads(server.seen[-1][3])["metadata"])
+    with pytest.raises(raybp.InputError, match="could destroy data"):
+        job.fetch(output)
+
+
+def test_a_running_job_is_not_deleted(server):
+    with pytest.raises(raybp.InputError, match="Stop it first"):
+        finished_job(server, "RUNNING").delete()
+    assert {method for method, *_ in server.seen} == {"GET"}
+
+
+def test_a_jobs_log_and_error_show_no_key(server):
+    line = "OSError: s3://AKIA:hunter2@bucket/a.csv?token=hunter2 is gone"
+    job = finished_job(server, "FAILED")
+    server.answers["/api/jobs/one"]["message"] = line
+    server.answers["/api/jobs/one/logs"] = {"logs": line}
+    assert job.logs() == job.status().error == "OSError: s3://bucket/a.csv is gone"
 
 
 def test_the_cluster_configs_are_well_formed():

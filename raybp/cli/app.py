@@ -1,21 +1,24 @@
-"""The list of commands, and how errors become exit statuses."""
+"""The table of commands, and how errors become exit statuses."""
 
+import errno
 import gc
 import io
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import raybp
-from raybp.cli import files, jobs, queries, stores, study
+from raybp.cli import files, queries, stores, study
 from raybp.cli.console import BAD_INPUT, FAILED, INTERRUPTED, note
 from raybp.cli.options import expanded
 from raybp.errors import ApproximationWarning, InputError, RaybpError
+from raybp.files.paths import hide_secrets
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -41,7 +44,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
 for panel, commands in _COMMANDS.items():
     for name, command in commands.items():
         app.command(name, rich_help_panel=panel)(expanded(command))
-for module in (stores, study, jobs):
+for module in (stores, study):
     module.register(app)
 
 
@@ -63,28 +66,52 @@ def _root(
     """
 
 
-def main() -> None:
+def main() -> NoReturn:
+    """Run the command in sys.argv, and exit with its status."""
     warnings.simplefilter("ignore", ApproximationWarning)  # Each result's note is printed instead.
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # So that a private Ray is stopped.
+    # Unwinding on SIGTERM stops a private Ray.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal shows what it can. Pipes and files get UTF-8.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     gc.set_threshold(100_000)  # Importing numba makes so many objects that collecting doubles its time.
     try:
-        app()
+        status = app(standalone_mode=False)  # Typer would print a usage error with any key that it quotes.
+        sys.stdout.flush()
+        sys.exit(status or 0)
+    except typer.TyperException as error:
+        if not error.format_message():  # No command was named, and the help has been printed.
+            sys.exit(BAD_INPUT)
+        command = getattr(getattr(error, "ctx", None), "command_path", "raybp")
+        _fail(f"{error.format_message()}\nSee: {command} --help", BAD_INPUT)
     except RaybpError as error:
-        note(f"Error: {error}")
-        sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
+        _fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED)
     except MemoryError:
-        note("Error: The machine ran out of memory. Set a lower --memory-limit, or use more workers.")
-        sys.exit(FAILED)
-    except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # Or Python would complain as it exits.
-        sys.exit(FAILED)
+        _fail("The machine ran out of memory. Set a lower --memory-limit, or use more workers.")
+    except OSError as error:
+        _discard_unwritten_output()
+        if isinstance(error, BrokenPipeError):  # The reader has left, as `head` does.
+            sys.exit(FAILED)
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        _fail(f"The output could not be written. {error.strerror}." if full else str(error))
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    except Exception:
+        _fail(f"raybp failed unexpectedly.\n{traceback.format_exc().rstrip()}")
     finally:
         gc.freeze()  # Spares a last collection of everything.
+
+
+def _fail(message: str, status: int = FAILED) -> NoReturn:
+    """Print an error without the keys of any URI on the command line, and exit."""
+    for word in sys.argv[1:]:
+        message = hide_secrets(message, word)
+    note(f"Error: {message}")
+    sys.exit(status)
+
+
+def _discard_unwritten_output() -> None:
+    """Empty standard output's buffer, or Python would try to write it again, and complain, as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,5 +1,6 @@
 """Notes, progress and exit statuses. Users' names are printed as text, never as markup or control codes."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from raybp.display import printable_lines
+from raybp.files.paths import without_secrets
 
 if TYPE_CHECKING:
     from raybp.methods.session import Progress
@@ -15,11 +17,18 @@ FAILED, BAD_INPUT, NOT_CONVERGED, SOME_CASES_FAILED, INTERRUPTED = 1, 2, 3, 4, 1
 
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LINES = 5.0
+_URI = re.compile(r"""(?<!\S)\S*:/\S*[^\s'".,:;)]""")
+
+
+def without_uri_keys(text: str) -> str:
+    """Return a message with the keys and options of every URI in it left out."""
+    return _URI.sub(lambda uri: without_secrets(uri[0]), text)
 
 
 def note(text: str) -> None:
+    """Print a line on standard error."""
     clear = "\r\x1b[K" if sys.stderr.isatty() else ""
-    print(clear + printable_lines(text), file=sys.stderr)
+    print(clear + printable_lines(without_uri_keys(text)), file=sys.stderr)
 
 
 def _describe(progress: "Progress") -> str:

@@ -4,7 +4,6 @@ import functools
 import inspect
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,8 +11,11 @@ import typer
 import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster, open_engine, read_query
-from raybp.cli.options import BuildOptions, EngineOptions, ModelPath, QueryOptions, option
+from raybp.cli.options import BuildOptions, Encoding, EngineOptions, ModelPath, QueryOptions, option
+from raybp.cli.outputs import check_writable
+from raybp.cli.paths import Role
 from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.files.paths import without_secrets
 
 FAMILIES = ("ising", "potts", "tree", "ldpc", "power-law")
 
@@ -22,6 +24,8 @@ _family = functools.partial(option, "Generated model")
 
 @dataclass
 class FamilyOptions:
+    """The parameters of a generated model."""
+
     states: Annotated[int | None, _family("States per variable (potts, tree, power-law).")] = None
     coupling: Annotated[float | None, _family("One coupling J on every edge (grids). Default: random.")] = (
         None
@@ -39,6 +43,7 @@ class FamilyOptions:
     exponent: Annotated[float | None, _family("Of the degree distribution (power-law). Default: 2.5.")] = None
 
     def given(self) -> dict[str, Any]:
+        """Return the options that the user gave."""
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
 
@@ -50,6 +55,7 @@ def convert(
             help="The file to write: .bif, .xmlbif, .uai or .fg, and .gz to compress; or a NAME.raybp store.",
             show_default=False,
         ),
+        Role.OUTPUT,
     ],
     *,
     source_format: Annotated[
@@ -63,16 +69,15 @@ def convert(
     parts: Annotated[
         int | None, typer.Option(help="Cut a store into this many parts. Default: by its size.")
     ] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write a model in another format."""
-    net = raybp.load(model, source_format)
+    net = raybp.load(model, source_format, encoding=encoding)
     raybp.save(net, target, target_format, parts=parts)
     _note_written(target, net)
 
 
 def _note_written(path: str, net: Any) -> None:
-    from raybp.files.paths import without_secrets
-
     note(f"Wrote {without_secrets(path)}: {net.variable_count:,} variables, {net.factor_count:,} factors.")
 
 
@@ -80,10 +85,11 @@ def draw(
     model: ModelPath,
     *,
     output: Annotated[
-        Path,
+        str,
         typer.Option(
             "--output", "-o", metavar="FILE", help="The picture to write: .svg or .png.", show_default=False
         ),
+        Role.OUTPUT,
     ],
     view: Annotated[
         str, typer.Option(metavar="NAME", help="network, factor-graph or junction-tree.")
@@ -93,14 +99,15 @@ def draw(
     settings: EngineOptions,
 ) -> None:
     """Draw the network, its factor graph or its junction tree, with posteriors, evidence and interventions."""
-    net = raybp.load(model)
+    check_writable(output)
+    net = raybp.load(model, encoding=query.encoding)
     given = read_query(net, query)
     with open_engine(net, settings) as engine, warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", raybp.ApproximationWarning)
         engine.draw(output, view=view, posteriors=posteriors, **given)
     for text in dict.fromkeys(str(each.message) for each in notes):
         note(text)
-    note(f"Wrote {output}.")
+    note(f"Wrote {without_secrets(output)}.")
 
 
 def generate(
@@ -118,6 +125,7 @@ def generate(
             help="The model to write: .uai, .fg, or NAME.raybp for a store of any size.",
             show_default=False,
         ),
+        Role.OUTPUT,
     ],
     shape: FamilyOptions,
     seed: Annotated[int, typer.Option(help="Seed of every random choice.")] = 0,
@@ -140,6 +148,7 @@ def generate(
 
 
 def generated(family: str, given: dict[str, Any]) -> "raybp.FactorGraph":
+    """Return a model of a family, made with these parameters."""
     return _generator(family, given)(**given)
 
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import raybp
@@ -92,10 +91,13 @@ def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] =
     return query
 
 
-def read_variables(model: "Model", named: list[str] | None, query_file: Path | None) -> list[Any]:
+def read_variables(
+    model: "Model", named: list[str] | None, query_file: str | None, encoding: str | None
+) -> list[Any]:
+    """Return the variables that are asked about, by name or in a UAI query file."""
     from raybp.formats import uai_queries
 
-    positions = uai_queries.read_query(query_file) if query_file else []
+    positions = uai_queries.read_query(query_file, encoding=encoding) if query_file else []
     if positions and max(positions) >= model.variable_count:
         raise InputError(
             f"{query_file} asks about variable {max(positions)}, but the model has {model.variable_count}."
@@ -104,6 +106,7 @@ def read_variables(model: "Model", named: list[str] | None, query_file: Path | N
 
 
 def open_cluster(options: BuildOptions) -> AbstractContextManager[Any]:
+    """Return the cluster that the options ask for, or a context that yields None."""
     if options.workers is None and options.address is None:
         return nullcontext()
     return raybp.Cluster(options.workers, address=options.address)

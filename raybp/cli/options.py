@@ -6,12 +6,13 @@ import inspect
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-# Text, since a Path would fold the slashes of a URI.
+from raybp.cli.paths import Role, check_paths
+
+# Every path is text, since pathlib would fold the slashes of a URI.
 ModelPath = Annotated[
     str,
     typer.Argument(
@@ -19,10 +20,12 @@ ModelPath = Annotated[
         help="A BIF, XMLBIF, NET, XDSL, UAI or libDAI .fg file, which may be gzipped; or a NAME.raybp store.",
         show_default=False,
     ),
+    Role.INPUT,
 ]
 
 
 def option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    """Return a typer option that the help lists under the heading `panel`."""
     more.setdefault("show_default", False)
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
@@ -32,9 +35,16 @@ _method = functools.partial(option, "Method")
 _place = functools.partial(option, "Where to run")
 _output = functools.partial(option, "Output")
 
+Encoding = Annotated[
+    str | None,
+    option("Input", "Of the text files that are read, as in cp1252. Default: UTF-8.", metavar="NAME"),
+]
+
 
 @dataclass
 class QueryOptions:
+    """What is observed or set, and how input files are decoded."""
+
     evidence: Annotated[
         list[str] | None, _query("Observe a state. Repeat for more.", "--evidence", "-e", metavar="VAR=STATE")
     ] = None
@@ -45,15 +55,19 @@ class QueryOptions:
         list[str] | None, _query("Soft evidence: a weight per state.", metavar="VAR=0.9,0.2")
     ] = None
     evidence_file: Annotated[
-        Path | None,
+        str | None,
         _query(
             "A UAI evidence file, or a CSV or xlsx table with columns variable and state.", metavar="FILE"
         ),
+        Role.INPUT,
     ] = None
+    encoding: Encoding = None
 
 
 @dataclass
 class EngineOptions:
+    """The engine's settings, and where it runs."""
+
     method: Annotated[
         str,
         _method(
@@ -69,6 +83,7 @@ class EngineOptions:
             "residual, splash, spanning-tree, asynchronous, or your own as module:Class or file.py:Class.",
             metavar="NAME",
         ),
+        Role.SCHEDULES,
     ] = None
     damping: Annotated[float | None, _method("Weight of the old message, from 0 to below 1.")] = None
     tolerance: Annotated[
@@ -91,13 +106,17 @@ class EngineOptions:
         bool, _place("One Ray actor per variable, factor or clique.", "--actor-per-node")
     ] = False
     checkpoint: Annotated[
-        str | None, _place("Save progress to this folder, and resume from it.", metavar="FOLDER")
+        str | None,
+        _place("Save progress to this folder, and resume from it.", metavar="FOLDER"),
+        Role.CHECKPOINT,
     ] = None
     threads: Annotated[int | None, _place("Threads per process. Default: its share of the cores.")] = None
 
 
 @dataclass
 class OutputOptions:
+    """Where the result and the trace go, and in which format."""
+
     format: Annotated[
         str | None,
         _output(
@@ -113,9 +132,12 @@ class OutputOptions:
             "-o",
             metavar="PATH",
         ),
+        Role.OUTPUT,
     ] = None
     trace: Annotated[
-        Path | None, _output("Record the run: Chrome trace format (.json) or a table (.csv).", metavar="FILE")
+        str | None,
+        _output("Record the run: Chrome trace format (.json) or a table (.csv).", metavar="FILE"),
+        Role.OUTPUT,
     ] = None
     trace_messages: Annotated[
         bool, _output("With --trace, record every message too.", "--trace-messages")
@@ -124,7 +146,7 @@ class OutputOptions:
 
 @dataclass
 class BuildOptions:
-    """For writing a NAME.raybp store."""
+    """How and where a NAME.raybp store is built."""
 
     parts: Annotated[
         int | None, _place("Cut the store into this many parts. Default: one per 2 million factors.")
@@ -139,7 +161,10 @@ class BuildOptions:
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the fields of each dataclass parameter as options, and hand the command the dataclass."""
+    """Return the command as typer needs it, with the fields of each dataclass parameter as options.
+
+    When it is called, its paths are checked first, and it is then handed the dataclasses.
+    """
     hints = typing.get_type_hints(command, include_extras=True)
     groups = {
         name: hint
@@ -152,6 +177,7 @@ def expanded(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
+        check_paths(run, given)
         for name, group in groups.items():
             given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
         command(**given)

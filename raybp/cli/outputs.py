@@ -4,18 +4,17 @@ import itertools
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
 from raybp.cli.console import NOT_CONVERGED, SOME_CASES_FAILED, note
 from raybp.cli.options import OutputOptions
-from raybp.display import printable, printable_lines
+from raybp.display import printable, printable_lines, text_table
 from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.files.paths import local_path, suffix_of, without_secrets
 
 if TYPE_CHECKING:
     from raybp.results import BatchMarginals, Result
@@ -28,15 +27,12 @@ _ROWS_PER_WRITE = 10_000
 
 
 class Output:
-    """Made before the work starts, so that a mistake in the options costs nothing."""
+    """Writes a command's result. It checks the options before the work starts, so that a mistake costs nothing."""
 
     def __init__(self, options: OutputOptions, uai: bool = False, in_parts: bool = False) -> None:
-        """in_parts: the result is a stored model's, whose Parquet is a folder that the shards write."""
-        from raybp.files.paths import is_uri, suffix_of, without_secrets
-
-        target = options.output and os.fspath(options.output)
-        self._options, self._path = options, Path(without_secrets(target)) if target else None
-        self._uri = target if target and is_uri(target) else None
+        """uai: the UAI format can hold the result. in_parts: its Parquet is a folder that the shards write."""
+        self._options = options
+        self._path = target = options.output or None
         suffix = suffix_of(target)[1:] or ("parquet" if in_parts else "") if target else "table"
         self.format = (options.format or _BY_SUFFIX.get(suffix, suffix)).lower()
         self.folder = target if in_parts and self.format == "parquet" else None
@@ -50,51 +46,32 @@ class Output:
             raise InputError("The UAI format holds only the marginals, map or logz of one query.")
         if self.format in ("parquet", "xlsx") and self._path is None:
             raise InputError(f"--format {self.format} needs --output FILE.")
-        if options.trace_messages and not str(options.trace).lower().removesuffix(".gz").endswith(".json"):
+        if options.trace_messages and suffix_of(options.trace or "") != ".json":
             raise InputError("--trace-messages needs --trace FILE.json.")
-        if options.trace and not options.trace.name.lower().removesuffix(".gz").endswith(
-            (".json", ".csv", ".tsv", ".parquet", ".xlsx")
-        ):
+        if options.trace and suffix_of(options.trace) not in (".json", ".csv", ".tsv", ".parquet", ".xlsx"):
             raise InputError(f"--trace needs a name that ends in .json or .csv, not {options.trace}.")
         if self.folder:
             from raybp.store.result_files import check_result_target
 
             check_result_target(self.folder)
-        elif self._uri:
-            from raybp.files.folder import Folder
-
-            Folder(self._uri).info()
-        for path in filter(None, (None if self.folder or self._uri else self._path, options.trace)):
-            if not path.parent.is_dir() or path.is_dir():
-                raise InputError(
-                    f"{path} cannot be written: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
-                )
+        for path in filter(None, (None if self.folder else target, options.trace)):
+            check_writable(path)
 
     @property
     def trace(self) -> bool | str:
+        """The engine's `trace` option."""
         return "messages" if self._options.trace_messages else self._options.trace is not None
 
     @contextmanager
     def stream(self) -> Iterator[TextIO]:
+        """Yield the output as a text stream."""
         from raybp.files.writing import text_output
 
-        with self._local_file() as path, text_output(path) if path else nullcontext(sys.stdout) as stream:
+        with text_output(self._path) if self._path else nullcontext(sys.stdout) as stream:
             yield stream
 
-    @contextmanager
-    def _local_file(self) -> Iterator[Path | None]:
-        """Yield the path to write. For a URI it is a temporary one, which is then uploaded."""
-        if not self._uri:
-            yield self._path
-            return
-        from raybp.files.folder import Folder
-
-        folder, name = Folder.around(self._uri)
-        with tempfile.TemporaryDirectory() as temporary:
-            yield Path(temporary, name)
-            folder.upload(Path(temporary, name), name)
-
     def write_json(self, document: Any) -> None:
+        """Write one JSON document."""
         with self.stream() as stream:
             print(json.dumps(document, allow_nan=False), file=stream)
 
@@ -105,6 +82,7 @@ class Output:
         footer: str = "",
         types: list[type] | None = None,
     ) -> None:
+        """Write a table in the chosen format. Only the format for people shows the footer."""
         from raybp.formats.tables import CsvWriter, table_output
 
         names, rows = list(map(str, columns)), iter(rows)
@@ -114,9 +92,8 @@ class Output:
             return
         separator = "\t" if self.format == "tsv" else ","
         with (
-            self._local_file() as path,
-            table_output(path, names, self.format, types=types)
-            if path
+            table_output(self._path, names, self.format, types=types)
+            if self._path
             else nullcontext(CsvWriter(sys.stdout, names, separator=separator)) as writer,
         ):
             while chunk := list(itertools.islice(rows, max(1, _ROWS_PER_WRITE * 10 // (len(names) + 10)))):
@@ -125,8 +102,6 @@ class Output:
     def write(self, result: "Result", footer: str = "", uai: str = "", **more: Any) -> None:
         """Write a result, and say how it ended."""
         if self.folder:
-            from raybp.files.paths import without_secrets
-
             note(f"Wrote {without_secrets(self.folder)}: {result.summary}{footer}")
         elif self.format == "json" and hasattr(result, "json_entries"):
             name, entries, others = result.json_entries()
@@ -178,6 +153,8 @@ class Output:
         self.finish(summary, SOME_CASES_FAILED if failed else 0)
 
     def finish(self, result: "Result", status: int = 0) -> None:
+        """Save the trace, note how the run went, and exit with its status."""
+        sys.stdout.flush()  # A full disk is reported before the run is said to be done.
         if self._options.trace and result.trace:
             result.trace.save(self._options.trace)
         stats = result.stats
@@ -191,6 +168,18 @@ class Output:
         if result.note:
             note(result.note)
         raise typer.Exit(status or (0 if result.converged else NOT_CONVERGED))
+
+
+def check_writable(path: str) -> None:
+    """Refuse the name of an output file that is a folder, lies in no folder, or is a URI that cannot be reached."""
+    if (local := local_path(path)) is None:
+        from raybp.files.folder import Folder
+
+        Folder(path).info()
+    elif os.path.isdir(local):
+        raise InputError(f"{local} cannot be written: it is a folder.")
+    elif not os.path.isdir(os.path.dirname(local) or "."):
+        raise InputError(f"{local} cannot be written: its folder does not exist.")
 
 
 def _cell(value: Any, column: str) -> str:
@@ -209,8 +198,6 @@ def _bar(probability: float, encoding: str | None) -> str:
 
 
 def _print_table(stream: TextIO, columns: list[str], rows: Iterator[Sequence[Any]], footer: str) -> None:
-    from rich.cells import cell_len
-
     has_bars, grouped = columns[-1:] == ["probability"], columns == ["variable", "state", "probability"]
 
     def lines() -> Iterator[list[str]]:
@@ -222,15 +209,9 @@ def _print_table(stream: TextIO, columns: list[str], rows: Iterator[Sequence[Any
 
     texts, header = lines(), [printable_lines(column) for column in columns] + [""] * has_bars
     head = list(itertools.islice(texts, _MOST_ROWS_FOR_RICH))
-    widths = [max(map(cell_len, column)) for column in zip(header, *head, strict=True)]
-
-    def aligned(cells: list[str]) -> str:
-        return "  ".join(
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)
-        ).rstrip()
-
     if stream.isatty() and len(head) < _MOST_ROWS_FOR_RICH:
         from rich import box
+        from rich.cells import cell_len
         from rich.console import Console
         from rich.table import Column, Table
         from rich.text import Text
@@ -241,8 +222,9 @@ def _print_table(stream: TextIO, columns: list[str], rows: Iterator[Sequence[Any
         table.columns[-1].style = "cyan" if has_bars else ""
         for cells in head:
             table.add_row(*map(Text, cells))
-        Console(file=stream, width=max(Console().width, sum(widths) + 3 * len(widths))).print(table)
+        width = sum(max(map(cell_len, column)) + 3 for column in zip(header, *head, strict=True))
+        Console(file=stream, width=max(Console().width, width)).print(table)
     else:
-        stream.writelines(aligned(cells) + "\n" for cells in itertools.chain([header], head, texts))
+        stream.writelines(line + "\n" for line in text_table(header, itertools.chain(head, texts)))
     if footer:
         print(footer, file=stream)

@@ -1,6 +1,5 @@
 """The commands that ask a model questions."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +9,7 @@ from raybp.cli.console import BAD_INPUT, note
 from raybp.cli.inputs import open_engine, read_query, read_variables
 from raybp.cli.options import EngineOptions, ModelPath, OutputOptions, QueryOptions, option
 from raybp.cli.outputs import Output
+from raybp.cli.paths import Role
 from raybp.errors import InputError
 
 Variables = Annotated[
@@ -17,28 +17,34 @@ Variables = Annotated[
     typer.Argument(metavar="[VAR]...", help="Variables to ask about. Default: all.", show_default=False),
 ]
 QueryFile = Annotated[
-    Path | None, option("Query", "A UAI query file that lists the variables to ask about.", metavar="FILE")
+    str | None,
+    option("Query", "A UAI query file that lists the variables to ask about.", metavar="FILE"),
+    Role.INPUT,
 ]
 Cases = Annotated[
-    Path | None,
+    str | None,
     option("Query", "A CSV or xlsx table with a row per case; blank means unknown.", metavar="FILE"),
+    Role.INPUT,
 ]
 Keep = Annotated[
     list[str] | None, option("Query", "Carry this column of --cases through, as for an id.", metavar="COLUMN")
 ]
 
 
-def _check_keep(cases: Path | None, keep: list[str] | None) -> None:
+def _check_keep(cases: str | None, keep: list[str] | None) -> None:
     if keep and not cases:
         raise InputError("--keep names a column of --cases FILE, which is missing.")
 
 
-def _open(model: str, where: OutputOptions, single: bool) -> tuple[Output, Any]:
-    """single: one query is asked, whose answer the UAI format or a stored model's Parquet folder can hold."""
+def _open(model: str, query: QueryOptions, where: OutputOptions, single: bool) -> tuple[Output, Any]:
+    """Return the output and the model.
+
+    single: one query is asked, whose answer the UAI format or a stored model's Parquet folder can hold.
+    """
     from raybp.formats.registry import is_store
 
     out = Output(where, uai=single, in_parts=single and is_store(model))
-    net: Any = raybp.load(model)
+    net: Any = raybp.load(model, encoding=query.encoding)
     return out, net.in_memory("The UAI format") if is_store(model) and out.format == "uai" else net
 
 
@@ -59,9 +65,9 @@ def marginals(
     """
     from raybp.formats.uai_queries import marginals_text
 
-    out, net = _open(model, where, single=cases is None)
+    out, net = _open(model, query, where, single=cases is None)
     _check_keep(cases, keep)
-    wanted = read_variables(net, variables, query_file)
+    wanted = read_variables(net, variables, query_file, query.encoding)
     given = read_query(net, query, wanted)
     with open_engine(net, settings, out.trace) as engine:
         if cases:
@@ -97,8 +103,8 @@ def most_probable(
     """
     from raybp.formats.uai_queries import assignment_text, marginal_map_text
 
-    out, net = _open(model, where, single=best is None)
-    wanted = read_variables(net, variables, query_file)
+    out, net = _open(model, query, where, single=best is None)
+    wanted = read_variables(net, variables, query_file, query.encoding)
     if wanted and best is not None:
         raise InputError("--best lists assignments of all variables, so name none.")
     given = read_query(net, query, wanted)
@@ -148,7 +154,7 @@ def log_z(
     """Print the natural log of Z, which in a belief network is log P(evidence). The UAI format holds log10."""
     from raybp.formats.uai_queries import log_z_text
 
-    out, net = Output(where, uai=cases is None), raybp.load(model)
+    out, net = Output(where, uai=cases is None), raybp.load(model, encoding=query.encoding)
     _check_keep(cases, keep)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
@@ -169,7 +175,7 @@ def joint(
     where: OutputOptions,
 ) -> None:
     """Print the joint posterior of any variables."""
-    out, net = Output(where), raybp.load(model)
+    out, net = Output(where), raybp.load(model, encoding=query.encoding)
     given = read_query(net, query, variables)
     with open_engine(net, settings, out.trace) as engine:
         result = engine.joint(variables, **given)
@@ -186,7 +192,7 @@ def effect(
     where: OutputOptions,
 ) -> None:
     """Set P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
-    out, net = Output(where), raybp.load(model)
+    out, net = Output(where), raybp.load(model, encoding=query.encoding)
     given = read_query(net, query, [treatment, outcome])
     with open_engine(net, settings, out.trace) as engine:
         result = engine.effect(treatment, outcome, **given)
@@ -202,7 +208,7 @@ def sample(
     where: OutputOptions,
 ) -> None:
     """Draw exact samples from the posterior, a row each. The same --seed gives the same rows."""
-    out, net = Output(where), raybp.load(model)
+    out, net = Output(where), raybp.load(model, encoding=query.encoding)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
         samples = engine.sample(count, **given)
@@ -221,7 +227,7 @@ def plan(
     where: OutputOptions,
 ) -> None:
     """Print the method, width, memory and work of a query, without running it."""
-    out, net = Output(where), raybp.load(model)
+    out, net = Output(where), raybp.load(model, encoding=query.encoding)
     given = read_query(net, query, variables or ())
     with open_engine(net, settings, dry=True) as engine:
         found = engine.plan(variables or None, task=task, **given)

@@ -7,6 +7,7 @@ import typer
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster
 from raybp.cli.options import BuildOptions, expanded, option
+from raybp.cli.paths import Role
 
 
 def import_edges(
@@ -15,11 +16,13 @@ def import_edges(
         typer.Argument(
             help="CSV or Parquet files, or folders of them; local or at a URI.", show_default=False
         ),
+        Role.INPUT,
     ],
     *,
     output: Annotated[
         str,
         option("Model", "The store to write, as a folder or a URI.", "--output", "-o", metavar="NAME.raybp"),
+        Role.OUTPUT,
     ],
     coupling: Annotated[
         str,
@@ -28,9 +31,12 @@ def import_edges(
             "Weights by the source's state (rows) and the target's: a CSV file, or rows as in '3,1;1,3'.",
             metavar="TABLE",
         ),
+        Role.INPUT_OR_VALUE,
     ],
     priors: Annotated[
-        str | None, option("Model", "A table of ids, each with a weight per state.", metavar="FILE")
+        str | None,
+        option("Model", "A table of ids, each with a weight per state.", metavar="FILE"),
+        Role.INPUT,
     ] = None,
     states: Annotated[str | None, option("Model", "The states' names.", metavar="NAME,NAME,...")] = None,
     default_prior: Annotated[

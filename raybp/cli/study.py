@@ -17,7 +17,9 @@ from raybp.cli.console import FAILED, SOME_CASES_FAILED, note
 from raybp.cli.files import FAMILIES, FamilyOptions, generated
 from raybp.cli.inputs import read_query
 from raybp.cli.options import QueryOptions, expanded, option
+from raybp.cli.paths import Role
 from raybp.errors import InputError
+from raybp.files.paths import without_secrets
 
 if TYPE_CHECKING:
     from raybp.study import Study, StudyRun
@@ -36,6 +38,8 @@ def register(app: typer.Typer) -> None:
 
 @dataclass
 class NetworkOptions:
+    """The delays and speeds of a simulated network."""
+
     latency: Annotated[float | None, _network("Of an envelope. Default: 0.0005.", metavar="SECONDS")] = None
     jitter: Annotated[
         float | None, _network("Mean extra delay, as a share of the latency. Default: 0.2.")
@@ -57,10 +61,11 @@ def study(
         typer.Argument(
             metavar="MODEL", help=f"A model file; or, with --size, {', '.join(FAMILIES)}.", show_default=False
         ),
+        Role.INPUT_OR_VALUE,
     ],
     *,
     output: Annotated[
-        Path,
+        str,
         typer.Option(
             "--output",
             "-o",
@@ -68,6 +73,7 @@ def study(
             help="Where to write runs.csv, rounds.csv and report.html.",
             show_default=False,
         ),
+        Role.REPORT,
     ],
     schedules: Annotated[
         list[str] | None,
@@ -77,6 +83,7 @@ def study(
             "--schedule",
             metavar="NAME,...",
         ),
+        Role.SCHEDULES,
     ] = None,
     damping: Annotated[
         list[str] | None, _compare("Weights of the old message. Default: 0.", metavar="0,0.5,...")
@@ -129,7 +136,7 @@ def study(
     if address is not None and (simulate or max(counts) == 1):
         raise InputError("--address is for real actors: it needs --shards above 1, and no --simulate.")
     cluster = _simulated_cluster(network, simulate, max(counts))
-    source, title = _model(model, size, shape)
+    source, title = _model(model, size, shape, query.encoding)
     plan = comparison.Study(
         source,
         _split(schedules) or comparison.DEFAULT_SCHEDULES,
@@ -144,7 +151,9 @@ def study(
         time_limit=time_limit,
         threads=threads,
         title=title,
-        **read_query(source(seed) if callable(source) else source, query) if query != QueryOptions() else {},
+        **read_query(source(seed) if callable(source) else source, query)
+        if query != QueryOptions(encoding=query.encoding)
+        else {},
     )
     if not os.access(comparison.make_folder(output), os.W_OK):
         raise InputError(f"The folder {output} cannot be written to.")
@@ -175,7 +184,7 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _model(model: str, size: int | None, shape: FamilyOptions) -> tuple[Any, str]:
+def _model(model: str, size: int | None, shape: FamilyOptions, encoding: str | None) -> tuple[Any, str]:
     """Return a model or a function from a seed to one, and a title."""
     given = shape.given()
     if size is not None and (model in FAMILIES or not Path(model).exists()):
@@ -190,7 +199,7 @@ def _model(model: str, size: int | None, shape: FamilyOptions) -> tuple[Any, str
         raise InputError(f"To generate {model} models, add --size.")
     for name in [*given, *["size"] * (size is not None)]:
         raise InputError(f"{_flag(name)} is for a generated model ({', '.join(FAMILIES)}), not for a file.")
-    return raybp.load(model), Path(model).name
+    return raybp.load(model, encoding=encoding), Path(without_secrets(model)).name
 
 
 def _simulated_cluster(network: NetworkOptions, simulate: bool, shards: int) -> Any:

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from raybp.cluster.connection import connect, import_ray
+from raybp.cluster.compat import import_ray
+from raybp.cluster.connection import connect
 from raybp.display import size_text
 from raybp.errors import ClusterError, InputError, TooLargeError
 from raybp.quantities import check_count, check_number, core_count, free_memory
@@ -85,6 +86,7 @@ class Cluster:
 
     @property
     def is_private(self) -> bool:
+        """Whether raybp started this Ray itself, on this machine."""
         return self._connection.private
 
     def nodes(self) -> list[Node]:
@@ -114,6 +116,7 @@ class Cluster:
         return hosts
 
     def runner(self) -> "RayRunner":
+        """Return a new runner, which puts one engine's shards on actors."""
         from raybp.cluster.runner import RayRunner
 
         self.nodes()
@@ -122,12 +125,15 @@ class Cluster:
         return runner
 
     def threads_per_shard(self, shards: int) -> int:
+        """Return the threads that each of so many shards can use on the most crowded node."""
         return max(1, min(int(self._cpus(node)) // count for node, count in self._loads(shards)))
 
     def memory_per_shard(self, shards: int) -> int:
+        """Return the bytes that each of so many shards can use on the most crowded node."""
         return min(self._memory(node) // count for node, count in self._loads(shards))
 
     def most_shards(self) -> int:
+        """Return how many actors fit in the nodes' memory."""
         return int(sum(map(self._memory, self.nodes())) * _USABLE_MEMORY // BYTES_PER_ACTOR)
 
     def _loads(self, shards: int) -> list[tuple[Node, int]]:

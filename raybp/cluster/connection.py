@@ -1,7 +1,8 @@
 """This process's one connection to Ray: to a private local Ray, to an existing cluster, or the user's own.
 
 Left alone, ray.init() listens on the machine's routable address and queries cloud metadata addresses.
-A private Ray does neither, and needs a token that only this process and its children know.
+A private Ray does neither, ignores Ray's environment variables, and needs a token that only this process
+and Ray's own processes know.
 """
 
 import atexit
@@ -18,12 +19,11 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
 
+from raybp.cluster import compat
 from raybp.errors import ClusterError, InputError
 
 _CONNECT_SECONDS = 5.0
@@ -40,15 +40,19 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",  # At Ray's 15, actors starve on a busy machine and look frozen.
 }
-
-_REPORTED_BY_US = ("A worker died or was killed", "The node with node id")
+# The only RAY_ variables that reach a private Ray. Others could point it at a Redis server, a job's packages or a port.
+_INHERITED = (
+    "RAY_memory_monitor_refresh_ms",
+    "RAY_memory_usage_threshold",
+    "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE",
+)
 
 _lock = threading.RLock()
 _current: "Connection | None" = None
 
 
 class Connection:
-    """Shared by all open Clusters, and ended with the last."""
+    """The link to Ray that all open Clusters share. It ends when the last of them releases it."""
 
     def __init__(self, address: str | None, owned: bool) -> None:
         self.address = address
@@ -57,6 +61,7 @@ class Connection:
         self._undo = contextlib.ExitStack()
 
     def release(self) -> None:
+        """Give up one use of the connection."""
         with _lock:
             self._users -= 1
             if not self._users:
@@ -71,34 +76,25 @@ class Connection:
                 self._undo.close()
 
     def _start(self, cpus: int) -> None:
-        undo = self._undo
-        settings = _QUIET | (_PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)} if self.private else {})
-        import_ray()
-        undo.callback(_reread_settings)
-        undo.enter_context(_environment(settings))
-        _reread_settings()
-        options: dict[str, Any] = {"address": self.address, "logging_level": logging.ERROR}
+        compat.check_hooks()
+        undo, folder = self._undo, None
+        undo.callback(compat.reread_settings)
         if self.private:
             short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_ROOT or os.name == "nt"
             folder = os.path.realpath(tempfile.mkdtemp(prefix="raybp-", dir=None if short else "/tmp"))
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            undo.enter_context(_janitor(folder))
-            options |= {
-                "address": "local",
-                "num_cpus": cpus,
-                "num_gpus": 0,
-                "include_dashboard": False,
-                "_temp_dir": folder,
-            }
+            undo.enter_context(_reaper(folder))
         else:
+            compat.reread_settings()
             _check_reachable(str(self.address))
-        undo.enter_context(_ray_logs_on_stderr())
-        keeper = _Keeper(options, self.private)
-        undo.callback(keeper.stop)
-        keeper.start_ray()
+        undo.enter_context(compat.logs_on_stderr())
+        thread = _RayInitThread(self.address, folder, cpus)
+        undo.callback(thread.stop)
+        thread.start_ray()
 
 
 def connect(address: str | None, cpus: int) -> Connection:
+    """Return the connection, making it if need be. With no address, start a private Ray with `cpus` CPUs."""
     global _current
     with _lock:
         if _current is not None and not (_current._owned or sys.modules["ray"].is_initialized()):
@@ -123,12 +119,10 @@ def connect(address: str | None, cpus: int) -> Connection:
         return _current
 
 
-def import_ray() -> Any:
-    try:
-        import ray
-    except ImportError as error:
-        raise ClusterError(f"Ray could not be imported: {error}") from error
-    return ray
+def users_setting(name: str) -> str:
+    """Return an environment variable as the user set it, and never as a starting private Ray has it."""
+    with _lock:
+        return os.environ.get(name, "")
 
 
 def _resolved(address: str | None) -> str | None:
@@ -152,88 +146,64 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except OSError as error:
         raise ClusterError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from None
-    _check_welcome(address)
+    _check_auth(address)
 
 
-def _check_welcome(address: str) -> None:
+def _check_auth(address: str) -> None:
     import grpc
-    from ray._private.grpc_utils import init_grpc_channel
     from ray.exceptions import AuthenticationError
 
-    with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        try:
-            channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=_JOIN_SECONDS / 2)
-        except (grpc.RpcError, AuthenticationError) as error:
-            if isinstance(error, grpc.RpcError) and error.code() != grpc.StatusCode.UNAUTHENTICATED:
-                raise ClusterError(
-                    f"{address} accepts connections, but does not answer as a Ray head. Its port is usually 6379."
-                ) from None
+    try:
+        compat.ask_head(address, _JOIN_SECONDS / 2)
+    except (grpc.RpcError, AuthenticationError) as error:
+        if isinstance(error, grpc.RpcError) and error.code() != grpc.StatusCode.UNAUTHENTICATED:
             raise ClusterError(
-                f"The Ray cluster at {address} refused this process's token, or its lack of one. Set "
-                "RAY_AUTH_MODE as it is on the cluster and, if that is 'token', put its token in RAY_AUTH_TOKEN."
+                f"{address} accepts connections, but does not answer as a Ray head. Its port is usually 6379."
             ) from None
+        raise ClusterError(
+            f"The Ray cluster at {address} refused this process's token, or its lack of one. Set "
+            "RAY_AUTH_MODE as it is on the cluster and, if that is 'token', put its token in RAY_AUTH_TOKEN."
+        ) from None
 
 
 @contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
+def _ray_environment(private: bool) -> Iterator[None]:
+    """Set the environment in which Ray starts, and restore the user's afterwards."""
+    settings: dict[str, str | None] = dict(_QUIET)
+    if private:
+        hidden = [name for name in os.environ if name.startswith("RAY_") and name not in _INHERITED]
+        settings = dict.fromkeys(hidden) | settings | _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
     try:
+        _update_environment(settings)
+        compat.reread_settings()
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        _update_environment(before)
+
+
+def _update_environment(settings: dict[str, str | None]) -> None:
+    for name, value in settings.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 @contextlib.contextmanager
-def _janitor(folder: str) -> Iterator[None]:
-    """Have Ray cleared away even if a signal ends this process before it can tidy up."""
+def _reaper(folder: str) -> Iterator[None]:
+    """Run a process that ends Ray and removes its folder if this one is killed before it can."""
     with subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).with_name("janitor.py"), folder],
+        [sys.executable, "-P", Path(__file__).with_name("reaper.py"), folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ) as janitor:
+    ) as reaper:
         try:
             yield
         finally:
-            janitor.kill()
-
-
-def _ray_logs_on_stderr() -> contextlib.AbstractContextManager[Any]:
-    """Ray prints its warnings and its workers' output on standard output, where results go."""
-    from ray._private import worker
-
-    show: Any = worker.print_worker_logs
-
-    def on_stderr(batch: dict[str, Any], _: object, ignore_prefix: bool = False) -> None:
-        lines = [line for line in batch["lines"] if not line.startswith(_REPORTED_BY_US)]
-        show(batch | {"lines": lines}, sys.stderr, ignore_prefix)
-
-    return mock.patch.object(worker, "print_worker_logs", on_stderr)
-
-
-def _reread_settings() -> None:
-    """Ray reads these from the environment once, when it is imported."""
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
-    several_machines = not ray_constants.IS_WINDOWS_OR_OSX
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", several_machines
-    )
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.env_bool(
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True
-    )
-    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = ray_constants.env_bool(
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", False
-    )
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+            reaper.kill()
 
 
 @contextlib.contextmanager
@@ -249,52 +219,53 @@ def _without_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-class _Keeper:
+class _RayInitThread:
     """Calls ray.init() on a thread of its own and keeps that thread alive.
 
     A local Ray dies with the thread that started it. On the main thread, init would also replace the
     SIGTERM handler, and Ctrl-C could cut it short between starting a process and recording it.
     """
 
-    def __init__(self, options: dict[str, Any], private: bool) -> None:
-        self._options, self._private = options, private
+    def __init__(self, address: str | None, folder: str | None, cpus: int) -> None:
+        """folder: where a private Ray keeps its files, or None to join the cluster at `address`."""
+        self._address, self._folder, self._cpus = address, folder, cpus
         self._started, self._stopping = threading.Event(), threading.Event()
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._keep, name="raybp-ray", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="raybp-ray", daemon=True)
 
     def start_ray(self) -> None:
+        """Start or join Ray, and wait until that is done."""
         self._thread.start()
-        if not self._started.wait(None if self._private else _JOIN_SECONDS):
-            raise ClusterError(
-                f"{self._options['address']} accepts connections, but does not answer as a Ray head."
-            )
+        if not self._started.wait(None if self._folder else _JOIN_SECONDS):
+            raise ClusterError(f"{self._address} accepts connections, but does not answer as a Ray head.")
         if self._error is not None:
-            action = "start" if self._private else f"join {self._options['address']}"
+            action = "start" if self._folder else f"join {self._address}"
             raise ClusterError(
                 f"Ray could not {action}: {str(self._error).strip() or type(self._error).__name__}"
             ) from self._error
 
     def stop(self) -> None:
-        if self._thread.ident and self._started.wait(None if self._private else 0):
-            processes = self._processes() if self._private else []
-            import_ray().shutdown()
+        """Shut Ray down, and let the thread end."""
+        if self._thread.ident and self._started.wait(None if self._folder else 0):
+            processes = self._processes() if self._folder else []
+            compat.import_ray().shutdown()
             for process in processes:  # Workers and agents would otherwise outlive their raylet by seconds.
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs([process for process in processes if _is_running(process)], timeout=1)
         self._stopping.set()
 
-    def _keep(self) -> None:
-        from ray._private.node import Node
-
-        # The dashboard process is the one that queries cloud metadata, even when it serves no dashboard.
-        # The monitor is the autoscaler's, and would only slow the start.
-        skipped = mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT)
-        with skipped if self._private else contextlib.nullcontext():
-            try:
-                import_ray().init(**self._options)
-            except BaseException as error:
-                self._error = error
+    def _run(self) -> None:
+        try:
+            with _ray_environment(private=self._folder is not None):
+                if self._folder:
+                    compat.init_private(
+                        self._folder, num_cpus=self._cpus, num_gpus=0, logging_level=logging.ERROR
+                    )
+                else:
+                    compat.import_ray().init(self._address, logging_level=logging.ERROR)
+        except BaseException as error:
+            self._error = error
         self._started.set()
         self._stopping.wait()
 
@@ -303,7 +274,7 @@ class _Keeper:
         found = []
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error):
-                if any(self._options["_temp_dir"] in argument for argument in child.cmdline()):
+                if any(str(self._folder) in argument for argument in child.cmdline()):
                     found += [child, *child.children(recursive=True)]
         return found
 

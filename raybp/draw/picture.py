@@ -13,6 +13,7 @@ from raybp.draw.paint import paint
 from raybp.draw.text import drawable
 from raybp.draw.views import JunctionTree, scene_of
 from raybp.errors import FormatError
+from raybp.files.paths import without_secrets
 from raybp.files.writing import atomic_output
 from raybp.model import Model
 from raybp.model.tables import checked_model
@@ -37,9 +38,9 @@ def draw(
 
     Raises TooLargeError past 500 boxes or 1,000 edges.
     """
-    kind = None if path is None else Path(path).suffix.lower()[1:]
+    kind = None if path is None else Path(without_secrets(path)).suffix.lower()[1:]
     if kind not in (None, "svg", "png"):
-        raise FormatError(f"{path}: a picture's name must end in .svg or .png.")
+        raise FormatError(f"{without_secrets(str(path))}: a picture's name must end in .svg or .png.")
     notes = Annotations(checked_model(model), marginals, evidence, do, likelihood)
     scene = scene_of(model, view, notes, tree)
     subject = view.replace("-", " ")

@@ -61,12 +61,17 @@ def cause_of(error: BaseException, path: AnyPath) -> str:
     """Return what went wrong with `path`, with no full stop and none of a URI's keys or options."""
     if code := getattr(error, "errno", None):
         return os.strerror(code)
+    return hide_secrets(str(error), path).strip().rstrip(".")
+
+
+def hide_secrets(text: str, path: AnyPath) -> str:
+    """Return a message without the keys and options of the URI `path`, whether it quotes all of it or a part."""
     start, credentials, place, options = _split(path)
-    cause = str(error).replace(f"{start}{credentials}{place}?{options}".removesuffix("?"), start + place)
-    secrets = {*re.split("[:@]", credentials), *(each.split("=", 1)[-1] for each in options.split("&"))}
+    text = text.replace(f"{start}{credentials}{place}?{options}".removesuffix("?"), start + place)
+    secrets = {*re.split("[:@,=]", credentials), *(each.split("=", 1)[-1] for each in options.split("&"))}
     for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
-        cause = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", cause)
-    return cause.strip().rstrip(".")
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+    return text
 
 
 def local_path(path: AnyPath) -> str | None:

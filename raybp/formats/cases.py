@@ -166,7 +166,7 @@ def state_in_cell(model: FrozenModel, variable: int, cell: Any) -> int:
         raise
 
 
-def read_evidence_file(model: FrozenModel, path: PathLike[str]) -> dict[int, int]:
+def read_evidence_file(model: FrozenModel, path: str | PathLike[str]) -> dict[int, int]:
     """Return states by variable id, from a UAI evidence file or a table with columns variable and state."""
     from raybp.files.paths import suffix_of
     from raybp.formats.uai_queries import read_evidence

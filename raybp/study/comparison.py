@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from raybp.display import printable
+from raybp.display import printable, text_table
 from raybp.engine import Engine
 from raybp.errors import (
     ApproximationWarning,
@@ -135,8 +135,7 @@ class Study:
         """Return the ranking and the findings as text."""
         ranked = self.standings()
         columns, rows = standings.table(ranked[:_MOST_SUMMARISED])
-        widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows)]
+        lines = list(text_table(columns, rows))
         if len(ranked) > len(rows):
             lines.append(f"... and {len(ranked) - len(rows):,} more settings")
         label = ["Simulated: times come from a model of the network."] * self.simulated

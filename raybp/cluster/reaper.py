@@ -1,4 +1,4 @@
-"""A script that clears a private Ray away when a signal has ended its owner too abruptly to do so.
+"""A script that ends a private Ray's processes and removes its folder, if its owner is killed first.
 
 It sleeps until its standard input closes. Most of Ray dies with the owner, but its agents and folder do not.
 """

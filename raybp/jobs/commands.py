@@ -3,8 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,9 +12,8 @@ from raybp.cli.options import OutputOptions
 from raybp.cli.outputs import Output
 from raybp.display import printable_lines
 from raybp.errors import RunError
-
-if TYPE_CHECKING:
-    from raybp.jobs import Job, Status
+from raybp.jobs import client
+from raybp.jobs.client import Job, Status
 
 DashboardUrl = Annotated[
     str | None,
@@ -49,9 +47,7 @@ def submit(
 
     Example: raybp submit --dashboard http://head:8265 -- marginals big.raybp -o marginals.parquet
     """
-    from raybp import jobs
-
-    job = jobs.submit(command, dashboard, installed=installed, tell=note)
+    job = client.submit(command, dashboard, installed=installed, tell=note)
     if detach:
         return print(job.id)
     note(f"Submitted job {job.id}.")
@@ -73,9 +69,7 @@ def submit(
 
 def list_jobs(dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
     """List the cluster's raybp jobs."""
-    from raybp import jobs
-
-    found = jobs.list_jobs(dashboard)
+    found = client.list_jobs(dashboard)
     if as_json:
         return print(json.dumps([_fields(each) for each in found]))
     _print_table(found)
@@ -83,7 +77,7 @@ def list_jobs(dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
 
 def status(job: JobId, dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
     """Say how a job stands."""
-    found = _job(job, dashboard).status()
+    found = Job(job, dashboard).status()
     if as_json:
         return print(json.dumps(_fields(found)))
     _print_table([found])
@@ -97,21 +91,21 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Print a job's progress, notes and errors."""
-    found = _job(job, dashboard)
+    found = Job(job, dashboard)
     for line in found.follow() if follow else found.logs().splitlines():
         print(printable_lines(line), flush=True)
 
 
 def stop(job: JobId, dashboard: DashboardUrl = None) -> None:
     """End a job. A checkpoint that it has saved stays."""
-    _print_table([_job(job, dashboard).stop()])
+    _print_table([Job(job, dashboard).stop()])
 
 
 def fetch(
     job: JobId,
     dashboard: DashboardUrl = None,
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--output",
             "-o",
@@ -123,19 +117,19 @@ def fetch(
     wait: Annotated[bool, typer.Option("--wait", help="First wait for the job to end.")] = False,
 ) -> None:
     """Bring back a job's results. The exit status is the job's."""
-    found = _job(job, dashboard)
+    found = Job(job, dashboard)
     if wait:
         found.wait()
     _fetch(found, output)
 
 
-def _job(name: str, dashboard: str | None) -> "Job":
-    from raybp.jobs import Job
+def delete(job: JobId, dashboard: DashboardUrl = None) -> None:
+    """Remove a finished job's results, log and record from the cluster."""
+    Job(job, dashboard).delete()
+    note(f"Deleted job {job}.")
 
-    return Job(name, dashboard)
 
-
-def _fetch(job: "Job", output: Path | None) -> None:
+def _fetch(job: Job, output: str | None) -> None:
     results = job.fetch(output, stdout=sys.stdout.buffer)
     sys.stdout.flush()
     for path in results.paths:
@@ -143,23 +137,25 @@ def _fetch(job: "Job", output: Path | None) -> None:
     raise typer.Exit(results.exit_status)
 
 
-def _fields(job: "Status") -> dict[str, object]:
+def _fields(job: Status) -> dict[str, object]:
     return asdict(job) | {"started": job.started.isoformat(timespec="seconds")}
 
 
-def _print_table(jobs: list["Status"]) -> None:
+def _print_table(jobs: list[Status]) -> None:
     rows = ([j.id, j.state, f"{j.started:%Y-%m-%d %H:%M:%S}", round(j.seconds), j.command] for j in jobs)
     Output(OutputOptions()).write_rows(["job", "state", "started", "seconds", "command"], rows)
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="List, follow, stop and fetch submitted jobs.")
+    """Add `submit` and `jobs` to the table of commands."""
+    group = typer.Typer(no_args_is_help=True, help="List, follow, stop, fetch and delete submitted jobs.")
     for name, command in {
         "list": list_jobs,
         "status": status,
         "logs": logs,
         "stop": stop,
         "fetch": fetch,
+        "delete": delete,
     }.items():
         group.command(name)(command)  # type: ignore[type-var]
     app.command("submit", rich_help_panel="Jobs")(submit)

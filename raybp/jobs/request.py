@@ -1,30 +1,31 @@
 """Reads a command as the command line itself would, to find the files that a job must carry and bring back."""
 
 import os
-import re
 import shlex
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from raybp.cluster.parcel import OUTPUTS, Request, check_destination
+from raybp.cli import app
+from raybp.cli.paths import SCHEDULE_FILE, Role, check_paths, files_read, roles_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
-from raybp.files.paths import is_uri, without_secrets
-from raybp.formats.registry import is_store
-
-_INPUTS = ("model", "cases", "evidence_file", "query_file", "edges", "priors")
-_SCHEDULE_FILE = re.compile(r"[^,]+?\.py(?=:|,|$)")
+from raybp.files.paths import hide_secrets, is_uri, without_secrets
+from raybp.jobs.archive import OUTPUTS, Request, check_destination
 
 
 def request_for(arguments: Sequence[Any]) -> Request:
+    """Return the request that runs a command as a job. A bad command is refused here, before anything is sent."""
+    from raybp.formats.registry import is_store
+
     words = [] if isinstance(arguments, str) else [str(word) for word in arguments]
     command, given = _parsed(words)
-    shown = shlex.join(re.sub(r"\w+://.*", lambda uri: without_secrets(uri[0]), word) for word in words)
+    check_paths(command.callback, given)
+    roles = {name: role for name, (role, _) in roles_of(command.callback).items()}
+    shown = shlex.join(map(without_secrets, words))
     request = Request([words[0]], shown, checkpoint=given.pop("checkpoint", None))
-    if is_uri(request.checkpoint or ""):
-        raise InputError("A job's --checkpoint is a folder on the cluster's head, not a URI.")
     names = {parameter.name for parameter in command.params}
     needs_no_cluster = "simulate" in given or (words[0] == "generate" and not is_store(given["output"]))
     request.joins_cluster = "address" in names and "address" not in given and not needs_no_cluster
@@ -35,10 +36,13 @@ def request_for(arguments: Sequence[Any]) -> Request:
             request.arguments.append((parameter.opts if value else parameter.secondary_opts)[0])
             continue
         for each in value if isinstance(value, list | tuple) else [value]:
-            if parameter.name in ("output", "trace") or (parameter.name == "target" and not is_option):
-                text = _output(request, "output" if parameter.name == "target" else parameter.name, str(each))
-            else:
-                text = _input(request, parameter.name, str(each), may_be_word="size" in given)
+            role, text = roles.get(parameter.name), str(each)
+            if role in (Role.OUTPUT, Role.REPORT):
+                text = _output(request, parameter.name if is_option else "output", text)
+            elif role is Role.SCHEDULES:
+                text = SCHEDULE_FILE.sub(lambda file: _input(request, file[0]), text)
+            elif role and files_read(role, text):
+                text = _input(request, text)
             if is_option:
                 request.arguments.append(f"{max(parameter.opts, key=len)}={text}")
             else:
@@ -49,20 +53,18 @@ def request_for(arguments: Sequence[Any]) -> Request:
 
 def _parsed(words: list[str]) -> tuple[Any, dict[str, Any]]:
     """Return the command, and the values of those of its parameters that were given."""
-    from raybp.cli.app import app
-
     group: Any = typer.main.get_command(app)
     commands = {name: each for name, each in group.commands.items() if name not in ("submit", "jobs")}
     if not words:
         raise InputError("A job is a command as a list of words, as in: -- marginals alarm.bif -e BP=LOW")
     if words[0] not in commands:
-        raise UnknownNameError(f"There is no command {words[0]!r} to submit. {suggest(words[0], commands)}")
+        raise UnknownNameError(
+            f"There is no command {without_secrets(words[0])!r} to submit. {suggest(words[0], commands)}"
+        )
     try:
         context = commands[words[0]].make_context(words[0], words[1:], help_option_names=[])
-    except Exception as error:
-        if not hasattr(error, "format_message"):  # Where typer keeps its errors depends on its version.
-            raise
-        raise InputError(error.format_message()) from None
+    except typer.TyperException as error:
+        raise InputError(reduce(hide_secrets, words, error.format_message())) from None
     given = {
         name: value
         for name, value in context.params.items()
@@ -71,15 +73,10 @@ def _parsed(words: list[str]) -> tuple[Any, dict[str, Any]]:
     return commands[words[0]], given
 
 
-def _input(request: Request, name: str, text: str, may_be_word: bool) -> str:
-    if name in ("schedule", "schedules"):
-        return _SCHEDULE_FILE.sub(lambda file: _shipped(request, file[0].strip()), text)
-    if name == "coupling" or (name == "model" and may_be_word):
-        return _shipped(request, text) if os.path.isfile(text) else text
-    return _shipped(request, text) if name in _INPUTS and not is_uri(text) else text
-
-
-def _shipped(request: Request, text: str) -> str:
+def _input(request: Request, text: str) -> str:
+    """Add a file to the request if it is on this machine. Return its name on the cluster."""
+    if is_uri(text):
+        return text
     if os.path.exists(text):
         name = f"input{len(request.inputs) + 1}/{os.path.basename(os.path.abspath(text))}"
         request.inputs[name] = Path(text)
@@ -91,6 +88,7 @@ def _shipped(request: Request, text: str) -> str:
 
 
 def _output(request: Request, option: str, text: str) -> str:
+    """Have the job write into its own folder, to be fetched. Return the name there."""
     if is_uri(text):
         return text
     check_destination(Path(text))

@@ -1,8 +1,4 @@
-"""Run raybp commands as Ray jobs, and bring back their results. No file system need be shared.
-
-Each function takes the address of the cluster's dashboard, by default RAYBP_DASHBOARD. If the cluster wants
-a token, it comes from RAY_AUTH_TOKEN, the file RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token.
-"""
+"""Submits jobs, follows them, and fetches or deletes their results."""
 
 import io
 import json
@@ -20,26 +16,40 @@ from pathlib import Path
 from typing import IO, Any
 
 import raybp
-from raybp.cluster import parcel
-from raybp.cluster.dashboard import Dashboard, UnreachableError
+from raybp.cli.console import without_uri_keys
+from raybp.cli.paths import Place, check_apart
 from raybp.display import size_text
 from raybp.errors import ClusterError, FormatError, InputError, RunError, UnknownNameError
+from raybp.files.paths import is_uri, without_secrets
+from raybp.files.writing import binary_output
+from raybp.jobs import archive
+from raybp.jobs.dashboard import Dashboard, UnreachableError
+from raybp.jobs.request import request_for
 from raybp.quantities import check_number
-
-__all__ = ["Job", "Results", "Status", "list_jobs", "submit"]
 
 _ANSWERED = {0: "succeeded", 3: "not converged", 4: "some cases failed"}
 _POLL_SECONDS, _OUTAGE_SECONDS = 0.5, 60.0
 _RAYS_OWN_LINE = re.compile(r"Running entrypoint for job |.*\tINFO \w+\.py:\d+ -- Runtime env is setting up")
-_PYTHON_CHECK = (
+_DELETE_SECONDS = 120.0
+_NEEDED = ["msgpack", "numba", "numpy", "psutil", "pyarrow", "pymetis", "rich", "typer"]
+# One line of Python that runs before the driver, which could not even be imported on a cluster that fails it.
+_CLUSTER_CHECK = (
     "import sys; sys.version_info < (3, 11) and "
-    'sys.exit("Error: raybp needs Python 3.11 or later, but the cluster has " + sys.version.split()[0] + ".")'
+    'sys.exit("Error: raybp needs Python 3.11 or later, but the cluster has " + sys.version.split()[0] + "."); '
+    f"from importlib.util import find_spec; missing = [n for n in {json.dumps(_NEEDED)} if not find_spec(n)]; "
+    'missing and sys.exit("Error: The cluster lacks " + ", ".join(missing) + ". Install raybp on every node."); '
+    f'import raybp; raybp.__version__ != "{raybp.__version__}" and '
+    'sys.exit("Error: The cluster has raybp " + raybp.__version__ + '
+    f'", but the job came from {raybp.__version__}. Drop --installed, or install the same on both.")'
 )
 
 
 @dataclass(frozen=True)
 class Status:
-    """state: pending, running, succeeded, not converged, some cases failed, failed or stopped."""
+    """How a job stands.
+
+    state: pending, running, succeeded, not converged, some cases failed, failed or stopped.
+    """
 
     id: str
     state: str
@@ -51,6 +61,7 @@ class Status:
 
     @property
     def finished(self) -> bool:
+        """Whether the job has ended, in any way."""
         return self.state not in ("pending", "running")
 
     @property
@@ -61,6 +72,8 @@ class Status:
 
 @dataclass(frozen=True)
 class Results:
+    """What a fetch brought back."""
+
     exit_status: int  # 0, or as on the command line 3 or 4.
     text: str  # What the command printed.
     paths: list[Path]  # The files and folders that were written here.
@@ -71,7 +84,9 @@ class Job:
 
     def __init__(self, id: str, dashboard: str | Dashboard | None = None) -> None:
         if not isinstance(id, str) or not re.fullmatch(r"[\w-]+", id, re.ASCII):
-            raise InputError(f"{id!r:.80} is not a job's id. `raybp jobs list` shows them.")
+            raise InputError(
+                f"{without_secrets(str(id))!r:.80} is not a job's id. `raybp jobs list` shows them."
+            )
         self.id = id
         self._dashboard = dashboard if isinstance(dashboard, Dashboard) else Dashboard(dashboard)
         self._destinations: dict[str, Path] | None = None
@@ -80,18 +95,19 @@ class Job:
         return f"<Job {self.id} at {self._dashboard.url}>"
 
     def status(self) -> Status:
+        """Return how the job stands now."""
         return _status(self._dashboard, self._details())
 
     def logs(self) -> str:
         """Return the job's progress, notes and errors so far."""
         lines = self._dashboard.redacted(self._ask("GET", "/logs")["logs"]).splitlines(keepends=True)
-        return "".join(line for line in lines if not _RAYS_OWN_LINE.match(line))
+        return "".join(without_uri_keys(line) for line in lines if not _RAYS_OWN_LINE.match(line))
 
     def follow(self) -> Iterator[str]:
         """Yield the log line by line until the job has ended."""
         seen = 0
         for status in self._statuses():
-            log = _patiently(self.logs)
+            log = _with_retries(self.logs)
             end = len(log) if status.finished else log.rfind("\n") + 1
             yield from log[seen:end].splitlines()
             seen = max(seen, end)
@@ -117,6 +133,10 @@ class Job:
         They go where the command said if this object submitted it, and otherwise into the current folder.
         output: another place for the --output, or for what was printed if there was none.
         """
+        if output is not None and is_uri(output):
+            raise InputError(
+                "Results are fetched to a local path. For a URI, give it to the job as --output."
+            )
         details = self._details()
         status = _status(self._dashboard, details)
         if not status.answered or status.exit_status is None:
@@ -127,23 +147,54 @@ class Job:
         names = json.loads(details["metadata"]["outputs"])
         places = self._destinations or {option: Path(Path(name).name) for option, name in names.items()}
         places = places | ({} if output is None else {"output": Path(output)})
+        check_apart(
+            [Place("the job's input", path) for path in json.loads(details["metadata"].get("inputs", "[]"))],
+            [Place(f"--{option}", str(path)) for option, path in places.items()],
+        )
         for path in places.values():
-            parcel.check_destination(path)
+            archive.check_destination(path)
         printed = io.BytesIO()
         with tempfile.TemporaryFile() as file:
             self._download(details["driver_node_id"], file)
             if output is None or "output" in names:
-                paths = parcel.unpack_results(file, places, stdout or printed)
+                paths = archive.unpack_results(file, places, stdout or printed)
             else:
-                from raybp.files.writing import binary_output
-
                 with binary_output(output) as stream:
-                    paths = [Path(output), *parcel.unpack_results(file, places, stream)]
+                    paths = [Path(output), *archive.unpack_results(file, places, stream)]
         return Results(status.exit_status, printed.getvalue().decode(), paths)
+
+    def delete(self) -> None:
+        """Remove a finished job's results, log and record from the cluster.
+
+        Its checkpoint stays, and so does whatever it wrote to a URI.
+        """
+        details = self._details()
+        if not _status(self._dashboard, details).finished:
+            raise InputError(f"Job {self.id} has not ended. Stop it first: raybp jobs stop {self.id}")
+        if node := details.get("driver_node_id"):
+            self._delete_files(node)
+        self._ask("DELETE", "")
+
+    def _delete_files(self, node: str) -> None:
+        """Run a second job on the node that holds the files, since Ray's API cannot remove them."""
+        cleaner = Job(_new_id(), self._dashboard)
+        place = {"ray.io/node-id": node}
+        _start(self._dashboard, cleaner.id, f"delete {self.id}", entrypoint_label_selector=place)
+        deadline = time.monotonic() + _DELETE_SECONDS
+        while (details := cleaner._ask("GET", ""))["status"] in ("PENDING", "RUNNING"):
+            if time.monotonic() > deadline:
+                cleaner._ask("POST", "/stop")
+                raise ClusterError(f"The node that holds the results of job {self.id} does not answer.")
+            time.sleep(_POLL_SECONDS)
+        cleaner._ask("DELETE", "")
+        if details["status"] != "SUCCEEDED":
+            raise ClusterError(
+                f"The results of job {self.id} could not be removed. {_cause(self._dashboard, details)}"
+            )
 
     def _download(self, node: str, file: IO[bytes]) -> None:
         try:
-            self._dashboard.download(node, parcel.results_name(self.id), file)
+            self._dashboard.download(node, archive.results_name(self.id), file)
         except ClusterError as error:
             raise ClusterError(f"The results of job {self.id} could not be fetched. {error}") from None
         except OSError as error:
@@ -152,7 +203,7 @@ class Job:
             ) from None
 
     def _statuses(self) -> Iterator[Status]:
-        while not (status := _patiently(self.status)).finished:
+        while not (status := _with_retries(self.status)).finished:
             yield status
             time.sleep(_POLL_SECONDS)
         yield status
@@ -184,29 +235,19 @@ def submit(
     installed: use the raybp that is installed on the cluster, instead of sending this one.
     tell: is given a line on each step of the upload.
     """
-    from raybp.cli.shipping import request_for
-
     request = request_for(arguments)
-    server, name = Dashboard(dashboard), f"raybp-{secrets.token_hex(5)}"
+    server, name = Dashboard(dashboard), _new_id()
     for text in request.notes:
         tell(text)
     pieces = _send_request(server, name, request, tell)
-    settings = {key: os.environ[key] for key in ("RAYBP_PATIENCE",) if key in os.environ}
-    environment: dict[str, Any] = {"env_vars": settings}
-    if not installed:
-        package, content = parcel.package()
-        if not _hold(server, package):
-            server.request("PUT", f"/api/packages/gcs/{package}", data=content)
-        environment["working_dir"] = f"gcs://{package}"
     names = {option: os.path.basename(os.path.abspath(path)) for option, path in request.outputs.items()}
-    submission = {
-        "submission_id": name,
-        "entrypoint": f"python -c '{_PYTHON_CHECK}' && exec python -m raybp.cluster.job_driver {name} {pieces}",
-        "runtime_env": environment,
-        "metadata": {"raybp": raybp.__version__, "command": request.shown, "outputs": json.dumps(names)},
+    metadata = {
+        "raybp": raybp.__version__,
+        "command": request.shown,
+        "outputs": json.dumps(names),
+        "inputs": json.dumps([os.path.realpath(path) for path in request.inputs.values()]),
     }
-    if server.json("POST", "/api/jobs/", json=submission) is None:
-        raise ClusterError(f"{server.url} does not take jobs.")
+    _start(server, name, f"run {name} {pieces}", installed, metadata=metadata)
     job = Job(name, server)
     job._destinations = {option: path.absolute() for option, path in request.outputs.items()}
     return job
@@ -219,18 +260,39 @@ def list_jobs(dashboard: str | None = None) -> list[Status]:
     return sorted(jobs, key=lambda job: job.started)
 
 
-def _send_request(server: Dashboard, job: str, request: parcel.Request, tell: Callable[[str], object]) -> int:
+def _new_id() -> str:
+    return f"raybp-{secrets.token_hex(5)}"
+
+
+def _start(server: Dashboard, job: str, arguments: str, installed: bool = False, **fields: Any) -> None:
+    """Submit a Ray job that runs raybp.jobs.driver. `arguments` reach a shell, so they hold no text of the user's."""
+    settings = {key: os.environ[key] for key in ("RAYBP_PATIENCE",) if key in os.environ}
+    environment: dict[str, Any] = {"env_vars": settings}
+    if not installed:
+        package, content = archive.package()
+        if not _hold(server, package):
+            server.request("PUT", f"/api/packages/gcs/{package}", data=content)
+        environment["working_dir"] = f"gcs://{package}"
+    entrypoint = f"python -c '{_CLUSTER_CHECK}' && exec python -m raybp.jobs.driver {arguments}"
+    submission = {"submission_id": job, "entrypoint": entrypoint, "runtime_env": environment}
+    if server.json("POST", "/api/jobs/", json=submission | fields) is None:
+        raise ClusterError(f"{server.url} does not take jobs.")
+
+
+def _send_request(
+    server: Dashboard, job: str, request: archive.Request, tell: Callable[[str], object]
+) -> int:
     names: list[str] = []
     with tempfile.TemporaryFile() as file:
-        parcel.pack_request(request, file)
+        archive.pack_request(request, file)
         size = file.tell()
         file.seek(0)
-        for piece in iter(partial(file.read, parcel.PIECE_BYTES), b""):
-            names.append(parcel.piece_name(job, len(names)))
+        for piece in iter(partial(file.read, archive.PIECE_BYTES), b""):
+            names.append(archive.piece_name(job, len(names)))
             for name in names:
                 _hold(server, name)
             server.request("PUT", f"/api/packages/gcs/{names[-1]}", data=piece)
-            if size > parcel.PIECE_BYTES:
+            if size > archive.PIECE_BYTES:
                 tell(f"Sent {size_text(file.tell())} of {size_text(size)}.")
     return len(names)
 
@@ -240,7 +302,7 @@ def _hold(server: Dashboard, package: str) -> bool:
     return server.request("GET", f"/api/packages/gcs/{package}") is not None
 
 
-def _patiently(call: Callable[[], Any]) -> Any:
+def _with_retries(call: Callable[[], Any]) -> Any:
     deadline = time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:
@@ -259,10 +321,6 @@ def _status(server: Dashboard, details: dict[str, Any]) -> Status:
     state, code = details["status"].lower(), details.get("driver_exit_code")
     state = _ANSWERED.get(code or 1, state) if state == "failed" else state  # To Ray, 3 and 4 are failures.
     start, end = details["start_time"] / 1000, (details.get("end_time") or 0) / 1000
-    error = None
-    if state == "failed":
-        lines = server.redacted(details.get("message") or "").strip().splitlines() or ["Ray gives no cause."]
-        error = next((line for line in reversed(lines) if line.startswith("Error: ")), lines[-1])
     return Status(
         details["submission_id"],
         state,
@@ -270,5 +328,12 @@ def _status(server: Dashboard, details: dict[str, Any]) -> Status:
         code,
         datetime.fromtimestamp(start).astimezone(),
         max((end or time.time()) - start, 0.0),
-        error and error.removeprefix("Error: "),
+        _cause(server, details) if state == "failed" else None,
     )
+
+
+def _cause(server: Dashboard, details: dict[str, Any]) -> str:
+    """Return why a job failed: raybp's last error message, or else the last line of Ray's."""
+    lines = server.redacted(details.get("message") or "").strip().splitlines() or ["Ray gives no cause."]
+    error = next((line for line in reversed(lines) if line.startswith("Error: ")), lines[-1])
+    return without_uri_keys(error.removeprefix("Error: "))

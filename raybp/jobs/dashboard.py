@@ -6,12 +6,13 @@ Ray's own client has no time limits, lets RAY_ADDRESS override the address that 
 import os
 import re
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import requests
-
 from raybp.errors import ClusterError, InputError
+
+if TYPE_CHECKING:  # Every command imports this module, so what is slow to load waits for its first use.
+    import requests
 
 LEAST_RAY = (2, 61)
 _SECONDS = (10, 120)  # To connect, and for the next byte.
@@ -23,6 +24,8 @@ class UnreachableError(ClusterError):
 
 
 class Dashboard:
+    """A Ray dashboard that answers, and whose version is recent enough."""
+
     def __init__(self, url: str | None) -> None:
         self.url = _checked_url(url or os.environ.get("RAYBP_DASHBOARD"))
         self._headers: dict[str, str] = {}
@@ -45,6 +48,8 @@ class Dashboard:
 
     def download(self, node: str, name: str, file: IO[bytes]) -> None:
         """Copy a file from a node's folder of logs."""
+        import requests
+
         query = {"node_id": node, "filename": name, "lines": -1, "timeout": 24 * 3600}
         response = self.request("GET", "/api/v0/logs/file", params=query, stream=True)
         if response is None:
@@ -54,8 +59,10 @@ class Dashboard:
         except requests.RequestException as error:
             raise self._unreachable(error) from None
 
-    def request(self, method: str, path: str, **options: Any) -> requests.Response | None:
-        """The token is sent only to a dashboard that asks for it."""
+    def request(self, method: str, path: str, **options: Any) -> "requests.Response | None":
+        """Return the response, or None for a 404. The user's token is sent only to a dashboard that asks for one."""
+        import requests
+
         try:
             response = requests.request(
                 method, self.url + path, headers=self._headers, timeout=_SECONDS, **options
@@ -76,12 +83,15 @@ class Dashboard:
         return response
 
     def redacted(self, text: str) -> str:
+        """Return text with the token blanked out."""
         token = self._headers.get("Authorization", "").removeprefix("Bearer ")
         return text.replace(token, "***") if token else text
 
     def _token(self) -> str:
-        token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
-        path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+        from raybp.cluster.connection import users_setting
+
+        token = users_setting("RAY_AUTH_TOKEN").strip()
+        path = Path(users_setting("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
         try:
             token = token or path.read_text(errors="replace").strip()
         except OSError:

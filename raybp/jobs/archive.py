@@ -16,6 +16,7 @@ from typing import IO
 import raybp
 from raybp.display import size_text
 from raybp.errors import ClusterError, FormatError, InputError, TooLargeError
+from raybp.files.writing import atomic_output
 
 FORMAT_VERSION = 1
 REQUEST, STDOUT, OUTPUTS = "request.json", "stdout", "outputs"
@@ -37,11 +38,12 @@ class Request:
 
 
 def piece_name(job: str, number: int) -> str:
+    """Return the name of the Ray package that holds one piece of a job's request."""
     return f"_ray_pkg_{job}-{number}.zip"
 
 
 def results_name(job: str) -> str:
-    """Ray has no API for results, but serves the files in each node's folder of logs."""
+    """Return where a job's results lie in a node's folder of logs. Ray serves that, and has no API for results."""
     return f"raybp-results/{job}.zip"
 
 
@@ -56,7 +58,7 @@ def package() -> tuple[str, bytes]:
 
 
 def pack_request(request: Request, file: IO[bytes]) -> None:
-    """Ray's own packer would drop whatever a .gitignore names."""
+    """Write a request and its input files as a zip. Ray's own packer would drop whatever a .gitignore names."""
     fields = {name: getattr(request, name) for name in ("arguments", "joins_cluster", "checkpoint")}
     header = {"format": FORMAT_VERSION, "version": raybp.__version__, "outputs": list(request.outputs)}
     try:
@@ -78,7 +80,9 @@ def pack_request(request: Request, file: IO[bytes]) -> None:
 
 
 def pack_results(folder: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
+    """Pack what a job printed and wrote, in a file that only its owner can read."""
+    target.parent.mkdir(mode=0o700, exist_ok=True)
+    target.touch(mode=0o600, exist_ok=False)
     with zipfile.ZipFile(target, "w") as archive:
         archive.comment = b"raybp results %d" % FORMAT_VERSION
         for name, path in (*_files(STDOUT, folder / STDOUT), *_files(OUTPUTS, folder / OUTPUTS)):
@@ -86,6 +90,7 @@ def pack_results(folder: Path, target: Path) -> None:
 
 
 def check_destination(path: Path) -> None:
+    """Refuse a place to which a result cannot be fetched."""
     if not path.parent.is_dir():
         raise InputError(f"{path} cannot be written: its folder does not exist.")
     if path.is_dir() and any(path.iterdir()):
@@ -94,8 +99,6 @@ def check_destination(path: Path) -> None:
 
 def unpack_results(file: IO[bytes], destinations: dict[str, Path], stdout: IO[bytes]) -> list[Path]:
     """Write each output whole or not at all. Return the paths written."""
-    from raybp.files.writing import atomic_output
-
     try:
         with zipfile.ZipFile(file) as archive:
             if archive.comment != b"raybp results %d" % FORMAT_VERSION:

@@ -1,0 +1,100 @@
+"""Which of a command's parameters name files, and the check that no output overwrites one of them.
+
+A parameter declares its Role in its annotation. Job submission reads the same roles to know what to send and fetch.
+"""
+
+import enum
+import inspect
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import typer
+
+from raybp.errors import InputError
+from raybp.files.paths import is_uri, lies_within, local_path, suffix_of, without_secrets
+
+SCHEDULE_FILE = re.compile(r"[^,\s][^,]*?\.py(?=:|\s*,|\s*$)")
+
+
+class Role(enum.Enum):
+    """What a command does with the text of a parameter."""
+
+    INPUT = enum.auto()  # Reads this file, folder or URI.
+    INPUT_OR_VALUE = enum.auto()  # The same, unless the text is a value, such as a table's numbers.
+    SCHEDULES = enum.auto()  # Imports each local file.py among these names.
+    OUTPUT = enum.auto()  # Writes this file, folder or URI.
+    REPORT = enum.auto()  # Adds a study's files to this local folder.
+    CHECKPOINT = enum.auto()  # Keeps a checkpoint in this local folder.
+
+
+class Place(NamedTuple):
+    """A file or folder, and the option or argument that names it."""
+
+    label: str
+    path: str
+
+
+_FILES_WITHIN = {
+    Role.REPORT: ("runs.csv", "rounds.csv", "report.html"),
+    Role.CHECKPOINT: ("progress.checkpoint",),
+}
+_LOCAL_ONLY = (Role.SCHEDULES, Role.REPORT, Role.CHECKPOINT)
+
+
+def roles_of(command: Callable[..., Any]) -> dict[str, tuple[Role, str]]:
+    """Return the role of each parameter that has one, and what messages call that parameter."""
+    roles = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        marks = getattr(parameter.annotation, "__metadata__", ())
+        positional = any(isinstance(mark, typer.models.ArgumentInfo) for mark in marks)
+        label = name.upper() if positional else "--" + name.replace("_", "-")
+        if role := next((mark for mark in marks if isinstance(mark, Role)), None):
+            roles[name] = role, label
+    return roles
+
+
+def files_read(role: Role, text: str) -> list[str]:
+    """Return the files or folders that a command reads because a parameter has this text."""
+    if role is Role.SCHEDULES:
+        return SCHEDULE_FILE.findall(text)
+    if role is Role.INPUT_OR_VALUE and (
+        is_uri(text) or os.path.isfile(text) or suffix_of(text)[1:].isalpha()
+    ):
+        return [text]
+    return [text] if role is Role.INPUT else []
+
+
+def check_paths(command: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    """Refuse a URI where only a local path works, and an output that would overwrite an input or another output."""
+    inputs, outputs = [], []
+    for name, (role, label) in roles_of(command).items():
+        value = given.get(name) or []
+        for text in [value] if isinstance(value, str) else value:
+            if role in _LOCAL_ONLY and any(is_uri(part.strip()) for part in text.split(",")):
+                raise InputError(f"{label} takes a local path, not a URI such as {without_secrets(text)}.")
+            inputs += [Place(label, path) for path in files_read(role, text)]
+            outputs += [Place(label, os.path.join(text, file)) for file in _FILES_WITHIN.get(role, ())]
+            outputs += [Place(label, text)] if role is Role.OUTPUT else []
+    check_apart(inputs, outputs)
+
+
+def check_apart(inputs: Iterable[Place], outputs: Iterable[Place]) -> None:
+    """Refuse an output that is, holds or lies within an input or another output, by any name or link."""
+    written = [place for place in outputs if not _is_stream(place.path)]
+    for output, other in (*itertools.product(written, inputs), *itertools.combinations(written, 2)):
+        within, around = lies_within(output.path, other.path), lies_within(other.path, output.path)
+        if within or around:
+            relation = "is the same as" if within and around else "lies within" if within else "holds"
+            raise InputError(
+                f"{output.label} {without_secrets(output.path)} {relation} {other.label} "
+                f"{without_secrets(other.path)}, so writing it could destroy data. Choose another {output.label}."
+            )
+
+
+def _is_stream(path: str) -> bool:
+    """Whether this is a terminal, pipe or other device, which writing does not replace."""
+    local = local_path(path)
+    return local is not None and os.path.exists(local) and not (os.path.isfile(local) or os.path.isdir(local))

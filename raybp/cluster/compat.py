@@ -1,0 +1,126 @@
+"""Every use of Ray's private names. pyproject.toml admits only versions of Ray on which these were tested.
+
+All the hooks are looked up before Ray starts. If one is missing, nothing starts: without them a private Ray
+would listen on the network and query cloud metadata addresses.
+"""
+
+import contextlib
+import pkgutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from raybp.errors import ClusterError
+
+HOOKS = {
+    "start_dashboard": "ray._private.node:Node.start_api_server",
+    "start_autoscaler": "ray._private.node:Node.start_monitor",
+    "logs_folder": "ray._private.node:Node.get_logs_dir_path",
+    "worker": "ray._private.worker:global_worker",
+    "print_logs": "ray._private.worker:print_worker_logs",
+    "open_channel": "ray._private.grpc_utils:init_grpc_channel",
+    "read_flag": "ray._private.ray_constants:env_bool",
+    "not_linux": "ray._private.ray_constants:IS_WINDOWS_OR_OSX",
+    "listen_on_network": "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
+    "follow_uv": "ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+    "no_native_stack": "ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
+    "read_config": "ray._raylet:Config.initialize",
+    "token_loader": "ray._raylet:AuthenticationTokenLoader.instance",
+    "get_value": "ray.experimental.internal_kv:_internal_kv_get",
+    "delete_value": "ray.experimental.internal_kv:_internal_kv_del",
+}
+_REPORTED_BY_US = ("A worker died or was killed", "The node with node id")
+
+
+def import_ray() -> Any:
+    """Return the ray module, or raise ClusterError."""
+    try:
+        import ray
+    except ImportError as error:
+        raise ClusterError(f"Ray could not be imported: {error}") from error
+    return ray
+
+
+def check_hooks() -> None:
+    """Raise ClusterError unless the installed Ray has every private name that raybp uses."""
+    for name in HOOKS:
+        _get(name)
+
+
+def reread_settings() -> None:
+    """Make Ray read its settings from the environment again. It does so only once, when it is imported."""
+    flag = _get("read_flag")
+    _set("listen_on_network", flag("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", not _get("not_linux")))
+    _set("follow_uv", flag("RAY_ENABLE_UV_RUN_RUNTIME_ENV", True))
+    _set("no_native_stack", flag("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", False))
+    _get("read_config")("")
+    _get("token_loader")().reset_cache()
+
+
+def init_private(folder: str, **options: Any) -> None:
+    """Start a local Ray whose files lie in `folder`, without its dashboard and autoscaler processes."""
+
+    def skip(*_: Any, **__: Any) -> None:
+        pass
+
+    # The dashboard process queries cloud metadata even when it serves no dashboard. The autoscaler is only slow.
+    with _replaced("start_dashboard", skip), _replaced("start_autoscaler", skip):
+        import_ray().init(address="local", include_dashboard=False, _temp_dir=folder, **options)
+
+
+def logs_on_stderr() -> contextlib.AbstractContextManager[None]:
+    """Move Ray's warnings and its workers' output from standard output, where results go, to standard error."""
+    show = _get("print_logs")
+
+    def on_stderr(batch: dict[str, Any], _: object, ignore_prefix: bool = False) -> None:
+        lines = [line for line in batch["lines"] if not line.startswith(_REPORTED_BY_US)]
+        show(batch | {"lines": lines}, sys.stderr, ignore_prefix)
+
+    return _replaced("print_logs", on_stderr)
+
+
+def ask_head(address: str, seconds: float) -> None:
+    """Make one call to a Ray head with this process's token. Raises grpc.RpcError or AuthenticationError."""
+    with _get("open_channel")(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=seconds)
+
+
+def take_package(name: str) -> bytes | None:
+    """Return a package that was uploaded through the dashboard, and free the head's memory of it."""
+    content: bytes | None = _get("get_value")(f"gcs://{name}")
+    _get("delete_value")(f"gcs://{name}")
+    return content
+
+
+def logs_folder() -> Path:
+    """Return this node's folder of Ray logs, whose files the dashboard serves."""
+    return Path(_get("logs_folder")(_get("worker").node))
+
+
+def _get(hook: str) -> Any:
+    version = import_ray().__version__
+    try:
+        return pkgutil.resolve_name(HOOKS[hook])
+    except (ImportError, AttributeError):
+        raise ClusterError(
+            f"Ray {version} lacks {HOOKS[hook]}, which raybp needs to run Ray safely. "
+            "Reinstall raybp with pip, which picks a version of Ray that it supports."
+        ) from None
+
+
+def _set(hook: str, value: Any) -> Any:
+    """Give one of Ray's names a new value, and return the old one."""
+    before, (module, _, path) = _get(hook), HOOKS[hook].partition(":")
+    owner, _, name = path.rpartition(".")
+    setattr(pkgutil.resolve_name(f"{module}:{owner}"), name, value)
+    return before
+
+
+@contextlib.contextmanager
+def _replaced(hook: str, value: Any) -> Iterator[None]:
+    before = _set(hook, value)
+    try:
+        yield
+    finally:
+        _set(hook, before)
