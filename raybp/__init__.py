@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from raybp.methods.session import Progress
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
     from raybp.passing.messages import Messages, Schedule
-    from raybp.store.importing import import_edges
+    from raybp.store.edges.importing import import_edges
     from raybp.store.model import StoredModel
     from raybp.study.simulation import SimulatedCluster
 
@@ -80,7 +80,7 @@ _HOMES = {
     "Schedule": "passing.messages",
     "SimulatedCluster": "study.simulation",
     "StoredModel": "store.model",
-    "import_edges": "store.importing",
+    "import_edges": "store.edges.importing",
     "load": "loading",
     "read_evidence": "formats.uai_queries",
     "save": "loading",

@@ -53,6 +53,9 @@ def import_edges(
         bool,
         option("Input", "The edges have no header, and the first two columns are their ends.", "--no-header"),
     ] = False,
+    encoding: Annotated[
+        str | None, option("Input", "Of the CSV files, such as cp1252. Default: UTF-8.", metavar="NAME")
+    ] = None,
     duplicates: Annotated[
         str, option("Input", "Repeated edges: merge, keep or error.", metavar="OUTCOME", show_default=True)
     ] = "merge",
@@ -77,7 +80,7 @@ def import_edges(
 
     Example: raybp import-edges pays.csv --coupling '3,1;1,3' --states ok,fraud --priors known.csv -o pays.raybp
     """
-    from raybp.store import importing
+    from raybp.store.edges import importing
 
     with open_cluster(build) as cluster:
         model = importing.import_edges(
@@ -90,6 +93,7 @@ def import_edges(
             source=source,
             target=target,
             header=not no_header,
+            encoding=encoding,
             duplicates=duplicates,
             self_loops=self_loops,
             unknown=unknown,

@@ -24,8 +24,18 @@ from raybp.files.paths import (
 )
 
 _CHUNK_BYTES = 2**20
-_UNPACKERS: dict[str, Any] = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open}
-_MAGIC = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<xz>\xfd7zXZ\x00)|(?P<bzip2>BZh[1-9]1AY&SY)")
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<xz>\xfd7zXZ\x00)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<zstd>\x28\xb5\x2f\xfd)"
+)
+
+
+def _open_zstd(source: io.BufferedReader) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(source, "zstd")
+
+
+_UNPACKERS: dict[str, Any] = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open, "zstd": _open_zstd}
 
 
 class _Counted(io.RawIOBase):
@@ -95,7 +105,7 @@ def _open_sized(path: AnyPath) -> Iterator[tuple[io.BufferedReader, int]]:
 
 @contextmanager
 def open_bytes(path: AnyPath) -> Iterator[io.BufferedReader]:
-    """Open a file or URI, unpacking gzip, xz and bzip2. Read from it under `reading`."""
+    """Open a file or URI, unpacking gzip, xz, bzip2 and zstd. Read from it under `reading`."""
     with _open_sized(path) as (stream, _):
         yield stream
 

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raybp.arrays import Ints
 from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError
 from raybp.files.paths import suffix_of
+from raybp.formats.evidence import read_evidence_table
 from raybp.model import FrozenModel, Name
 from raybp.model.names import Names
 from raybp.plan.query import Query, resolve
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
-from raybp.store.tables import EVIDENCE_COLUMNS, open_source
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 
@@ -158,14 +157,10 @@ def _read_file(model: StoredModel, path: Any) -> list[tuple[Any, np.ndarray]]:
 
         observed = read_evidence(path)
         return _assignments(model, (np.array(list(observed), np.int64), list(observed.values())), str(path))
-    source = open_source(path, EVIDENCE_COLUMNS)
-    table = pa.concat_tables(
-        [source.empty(), *(table for chunk in source.chunks() for table in chunk.tables())]
-    )
-    table = table.filter(pc.not_equal(table.column(1), "")).combine_chunks()
+    source = read_evidence_table(path)
     try:
-        rows = model.find(table.column(0).combine_chunks())
-        return [(rows, _state_indexes(_excerpt(model, rows), rows, table.column(1).combine_chunks()))]
+        rows = model.find(pa.array(source.variables, pa.string()))
+        return [(rows, _state_indexes(_excerpt(model, rows), rows, pa.array(source.states, pa.string())))]
     except UnknownNameError as error:
         raise UnknownNameError(f"{source.shown}: {error}") from None
 

@@ -34,8 +34,8 @@ def factors(store):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_many_chunks_and_parts_give_the_model_of_a_plain_reading(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("raybp.store.tables.CHUNK_BYTES", 700)
-    monkeypatch.setattr("raybp.store.shuffle._SAMPLES_PER_RUN", 7)
+    monkeypatch.setattr("raybp.formats.tables.chunks.CHUNK_BYTES", 700)
+    monkeypatch.setattr("raybp.store.edges.shuffle._SAMPLES_PER_RUN", 7)
     random = np.random.default_rng(seed)
     names = [str(i - 20) if seed % 3 == 0 else f"ü{i}" * (1 + i % 3) for i in range(90)]
     edges = [(names[a], names[b]) for a, b in (80 * random.random((300, 2)) ** 2).astype(int)]
@@ -135,7 +135,7 @@ def test_a_coupling_file_names_the_states(tmp_path, text):
         (CLEAN, "id,a,b\nann,1,2\ndan,1,2\n", {"unknown": "error"}, "1 of the priors' ids.*'dan'"),
         (CLEAN, "id,a,b\nANN,1,2\n", {}, "All of the priors' ids"),
         (CLEAN, "id,a,b\nann,1,2\nann,2,2\n", {}, "'ann' two different rows"),
-        (CLEAN, "id;a;b\nann;0,5;0,5\n", {}, "needs a number.*0,5"),
+        (CLEAN, "id;a;b\nann;half;0,5\n", {}, "needs a number.*half"),
         (CLEAN, "id,a,b\nann,0,0\n", {}, "prior of 'ann'"),
         (CLEAN, "id,a,b\nann,-1,nan\n", {}, "prior of 'ann'"),
         (CLEAN, "id,a,b\nann,1,2\n", {"states": ["ok", "bad"]}, "the columns ok, bad"),

@@ -35,13 +35,15 @@ def table_parts(location: AnyPath) -> list[Part]:
     found = list(_delta_files(folder) if _DELTA_LOG in folder.entries() else _files(folder, "", {}))
     if not found:
         raise FormatError(f"{without_secrets(path)}: There is no such file, or it is an empty folder.")
-    if not is_uri(path):
-        return [Part(os.path.join(path, name), partition) for name, partition in found]
-    above, mark, options = path.partition("?")
-    return [
-        Part(f"{above.rstrip('/')}/{quote(name, '/=')}{mark}{options}", partition)
-        for name, partition in found
-    ]
+    return [Part(path_inside(path, name), partition) for name, partition in found]
+
+
+def path_inside(folder: str, name: str) -> str:
+    """Return the path or URI of a file in a folder. A URI's options stay at its end."""
+    if not is_uri(folder):
+        return os.path.join(folder, name)
+    above, mark, options = folder.partition("?")
+    return f"{above.rstrip('/')}/{quote(name, '/=')}{mark}{options}"
 
 
 def _files(folder: "Folder", inside: str, partition: dict[str, str]) -> Iterator[Part]:

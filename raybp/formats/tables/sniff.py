@@ -94,8 +94,9 @@ def _without_header(path: AnyPath, openings: list["Opening"], expected: Expected
     if expected.is_data is None:
         return None
     for opening in sorted(openings, key=lambda opening: opening.split_evidence, reverse=True):
-        if not (rows := opening.uncommented):
+        if not opening.split_evidence[0]:
             continue
+        rows = opening.uncommented
         line, cells = rows[0][0], [cell.strip() for cell in rows[0][1]]
         numbers = cells[not cells[0] :]
         counts_columns = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))

@@ -19,10 +19,10 @@ from raybp.arrays import Floats, Longs, starts_of
 from raybp.errors import FormatError
 from raybp.files.drafts import Draft
 from raybp.files.paths import excerpt
+from raybp.formats.tables.chunks import Chunk
 from raybp.store.labels import INTEGER, MAX_ID_BYTES, from_sort_keys, numbers, sort_keys
 from raybp.store.manifest import PartEntry
 from raybp.store.parts import PartContent, unnumbered, write_part
-from raybp.store.tables import Chunk
 
 SCRATCH = "scratch"
 _SAMPLES_PER_RUN = 256
@@ -66,6 +66,7 @@ class SortedRun:
     edges: Spill | None = None  # As places in `ids`.
     rows: int = 0
     self_loops: int = 0
+    header_ids: frozenset[str] = frozenset()  # The names in its file's header that are among its ids.
 
     def between(self, low: str | None, high: str | None) -> Spill:
         first = 0 if low is None else max(bisect_right(self.firsts, low) - 1, 0)
@@ -90,10 +91,18 @@ def _checked_ids(chunk: Chunk, table: Any, columns: int) -> Any:
     ids = pa.chunked_array(
         [piece for column in table.columns[:columns] for piece in column.chunks], pa.string()
     )
-    lengths = numbers(pc.binary_length(ids))
+    lengths = numbers(pc.binary_length(ids).fill_null(0))
     for wrong in np.flatnonzero((lengths == 0) | (lengths > MAX_ID_BYTES))[:1]:
-        row = ",".join(table.slice(wrong % len(table), 1).to_pylist()[0].values())
-        fault = f"an id past the limit of {MAX_ID_BYTES} bytes" if lengths[wrong] else "an empty id"
+        cells = table.slice(wrong % len(table), 1).to_pylist()[0].values()
+        row = ",".join("NA" if cell is None else cell for cell in cells)
+        if lengths[wrong]:
+            fault = f"an id past the limit of {MAX_ID_BYTES} bytes"
+        elif ids[wrong].is_valid:
+            fault = "an empty id. Fill it in or remove the row"
+        else:
+            fault = (
+                "a missing id, such as NA, NaN or NULL. Remove the row, or quote the id if that is its name"
+            )
         raise FormatError(f"{chunk.file.shown}: The row {excerpt(row)} has {fault}.")
     return ids
 
@@ -105,9 +114,16 @@ def _sorted_run(draft: Draft, name: str, keys: Any, columns: dict[str, Any], **m
     return SortedRun(spill, keys.take(firsts).to_pylist(), len(keys), integers, **more)
 
 
-def sort_edges(draft: Draft, number: int, chunk: Chunk, refuse_self_loops: bool) -> list[SortedRun]:
-    runs = []
-    for block, table in enumerate(filter(len, chunk.tables())):
+class SortedChunk(NamedTuple):
+    runs: list[SortedRun]
+    skipped: int  # Lines that are no rows.
+    like_header: list[SortedRun]  # Rows that equal the header. Only all the ids can tell if they are edges.
+
+
+def sort_edges(draft: Draft, number: int, chunk: Chunk, refuse_self_loops: bool) -> SortedChunk:
+    names = [chunk.file.names[column] for column in chunk.file.picked]
+
+    def run_of(table: Any, label: str) -> SortedRun:
         keys, places = _ranked(_checked_ids(chunk, table, 2), keyed=False)
         ends = places.reshape(2, -1)
         loops = ends[0] == ends[1]
@@ -115,16 +131,31 @@ def sort_edges(draft: Draft, number: int, chunk: Chunk, refuse_self_loops: bool)
             node = table[0][int(loops.argmax())].as_py()
             raise FormatError(f"{chunk.file.shown}: An edge joins {excerpt(node)} to itself.")
         ends = ends[:, ~loops]
-        edges = Spill.whole(draft, f"edges-{number}-{block}", {"source": ends[0], "target": ends[1]})
+        edges = Spill.whole(draft, f"edges-{number}-{label}", {"source": ends[0], "target": ends[1]})
         degrees = {"degree": np.bincount(ends.ravel(), minlength=len(keys)).astype(np.int32)}
+        met = frozenset(keys.filter(pc.is_in(keys, sort_keys(pa.array(names)))).to_pylist())
         counts = {"rows": len(table), "self_loops": int(loops.sum())}
-        runs.append(_sorted_run(draft, f"ids-{number}-{block}", keys, degrees, edges=edges, **counts))
-    return runs
+        return _sorted_run(
+            draft, f"ids-{number}-{label}", keys, degrees, edges=edges, header_ids=met, **counts
+        )
+
+    runs: list[SortedRun] = []
+    skipped = repeats = 0
+    for block in chunk.blocks():
+        skipped, repeats = skipped + block.skipped, repeats + block.like_header
+        if len(block.table):
+            runs.append(run_of(block.table, str(len(runs))))
+    headers = pa.table([pa.repeat(name, repeats) for name in names], names=["0", "1"])
+    return SortedChunk(runs, skipped, [run_of(headers, "header")] if repeats else [])
 
 
-def sort_priors(draft: Draft, number: int, chunk: Chunk) -> list[SortedRun]:
-    runs = []
-    for block, table in enumerate(filter(len, chunk.tables())):
+def sort_priors(draft: Draft, number: int, chunk: Chunk) -> SortedChunk:
+    runs: list[SortedRun] = []
+    skipped = 0
+    for table, passed_over, like_header in chunk.blocks():
+        skipped += passed_over + like_header
+        if not len(table):
+            continue
         keys = sort_keys(_checked_ids(chunk, table, 1).combine_chunks())
         try:
             weights = np.stack([numbers(column.cast(pa.float64())) for column in table.columns[1:]], axis=1)
@@ -141,8 +172,8 @@ def sort_priors(draft: Draft, number: int, chunk: Chunk) -> list[SortedRun]:
             )
         order = numbers(pc.sort_indices(keys))
         columns = {str(state): weights[order, state] for state in range(weights.shape[1])}
-        runs.append(_sorted_run(draft, f"priors-{number}-{block}", keys.take(order), columns))
-    return runs
+        runs.append(_sorted_run(draft, f"priors-{number}-{len(runs)}", keys.take(order), columns))
+    return SortedChunk(runs, skipped, [])
 
 
 @dataclass(frozen=True)
@@ -237,6 +268,7 @@ class Recipe:
 
 class Built(NamedTuple):
     entry: PartEntry
+    edges: int
     duplicates: int
     a_duplicate: list[int] | None
 
@@ -248,7 +280,8 @@ def build_part(
     repeats = np.diff(packed, prepend=-1) == 0
     scopes = np.stack([packed >> 32, packed >> 1 & 0x7FFFFFFF], axis=1)
     kept = slice(None) if recipe.keeps_duplicates else ~repeats
-    groups = [unnumbered(2, scopes[kept], recipe.coupling, False, (packed[kept] & 1).astype(np.uint8))]
+    anchors = (packed[kept] & 1).astype(np.uint8)
+    groups = [unnumbered(2, scopes[kept], recipe.coupling, False, anchors)]
     places, *weights = map(numbers, own.priors.read(draft).columns)
     if places.size:
         groups.append(unnumbered(1, start + places[:, None], np.stack(weights, axis=1), False))
@@ -259,4 +292,5 @@ def build_part(
     sizes = np.full(own.count, len(recipe.coupling), np.int32)
     variables = pa.table({"cardinality": sizes, "name": names.cast(pa.int64()) if recipe.integers else names})
     entry = write_part(draft, part, recipe.parts, PartContent(start, variables, groups))
-    return Built(entry, int(repeats.sum()), scopes[repeats.argmax()].tolist() if repeats.any() else None)
+    example = scopes[repeats.argmax()].tolist() if repeats.any() else None
+    return Built(entry, anchors.size, int(repeats.sum()), example)

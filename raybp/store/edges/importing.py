@@ -2,28 +2,28 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from raybp.arrays import Floats, Longs, starts_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
 from raybp.files.drafts import Draft
 from raybp.files.paths import AnyPath, excerpt
 from raybp.formats.registry import check_store_name
+from raybp.formats.tables.chunks import Columns, Source, TableFile, open_source
+from raybp.formats.tables.parts import path_inside
 from raybp.model.base import as_floats, check_entries
-from raybp.store import shuffle
-from raybp.store.edge_inputs import edge_columns, prior_columns, read_coupling
+from raybp.store.edges import shuffle
+from raybp.store.edges.inputs import edge_columns, prior_columns, read_coupling, table_of
+from raybp.store.edges.shuffle import Numbered, Recipe, SortedChunk, SortedRun
 from raybp.store.manifest import Manifest
 from raybp.store.model import StoredModel
 from raybp.store.parts import parquet_bytes
 from raybp.store.saving import check_totals, commit, new_store, part_count
-from raybp.store.shuffle import Numbered, Recipe, SortedRun
-from raybp.store.tables import Columns, Source, TableFile, open_file, open_source
 from raybp.store.workers import InProcess, workers_on
 
 _OUTCOMES = {
@@ -35,7 +35,11 @@ _OUTCOMES = {
 
 @dataclass(frozen=True)
 class ImportReport:
-    """What became of the rows. `notes` says in words whatever was merged, dropped or passed over."""
+    """What became of the rows. `notes` says in words whatever was merged, dropped or passed over.
+
+    `rows` is `edges` + `self_loops` + `duplicates`, or without the last where duplicates are kept as edges.
+    `skipped` counts the other lines under the header that are not empty.
+    """
 
     rows: int
     edges: int
@@ -44,6 +48,7 @@ class ImportReport:
     duplicates: int
     self_loops: int
     unknown: int
+    skipped: int
     notes: list[str]
 
 
@@ -62,6 +67,7 @@ def import_edges(
     source: str | None = None,
     target: str | None = None,
     header: bool = True,
+    encoding: str | None = None,
     duplicates: str = "merge",
     self_loops: str = "drop",
     unknown: str = "keep",
@@ -74,6 +80,7 @@ def import_edges(
     priors has an id and a weight per state. default_prior: the weights of the other nodes (default: equal).
     coupling: weights by the source's state and the target's, as an array, a CSV file or text like "3,1;1,3".
     states: their names, if the coupling table has none. source, target: the columns of an edge's ends.
+    header: False if the edges have none. encoding: of all the CSV files (default: UTF-8).
     duplicates: "merge" into one factor, "keep" as a factor each, or "error". self_loops: "drop" or "error".
     unknown: for a prior whose id is in no edge, "keep" as a node on its own, "drop" or "error".
     cluster: runs the work as Ray tasks. The store is the same with or without one.
@@ -82,26 +89,25 @@ def import_edges(
         if chosen not in _OUTCOMES[name]:
             raise UnknownNameError(f"{name} cannot be {chosen!r}. {suggest(chosen, _OUTCOMES[name])}")
     check_store_name(output)
-    table, names = read_coupling(coupling, states)
+    table, names = read_coupling(coupling, states, encoding)
     usual = _default_prior(default_prior, len(table))
     part_count(parts, 0)
     with new_store(output) as draft:
         draft.folder.make(draft.name(shuffle.SCRATCH))
-        sources = [_opened(draft, "edges", edges, edge_columns(source, target, header))]
+        sources = [_opened(draft, "edges", edges, edge_columns(source, target, header), encoding)]
         if priors is not None:
-            sources.append(_opened(draft, "priors", priors, prior_columns(len(table), names)))
+            sources.append(_opened(draft, "priors", priors, prior_columns(len(table), names), encoding))
         workers = workers_on(cluster, partial(_in_reach, draft, [f for each in sources for f in each.files]))
 
-        def sorted_runs(function: Any, chunks: list[Any], *more: Any) -> list[SortedRun]:
-            found = workers.map(
-                function, [(draft, number, chunk, *more) for number, chunk in enumerate(chunks)]
-            )
-            return [run for runs in found for run in runs]
+        def sorted_chunks(function: Any, source: Source, *more: Any) -> list[SortedChunk]:
+            tasks = [(draft, number, chunk, *more) for number, chunk in enumerate(source.chunks())]
+            return workers.map(function, tasks)
 
-        runs = sorted_runs(shuffle.sort_edges, sources[0].chunks(), self_loops == "error")
+        runs, skipped = _edge_runs(sorted_chunks(shuffle.sort_edges, sources[0], self_loops == "error"))
         if not runs:
             raise FormatError(f"{sources[0].shown}: The table has no edges.")
-        prior_runs = sorted_runs(shuffle.sort_priors, sources[1].chunks()) if sources[1:] else []
+        prior_chunks = sorted_chunks(shuffle.sort_priors, sources[1]) if sources[1:] else []
+        prior_runs = [run for chunk in prior_chunks for run in chunk.runs]
         rows = sum(run.rows for run in runs)
         spans = _spans(runs + prior_runs, part_count(parts, rows + sum(run.count for run in prior_runs)))
         numbered: list[Numbered] = workers.map(
@@ -119,7 +125,7 @@ def import_edges(
         )
         starts = starts_of([each.count for each in numbered])
         check_totals(int(starts[-1]), 0)
-        strangers = _check_unknown(numbered, unknown)
+        unknown_ids = _check_unknown(numbered, unknown)
 
         symmetric = np.array_equal(table, table.T)
         routed = workers.map(
@@ -172,7 +178,11 @@ def import_edges(
         f"Repeated edges {'kept, as a factor each' if duplicates == 'keep' else 'merged'}: {repeats:,}.": repeats,
         "The table of priors has no rows.": priors is not None and not prior_runs,
         f"Self-loops dropped: {loops:,}.": loops,
-        f"Priors of ids in no edge, such as {example}, {fate}: {strangers:,}.": strangers,
+        **{
+            f"Lines of the {what} that are comments, repeated headers or without any id: {count:,}.": count
+            for what, count in (("edges", skipped), ("priors", sum(chunk.skipped for chunk in prior_chunks)))
+        },
+        f"Priors of ids in no edge, such as {example}, {fate}: {unknown_ids:,}.": unknown_ids,
         **{
             f"Columns of {each.shown} that were not read: {', '.join(each.ignored)}.": each.ignored
             for each in sources
@@ -184,12 +194,13 @@ def import_edges(
     model = ImportedModel(output)
     model.report = ImportReport(
         rows=rows,
-        edges=rows - loops - (0 if duplicates == "keep" else repeats),
+        edges=sum(each.edges for each in built),
         nodes=model.variable_count,
         priors=sum(each.prior_count for each in numbered),
         duplicates=repeats,
         self_loops=loops,
-        unknown=strangers,
+        unknown=unknown_ids,
+        skipped=skipped,
         notes=[text for text, applies in notes.items() if applies],
     )
     return model
@@ -205,23 +216,32 @@ def _default_prior(given: Any, count: int) -> Floats | None:
     return weights
 
 
-def _opened(draft: Draft, what: str, given: Any, columns: Columns) -> Source:
-    """A table in memory is written beside the store, where the tasks can read it."""
+def _opened(draft: Draft, what: str, given: Any, columns: Columns, encoding: str | None) -> Source:
+    """Open the edges or priors. A table in memory is written beside the store, where the tasks can read it."""
     paths = given if isinstance(given, list | tuple) else [given]
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        return open_source(paths, columns)
-    try:
-        table = (
-            pa.Table.from_pandas(given, preserve_index=False) if hasattr(given, "iloc") else pa.table(given)
-        )
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        raise InputError(
-            f"{what} must be a file, a folder, a DataFrame or a dict of columns: {error}"
-        ) from None
+        return open_source(paths, columns, encoding)
+    table = table_of(given, what)
     if columns.in_header(table.column_names) is None:
-        raise InputError(f"The table of {what} has the columns {table.column_names}. {columns.advice}")
+        raise InputError(
+            f"The table of {what} has the columns {table.column_names}. {columns.expected.advice}"
+        )
     written = draft.folder.write(draft.name(f"{shuffle.SCRATCH}/{what}.parquet"), parquet_bytes(table))
-    return Source(f"the {what}", [open_file(draft.folder, written.name, columns)])
+    (file,) = open_source([path_inside(draft.folder.given, written.name)], columns).files
+    return Source(f"the {what}", [replace(file, shown=f"The table of {what}")])
+
+
+def _edge_runs(chunks: list[SortedChunk]) -> tuple[list[SortedRun], int]:
+    """Return the runs of edges, and the number of lines that are none.
+
+    A row that equals the header is an edge if another edge has one of its ends. Otherwise files were joined.
+    """
+    runs = [run for chunk in chunks for run in chunk.runs]
+    linked = {name for run in runs for name in run.header_ids}
+    doubtful = [run for chunk in chunks for run in chunk.like_header]
+    headers = sum(run.rows for run in doubtful if not run.header_ids & linked)
+    edges = runs + [run for run in doubtful if run.header_ids & linked]
+    return edges, headers + sum(chunk.skipped for chunk in chunks)
 
 
 def _in_reach(draft: Draft, files: list[TableFile]) -> bool:

@@ -1,0 +1,1 @@
+"""Imports a list of edges as a stored model."""
