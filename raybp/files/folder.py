@@ -112,16 +112,12 @@ class Folder:
         view = memoryview(content).cast("B")
         with self.failures("write the file", name):
             if self.is_local:
-                with replacing(Path(self.path(name))) as file:
+                with replacing(Path(self.path(name)), durable=not isinstance(self, TemporaryFolder)) as file:
                     file.write_bytes(view)
             else:
                 with self.system.open_output_stream(self.path(name), compression=None) as stream:
                     stream.write(view)
         return Written(name, view.nbytes, hashlib.sha256(view).hexdigest())
-
-    def upload(self, local: AnyPath, name: str) -> None:
-        with self.failures("write the file", name):
-            fs.copy_files(os.fspath(local), self.path(name), destination_filesystem=self.system)
 
     def make(self, name: str) -> None:
         if self.is_local:  # An object store needs no folders.

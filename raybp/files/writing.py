@@ -94,7 +94,7 @@ def _partial_name(target: Path) -> tuple[Path, str, str]:
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a partial file beside a local file, and rename it over that file if the block succeeds."""
     if not target.parent.is_dir():
         raise OSError(f"The folder {without_secrets(target.parent)} does not exist")
@@ -104,8 +104,9 @@ def replacing(target: Path) -> Iterator[Path]:
         with suppress(FileNotFoundError):
             written.chmod(stat.S_IMODE(target.stat().st_mode))
         yield written
-        with written.open("ab") as file:
-            os.fsync(file.fileno())
+        if durable:  # It must survive a power cut too.
+            with written.open("ab") as file:
+                os.fsync(file.fileno())
         written.replace(target)
 
 
