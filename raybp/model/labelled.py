@@ -15,9 +15,10 @@ BY_POSITION = "To go by position instead, pass .to_numpy()."
 
 def pandas_parts(table: Any) -> list[Any]:
     """Return the Series and DataFrames that `table` is, or holds in nested lists."""
-    pandas = sys.modules.get("pandas")  # Whoever has a DataFrame has imported it.
-    if pandas is None:
+    if "pandas" not in sys.modules:  # Whoever has a DataFrame has imported it.
         return []
+    import pandas  # Waits, if another thread is still importing it.
+
     if isinstance(table, list | tuple) and not all(map(np.isscalar, table)):
         return [part for each in table for part in pandas_parts(each)]
     return [table] if isinstance(table, pandas.Series | pandas.DataFrame) else []
