@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import typer
 
 from raybp.errors import InputError
-from raybp.files.paths import is_uri, lies_within, local_path, suffix_of, without_secrets
+from raybp.files.paths import is_uri, lies_within, local_path, same_file, suffix_of, without_secrets
 
 SCHEDULE_FILE = re.compile(r"[^,\s][^,]*?\.py(?=:|\s*,|\s*$)")
 
@@ -85,9 +85,9 @@ def check_apart(inputs: Iterable[Place], outputs: Iterable[Place]) -> None:
     """Refuse an output that is, holds or lies within an input or another output, by any name or link."""
     written = [place for place in outputs if not _is_stream(place.path)]
     for output, other in (*itertools.product(written, inputs), *itertools.combinations(written, 2)):
-        within, around = lies_within(output.path, other.path), lies_within(other.path, output.path)
-        if within or around:
-            relation = "is the same as" if within and around else "lies within" if within else "holds"
+        if (within := lies_within(output.path, other.path)) or lies_within(other.path, output.path):
+            same = same_file(output.path, other.path)
+            relation = "is the same as" if same else "lies within" if within else "holds"
             raise InputError(
                 f"{output.label} {without_secrets(output.path)} {relation} {other.label} "
                 f"{without_secrets(other.path)}, so writing it could destroy data. Choose another {output.label}."
