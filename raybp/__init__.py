@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     )
     from raybp.formats.uai_queries import read_evidence
     from raybp.loading import load, save
-    from raybp.methods.session import Progress
+    from raybp.methods.loopy.messages import Messages, Schedule
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
-    from raybp.passing.messages import Messages, Schedule
+    from raybp.results.stats import Progress
+    from raybp.runtime.simulated import SimulatedCluster
     from raybp.store.edges.importing import import_edges
     from raybp.store.model import StoredModel
-    from raybp.study.simulation import SimulatedCluster
 
 __version__ = "0.1.0"
 
@@ -75,10 +75,10 @@ _HOMES = {
     "Engine": "engine",
     "FactorGraph": "model",
     "MarkovNetwork": "model",
-    "Messages": "passing.messages",
-    "Progress": "methods.session",
-    "Schedule": "passing.messages",
-    "SimulatedCluster": "study.simulation",
+    "Messages": "methods.loopy.messages",
+    "Progress": "results.stats",
+    "Schedule": "methods.loopy.messages",
+    "SimulatedCluster": "runtime.simulated",
     "StoredModel": "store.model",
     "import_edges": "store.edges.importing",
     "load": "loading",

@@ -14,18 +14,19 @@ import numpy as np
 
 from raybp.arrays import Ints
 from raybp.errors import ApproximationWarning, ImpossibleEvidenceError, InputError, UnknownNameError, suggest
-from raybp.methods.options import Options
-from raybp.methods.session import Run, Session, Stats
+from raybp.methods.junction_tree.plan import NO_TREE, refusal
 from raybp.methods.solver import Solver
 from raybp.methods.tasks import Answer, Task
-from raybp.methods.tree_plans import NO_TREE, refusal
 from raybp.model import FrozenModel, Name
 from raybp.model.base import MAX_ARITY, as_name_list
-from raybp.passing.runner import Placement
-from raybp.plan.query import Query, resolve
+from raybp.model.query import Query, resolve
 from raybp.results import Assignment, BatchMarginals, Effect, Joint, JunctionTree, Marginals, Plan
 from raybp.results.base import ids_of
 from raybp.results.effect import ByTreatment
+from raybp.results.stats import Stats
+from raybp.runtime.options import Options
+from raybp.runtime.run import Run, Session
+from raybp.runtime.runner import Placement
 
 _ADVICE = {
     "oscillating": "the messages oscillate. Try more damping, or the residual schedule",

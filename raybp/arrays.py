@@ -16,6 +16,8 @@ ReadInts = Annotated[Ints, "readonly"]
 ReadLongs = Annotated[Longs, "readonly"]
 ReadFlags = Annotated[Flags, "readonly"]
 
+NO_IDS, NO_FLOATS, NO_FLAGS = np.empty(0, np.int32), np.empty(0), np.empty(0, np.bool_)
+
 
 def starts_of(lengths: ArrayLike) -> Longs:
     """Return where each row starts, and the total length last."""
@@ -60,3 +62,16 @@ def log(values: ArrayLike) -> Floats:
     """Return natural logs, with -inf for zero and no warning."""
     with np.errstate(divide="ignore"):
         return np.log(values)
+
+
+def table_sizes(cardinalities: Ints, starts: Longs, variables: Ints) -> Floats:
+    """Return the entries of a table on each row's variables. Floats, because a plan may be astronomical."""
+    states = np.append(cardinalities[variables].astype(np.float64), 1.0)
+    with np.errstate(over="ignore"):
+        return np.where(starts[1:] > starts[:-1], np.multiply.reduceat(states, starts[:-1]), 1.0)
+
+
+def inverse(permutation: Ints) -> Ints:
+    positions = np.empty_like(permutation)
+    positions[permutation] = np.arange(permutation.size, dtype=permutation.dtype)
+    return positions

@@ -13,12 +13,9 @@ from raybp import answering
 from raybp.answering import Answerer
 from raybp.errors import InputError
 from raybp.kind_answering import KindAnswerer
-from raybp.methods.options import checked_options
-from raybp.methods.session import Progress
 from raybp.methods.tasks import Task
 from raybp.model import FrozenModel, Model, Name
-from raybp.passing.runner import Placement
-from raybp.plan.query import Evidence, Query, resolve
+from raybp.model.query import Evidence, Query, resolve
 from raybp.quantities import check_count
 from raybp.results import (
     Assignment,
@@ -33,6 +30,9 @@ from raybp.results import (
     Plan,
     Samples,
 )
+from raybp.results.stats import Progress
+from raybp.runtime.options import checked_options
+from raybp.runtime.runner import Placement
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

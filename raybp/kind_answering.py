@@ -10,14 +10,14 @@ import numpy as np
 from raybp.answering import Answerer
 from raybp.arrays import Ints
 from raybp.errors import ApproximationWarning, TooLargeError
-from raybp.methods.options import Options
+from raybp.methods.junction_tree.layout import forest_layout
+from raybp.methods.rewrites.kinds import expanded
 from raybp.methods.tasks import Answer, Task
 from raybp.model import FrozenModel
-from raybp.model.expansion import expanded
-from raybp.passing.runner import Placement
-from raybp.plan.layout import forest_layout
-from raybp.plan.query import Query
+from raybp.model.query import Query
 from raybp.results import BatchMarginals, JunctionTree, Plan
+from raybp.runtime.options import Options
+from raybp.runtime.runner import Placement
 from raybp.schedules import find_schedule
 
 _APPROXIMABLE = ("marginals", "log_z", "map", "factors")

@@ -27,4 +27,4 @@ def data():
 def every_round(monkeypatch):
     """Have loopy runs save their messages at every chance."""
     for name, value in {"LEAST_SECONDS": 0.0, "_MOST_SECONDS": 0.0, "_SHARE": 1e9}.items():
-        monkeypatch.setattr(f"raybp.methods.snapshots.{name}", value)
+        monkeypatch.setattr(f"raybp.runtime.snapshots.{name}", value)

@@ -14,10 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import raybp
 from raybp.errors import ActorLostError, CheckpointError
-from raybp.methods import checkpoint
-from raybp.passing import runner
-from raybp.passing.envelope import Envelope
-from raybp.passing.shard import Command, Shard
+from raybp.runtime import checkpoint, runner
+from raybp.runtime.envelope import Envelope
+from raybp.runtime.shard import Command, Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 

@@ -246,9 +246,15 @@ def test_a_query_in_this_process_loads_no_heavy_library(cases):
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()
     assert "numba" in loaded
-    assert not {"ray", "networkx", "matplotlib", "pandas", "pyarrow", "pymetis", "raybp.kernels.loopy"} & set(
-        loaded
-    )
+    assert not {
+        "ray",
+        "networkx",
+        "matplotlib",
+        "pandas",
+        "pyarrow",
+        "pymetis",
+        "raybp.methods.loopy.shard",
+    } & set(loaded)
 
 
 def test_narrow_and_nullable_columns_of_a_dataframe():

@@ -15,17 +15,17 @@ from oracle import Spec, log_marginal, marginal, specs
 
 import raybp
 from raybp.errors import ActorLostError
-from raybp.methods import hard_plans
-from raybp.methods.session import Run
-from raybp.passing.landscape import Landscape
-from raybp.passing.local_search import LocalSearch
-from raybp.plan.annealing import Annealer
-from raybp.plan.incidence import Incidence
-from raybp.plan.junction import focus_on
-from raybp.plan.ordering import Eliminator
-from raybp.plan.query import resolve
-from raybp.plan.simplify import simplify
-from raybp.plan.smoothing import smooth
+from raybp.graph.incidence import Incidence
+from raybp.graph.order_annealing import Annealer
+from raybp.graph.ordering import Eliminator
+from raybp.graph.relevance import focus_on
+from raybp.methods.junction_tree import search as hard_plans
+from raybp.methods.map_search.local_search import LocalSearch
+from raybp.methods.map_search.penalised_model import Landscape
+from raybp.methods.rewrites.max_eliminate import smooth
+from raybp.methods.rewrites.simplify import simplify
+from raybp.model.query import resolve
+from raybp.runtime.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -87,7 +87,9 @@ def always_sliced(seed):
 
 
 def small_clusters(bound):
-    first = {f"{module}__FIRST_BOUND": bound for module in ("methods__join_graph", "passing__best_program")}
+    first = {
+        f"{module}__FIRST_BOUND": bound for module in ("methods__join_graph.method", "passing__best_program")
+    }
     return patched(
         **first,
         **{name.replace("FIRST", "LARGEST"): bound for name in first},

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import raybp
-from raybp.passing.shard import Shard
+from raybp.runtime.shard import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 

@@ -103,7 +103,7 @@ def test_there_is_no_true_error_where_exact_is_too_costly_or_unwanted():
 def test_times_hold_neither_a_first_call_nor_tracing(monkeypatch):
     """The clock jumps an hour at a schedule's first call, as when it compiles, and at every traced call."""
     jumps, clock = [], time.perf_counter
-    monkeypatch.setattr("raybp.passing.runner.LocalRunner.now", lambda _: clock() + 3600 * len(jumps))
+    monkeypatch.setattr("raybp.runtime.runner.LocalRunner.now", lambda _: clock() + 3600 * len(jumps))
 
     def select(messages):
         if not jumps or messages.visits is not None:

@@ -11,7 +11,7 @@ from raybp.display import printable_lines
 from raybp.files.paths import without_secrets
 
 if TYPE_CHECKING:
-    from raybp.methods.session import Progress
+    from raybp.results.stats import Progress
 
 FAILED, BAD_INPUT, NOT_CONVERGED, SOME_CASES_FAILED, INTERRUPTED = 1, 2, 3, 4, 130
 

@@ -64,7 +64,7 @@ def _stored_query(
 def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] = ()) -> dict[str, Any]:
     """Return the `evidence`, `likelihood` and `do` of a query."""
     from raybp.formats.cases import read_evidence_file
-    from raybp.plan.query import resolve
+    from raybp.model.query import resolve
 
     likelihood = {}
     for text in options.likelihood or ():

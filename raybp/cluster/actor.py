@@ -12,9 +12,9 @@ import numpy as np
 import ray
 
 import raybp
-from raybp.passing.envelope import Envelope
-from raybp.passing.runner import Meter, Report
-from raybp.passing.shard import Command, Part, Shard
+from raybp.runtime.envelope import Envelope
+from raybp.runtime.runner import Meter, Report
+from raybp.runtime.shard import Command, Part, Shard
 
 CONCURRENT_CALLS = 8
 _MOST_KEPT_IN_MEMORY = 2**27  # Bytes. A larger copy goes to a nameless file on this node.

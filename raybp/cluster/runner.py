@@ -14,8 +14,8 @@ from ray.exceptions import RayError, RayTaskError
 from raybp.cluster.failures import translate_error
 from raybp.cluster.pool import POLL_SECONDS, ActorPool, still_pending
 from raybp.errors import ActorLostError, ClusterError, InputError
-from raybp.passing.runner import Report, Watch, pieces_of
-from raybp.passing.shard import Command, Part, Status
+from raybp.runtime.runner import Report, Watch, pieces_of
+from raybp.runtime.shard import Command, Part, Status
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster

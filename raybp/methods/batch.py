@@ -6,13 +6,14 @@ import numpy as np
 
 from raybp.arrays import Floats, Ints, find_sorted, spans, starts_of
 from raybp.errors import ImpossibleEvidenceError, RunError
-from raybp.methods.effort import is_timed
-from raybp.methods.exact import load_tree
-from raybp.methods.session import Run, Stats
+from raybp.methods.junction_tree.passes import load_tree
+from raybp.methods.junction_tree.plan import TreePlan
 from raybp.methods.solver import Solver
 from raybp.methods.tasks import Task, all_probabilities
-from raybp.methods.tree_plans import TreePlan
-from raybp.plan.query import Query
+from raybp.model.query import Query
+from raybp.results.stats import Stats
+from raybp.runtime.budget import is_timed
+from raybp.runtime.run import Run
 
 _SECONDS_PER_COMMAND = 0.5
 _SECONDS_WORTH_PLANNING = 0.2  # A case this slow gains more from a tree of its own.

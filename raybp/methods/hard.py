@@ -9,17 +9,17 @@ import numpy as np
 from raybp.arrays import Ints, spans
 from raybp.display import duration_text
 from raybp.errors import ImpossibleEvidenceError
-from raybp.methods.best import find_best, lanes_and_memory
-from raybp.methods.effort import UNTIMED_SECONDS, Effort, is_timed
-from raybp.methods.exact import Unfinished, solve_exactly
-from raybp.methods.hard_plans import HardPlan
-from raybp.methods.join_graph import METHOD, JoinGraphMethod, first_graph
-from raybp.methods.session import Run, Session
-from raybp.methods.sliced import SlicedRun
+from raybp.methods.join_graph.method import METHOD, JoinGraphMethod, first_graph
+from raybp.methods.join_graph.mini_buckets import sweep_order
+from raybp.methods.junction_tree.conditioning import SlicedRun
+from raybp.methods.junction_tree.passes import Unfinished, solve_exactly
+from raybp.methods.junction_tree.search import HardPlan
+from raybp.methods.map_search.method import find_best, lanes_and_memory
+from raybp.methods.rewrites.simplify import Contradiction
 from raybp.methods.tasks import Answer, Task
-from raybp.plan.join_graph import sweep_order
-from raybp.plan.query import Query, resolve
-from raybp.plan.simplify import Contradiction
+from raybp.model.query import Query, resolve
+from raybp.runtime.budget import UNTIMED_SECONDS, Effort, is_timed
+from raybp.runtime.run import Run, Session
 
 _AFTER_A_STOP = 0.3  # Seconds for a first answer, when an exact run was stopped with nothing to show.
 _RESERVE = 0.02  # The share of a time limit that is kept for finishing.

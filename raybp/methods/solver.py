@@ -9,16 +9,16 @@ import numpy as np
 
 from raybp.display import size_text
 from raybp.errors import InputError, TooLargeError
-from raybp.methods.effort import is_timed, stopping_at_interrupt
-from raybp.methods.exact import Unfinished, solve_exactly
-from raybp.methods.session import Run, Session
+from raybp.methods.junction_tree.passes import Unfinished, solve_exactly
+from raybp.methods.junction_tree.plan import AUTO_SECONDS, NO_TREE, TreePlan, TreePlanner, refusal
 from raybp.methods.tasks import Answer, Task
-from raybp.methods.tree_plans import AUTO_SECONDS, NO_TREE, TreePlan, TreePlanner, refusal
-from raybp.plan.query import Query
+from raybp.model.query import Query
+from raybp.runtime.budget import is_timed, stopping_at_interrupt
+from raybp.runtime.run import Run, Session
 
 if TYPE_CHECKING:
-    from raybp.methods.hard_plans import HardPlan, HardPlanner
-    from raybp.methods.loopy import LoopyMethod
+    from raybp.methods.junction_tree.search import HardPlan, HardPlanner
+    from raybp.methods.loopy.method import LoopyMethod
 
 _MOST_ELIMINATIONS = 8
 _QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improving.
@@ -54,13 +54,13 @@ class Solver:
 
     @cached_property
     def loopy(self) -> "LoopyMethod":
-        from raybp.methods.loopy import LoopyMethod
+        from raybp.methods.loopy.method import LoopyMethod
 
         return LoopyMethod(self.session)
 
     @cached_property
     def hard_planner(self) -> "HardPlanner":
-        from raybp.methods.hard_plans import HardPlanner
+        from raybp.methods.junction_tree.search import HardPlanner
 
         return HardPlanner(self.session, self.planner)
 

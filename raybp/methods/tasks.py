@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from raybp.arrays import Floats, Ints, spans
-from raybp.methods.session import Stats
 from raybp.model import FrozenModel
-from raybp.plan.query import Query
+from raybp.model.query import Query
+from raybp.results.stats import Stats
 
 Kind = Literal[
     "marginals", "log_z", "map", "marginal_map", "joint", "factors", "cliques", "samples", "k_best"

@@ -8,10 +8,10 @@ import numpy as np
 
 from raybp.display import Bar, html_table
 from raybp.errors import InputError, UnknownNameError
-from raybp.methods.session import Stats
-from raybp.methods.trace import Trace
 from raybp.model import FrozenModel
-from raybp.plan.query import variable_ids
+from raybp.model.query import variable_ids
+from raybp.results.stats import Stats
+from raybp.results.trace import Trace
 
 if TYPE_CHECKING:
     import pandas

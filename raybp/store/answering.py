@@ -14,11 +14,11 @@ from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.files.drafts import Draft
 from raybp.files.paths import AnyPath
 from raybp.kind_answering import KindAnswerer
-from raybp.methods.options import Options
 from raybp.methods.tasks import Task
-from raybp.passing.runner import Placement
-from raybp.plan.query import Query
+from raybp.model.query import Query
 from raybp.results import Plan
+from raybp.runtime.options import Options
+from raybp.runtime.runner import Placement
 from raybp.store.model import StoredModel
 from raybp.store.query import resolve_stored, sorted_ids
 from raybp.store.result_files import Piece, ResultFiles, encode_piece, new_result
@@ -137,7 +137,7 @@ class StoredAnswerer:
         plan = self.answerer.plan(query, answering.named_task(frozen, query, name, self.by_name(variables)))
         if plan.exact or plan.method != "bp" or self.answerer.options.actor_per_node:
             return plan
-        from raybp.plan.partition import cut_graph
+        from raybp.graph.partition import cut_graph
 
         cut = cut_graph(frozen, plan.shards, self.answerer.options.seed)
         return replace(plan, **describe_cut(frozen, cut))

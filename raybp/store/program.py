@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raybp.arrays import Ints, distinct, find_sorted, take_rows
+from raybp.arrays import NO_IDS, Ints, distinct, find_sorted, take_rows
 from raybp.errors import FormatError
 from raybp.files.drafts import Draft
-from raybp.kernels import graphs, sweeps
+from raybp.graph import traversal as graphs
+from raybp.graph.incidence import Incidence
+from raybp.methods.loopy.kernels import sweeps
+from raybp.methods.loopy.shard import Beliefs, LoopyProgram
+from raybp.methods.sharding.part import LoopyPart
 from raybp.model import FactorGroup
-from raybp.passing.loopy_part import LoopyPart
-from raybp.passing.loopy_program import Beliefs, LoopyProgram
-from raybp.passing.shard import Job, Mailbox
-from raybp.plan.incidence import Incidence
-from raybp.plan.query import Query
+from raybp.model.query import Query
+from raybp.runtime.shard import Job, Mailbox
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
 from raybp.store.parts import check_shapes, decode_factors, decode_variables, join_series
@@ -24,7 +25,6 @@ from raybp.store.result_files import Piece, encode_piece
 
 EMPTY, FILLING, ASSEMBLED = range(3)
 
-_NO_IDS = np.empty(0, np.int32)
 _FACTORS_SCORED_AT_ONCE = 2**20
 
 
@@ -46,7 +46,7 @@ class StoredPart:
 
 
 def _empty_part() -> LoopyPart:
-    return LoopyPart(_NO_IDS, _NO_IDS, np.empty(0, np.bool_), [], {}, {}, 1)
+    return LoopyPart(NO_IDS, NO_IDS, np.empty(0, np.bool_), [], {}, {}, 1)
 
 
 class StoredProgram(LoopyProgram):
@@ -60,7 +60,7 @@ class StoredProgram(LoopyProgram):
         self._variable_files: dict[int, Any] = {}  # Kept as stored, which is compact, to label the results.
         self._sizes: list[Ints] = []
         self._pieces: dict[int, list[FactorGroup]] = defaultdict(list)
-        self._found: np.ndarray = _NO_IDS  # The beliefs, or the state, of every local variable.
+        self._found: np.ndarray = NO_IDS  # The beliefs, or the state, of every local variable.
         self._search: tuple[Incidence, Ints, Ints] | None = None
 
     def stage(self, mail: Mailbox) -> int:
@@ -125,7 +125,7 @@ class StoredProgram(LoopyProgram):
         self._part = LoopyPart(ids, sizes, is_home, groups, homes, mirrors, self._stored.threads)
 
     def visits(self, mail: Mailbox) -> tuple[np.ndarray, np.ndarray]:
-        return _NO_IDS, _NO_IDS
+        return NO_IDS, NO_IDS
 
     def begin_decoding(self, mail: Mailbox) -> None:
         state, sizes = self._current(), self._part.cardinalities
@@ -206,14 +206,14 @@ class StoredProgram(LoopyProgram):
         return draft.is_in_reach()
 
     def release(self, mail: Mailbox) -> None:
-        self._found = _NO_IDS
+        self._found = NO_IDS
         pa.default_memory_pool().release_unused()
 
     def _beliefs(self) -> Beliefs:
         """The beliefs stay here."""
-        self._found = _NO_IDS
+        self._found = NO_IDS
         self._found, log_z = self._current().bethe()
-        return Beliefs(_NO_IDS, np.empty(0), log_z)
+        return Beliefs(NO_IDS, np.empty(0), log_z)
 
     def _variables(self, part: int) -> Any:
         """Return those of a part's variables that are at home here."""

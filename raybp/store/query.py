@@ -14,7 +14,7 @@ from raybp.files.paths import suffix_of
 from raybp.formats.evidence import read_evidence_table
 from raybp.model import FrozenModel, Name
 from raybp.model.names import Names
-from raybp.plan.query import Query, resolve
+from raybp.model.query import Query, resolve
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
 

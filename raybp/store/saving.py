@@ -99,7 +99,7 @@ def _locality_order(model: FrozenModel) -> Ints | None:
     cut = sum(np.count_nonzero((each != each[:, :1]).any(axis=1)) for each in ranges)
     if cut <= _TOLERABLE_CUT * sum(map(len, ranges)):
         return None
-    from raybp.plan.partition import cut_graph
+    from raybp.graph.partition import cut_graph
 
     return np.argsort(cut_graph(model, _CLUSTERS, 0).homes, kind="stable").astype(np.int32)
 

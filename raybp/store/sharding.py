@@ -13,7 +13,7 @@ from raybp.store.model import StoredModel
 from raybp.store.parts import loads
 
 if TYPE_CHECKING:
-    from raybp.plan.partition import Cut
+    from raybp.graph.partition import Cut
 
 MAX_MESSAGES = 2**31 - 1  # On one shard.
 _BYTES_PER_PROCESS = 300 * 2**20  # Python, its libraries, and one part being read or written.

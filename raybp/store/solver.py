@@ -12,12 +12,12 @@ from raybp.arrays import Floats
 from raybp.display import size_text
 from raybp.errors import RunError, TooLargeError
 from raybp.files.drafts import Draft
-from raybp.methods.propagation import Propagation
-from raybp.methods.session import Run, Session
+from raybp.methods.fixed_point import Propagation
+from raybp.methods.loopy.shard import Beliefs
 from raybp.methods.tasks import Answer, Task
 from raybp.model.kind import KindName, find_kind
-from raybp.passing.loopy_program import Beliefs
-from raybp.plan.query import Query
+from raybp.model.query import Query
+from raybp.runtime.run import Run, Session
 from raybp.schedules import find_schedule, name_of
 from raybp.store.model import StoredModel
 from raybp.store.program import ASSEMBLED, EMPTY, StoredPart

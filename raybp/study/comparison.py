@@ -21,14 +21,14 @@ from raybp.errors import (
     suggest,
 )
 from raybp.model import FactorGraph, Model
-from raybp.plan.query import Evidence, resolve
+from raybp.model.query import Evidence, resolve
 from raybp.quantities import check_count
+from raybp.runtime.simulated import MAX_SHARDS, SimulatedCluster
 from raybp.schedules import LOOPY_SCHEDULES, TREE_SCHEDULES, find_schedule, name_of
 from raybp.study import replay, standings
 from raybp.study.measuring import Bench
 from raybp.study.problem import TASKS, Problem
 from raybp.study.records import ADAPTIVE, ROUND_COLUMNS, RUN_COLUMNS, Setting, StudyRun
-from raybp.study.simulation import MAX_SHARDS, SimulatedCluster
 
 if TYPE_CHECKING:
     import pandas

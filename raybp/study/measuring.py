@@ -15,12 +15,12 @@ from raybp import generate
 from raybp.display import printable
 from raybp.engine import Engine
 from raybp.errors import ImpossibleEvidenceError, RaybpError, RunError
-from raybp.methods.session import Progress
-from raybp.methods.trace import Trace
+from raybp.results.stats import Progress
+from raybp.results.trace import Trace
+from raybp.runtime.simulated import SimulatedCluster
 from raybp.schedules import LOOPY_SCHEDULES
 from raybp.study.problem import Answer, Problem
 from raybp.study.records import ROUND, Detail, Setting, StudyRun
-from raybp.study.simulation import SimulatedCluster
 
 _MOST_TRACED_BELIEFS = 3e7  # States times rounds.
 _TIME_SLICES = 400

@@ -7,8 +7,8 @@ import numpy as np
 
 from raybp.arrays import Floats
 from raybp.display import printable
-from raybp.methods.trace import Trace
 from raybp.model import FrozenModel
+from raybp.results.trace import Trace
 from raybp.study.geometry import joining_factors, positions
 from raybp.study.problem import Problem
 from raybp.study.records import Setting

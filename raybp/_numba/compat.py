@@ -1,0 +1,216 @@
+"""Every use of numba's private hooks: two compilers, the cache, tuples by reference and arrays on the stack.
+
+A numba that lacks one of these hooks is refused on import. Kernels built without them could be silently wrong.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from llvmlite import ir
+from numba import typeof, types
+from numba.extending import (
+    NativeValue,
+    infer_getattr,
+    intrinsic,
+    lower_getattr_generic,
+    models,
+    register_model,
+    typeof_impl,
+    unbox,
+)
+
+from raybp.errors import RunError
+
+try:
+    from numba.core import cgutils
+    from numba.core.caching import FunctionCache
+    from numba.core.codegen import JITCodeLibrary
+    from numba.core.compiler import Compiler
+    from numba.core.serialize import dumps
+    from numba.core.typing.templates import AttributeTemplate
+
+    HOOKS = (
+        JITCodeLibrary._optimize_final_module,
+        JITCodeLibrary.add_ir_module,
+        Compiler.compile_extra,
+        FunctionCache._index_key,
+        cgutils.Structure._getvalue,
+    )
+except (ImportError, AttributeError) as error:
+    raise RunError(
+        f"raybp cannot compile its kernels with numba {numba.__version__} ({error}). "
+        "Install raybp again, which installs a version that it supports."
+    ) from error
+
+# Kernels allocate nothing, so they need no reference counts.
+OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+Class = TypeVar("Class", bound=type)
+
+
+class HelperCompiler(Compiler):
+    """Leaves optimising to the kernel that links a helper in. numba would redo it at every depth of call."""
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        library = _new_library(self, function)
+        library._optimize_final_module = lambda: None
+        if not self.state.flags.forceinline:
+            add_module = library.add_ir_module
+            library.add_ir_module = lambda module: add_module(_never_inlined(module, function.__name__))
+        return super().compile_extra(function)
+
+
+class _KernelCompiler(Compiler):
+    """Keeps a kernel's copies of its helpers private.
+
+    The process that compiles it would otherwise call the unoptimised ones, which are slower and round
+    differently from those that later processes load from the cache.
+    """
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        library = _new_library(self, function)
+        optimize = library._optimize_final_module
+
+        def optimize_and_hide() -> None:
+            optimize()
+            for each in library._final_module.functions:
+                if each.linkage.name == "linkonce_odr":
+                    each.linkage = "internal"
+
+        library._optimize_final_module = optimize_and_hide
+        return super().compile_extra(function)
+
+
+def _new_library(compiler: Compiler, function: Callable[..., Any]) -> Any:
+    library = compiler.state.library = compiler.state.targetctx.codegen().create_library(
+        function.__qualname__
+    )
+    library.enable_object_caching()
+    return library
+
+
+def _never_inlined(module: Any, name: str) -> Any:
+    for function in module.functions:
+        if name in function.name and function.blocks and "alwaysinline" not in function.attributes:
+            function.attributes.add("noinline")
+    return module
+
+
+class _CheckedFiles:
+    """Stands in for numba's cache files, which crash the process if they are damaged. These carry a checksum."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._stem = Path(folder, name)
+
+    def _path(self, key: Any) -> Path:
+        _, processor, _ = key
+        return self._stem.with_suffix(
+            f".{hashlib.sha256(f'{processor}{numba.__version__}'.encode()).hexdigest()[:10]}.nbc"
+        )
+
+    def load(self, key: Any) -> Any:
+        with contextlib.suppress(OSError):
+            content = self._path(key).read_bytes()
+            if hashlib.sha256(content[32:]).digest() == content[:32]:
+                return pickle.loads(content[32:])
+        return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        content, path = dumps(compiled), self._path(key)
+        temporary = path.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):  # On a full disk, the next process compiles again.
+            try:
+                temporary.write_bytes(hashlib.sha256(content).digest() + content)
+                temporary.replace(path)
+            finally:
+                temporary.unlink(missing_ok=True)
+
+
+def compile_kernel(
+    function: Callable[..., Any], signature: tuple[Any, ...], name: str, **options: Any
+) -> Any:
+    """Compile a function for one signature, or load it from the cache, where `name` must identify its code."""
+    function.__qualname__ = name  # Its symbols must differ from those of other variants in the cache.
+    dispatcher = numba.njit(pipeline_class=_KernelCompiler, **OPTIONS, **options)(function)
+    with contextlib.suppress(RuntimeError):  # No folder can be written, so each process compiles for itself.
+        dispatcher.enable_caching()
+        cache = dispatcher._cache
+        cache._cache_file = _CheckedFiles(cache.cache_path, f"{name}-{sys.implementation.cache_tag}")
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+class Reference(types.Type):
+    """A pointer to a named tuple. By value, a tuple of 20 arrays is 140 arguments to every helper."""
+
+    def __init__(self, fields: types.BaseNamedTuple) -> None:
+        self.fields = fields
+        super().__init__(f"Reference({fields})")
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[()]]:
+        return self.fields.instance_class.__name__, ()
+
+
+def by_reference(named_tuple: Class) -> Class:
+    """Make kernels take this NamedTuple as a pointer. They can read its fields, but not build one."""
+
+    @typeof_impl.register(named_tuple)
+    def _type_of(value: Any, _: Any) -> Reference:
+        return Reference(types.BaseTuple.from_types([typeof(field) for field in value], named_tuple))
+
+    named_tuple.by_reference = True  # type: ignore[attr-defined]
+    return named_tuple
+
+
+@register_model(Reference)
+class _ReferenceModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, reference: Reference) -> None:
+        super().__init__(manager, reference, manager.lookup(reference.fields).get_value_type().as_pointer())
+
+
+@unbox(Reference)
+def _unbox(reference: Reference, value: Any, boxing: Any) -> NativeValue:
+    native = boxing.unbox(reference.fields, value)
+    pointer = cgutils.alloca_once_value(boxing.builder, native.value)
+    return NativeValue(pointer, native.is_error, native.cleanup)
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = Reference
+
+    def generic_resolve(self, reference: Reference, name: str) -> types.Type:
+        return reference.fields[reference.fields.fields.index(name)]
+
+
+@lower_getattr_generic(Reference)
+def _load_field(context: Any, builder: Any, reference: Reference, pointer: Any, name: str) -> Any:
+    field = builder.load(cgutils.gep_inbounds(builder, pointer, 0, reference.fields.fields.index(name)))
+    field.set_metadata("invariant.load", builder.module.add_metadata([]))  # Lets loops hoist the load.
+    return field
+
+
+@intrinsic(prefer_literal=True)
+def stack_floats(_: Any, size: Any) -> Any:
+    """Return an array of a constant number of floats. The compiler knows that nothing else points there."""
+    array_type = types.float64[::1]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, eight = context.make_array(array_type)(context, builder), context.get_constant(types.intp, 8)
+        data = cgutils.alloca_once(builder, ir.ArrayType(ir.DoubleType(), size.literal_value))
+        data.align = 64
+        shape = [context.get_constant(types.intp, size.literal_value)]
+        data = builder.bitcast(data, array.data.type)
+        context.populate_array(array, data=data, shape=shape, strides=[eight], itemsize=eight, meminfo=None)
+        return array._getvalue()
+
+    return array_type(size), generate

@@ -1,0 +1,128 @@
+"""Decorators that compile kernels safely.
+
+numba's cache can return wrong numbers in two ways, and `kernel` closes both. Processes that compile
+different signatures of one function poison it, so a kernel has the one signature its annotations give.
+It also misses changes to helpers in other files, so a kernel's cache name holds a digest of them.
+"""
+
+import ast
+import hashlib
+import importlib.util
+import threading
+import typing
+from collections.abc import Callable
+from functools import cache, update_wrapper
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import types
+
+from raybp._numba.compat import OPTIONS, HelperCompiler, Reference, compile_kernel
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Of the fast-math flags only fused multiply-add is safe everywhere: the others assume no infinities, or
+# reorder products into underflow.
+_FUSED = {"contract"}
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+_ROOT = Path(__file__).parents[2]
+
+
+def _for_kernels(function: Function, **options: Any) -> Function:
+    options = {"fastmath": _FUSED, "no_cpython_wrapper": True, **OPTIONS, **options}
+    return cast(Function, numba.njit(pipeline_class=HelperCompiler, **options)(function))
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that kernels call. It is never inlined, which keeps compiling quick."""
+    return _for_kernels(function)
+
+
+def inlined(function: Function) -> Function:
+    """Compile a small function into its callers."""
+    return _for_kernels(function, forceinline=True)
+
+
+def view(function: Function) -> Function:
+    """Paste in a helper that returns part of an array, which a call cannot do without reference counts."""
+    return cast(Function, numba.njit(inline="always", **OPTIONS)(function))
+
+
+def reduction(function: Function) -> Function:
+    """Compile a helper that only sums, in any order, so that it can use the vector units."""
+    return _for_kernels(function, forceinline=True, fastmath=_FUSED | {"reassoc"})
+
+
+class Kernel:
+    """A function that Python calls, compiled on first use."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        update_wrapper(self, function)
+        self._function = function
+        self._compiled: Callable[..., Any] | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        return (self._compiled or self.load())(*arguments)
+
+    def load(self) -> Callable[..., Any]:
+        with self._lock:
+            if self._compiled is None:
+                function = self._function
+                hints = typing.get_type_hints(function, include_extras=True)
+                # Building a named tuple runs Python code, and numba crashes if Ctrl-C lands there.
+                assert not hasattr(hints.pop("return"), "_fields"), "A kernel returns only plain values."
+                constants = [cell.cell_contents for cell in function.__closure__ or ()]
+                variant = "".join(f"_{int(value)}" for value in constants if isinstance(value, int))
+                name = f"{function.__name__}{variant}_{source_digest(function.__module__)}"
+                signature = tuple(map(_numba_type, hints.values()))
+                self._compiled = compile_kernel(function, signature, name, fastmath=_FUSED)
+            return self._compiled
+
+
+def kernel(function: Function) -> Function:
+    return cast(Function, Kernel(function))
+
+
+def preload(*kernels: Callable[..., Any]) -> None:
+    """Fill the cache now, so that actors on this machine do not all compile the same code."""
+    for each in kernels:
+        cast(Kernel, each).load()
+
+
+@cache
+def source_digest(module: str) -> str:
+    """Digest a module's source with that of every module of raybp that it imports, directly or not."""
+    source = _source_file(module).read_bytes()
+    imported = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name(
+                "." * node.level + (node.module or ""), module.rpartition(".")[0]
+            )
+            imported += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    own = {name for name in imported if name.startswith("raybp.") and _source_file(name).is_file()}
+    return hashlib.sha256(source + "".join(map(source_digest, sorted(own))).encode()).hexdigest()[:10]
+
+
+def _source_file(module: str) -> Path:
+    path = _ROOT.joinpath(*module.split("."))
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+def _numba_type(hint: Any) -> types.Type:
+    if hint in _SCALARS:
+        return _SCALARS[hint]
+    if hasattr(hint, "_fields"):
+        fields = typing.get_type_hints(hint, include_extras=True).values()
+        named = types.BaseTuple.from_types([_numba_type(field) for field in fields], hint)
+        return Reference(named) if hasattr(hint, "by_reference") else named
+    readonly = typing.get_origin(hint) is typing.Annotated
+    array = typing.get_args(hint)[0] if readonly else hint
+    scalar = typing.get_args(array)[-1]
+    dtype = np.dtype((typing.get_args(scalar) or (scalar,))[0])
+    return types.Array(numba.from_dtype(dtype), 1, "C", readonly=readonly)

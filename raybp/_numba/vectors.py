@@ -1,0 +1,163 @@
+"""Short vectors of floats held in registers. numba vectorises long loops, but not a handful of states.
+
+Vectors take + - * / with each other and with floats. Nothing here may be NaN.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+from raybp._numba.compat import cgutils
+from raybp._numba.compiling import inlined
+
+_DOUBLE, _LONG, _INDEX = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
+_NO_NAN = ("nnan", "nsz")
+
+
+class Vector(types.Type):
+    def __init__(self, size: int) -> None:
+        self.size = size
+        super().__init__(f"Vector{size}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_DOUBLE, vector.size))
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any], flags: tuple[str, ...]) -> Any:
+    last = arguments[-1].type
+    name += f".v{last.count}f64" if isinstance(last, ir.VectorType) else ".f64"
+    function = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(result, [a.type for a in arguments]), name
+    )
+    return builder.call(function, arguments, fastmath=flags)
+
+
+def _widened(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
+    if isinstance(given, Vector):
+        return value
+    value = context.cast(builder, value, given, types.float64)
+    if not isinstance(wanted, Vector):
+        return value
+    first = builder.insert_element(ir.Constant(ir.VectorType(_DOUBLE, wanted.size), None), value, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INDEX, wanted.size), None))
+
+
+def _lanewise(emit: Any) -> Any:
+    @intrinsic
+    def operation(_: Any, a: Any, b: Any) -> Any:
+        result = a if isinstance(a, Vector) else b if isinstance(b, Vector) else types.float64
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pairs = zip(arguments, signature.args, strict=True)
+            return emit(
+                builder, *(_widened(context, builder, value, given, result) for value, given in pairs)
+            )
+
+        return result(a, b), generate
+
+    return operation
+
+
+def _overload_operator(function: Any, instruction: str) -> None:
+    operation = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
+
+    @overload(function, inline="always")
+    def _select(a, b):  # type: ignore[no-untyped-def]
+        return (lambda a, b: operation(a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
+
+
+for _function, _instruction in (
+    (operator.add, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+    (operator.truediv, "fdiv"),
+):
+    _overload_operator(_function, _instruction)
+
+# The maximum of floats or vectors. On floats, a loop that reduces with it can be vectorised.
+larger = _lanewise(lambda builder, a, b: _call(builder, "llvm.maxnum", a.type, [a, b], _NO_NAN))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, start: Any, size: int) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [start]), ir.VectorType(_DOUBLE, size).as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, start: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, array, *arguments[:2], size.literal_value), align=8)  # type: ignore[call-arg]
+
+    return Vector(size.literal_value)(array, types.int64, size), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, start: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _address(context, builder, array, *arguments[:2], vector.size), align=8)  # type: ignore[call-arg]
+
+    return types.void(array, types.int64, vector), generate
+
+
+@intrinsic
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    return types.float64(vector, types.int64), lambda _, builder, __, arguments: builder.extract_element(
+        *arguments
+    )
+
+
+@intrinsic
+def with_lane(_: Any, vector: Any, value: Any, index: Any) -> Any:
+    return vector(vector, types.float64, types.int64), lambda _, builder, __, given: builder.insert_element(
+        *given
+    )
+
+
+@intrinsic
+def lane_sum(_: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "llvm.vector.reduce.fadd", _DOUBLE, [_DOUBLE(-0.0), *arguments], ("reassoc",))
+
+    return types.float64(vector), generate
+
+
+@intrinsic
+def lane_max(_: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "llvm.vector.reduce.fmax", _DOUBLE, list(arguments), _NO_NAN)
+
+    return types.float64(vector), generate
+
+
+@intrinsic
+def _power_of_two(_: Any, rounded: Any) -> Any:
+    """Return 2**n, given a float whose lowest bits hold n + 1023."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = ir.VectorType(_LONG, rounded.size) if isinstance(rounded, Vector) else _LONG
+        shift = ir.Constant(bits, [52] * rounded.size if isinstance(rounded, Vector) else 52)
+        return builder.bitcast(builder.shl(builder.bitcast(arguments[0], bits), shift), arguments[0].type)
+
+    return rounded(rounded), generate
+
+
+_ROUNDER = 1.5 * 2.0**52 + 1023  # Adding this rounds to a whole number, and leaves it in the lowest bits.
+
+
+@inlined
+def quick_exp(x: Any) -> Any:
+    """exp for x <= 0, within 1e-14 and never below exp(-700), in arithmetic that vectorises. For residuals."""
+    y = larger(x, -700.0)
+    rounded = y * 1.4426950408889634 + _ROUNDER
+    r = y - (rounded - _ROUNDER) * 0.6931471805599453
+    high = 1 / 720 + r * (
+        1 / 5040 + r * (1 / 40320 + r * (1 / 362880 + r * (1 / 3628800 + r * (1 / 39916800))))
+    )
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * high)))))
+    return series * _power_of_two(rounded)

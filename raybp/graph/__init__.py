@@ -1,0 +1,1 @@
+"""Algorithms on a model's structure alone: traversals, elimination orders and partitions."""

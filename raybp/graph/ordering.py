@@ -1,0 +1,168 @@
+"""Greedy elimination orders, which are enough for most models and a start for the others.
+
+Greedy rules are tried in turn, then again with noise, and the cheapest order wins. The search spends a
+share of what the best order so far would cost to run. Effort is counted, not timed, so a model and a
+seed always give the same order.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybp.arrays import Floats, Ints, Longs, inverse, row_of_each, starts_of, take_rows
+from raybp.graph import triangulation
+from raybp.graph.incidence import Incidence
+from raybp.graph.triangulation import Rule
+
+SECONDS_PER_ENTRY = 4e-9
+_SHARE_OF_RUN = 0.3
+_LARGE_GRAPH = 20_000
+_SAMPLED_VARIABLES = 5_000
+HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
+_ASTRONOMICAL = 1e60
+_PLAIN_RULES = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Elimination:
+    """An order, with each step's neighbours and the entries of all its cliques."""
+
+    order: Ints
+    neighbour_starts: Longs
+    neighbours: Ints
+    entries: float
+
+
+class Eliminator:
+    """Runs greedy rules on one graph, reusing its working memory."""
+
+    def __init__(self, incidence: Incidence, stages: Ints) -> None:
+        self.incidence, self.stages = incidence, stages
+        self.seconds_spent = 0.0
+        self._log_states = np.log(incidence.cardinalities.astype(np.float64))
+        arities = np.diff(incidence.scope_starts)
+        pairs = int((arities * (arities - 1) // 2).sum())
+        self._make_room(min(pairs, incidence.variable_count**2 // 2) * 3 // 2 + 64)
+
+    def _make_room(self, edges: int) -> None:
+        self._graph = triangulation.new_graph(self._log_states, edges)
+        self._neighbours = np.empty(edges, np.int32)
+
+    def run(self, rule: Rule, bound: float) -> Elimination | None:
+        """Return the rule's order, unless its cliques have more than `bound` entries."""
+        incidence, count = self.incidence, self.incidence.variable_count
+        order, starts = np.empty(count, np.int32), np.empty(count + 1, np.int64)
+        while True:
+            entries = triangulation.eliminate(
+                self._graph,
+                rule,
+                incidence.scope_starts,
+                incidence.scopes,
+                bound,
+                order,
+                starts,
+                self._neighbours,
+            )
+            if entries != triangulation.OUT_OF_ROOM:
+                break
+            self._make_room(2 * self._neighbours.size)
+        self.seconds_spent += 5e-5 + 3e-7 * count + 2.5e-7 * int(self._graph.counters[0])
+        if entries == triangulation.OVER_BOUND:
+            return None
+        return Elimination(order, starts, self._neighbours[: starts[-1]].copy(), entries)
+
+    def follow(self, order: Ints, bound: float = _ASTRONOMICAL) -> Elimination | None:
+        """Eliminate in the order given."""
+        ones = np.ones(order.size)
+        return self.run(Rule(ones, inverse(order), ones, ones, 0.0, 0.0), bound)
+
+    def dissect(self, seed: int) -> Elimination | None:
+        """Eliminate by nested dissection: each half of the graph before what separates it from the other."""
+        import pymetis
+
+        count, starts, scopes = (
+            self.incidence.variable_count,
+            self.incidence.scope_starts,
+            self.incidence.scopes,
+        )
+        factors = row_of_each(starts)
+        lengths, targets = take_rows(starts, scopes, factors)
+        pairs = np.unique(scopes[row_of_each(lengths)].astype(np.int64) * count + targets)
+        sources, targets = np.divmod(pairs[pairs % (count + 1) > 0], count)
+        if not sources.size:
+            return None
+        graph = pymetis.CSRAdjacency(starts_of(np.bincount(sources, minlength=count)), targets)
+        order, _ = pymetis.nested_dissection(graph, options=pymetis.Options(seed=seed % 2**31))
+        return self.follow(np.array(order, np.int32))
+
+    def rules(self, seed: int) -> Iterator[Rule]:
+        """Yield min-fill, weighted min-fill, mean fill, a sweep and min-size, then noisy variants for ever."""
+        count = self.incidence.variable_count
+        ones, zeros = np.ones(count), np.zeros(count)
+        states = self.incidence.cardinalities.astype(np.float64)
+        min_fill = Rule(ones, self.stages, zeros, ones, 0.0, 1e-3)
+        plain = [
+            min_fill,
+            min_fill._replace(weights=states),
+            min_fill._replace(weights=states, mean_power=1.0),
+        ]
+        yield from plain
+        random = np.random.default_rng(seed)
+        yield min_fill._replace(bias=self._sweep(random))
+        yield min_fill._replace(size_weight=1e3)
+        for trial in itertools.count():
+            noise = np.exp(random.normal(0, random.choice([0.02, 0.1, 0.3]), count))
+            rule = plain[trial % 2]._replace(
+                noise=noise,
+                mean_power=random.choice([0.0, 0.5, 1.0, 1.0]),
+                size_weight=random.choice([1e-3, 0.1]),
+            )
+            yield rule._replace(bias=self._sweep(random)) if trial % 7 == 6 else rule
+
+    def _sweep(self, random: np.random.Generator) -> Floats:
+        """Rank variables by distance from a far end of the graph. On grids this beats any local rule."""
+        order, _ = self.incidence.breadth_first(random.permutation(self.incidence.variable_count))
+        return self.incidence.breadth_first(order[::-1])[1].astype(np.float64) * 1e4
+
+
+def search_order(
+    incidence: Incidence, stages: Ints, affordable: float, seed: int, seconds: float
+) -> Elimination | None:
+    """Return the cheapest order found, with lower stages first.
+
+    A small graph gets an order even past `affordable` entries, so that its cost can be reported. A large
+    one gets None instead, as does a search with no `seconds` to spend whose first rule fails.
+    """
+    large, quick = incidence.variable_count > _LARGE_GRAPH, not seconds
+    if large and _has_dense_region(incidence, affordable):
+        return None
+    eliminator = Eliminator(incidence, stages)
+    best = None
+    for trial, rule in enumerate(eliminator.rules(seed), start=1):
+        bound = best.entries * (1 - 1e-9) if best else affordable if large or quick else _ASTRONOMICAL
+        best = eliminator.run(rule, bound) or best
+        if best is None or best.entries > affordable * HOPELESS:
+            if trial >= _PLAIN_RULES or eliminator.seconds_spent > 10 * seconds:
+                return best
+        elif eliminator.seconds_spent > min(
+            best.entries * SECONDS_PER_ENTRY * _SHARE_OF_RUN,
+            seconds if trial >= _PLAIN_RULES else 10 * seconds or math.inf,
+        ):
+            break
+    return best
+
+
+def _has_dense_region(incidence: Incidence, affordable: float) -> bool:
+    """Whether one neighbourhood alone is too costly, which spares planning the whole of a large graph."""
+    middle = incidence.scopes[incidence.scopes.size * 3 // 4 :][:1]
+    _, distances = incidence.breadth_first(middle, _SAMPLED_VARIABLES)
+    inside = distances >= 0
+    starts, factors = incidence.factors_by_variable
+    touching = np.unique(factors[np.repeat(inside, np.diff(starts))])
+    region = incidence.with_factors(touching).on_variables(inside)
+    eliminator = Eliminator(region, np.zeros(region.variable_count, np.int32))
+    rules = itertools.islice(eliminator.rules(0), _PLAIN_RULES)
+    return not any(eliminator.run(rule, affordable) for rule in rules)

@@ -1,0 +1,58 @@
+"""Which shard gets which nodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybp.arrays import Ints, row_of_each
+from raybp.graph.incidence import Incidence
+from raybp.model import FrozenModel
+
+_RANGES_ARE_FINE = 0.005  # A cut this small, as on a grid in memory order, leaves METIS nothing to win.
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """Each factor lives on one shard. Each variable has a home, and mirrors wherever else its factors are."""
+
+    count: int
+    factor_shards: Ints
+    homes: Ints
+
+
+def node_per_shard(model: FrozenModel) -> Cut:
+    variables, total = model.variable_count, model.variable_count + model.factor_count
+    return Cut(
+        max(total, 1), np.arange(variables, total, dtype=np.int32), np.arange(variables, dtype=np.int32)
+    )
+
+
+def cut_graph(model: FrozenModel, shards: int, seed: int) -> Cut:
+    """Balance messages across shards with few mirrors. A factor goes to the home of its least shared variable."""
+    incidence = Incidence.of(model)
+    starts, scopes = incidence.scope_starts, incidence.scopes
+    if not scopes.size:
+        return Cut(shards, np.zeros(model.factor_count, np.int32), np.zeros(model.variable_count, np.int32))
+    degrees, arities = np.bincount(scopes, minlength=model.variable_count), np.diff(starts)
+    ranked = np.append(degrees[scopes] << 32 | scopes, np.iinfo(np.int64).max)
+    anchors = np.where(arities > 0, np.minimum.reduceat(ranked, starts[:-1]) & 0xFFFFFFFF, 0)
+    loads = 1 + np.bincount(anchors, arities * (arities > 1), model.variable_count).astype(np.int64)
+    sources = anchors[row_of_each(starts)]
+
+    homes = ((np.cumsum(loads) - loads) * shards // loads.sum()).astype(np.int32)
+    crossing = np.count_nonzero(homes[sources] != homes[scopes])
+    if crossing > _RANGES_ARE_FINE * scopes.size and model.variable_count > 2 * shards:
+        homes = _metis(sources, scopes, loads, shards, seed)
+    return Cut(shards, homes[anchors], homes)
+
+
+def _metis(sources: np.ndarray, targets: np.ndarray, loads: np.ndarray, shards: int, seed: int) -> Ints:
+    import pymetis
+
+    count = loads.size
+    a, b = sources[sources != targets].astype(np.int64), targets[sources != targets].astype(np.int64)
+    edges = np.unique(np.concatenate([a * count + b, b * count + a]))
+    adjacency = pymetis.CSRAdjacency(np.searchsorted(edges, np.arange(count + 1) * count), edges % count)
+    options = pymetis.Options(seed=seed % 2**31)
+    parts = pymetis.part_graph(shards, adjacency=adjacency, vweights=loads, options=options, recursive=True)
+    return np.asarray(parts.vertex_part, np.int32)

@@ -1,0 +1,1 @@
+"""Iterative join-graph propagation, with a weighted mini-bucket bound on log Z."""

@@ -1,0 +1,1 @@
+"""The compiled arithmetic of messages on trees."""

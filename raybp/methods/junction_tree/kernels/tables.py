@@ -1,0 +1,111 @@
+"""Tables in one float64 arena, and the arithmetic on runs of their entries.
+
+A table is [log scale, spread, entries...], the last variable fastest. Its largest entry has weight 1,
+and its spread is the log of the largest over the smallest weight that is not zero. Entries are weights
+while the spread is at most LINEAR_SPREAD, and logs past it, so no entry ever underflows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from raybp._numba.arithmetic import LINEAR_SPREAD, fill, largest_weight, total
+from raybp._numba.compat import by_reference
+from raybp._numba.compiling import helper, inlined, kernel, view
+from raybp.arrays import Floats, Ints, Longs, ReadFloats, ReadLongs
+
+HEADER = 2
+
+
+@by_reference
+class Tables(NamedTuple):
+    """Table t starts at arena[starts[t]], on variables[scope_starts[t]:scope_starts[t + 1]]."""
+
+    arena: Floats
+    starts: Longs
+    scope_starts: Longs
+    variables: Ints
+    cardinalities: Ints
+
+
+@inlined
+def _size_of(tables: Tables, table: int) -> int:
+    size = 1
+    for i in range(tables.scope_starts[table], tables.scope_starts[table + 1]):
+        size *= tables.cardinalities[tables.variables[i]]
+    return size
+
+
+@view
+def entries_of(tables: Tables, table: int) -> Floats:
+    first = tables.starts[table] + HEADER
+    return tables.arena[first : first + _size_of(tables, table)]
+
+
+@inlined
+def holds_logs(tables: Tables, table: int) -> bool:
+    return tables.arena[tables.starts[table] + 1] > LINEAR_SPREAD
+
+
+@inlined
+def _smallest_weight(weights: Floats) -> float:
+    """Return the smallest weight that is not zero. Less one, a zero's bits wrap round to the largest."""
+    bits = weights.view(np.uint64)
+    one = np.uint64(1)
+    low = np.uint64(0x7FF0000000000000)
+    for i in range(bits.size):
+        low = min(low, bits[i] - one)
+    return np.uint64(low + one).view(np.float64)
+
+
+@helper
+def seal(header: Floats, entries: Floats, log_scale: float, logarithmic: bool) -> None:
+    """Turn raw weights or logs, times exp(log_scale), into a table."""
+    if logarithmic:
+        log_high, log_low = -np.inf, np.inf
+        for i in range(entries.size):
+            if entries[i] > -np.inf:
+                log_high, log_low = max(log_high, entries[i]), min(log_low, entries[i])
+        spread = log_high - log_low
+        high = 1.0
+    else:
+        high, low = largest_weight(entries), _smallest_weight(entries)
+        log_high = np.log(high)
+        spread = log_high - np.log(low)
+    if log_high == -np.inf or log_scale == -np.inf:
+        header[0], header[1] = -np.inf, 0.0
+        fill(entries, 0.0)
+        return
+    header[0], header[1] = log_scale + log_high, spread
+    if spread > LINEAR_SPREAD:
+        for i in range(entries.size):
+            entries[i] = (entries[i] if logarithmic else np.log(entries[i])) - log_high
+    elif logarithmic:
+        for i in range(entries.size):
+            entries[i] = np.exp(entries[i] - log_high)
+    else:
+        for i in range(entries.size):
+            entries[i] /= high
+
+
+@kernel
+def write_tables(arena: Floats, starts: ReadLongs, rows: ReadFloats, logarithmic: bool) -> None:
+    """Store equal rows of weights or logs as tables at `starts`."""
+    size = rows.size // starts.size
+    for t in range(starts.size):
+        header = arena[starts[t] : starts[t] + HEADER]
+        entries = arena[starts[t] + HEADER : starts[t] + HEADER + size]
+        row = rows[t * size : (t + 1) * size]
+        for i in range(size):
+            entries[i] = row[i] + 0.0  # Turns -0.0 into 0.0, whose bits order rightly.
+        seal(header, entries, 0.0, logarithmic)
+
+
+@helper
+def write_probabilities(entries: Floats, logarithmic: bool, out: Floats) -> None:
+    """Write a table's entries normalised, or zeros if it has no weight at all."""
+    for i in range(entries.size):
+        out[i] = np.exp(entries[i]) if logarithmic else entries[i]
+    mass = max(total(out[: entries.size]), 1.0)
+    for i in range(entries.size):
+        out[i] /= mass

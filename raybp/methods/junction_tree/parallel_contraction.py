@@ -1,0 +1,85 @@
+"""Contract a large clique in pieces, on several threads.
+
+A piece fixes some of the clique's variables. Threads split on variables that the large outputs have, so
+they write to different entries. An output without those variables gets a copy per thread.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+from raybp.arrays import Ints, Longs, starts_of
+from raybp.methods.junction_tree.kernels import collect_distribute as tree
+from raybp.methods.junction_tree.kernels.collect_distribute import Firing
+from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch
+from raybp.methods.junction_tree.kernels.tables import Tables
+from raybp.runtime.shard import Job
+from raybp.runtime.threads import on_threads
+
+_WORK_PER_PIECE = 2**28
+
+
+def contract_heavy(
+    tables: Tables, sizes: Longs, scratches: list[Scratch], scope: Ints, firing: Firing, maximise: bool
+) -> Job[None]:
+    """Contract the firing that scratches[0] holds the operands of."""
+    main, cardinalities = scratches[0], tables.cardinalities
+    outputs = main.operands[firing.inputs : firing.operands].tolist()
+    scopes = [
+        set(tables.variables[tables.scope_starts[t] : tables.scope_starts[t + 1]].tolist()) for t in outputs
+    ]
+    free = [v for v in scope.tolist() if main.states[v] == FREE]
+    # Late variables lie close together in memory, where threads would fight over cache lines.
+    early = free[: max(1, len(free) - 4)]
+    by_worth = sorted(
+        early, key=lambda v: -sum(sizes[t] for t, held in zip(outputs, scopes, strict=True) if v in held)
+    )
+    across, shares = [], 1
+    for variable in by_worth:
+        if shares % len(scratches) == 0 or shares >= 4 * len(scratches):
+            break
+        across.append(variable)
+        shares *= int(cardinalities[variable])
+    copied = [i for i, held in enumerate(scopes) if not held.issuperset(across)]
+    copy_starts = starts_of(sizes[[outputs[i] for i in copied]])
+    threads = min(len(scratches), shares)
+    if copy_starts[-1] * (threads - 1) > max(sizes[outputs].max(), 2**20):
+        across, copied, shares, threads = [], [], 1, 1  # Copies would take more memory than was planned.
+    along: list[int] = []
+    for variable in free:
+        if variable not in across and firing.work > _WORK_PER_PIECE * math.prod(
+            cardinalities[along].tolist()
+        ):
+            along.append(variable)
+
+    workers = [main]
+    for scratch in scratches[1:threads]:
+        scratch.states[:] = main.states
+        scratch.operands[: firing.operands] = main.operands[: firing.operands]
+        scratch.addresses[: firing.operands] = main.addresses[: firing.operands]
+        scratch.addresses[firing.inputs + np.array(copied, np.int64)] = ~copy_starts[:-1]
+        workers.append(
+            scratch._replace(private=np.full(copy_starts[-1], -np.inf if firing.logarithmic else 0.0))
+        )
+    splits = list(itertools.product(*map(range, cardinalities[across])))
+
+    def contract_share(thread: int) -> None:
+        for split in splits[thread::threads]:
+            workers[thread].states[across] = split
+            tree.contract_piece(tables, workers[thread], scope, firing, maximise)
+
+    for piece in itertools.product(*map(range, cardinalities[along])):
+        for worker in workers:
+            worker.states[along] = piece
+        on_threads(contract_share, threads)
+        if along:
+            yield 0.0
+    main.states[across + along] = FREE
+
+    merge = np.maximum if maximise else np.logaddexp if firing.logarithmic else np.add
+    for worker in workers[1:]:
+        for i, start in zip(copied, copy_starts.tolist(), strict=False):
+            address, size = main.addresses[firing.inputs + i], sizes[outputs[i]]
+            entries = tables.arena[address : address + size]
+            merge(entries, worker.private[start : start + size], out=entries)

@@ -1,0 +1,1 @@
+"""Loopy belief propagation: sum-product and max-sum on the factor graph itself."""

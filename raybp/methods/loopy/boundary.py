@@ -1,0 +1,186 @@
+"""Variables that shards share. A mirror sends home its local product, and gets back that of all the others.
+
+Everything sent is the logs of a product with no scale taken out, so the Bethe terms add up across shards.
+"""
+
+from collections.abc import Collection
+from copy import copy
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from raybp.arrays import Floats, Ints, Longs, distinct, row_of_each, spans, starts_of
+from raybp.methods.loopy.state import LoopyState
+from raybp.runtime.shard import Job, Mailbox
+
+_LEAST_SLICED = 16
+
+
+class Products(Protocol):
+    """Whatever holds the current messages."""
+
+    def log_product(self, states: Longs) -> Floats: ...
+
+    def rebase(self, variables: Ints) -> None: ...
+
+
+class Links(NamedTuple):
+    """The peers that take part in an exchange."""
+
+    gather_to: Collection[int]
+    gather_from: Collection[int]
+    scatter_to: Collection[int]
+    scatter_from: Collection[int]
+
+
+class Boundary:
+    def __init__(self, state: LoopyState) -> None:
+        part = state.part
+        self._state = state
+        self.variables = distinct([*part.homes.values(), *part.mirrors.values()])
+        self._states = state.states_of(self.variables)
+        starts = starts_of(part.cardinalities[self.variables])
+        self._owners = self.variables[row_of_each(starts)]
+
+        def positions(variables: Ints) -> Longs | slice:
+            at = spans(starts[np.searchsorted(self.variables, variables)], part.cardinalities[variables])
+            # Where shards hold ranges of ids, these lie side by side, and a slice is far quicker.
+            return slice(at[0], at[-1] + 1) if at.size > _LEAST_SLICED and at[-1] - at[0] < at.size else at
+
+        self.homes = {shard: positions(variables) for shard, variables in sorted(part.homes.items())}
+        self.mirrors = {shard: positions(variables) for shard, variables in sorted(part.mirrors.items())}
+        self.all_links = Links(self.homes, self.mirrors, self.mirrors, self.homes)
+        self.heard: dict[int, Floats] = {}  # From each mirror.
+        self.told: dict[int, Floats] = {}  # By each home.
+        self._log_prior = np.empty(0)
+
+    def reset(self) -> None:
+        """Call when the state has just been reset, and its base is its own factors and the query alone."""
+        self._log_prior = self._state.log_base[self._states]
+        self.heard = {shard: np.zeros_like(self._log_prior[at]) for shard, at in self.mirrors.items()}
+        self.told = {shard: np.zeros_like(self._log_prior[at]) for shard, at in self.homes.items()}
+
+    def fork(self) -> "Boundary":
+        """Return a boundary to try other products on. `apply` on this one undoes what it does."""
+        other = copy(self)
+        other.heard, other.told = dict(self.heard), dict(self.told)
+        return other
+
+    def local(self, products: Products) -> Floats:
+        return self._log_prior + products.log_product(self._states)
+
+    def replies(self, local: Floats, mirrors: Collection[int]) -> dict[int, Floats]:
+        """Return, for each mirror, the product of everything but its own share."""
+        finite, zeros = self._from_mirrors()
+        replies = {}
+        for shard in mirrors:
+            at, own = self.mirrors[shard], self.heard[shard]
+            if zeros is None:
+                replies[shard] = local[at] + (finite[at] - own)
+                continue
+            is_zero = own == -np.inf
+            others = local[at] + (finite[at] - np.where(is_zero, 0.0, own))
+            replies[shard] = np.where(zeros[at] > is_zero, -np.inf, others)
+        return replies
+
+    def apply(self, products: Products) -> Ints:
+        """Bring what has been heard into the variables' bases, and return those that this changes."""
+        finite, zeros = self._from_mirrors()
+        log_base = finite if zeros is None else np.where(zeros > 0, -np.inf, finite)
+        for shard, at in self.homes.items():
+            log_base[at] = self.told[shard]
+        log_base += self._log_prior
+        changed = self._owners[log_base != self._state.log_base[self._states]]
+        changed = changed[np.diff(changed, prepend=np.int32(-1)) > 0]
+        self._state.log_base[self._states] = log_base
+        products.rebase(changed)
+        return changed
+
+    def exchange(
+        self, mail: Mailbox, number: int, products: Products, links: Links | None = None
+    ) -> Job[Ints]:
+        """Gather, then scatter. Return the variables whose bases changed."""
+        if not self.variables.size:
+            return self.variables
+        links, local = links or self.all_links, self.local(products)
+        for shard in links.gather_to:
+            mail.send(shard, "gather", local[self.homes[shard]], number=number)
+        self.heard.update((yield from mail.collect("gather", number, links.gather_from)))
+        for shard, reply in self.replies(local, links.scatter_to).items():
+            mail.send(shard, "scatter", reply, number=number)
+        self.told.update((yield from mail.collect("scatter", number, links.scatter_from)))
+        return self.apply(products)
+
+    def _from_mirrors(self) -> tuple[Floats, Ints | None]:
+        """Sum in shard order, whatever the order of arrival, so that runs repeat bit for bit.
+
+        Zeros are counted apart, if there are any.
+        """
+        finite = np.zeros(self._states.size)
+        if all(heard.min(initial=0.0) > -np.inf for heard in self.heard.values()):
+            for shard, at in self.mirrors.items():
+                finite[at] += self.heard[shard]
+            return finite, None
+        zeros = np.zeros(self._states.size, np.int32)
+        for shard, at in self.mirrors.items():
+            is_zero = self.heard[shard] == -np.inf
+            finite[at] += np.where(is_zero, 0.0, self.heard[shard])
+            zeros[at] += is_zero
+        return finite, zeros
+
+
+class Pusher:
+    """Keeps peers up to date without a barrier.
+
+    A link carries one envelope at a time: the next goes when the last is acknowledged, with the newest
+    values. Queues are thus bounded, nothing overtakes, and a slow peer delays nobody.
+    """
+
+    def __init__(self, boundary: Boundary, products: Products, mail: Mailbox) -> None:
+        self._boundary, self._products, self._mail = boundary, products, mail
+        self._peers = sorted({*boundary.homes, *boundary.mirrors})
+        self._unacknowledged: set[int] = set()
+        self._last_sent = self._outgoing(self._peers)  # An exchange has just told everyone this.
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._unacknowledged)
+
+    def pull(self) -> Ints:
+        """Take in what has come, and return the variables that it changes."""
+        boundary, mail = self._boundary, self._mail
+        self._unacknowledged.difference_update(envelope.source for envelope in mail.take("taken"))
+        envelopes = mail.take("push")
+        for envelope in envelopes:
+            for values, store in zip(envelope.arrays, (boundary.heard, boundary.told), strict=True):
+                if values.size:
+                    store[envelope.source] = values
+            mail.send(envelope.source, "taken")
+        return boundary.apply(self._products) if envelopes else boundary.variables[:0]
+
+    def push(self) -> None:
+        for shard, arrays in self._outgoing(
+            [p for p in self._peers if p not in self._unacknowledged]
+        ).items():
+            if not all(map(_unchanged, arrays, self._last_sent[shard])):
+                self._mail.send(shard, "push", *arrays)
+                self._last_sent[shard] = arrays
+                self._unacknowledged.add(shard)
+
+    def _outgoing(self, peers: list[int]) -> dict[int, tuple[Floats, Floats]]:
+        if not peers:
+            return {}
+        boundary, local = self._boundary, self._boundary.local(self._products)
+        replies = boundary.replies(local, [shard for shard in peers if shard in boundary.mirrors])
+        return {
+            shard: (local[boundary.homes.get(shard, slice(0))], replies.get(shard, local[:0]))
+            for shard in peers
+        }
+
+
+def _unchanged(new: Floats, old: Floats) -> bool:
+    """Taking a mirror's share out of a sum leaves rounding noise, which is not worth an envelope."""
+    with np.errstate(invalid="ignore"):
+        return bool(
+            ((new == old) | (np.abs(new - old) <= 1e-15 * np.minimum(np.abs(new), np.abs(old)))).all()
+        )

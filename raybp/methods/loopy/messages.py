@@ -1,0 +1,218 @@
+"""What a schedule is, and what it sees of a shard."""
+
+import traceback
+from collections.abc import Callable, Iterator, Set
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raybp.arrays import Floats, Ints, row_of_each, spans, starts_of, take_rows
+from raybp.errors import InputError, RunError
+from raybp.methods.loopy.kernels import sweeps
+from raybp.methods.loopy.state import LoopyState
+from raybp.runtime.shard import SentMessage
+
+_MOST_ROUNDS_YIELDED = 32
+
+
+@runtime_checkable
+class Schedule(Protocol):
+    """Chooses which messages go next. Each shard runs its own copy, made afresh for every query.
+
+    Set a class attribute `asynchronous = True` to let shards run without waiting for each other.
+    """
+
+    def select(self, messages: "Messages") -> ArrayLike:
+        """Return the messages to update, in order. Return none when nothing here needs updating."""
+
+
+@runtime_checkable
+class CompiledSchedule(Protocol):
+    """A built-in schedule whose inner loop both chooses and updates."""
+
+    def advance(self, messages: "Messages", budget: int) -> None:
+        """Make at most `budget` updates, through `messages.run_loop`."""
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+class Messages:
+    """One shard's factor-to-variable messages, numbered from 0 to count - 1 in memory order.
+
+    tolerance: the residual below which a message has settled. random: a generator seeded for this shard.
+    """
+
+    def __init__(self, state: LoopyState, tolerance: float, random: np.random.Generator) -> None:
+        self.tolerance, self.random = tolerance, random
+        self.state = state
+        self.damping = 0.0
+        self.updates = 0
+        self.largest_residual = 0.0  # Among updates since the program last cleared it.
+        self.visits: np.ndarray | None = None  # Updates per message, while tracing.
+        self.journal: list[SentMessage] | None = None
+        self._touched: list[np.ndarray] | None = None  # None: every variable.
+        self._residuals = np.zeros(self.count)
+
+    @property
+    def count(self) -> int:
+        return self.state.message_count
+
+    @cached_property
+    def variables(self) -> np.ndarray:
+        """The id of the variable that each message goes to."""
+        return _read_only(self.state.part.variable_ids[self.state.targets])
+
+    @cached_property
+    def factors(self) -> np.ndarray:
+        """The id of the factor that each message comes from."""
+        return _read_only(self.state.per_message([group.ids for group in self.state.groups], np.int64))
+
+    def residuals(self) -> Floats:
+        """Return how far each message would move, in L1 distance, if it were recomputed now."""
+        touched = self.take_touched()
+        stale = np.arange(self.count) if touched.size * 4 > self.count else self._around(touched)
+        fresh = np.empty(stale.size)
+        sweeps.visit(self.state.graph, stale.astype(np.int32), False, 0.0, fresh)
+        self._residuals[stale] = fresh
+        return self._residuals.copy()
+
+    def dependents(self, messages: ArrayLike) -> np.ndarray:
+        """Return the messages that are computed from any of these."""
+        ids = np.unique(self._checked(messages))
+        variables, counts = np.unique(self.state.targets[ids], return_counts=True)
+        starts, incoming = take_rows(*self.state.messages_by_variable, variables)
+        incoming = incoming[np.repeat(counts, np.diff(starts)) > np.isin(incoming, ids)]
+        first, sizes = self._factor_spans(incoming)
+        siblings = spans(first, sizes)
+        return np.unique(siblings[siblings != np.repeat(incoming, sizes)])
+
+    # What follows is for the engine and its built-in schedules.
+
+    def selected_by(self, schedule: Schedule) -> Ints:
+        name = type(schedule).__name__
+        try:
+            selected = schedule.select(self)
+            return self._checked(() if selected is None else selected)
+        except InputError as error:
+            raise InputError(f"In the schedule {name}: {error}") from None
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if frame.filename != __file__] or frames
+            place = [frame for frame in own if frame.filename == own[0].filename][-1]
+            raise RunError(
+                f"The schedule {name} failed at {Path(place.filename).name}, line {place.lineno}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def _checked(self, messages: Any) -> Ints:
+        if isinstance(messages, Iterator):
+            most = _MOST_ROUNDS_YIELDED * self.count
+            messages = list(islice(messages, most + 1))
+            if len(messages) > most:
+                raise InputError(
+                    f"An iterator gave over {most:,} messages and may never end. Return a batch."
+                )
+        try:
+            ids = np.asarray(list(messages) if isinstance(messages, Set) else messages).ravel()
+        except ValueError:
+            raise InputError("The messages are lists of different lengths. Join them into one.") from None
+        if ids.size and ids.dtype.kind == "b":
+            raise InputError("Messages are integers, not booleans. Pass a mask through numpy.flatnonzero.")
+        if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.count):
+            stranger = ids[(ids < 0) | (ids >= self.count)] if ids.dtype.kind in "iu" else ids
+            raise InputError(
+                f"Messages here are integers from 0 to {self.count - 1}, not {stranger[:1].tolist()[0]!r:.80}."
+            )
+        return ids.astype(np.int32)
+
+    def touch(self, variables: np.ndarray | None) -> None:
+        """Note that these variables' beliefs have changed behind the schedule's back. None: all of them."""
+        if variables is None or self._touched is None or sum(map(len, self._touched[-64:])) > self.count:
+            self._touched = None
+        else:
+            self._touched.append(variables)
+            if len(self._touched) > 64:
+                self._touched = [np.unique(np.concatenate(self._touched))]
+
+    def take_touched(self) -> Ints:
+        touched, self._touched = self._touched, []
+        if touched is None:
+            return np.arange(self.state.part.cardinalities.size, dtype=np.int32)
+        return np.unique(np.concatenate([np.empty(0, np.int32), *touched]))
+
+    def update(self, messages: Ints) -> None:
+        """Recompute and store the messages, one after another."""
+        residuals = np.empty(messages.size)
+        if self.journal is None:
+            sweeps.visit(self.state.graph, messages, True, self.damping, residuals)
+        else:
+            for i in range(messages.size):
+                self.note_cavities(messages[i : i + 1])
+                sweeps.visit(self.state.graph, messages[i : i + 1], True, self.damping, residuals[i:])
+                self.note_messages(messages[i : i + 1])
+        self.count_updates(messages, float(residuals.max(initial=0.0)))
+        self.touch(self.state.targets[messages] if messages.size * 4 < self.count else None)
+
+    def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> None:
+        """Run a kernel that updates messages and lists them in the array that it is given."""
+        graph, updated = self.state.graph, np.empty(budget, np.int32)
+        changing: list[np.ndarray] = (
+            [] if self.journal is None else [graph.values, graph.product, graph.zeros]
+        )
+        before = [array.copy() for array in changing]
+        count, residual = loop(updated)
+        if self.journal is None:
+            self.count_updates(updated[:count], residual)
+            return
+        # Replaying gives the same numbers, and keeps tracing out of the compiled loops.
+        for array, saved in zip(changing, before, strict=True):
+            array[:] = saved
+        self.update(updated[:count])
+        self._touched = []
+
+    def count_updates(self, messages: Ints, residual: float) -> None:
+        self.updates += messages.size
+        self.largest_residual = max(self.largest_residual, residual)
+        if self.visits is not None:
+            np.add.at(self.visits, messages, 1)
+
+    def note_cavities(self, messages: Ints) -> None:
+        """Journal the variable-to-factor messages that these are computed from."""
+        first, sizes = self._factor_spans(messages)
+        siblings = spans(first, sizes)
+        self._note(np.unique(siblings[siblings != np.repeat(messages, sizes)]), to_factor=True)
+
+    def note_messages(self, messages: Ints) -> None:
+        self._note(messages, to_factor=False)
+
+    def _note(self, messages: np.ndarray, to_factor: bool) -> None:
+        assert self.journal is not None
+        starts = starts_of(self.state.part.cardinalities[self.state.targets[messages]])
+        for message, logs in zip(
+            messages, np.split(self.state.read(messages, to_factor), starts[1:-1]), strict=False
+        ):
+            weights = np.exp(logs - logs.max()) if logs.max() > -np.inf else np.zeros(logs.size)
+            ends = int(self.variables[message]), ~int(self.factors[message])
+            self.journal.append(
+                SentMessage(*(ends if to_factor else ends[::-1]), weights / max(weights.sum(), 1.0))
+            )
+
+    @cached_property
+    def _factor_of(self) -> Ints:
+        return row_of_each(self.state.factor_starts)
+
+    def _factor_spans(self, messages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts, factors = self.state.factor_starts, self._factor_of[messages]
+        return starts[factors], starts[factors + 1] - starts[factors]
+
+    def _around(self, variables: Ints) -> np.ndarray:
+        incoming = take_rows(*self.state.messages_by_variable, variables)[1]
+        return np.unique(spans(*self._factor_spans(incoming)))

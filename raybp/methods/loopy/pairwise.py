@@ -1,0 +1,187 @@
+"""The fast path for synchronous rounds: large graphs of pairwise tables without zeros, or of parity checks."""
+
+import numpy as np
+
+from raybp.arrays import Floats, Ints, Longs
+from raybp.methods.loopy.kernels import barrier as team
+from raybp.methods.loopy.kernels import kinds
+from raybp.methods.loopy.kernels import sum_product as loopy
+from raybp.methods.loopy.state import LoopyState
+from raybp.runtime.threads import on_threads
+
+_LEAST_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
+_LEAST_ENTRIES_PER_THREAD = 100_000
+_MOST_STATES, _LONGEST_CHECK = 128, 32
+_WIDEST_BINARY_SPREAD = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
+_ALONE = team.Team(0, 0, 1, 0.0, np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
+
+
+def _only_parity(state: LoopyState) -> bool:
+    tags = state.graph.groups[loopy.KIND :: loopy.GROUP_FIELDS]
+    short = all(group.arity <= _LONGEST_CHECK for group in state.groups)
+    return bool(tags.size and (tags == kinds.PARITY).all()) and short
+
+
+def fits(state: LoopyState) -> bool:
+    graph, states = state.graph, state.uniform_states
+    if not ((state.all_positive or _only_parity(state)) and 2 <= states <= _MOST_STATES) or graph.masked.size:
+        return False
+    if state.message_count * states * states < 2 * _LEAST_ENTRIES:
+        return False
+    if not state.all_positive:
+        return bool(np.abs(graph.values).max() < _WIDEST_BINARY_SPREAD)
+    if states == 2 and not state.maximise:
+        return bool(graph.spreads.max() <= _WIDEST_BINARY_SPREAD)
+    return graph.linear or state.maximise
+
+
+class PairRounds:
+    """Takes over a state's messages. The state's products are out of date until `hand_back`."""
+
+    def __init__(self, state: LoopyState) -> None:
+        from raybp.methods.loopy.kernels.pairwise import ODDS_CAP, PARITY_ODDS, pair_sweep, parity_sweep
+
+        self._state, graph = state, state.graph
+        self._states, self._maximise, self._cap = state.uniform_states, state.maximise, ODDS_CAP
+        self._binary = self._states == 2
+        self._widest_odds = PARITY_ODDS if _only_parity(state) else None
+        # In logs only because a product might overflow: odds with an exponent apart cannot.
+        self._rescales = not (graph.linear or state.maximise)
+        self._unit = 0.0 if state.maximise else 1.0
+        self._combine: np.ufunc = np.add if state.maximise else np.multiply
+        count, width = state.part.cardinalities.size, 1 if self._binary else self._states
+        entries = state.message_count // 2 * self._states**2
+        threads = max(1, min(state.part.threads, entries // _LEAST_ENTRIES_PER_THREAD))
+        self._products = np.full((threads, count * width), self._unit)
+        self._exponents = np.zeros((threads, count if self._rescales else 0), np.int32)
+        self._beliefs = np.empty(count * width)
+        self._base = np.empty(count) if self._binary else graph.base
+        self._shares: list[list[tuple]] = [[] for _ in range(threads)]
+        rows = graph.groups.reshape(-1, loopy.GROUP_FIELDS).tolist()
+        # Tables of their own lie end to end, so their groups can be swept as one.
+        joined = state.all_positive and not any(group.shared for group in state.groups)
+        counts = [state.message_count // 2] if joined else [len(group) for group in state.groups]
+        self.runs_as_team = len(counts) == 1 and not self._rescales and team.CAN_YIELD
+        for group, size, row, first in zip(
+            state.groups, counts, rows, graph.message_starts.tolist(), strict=False
+        ):
+            if self._widest_odds:
+                sweep = parity_sweep(group.arity, group.shared)
+            else:
+                sweep = pair_sweep(self._states, state.maximise, group.shared, self._rescales)
+            for thread, share in enumerate(self._shares):
+                low, high = size * thread // threads, size * (thread + 1) // threads
+                tables = graph.tables[row[loopy.TABLE_START] + low * row[loopy.TABLE_STEP] :]
+                start, end = first + group.arity * low, first + group.arity * high
+                share.append(
+                    (sweep, tables, graph.targets[start:end], graph.values[start * width : end * width])
+                )
+
+        products = graph.product[1::2] if self._binary else graph.product
+        if self._rescales:
+            np.exp(graph.values, out=graph.values)
+            self._exponents[0] = np.trunc(products / np.log(ODDS_CAP))
+            products = np.exp(products - self._exponents[0] * np.log(ODDS_CAP))
+        self._products[0] = products
+        for some in state.variables_in_lots():
+            self.rebase(some)
+
+    def hand_back(self) -> None:
+        graph = self._state.graph
+        if self._rescales:
+            np.log(graph.values, out=graph.values)
+            self._state.multiply_out()
+        else:
+            self._combine.reduce(self._products, out=graph.product[1::2] if self._binary else graph.product)
+
+    def rebase(self, variables: Ints) -> None:
+        state = self._state
+        state.rebase(variables)
+        if self._binary:
+            pairs = state.log_base.reshape(-1, 2)
+            pairs = pairs if variables.size == len(pairs) else pairs[variables]
+            with np.errstate(invalid="ignore"):  # Two zeros are reported with the beliefs.
+                log_odds = pairs[:, 1] - pairs[:, 0]
+            log_odds[np.isnan(log_odds)] = 0.0
+            in_logs = self._maximise or self._rescales
+            self._base[variables] = log_odds if in_logs else np.exp(np.minimum(log_odds, 700.0))
+
+    def log_product(self, states: Longs) -> Floats:
+        at = states // 2 if self._binary else states
+        logs = self._log_products(at)
+        return logs * (states % 2) if self._binary else logs
+
+    def round(self, damping: float, measure: bool) -> float | None:
+        """Update every message from the same old state, and return the largest residual if asked.
+
+        Parity checks bound no odds. Once these outgrow the kernel, do nothing and return None.
+        """
+        if self.runs_as_team:
+            return self.rounds(damping, measure, 1, 0.0)[0]
+        self._believe()
+        if widest := self._widest_odds:
+            odds = (self._beliefs, self._state.graph.values)
+            if not all(each.min() > 1 / widest and each.max() < widest for each in odds):
+                return None
+
+        def sweep_share(thread: int) -> float:
+            products, exponents, residual = self._products[thread], self._exponents[thread], 0.0
+            products.fill(self._unit)
+            exponents.fill(0)
+            for sweep, tables, targets, values in self._shares[thread]:
+                moved = sweep(
+                    tables, targets, values, self._beliefs, products, exponents, damping, measure, _ALONE
+                )
+                residual = max(residual, moved)
+            return residual
+
+        return max(on_threads(sweep_share, len(self._shares)))
+
+    def rounds(self, damping: float, measure: bool, most: int, settled_at: float) -> list[float]:
+        """With `runs_as_team`, run rounds with no exchange in between, and return their residuals.
+
+        Of several rounds, the last is always measured.
+        """
+        threads, counters = len(self._shares), np.zeros(team.ROUNDS_DONE + 1, np.int64)
+        residuals = np.zeros((most, threads))
+
+        def run_share(thread: int) -> None:
+            ((sweep, *arrays),) = self._shares[thread]
+            shared = (self._base, self._products.reshape(-1), residuals.reshape(-1), counters)
+            member = team.Team(thread, threads, most, float(settled_at), *shared)
+            try:
+                sweep(
+                    *arrays,
+                    self._beliefs,
+                    self._products[thread],
+                    self._exponents[thread],
+                    damping,
+                    measure,
+                    member,
+                )
+            except BaseException:
+                counters[team.ABANDONED] = 1  # Or the others would wait for this thread for ever.
+                raise
+
+        try:
+            on_threads(run_share, threads)
+        finally:
+            counters[team.ABANDONED] = 1
+        return residuals[: counters[team.ROUNDS_DONE]].max(axis=1).tolist()
+
+    def _log_products(self, at: np.ndarray | slice) -> Floats:
+        products = self._products[:, at]
+        logs = (products if self._maximise else np.log(products)).sum(axis=0)
+        return logs + self._exponents[:, at].sum(axis=0) * np.log(self._cap) if self._rescales else logs
+
+    def _believe(self) -> None:
+        beliefs = self._beliefs
+        if self._rescales:
+            np.exp(np.minimum(self._base + self._log_products(slice(None)), np.log(self._cap)), out=beliefs)
+            return
+        with np.errstate(over="ignore"):
+            self._combine(self._base, self._products[0], out=beliefs)
+            for products in self._products[1:]:
+                self._combine(beliefs, products, out=beliefs)
+        if self._binary and not self._maximise:
+            np.minimum(beliefs, self._cap, out=beliefs)

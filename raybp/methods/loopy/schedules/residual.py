@@ -1,0 +1,56 @@
+"""The message that would move furthest goes next (Elidan, McGraw and Koller, 2006).
+
+Residuals within 9% of each other count as equal, which lets buckets replace a heap.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from raybp.methods.loopy.kernels import priorities
+from raybp.methods.loopy.kernels.priorities import BUCKETS, NOWHERE
+from raybp.methods.loopy.messages import Messages
+
+
+class Residual:
+    asynchronous = True
+    factors_per_splash = 0
+
+    def __init__(self) -> None:
+        self._memory: tuple[priorities.Neighbours, priorities.Queue, priorities.Splash, np.ndarray] | None = (
+            None
+        )
+
+    def advance(self, messages: Messages, budget: int) -> None:
+        if self._memory is None:
+            near = priorities.Neighbours(*messages.state.messages_by_variable)
+            variables = near.starts.size - 1
+            queue = priorities.Queue(
+                buckets=np.full(messages.count, NOWHERE, np.int32),
+                following=np.empty(messages.count, np.int32),
+                previous=np.empty(messages.count, np.int32),
+                heads=np.full(BUCKETS, NOWHERE, np.int32),
+                tails=np.full(BUCKETS, NOWHERE, np.int32),
+                top=np.full(1, -1, np.int64),
+                owed=np.zeros(variables, np.int32),
+            )
+            splash = priorities.Splash(
+                np.empty(self.factors_per_splash, np.int32),
+                np.zeros(variables, np.int64),
+                np.zeros(1, np.int64),
+            )
+            self._memory = near, queue, splash, priorities.hubs_of(near)
+        graph, touched = messages.state.graph, messages.take_touched()
+        near, queue, splash, hubs = self._memory
+        loop = partial(
+            priorities.update_largest,
+            graph,
+            near,
+            queue,
+            splash,
+            hubs,
+            touched,
+            messages.damping,
+            messages.tolerance,
+        )
+        messages.run_loop(loop, budget)

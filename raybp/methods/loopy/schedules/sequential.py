@@ -1,0 +1,57 @@
+"""Factors in memory order, each seeing the updates of those before it."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from raybp.arrays import row_of_each
+from raybp.graph.incidence import Incidence
+from raybp.graph.partition import Cut
+from raybp.methods.loopy.boundary import Links
+from raybp.methods.loopy.kernels import sweeps
+from raybp.methods.loopy.messages import Messages
+from raybp.methods.loopy.shard import Stage
+from raybp.model import FrozenModel
+
+# Past this many exchanges a round, shards sweep side by side instead.
+MOST_STAGES = 1000
+
+
+class Sequential:
+    def select(self, messages: Messages) -> np.ndarray:
+        return np.arange(messages.count, dtype=np.int32)
+
+
+def stages_across(model: FrozenModel, cut: Cut) -> list[list[Stage]]:
+    """Split a sweep so that it gives the same messages on these shards as in one process.
+
+    A factor waits for an exchange whenever the factor before it on one of its variables is on another shard.
+    """
+    order = np.concatenate([np.empty(0, np.int32), *(group.ids for group in model.groups if group.arity > 1)])
+    swept, shards = Incidence.of(model).with_factors(order), cut.factor_shards[order]
+    stages = np.empty(order.size, np.int32)
+    sweeps.stage_factors(
+        swept.scope_starts, swept.scopes, shards, np.full(model.variable_count, -1, np.int32), stages
+    )
+    if stages.max(initial=0) >= MOST_STAGES:
+        return [[] for _ in range(cut.count)]
+
+    links: list[dict[int, tuple[list[int], ...]]] = [
+        defaultdict(lambda: ([], [], [], [])) for _ in range(cut.count)
+    ]
+    factors = row_of_each(swept.scope_starts)
+    uses = np.stack([stages[factors], shards[factors], cut.homes[swept.scopes]], axis=1)
+    for stage, mirror, home in np.unique(uses[uses[:, 1] != uses[:, 2]], axis=0).tolist():
+        links[mirror][stage][0].append(home)
+        links[home][stage][1].append(mirror)
+        if stage:
+            links[home][stage - 1][2].append(mirror)
+            links[mirror][stage - 1][3].append(home)
+    plans = []
+    for shard, own_links in enumerate(links):
+        ids, own_stages = order[shards == shard], stages[shards == shard]
+        numbers = sorted({*own_links, *np.unique(own_stages).tolist()})
+        plans.append(
+            [Stage(number, ids[own_stages == number], Links(*own_links[number])) for number in numbers]
+        )
+    return plans

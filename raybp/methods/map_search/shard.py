@@ -1,0 +1,201 @@
+"""A shard that holds a whole simplified model, and searches for its best assignment on several lanes.
+
+One lane of one shard first works on the upper bound: by TRW-S, and then by mini-buckets of growing size.
+Each bound also suggests an assignment. Every other lane, and later that one too, improves assignments.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from raybp._numba.compiling import preload
+from raybp.arrays import NO_IDS, Ints, row_of_each
+from raybp.methods.join_graph import kernels as clusters
+from raybp.methods.join_graph.mini_buckets import (
+    FIRST_BOUND,
+    LARGEST_BOUND,
+    SECONDS_PER_FACTOR,
+    STEP_SHARE,
+    join_graph,
+)
+from raybp.methods.join_graph.part import join_parts
+from raybp.methods.join_graph.shard import WORK_PER_UPDATE
+from raybp.methods.map_search import moves as improvement
+from raybp.methods.map_search import trws as dual
+from raybp.methods.map_search.local_search import LocalSearch, Steps
+from raybp.methods.map_search.penalised_model import Landscape, bucket_limit, search_memory
+from raybp.methods.rewrites.simplify import along, model_of
+from raybp.model import FrozenModel
+from raybp.runtime.shard import Job, Mailbox
+from raybp.runtime.threads import on_threads
+
+_SECONDS_PER_ENTRY, _SECONDS_PER_SLOT, _SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
+_SECONDS_PER_STEP, _SECONDS_PER_UPDATE = 0.02, 2e-8
+_SHARE_FOR_SWEEPS, _SHARE_FOR_BUCKETS = 0.15, 0.45
+_ROUNDS_PER_LOOK, _BOUND_PASSES, _GROWTH = 5, 4, 8
+_WORTHWHILE_GAIN = 0.02  # The share of the gap that a costly graph must close, for a larger one to be tried.
+
+
+class Standing(NamedTuple):
+    """A shard's best assignment, whose score is -inf if it is impossible, and how far bounding has come."""
+
+    states: Ints
+    score: float
+    upper_bound: float  # -inf: no assignment is possible.
+    rounds: int
+    residual: float
+
+
+@dataclass(frozen=True, eq=False)
+class BestPart:
+    model: FrozenModel
+    order: Ints
+    bounds: bool
+    seed: int
+    lanes: int
+    threads: int
+    memory_limit: int
+    tolerance: float
+    max_rounds: int
+
+    def build(self) -> "BestProgram":
+        return BestProgram(self)
+
+    def preload(self) -> None:
+        preload(dual.sweep, dual.upper_bound, improvement.score, improvement.anneal, improvement.optimise)
+        preload(improvement.guide)
+        preload(clusters.bound_upward, clusters.bound_downward, clusters.decode)
+
+
+class BestProgram:
+    def __init__(self, part: BestPart) -> None:
+        self._part, self._landscape = part, Landscape(part.model)
+        self._limit = bucket_limit(part.model, part.lanes, part.memory_limit)
+        seeds = np.random.default_rng(part.seed).integers(2**62, size=part.lanes).tolist()
+        self._lanes = [LocalSearch(self._landscape, seed, self._limit) for seed in seeds]
+        self._steps: list[Iterator[float]] = [lane.steps() for lane in self._lanes]
+        if part.bounds:
+            state = self._landscape.new_dual()
+            self._steps[0] = chain(self._sweep(state), self._split_buckets(state), self._steps[0])
+        self._seconds = 0.0
+        self._buckets: clusters.Clusters | None = None
+        self._owed = [0.0] * part.lanes
+        self._upper, self._rounds, self._residual = math.inf, 0, 2.0
+
+    def search(self, mail: Mailbox, known: Ints | None, seconds: float, in_all: float) -> Job[Standing]:
+        """Go on for so many counted seconds of about `in_all`, given the best assignment that any shard has."""
+        lanes, threads, rounds = self._lanes, min(self._part.threads, self._part.lanes), self._rounds
+        self._seconds = in_all
+        for lane in lanes:
+            lane.buckets = self._buckets
+            if known is not None:
+                lane.remember(np.array(known), lane.score_of(np.array(known)))
+
+        def work(thread: int) -> None:
+            for lane in range(thread, len(lanes), threads):
+                self._owed[lane] += length
+                while self._owed[lane] > 0:
+                    self._owed[lane] -= next(self._steps[lane])
+
+        count = math.ceil(seconds / _SECONDS_PER_STEP)
+        length = seconds / count
+        for _ in range(count):
+            on_threads(work, threads)
+            mail.status.updates = (self._rounds - rounds) * self._landscape.scores.strides.size
+            yield length / _SECONDS_PER_UPDATE
+            if mail.interrupted:
+                break
+        best, least = max(lanes, key=lambda lane: lane.best_score), self._landscape.least_possible
+        score, upper = (value if value >= least else -math.inf for value in (best.best_score, self._upper))
+        return Standing(best.best_states, score, upper, self._rounds, self._residual)
+
+    def _sweep(self, state: dual.Dual) -> Steps:
+        """TRW-S, until its messages settle. A round is a sweep each way."""
+        part, landscape, lane = self._part, self._landscape, self._lanes[0]
+        scores = landscape.scores
+        count, arities = scores.cardinalities.size, np.diff(scores.slot_starts)
+        cost = float(np.diff(scores.table_starts) @ arities**2) * _SECONDS_PER_ENTRY
+        cost += scores.strides.size * _SECONDS_PER_SLOT + 2e-5
+        edges = np.linspace(0, count, math.ceil(cost / _SECONDS_PER_STEP) + 1).astype(int).tolist()
+        forward = [(first, last, 1) for first, last in pairwise(edges)]
+        backward = [(last - 1, first - 1, -1) for first, last, _ in forward[::-1]]
+        spent = 0.0
+        while True:
+            looks = self._rounds % _ROUNDS_PER_LOOK == 0 or self._rounds + 1 == part.max_rounds
+            before = state.messages.copy() if looks else state.messages
+            states = np.full(count, -1, np.int32) if looks else NO_IDS
+            for span in forward + backward:
+                dual.sweep(scores, state, *span, states if span[2] > 0 else NO_IDS)
+                if looks and span == forward[-1]:
+                    lane.offer(states)
+                yield cost / len(forward) / 2
+            self._rounds, spent = self._rounds + 1, spent + cost
+            if looks:
+                self._upper = min(self._upper, dual.upper_bound(scores, state, landscape.unary, NO_IDS))
+                self._residual = _distance(state.message_starts, before, state.messages)
+                yield cost
+                late = self._rounds >= part.max_rounds or 1.2 * spent > _SHARE_FOR_SWEEPS * self._seconds
+                ends = late or self._residual < part.tolerance
+                if ends or self._rounds in (1, 11, 51, 201):
+                    yield from lane.absorb(states)
+                if ends:
+                    return
+
+    def _split_buckets(self, state: dual.Dual) -> Steps:
+        """Mini-buckets on the tables as TRW-S left them, as large as the time and the memory allow."""
+        part, model, bound = self._part, _with_messages(self._part.model, state), FIRST_BOUND
+        spent, building = 0.0, SECONDS_PER_FACTOR * model.factor_count
+        # The last graph is still in use while the next, several times its size, is solved.
+        room = 0.8 * (part.memory_limit - search_memory(model, part.lanes, self._limit))
+        while bound <= LARGEST_BOUND and building < STEP_SHARE * self._seconds:
+            graph = join_graph(model, part.order, bound)
+            spent, cost = spent + building, graph.work * _SECONDS_PER_WORK
+            yield building
+            passes = min(_BOUND_PASSES, int((_SHARE_FOR_BUCKETS * self._seconds - spent) / (cost + 1e-9)))
+            too_long = graph.longest_step * _SECONDS_PER_WORK > STEP_SHARE * self._seconds
+            if graph.memory(model, 1) > room or passes < 1 or too_long:
+                return
+            program, before = join_parts(model, graph, 1)[0].build(), self._upper
+            for number in range(1 if graph.is_tree else passes):
+                job = program.bound(Mailbox(0, 0), 0.0, number)
+                try:
+                    while True:
+                        yield (next(job) or 0.0) * WORK_PER_UPDATE * _SECONDS_PER_WORK
+                except StopIteration as stop:
+                    self._upper = min(self._upper, stop.value)
+                yield from self._lanes[0].absorb(self._lanes[0].decoded(program.graph, 0.0))
+            self._buckets = program.graph
+            gain, gap = before - self._upper, before - self._lanes[0].best_score
+            if graph.is_tree or (cost > STEP_SHARE * self._seconds / 2 and gain < _WORTHWHILE_GAIN * gap):
+                return
+            spent, bound = spent + passes * cost, max(bound, int(graph.sizes.max()) // 2) * _GROWTH
+
+
+def _with_messages(model: FrozenModel, state: dual.Dual) -> FrozenModel:
+    """Return a model with the same scores, in which the messages have gone from the factors to the variables."""
+    tables, at = [], 0
+    for group in model.groups:
+        if group.arity > 1:
+            rows = state.messages[at : at + len(group) * sum(group.shape)].reshape(len(group), -1)
+            columns = np.split(rows, np.cumsum(group.shape)[:-1], axis=1)
+            taken = sum(along(each, axis, group.arity) for axis, each in enumerate(columns))
+            tables.append((group.scopes, group.values - taken))
+            at += rows.size
+    for size in np.unique(model.cardinalities[model.cardinalities > 1]).tolist():
+        variables = np.flatnonzero(model.cardinalities == size).astype(np.int32)[:, None]
+        tables.append((variables, state.beliefs[model.state_starts[variables] + np.arange(size)]))
+    return model_of(model, model.cardinalities, tables)
+
+
+def _distance(starts: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
+    """Return the largest L1 distance between two messages, each normalised."""
+    if not before.size:
+        return 0.0
+    rows, firsts = row_of_each(starts), starts[:-1]
+    weights = [np.exp(logs - np.maximum.reduceat(logs, firsts)[rows]) for logs in (before, after)]
+    old, new = (each / np.add.reduceat(each, firsts)[rows] for each in weights)
+    return float(np.add.reduceat(np.abs(new - old), firsts).max())

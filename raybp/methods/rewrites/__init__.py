@@ -1,0 +1,1 @@
+"""Changes to a model that keep its answers. Each can put a solution back in the original's terms."""

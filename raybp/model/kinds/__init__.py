@@ -1,0 +1,1 @@
+"""The built-in factor kinds. Users import them from raybp.kinds."""

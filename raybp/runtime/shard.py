@@ -1,0 +1,147 @@
+"""The shard: a state machine that owns some nodes. It has no Ray, no clock and no I/O.
+
+A part builds a program, whose methods are the commands. A command that exchanges envelopes or takes long
+is a generator. It yields the work it has just done, in updates, to let its host serve inboxes, deadlines
+and Ctrl-C; or it yields None to sleep until mail comes.
+"""
+
+from collections.abc import Collection, Generator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from raybp.runtime.envelope import Envelope
+
+Result = TypeVar("Result")
+Job = Generator[float | None, None, Result]
+
+
+class Part(Protocol):
+    """What a shard is built from. It travels to the shard's process once."""
+
+    def build(self) -> Any: ...
+
+    def preload(self) -> None:
+        """Compile the kernels that the program needs."""
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass
+class Status:
+    """How far a shard is with its current command."""
+
+    updates: int = 0
+    residual: float = 0.0
+    work: float = 0.0  # On a tree: table entries read and written.
+    idle: bool = False  # In an asynchronous run: nothing to do until mail comes.
+    sent: int = 0
+    received: int = 0
+    bytes_sent: int = 0
+
+
+@dataclass(frozen=True)
+class SentMessage:
+    """One message, for a trace. The ends are nodes of a tree, or variable ids and ~factor ids."""
+
+    source: int
+    target: int
+    probabilities: np.ndarray
+
+
+@dataclass
+class Mailbox:
+    """A running command's link to its peers and its host."""
+
+    shard: int
+    run: int
+    status: Status = field(default_factory=Status)
+    interrupted: bool = False
+    inbox: list[Envelope] = field(default_factory=list)
+    outbox: list[Envelope] = field(default_factory=list)
+    messages: list[SentMessage] = field(default_factory=list)
+    snapshot: Any = None  # For a trace of a run that never pauses.
+
+    def send(self, target: int, phase: str, *arrays: np.ndarray, number: int = 0) -> None:
+        envelope = Envelope(self.run, phase, number, self.shard, int(target), arrays)
+        self.outbox.append(envelope)
+        self.status.sent += 1
+        self.status.bytes_sent += envelope.size
+
+    def take(self, phase: str, number: int = 0) -> list[Envelope]:
+        """Remove and return what has come for a phase and round."""
+        taken = [each for each in self.inbox if each.phase == phase and each.round == number]
+        if taken:
+            self.inbox = [each for each in self.inbox if each.phase != phase or each.round != number]
+            self.status.received += len(taken)
+        return taken
+
+    def collect(self, phase: str, number: int, sources: Collection[int]) -> Job[dict[int, np.ndarray]]:
+        """Wait for one array from each source."""
+        heard: dict[int, np.ndarray] = {}
+        while True:
+            heard.update((each.source, each.arrays[0]) for each in self.take(phase, number))
+            if len(heard) >= len(sources):
+                return heard
+            yield None
+
+
+class Shard:
+    def __init__(self, index: int, part: Part) -> None:
+        self.index = index
+        self.mail = Mailbox(index, -1)
+        self.result: Any = None
+        self.work = 0.0  # Of the last step.
+        self._program = part.build()
+        self._job: Job[Any] | None = None
+        self._asleep = False
+        self._early: list[Envelope] = []
+
+    @property
+    def done(self) -> bool:
+        return self._job is None
+
+    @property
+    def ready(self) -> bool:
+        return self._job is not None and not self._asleep
+
+    def start(self, run: int, command: Command) -> None:
+        """Begin a command, abandoning any that is unfinished."""
+        self.mail = Mailbox(self.index, run, inbox=[each for each in self._early if each.run == run])
+        self._early = [each for each in self._early if each.run > run]
+        self._job, self._asleep, self.result = self._perform(command), False, None
+
+    def receive(self, envelope: Envelope) -> None:
+        if envelope.run > self.mail.run:
+            self._early.append(envelope)  # A peer heard of the next command first.
+        elif envelope.run == self.mail.run:
+            self.mail.inbox.append(envelope)
+            self._asleep = False
+
+    def interrupt(self) -> None:
+        """Ask the command to end as soon as it can."""
+        self.mail.interrupted, self._asleep = True, False
+
+    def step(self) -> list[Envelope]:
+        """Do a bounded amount of work, and return what is to be sent."""
+        assert self._job is not None
+        try:
+            work = next(self._job)
+        except StopIteration as stop:
+            self._job, self.result, work = None, stop.value, 0.0
+        self._asleep, self.work = work is None, work or 0.0
+        outgoing, self.mail.outbox = self.mail.outbox, []
+        return outgoing
+
+    def call(self, command: Command) -> Any:
+        """Do a command that neither pauses nor sends, between two others."""
+        return getattr(self._program, command.name)(self.mail, *command.arguments)
+
+    def _perform(self, command: Command) -> Job[Any]:
+        result = self.call(command)
+        return (yield from result) if isinstance(result, Generator) else result

@@ -1,0 +1,148 @@
+"""When a loopy run saves its messages, and where: in the checkpoint folder, or else on the actors themselves."""
+
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import raybp
+from raybp.model.fingerprints import digest, schedule_fingerprint
+from raybp.model.query import Query
+from raybp.runtime.checkpoint import CheckpointFile
+from raybp.runtime.run import LOG, Run
+from raybp.runtime.runner import Keeper, pieces_of
+
+LEAST_SECONDS = 1.0  # Between snapshots.
+_MOST_SECONDS = 60.0  # Unless saving is so slow that this would take more than its share.
+_SHARE = 0.04  # Of the run time: the most that saving takes, and about the most that a loss undoes.
+_MESSAGES_PER_SECOND = 2e7  # A guess at the speed of saving, until it has been measured.
+_SECONDS_UNNOTICED = 0.2
+
+Counters = dict[str, Any]  # The driver's side of a snapshot, as JSON can hold it.
+
+
+class Snapshots:
+    """`identity` holds all that decides the messages. Limits on time and rounds may change between runs."""
+
+    def __init__(self, run: Run, query: Query, maximise: bool, start: Any, message_count: int) -> None:
+        self._run, self._query, self._maximise, self._start = run, query, maximise, start
+        runner = run.session.runner
+        self._keeper = runner if isinstance(runner, Keeper) else None
+        self._began = self._last = time.monotonic()
+        self._cost = message_count / _MESSAGES_PER_SECOND
+        self._on_disk = False
+
+    @property
+    def due(self) -> bool:
+        if self._keeper is None and self._run.options.checkpoint is None:
+            return False
+        now = time.monotonic()
+        pause = min((now - self._began) * _SHARE, _MOST_SECONDS)
+        return now - self._last >= max(LEAST_SECONDS, pause, self._cost / _SHARE)
+
+    def resume(self) -> Counters | None:
+        """Put saved messages into the shards, if there are any, and return the counters saved with them."""
+        run = self._run
+        if self._file:
+            counters = self._read(self._file)
+        elif self._keeper and run.snapshot and run.snapshot[0] == self._identity and self._keeper.recall():
+            counters = run.snapshot[1]
+        else:
+            return None
+        if counters is not None:
+            run.command("resume")
+        return counters
+
+    def save(self, counters: Counters) -> None:
+        run, start, sizes = self._run, time.monotonic(), self._sizes
+        if self._file:
+            pieces = (run.aside("read_messages", *piece, for_trace=False) for piece in pieces_of(sizes))
+            self._file.write({"identity": self._identity, "sizes": sizes, "counters": counters}, pieces)
+            self._on_disk = saved = True
+        else:
+            saved = self._keeper is not None and self._keeper.keep(sizes)
+        if saved:
+            run.snapshot, run.losses_in_a_row = (self._identity, counters), 0
+        self._last = time.monotonic()
+        self._cost = self._last - start
+        LOG.debug("Saved round %d in %.3f s.", counters["rounds"], self._cost)
+
+    def save_last(self, counters: Counters, cut_short: bool) -> None:
+        """Leave a checkpoint from which a later run goes on, or has the answer at once."""
+        cheap = self._cost <= max(_SECONDS_UNNOTICED, (time.monotonic() - self._began) * _SHARE)
+        wanted = self._on_disk and (cheap or not counters["converged"])
+        if self._file and (cut_short or wanted):
+            self.save(counters)
+
+    @cached_property
+    def _layout(self) -> list[tuple[int, int]]:
+        return self._run.aside("identify", for_trace=False)
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [size for size, _ in self._layout]
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        session, options = self._run.session, self._run.options
+        return {
+            "version of raybp": raybp.__version__,
+            "model": None if options.checkpoint is None else session.fingerprint,
+            "evidence, likelihood or intervention": digest(self._query),
+            "question": "map" if self._maximise else "marginals",
+            "schedule": schedule_fingerprint(options.loopy_schedule),
+            "damping": None if options.damping is None else float(options.damping),
+            "tolerance": float(options.tolerance),
+            "seed": int(options.seed),
+            "start": digest(self._start),
+            "number of workers": session.shard_count,
+            "partition": digest(self._layout),
+        }
+
+    @cached_property
+    def _file(self) -> CheckpointFile | None:
+        """An engine's first loopy query owns the folder. Later ones that prove long get a folder within it."""
+        session, folder = self._run.session, self._run.options.checkpoint
+        if folder is None:
+            return None
+        name = digest(self._identity)
+        session.first_checkpointed = session.first_checkpointed or name
+        return CheckpointFile(Path(folder) if self._is_first else Path(folder, f"query-{name[:16]}"))
+
+    @property
+    def _is_first(self) -> bool:
+        return self._run.session.first_checkpointed == digest(self._identity)
+
+    def _read(self, checkpoint: CheckpointFile) -> Counters | None:
+        file = checkpoint.open()
+        if file is None:
+            if self._is_first:  # Claims the folder, and finds out now if it cannot be written.
+                checkpoint.write({"identity": self._identity, "sizes": [], "counters": None}, [])
+                self._on_disk = True
+            return None
+        with file:
+            header = checkpoint.read_header(file)
+            self._check_identity(checkpoint, header["identity"])
+            counters = header["counters"]
+            if counters and counters["rounds"] > self._run.options.max_rounds:
+                raise checkpoint.refusal(
+                    f"is at round {counters['rounds']:,}, past the limit of {self._run.options.max_rounds:,}",
+                    "To go on from it, raise max_rounds. ",
+                )
+            for offset, shards in checkpoint.read_pieces(file, header["sizes"]):
+                self._run.aside("write_messages", offset, each=[(own,) for own in shards], for_trace=False)
+        self._on_disk = True
+        return counters
+
+    def _check_identity(self, checkpoint: CheckpointFile, saved: dict[str, Any]) -> None:
+        for name, value in self._identity.items():
+            if saved.get(name) != value:
+                if self._is_first:
+                    self._run.session.first_checkpointed = None
+                is_digest = isinstance(value, str) and len(value) >= 32
+                detail = "" if is_digest else f" ({_shown(saved.get(name))}, not {_shown(value)})"
+                raise checkpoint.refusal(f"was made with another {name}{detail}")
+
+
+def _shown(setting: Any) -> str:
+    return "the default" if setting is None else str(setting)

@@ -1,0 +1,90 @@
+"""Schedules decide what is sent next. Each one listed here faces the same tests."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from raybp.errors import InputError, UnknownNameError, suggest
+
+TREE_SCHEDULES = ("collect-distribute", "dataflow")
+
+_BUILT_IN = "raybp.methods.loopy.schedules"
+# Each is the class named here, in the module of the schedule's name.
+_LOOPY = {
+    "synchronous": "Synchronous",
+    "sequential": "Sequential",
+    "random": "Random",
+    "active-set": "ActiveSet",
+    "residual": "Residual",
+    "splash": "Splash",
+    "spanning-tree": "SpanningTree",
+    "asynchronous": "Asynchronous",
+}
+LOOPY_SCHEDULES = tuple(_LOOPY)
+
+
+def find_schedule(schedule: Any) -> Any:
+    """Return a loopy schedule given by name, as `module:Class` or `file.py:Class`, as a class or as an object."""
+    if isinstance(schedule, str):
+        if schedule in _LOOPY:
+            return getattr(
+                importlib.import_module(f"{_BUILT_IN}.{schedule.replace('-', '_')}"), _LOOPY[schedule]
+            )()
+        schedule = _import_class(schedule)
+    if isinstance(schedule, type) and hasattr(schedule, "select"):
+        try:
+            schedule = schedule()
+        except TypeError as error:
+            raise InputError(
+                f"The schedule {schedule.__name__} cannot be made without arguments: {error}"
+            ) from None
+    if not callable(getattr(schedule, "select", None)) and not type(schedule).__module__.startswith(
+        _BUILT_IN
+    ):
+        raise InputError(f"A schedule needs a method select(messages), which {schedule!r:.80} does not have.")
+    return schedule
+
+
+def name_of(schedule: Any) -> str:
+    kind = type(schedule)
+    built_in = kind.__module__.startswith(_BUILT_IN)
+    return kind.__module__.rpartition(".")[2].replace("_", "-") if built_in else kind.__name__
+
+
+def _import_class(text: str) -> Any:
+    source, _, name = text.rpartition(":")
+    if text.endswith(".py"):
+        source, name = text, ""
+    if not source:
+        known = (*TREE_SCHEDULES, *LOOPY_SCHEDULES)
+        raise UnknownNameError(
+            f"There is no schedule {text!r}. {suggest(text, known)} Name your own as module:Class or file.py:Class."
+        )
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise InputError(
+            f"The schedule in {source} could not be loaded: {type(error).__name__}: {error}"
+        ) from error
+    classes = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and hasattr(value, "select")
+    }
+    own = [key for key, value in classes.items() if value.__module__ == module.__name__]
+    if not name and len(own) == 1:
+        name = own[0]
+    if name not in classes:
+        wanted = f"schedule class {name!r}" if name else "single schedule class, so add :Class"
+        raise UnknownNameError(f"{source} has no {wanted}. {suggest(name, own)}")
+    return classes[name]
+
+
+def _import_file(path: Path) -> Any:
+    specification = importlib.util.spec_from_file_location(f"raybp_schedule_{path.stem}", path)
+    assert specification and specification.loader
+    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
