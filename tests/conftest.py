@@ -26,5 +26,9 @@ def data():
 @pytest.fixture
 def every_round(monkeypatch):
     """Have loopy runs save their messages at every chance."""
-    for name, value in {"LEAST_SECONDS": 0.0, "_MOST_SECONDS": 0.0, "_SHARE": 1e9}.items():
-        monkeypatch.setattr(f"raybp.runtime.snapshots.{name}", value)
+    for name, value in {
+        "LEAST_SNAPSHOT_SECONDS": 0,
+        "MOST_SNAPSHOT_SECONDS": 0,
+        "SNAPSHOT_SHARE": 1e9,
+    }.items():
+        monkeypatch.setattr(f"raybp.tuning.{name}", value)

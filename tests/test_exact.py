@@ -37,8 +37,8 @@ def any_engine(spec, seed, **options):
         return np.random.default_rng(seed).integers(shards, size=layout.node_count).astype(np.int32)
 
     cheap = random.choice([0, 1000])
-    limits = {"split_tree": any_split, "_CHEAP_ENTRIES": cheap, "_CHEAP_ENTRIES_PER_VARIABLE": cheap}
-    with mock.patch.multiple("raybp.methods.junction_tree.plan", **limits):
+    limits = {"split_tree": any_split, "CHEAP_ENTRIES": cheap, "CHEAP_ENTRIES_PER_VARIABLE": cheap}
+    with mock.patch.multiple("raybp.tuning", **limits):
         yield raybp.Engine(spec.build(), **options)
 
 
@@ -231,8 +231,8 @@ def test_batches_match_enumeration_case_by_case(spec, seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_large_cliques_in_blocks_pieces_and_threads(seed, monkeypatch):
     """Cliques of up to 100,000 entries reach the odometer, runs, zero skipping, the lift and the log domain."""
-    monkeypatch.setattr("raybp.methods.junction_tree.shard._HEAVY_WITH_THREADS", 5000)
-    monkeypatch.setattr("raybp.methods.junction_tree.parallel_contraction._WORK_PER_PIECE", 50_000)
+    monkeypatch.setattr("raybp.tuning.TREE_WORK_FOR_THREADS", 5000)
+    monkeypatch.setattr("raybp.tuning.TREE_WORK_PER_PIECE", 50_000)
     random = np.random.default_rng(seed)
     sizes = [[2] * 17, random.choice([2, 3, 4], 11).tolist(), [40, 3, 35, 2, 17], [2, 1500, 3, 5]][seed % 4]
     strength, joint, graph = [1, 1, 8, 300][seed // 4 % 4], np.zeros(sizes), raybp.FactorGraph()

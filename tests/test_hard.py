@@ -3,7 +3,7 @@
 import itertools
 import os
 import signal
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 from oracle import Spec, log_marginal, marginal, specs
 
 import raybp
+from raybp import tuning
 from raybp.errors import ActorLostError
 from raybp.graph.incidence import Incidence
 from raybp.graph.order_annealing import Annealer
@@ -61,13 +62,8 @@ def placement(seed):
     return {"threads": int(random.integers(1, 3)), "cluster": cluster if random.random() < 0.5 else None}
 
 
-@contextmanager
 def patched(**constants):
-    """Set constants of raybp's modules, given as methods__solver___QUICK_SECONDS=0."""
-    with ExitStack() as stack:
-        for name, value in constants.items():
-            stack.enter_context(mock.patch("raybp." + name.replace("__", ".", 2), value))
-        yield
+    return mock.patch.multiple(tuning, **constants)
 
 
 def always_sliced(seed):
@@ -82,19 +78,12 @@ def always_sliced(seed):
 
     stack = ExitStack()
     stack.enter_context(mock.patch.object(hard_plans.HardPlanner, "_price", price))
-    stack.enter_context(patched(methods__solver___QUICK_SECONDS=0, methods__sliced___SECONDS_PER_BATCH=1e-3))
+    stack.enter_context(patched(QUICK_SECONDS=0, SLICE_SECONDS_PER_BATCH=1e-3))
     return stack
 
 
 def small_clusters(bound):
-    first = {
-        f"{module}__FIRST_BOUND": bound for module in ("methods__join_graph.method", "passing__best_program")
-    }
-    return patched(
-        **first,
-        **{name.replace("FIRST", "LARGEST"): bound for name in first},
-        methods__hard__UNTIMED_SECONDS=0.01 if bound < 100 else 1.0,
-    )
+    return patched(FIRST_BOUND=bound, LARGEST_BOUND=bound, UNTIMED_SECONDS=0.01 if bound < 100 else 1.0)
 
 
 def refuses_if_impossible(joint, ask, errors=raybp.ImpossibleEvidenceError):
@@ -269,7 +258,7 @@ def test_larger_clusters_are_more_accurate_and_bound_more_tightly():
     graph = spin_glass(10)
     truth, errors, bounds = raybp.Engine(graph).marginals(), [], []
     for bound in (4, 2**10):
-        with small_clusters(bound), patched(methods__hard__UNTIMED_SECONDS=1.0):
+        with small_clusters(bound), patched(UNTIMED_SECONDS=1.0):
             post = raybp.Engine(graph, method="join-graph").marginals()
         errors.append(np.abs(post.flat - truth.flat).mean())
         bounds.append(post.log_z_upper_bound - truth.log_z)
@@ -279,7 +268,7 @@ def test_larger_clusters_are_more_accurate_and_bound_more_tightly():
 
 def test_local_search_finds_the_ground_state_that_its_bound_cannot_prove():
     graph = spin_glass(14, seed=3)
-    with small_clusters(4), patched(methods__hard__UNTIMED_SECONDS=0.3):
+    with small_clusters(4), patched(UNTIMED_SECONDS=0.3):
         best = raybp.Engine(graph, method="join-graph").most_probable()
     assert not best.optimal and best.gap > 1
     assert best.log_score == pytest.approx(raybp.Engine(graph).most_probable().log_score)
@@ -288,7 +277,7 @@ def test_local_search_finds_the_ground_state_that_its_bound_cannot_prove():
 @pytest.mark.parametrize("task", ["marginals", "most_probable"])
 def test_auto_without_a_limit_repeats_exactly_and_says_what_more_time_would_buy(task):
     graph, results = spin_glass(45, 0.5), []
-    with patched(methods__hard__UNTIMED_SECONDS=0.3):
+    with patched(UNTIMED_SECONDS=0.3):
         for threads in (1, 2):
             engine = raybp.Engine(graph, threads=threads)
             with pytest.warns(raybp.ApproximationWarning, match="More time"):
@@ -322,7 +311,7 @@ def test_ctrl_c_returns_the_best_answer_so_far(task, calls):
 def test_an_exact_run_that_overruns_still_leaves_an_answer():
     graph = spin_glass(12, 0.5)
     slow = raybp.SimulatedCluster(2, update_time=1e-3)
-    with always_sliced(1), patched(passing__tree_program___WORK_PER_STEP=10_000):
+    with always_sliced(1), patched(TREE_WORK_PER_STEP=10_000):
         engine = raybp.Engine(graph, time_limit=5, cluster=slow)
         assert engine.plan().exact
         post = engine.marginals()
@@ -333,8 +322,7 @@ def test_an_exact_run_that_overruns_still_leaves_an_answer():
 def test_a_sample_of_slices_stands_in_for_a_join_graph_that_keeps_changing():
     graph = spin_glass(15)
     truth = raybp.Engine(graph).marginals()
-    efforts = {"methods__hard__UNTIMED_SECONDS": 0.1, "methods__hard_plans__UNTIMED_SECONDS": 0.1}
-    with small_clusters(4), patched(methods__solver__AUTO_SECONDS=0.01, **efforts):
+    with small_clusters(4), patched(AUTO_SECONDS=0.01, UNTIMED_SECONDS=0.1):
         post = raybp.Engine(graph, threads=1).marginals()
         rough = raybp.Engine(graph, method="join-graph").marginals()
     assert not post.exact and post.stats.schedule == "sampled-slices" and "should make it exact" in post.note

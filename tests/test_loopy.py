@@ -167,7 +167,7 @@ def test_on_a_tree_saturated_waves_are_followed_to_the_end():
     "placement", [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(3)}]
 )
 def test_vector_kernels_match_the_general_one(states, strength, shared, maximise, placement, monkeypatch):
-    monkeypatch.setattr("raybp.methods.loopy.pairwise._LEAST_ENTRIES_PER_THREAD", 1)
+    monkeypatch.setattr("raybp.tuning.LEAST_ENTRIES_PER_THREAD", 1)
     random, graph = np.random.default_rng(states), raybp.FactorGraph()
     x = graph.add_variables(30, states=states)
     pairs = np.array([random.permutation(30)[:2] for _ in range(700 if strength > 1 else 300)])
@@ -177,7 +177,7 @@ def test_vector_kernels_match_the_general_one(states, strength, shared, maximise
     )
     results = []
     for least in (1, 10**9):
-        monkeypatch.setattr("raybp.methods.loopy.pairwise._LEAST_ENTRIES", least)
+        monkeypatch.setattr("raybp.tuning.LEAST_VECTORISED_ENTRIES", least)
         engine = raybp.Engine(
             graph,
             schedule="synchronous",
@@ -244,7 +244,7 @@ def test_a_warm_start_needs_fewer_updates_and_forgets_old_zeros():
 def test_a_team_of_threads_matches_shards_that_stop_after_every_round(
     states, maximise, tolerance, monkeypatch
 ):
-    monkeypatch.setattr("raybp.methods.loopy.pairwise._LEAST_ENTRIES_PER_THREAD", 1)
+    monkeypatch.setattr("raybp.tuning.LEAST_ENTRIES_PER_THREAD", 1)
     graph = raybp.generate.potts(60, states, spread=0.2, field_spread=2.0)
     graph.add_factors(
         np.arange(3600).reshape(2, -1).T,

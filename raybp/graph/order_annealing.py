@@ -6,20 +6,12 @@ from operator import or_
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Ints, inverse, row_of_each, starts_of
 from raybp.graph import rotations
 from raybp.graph.incidence import Incidence
 from raybp.graph.ordering import Elimination
 from raybp.graph.rotations import WORD
-
-_SETTLED_DEGREE = 3  # Steps with so few neighbours, as have all below them, are left as they are.
-_MOST_VARIABLES = 1500
-_MESSAGE_COST = 2.0  # An entry of a message, against an entry of a product.
-_COLDEST = 0.04
-_TEMPERATURES = 60
-_MOVES_PER_CALL = 10**6
-# Once cool, rotations among cheap nodes go almost free, which lets them make way for the costly ones.
-_COOL, _FLOOR_SHARE = 0.2, 0.1
 
 
 class Annealer:
@@ -34,7 +26,9 @@ class Annealer:
         for step, parent in enumerate(parents):
             if parent >= 0:
                 widest[parent] = max(widest[parent], widest[step])
-        cutoff = max(_SETTLED_DEGREE, *sorted(widest, reverse=True)[_MOST_VARIABLES:][:1], 0)
+        cutoff = max(
+            tuning.SETTLED_DEGREE, *sorted(widest, reverse=True)[tuning.MOST_ANNEALED_VARIABLES :][:1], 0
+        )
         moves = np.array(widest) > cutoff
         is_last = np.isin(order, last)
         self._first, self._last = order[~moves & ~is_last], last
@@ -58,12 +52,14 @@ class Annealer:
         if self._leaves < 3:
             return self._order(self._children, self._sets)
         tree = rotations.new_tree(self._children.copy(), self._sets.copy(), self._powers, seed)
-        sweeps = max(1, int(seconds / self.seconds_per_sweep / _TEMPERATURES))
-        calls = -(-sweeps * self._leaves // _MOVES_PER_CALL)
+        sweeps = max(1, int(seconds / self.seconds_per_sweep / tuning.TEMPERATURES))
+        calls = -(-sweeps * self._leaves // tuning.ROTATIONS_PER_CALL)
         best, least, cost = (self._children, self._sets), np.inf, 0.0
-        for temperature in np.geomspace(hottest, _COLDEST, _TEMPERATURES * calls).tolist():
-            floor = _FLOOR_SHARE * cost / self._leaves if temperature < _COOL else 0.0
-            cost = rotations.anneal(tree, self._leaves, temperature, sweeps // calls, _MESSAGE_COST, floor)
+        for temperature in np.geomspace(hottest, tuning.COLDEST, tuning.TEMPERATURES * calls).tolist():
+            floor = tuning.FLOOR_SHARE * cost / self._leaves if temperature < tuning.COOL else 0.0
+            cost = rotations.anneal(
+                tree, self._leaves, temperature, sweeps // calls, tuning.MESSAGE_COST, floor
+            )
             if cost < least:
                 best, least = (tree.children.copy(), tree.sets.copy()), cost
             if stop():

@@ -12,16 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats, Ints, Longs, inverse, row_of_each, starts_of, take_rows
 from raybp.graph import triangulation
 from raybp.graph.incidence import Incidence
 from raybp.graph.triangulation import Rule
 
-SECONDS_PER_ENTRY = 4e-9
-_SHARE_OF_RUN = 0.3
-_LARGE_GRAPH = 20_000
-_SAMPLED_VARIABLES = 5_000
-HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
 _ASTRONOMICAL = 1e60
 _PLAIN_RULES = 5
 
@@ -136,7 +132,7 @@ def search_order(
     A small graph gets an order even past `affordable` entries, so that its cost can be reported. A large
     one gets None instead, as does a search with no `seconds` to spend whose first rule fails.
     """
-    large, quick = incidence.variable_count > _LARGE_GRAPH, not seconds
+    large, quick = incidence.variable_count > tuning.LARGE_GRAPH, not seconds
     if large and _has_dense_region(incidence, affordable):
         return None
     eliminator = Eliminator(incidence, stages)
@@ -144,11 +140,11 @@ def search_order(
     for trial, rule in enumerate(eliminator.rules(seed), start=1):
         bound = best.entries * (1 - 1e-9) if best else affordable if large or quick else _ASTRONOMICAL
         best = eliminator.run(rule, bound) or best
-        if best is None or best.entries > affordable * HOPELESS:
+        if best is None or best.entries > affordable * tuning.HOPELESS:
             if trial >= _PLAIN_RULES or eliminator.seconds_spent > 10 * seconds:
                 return best
         elif eliminator.seconds_spent > min(
-            best.entries * SECONDS_PER_ENTRY * _SHARE_OF_RUN,
+            best.entries * tuning.CLIQUE_SECONDS_PER_ENTRY * tuning.SEARCH_SHARE_OF_RUN,
             seconds if trial >= _PLAIN_RULES else 10 * seconds or math.inf,
         ):
             break
@@ -158,7 +154,7 @@ def search_order(
 def _has_dense_region(incidence: Incidence, affordable: float) -> bool:
     """Whether one neighbourhood alone is too costly, which spares planning the whole of a large graph."""
     middle = incidence.scopes[incidence.scopes.size * 3 // 4 :][:1]
-    _, distances = incidence.breadth_first(middle, _SAMPLED_VARIABLES)
+    _, distances = incidence.breadth_first(middle, tuning.SAMPLED_VARIABLES)
     inside = distances >= 0
     starts, factors = incidence.factors_by_variable
     touching = np.unique(factors[np.repeat(inside, np.diff(starts))])

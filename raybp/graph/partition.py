@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Ints, row_of_each
 from raybp.graph.incidence import Incidence
 from raybp.model import FrozenModel
-
-_RANGES_ARE_FINE = 0.005  # A cut this small, as on a grid in memory order, leaves METIS nothing to win.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +40,7 @@ def cut_graph(model: FrozenModel, shards: int, seed: int) -> Cut:
 
     homes = ((np.cumsum(loads) - loads) * shards // loads.sum()).astype(np.int32)
     crossing = np.count_nonzero(homes[sources] != homes[scopes])
-    if crossing > _RANGES_ARE_FINE * scopes.size and model.variable_count > 2 * shards:
+    if crossing > tuning.RANGES_ARE_FINE * scopes.size and model.variable_count > 2 * shards:
         homes = _metis(sources, scopes, loads, shards, seed)
     return Cut(shards, homes[anchors], homes)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats, Ints, find_sorted, spans, starts_of
 from raybp.errors import ImpossibleEvidenceError, RunError
 from raybp.methods.junction_tree.passes import load_tree
@@ -14,9 +15,6 @@ from raybp.model.query import Query
 from raybp.results.stats import Stats
 from raybp.runtime.budget import is_timed
 from raybp.runtime.run import Run
-
-_SECONDS_PER_COMMAND = 0.5
-_SECONDS_WORTH_PLANNING = 0.2  # A case this slow gains more from a tree of its own.
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def solve_cases(
     )
     if not (is_loopy or options.actor_per_node or options.trace):
         plan = solver.planner.plan_cases(query, np.union1d(variables, wanted).astype(np.int32))
-    if plan is None or solver.obstacle(plan) or plan.seconds > _SECONDS_WORTH_PLANNING:
+    if plan is None or solver.obstacle(plan) or plan.seconds > tuning.CASE_SECONDS_WORTH_PLANNING:
         answers = _one_by_one(solver, run, query, variables, states, wanted)
     else:
         answers = _on_one_tree(run, plan, query, variables, states, wanted)
@@ -68,7 +66,7 @@ def _on_one_tree(
     sizes, free = model.cardinalities[wanted], plan.layout.homes[wanted] >= 0
     table = np.tile(all_probabilities(model, query, [])[spans(model.state_starts[wanted], sizes)], (count, 1))
     log_z, columns = np.empty(count), spans(starts_of(sizes)[:-1][free], sizes[free])
-    step = workers * max(1, int(_SECONDS_PER_COMMAND / plan.seconds))
+    step = workers * max(1, int(tuning.CASE_SECONDS_PER_COMMAND / plan.seconds))
     for first in range(0, count, step):
         rows = slice(first, first + step)
         shares = [(share,) for share in np.array_split(np.ascontiguousarray(states[rows]), workers)]

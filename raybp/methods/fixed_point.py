@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats
 from raybp.graph.partition import Cut
 from raybp.methods.loopy.schedules.adaptive import Adaptive
@@ -20,10 +21,6 @@ from raybp.runtime.runner import Report
 from raybp.runtime.snapshots import Counters, Snapshots
 from raybp.schedules import find_schedule, name_of
 
-_UPDATES_PER_COMMAND = 2e7
-_SHARED_ROUNDS_PER_COMMAND = 100  # Snapshots are taken between commands.
-_UPDATES_PER_FREE_STEP = 20_000
-_WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 _SAVED = (
     "updates",
     "checks",
@@ -185,10 +182,10 @@ class Propagation:
             and not followed
             and (alone or not self.settings.tolerance)
         ):
-            unwatched = 1 - _WATCHED_SHARE if self.settings.tolerance else 1
+            unwatched = 1 - tuning.WATCHED_SHARE if self.settings.tolerance else 1
             left = self._options.max_rounds * unwatched - self._rounds
-            rounds = max(1, int(min(left, _UPDATES_PER_COMMAND / self._total)))
-            rounds = rounds if alone else min(rounds, _SHARED_ROUNDS_PER_COMMAND)
+            rounds = max(1, int(min(left, tuning.UPDATES_PER_COMMAND / self._total)))
+            rounds = rounds if alone else min(rounds, tuning.SHARED_ROUNDS_PER_COMMAND)
         settled_at = self.settings.tolerance if alone else None
         return self._rounds_of(
             run.command("advance", self._damping, rounds, settled_at, each=self._allowances())
@@ -229,10 +226,10 @@ class Propagation:
             return run.tell("bp", updates / self._total, updates, residual, None) or quiet or saving
 
         # Stop short of the limit, so that what remains can be watched round by round.
-        share = 1 - _WATCHED_SHARE if self.settings.tolerance else 1
+        share = 1 - tuning.WATCHED_SHARE if self.settings.tolerance else 1
         left = max(self._budget * share - self._updates, min(self._total, self._budget - self._updates))
         each = [
-            (math.ceil(left * count / self._total), min(_UPDATES_PER_FREE_STEP, max(count // 8, 64)))
+            (math.ceil(left * count / self._total), min(tuning.UPDATES_PER_FREE_STEP, max(count // 8, 64)))
             for count in self._counts
         ]
         shards: list[Round] = run.command(
@@ -254,8 +251,8 @@ class Propagation:
             return last, run.stopped or run.seconds_left <= 0
         if run.trace:
             self._trace_round(self._updates, last.residual, run.aside("snapshot"), [])
-        late = self._updates >= self._budget * (1 - _WATCHED_SHARE) or (
-            limit and run.seconds_left < limit * _WATCHED_SHARE
+        late = self._updates >= self._budget * (1 - tuning.WATCHED_SHARE) or (
+            limit and run.seconds_left < limit * tuning.WATCHED_SHARE
         )
         if late and self.settings.tolerance:
             travelled, displaced = map(sum, zip(*run.aside("track"), strict=True))

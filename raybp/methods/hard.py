@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Ints, spans
 from raybp.display import duration_text
 from raybp.errors import ImpossibleEvidenceError
@@ -18,15 +19,8 @@ from raybp.methods.map_search.method import find_best, lanes_and_memory
 from raybp.methods.rewrites.simplify import Contradiction
 from raybp.methods.tasks import Answer, Task
 from raybp.model.query import Query, resolve
-from raybp.runtime.budget import UNTIMED_SECONDS, Effort, is_timed
+from raybp.runtime.budget import Effort, is_timed
 from raybp.runtime.run import Run, Session
-
-_AFTER_A_STOP = 0.3  # Seconds for a first answer, when an exact run was stopped with nothing to show.
-_RESERVE = 0.02  # The share of a time limit that is kept for finishing.
-_HOPELESS_PACE = 4.0
-_SHARE_BEFORE_SAMPLING, _SHARE_TO_JUDGE_SAMPLING = 0.15, 0.3
-_USUAL_SAMPLING_ERROR, _USELESS_SAMPLING_ERROR = 0.1, 0.6
-_WORTH_MENTIONING = 86_400.0
 
 
 def least_needs(session: Session, task: Task, hard: HardPlan) -> tuple[float, float]:
@@ -70,7 +64,7 @@ class HardRun:
 
             def goes_on(_: float) -> bool:
                 needed = (run.seconds - start) * (tree.slices / slices.done - 1)
-                return not may_give_up or needed < _HOPELESS_PACE * run.seconds_left
+                return not may_give_up or needed < tuning.HOPELESS_PACE * run.seconds_left
 
             slices.work(goes_on)
             answer = slices.answer()
@@ -82,18 +76,21 @@ class HardRun:
 
     def approximate(self, share: float) -> Answer:
         run, hard, limit, stopped = self._run, self._hard, self._run.options.time_limit, self._run.stopped
-        seconds = UNTIMED_SECONDS
+        seconds = tuning.UNTIMED_SECONDS
         if limit is not None and is_timed(limit):
-            seconds = max(run.seconds_left - _RESERVE * limit, min(_RESERVE * limit, _AFTER_A_STOP))
+            seconds = max(
+                run.seconds_left - tuning.FINISHING_SHARE * limit,
+                min(tuning.FINISHING_SHARE * limit, tuning.GRACE_SECONDS),
+            )
         run.stopped = False
-        effort = Effort(run, share * (min(seconds, _AFTER_A_STOP) if stopped else seconds))
+        effort = Effort(run, share * (min(seconds, tuning.GRACE_SECONDS) if stopped else seconds))
         try:
             answer = self._maximise(effort) if self._task.kind == "map" else self._sum(effort)
         except (Contradiction, ImpossibleEvidenceError):
             raise self._query.impossible(run.model) from None
         finally:
             run.stopped |= stopped
-        if hard.obstacle and hard.exact_seconds < _WORTH_MENTIONING:
+        if hard.obstacle and hard.exact_seconds < tuning.WORTH_MENTIONING:
             needed = duration_text(max(2 * hard.exact_seconds, 1))
             answer = replace(
                 answer, outlook=f"{answer.outlook} A time limit of {needed} should make it exact."
@@ -114,16 +111,16 @@ class HardRun:
         assert hard.simplified is not None
         graphs = JoinGraphMethod(run, hard.simplified.model, _order(hard))
         if plan is not None and self._slices is None:
-            graphs.grow(effort.part(_SHARE_BEFORE_SAMPLING))
-            if graphs.error > _USUAL_SAMPLING_ERROR and effort.left > 0:
+            graphs.grow(effort.part(tuning.SHARE_BEFORE_SAMPLING))
+            if graphs.error > tuning.USUAL_SAMPLING_ERROR and effort.left > 0:
                 slices, start = SlicedRun(run, plan, *self._inner), effort.used
 
                 def goes_on(seconds: float) -> bool:
                     effort.count(seconds)
                     spent = (effort.used - start) / (effort.seconds - start)
                     finishes_half = slices.done > spent * plan.slices / 2
-                    promising = slices.error * spent**0.5 < min(graphs.error, _USELESS_SAMPLING_ERROR)
-                    hopeful = spent < _SHARE_TO_JUDGE_SAMPLING or finishes_half or promising
+                    promising = slices.error * spent**0.5 < min(graphs.error, tuning.USELESS_SAMPLING_ERROR)
+                    hopeful = spent < tuning.SHARE_TO_JUDGE_SAMPLING or finishes_half or promising
                     return hopeful and effort.left > 0
 
                 self._slices = slices
@@ -136,7 +133,7 @@ class HardRun:
         if (
             sampled is None
             or self._slices is None
-            or self._slices.error >= min(graphs.error, _USELESS_SAMPLING_ERROR)
+            or self._slices.error >= min(graphs.error, tuning.USELESS_SAMPLING_ERROR)
         ):
             return answer
         stats = run.stats(METHOD, "sampled-slices", rounds=self._slices.done)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from raybp import tuning
 from raybp.display import size_text
 from raybp.errors import InputError, TooLargeError
 from raybp.methods.junction_tree.passes import Unfinished, solve_exactly
-from raybp.methods.junction_tree.plan import AUTO_SECONDS, NO_TREE, TreePlan, TreePlanner, refusal
+from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, refusal
 from raybp.methods.tasks import Answer, Task
 from raybp.model.query import Query
 from raybp.runtime.budget import is_timed, stopping_at_interrupt
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from raybp.methods.junction_tree.search import HardPlan, HardPlanner
     from raybp.methods.loopy.method import LoopyMethod
 
-_MOST_ELIMINATIONS = 8
-_QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improving.
 _LOOPY_TASKS = ("marginals", "log_z", "map", "factors")
 _BOUNDED_TASKS = ("marginals", "log_z", "map")
 _NAMES = {
@@ -32,10 +31,6 @@ _NAMES = {
     "k_best": "k best",
     "factors": "Factor beliefs",
 }
-# The largest models that are simplified and searched. Tables are counted once for each factor that has them.
-_MOST_FACTORS, _MOST_ENTRIES = 10**6, 3e7
-_MOST_VARIABLES, _MOST_VARIABLES_FOR_MAP = 10_000, 100_000
-_SETUP_PER_FACTOR, _SETUP_PER_ENTRY = 2e-5, 2e-7  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ class Solver:
 
     def split(self, task: Task) -> list[Task]:
         """Elimination runs once towards each of a few variables. For more, it passes back down its tree."""
-        few = task.ids is not None and 1 < task.ids.size <= _MOST_ELIMINATIONS
+        few = task.ids is not None and 1 < task.ids.size <= tuning.MOST_ELIMINATIONS
         if (
             self.session.options.method == "elimination"
             and task.kind == "marginals"
@@ -105,7 +100,9 @@ class Solver:
         tree = self.planner.plan(query, task)
         obstacle = self.obstacle(tree)
         choice = Choice("bp" if obstacle and self._may_approximate(task) else "exact", tree, obstacle)
-        good = tree and ((not obstacle and tree.seconds < _QUICK_SECONDS) or tree.layout.origins is not None)
+        good = tree and (
+            (not obstacle and tree.seconds < tuning.QUICK_SECONDS) or tree.layout.origins is not None
+        )
         return choice, not good and options.order is None and task.kind != "cliques" and self._may_search(
             task
         )
@@ -189,7 +186,7 @@ class Solver:
         options = self.session.options
         if options.time_limit is not None and is_timed(options.time_limit):
             return max(run.seconds_left, 1e-3) * share if run else options.time_limit
-        return options.time_limit or (AUTO_SECONDS if options.method == "auto" else math.inf)
+        return options.time_limit or (tuning.AUTO_SECONDS if options.method == "auto" else math.inf)
 
     def _may_approximate(self, task: Task) -> bool:
         options = self.session.options
@@ -209,18 +206,20 @@ class Solver:
 
     def _may_search(self, task: Task) -> bool:
         model, limit = self.session.model, self.session.options.time_limit or math.inf
-        most = _MOST_VARIABLES_FOR_MAP if task.kind == "map" else _MOST_VARIABLES
-        per_factor = _SETUP_PER_FACTOR / (4 if task.kind == "map" else 1)
-        setup = per_factor * model.factor_count + _SETUP_PER_ENTRY * self._entries
-        small = model.factor_count <= _MOST_FACTORS and self._entries <= _MOST_ENTRIES
+        most = tuning.MOST_VARIABLES_FOR_MAP if task.kind == "map" else tuning.MOST_VARIABLES
+        per_factor = tuning.SETUP_SECONDS_PER_FACTOR / (4 if task.kind == "map" else 1)
+        setup = per_factor * model.factor_count + tuning.SETUP_SECONDS_PER_ENTRY * self._entries
+        small = model.factor_count <= tuning.MOST_FACTORS and self._entries <= tuning.MOST_ENTRIES
         return small and model.variable_count <= most and setup < min(limit / 3, 5.0)
 
     def _check_join_graph(self, task: Task) -> None:
         if task.kind not in _BOUNDED_TASKS:
             raise InputError(f"{_NAMES[task.kind]} cannot come from a join graph. Use method='auto'.")
-        if (factors := self.session.model.factor_count) > _MOST_FACTORS or self._entries > _MOST_ENTRIES:
+        if (
+            factors := self.session.model.factor_count
+        ) > tuning.MOST_FACTORS or self._entries > tuning.MOST_ENTRIES:
             raise TooLargeError(
-                f"A join graph takes up to {_MOST_FACTORS:,} factors with {_MOST_ENTRIES:.0e} entries in all, but "
+                f"A join graph takes up to {tuning.MOST_FACTORS:,} factors with {tuning.MOST_ENTRIES:.0e} entries in all, but "
                 f"this model has {factors:,} with {self._entries:.2g}. Use method='bp'."
             )
 

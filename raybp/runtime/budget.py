@@ -8,8 +8,6 @@ from contextlib import contextmanager
 
 from raybp.runtime.run import Run
 
-UNTIMED_SECONDS = 10.0  # Of counted work, for an approximate answer with no time limit.
-
 
 class Effort:
     """Counted work is in seconds of a typical core. It makes a run without a time limit repeat exactly."""

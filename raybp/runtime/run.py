@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from raybp import tuning
 from raybp.errors import ActorLostError, ClusterError, InputError, TooLargeError
 from raybp.model import FrozenModel
 from raybp.model.fingerprints import model_fingerprint
@@ -19,7 +20,6 @@ from raybp.runtime.shard import Command, Part
 Result = TypeVar("Result")
 
 LOG = logging.getLogger("raybp")
-MOST_LOSSES_IN_A_ROW = 5  # With no snapshot between them.
 
 
 class Session:
@@ -215,9 +215,9 @@ class Run:
         return [Command(name, (*arguments, *own)) for own in each or [()] * self.session.shard_count]
 
     def _count(self, loss: ActorLostError) -> None:
-        if self.losses_in_a_row == MOST_LOSSES_IN_A_ROW:
+        if self.losses_in_a_row == tuning.MOST_LOSSES_IN_A_ROW:
             raise ClusterError(
-                f"{loss} The run has recovered {MOST_LOSSES_IN_A_ROW} times without getting further, and gives up. "
+                f"{loss} The run has recovered {tuning.MOST_LOSSES_IN_A_ROW} times without getting further, and gives up. "
                 "If workers are running out of memory, use more of them or lower memory_limit."
             ) from loss
         LOG.warning("%s Recovering.", loss)

@@ -6,17 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import raybp
+from raybp import tuning
 from raybp.model.fingerprints import digest, schedule_fingerprint
 from raybp.model.query import Query
 from raybp.runtime.checkpoint import CheckpointFile
 from raybp.runtime.run import LOG, Run
 from raybp.runtime.runner import Keeper, pieces_of
-
-LEAST_SECONDS = 1.0  # Between snapshots.
-_MOST_SECONDS = 60.0  # Unless saving is so slow that this would take more than its share.
-_SHARE = 0.04  # Of the run time: the most that saving takes, and about the most that a loss undoes.
-_MESSAGES_PER_SECOND = 2e7  # A guess at the speed of saving, until it has been measured.
-_SECONDS_UNNOTICED = 0.2
 
 Counters = dict[str, Any]  # The driver's side of a snapshot, as JSON can hold it.
 
@@ -29,7 +24,7 @@ class Snapshots:
         runner = run.session.runner
         self._keeper = runner if isinstance(runner, Keeper) else None
         self._began = self._last = time.monotonic()
-        self._cost = message_count / _MESSAGES_PER_SECOND
+        self._cost = message_count / tuning.SAVED_MESSAGES_PER_SECOND
         self._on_disk = False
 
     @property
@@ -37,8 +32,10 @@ class Snapshots:
         if self._keeper is None and self._run.options.checkpoint is None:
             return False
         now = time.monotonic()
-        pause = min((now - self._began) * _SHARE, _MOST_SECONDS)
-        return now - self._last >= max(LEAST_SECONDS, pause, self._cost / _SHARE)
+        pause = min((now - self._began) * tuning.SNAPSHOT_SHARE, tuning.MOST_SNAPSHOT_SECONDS)
+        return now - self._last >= max(
+            tuning.LEAST_SNAPSHOT_SECONDS, pause, self._cost / tuning.SNAPSHOT_SHARE
+        )
 
     def resume(self) -> Counters | None:
         """Put saved messages into the shards, if there are any, and return the counters saved with them."""
@@ -69,7 +66,9 @@ class Snapshots:
 
     def save_last(self, counters: Counters, cut_short: bool) -> None:
         """Leave a checkpoint from which a later run goes on, or has the answer at once."""
-        cheap = self._cost <= max(_SECONDS_UNNOTICED, (time.monotonic() - self._began) * _SHARE)
+        cheap = self._cost <= max(
+            tuning.SECONDS_UNNOTICED, (time.monotonic() - self._began) * tuning.SNAPSHOT_SHARE
+        )
         wanted = self._on_disk and (cheap or not counters["converged"])
         if self._file and (cut_short or wanted):
             self.save(counters)

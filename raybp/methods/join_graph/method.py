@@ -7,17 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats, Ints
 from raybp.display import size_text
 from raybp.errors import TooLargeError
-from raybp.methods.join_graph.mini_buckets import (
-    FIRST_BOUND,
-    LARGEST_BOUND,
-    SECONDS_PER_FACTOR,
-    STEP_SHARE,
-    JoinGraph,
-    join_graph,
-)
+from raybp.methods.join_graph.mini_buckets import JoinGraph, join_graph
 from raybp.methods.join_graph.part import join_parts
 from raybp.methods.join_graph.shard import ClusterBeliefs, ClusterMessages
 from raybp.methods.rewrites.simplify import Contradiction
@@ -29,13 +23,8 @@ from raybp.runtime.run import Run
 from raybp.schedules import name_of
 
 METHOD = "join-graph"
-_SECONDS_PER_WORK = 1.2e-9
-_GROWTHS = (16, 8, 4, 2)
-_BOUND_PASSES, _SHARE_FOR_BOUNDS = 6, 0.2
 _LEAST_ROUNDS, _USUAL_ROUNDS = 3, 20
 _PATIENCE, _DAMPINGS = 8, (0.0, 0.5, 0.8)  # Rounds allowed without halving the residual, at each damping.
-_NEARLY_SETTLED = 1e-3
-_FORGETTING = 2.5
 
 
 class _Sweeps:
@@ -83,9 +72,9 @@ class _OutOfTime(Exception):
 
 def first_graph(model: FrozenModel, order: Ints, memory_limit: int, shards: int) -> tuple[int, JoinGraph]:
     """Return the bound to start from and its graph: the smallest of all, if the usual one does not fit."""
-    graph = join_graph(model, order, FIRST_BOUND)
+    graph = join_graph(model, order, tuning.FIRST_BOUND)
     return (
-        (FIRST_BOUND, graph)
+        (tuning.FIRST_BOUND, graph)
         if graph.memory(model, shards) <= memory_limit
         else (1, join_graph(model, order, 1))
     )
@@ -134,8 +123,8 @@ class JoinGraphMethod:
                 return
             self._bound, self._last = bound, last
             self._change = float(np.abs(last.probabilities - self._best.probabilities).max(initial=0))
-            self.error = max(self._change, self.error / _FORGETTING)
-            if last.converged or last.residual < max(_NEARLY_SETTLED, self._best.residual):
+            self.error = max(self._change, self.error / tuning.FORGETTING)
+            if last.converged or last.residual < max(tuning.NEARLY_SETTLED, self._best.residual):
                 self._best = last
         if self._last.graph.is_tree:
             self.error = 0.0
@@ -170,7 +159,7 @@ class JoinGraphMethod:
         return self._cost(graph) * pace
 
     def _cost(self, graph: JoinGraph) -> float:
-        return graph.work * _SECONDS_PER_WORK / self._shards + 1e-4
+        return graph.work * tuning.JOIN_SECONDS_PER_WORK / self._shards + 1e-4
 
     def _count(self, seconds: float) -> None:
         self._counted += seconds
@@ -179,11 +168,11 @@ class JoinGraphMethod:
     def _next_graph(self, bound: int, last: _Level) -> tuple[int, JoinGraph, str]:
         """Return the largest next bound that there is room for, its graph, and what rules out a larger one."""
         rounds = (min(last.rounds, 2 * _USUAL_ROUNDS) if last.converged else _USUAL_ROUNDS) + 8
-        limited_by, building = "", SECONDS_PER_FACTOR * self._model.factor_count
+        limited_by, building = "", tuning.JOIN_SECONDS_PER_FACTOR * self._model.factor_count
         # A bound below the largest factor's size splits as a bound of 1 does.
-        bound = max(bound, min(int(last.graph.sizes.max()), LARGEST_BOUND) // 2)
-        for growth in _GROWTHS:
-            if bound * growth > LARGEST_BOUND:
+        bound = max(bound, min(int(last.graph.sizes.max()), tuning.LARGEST_BOUND) // 2)
+        for growth in tuning.BOUND_GROWTHS:
+            if bound * growth > tuning.LARGEST_BOUND:
                 continue
             if self._effort.left < 3 * building:
                 return bound, last.graph, "time"
@@ -191,10 +180,11 @@ class JoinGraphMethod:
             self._count(building)
             if graph.memory(self._model, self._shards) > self._run.session.memory_limit:
                 limited_by = "memory"
-            elif self._round_seconds(graph) * (
-                2 * self._shards + 2 if graph.is_tree else rounds
-            ) > self._effort.left or graph.longest_step * _SECONDS_PER_WORK > STEP_SHARE * max(
-                self._effort.seconds, 1.0
+            elif (
+                self._round_seconds(graph) * (2 * self._shards + 2 if graph.is_tree else rounds)
+                > self._effort.left
+                or graph.longest_step * tuning.JOIN_SECONDS_PER_WORK
+                > tuning.STEP_SHARE * max(self._effort.seconds, 1.0)
             ):
                 limited_by = "time"
             else:
@@ -254,8 +244,8 @@ class JoinGraphMethod:
         return _Level(graph, *self._beliefs(cost), False, rounds, self._residual, dampings[0], stuck)
 
     def _tighten(self, graph: JoinGraph) -> None:
-        allowed = self._effort.used + _SHARE_FOR_BOUNDS * self._effort.left
-        for number in range(_BOUND_PASSES):
+        allowed = self._effort.used + tuning.SHARE_FOR_BOUNDS * self._effort.left
+        for number in range(tuning.BOUND_PASSES):
             bound = sum(self._command("bound", 1.0, number, cost=self._cost(graph) * self._shards))
             if bound == -math.inf:
                 raise Contradiction

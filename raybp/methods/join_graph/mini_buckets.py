@@ -11,14 +11,10 @@ from itertools import chain
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats, Ints, Longs, row_of_each, starts_of, table_sizes
 from raybp.graph.incidence import Incidence
 from raybp.model import FrozenModel
-
-FIRST_BOUND, LARGEST_BOUND = 2**6, 2**24  # Entries of a cluster.
-SECONDS_PER_FACTOR = 1e-5  # To lay a graph out.
-STEP_SHARE = 0.03  # Of the time allowed, the most that one bucket may take: it cannot be interrupted.
-_PARTS_TRIED = 32  # So that a hub does not cost its degree squared.
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +112,7 @@ def join_graph(model: FrozenModel, order: Ints, bound: float) -> JoinGraph:
     for step, bucket in enumerate(buckets):
         first = len(clusters)
         for size, scope, item in sorted(bucket, key=lambda each: -each[0]):
-            tried = range(max(first, len(clusters) - _PARTS_TRIED), len(clusters))
+            tried = range(max(first, len(clusters) - tuning.CLUSTERS_TRIED), len(clusters))
             growths = ((size_of(scope - clusters[c]), c) for c in tried)
             fitting = ((growth, c) for growth, c in growths if growth == 1 or growth * sizes[c] <= bound)
             growth, cluster = min(fitting, default=(size, len(clusters)))

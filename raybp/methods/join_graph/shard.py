@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from raybp import tuning
 from raybp.arrays import NO_FLOATS, Floats, Ints, spans
 from raybp.errors import InputError
 from raybp.methods.join_graph import kernels as clusters
 from raybp.methods.join_graph.part import JoinPart
 from raybp.runtime.shard import Job, Mailbox
-
-_WORK_PER_STEP, WORK_PER_UPDATE = 2**24, 20
 
 
 class ClusterBeliefs(NamedTuple):
@@ -159,14 +158,14 @@ class JoinProgram:
     def _batches(self, mail: Mailbox, used: np.ndarray, work: Floats | None = None) -> Iterator[slice]:
         """Cut a list of clusters, or of whatever has this `work`, into steps, until the command is interrupted."""
         work = self._part.graph.cluster_work if work is None else work
-        steps = np.cumsum(work[used]) // _WORK_PER_STEP
+        steps = np.cumsum(work[used]) // tuning.CLUSTER_WORK_PER_STEP
         edges = [0, *(np.flatnonzero(np.diff(steps)) + 1).tolist(), used.size]
         for first, last in pairwise(edges):
             if last > first and not mail.interrupted:
                 yield slice(first, last)
 
     def _work(self, used: np.ndarray) -> float:
-        return float(self._part.graph.cluster_work[np.unique(used)].sum()) / 2 / WORK_PER_UPDATE
+        return float(self._part.graph.cluster_work[np.unique(used)].sum()) / 2 / tuning.WORK_PER_UPDATE
 
     def _places(self, messages: Ints) -> np.ndarray:
         return spans(self.graph.table_starts[messages], self.graph.table_sizes[messages])

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats, Ints, starts_of
 from raybp.methods.junction_tree.cutset_shard import Mixture, SlicePart
 from raybp.methods.junction_tree.part import tree_part
@@ -20,7 +21,6 @@ from raybp.model.query import Query
 from raybp.runtime.run import Run
 from raybp.runtime.runner import Report
 
-_SECONDS_PER_BATCH = 2.0
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -53,7 +53,7 @@ class SlicedRun:
         `goes_on` is asked after each batch, given its estimated seconds, and `in_time` during it.
         """
         plan, at_once = self._plan, self._plan.copies * self._plan.lanes
-        step = at_once * math.ceil(_SECONDS_PER_BATCH / plan.seconds * plan.slices / at_once)
+        step = at_once * math.ceil(tuning.SLICE_SECONDS_PER_BATCH / plan.seconds * plan.slices / at_once)
         while self.done < plan.slices:
             numbers = np.arange(self.done, min(self.done + step, plan.slices)) * self._stride % plan.slices
             # Within a batch, neighbours differ in few variables, so a tree keeps many of its messages.

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Ints, Longs, starts_of
 from raybp.methods.junction_tree.kernels import collect_distribute as tree
 from raybp.methods.junction_tree.kernels.collect_distribute import Firing
@@ -16,8 +17,6 @@ from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch
 from raybp.methods.junction_tree.kernels.tables import Tables
 from raybp.runtime.shard import Job
 from raybp.runtime.threads import on_threads
-
-_WORK_PER_PIECE = 2**28
 
 
 def contract_heavy(
@@ -48,7 +47,7 @@ def contract_heavy(
         across, copied, shares, threads = [], [], 1, 1  # Copies would take more memory than was planned.
     along: list[int] = []
     for variable in free:
-        if variable not in across and firing.work > _WORK_PER_PIECE * math.prod(
+        if variable not in across and firing.work > tuning.TREE_WORK_PER_PIECE * math.prod(
             cardinalities[along].tolist()
         ):
             along.append(variable)

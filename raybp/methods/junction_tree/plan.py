@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
+from raybp import tuning
 from raybp._numba.arithmetic import LINEAR_SPREAD
 from raybp.arrays import NO_IDS, Flags, Ints
 from raybp.display import duration_text, size_text
 from raybp.errors import InputError, TooLargeError
-from raybp.graph.ordering import SECONDS_PER_ENTRY
 from raybp.graph.relevance import Focus, focus_on, whole_model
 from raybp.methods.junction_tree.cliques import junction_layout
 from raybp.methods.junction_tree.layout import TreeLayout, forest_layout, split_tree
@@ -23,18 +23,7 @@ from raybp.model.base import as_name_list
 from raybp.model.query import Query
 from raybp.runtime.run import Session
 
-AUTO_SECONDS = 180.0  # What `auto` will spend on an exact answer when there is no time limit.
-_SECONDS_PER_WORK, _SECONDS_PER_MESSAGE_ENTRY, _SECONDS_PER_BYTE = 2e-10, 2e-9, 8e-10
-_SLOWDOWN_IN_LOGS = 30
-_SECONDS_PER_SLICE = 5e-4
-_THREADED_SHARE = 0.7  # Of the work on large cliques.
-_THREADED_WORK = 2**21
-# For greedy rules: when a better search follows if they fall short, and when none does.
-GREEDY_SECONDS, _GREEDY_SECONDS_ALONE = 0.05, 2.0
-_BYTES_PER_NODE = 400
 _LARGEST_CLIQUE = 2.0**52  # Past this, counts of work would overflow.
-_CHEAP_ENTRIES, _CHEAP_ENTRIES_PER_VARIABLE = 2e5, 200
-_LAYOUTS_KEPT = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,14 +58,18 @@ class TreePlan:
     @cached_property
     def seconds(self) -> float:
         work, passes = self.layout.node_work, 2 if self.distributes else 1
-        if work.sum() > _THREADED_WORK:
-            work = work * np.where(self._in_logs(), _SLOWDOWN_IN_LOGS, 1)
-        spared = _THREADED_SHARE * (1 - 1 / max(self.threads // self.lanes, 1))
-        products = float(work.sum() - spared * work[work > _THREADED_WORK].sum()) * (2 * passes - 1)
+        if work.sum() > tuning.TREE_WORK_FOR_THREADS:
+            work = work * np.where(self._in_logs(), tuning.SLOWDOWN_IN_LOGS, 1)
+        spared = tuning.THREADED_SHARE * (1 - 1 / max(self.threads // self.lanes, 1))
+        products = float(work.sum() - spared * work[work > tuning.TREE_WORK_FOR_THREADS].sum()) * (
+            2 * passes - 1
+        )
         messages = float(self.layout.message_sizes.sum()) * passes
-        one = products * _SECONDS_PER_WORK + messages * _SECONDS_PER_MESSAGE_ENTRY
-        one += _SECONDS_PER_SLICE * self.lanes if self.sliced else 0.0
-        return one * -(-self.slices // (self.copies * self.lanes)) + self.memory * _SECONDS_PER_BYTE
+        one = products * tuning.TREE_SECONDS_PER_WORK + messages * tuning.TREE_SECONDS_PER_MESSAGE_ENTRY
+        one += tuning.SECONDS_PER_SLICE * self.lanes if self.sliced else 0.0
+        return (
+            one * -(-self.slices // (self.copies * self.lanes)) + self.memory * tuning.TREE_SECONDS_PER_BYTE
+        )
 
     @cached_property
     def memory(self) -> float:
@@ -95,7 +88,7 @@ class TreePlan:
             entries = (entries + np.bincount(owners, sizes, self.shards)) * (2 if self.distributes else 1)
         extra = 3 * sum(math.prod(map(float, layout.cardinalities[scope])) for _, scope in self.extras)
         return self.lanes * float(
-            (8 * entries + _BYTES_PER_NODE * np.bincount(owners, minlength=self.shards)).max()
+            (8 * entries + tuning.BYTES_PER_NODE * np.bincount(owners, minlength=self.shards)).max()
             + 8 * extra
             + sum(group.values.nbytes for group in self.model.groups) / self.shards
         )
@@ -160,7 +153,7 @@ class TreePlanner:
         """The junction tree of the whole model, one-state variables included."""
         return self._triangulate(
             replace(whole_model(self._model), variables=np.ones(self._model.variable_count, np.bool_)),
-            _GREEDY_SECONDS_ALONE,
+            tuning.GREEDY_SECONDS_ALONE,
         )
 
     def plan(self, query: Query, task: Task) -> TreePlan | None:
@@ -227,7 +220,7 @@ class TreePlanner:
     @cached_property
     def _cheap_tree(self) -> TreeLayout | None:
         """A tree of the whole model, if it costs less to run than planning for each query would."""
-        cheap = _CHEAP_ENTRIES + _CHEAP_ENTRIES_PER_VARIABLE * self._model.variable_count
+        cheap = tuning.CHEAP_ENTRIES + tuning.CHEAP_ENTRIES_PER_VARIABLE * self._model.variable_count
         return junction_layout(
             self._model, whole_model(self._model), cheap, self._options.seed, 0.0, self._order
         )
@@ -235,15 +228,17 @@ class TreePlanner:
     def _cached(self, focus: Focus) -> tuple[Hashable, TreeLayout | None]:
         key = focus.key
         self._layouts[key] = (
-            self._layouts.pop(key) if key in self._layouts else self._triangulate(focus, GREEDY_SECONDS)
+            self._layouts.pop(key)
+            if key in self._layouts
+            else self._triangulate(focus, tuning.GREEDY_SECONDS)
         )
-        if len(self._layouts) > _LAYOUTS_KEPT:
+        if len(self._layouts) > tuning.LAYOUTS_KEPT:
             del self._layouts[next(iter(self._layouts))]
         return key, self._layouts[key]
 
     def _triangulate(self, focus: Focus, effort: float) -> TreeLayout | None:
-        seconds = min(self._options.time_limit or AUTO_SECONDS, 1e9)
-        affordable, effort = seconds / SECONDS_PER_ENTRY, min(effort, seconds / 100)
+        seconds = min(self._options.time_limit or tuning.AUTO_SECONDS, 1e9)
+        affordable, effort = seconds / tuning.CLIQUE_SECONDS_PER_ENTRY, min(effort, seconds / 100)
         return junction_layout(self._model, focus, affordable, self._options.seed, effort, self._order)
 
     def _extras(self, layout: TreeLayout, task: Task) -> list[Extra]:

@@ -8,36 +8,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Ints
 from raybp.display import duration_text
 from raybp.graph.order_annealing import Annealer
-from raybp.graph.ordering import HOPELESS, SECONDS_PER_ENTRY, Elimination, Eliminator, search_order
+from raybp.graph.ordering import Elimination, Eliminator, search_order
 from raybp.graph.relevance import Focus, whole_model
 from raybp.methods.junction_tree.cliques import build_layout, graph_of
 from raybp.methods.junction_tree.cutset import best_to_slice, without
-from raybp.methods.junction_tree.plan import GREEDY_SECONDS, NO_TREE, TreePlan, TreePlanner
+from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner
 from raybp.methods.rewrites.simplify import Contradiction, Simplified, simplify
 from raybp.methods.tasks import Task
 from raybp.model import FrozenModel
 from raybp.model.query import Query
-from raybp.runtime.budget import UNTIMED_SECONDS, is_timed
+from raybp.runtime.budget import is_timed
 from raybp.runtime.run import Session
 from raybp.runtime.threads import on_threads
 
-MOST_SLICES, _MOST_SAMPLED_SLICES = 2**16, 2**30
-_SAMPLE, _SAMPLED_REACH = 150, 1e5  # Slices to have time for, and how far past the limit a tree may be.
-_SLICED_SECONDS = 3600.0  # The longest that a sliced run may take when nothing else limits it.
-_WORTH_SPREADING = 1.0  # Seconds from which a tree that fits is tried in slices too: they may be quicker.
-_SHARE_OF_LIMIT, _SHARE_OF_RUN, _UNTIMED_SEARCH = 0.3, 0.3, 15.0
-_FIRST_ROUND, _ROUND_GROWTH = 0.08, 1.6
-_SECONDS_TO_FIT = 1.0  # Spent even on a quick tree, if it cannot be sliced to fit the memory.
-_HOTTEST = (0.5, 0.2, 1.0, 0.3)
-_MOST_CHAINS = 8
-_MOST_ANNEALED_FACTORS, _MOST_VARIABLES_FOR_BUCKETS = 100_000, 5_000
-_TRIAL_SHARE = 0.05  # Of the search's time, spent before judging whether the limit is within reach.
-_OPTIMISM = 1.25  # An estimate may be this far over the time left, if an overrun still leaves an answer.
-_OPTIMISM_IN_SLICES, _MANY_SLICES = 1.8, 32  # Half of many slices leave a good one.
-_PLANS_KEPT = 4
 _SIMPLIFIED = ("marginals", "log_z", "map", "samples", "k_best")
 _SLICED = ("marginals", "log_z", "map", "joint", "factors")
 
@@ -67,7 +54,7 @@ class _Candidate:
 
 
 def _finite(seconds: float) -> float:
-    return min(seconds, 1e9) if seconds < math.inf else _SLICED_SECONDS
+    return min(seconds, 1e9) if seconds < math.inf else tuning.SLICED_SECONDS
 
 
 class HardPlanner:
@@ -89,7 +76,7 @@ class HardPlanner:
         key = (task.kind, ids, focus.key, *(array.tobytes() for array in overlay))
         plan = self._plans.pop(key, None) or self._make(query, task, focus, seconds, stop)
         if not stop():
-            self._plans = dict(list(self._plans.items())[1 - _PLANS_KEPT :]) | {key: plan}
+            self._plans = dict(list(self._plans.items())[1 - tuning.SEARCHES_KEPT :]) | {key: plan}
         return plan
 
     def _make(
@@ -110,7 +97,7 @@ class HardPlanner:
         tree, memory = best.fitting or best.whole, self._session.memory_limit
         left = seconds = seconds - search.spent if search.timed else seconds
         if search.timed and options.method == "auto" and task.kind in ("marginals", "log_z", "map"):
-            seconds *= _OPTIMISM_IN_SLICES if tree.slices >= _MANY_SLICES else _OPTIMISM
+            seconds *= tuning.OPTIMISM_IN_SLICES if tree.slices >= tuning.MANY_SLICES else tuning.OPTIMISM
         seconds = _finite(seconds) if tree.sliced else seconds
         obstacle = tree.obstacle(memory, math.inf if tree.seconds <= seconds else min(seconds, search.limit))
         if obstacle and tree.sliced and best.whole.memory > memory:
@@ -138,7 +125,9 @@ class HardPlanner:
         ways = [whole] if whole.memory <= memory else []
         within_reach = whole.seconds < 1000 * _finite(seconds) * self._session.workers
         if task.kind in _SLICED and not self._one_tree and within_reach:
-            ways += self._sliced(whole, task) if not ways or whole.seconds > _WORTH_SPREADING else []
+            ways += (
+                self._sliced(whole, task) if not ways or whole.seconds > tuning.WORTH_SLICING_SECONDS else []
+            )
         fitting = min(ways, key=lambda way: way.seconds, default=None)
         price = fitting.seconds if fitting else whole.seconds * min(whole.memory / memory, 30.0)
         return _Candidate(found, whole, fitting, price)
@@ -146,7 +135,7 @@ class HardPlanner:
     def _sliced(self, whole: TreePlan, task: Task) -> list[TreePlan]:
         """Return the sliced plans that fit, until more slices have stopped making them quicker."""
         ways: list[TreePlan] = []
-        for way in self._slicings(whole, task, MOST_SLICES):
+        for way in self._slicings(whole, task, tuning.MOST_SLICES):
             quickest = min(ways, key=lambda each: each.seconds, default=way)
             if len(way.sliced) > len(quickest.sliced) + 2 and way.slices > 2 * way.copies * way.threads:
                 break
@@ -158,12 +147,12 @@ class HardPlanner:
         if (
             task.kind not in ("marginals", "log_z")
             or self._one_tree
-            or whole.seconds > _SAMPLED_REACH * seconds
+            or whole.seconds > tuning.SAMPLED_REACH * seconds
         ):
             return None
-        seconds = seconds if is_timed(self._options.time_limit) else UNTIMED_SECONDS
-        ways = self._slicings(whole, task, _MOST_SAMPLED_SLICES)
-        return next((way for way in ways if way.seconds / way.slices * _SAMPLE <= seconds), None)
+        seconds = seconds if is_timed(self._options.time_limit) else tuning.UNTIMED_SECONDS
+        ways = self._slicings(whole, task, tuning.MOST_SAMPLED_SLICES)
+        return next((way for way in ways if way.seconds / way.slices * tuning.FAIR_SAMPLE <= seconds), None)
 
     def _slicings(self, whole: TreePlan, task: Task, most: int) -> Iterator[TreePlan]:
         """Slice one variable after another, and yield each way to run the slices within the memory limit."""
@@ -190,11 +179,15 @@ class _Search:
         options = session.options
         self._seed, self._stop, self.limit = options.seed, stop, seconds
         self.timed = is_timed(options.time_limit)
-        self._most = seconds * _SHARE_OF_LIMIT if self.timed else min(_UNTIMED_SEARCH, seconds / 10)
+        self._most = (
+            seconds * tuning.SEARCH_SHARE_OF_LIMIT
+            if self.timed
+            else min(tuning.UNTIMED_SEARCH_SECONDS, seconds / 10)
+        )
         if options.method == "join-graph":  # It needs a fair order, not the best.
             self._most = min(self._most / 4, 1.0)
         self._approximates = options.method in ("auto", "join-graph")
-        self._threads = min(session.threads(1), _MOST_CHAINS)
+        self._threads = min(session.threads(1), tuning.MOST_CHAINS)
         self._chains = self._threads if self.timed else 2
         self._start, self._counted, self._stopped = time.perf_counter(), 0.0, False
 
@@ -207,20 +200,22 @@ class _Search:
     ) -> _Candidate | None:
         incidence, stages = graph_of(model, focus)
         reachable = _finite(self.limit)
-        affordable = reachable / SECONDS_PER_ENTRY
-        greedy = search_order(incidence, stages, affordable, self._seed, min(GREEDY_SECONDS, self._most / 20))
+        affordable = reachable / tuning.CLIQUE_SECONDS_PER_ENTRY
+        greedy = search_order(
+            incidence, stages, affordable, self._seed, min(tuning.GREEDY_SECONDS, self._most / 20)
+        )
         if greedy is None:
             return None
         eliminator = Eliminator(incidence, stages)
         best = price(eliminator, greedy)
         # Mini-buckets too are the better for a good order, however far out of reach its tree is.
-        useful = self._approximates and incidence.variable_count <= _MOST_VARIABLES_FOR_BUCKETS
-        hopeless = greedy.entries > affordable * HOPELESS and not useful
-        if hopeless or not incidence.variable_count or incidence.factor_count > _MOST_ANNEALED_FACTORS:
+        useful = self._approximates and incidence.variable_count <= tuning.MOST_VARIABLES_FOR_BUCKETS
+        hopeless = greedy.entries > affordable * tuning.HOPELESS and not useful
+        if hopeless or not incidence.variable_count or incidence.factor_count > tuning.MOST_ANNEALED_FACTORS:
             return best
         random, ids = np.random.default_rng(self._seed), np.flatnonzero(focus.variables)
         last = np.flatnonzero(stages).astype(np.int32)
-        length = _FIRST_ROUND
+        length = tuning.FIRST_ANNEALING_SECONDS
         for number in itertools.count():
             if not self._is_worth(best, reachable, length):
                 break
@@ -239,15 +234,15 @@ class _Search:
                 [best, *(price(eliminator, each) for each in found if each)], key=lambda each: each.rank
             )
             self._counted += length + 2e-5 * incidence.factor_count
-            length = min(length * _ROUND_GROWTH, max(self._most - self.spent, length / 2))
+            length = min(length * tuning.ANNEALING_GROWTH, max(self._most - self.spent, length / 2))
         return best
 
     def _is_worth(self, best: _Candidate, reachable: float, length: float) -> bool:
         price, after = best.price, self.spent + length / 2
-        worth = max(price * _SHARE_OF_RUN, 0.0 if best.fitting else _SECONDS_TO_FIT)
+        worth = max(price * tuning.SEARCH_SHARE_OF_RUN, 0.0 if best.fitting else tuning.SECONDS_TO_FIT)
         if self._stopped or self._stop() or after > min(self._most, worth):
             return False
-        if self._counted <= min(_TRIAL_SHARE * self._most, 0.5):
+        if self._counted <= min(tuning.TRIAL_SHARE * self._most, 0.5):
             return True
         return price < reachable * max(self._most / self._counted, 1.5) ** 1.5
 
@@ -262,7 +257,7 @@ class _Search:
                 return self._stopped or (self.timed and self.spent > 1.2 * self._most)
 
             for chain in range(thread, self._chains, threads):
-                hottest = _HOTTEST[(chain + number) % len(_HOTTEST)]
+                hottest = tuning.HOTTEST[(chain + number) % len(tuning.HOTTEST)]
                 annealer = annealers[(chain + number // 2) % len(annealers)]
                 orders[chain] = annealer.anneal(hottest, length, seeds[chain], stop)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from raybp import tuning
 from raybp._numba.arithmetic import LINEAR_SPREAD
 from raybp.arrays import Floats, Ints, Longs, find_sorted, log, row_of_each, spans, take_rows
 from raybp.methods.junction_tree.kernels import collect_distribute as tree
@@ -18,10 +19,6 @@ from raybp.methods.junction_tree.part import TreePart
 from raybp.model.query import Query
 from raybp.runtime.shard import Job, Mailbox, SentMessage
 from raybp.runtime.threads import on_threads
-
-_WORK_PER_STEP = 2**24
-_HEAVY_ALONE, _HEAVY_WITH_THREADS = 2**28, 2**21
-_WORK_PER_UPDATE = 20
 
 
 @dataclass(frozen=True)
@@ -79,9 +76,9 @@ class TreeProgram:
         part, nodes, run, counters = self._part, self._part.nodes, self._run, self._run.counters
         wanted = self._apply(query, settings)
         schedule, in_order = settings.schedule, part.frees_messages
-        heavy = _HEAVY_WITH_THREADS if part.threads > 1 else _HEAVY_ALONE
+        heavy = tuning.TREE_WORK_FOR_THREADS if part.threads > 1 else tuning.TREE_WORK_PER_PIECE
         # Small steps let a trace read each message before its memory is reused.
-        budget = 1 if settings.records_messages else _WORK_PER_STEP
+        budget = 1 if settings.records_messages else tuning.TREE_WORK_PER_STEP
         tree.begin(nodes, run, schedule, in_order)
         firing, posted, reported = tree.NO_FIRING, 0, 0
         while counters[tree.FINISHED] < part.node_ids.size and not mail.interrupted:
@@ -94,8 +91,8 @@ class TreeProgram:
             posted, mail.status.updates = counters[tree.OUTGOING], int(counters[tree.UPDATES])
             mail.status.work = float(counters[tree.WORK])
             if firing.node >= 0:
-                if mail.outbox or counters[tree.WORK] > reported + _WORK_PER_STEP:
-                    yield float(counters[tree.WORK] - reported) / _WORK_PER_UPDATE
+                if mail.outbox or counters[tree.WORK] > reported + tuning.TREE_WORK_PER_STEP:
+                    yield float(counters[tree.WORK] - reported) / tuning.WORK_PER_UPDATE
                     reported = counters[tree.WORK]
                 scope = nodes.scopes[nodes.scope_starts[firing.node] : nodes.scope_starts[firing.node + 1]]
                 maximise = bool(run.maximises[firing.node])
@@ -106,7 +103,7 @@ class TreeProgram:
                     if mail.interrupted:
                         break
             elif counters[tree.WORK] > before:
-                yield float(counters[tree.WORK] - reported) / _WORK_PER_UPDATE
+                yield float(counters[tree.WORK] - reported) / tuning.WORK_PER_UPDATE
                 reported = counters[tree.WORK]
             else:
                 yield None

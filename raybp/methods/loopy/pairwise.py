@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats, Ints, Longs
 from raybp.methods.loopy.kernels import barrier as team
 from raybp.methods.loopy.kernels import kinds
@@ -9,8 +10,6 @@ from raybp.methods.loopy.kernels import sum_product as loopy
 from raybp.methods.loopy.state import LoopyState
 from raybp.runtime.threads import on_threads
 
-_LEAST_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
-_LEAST_ENTRIES_PER_THREAD = 100_000
 _MOST_STATES, _LONGEST_CHECK = 128, 32
 _WIDEST_BINARY_SPREAD = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
 _ALONE = team.Team(0, 0, 1, 0.0, np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
@@ -26,7 +25,7 @@ def fits(state: LoopyState) -> bool:
     graph, states = state.graph, state.uniform_states
     if not ((state.all_positive or _only_parity(state)) and 2 <= states <= _MOST_STATES) or graph.masked.size:
         return False
-    if state.message_count * states * states < 2 * _LEAST_ENTRIES:
+    if state.message_count * states * states < 2 * tuning.LEAST_VECTORISED_ENTRIES:
         return False
     if not state.all_positive:
         return bool(np.abs(graph.values).max() < _WIDEST_BINARY_SPREAD)
@@ -51,7 +50,7 @@ class PairRounds:
         self._combine: np.ufunc = np.add if state.maximise else np.multiply
         count, width = state.part.cardinalities.size, 1 if self._binary else self._states
         entries = state.message_count // 2 * self._states**2
-        threads = max(1, min(state.part.threads, entries // _LEAST_ENTRIES_PER_THREAD))
+        threads = max(1, min(state.part.threads, entries // tuning.LEAST_ENTRIES_PER_THREAD))
         self._products = np.full((threads, count * width), self._unit)
         self._exponents = np.zeros((threads, count if self._rescales else 0), np.int32)
         self._beliefs = np.empty(count * width)

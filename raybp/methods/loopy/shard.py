@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import NO_FLAGS, Floats, Ints
 from raybp.methods.loopy import pairwise as pair_rounds
 from raybp.methods.loopy.boundary import Boundary, Links, Products, Pusher
@@ -22,8 +23,6 @@ from raybp.methods.loopy.state import LoopyState
 from raybp.methods.sharding.part import LoopyPart
 from raybp.model.query import Query
 from raybp.runtime.shard import Job, Mailbox
-
-_UPDATES_PER_STEP = 2**20
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ class LoopyProgram:
             else:
                 self._clean()
                 while (left := before + min(most, messages.count) - messages.updates) and (
-                    count := self._step(min(left, _UPDATES_PER_STEP))
+                    count := self._step(min(left, tuning.UPDATES_PER_STEP))
                 ):
                     yield float(count)
             messages.touch((yield from self._boundary.exchange(mail, number, self._products)))
@@ -357,7 +356,7 @@ class LoopyProgram:
         state.clear_next()
         with state.batched():
             while first < state.message_count:
-                last = min(first + _UPDATES_PER_STEP, state.message_count)
+                last = min(first + tuning.UPDATES_PER_STEP, state.message_count)
                 moved, last = sweeps.sweep(
                     state.graph, first, last, mode, damping, log_tolerance, self._unsettled
                 )

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from raybp import tuning
 from raybp._numba.arithmetic import LINEAR_SPREAD
 from raybp.arrays import (
     NO_FLAGS,
@@ -32,7 +33,6 @@ from raybp.model.query import Query
 
 # Weights are used while the spreads of the tables around every variable add up to at most this.
 _LINEAR_BUDGET = 300.0
-VARIABLES_AT_ONCE = 2**20
 
 
 def _joined(arrays: list[np.ndarray], dtype: type) -> np.ndarray:
@@ -96,8 +96,8 @@ class LoopyState:
     def variables_in_lots(self) -> Iterator[Ints]:
         """Yield all variables, few enough at a time that a large shard's temporary arrays stay small."""
         count = self.part.cardinalities.size
-        for start in range(0, count, VARIABLES_AT_ONCE):
-            yield np.arange(start, min(start + VARIABLES_AT_ONCE, count), dtype=np.int32)
+        for start in range(0, count, tuning.VARIABLES_AT_ONCE):
+            yield np.arange(start, min(start + tuning.VARIABLES_AT_ONCE, count), dtype=np.int32)
 
     def states_of(self, variables: np.ndarray) -> Longs:
         return spans(self.state_starts[variables], self.part.cardinalities[variables])

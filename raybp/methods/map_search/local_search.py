@@ -5,6 +5,7 @@ from collections.abc import Generator
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Flags, Floats, Ints
 from raybp.methods.join_graph import kernels as clusters
 from raybp.methods.map_search import moves as improvement
@@ -12,13 +13,6 @@ from raybp.methods.map_search.penalised_model import Landscape
 
 # Yields the counted seconds of each step.
 Steps = Generator[float, None, None]
-
-_SECONDS_PER_OFFER, _SECONDS_PER_ENTRY, _SECONDS_PER_CALL = 5e-9, 2.8e-9, 4e-5
-_SECONDS_PER_STEP = 0.005
-_FIRST_SWEEPS, _SHARE_PER_PROPOSAL = 20, 0.03
-_PATIENCE = 0.08  # The share of the time so far that may pass with no gain, beyond what the last gain took.
-_DECODINGS = 12
-_SMALL_BUCKET = 2**7
 
 
 class LocalSearch:
@@ -66,7 +60,7 @@ class LocalSearch:
             kind, tries = spent.index(min(spent)), tries + 1
             idle, patience = (
                 self._seconds - self._gained_at,
-                self._gained_at - began + _PATIENCE * self._seconds,
+                self._gained_at - began + tuning.RESTART_PATIENCE * self._seconds,
             )
             if idle > patience and tries > 3 * len(kinds):
                 yield from self.absorb(self.best_states.copy())
@@ -81,7 +75,7 @@ class LocalSearch:
         score, landscape = self.score_of(states), self._landscape
         improved = self.offer(states)
         for _ in range(8):
-            yield self._optimise(states, self._candidates(), _SMALL_BUCKET)
+            yield self._optimise(states, self._candidates(), tuning.SMALL_BUCKET)
             before, score = score, self.score_of(states)
             if score <= before + 1e-12 * abs(score):
                 break
@@ -101,7 +95,7 @@ class LocalSearch:
         work = improvement.optimise(
             landscape.scores, self._moves, unary, states, allowed, min(limit, self._limit)
         )
-        return work * _SECONDS_PER_ENTRY + _SECONDS_PER_CALL
+        return work * tuning.MOVE_SECONDS_PER_ENTRY + tuning.MOVE_SECONDS_PER_CALL
 
     def _candidates(self) -> Flags:
         """With many states, fewer candidates each let more variables move together."""
@@ -126,15 +120,15 @@ class LocalSearch:
     def _anneal(self, states: Ints, hottest: float, coldest: float, share: float) -> Steps:
         """Proposals take longer as the search goes on."""
         landscape = self._landscape
-        per_sweep = _SECONDS_PER_OFFER * (landscape.unary.size + landscape.scores.strides.size / 4)
-        sweeps = _FIRST_SWEEPS + int(share * _SHARE_PER_PROPOSAL * self._seconds / per_sweep)
+        per_sweep = tuning.MOVE_SECONDS_PER_OFFER * (landscape.unary.size + landscape.scores.strides.size / 4)
+        sweeps = tuning.FIRST_SWEEPS + int(share * tuning.SHARE_PER_PROPOSAL * self._seconds / per_sweep)
         scores = landscape.softened(hottest * self._random.choice([2, 4, 8, 1e9]))
         temperatures, done, length = np.geomspace(hottest, coldest, min(sweeps, 10**6)), 0, 2
         while done < temperatures.size:
             some = temperatures[done : done + length]
             work = improvement.anneal(scores, self._moves, landscape.unary, states, some)
-            seconds, done = work * _SECONDS_PER_OFFER + _SECONDS_PER_CALL, done + length
-            length = max(2, min(4 * length, int(length * _SECONDS_PER_STEP / seconds)))
+            seconds, done = work * tuning.MOVE_SECONDS_PER_OFFER + tuning.MOVE_SECONDS_PER_CALL, done + length
+            length = max(2, min(4 * length, int(length * tuning.MOVE_SECONDS_PER_STEP / seconds)))
             yield seconds
 
     def _cool_from_chaos(self) -> Steps:
@@ -162,7 +156,7 @@ class LocalSearch:
             noise = np.zeros_like(noise)
             noise[(landscape.scores.state_starts[:-1] + states)[pushed]] = -landscape.penalty / 2
         for _ in range(2):
-            yield self._optimise(states, self._candidates(), _SMALL_BUCKET, landscape.unary + noise)
+            yield self._optimise(states, self._candidates(), tuning.SMALL_BUCKET, landscape.unary + noise)
         yield from self.absorb(states)
 
     def _guide(self) -> Steps:
@@ -174,12 +168,14 @@ class LocalSearch:
         if self._random.random() < 0.5:
             states = self._random.integers(landscape.scores.cardinalities, dtype=np.int32)
         rounds = 1 + int(
-            _SECONDS_PER_STEP / _SECONDS_PER_OFFER / (unary.size + landscape.scores.strides.size)
+            tuning.MOVE_SECONDS_PER_STEP
+            / tuning.MOVE_SECONDS_PER_OFFER
+            / (unary.size + landscape.scores.strides.size)
         )
-        left = self._random.random() * _SHARE_PER_PROPOSAL * self._seconds
+        left = self._random.random() * tuning.SHARE_PER_PROPOSAL * self._seconds
         while left >= 0:
             work = improvement.guide(lowered, self._moves, unary, states, guidance, 4 * rounds)
-            seconds = work * _SECONDS_PER_OFFER + _SECONDS_PER_CALL
+            seconds = work * tuning.MOVE_SECONDS_PER_OFFER + tuning.MOVE_SECONDS_PER_CALL
             left -= seconds
             yield seconds
         yield from self.absorb(guidance.best, scale)
@@ -197,11 +193,11 @@ class LocalSearch:
             yield from self._cool_from_chaos()
             return
         buckets, scale, proposals = self.buckets, self._scale() / self._random.choice([1, 4]), []
-        for _ in range(_DECODINGS):
+        for _ in range(tuning.DECODINGS):
             proposals.append(self.decoded(buckets, scale))
             yield (
-                buckets.table_variables.size * self._landscape.most_states * _SECONDS_PER_OFFER
-                + _SECONDS_PER_CALL
+                buckets.table_variables.size * self._landscape.most_states * tuning.MOVE_SECONDS_PER_OFFER
+                + tuning.MOVE_SECONDS_PER_CALL
             )
         yield from self.absorb(max(proposals, key=self.score_of))
 

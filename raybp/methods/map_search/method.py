@@ -5,27 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Ints
 from raybp.display import duration_text, size_text
 from raybp.errors import RunError, TooLargeError
 from raybp.methods.map_search.penalised_model import bucket_limit, search_memory
 from raybp.methods.map_search.shard import BestPart, Standing
-from raybp.methods.rewrites.max_eliminate import SECONDS_PER_VARIABLE, smooth
+from raybp.methods.rewrites.max_eliminate import smooth
 from raybp.methods.rewrites.simplify import Contradiction
 from raybp.methods.tasks import Answer
 from raybp.model import FrozenModel
 from raybp.runtime.budget import Effort
 from raybp.runtime.run import Run
 
-_UNTIMED_LANES = 2  # Whatever the cores, so that an answer does not depend on them.
-_FIRST_TURN, _LONGEST_TURN = 0.002, 0.5
-_PATIENCE = 2.0  # Without a time limit: seconds with no gain, beyond as many as the last gain took.
-_SHARE_FOR_SMOOTHING = 0.1
 _ROUNDING = 1e-11
 
 
 def lanes_and_memory(model: FrozenModel, threads: int, timed: bool, memory_limit: int) -> tuple[int, float]:
-    lanes = threads if timed else _UNTIMED_LANES
+    lanes = threads if timed else tuning.UNTIMED_LANES
     while lanes > 1 and search_memory(model, lanes, 4) > memory_limit:
         lanes -= 1
     return lanes, search_memory(model, lanes, bucket_limit(model, lanes, memory_limit))
@@ -33,8 +30,10 @@ def lanes_and_memory(model: FrozenModel, threads: int, timed: bool, memory_limit
 
 def find_best(run: Run, model: FrozenModel, order: Ints, effort: Effort, start: Ints | None) -> Answer:
     """Raise Contradiction if the bound shows that no assignment is possible."""
-    smoothed = smooth(model, int(_SHARE_FOR_SMOOTHING * effort.seconds / SECONDS_PER_VARIABLE))
-    effort.count(len(smoothed.steps) * SECONDS_PER_VARIABLE)
+    smoothed = smooth(
+        model, int(tuning.SHARE_FOR_ELIMINATION * effort.seconds / tuning.ELIMINATION_SECONDS_PER_VARIABLE)
+    )
+    effort.count(len(smoothed.steps) * tuning.ELIMINATION_SECONDS_PER_VARIABLE)
     if not smoothed.steps or 2 * search_memory(smoothed.model, 1, 4) > run.session.memory_limit:
         return _search(run, model, order, effort, start)
     left = smoothed.model.cardinalities > 1
@@ -71,7 +70,7 @@ def _search(run: Run, model: FrozenModel, order: Ints, effort: Effort, start: In
         in_all = counted + max(effort.left, 0.0) * pace
         return run.command("search", known, turn, in_all, observe=lambda _: effort.left <= 0)
 
-    turn, upper, gained_at, optimal, progress = _FIRST_TURN, math.inf, 0.0, False, (0, 2.0)
+    turn, upper, gained_at, optimal, progress = tuning.FIRST_TURN, math.inf, 0.0, False, (0, 2.0)
     counted, began = 0.0, effort.used
     while True:
         shards = run.attempt(take_turn)
@@ -85,10 +84,12 @@ def _search(run: Run, model: FrozenModel, order: Ints, effort: Effort, start: In
             best, gained_at = leader, effort.used
         optimal = best.score >= upper - _slack(upper) and upper < math.inf
         run.tell("join-graph", progress[0], run.updates, progress[1], None)
-        stale = not effort.timed and best.score > -math.inf and effort.used > 2 * gained_at + _PATIENCE
+        stale = (
+            not effort.timed and best.score > -math.inf and effort.used > 2 * gained_at + tuning.MAP_PATIENCE
+        )
         if optimal or (upper < math.inf and (stale or effort.left <= 0)):
             break
-        turn = max(min(1.5 * turn, _LONGEST_TURN, effort.left / 2), _FIRST_TURN)
+        turn = max(min(1.5 * turn, tuning.LONGEST_TURN, effort.left / 2), tuning.FIRST_TURN)
     if best.score == -math.inf:
         raise RunError(
             "No assignment with a probability above zero was found, and none was proven impossible. "

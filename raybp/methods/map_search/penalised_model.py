@@ -4,14 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Flags, Floats, row_of_each, starts_of
 from raybp.graph.incidence import positions_by_key
 from raybp.methods.join_graph.part import log_range
 from raybp.methods.map_search.moves import WIDEST, Moves
 from raybp.methods.map_search.trws import Dual, Scores
 from raybp.model import FrozenModel
-
-_LARGEST_BUCKET, _MOST_MESSAGE_ENTRIES = 2**13, 2**23
 
 
 class Landscape:
@@ -123,9 +122,9 @@ def search_memory(model: FrozenModel, lanes: int, limit: int) -> float:
 
 
 def bucket_limit(model: FrozenModel, lanes: int, memory_limit: int) -> int:
-    limit = _LARGEST_BUCKET
+    limit = tuning.LARGEST_BUCKET
     while limit > 4 and (
-        model.variable_count * limit > 2 * _MOST_MESSAGE_ENTRIES
+        model.variable_count * limit > 2 * tuning.MOST_MESSAGE_ENTRIES
         or 2 * search_memory(model, lanes, limit) > memory_limit
     ):
         limit //= 2

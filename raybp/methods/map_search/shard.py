@@ -12,18 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raybp import tuning
 from raybp._numba.compiling import preload
 from raybp.arrays import NO_IDS, Ints, row_of_each
 from raybp.methods.join_graph import kernels as clusters
-from raybp.methods.join_graph.mini_buckets import (
-    FIRST_BOUND,
-    LARGEST_BOUND,
-    SECONDS_PER_FACTOR,
-    STEP_SHARE,
-    join_graph,
-)
+from raybp.methods.join_graph.mini_buckets import join_graph
 from raybp.methods.join_graph.part import join_parts
-from raybp.methods.join_graph.shard import WORK_PER_UPDATE
 from raybp.methods.map_search import moves as improvement
 from raybp.methods.map_search import trws as dual
 from raybp.methods.map_search.local_search import LocalSearch, Steps
@@ -32,12 +26,6 @@ from raybp.methods.rewrites.simplify import along, model_of
 from raybp.model import FrozenModel
 from raybp.runtime.shard import Job, Mailbox
 from raybp.runtime.threads import on_threads
-
-_SECONDS_PER_ENTRY, _SECONDS_PER_SLOT, _SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
-_SECONDS_PER_STEP, _SECONDS_PER_UPDATE = 0.02, 2e-8
-_SHARE_FOR_SWEEPS, _SHARE_FOR_BUCKETS = 0.15, 0.45
-_ROUNDS_PER_LOOK, _BOUND_PASSES, _GROWTH = 5, 4, 8
-_WORTHWHILE_GAIN = 0.02  # The share of the gap that a costly graph must close, for a larger one to be tried.
 
 
 class Standing(NamedTuple):
@@ -101,12 +89,12 @@ class BestProgram:
                 while self._owed[lane] > 0:
                     self._owed[lane] -= next(self._steps[lane])
 
-        count = math.ceil(seconds / _SECONDS_PER_STEP)
+        count = math.ceil(seconds / tuning.SEARCH_SECONDS_PER_STEP)
         length = seconds / count
         for _ in range(count):
             on_threads(work, threads)
             mail.status.updates = (self._rounds - rounds) * self._landscape.scores.strides.size
-            yield length / _SECONDS_PER_UPDATE
+            yield length / tuning.SEARCH_SECONDS_PER_UPDATE
             if mail.interrupted:
                 break
         best, least = max(lanes, key=lambda lane: lane.best_score), self._landscape.least_possible
@@ -118,14 +106,16 @@ class BestProgram:
         part, landscape, lane = self._part, self._landscape, self._lanes[0]
         scores = landscape.scores
         count, arities = scores.cardinalities.size, np.diff(scores.slot_starts)
-        cost = float(np.diff(scores.table_starts) @ arities**2) * _SECONDS_PER_ENTRY
-        cost += scores.strides.size * _SECONDS_PER_SLOT + 2e-5
-        edges = np.linspace(0, count, math.ceil(cost / _SECONDS_PER_STEP) + 1).astype(int).tolist()
+        cost = float(np.diff(scores.table_starts) @ arities**2) * tuning.TRWS_SECONDS_PER_ENTRY
+        cost += scores.strides.size * tuning.TRWS_SECONDS_PER_SLOT + 2e-5
+        edges = (
+            np.linspace(0, count, math.ceil(cost / tuning.SEARCH_SECONDS_PER_STEP) + 1).astype(int).tolist()
+        )
         forward = [(first, last, 1) for first, last in pairwise(edges)]
         backward = [(last - 1, first - 1, -1) for first, last, _ in forward[::-1]]
         spent = 0.0
         while True:
-            looks = self._rounds % _ROUNDS_PER_LOOK == 0 or self._rounds + 1 == part.max_rounds
+            looks = self._rounds % tuning.TRWS_ROUNDS_PER_BOUND == 0 or self._rounds + 1 == part.max_rounds
             before = state.messages.copy() if looks else state.messages
             states = np.full(count, -1, np.int32) if looks else NO_IDS
             for span in forward + backward:
@@ -138,25 +128,28 @@ class BestProgram:
                 self._upper = min(self._upper, dual.upper_bound(scores, state, landscape.unary, NO_IDS))
                 self._residual = _distance(state.message_starts, before, state.messages)
                 yield cost
-                late = self._rounds >= part.max_rounds or 1.2 * spent > _SHARE_FOR_SWEEPS * self._seconds
+                late = self._rounds >= part.max_rounds or 1.2 * spent > tuning.SHARE_FOR_TRWS * self._seconds
                 ends = late or self._residual < part.tolerance
-                if ends or self._rounds in (1, 11, 51, 201):
+                if ends or self._rounds in tuning.TRWS_ROUNDS_TO_POLISH:
                     yield from lane.absorb(states)
                 if ends:
                     return
 
     def _split_buckets(self, state: dual.Dual) -> Steps:
         """Mini-buckets on the tables as TRW-S left them, as large as the time and the memory allow."""
-        part, model, bound = self._part, _with_messages(self._part.model, state), FIRST_BOUND
-        spent, building = 0.0, SECONDS_PER_FACTOR * model.factor_count
+        part, model, bound = self._part, _with_messages(self._part.model, state), tuning.FIRST_BOUND
+        spent, building = 0.0, tuning.JOIN_SECONDS_PER_FACTOR * model.factor_count
         # The last graph is still in use while the next, several times its size, is solved.
         room = 0.8 * (part.memory_limit - search_memory(model, part.lanes, self._limit))
-        while bound <= LARGEST_BOUND and building < STEP_SHARE * self._seconds:
+        while bound <= tuning.LARGEST_BOUND and building < tuning.STEP_SHARE * self._seconds:
             graph = join_graph(model, part.order, bound)
-            spent, cost = spent + building, graph.work * _SECONDS_PER_WORK
+            spent, cost = spent + building, graph.work * tuning.BUCKET_SECONDS_PER_WORK
             yield building
-            passes = min(_BOUND_PASSES, int((_SHARE_FOR_BUCKETS * self._seconds - spent) / (cost + 1e-9)))
-            too_long = graph.longest_step * _SECONDS_PER_WORK > STEP_SHARE * self._seconds
+            passes = min(
+                tuning.MAP_BOUND_PASSES,
+                int((tuning.SHARE_FOR_BUCKETS * self._seconds - spent) / (cost + 1e-9)),
+            )
+            too_long = graph.longest_step * tuning.BUCKET_SECONDS_PER_WORK > tuning.STEP_SHARE * self._seconds
             if graph.memory(model, 1) > room or passes < 1 or too_long:
                 return
             program, before = join_parts(model, graph, 1)[0].build(), self._upper
@@ -164,15 +157,20 @@ class BestProgram:
                 job = program.bound(Mailbox(0, 0), 0.0, number)
                 try:
                     while True:
-                        yield (next(job) or 0.0) * WORK_PER_UPDATE * _SECONDS_PER_WORK
+                        yield (next(job) or 0.0) * tuning.WORK_PER_UPDATE * tuning.BUCKET_SECONDS_PER_WORK
                 except StopIteration as stop:
                     self._upper = min(self._upper, stop.value)
                 yield from self._lanes[0].absorb(self._lanes[0].decoded(program.graph, 0.0))
             self._buckets = program.graph
             gain, gap = before - self._upper, before - self._lanes[0].best_score
-            if graph.is_tree or (cost > STEP_SHARE * self._seconds / 2 and gain < _WORTHWHILE_GAIN * gap):
+            if graph.is_tree or (
+                cost > tuning.STEP_SHARE * self._seconds / 2 and gain < tuning.WORTHWHILE_GAIN * gap
+            ):
                 return
-            spent, bound = spent + passes * cost, max(bound, int(graph.sizes.max()) // 2) * _GROWTH
+            spent, bound = (
+                spent + passes * cost,
+                max(bound, int(graph.sizes.max()) // 2) * tuning.MAP_BOUND_GROWTH,
+            )
 
 
 def _with_messages(model: FrozenModel, state: dual.Dual) -> FrozenModel:

@@ -11,12 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Floats, Ints
 from raybp.methods.rewrites.simplify import Contradiction, model_of
 from raybp.model import FrozenModel
-
-SECONDS_PER_VARIABLE = 1e-4
-_LARGEST_BUCKET = 2**10
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +55,7 @@ def smooth(model: FrozenModel, most: int) -> Smoothed:
         for table in zip(group.ids.tolist(), group.scopes.tolist(), group.values, strict=True):
             add(*table)
     queue, steps = sorted(map(bucket, candidates)), list[tuple[int, list[int], np.ndarray]]()
-    while queue and queue[0][0] <= _LARGEST_BUCKET and len(steps) < most:
+    while queue and queue[0][0] <= tuning.LARGEST_ELIMINATED_BUCKET and len(steps) < most:
         size, variable, _ = heapq.heappop(queue)
         if (now := bucket(variable))[0] > size:
             heapq.heappush(queue, now)

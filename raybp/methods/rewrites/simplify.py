@@ -10,13 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Flags, Floats, Ints, Longs, row_of_each, spans, starts_of
 from raybp.graph.relevance import Focus
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.query import Query
 
-# Stopping early is sound, and keeps a long chain of constraints from taking long.
-_MOST_ROUNDS, _MOST_PRUNINGS = 30, 50
 _ROUNDING = 4e-16
 
 Tables = tuple[Ints, Floats]  # Scopes (n, arity), and log tables (n, *shape).
@@ -62,7 +61,7 @@ def _unary_logs(model: FrozenModel, query: Query) -> Floats:
 def simplify(model: FrozenModel, query: Query, focus: Focus) -> Simplified:
     """Raise Contradiction if the rules show that the evidence is impossible."""
     rewriter = _Rewriter(model, query, focus)
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(tuning.MOST_SIMPLIFYING_ROUNDS):
         if not (rewriter.prune() | rewriter.split() | rewriter.merge()):
             break
     rewriter.prune()
@@ -110,7 +109,7 @@ class _Rewriter:
         """Remove the states that have no support."""
         alive = self._unary > -np.inf
         constraints = [(scopes, logs > -np.inf) for scopes, logs in self._tables if logs.min() == -np.inf]
-        for _ in range(_MOST_PRUNINGS):
+        for _ in range(tuning.MOST_PRUNINGS):
             before = alive.sum()
             for scopes, allowed in constraints:
                 arity = scopes.shape[1]

@@ -2,12 +2,9 @@
 
 import numpy as np
 
+from raybp import tuning
 from raybp.methods.loopy.kernels import priorities
 from raybp.methods.loopy.messages import Messages
-
-# A belief moves by the sum of its messages' moves. Settling messages this far below the tolerance
-# costs fewer updates than the failed convergence checks that it spares.
-_MARGIN = 0.25
 
 
 class ActiveSet:
@@ -24,7 +21,7 @@ class ActiveSet:
                 firsts=state.sibling_starts,
                 cursor=np.zeros(2, np.int64),
             )
-        least = messages.tolerance * _MARGIN
+        least = messages.tolerance * tuning.SETTLING_MARGIN
         arguments = (state.graph, near, self._active, messages.take_touched(), messages.damping, least)
         room = max(budget, *(group.arity for group in state.groups))
         messages.run_loop(lambda updated: priorities.sweep_active(*arguments, budget, updated), room)

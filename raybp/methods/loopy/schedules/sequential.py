@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import row_of_each
 from raybp.graph.incidence import Incidence
 from raybp.graph.partition import Cut
@@ -12,9 +13,6 @@ from raybp.methods.loopy.kernels import sweeps
 from raybp.methods.loopy.messages import Messages
 from raybp.methods.loopy.shard import Stage
 from raybp.model import FrozenModel
-
-# Past this many exchanges a round, shards sweep side by side instead.
-MOST_STAGES = 1000
 
 
 class Sequential:
@@ -33,7 +31,7 @@ def stages_across(model: FrozenModel, cut: Cut) -> list[list[Stage]]:
     sweeps.stage_factors(
         swept.scope_starts, swept.scopes, shards, np.full(model.variable_count, -1, np.int32), stages
     )
-    if stages.max(initial=0) >= MOST_STAGES:
+    if stages.max(initial=0) >= tuning.MOST_STAGES:
         return [[] for _ in range(cut.count)]
 
     links: list[dict[int, tuple[list[int], ...]]] = [

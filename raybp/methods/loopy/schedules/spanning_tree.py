@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Ints, row_of_each, spans
 from raybp.graph.incidence import Incidence, order_forest
 from raybp.methods.loopy.kernels import priorities
 from raybp.methods.loopy.messages import Messages
-
-_MOST_FORESTS = 16
 
 
 class SpanningTree:
@@ -22,7 +21,7 @@ class SpanningTree:
             graph = Incidence(state.part.cardinalities, state.factor_starts, state.targets)
             covered = np.zeros(graph.factor_count, np.bool_)
             passes: list[np.ndarray] = []
-            while not covered.all() and len(passes) < _MOST_FORESTS:
+            while not covered.all() and len(passes) < tuning.MOST_FORESTS:
                 shuffled = messages.random.permutation(graph.factor_count).astype(np.int32)
                 candidates = np.concatenate([shuffled[~covered[shuffled]], shuffled[covered[shuffled]]])
                 chosen, roots = np.zeros_like(covered), np.arange(graph.variable_count, dtype=np.int32)

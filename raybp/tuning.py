@@ -1,0 +1,144 @@
+"""Every number that trades speed, memory or accuracy. None of them can make an answer wrong.
+
+Costs are seconds on one core of a typical machine. They decide between exact and approximate methods. Without
+a time limit, work is counted in them instead of being timed, so that a run repeats exactly.
+"""
+
+# Steps. A shard pauses after each, so each must take well under the half second that a limit may be overrun by.
+TREE_WORK_PER_STEP = 2**24
+TREE_WORK_PER_PIECE = 2**28  # A clique with more work is contracted in pieces.
+TREE_WORK_FOR_THREADS = 2**21  # Waking a thread costs about as much as this.
+LEAST_WORK_PER_SHARE = 2**14  # Of a clique, for one call from Python to be worth making.
+SAMPLES_PER_STEP = 2**16
+CLUSTER_WORK_PER_STEP = 2**24
+UPDATES_PER_STEP = 2**18  # Of binary pairwise factors. Larger factors get fewer.
+UPDATES_PER_FREE_STEP = 20_000  # Between pushes to peers in an asynchronous run.
+UPDATES_PER_COMMAND = 2e7
+SHARED_ROUNDS_PER_COMMAND = 100  # Snapshots are taken between commands.
+CASE_SECONDS_PER_COMMAND = 0.2
+SLICE_SECONDS_PER_BATCH = 2.0  # What a lost actor costs.
+SEARCH_SECONDS_PER_STEP, MOVE_SECONDS_PER_STEP = 0.02, 0.005
+VARIABLES_AT_ONCE = FACTORS_AT_ONCE = 2**20  # Keeps a large shard's temporary arrays small.
+WORK_PER_UPDATE = 20  # Table entries that the simulator charges as one message update.
+
+# Time.
+AUTO_SECONDS = 180.0  # What `auto` spends on an exact answer when there is no time limit.
+UNTIMED_SECONDS = 10.0  # What it then spends on an approximate one.
+SLICED_SECONDS = 3600.0  # The longest that a sliced run may take when nothing else limits it.
+GRACE_SECONDS = 0.2  # For a first approximate answer, when an exact run was stopped with nothing to show.
+FINISHING_SHARE = 0.02  # Of a time limit, kept for assembling the result.
+WORTH_MENTIONING = 86_400.0  # A longer time limit is not suggested.
+
+# The cost of a tree.
+TREE_SECONDS_PER_WORK, TREE_SECONDS_PER_MESSAGE_ENTRY, TREE_SECONDS_PER_BYTE = 2e-10, 2e-9, 8e-10
+TREE_SECONDS_PER_NODE = 3e-7
+CLIQUE_SECONDS_PER_ENTRY = 4e-9  # All of those together, for ranking orders before they have a tree.
+SLOWDOWN_IN_LOGS = 30
+SECONDS_PER_SLICE = 5e-4
+THREADED_SHARE = 0.7  # Of the work on large cliques.
+BYTES_PER_NODE = 400
+CHEAP_ENTRIES, CHEAP_ENTRIES_PER_VARIABLE = (
+    2e5,
+    200,
+)  # Running such a tree costs less than planning a smaller.
+QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improving.
+CASE_SECONDS_WORTH_PLANNING = 0.2  # A case this slow gains more from a tree of its own.
+MOST_ELIMINATIONS = 8  # For more variables, passing back down the tree is quicker.
+LAYOUTS_KEPT, SEARCHES_KEPT = 16, 4
+
+# Greedy orders.
+GREEDY_SECONDS, GREEDY_SECONDS_ALONE = 0.05, 2.0  # When a better search may follow, and when none does.
+SEARCH_SHARE_OF_RUN = 0.3  # Searching longer than this share of the run rarely pays.
+HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
+LARGE_GRAPH, SAMPLED_VARIABLES = 20_000, 5_000  # One region of a larger graph is tried first.
+
+# The search for an order. It prepares in Python, so it takes only models that are quick to prepare.
+MOST_FACTORS, MOST_ENTRIES = 10**6, 3e7
+MOST_VARIABLES, MOST_VARIABLES_FOR_MAP = 10_000, 100_000
+SETUP_SECONDS_PER_FACTOR, SETUP_SECONDS_PER_ENTRY, SETUP_BYTES_PER_ENTRY = 2e-5, 2e-7, 48
+MOST_SETUP_SECONDS = 5.0
+SEARCH_SHARE_OF_LIMIT, UNTIMED_SEARCH_SECONDS = 0.3, 15.0
+TRIAL_SHARE = 0.05  # Of the search's time, spent before judging whether the limit is within reach.
+SECONDS_TO_FIT = 1.0  # Spent even on a quick tree, if it cannot be sliced to fit the memory.
+FIRST_ANNEALING_SECONDS, ANNEALING_GROWTH = 0.08, 1.6
+HOTTEST = (0.5, 0.2, 1.0, 0.3)  # Starting temperatures, taken in turn because no one suits every graph.
+MOST_CHAINS = 8
+MOST_ANNEALED_FACTORS, MOST_VARIABLES_FOR_BUCKETS = 100_000, 5_000
+SETTLED_DEGREE = 3  # Steps with so few neighbours, as have all below them, are not annealed.
+MOST_ANNEALED_VARIABLES = 1500
+MESSAGE_COST = 2.0  # An entry of a message, against an entry of a product.
+COLDEST, TEMPERATURES, ROTATIONS_PER_CALL = 0.04, 60, 10**6
+COOL, FLOOR_SHARE = 0.2, 0.1  # Once cool, cheap nodes rotate almost freely, to make way for the costly ones.
+MOST_SIMPLIFYING_ROUNDS, MOST_PRUNINGS = 30, 50  # Stopping early is sound, and bounds a long chain's cost.
+
+# Cutset conditioning.
+MOST_SLICES, MOST_SAMPLED_SLICES = 2**16, 2**30
+WORTH_SLICING_SECONDS = 1.0  # From here, a tree that fits is tried in slices too: they may be quicker.
+# An estimate may be this far over the time left, because an overrun still leaves an answer. Half of many
+# slices leave a good one.
+OPTIMISM, OPTIMISM_IN_SLICES, MANY_SLICES = 1.25, 1.8, 32
+HOPELESS_PACE = 4.0  # A run that is heading for this multiple of the time left gives up.
+FAIR_SAMPLE, SAMPLED_REACH = 150, 1e5  # Slices to have time for, and how far past the limit a tree may be.
+SHARE_BEFORE_SAMPLING, SHARE_TO_JUDGE_SAMPLING = 0.15, 0.3
+USUAL_SAMPLING_ERROR, USELESS_SAMPLING_ERROR = 0.1, 0.6
+
+# Join graphs.
+FIRST_BOUND, LARGEST_BOUND = 2**6, 2**24  # Entries of a cluster.
+BOUND_GROWTHS = (16, 8, 4, 2)  # The largest that fits is taken.
+CLUSTERS_TRIED = 32  # For each table of a bucket, so that a hub does not cost its degree squared.
+JOIN_SECONDS_PER_FACTOR, JOIN_SECONDS_PER_WORK = 1e-5, 1.2e-9  # To lay a graph out, and to run it.
+STEP_SHARE = 0.03  # Of the time allowed, the most that one bucket may take: it cannot be interrupted.
+BOUND_PASSES, SHARE_FOR_BOUNDS = 6, 0.2
+USUAL_ROUNDS = 20
+JOIN_LADDER = (
+    (0.0, 8),
+    (0.5, 8),
+    (0.8, 40),
+)  # Dampings, with the rounds allowed without halving the residual.
+NEARLY_SETTLED = 1e-3  # A larger graph with this residual beats a smaller one that converged.
+FORGETTING = 2.5  # How fast earlier disagreements between graphs fade from the error estimate.
+
+# The search for the best assignment.
+UNTIMED_LANES = 2  # Whatever the cores, so that an answer does not depend on them.
+FIRST_TURN, LONGEST_TURN = 0.002, 0.5  # Seconds between exchanges of the best assignment.
+MAP_PATIENCE = 2.0  # Without a time limit: seconds with no gain, beyond as many as the last gain took.
+SHARE_FOR_ELIMINATION, ELIMINATION_SECONDS_PER_VARIABLE, LARGEST_ELIMINATED_BUCKET = 0.1, 1e-4, 2**10
+TRWS_SECONDS_PER_ENTRY, TRWS_SECONDS_PER_SLOT, BUCKET_SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
+SEARCH_SECONDS_PER_UPDATE = 2e-8
+SHARE_FOR_TRWS, SHARE_FOR_BUCKETS = 0.15, 0.45
+TRWS_ROUNDS_PER_BOUND = 5
+TRWS_ROUNDS_TO_POLISH = (1, 11, 51, 201)  # Ever more rarely, as its assignments change less.
+MAP_BOUND_PASSES, MAP_BOUND_GROWTH = 4, 8
+WORTHWHILE_GAIN = 0.02  # The share of the gap that a costly graph must close, for a larger one to be tried.
+MOVE_SECONDS_PER_OFFER, MOVE_SECONDS_PER_ENTRY, MOVE_SECONDS_PER_CALL = 5e-9, 2.8e-9, 4e-5
+FIRST_SWEEPS, SHARE_PER_PROPOSAL = 20, 0.03
+RESTART_PATIENCE = 0.08  # The share of the time so far that may pass with no gain, beyond what the last took.
+DECODINGS = 12
+SMALL_BUCKET, LARGEST_BUCKET, MOST_MESSAGE_ENTRIES = 2**7, 2**13, 2**23  # Of large-neighbourhood moves.
+
+# Loopy propagation.
+LOOPY_SECONDS_PER_MESSAGE, LOOPY_SECONDS_PER_WORK = 2e-8, 5e-10  # Of a pass on the general kernel, at best.
+WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
+# A smaller graph stays with synchronous rounds, which give the same numbers in every placement. On a large
+# one they are ten times cheaper per update if they vectorise, but only until most messages have settled.
+MANY_MESSAGES, VECTORISED_ROUNDS = 50_000, 50
+# On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping that
+# works differs from grid to grid. These dampings take turns, each with its rounds of patience.
+RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
+# A belief moves by the sum of its messages' moves. Settling messages this far below the tolerance costs fewer
+# updates than the failed convergence checks that it spares.
+SETTLING_MARGIN = 0.25
+LEAST_VECTORISED_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
+LEAST_ENTRIES_PER_THREAD = 100_000
+BUSY_CPU_SHARE = 0.7  # Threads that get less of a core than this wait for each other more than they work.
+MOST_STAGES = 1000  # Past this many exchanges a round, shards sweep side by side instead of in sequence.
+MOST_FORESTS = 16
+CAREFUL_DECODING_TURNS = 64  # Per shard. After these, a shard decides all that it has left at once.
+RANGES_ARE_FINE = 0.005  # A cut this small, as on a grid in memory order, leaves METIS nothing to win.
+
+# Snapshots.
+LEAST_SNAPSHOT_SECONDS, MOST_SNAPSHOT_SECONDS = 1.0, 60.0  # Between them, unless saving is too slow for that.
+SNAPSHOT_SHARE = 0.04  # Of the run time: the most that saving takes, and about the most that a loss undoes.
+SAVED_MESSAGES_PER_SECOND = 2e7  # A guess, until it has been measured.
+SECONDS_UNNOTICED = 0.2
+MOST_LOSSES_IN_A_ROW = 5  # Of actors, with no progress saved between them.
