@@ -37,8 +37,11 @@ def any_engine(spec, seed, **options):
         return np.random.default_rng(seed).integers(shards, size=layout.node_count).astype(np.int32)
 
     cheap = random.choice([0, 1000])
-    limits = {"split_tree": any_split, "CHEAP_ENTRIES": cheap, "CHEAP_ENTRIES_PER_VARIABLE": cheap}
-    with mock.patch.multiple("raybp.tuning", **limits):
+    limits = {"CHEAP_ENTRIES": cheap, "CHEAP_ENTRIES_PER_VARIABLE": cheap}
+    with (
+        mock.patch.multiple("raybp.tuning", **limits),
+        mock.patch("raybp.methods.junction_tree.plan.split_tree", any_split),
+    ):
         yield raybp.Engine(spec.build(), **options)
 
 

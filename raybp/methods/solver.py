@@ -219,8 +219,8 @@ class Solver:
             factors := self.session.model.factor_count
         ) > tuning.MOST_FACTORS or self._entries > tuning.MOST_ENTRIES:
             raise TooLargeError(
-                f"A join graph takes up to {tuning.MOST_FACTORS:,} factors with {tuning.MOST_ENTRIES:.0e} entries in all, but "
-                f"this model has {factors:,} with {self._entries:.2g}. Use method='bp'."
+                f"A join graph takes up to {tuning.MOST_FACTORS:,} factors with {tuning.MOST_ENTRIES:.0e} entries "
+                f"in all, but this model has {factors:,} with {self._entries:.2g}. Use method='bp'."
             )
 
     def _check_samples(self, task: Task) -> None:

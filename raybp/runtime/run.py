@@ -217,8 +217,8 @@ class Run:
     def _count(self, loss: ActorLostError) -> None:
         if self.losses_in_a_row == tuning.MOST_LOSSES_IN_A_ROW:
             raise ClusterError(
-                f"{loss} The run has recovered {tuning.MOST_LOSSES_IN_A_ROW} times without getting further, and gives up. "
-                "If workers are running out of memory, use more of them or lower memory_limit."
+                f"{loss} The run has recovered {tuning.MOST_LOSSES_IN_A_ROW} times without getting further, "
+                "and gives up. If workers are running out of memory, use more of them or lower memory_limit."
             ) from loss
         LOG.warning("%s Recovering.", loss)
         self.recoveries += 1
