@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from raybp.arrays import Floats
+from raybp.model.kind import Shape
 from raybp.model.kinds.automaton import Arc
 from raybp.model.kinds.noisy import NoisyMax
-from raybp.model.kind import Shape
 
 
 class NoisyMin(NoisyMax):
