@@ -91,6 +91,7 @@ def test_whole_numbers_are_the_same_ids_however_they_were_saved(load, form):
         ('u,v,w\na,b,"two\nlines"\nb,c,12"\n', {}, [("a", "b"), ("b", "c")], 0),
         ('"u","v"\n"NA","ZA"\n', {}, [("NA", "ZA")], 0),
         ("u,v\nv1,v2\n1.0,1\n12e3,1e+05\n", {}, [("v1", "v2"), ("1.0", "1"), ("12e3", "1e+05")], 0),
+        ("u;v\n1.001;2\n45.000;45\n", {}, [("1.001", "2"), ("45.000", "45")], 0),
         ("0,1\nann,bob\n", {}, [("ann", "bob")], 0),
         ("0,1\n5,6\n", {"source": "0", "target": "1"}, [(5, 6)], 0),
         ("0,1\n5,6\n", {"header": False}, [(0, 1), (5, 6)], 0),
@@ -150,7 +151,7 @@ def test_a_stray_quote_is_found_wherever_chunks_are_cut(load, monkeypatch, is_pa
     ],
 )
 def test_priors_and_couplings_as_people_save_them(load, priors):
-    store = load("u,v\nann,bob\n", priors, ";ok;bad\nok;3;0,5\nbad;1,250;3\n")
+    store = load("u,v\nann,bob\n", priors, ";OK;Bad\nok;3;0,5\nbad;1,250;3\n", states="ok,bad")
     assert [f.table.tolist() for f in store.read().factors()] == [[0.25, 0.15], [[3, 0.5], [1.25, 3]]]
 
 

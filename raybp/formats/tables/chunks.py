@@ -187,6 +187,10 @@ class _CsvBlock:
         # An empty last row shows, by being swallowed, a quotation mark that is never closed.
         last_row = b'""' + file.separator.encode() * (file.width - 1) + b"\n"
         self._has_quotes = b'"' in text
+        spaces = {" ", "\t"} - {file.separator}
+        self._may_be_padded = (
+            self._has_quotes or not text.isascii() or any(space.encode() in text for space in spaces)
+        )
         self._text = text + (last_row if text.endswith(_LINE_ENDS) else b"\n" + last_row)
 
     def read(self) -> Block:
@@ -251,8 +255,8 @@ class _CsvBlock:
 
     def _cleaned(self, cells: Any) -> Any:
         """Remove padding, quotes after padding, and the guards of raybp's own output."""
-        trimmed = pc.utf8_trim_whitespace(cells)
-        if not trimmed.equals(cells):
+        trimmed = pc.utf8_trim_whitespace(cells) if self._may_be_padded else cells
+        if self._may_be_padded and not trimmed.equals(cells):
             padded = pc.not_equal(trimmed, cells)
             trimmed = pc.if_else(pc.and_(padded, pc.is_in(trimmed, pa.array(_MISSING))), None, trimmed)
             if self._has_quotes:

@@ -11,8 +11,10 @@ from raybp.errors import InputError
 from raybp.files.paths import excerpt
 from raybp.formats.tables.write import unguarded
 
-# 12e3 and 1,5 are left out: they are likelier a hexadecimal id and a pair of coordinates.
-NUMBER = re.compile(r"-?[0-9]+(,00?|\.[0-9]*([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)?")
+# Not 12e3, 1,5 or 1.234, which as ids are likelier hexadecimal, coordinates and thousands.
+NUMBER = re.compile(
+    r"(?![1-9]\d{0,2}\.(?!000)\d{3}$)-?[0-9]+(,00?|\.[0-9]*([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)?"
+)
 
 _ZERO_FRACTION = r"^(0|-?[1-9][0-9]*)(\.0*|,00?)$"
 _EXPONENT = r"^-?[0-9](\.[0-9]+[eE][-+]?|[eE][-+])[0-9]+$"
@@ -75,7 +77,7 @@ def decimal_points(numbers: Any, separator: str | None) -> Any:
             f"The mark in {excerpt(text)} could be for decimals or for thousands. "
             "Write the numbers with decimal points and no other marks."
         )
-    return pc.replace_substring(numbers, ",", ".")
+    return pc.replace_substring_regex(numbers, r"^([^.,]*),([^.,]*)$", r"\1.\2")
 
 
 def without_guards(texts: Any) -> Any:

@@ -120,6 +120,9 @@ def read_coupling(
     if states is not None:
         given = list(map(str, states.split(",") if isinstance(states, str) else states))
         given = [name.strip() for name in given]
+        if names is not None and sorted(names) != sorted(given):
+            spellings = {fold(name): name for name in given}
+            names = [spellings.get(fold(name), name) for name in names]
         if len(given) != len(table) or (names is not None and sorted(names) != sorted(given)):
             raise InputError(f"The states are {given}, but the coupling table has {names or len(table)}.")
         order = [(names or given).index(name) for name in given]
