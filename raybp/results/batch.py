@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raybp.arrays import Floats, Ints, starts_of
-from raybp.formats.tables.read import is_blank
 from raybp.model import Name
 from raybp.results.base import Result, id_of
 
@@ -91,6 +90,8 @@ class BatchMarginals(Result):
 
 
 def _for_json(cell: Any) -> Any:
+    from raybp.formats.tables.read import is_blank
+
     cell = cell.item() if isinstance(cell, np.generic) else cell
     if is_blank(cell) and not isinstance(cell, str):
         return None

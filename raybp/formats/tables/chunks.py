@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -24,7 +23,7 @@ from raybp.formats.tables.columns import NUMBER, as_text, decimal_points, whole_
 from raybp.formats.tables.delimited import ALIGNED, decoded, text_lines
 from raybp.formats.tables.parts import Part, table_parts
 from raybp.formats.tables.read import MISSING, PARQUET_MAGIC, ZIP_MAGIC
-from raybp.formats.tables.sniff import COMMENT, SEARCHED_ROWS, Expected, sniff
+from raybp.formats.tables.sniff import COMMENT, Expected, first_lines, sniff
 
 CHUNK_BYTES = 48 * 2**20
 _ROWS_PER_CHUNK = 2_000_000
@@ -360,7 +359,7 @@ def _open_file(part: Part, columns: Columns, encoding: str | None) -> TableFile 
         with open_bytes(part.path) as stream:
             with reading(part.path):
                 is_streamed = bool(encoding) or stream.peek(5)[:5] != magic
-            lines = list(islice(text_lines(part.path, stream, encoding), 10 * SEARCHED_ROWS))
+            lines = first_lines(part.path, text_lines(part.path, stream, encoding))
         if not (layout := sniff(part.path, lines, columns.expected)):
             return None
         line, header = layout.line, layout.header and [cell.strip() for cell in layout.header]

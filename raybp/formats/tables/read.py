@@ -19,7 +19,7 @@ from raybp.files.paths import AnyPath, error_at, excerpt, suffix_of, without_sec
 from raybp.files.reading import open_bytes, reading
 from raybp.formats.tables.delimited import ALIGNED, Row, split_rows, text_lines
 from raybp.formats.tables.parts import Part, table_parts
-from raybp.formats.tables.sniff import SEARCHED_ROWS, Expected, IsKnown, Layout, sniff
+from raybp.formats.tables.sniff import Expected, IsKnown, Layout, first_lines, sniff
 from raybp.formats.tables.write import unguarded
 
 MISSING = ("NA", "NaN", "<NA>", "\\N")  # How R, pandas and databases write a gap.
@@ -122,12 +122,10 @@ def _file_rows(path: AnyPath, is_known: IsKnown, encoding: str | None) -> Rows:
                 yield from _named_cells(path, *sheet)
         else:
             lines = text_lines(path, stream, encoding)
-            opening = list(islice(lines, SEARCHED_ROWS))
+            opening = first_lines(path, lines)
             if layout := sniff(path, opening, Expected(is_known)):
                 rows = _delimited_rows(path, layout, chain(opening[layout.line - 1 :], lines))
                 yield from _named_cells(path, layout, rows)
-            elif any(line.strip() for line in lines):
-                raise error_at(path, 1, f"There is no header in the first {SEARCHED_ROWS} lines.")
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Finds a table's separator and header from its first rows. It passes over a title, but never over data."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from raybp.errors import FormatError
 from raybp.files.paths import AnyPath, error_at, suffix_of
@@ -16,6 +16,7 @@ from raybp.model.names import fold
 SEARCHED_ROWS = 100
 COMMENT = re.compile(r"[#%]+( |$)")  # Without the space, #python and ##ing are ids.
 
+_MOST_FIRST_LINES = 10_000
 _SEPARATORS = ";,\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]*', re.IGNORECASE)
 
@@ -59,6 +60,23 @@ def named_columns(header: Sequence[str], *choices: Sequence[str]) -> list[int] |
     return None
 
 
+def first_lines(path: AnyPath, lines: Iterator[str]) -> list[str]:
+    """Take the lines that `sniff` needs: up to SEARCHED_ROWS, not counting comments and empty rows."""
+    taken, rows = [], 0
+    for line in islice(lines, _MOST_FIRST_LINES):
+        taken.append(line)
+        rows += _has_cells(line) and not COMMENT.match(line)
+        if rows == SEARCHED_ROWS:
+            break
+    if not rows and len(taken) == _MOST_FIRST_LINES:
+        raise error_at(path, 1, f"The table does not begin within {_MOST_FIRST_LINES:,} lines.")
+    return taken
+
+
+def _has_cells(line: str) -> bool:
+    return bool(line.strip(f'{_SEPARATORS} "\r\n\ufeff'))
+
+
 def sniff(path: AnyPath, lines: list[str], expected: Expected) -> Layout | None:
     """Return the layout of delimited text that begins with `lines`, or None if they hold no table."""
     separators = "\t,;| " if suffix_of(path) in (".tsv", ".tab") else ",;\t| "
@@ -68,7 +86,7 @@ def sniff(path: AnyPath, lines: list[str], expected: Expected) -> Layout | None:
     openings = [
         Opening(_trial_rows(path, lines, mark), expected.is_known, mark, lines) for mark in separators
     ]
-    if not any(line.strip(f'{separators}"\r\n') for line in lines):
+    if not any(map(_has_cells, lines)):
         return None
     if not (openings := [opening for opening in openings if not opening.empty]):
         list(split_rows(path, lines, separators[0]))  # Reports why no row could be read.
@@ -194,7 +212,7 @@ class Opening:
         rows, names = self._below(header), [""] * self._has_row_names(header) + header.cells
         # Under a heading of two rows, a column's name may stand above the header.
         has_index = not any(row.known for row in self._candidates if row.line < header.line)
-        quotes_text = self._text(header.line).startswith('"') and any(
+        quotes_text = self._text(header.line).count('"') >= 2 * len(header.cells) and any(
             '"' in self._text(line) for line, _ in rows
         )
         return Layout(self.separator, names, header.line, rows, has_index, quotes_text)
