@@ -6,6 +6,8 @@ Names load on first use, so importing raybp starts nothing and costs almost noth
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from raybp.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from raybp import generate, interop, jobs, kinds, structure, study
     from raybp.cluster import Cluster
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
     from raybp.runtime.simulated import SimulatedCluster
     from raybp.store.edges.importing import import_edges
     from raybp.store.model import StoredModel
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ApproximationWarning",

@@ -14,7 +14,6 @@ Flags = NDArray[np.bool_]
 ReadFloats = Annotated[Floats, "readonly"]
 ReadInts = Annotated[Ints, "readonly"]
 ReadLongs = Annotated[Longs, "readonly"]
-ReadFlags = Annotated[Flags, "readonly"]
 
 NO_IDS, NO_FLOATS, NO_FLAGS = np.empty(0, np.int32), np.empty(0), np.empty(0, np.bool_)
 
@@ -75,3 +74,8 @@ def inverse(permutation: Ints) -> Ints:
     positions = np.empty_like(permutation)
     positions[permutation] = np.arange(permutation.size, dtype=permutation.dtype)
     return positions
+
+
+def along(rows: np.ndarray, axis: int, arity: int) -> np.ndarray:
+    """Shape (n, states) to broadcast along one axis of n tables."""
+    return rows.reshape(len(rows), *(-1 if each == axis else 1 for each in range(arity)))

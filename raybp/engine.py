@@ -1,22 +1,34 @@
-"""The driver API: ask a model questions, wherever its shards live."""
+"""The driver API: ask a model questions, wherever it and its shards live."""
 
+import math
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from raybp import answering
-from raybp.answering import Answerer
-from raybp.errors import InputError
-from raybp.kind_answering import KindAnswerer
-from raybp.methods.tasks import Task
-from raybp.model import FrozenModel, Model, Name
-from raybp.model.query import Evidence, Query, resolve
+from raybp import tuning
+from raybp.arrays import Ints
+from raybp.errors import Contradiction, InputError, UnknownNameError, suggest
+from raybp.limits import LEEWAY, check_limits, limited
+from raybp.methods.auto import check_methods, describe
+from raybp.methods.base import Solution
+from raybp.methods.cases import solve_cases, solve_each
+from raybp.methods.options import checked_options
+from raybp.model import Model, Name
+from raybp.model.base import MAX_ARITY, as_name_list
+from raybp.model.query import EMPTY_QUERY, Query
 from raybp.quantities import check_count
+from raybp.request.resolve import Conditions, resolve
+from raybp.request.source import MemorySource, Source
+from raybp.request.tasks import Request, Task
 from raybp.results import (
     Assignment,
     BatchMarginals,
@@ -30,40 +42,48 @@ from raybp.results import (
     Plan,
     Samples,
 )
+from raybp.results.base import joint_claims
 from raybp.results.stats import Progress
-from raybp.runtime.options import checked_options
+from raybp.results.tables import by_shape
+from raybp.results.values import Values
+from raybp.runtime.run import Run
 from raybp.runtime.runner import Placement
+from raybp.solver import LazyLogZ, Solver, source_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from raybp.store.answering import StoredAnswerer
+    from raybp.formats.cases import CaseChunk
     from raybp.store.model import StoredModel
 
 # One name, several, or a numpy array of ids.
 Variables = Name | Iterable[Name] | np.ndarray
+Output = str | os.PathLike[str] | None
 
 
 class Engine:
     """Answers queries on the model as it stands now. It keeps its plans and actors between queries.
 
-    method: "auto" (exact whenever that fits the limits), "junction-tree", "elimination", "bp" or "join-graph".
+    method: "auto" (exact whenever that fits the limits), or another name in raybp.methods.auto.METHODS.
     schedule: a name or an object. Naming a loopy one makes "auto" mean "bp".
     damping: the weight of the old message. 0 with a named schedule; chosen by the engine without one.
-    tolerance, max_rounds: when loopy propagation stops. With tolerance 0, exactly max_rounds rounds run.
-    time_limit, memory_limit: seconds per query, and bytes per worker (default: half of what is free).
-    threads: per process (default: its share of the cores). seed: of every random choice.
+    tolerance, max_rounds: when an iterative method stops. With tolerance 0, exactly max_rounds rounds run.
+    time_limit, memory_limit: seconds per call, and bytes per worker (default: half of what is free).
+    threads: per process (default: its share of the cores).
+    seed: of every random choice. Without one, samples differ from run to run, and all else uses 0.
     order: variables to eliminate first, in this order. warm_start: start from the last query's messages.
     checkpoint: a folder to save progress to, and to resume from.
     trace: True, "beliefs" or "messages". callback: is given a Progress, and returns True to stop.
     cluster: a Cluster or SimulatedCluster. actor_per_node: an actor per variable, factor or clique.
 
-    Every query takes `evidence` and `do` as {variable: state}, and `likelihood` as {variable: weights}.
-    Each may instead be a pair of arrays: variable ids, and their states or rows of weights.
-    `evidence` may also be the path of a table with the columns variable and state.
+    Every query takes these conditions:
+    evidence, do: {variable: state}; a pair of arrays, of ids and of states; or a DataFrame, or the path of a
+    table, with the columns variable and state. In evidence, None and NaN mean unknown.
+    likelihood: {variable: weights}, or a pair of arrays, of ids and of rows of weights.
+    encoding: that of any text file among them.
 
-    A stored model's marginals and best assignment are written as Parquet, to `output` or a temporary folder.
-    A large one is never held in one process, and answers only those and `log_z`, by loopy propagation.
+    `output` names a folder to write a result to, as Parquet. A large store is never held in one process. It
+    answers marginals, log Z, factor beliefs and the best assignment of all variables, approximately.
     """
 
     def __init__(
@@ -78,7 +98,7 @@ class Engine:
         time_limit: float | None = None,
         memory_limit: int | str | None = None,
         threads: int | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         order: Sequence[Name] | None = None,
         warm_start: bool = False,
         checkpoint: str | Path | None = None,
@@ -88,10 +108,6 @@ class Engine:
         actor_per_node: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "model", "cluster")}
-        if not isinstance(model, Model) and not hasattr(model, "manifest"):
-            raise InputError(
-                f"An engine needs a model, not {model!r:.80}. Read a file with raybp.load(path)."
-            )
         if cluster is not None and not hasattr(cluster, "runner"):
             raise InputError(
                 f"cluster must be a raybp.Cluster or raybp.SimulatedCluster, not {cluster!r:.80}."
@@ -100,17 +116,21 @@ class Engine:
             raise InputError(
                 "actor_per_node needs a cluster, as in Engine(model, cluster=raybp.Cluster(), ...)."
             )
-        self._stored: StoredAnswerer | None = None
-        self._source = model
-        if isinstance(model, Model):
-            kind = KindAnswerer if model.freeze().has_kinds else Answerer
-            self._answerer = kind(model.freeze(), checked_options(**given), cluster)
-        else:
-            from raybp.store import answering as stored
+        self._model, self._seeded, self._draws = model, seed is not None, 0
+        self._start(source_of(model), checked_options(**given), cluster)
 
-            self._stored = stored.StoredAnswerer(model, checked_options(**given), cluster)
-            self._answerer = self._stored.answerer
-        weakref.finalize(self, self._answerer.close)
+    def _start(self, *parts: Any) -> None:
+        self._solver = Solver(*parts)
+        weakref.finalize(self, self._solver.shards.close)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own plans and shards."""
+        solver = self._solver
+        return vars(self) | {"_solver": (solver.source, solver.options, solver.shards.placement)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start(*state["_solver"])
 
     def __enter__(self) -> Self:
         return self
@@ -120,121 +140,123 @@ class Engine:
 
     def close(self) -> None:
         """End this engine's actors and free its shards. A later query would start them again."""
-        self._answerer.close()
+        self._solver.shards.close()
+
+    def set_model(self, model: "Model | StoredModel") -> None:
+        """Answer on another model from now on. If only the numbers in its tables differ, plans and shards stay."""
+        source, solver = source_of(model), self._solver
+        with solver.running():
+            check_methods(source, solver.options)
+            if isinstance(source, MemorySource) and source.differs_only_in_numbers(solver.source):
+                source.structure = solver.source.structure
+            self._model, solver.source = model, source
 
     def marginals(
-        self,
-        variables: Variables | None = None,
-        *,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
-        output: str | Path | None = None,
-    ) -> Marginals | Any:
+        self, variables: Variables | None = None, *, output: Output = None, **conditions: Unpack[Conditions]
+    ) -> Marginals:
         """Return the posterior of each of `variables`, or of all."""
-        query = self._query(evidence, likelihood, do, in_parts=True, output=output)
-        if self._stored:
-            return self._stored.marginals(query, variables, output)
-        return self._answerer.marginals(query, self._sorted_ids(variables))
+        with self._solver.running() as run, self._result_folder(output) as staged:
+            query, ids = resolve(self._source, **conditions), self._asked(variables, staged)
+            solution, claims = self._solver.solve(run, Request(Task.MARGINALS, query, ids, output=staged))
+            content, (lower, upper) = self._values(ids, solution.probabilities, solution), solution.bounds
+            claims |= {"log_z": solution.log_total, "log_z_lower_bound": lower, "log_z_upper_bound": upper}
+            return Marginals(content=content, **claims).committed(staged)
 
-    def log_z(self, *, evidence: Evidence = None, likelihood: Evidence = None, do: Evidence = None) -> LogZ:
+    def log_z(self, **conditions: Unpack[Conditions]) -> LogZ:
         """Return the natural log of Z, which in a belief network is log P(evidence)."""
-        answer, claims = self._answerer.answer(
-            self._query(evidence, likelihood, do, in_parts=True), Task("log_z")
-        )
-        return LogZ(value=answer.log_total, upper_bound=answer.bound, **claims)
+        with self._solver.running() as run:
+            return self._solver.log_z(run, resolve(self._source, **conditions))
 
     def most_probable(
-        self,
-        variables: Variables | None = None,
-        *,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
-        output: str | Path | None = None,
-    ) -> Assignment | Any:
+        self, variables: Variables | None = None, *, output: Output = None, **conditions: Unpack[Conditions]
+    ) -> Assignment:
         """Return the best assignment of all variables or, with the others summed out, of `variables`."""
-        query = self._query(evidence, likelihood, do, in_parts=True, output=output)
-        if self._stored:
-            return self._stored.most_probable(query, variables, output)
-        ids = self._sorted_ids(variables)
-        return self._answerer.assignments(query, answering.best_task(self._model, query, ids), ids)[0]
+        with self._solver.running() as run, self._result_folder(output) as staged:
+            query, ids = resolve(self._source, **conditions), self._asked(variables, staged)
+            request = replace(self._best(query, ids), output=staged)
+            return self._assignments(run, request, ids)[0].committed(staged)
 
-    def k_best(
-        self, k: int, *, evidence: Evidence = None, likelihood: Evidence = None, do: Evidence = None
-    ) -> list[Assignment]:
+    def k_best(self, k: int, **conditions: Unpack[Conditions]) -> list[Assignment]:
         """Return the k best assignments, best first; fewer if only so many are possible."""
         check_count("k", k, 1)
-        return self._answerer.assignments(
-            self._query(evidence, likelihood, do), Task("k_best", count=k), None
-        )
+        with self._solver.running() as run:
+            return self._assignments(
+                run, Request(Task.K_BEST, resolve(self._source, **conditions), count=int(k)), None
+            )
 
-    def sample(
-        self,
-        count: int,
-        *,
-        seed: int | None = None,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
-    ) -> Samples:
-        """Return exact, independent draws from the posterior. The same seed gives the same draws."""
+    def sample(self, count: int, *, seed: int | None = None, **conditions: Unpack[Conditions]) -> Samples:
+        """Return exact, independent draws from the posterior.
+
+        The same `seed` gives the same draws. Without one each call gives new draws, and an engine that has a
+        seed repeats its sequence of them.
+        """
         check_count("The number of samples", count, 1, 2**30)
-        if seed is not None:
+        with self._solver.running() as run:
+            if seed is None:
+                stream = np.random.default_rng([run.options.seed, self._draws] if self._seeded else None)
+                seed = run.options.seed if self._seeded and not self._draws else int(stream.integers(2**63))
+                self._draws += 1
             check_count("seed", seed, 0, 2**63 - 1)
-        task = Task("samples", count=int(count), seed=seed)
-        answer, claims = self._answerer.answer(self._query(evidence, likelihood, do), task)
-        assert answer.states is not None
-        return Samples(drawn=answer.states, **claims)
+            request = Request(
+                Task.SAMPLES, resolve(self._source, **conditions), count=int(count), seed=int(seed)
+            )
+            solution, claims = self._solver.solve(run, request)
+        assert solution.states is not None
+        return Samples(drawn=solution.states, **claims)
 
-    def joint(
-        self,
-        variables: Variables,
-        *,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
-    ) -> Joint:
+    def joint(self, variables: Variables, **conditions: Unpack[Conditions]) -> Joint:
         """Return the joint posterior of any variables, with axes in the order asked."""
-        task = Task("joint", answering.distinct_ids(self._model, self._named(variables)))
-        return self._answerer.joints(self._query(evidence, likelihood, do), task)[0][0]
+        return self._joints(Task.JOINT, self._distinct(variables), conditions)[0][0]
 
     def factor_beliefs(
-        self,
-        factors: Variables | None = None,
-        *,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
+        self, factors: Variables | None = None, **conditions: Unpack[Conditions]
     ) -> FactorBeliefs:
         """Return the joint posterior of each factor's variables. A belief network's go by the child's name."""
-        names = answering.factor_ids(self._model, factors)
-        task = Task("factors", np.array(list(names.values()), np.int32))
-        joints, fields = self._answerer.joints(self._query(evidence, likelihood, do), task)
-        return FactorBeliefs(beliefs=dict(zip(names, joints, strict=True)), **fields)
+        with self._solver.running() as run:
+            source = self._source
+            asked = None if factors is None else source.factor_ids(factors)
+            ids = None if asked is None else np.unique(np.array(list(asked.values()), np.int32))
+            solution, claims = self._solver.solve(
+                run, Request(Task.FACTORS, resolve(source, **conditions), ids)
+            )
+        groups = [
+            group._replace(variables=source.positions(group.variables)) for group in by_shape(solution.tables)
+        ]
+        return FactorBeliefs(groups=groups, asked=asked, log_z=solution.log_total, **claims)
 
-    def clique_marginals(
-        self, *, evidence: Evidence = None, likelihood: Evidence = None, do: Evidence = None
-    ) -> CliqueMarginals:
+    def clique_marginals(self, **conditions: Unpack[Conditions]) -> CliqueMarginals:
         """Return the posterior of every clique and separator of `junction_tree()`."""
-        joints, fields = self._answerer.joints(self._query(evidence, likelihood, do), Task("cliques"))
+        joints, fields = self._joints(Task.CLIQUES, None, conditions)
         tree = self.junction_tree()
         return CliqueMarginals(
             tree=tree, cliques=joints[: len(tree.cliques)], separators=joints[len(tree.cliques) :], **fields
         )
 
-    def effect(
-        self,
-        treatment: Name,
-        outcome: Name,
-        *,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
-    ) -> Effect:
+    def effect(self, treatment: Name, outcome: Name, **conditions: Unpack[Conditions]) -> Effect:
         """Return P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
-        cause, result = self._model.names.id_of(treatment), self._model.names.id_of(outcome)
-        return self._answerer.effect(self._query(evidence, likelihood, do), cause, result)
+        model = self._source.in_memory("An effect")
+        cause, result, name = model.names.id_of(treatment), model.names.id_of(outcome), model.names.variable
+        with self._solver.running() as run:
+            query, states = resolve(self._source, **conditions), model.states(cause)
+            if cause == result:
+                raise InputError("The treatment and the outcome must be different variables.")
+            if cause in query.fixed:
+                raise InputError(f"The treatment {name(cause)} cannot also be in the evidence or in do.")
+            queries = [query.with_fixed(np.array([cause]), np.array([state])) for state in range(len(states))]
+            queries += [query.do_operator(model, cause, state) for state in range(len(states))]
+            with self._solver.posing(
+                run, Request(Task.MARGINALS, query, np.array([result], np.int32))
+            ) as problem:
+                found = solve_each(problem, queries)
+                if found.log_z[: len(states)].max() == -math.inf:
+                    raise Contradiction
+            claims = self._solver.claims(run, found.weakest)
+        rows = [
+            dict(zip(model.states(result), row.tolist(), strict=True)) if row.any() else None
+            for row in found.table
+        ]
+        seeing, doing = (dict(zip(states, rows[first:], strict=False)) for first in (0, len(states)))
+        return Effect(treatment=name(cause), outcome=name(result), seeing=seeing, doing=doing, **claims)
 
     def batch_marginals(
         self,
@@ -242,18 +264,24 @@ class Engine:
         variables: Variables | None = None,
         *,
         keep: Name | Sequence[Name] = (),
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
+        **conditions: Unpack[Conditions],
     ) -> BatchMarginals:
-        """Return marginals per case. `cases` is a list of dicts, a DataFrame, or a CSV or xlsx file.
+        """Return marginals per case. `cases` is a list of dicts, a DataFrame, or a CSV, xlsx or Parquet file.
 
-        A blank cell is unknown. `keep` names columns to carry through. An impossible case is marked in
-        `errors`; a cell that names no state is an error.
+        A blank cell is unknown. `keep` names columns to carry through. A kept variable that is also in
+        `variables` is the held-out truth, and is not observed. An impossible case is marked in `errors`; a
+        cell that names no state is an error.
         """
-        query = self._query(evidence, likelihood, do)
-        chunks = self._answerer.batches(query, cases, self._sorted_ids(variables), keep, strict=True)
-        return answering.join_batches(list(chunks), cases.index if hasattr(cases, "itertuples") else None)
+        chunks = list(self._batches(cases, variables, keep, conditions, whole=True))
+        return replace(
+            chunks[-1],
+            table=np.concatenate([chunk.table for chunk in chunks]),
+            log_z=np.concatenate([chunk.log_z for chunk in chunks]),
+            errors=[error for chunk in chunks for error in chunk.errors],
+            kept={name: [cell for chunk in chunks for cell in chunk.kept[name]] for name in chunks[0].kept},
+            index=cases.index if hasattr(cases, "itertuples") else None,
+            **joint_claims(chunks),
+        )
 
     def stream_marginals(
         self,
@@ -261,36 +289,42 @@ class Engine:
         variables: Variables | None = None,
         *,
         keep: Name | Sequence[Name] = (),
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
+        **conditions: Unpack[Conditions],
     ) -> Iterator[BatchMarginals]:
         """Yield `batch_marginals` in chunks, in bounded memory. A cell that names no state marks its row."""
-        query = self._query(evidence, likelihood, do)
-        yield from self._answerer.batches(query, cases, self._sorted_ids(variables), keep, strict=False)
+        return self._batches(cases, variables, keep, conditions, whole=False)
 
     def plan(
-        self,
-        variables: Variables | None = None,
-        *,
-        task: str = "marginals",
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
+        self, variables: Variables | None = None, *, task: str = "marginals", **conditions: Unpack[Conditions]
     ) -> Plan:
         """Return the method, width, memory and work of a query without running it.
 
         task: "marginals", "map", "logz" or "joint".
         """
-        query = self._query(evidence, likelihood, do, in_parts=True)
-        if self._stored:
-            return self._stored.plan(query, task, variables)
-        return self._answerer.plan(query, answering.named_task(self._model, query, task, variables))
+        query, ids = resolve(self._source, **conditions), self._source.sorted_ids(variables)
+        requests: dict[str, Callable[[], Request]] = {
+            "marginals": lambda: Request(Task.MARGINALS, query, ids),
+            "map": lambda: self._best(query, ids),
+            "logz": lambda: Request(Task.LOG_Z, query),
+            "joint": lambda: Request(
+                Task.JOINT, query, self._distinct(() if variables is None else variables)
+            ),
+        }
+        if task not in requests:
+            raise UnknownNameError(f"There is no task {task!r}. {suggest(task, requests)}")
+        with self._solver.running() as run, self._solver.posing(run, requests[task]()) as problem:
+            return describe(problem)
 
     def junction_tree(self) -> JunctionTree:
         """Return the junction tree of the whole model."""
-        self._in_memory()
-        return self._answerer.junction_tree()
+        from raybp.methods.junction_tree.method import junction_tree
+
+        self._source.in_memory("A junction tree")
+        with (
+            self._solver.running() as run,
+            self._solver.posing(run, Request(Task.CLIQUES, EMPTY_QUERY)) as problem,
+        ):
+            return junction_tree(problem)
 
     def draw(
         self,
@@ -298,52 +332,136 @@ class Engine:
         *,
         view: str = "network",
         posteriors: bool = True,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
+        **conditions: Unpack[Conditions],
     ) -> "Figure":
         """Draw the "network", "factor-graph" or "junction-tree" to an SVG or PNG file, and return the figure."""
         from raybp.draw import draw
 
-        source = self._in_memory()
-        if source.freeze() is not self._model:
+        model = self._model if isinstance(self._model, Model) else self._model.in_memory("A picture")
+        if model.freeze() is not self._source.model:
             raise InputError(
                 "The model has changed since this engine was made. Make a new engine to draw it."
             )
-        query = self._query(evidence, likelihood, do)
+        query = resolve(self._source, **conditions)
         tree = self.junction_tree() if view == "junction-tree" else None
-        marginals = self._answerer.marginals(query, None) if posteriors else None
-        return draw(source, path, view=view, marginals=marginals, tree=tree, **query.by_name(self._model))
-
-    def _sorted_ids(self, variables: Variables | None) -> np.ndarray | None:
-        return answering.sorted_ids(self._model, self._named(variables))
-
-    def _named(self, variables: Any) -> Any:
-        return self._stored.by_name(variables) if self._stored else variables
-
-    def _in_memory(self) -> Model:
-        return self._source if isinstance(self._source, Model) else self._source.in_memory("This query")
+        marginals = self.marginals(evidence=query) if posteriors else None
+        return draw(model, path, view=view, marginals=marginals, tree=tree, **query.by_name(model.freeze()))
 
     @property
-    def _model(self) -> FrozenModel:
-        self._in_memory()
-        return self._answerer.model
+    def _source(self) -> Source:
+        return self._solver.source
 
-    def _query(
-        self, evidence: Any, likelihood: Evidence, do: Evidence, in_parts: bool = False, output: object = None
-    ) -> Query:
-        """in_parts: whether a large stored model can answer it."""
-        if not in_parts:
-            self._in_memory()
-        if self._stored:
-            return self._stored.resolve(evidence, likelihood, do)
-        if output is not None:
-            raise InputError(
-                "output is for stored models. Write this result with to_pandas().to_parquet(path)."
+    def _asked(self, variables: Variables | None, staged: object) -> Ints | None:
+        ids = self._source.sorted_ids(variables)
+        if staged and ids is not None and not ids.size:
+            raise InputError("The list of variables is empty. Leave it out to ask about all.")
+        return ids
+
+    def _distinct(self, variables: Variables) -> Ints:
+        ids = self._source.find(variables).ids.ravel()
+        if not 0 < ids.size <= MAX_ARITY or np.unique(ids).size < ids.size:
+            raise InputError(f"A joint needs from 1 to {MAX_ARITY} variables, each named once.")
+        return ids
+
+    def _best(self, query: Query, ids: Ints | None) -> Request:
+        """Marginal MAP with nothing left to sum over is plain MAP."""
+        if ids is not None:
+            varying = np.flatnonzero(self._source.in_memory("Marginal MAP").cardinalities > 1)
+            if not np.isin(varying, np.union1d(ids, query.fixed)).all():
+                return Request(Task.MARGINAL_MAP, query, ids)
+        return Request(Task.MAP, query)
+
+    def _result_folder(self, output: Output) -> AbstractContextManager[Any]:
+        """Yield the staged write of a result's folder, if it has one. That of a store in parts may be temporary."""
+        source = self._source
+        if output is None and not source.in_parts:
+            return nullcontext()
+        from raybp.store.result_files import new_result
+
+        return new_result(output, source.store.folder.location if source.store else None)
+
+    def _values(self, ids: Ints | None, array: np.ndarray | None, solution: Solution) -> Values:
+        if array is not None:
+            return Values(self._source, ids, array)
+        from raybp.results.stored import StoredValues
+
+        return StoredValues(self._source, ids, solution.pieces)
+
+    def _assignments(self, run: Run, request: Request, ids: Ints | None) -> list[Assignment]:
+        solution, claims = self._solver.solve(run, request)
+        claims |= {"optimal": solution.exact, "find_log_z": LazyLogZ(self._solver, request.query)}
+        found: list[Assignment] = []
+        for states in [None] if solution.states is None else solution.states:
+            if found and run.seconds_left < -LEEWAY:
+                raise run.unfinished(f"{request.count:,} assignments were scored")
+            score, bound = solution.log_total, solution.bounds[1]
+            if states is not None and not solution.scored:  # On the model itself, not by the messages.
+                score = request.query.log_score(self._source.model, states)
+            upper = None if bound is None else score + (bound - solution.log_total)
+            content = self._values(ids, states, solution)
+            found.append(Assignment(content=content, log_score=score, upper_bound=upper, **claims))
+        return sorted(found, key=lambda each: -each.log_score)
+
+    def _joints(
+        self, task: Task, ids: Ints | None, conditions: Conditions
+    ) -> tuple[list[Joint], dict[str, Any]]:
+        with self._solver.running() as run:
+            solution, claims = self._solver.solve(
+                run, Request(task, resolve(self._source, **conditions), ids)
             )
-        if isinstance(evidence, str | os.PathLike):
-            from raybp.formats.cases import read_evidence_file
+        fields: dict[str, Any] = claims | {"log_z": solution.log_total}
+        return [
+            Joint(ids=g.variables[0], table=g.probabilities[0, ...], **fields) for g in solution.tables
+        ], fields
 
-            observed = read_evidence_file(self._model, Path(evidence))
-            evidence = (np.array(list(observed), np.int64), np.array(list(observed.values()), np.int64))
-        return resolve(self._model, evidence, likelihood, do)
+    def _batches(
+        self, cases: Any, variables: Variables | None, keep: Any, conditions: Conditions, whole: bool
+    ) -> Iterator[BatchMarginals]:
+        """Yield the answers chunk by chunk, all within one time limit. `whole`: read and check all cases first."""
+        from raybp.formats.cases import open_cases
+
+        solver, model = self._solver, self._source.in_memory("A table of cases")
+        with solver.running() as run:
+            query, asked = resolve(self._source, **conditions), self._source.sorted_ids(variables)
+        ids = np.arange(model.variable_count, dtype=np.int32) if asked is None else asked
+        width, encoding = int(model.cardinalities[ids].sum()), conditions.get("encoding")
+        with open_cases(
+            model, cases, as_name_list(keep, model.names), width, asked=asked, encoding=encoding
+        ) as reader:
+            ahead = deque(
+                islice(reader, None if whole else tuning.CHUNKS_READ_AHEAD if run.options.timed else 1)
+            )
+            if whole:
+                _check_whole_table(run, ahead, width)
+            while ahead:
+                # The time left must do for all the cases that have been read.
+                count, chunk = sum(len(each.errors) for each in ahead), ahead.popleft()
+                share = max(count, 1) / max(len(chunk.errors), 1)
+                with (
+                    solver.running(run),
+                    run.one_of(share, 1),
+                    solver.posing(run, Request(Task.MARGINALS, query, ids)) as problem,
+                ):
+                    found = solve_cases(problem, chunk.variables, chunk.states)
+                unread = np.array([error is not None for error in chunk.errors], np.bool_)
+                found.log_z[unread], found.table[unread], found.unconverged[unread] = -np.inf, 0.0, False
+                errors = list(chunk.errors)
+                for case in np.flatnonzero(found.log_z == -np.inf).tolist():
+                    errors[case] = errors[case] or "Impossible: the evidence has probability zero."
+                for case in np.flatnonzero(found.unconverged).tolist():
+                    errors[case] = "Propagation did not converge."
+                claims = solver.claims(run, replace(found.weakest, converged=not found.unconverged.any()))
+                yield BatchMarginals(
+                    ids=ids, table=found.table, log_z=found.log_z, errors=errors, kept=chunk.kept, **claims
+                )
+                ahead.extend(islice(reader, 1))
+
+
+def _check_whole_table(run: Run, chunks: Iterable["CaseChunk"], width: int) -> None:
+    """Refuse a table of cases with a cell that names no state, or whose answers would not fit."""
+    errors = [error for chunk in chunks for error in chunk.errors]
+    if any(errors):
+        raise UnknownNameError(next(filter(None, errors)))
+    with limited(run.limits):  # The answers are held twice while their chunks are joined.
+        remedy = "Use stream_marginals, or ask about fewer variables."
+        check_limits(f"Answering {len(errors):,} cases at once", 16 * width * len(errors), remedy=remedy)

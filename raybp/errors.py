@@ -53,6 +53,10 @@ class ActorLostError(ClusterError):
     """An actor died, froze or was cut off. A query recovers from a few of these by itself."""
 
 
+class Contradiction(Exception):
+    """No assignment has any weight. The engine turns this into an ImpossibleEvidenceError that gives names."""
+
+
 class ApproximationWarning(UserWarning):
     """`auto` could not answer exactly, or propagation did not converge."""
 

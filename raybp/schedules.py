@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.model.fingerprints import digest, settings_of
 
 TREE_SCHEDULES = ("collect-distribute", "dataflow")
 
@@ -48,9 +49,18 @@ def find_schedule(schedule: Any) -> Any:
 
 
 def name_of(schedule: Any) -> str:
+    """Return a built-in schedule's public name, or the class name of any other."""
     kind = type(schedule)
     built_in = kind.__module__.startswith(_BUILT_IN)
     return kind.__module__.rpartition(".")[2].replace("_", "-") if built_in else kind.__name__
+
+
+def fingerprint_of(schedule: Any) -> str | None:
+    """Return what identifies a schedule in a checkpoint: its name, and a digest of any public attributes."""
+    if schedule is None:
+        return None
+    settings = settings_of(schedule)
+    return name_of(schedule) + (f" ({digest(settings)[:8]})" if settings else "")
 
 
 def _import_class(text: str) -> Any:

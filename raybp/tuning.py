@@ -11,7 +11,8 @@ TREE_WORK_FOR_THREADS = 2**21  # Waking a thread costs about as much as this.
 LEAST_WORK_PER_SHARE = 2**14  # Of a clique, for one call from Python to be worth making.
 SAMPLES_PER_STEP = 2**16
 CLUSTER_WORK_PER_STEP = 2**24
-UPDATES_PER_STEP = 2**18  # Of binary pairwise factors. Larger factors get fewer.
+UPDATES_PER_STEP, LOOPY_WORK_PER_STEP, VECTORISED_WORK_PER_STEP = 2**18, 2**23, 2**25
+CALLBACK_WORK = 5000  # What calling a kind that is written in numpy counts as.
 UPDATES_PER_FREE_STEP = 20_000  # Between pushes to peers in an asynchronous run.
 UPDATES_PER_COMMAND = 2e7
 SHARED_ROUNDS_PER_COMMAND = 100  # Snapshots are taken between commands.
@@ -31,7 +32,8 @@ WORTH_MENTIONING = 86_400.0  # A longer time limit is not suggested.
 
 # The cost of a tree.
 TREE_SECONDS_PER_WORK, TREE_SECONDS_PER_MESSAGE_ENTRY, TREE_SECONDS_PER_BYTE = 2e-10, 2e-9, 8e-10
-TREE_SECONDS_PER_NODE = 3e-7
+PLANNING_SECONDS_PER_END, PLANNING_BYTES_PER_END = 6e-7, 100  # For each variable of each factor.
+MOST_KEPT_MESSAGE_ENTRIES = 2**24  # Past this, a pass that only collects reuses the memory of spent messages.
 CLIQUE_SECONDS_PER_ENTRY = 4e-9  # All of those together, for ranking orders before they have a tree.
 SLOWDOWN_IN_LOGS = 30
 SECONDS_PER_SLICE = 5e-4
@@ -43,12 +45,19 @@ CHEAP_ENTRIES, CHEAP_ENTRIES_PER_VARIABLE = (
 )  # Running such a tree costs less than planning a smaller.
 QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improving.
 CASE_SECONDS_WORTH_PLANNING = 0.2  # A case this slow gains more from a tree of its own.
+CHUNKS_READ_AHEAD = 8  # Of a stream of cases, so that the first do not use up a time limit.
 MOST_ELIMINATIONS = 8  # For more variables, passing back down the tree is quicker.
 LAYOUTS_KEPT, SEARCHES_KEPT = 16, 4
+
+# Factor kinds.
+SMALL_TABLE = 64  # A kind with no more entries is written out whole, with no hidden variables.
+SECONDS_PER_PIECE, KIND_SECONDS_PER_ENTRY = 3e-5, 4e-8  # To decompose a kind, and to write one out.
+SHARE_FOR_EXPANDING = 0.3  # Of the time and the memory, so that some is left to use the tables.
 
 # Greedy orders.
 GREEDY_SECONDS, GREEDY_SECONDS_ALONE = 0.05, 2.0  # When a better search may follow, and when none does.
 SEARCH_SHARE_OF_RUN = 0.3  # Searching longer than this share of the run rarely pays.
+PROBES_PER_STEP, SECONDS_PER_PROBE = 2**22, 1e-8  # Of the moral graph's edges.
 HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
 LARGE_GRAPH, SAMPLED_VARIABLES = 20_000, 5_000  # One region of a larger graph is tried first.
 
@@ -57,6 +66,7 @@ MOST_FACTORS, MOST_ENTRIES = 10**6, 3e7
 MOST_VARIABLES, MOST_VARIABLES_FOR_MAP = 10_000, 100_000
 SETUP_SECONDS_PER_FACTOR, SETUP_SECONDS_PER_ENTRY, SETUP_BYTES_PER_ENTRY = 2e-5, 2e-7, 48
 MOST_SETUP_SECONDS = 5.0
+UNNOTICED_BYTES = 2**22  # Planning may always take this much: Python's own memory varies by more.
 SEARCH_SHARE_OF_LIMIT, UNTIMED_SEARCH_SECONDS = 0.3, 15.0
 TRIAL_SHARE = 0.05  # Of the search's time, spent before judging whether the limit is within reach.
 SECONDS_TO_FIT = 1.0  # Spent even on a quick tree, if it cannot be sliced to fit the memory.
@@ -89,7 +99,7 @@ CLUSTERS_TRIED = 32  # For each table of a bucket, so that a hub does not cost i
 JOIN_SECONDS_PER_FACTOR, JOIN_SECONDS_PER_WORK = 1e-5, 1.2e-9  # To lay a graph out, and to run it.
 STEP_SHARE = 0.03  # Of the time allowed, the most that one bucket may take: it cannot be interrupted.
 BOUND_PASSES, SHARE_FOR_BOUNDS = 6, 0.2
-USUAL_ROUNDS = 20
+LEAST_ROUNDS, USUAL_ROUNDS = 3, 20
 JOIN_LADDER = (
     (0.0, 8),
     (0.5, 8),
@@ -118,6 +128,12 @@ SMALL_BUCKET, LARGEST_BUCKET, MOST_MESSAGE_ENTRIES = 2**7, 2**13, 2**23  # Of la
 
 # Loopy propagation.
 LOOPY_SECONDS_PER_MESSAGE, LOOPY_SECONDS_PER_WORK = 2e-8, 5e-10  # Of a pass on the general kernel, at best.
+DECODING_SECONDS_PER_STATE = 1e-8  # Of a kind, each time that its messages are computed.
+CACHED_VARIABLES, SECONDS_PER_SCATTERED_FACTOR = (
+    2**17,
+    6e-7,
+)  # A factor whose ids lie further apart misses the cache.
+LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and of the work after the last.
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 # A smaller graph stays with synchronous rounds, which give the same numbers in every placement. On a large
 # one they are ten times cheaper per update if they vectorise, but only until most messages have settled.
@@ -131,10 +147,13 @@ SETTLING_MARGIN = 0.25
 LEAST_VECTORISED_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
 LEAST_ENTRIES_PER_THREAD = 100_000
 BUSY_CPU_SHARE = 0.7  # Threads that get less of a core than this wait for each other more than they work.
+WAKING_SECONDS = 1e-3
 MOST_STAGES = 1000  # Past this many exchanges a round, shards sweep side by side instead of in sequence.
 MOST_FORESTS = 16
 CAREFUL_DECODING_TURNS = 64  # Per shard. After these, a shard decides all that it has left at once.
 RANGES_ARE_FINE = 0.005  # A cut this small, as on a grid in memory order, leaves METIS nothing to win.
+
+BYTES_PER_PROCESS = 300 * 2**20  # Python, its libraries, and one part of a store being read or written.
 
 # Snapshots.
 LEAST_SNAPSHOT_SECONDS, MOST_SNAPSHOT_SECONDS = 1.0, 60.0  # Between them, unless saving is too slow for that.

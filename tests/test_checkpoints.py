@@ -263,21 +263,18 @@ def test_a_run_that_gets_further_between_losses_may_have_many(tmp_path, every_ro
     assert_allclose(result.flat, raybp.Engine(GRID, **ROUNDS).marginals().flat, atol=1e-12)
 
 
-class Listener:
-    def build(self):
-        return self
-
+class Listener(Shard):
     def listen(self, mail):
-        return float((yield from mail.collect("gather", 0, [1]))[1][0])
+        return float((yield from mail.wait_for("gather", 0, [1]))[1][0])
 
 
 def test_envelopes_of_an_earlier_epoch_are_dropped():
     def envelope(epoch):
         return Envelope(epoch, "gather", 0, 1, 0, (np.array([epoch]),))
 
-    shard = Shard(0, Listener())
+    shard = Listener(0, None)
     shard.receive(envelope(3))
-    shard.start(7, Command("listen"))
+    shard.start(7, Command(Listener.listen))
     shard.receive(envelope(6))
     shard.step()
     assert not shard.done

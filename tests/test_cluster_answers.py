@@ -61,7 +61,7 @@ def test_exact_answers(cluster, model, per_node, schedule):
     assert_allclose(result.flat, expected.flat, atol=1e-12)
     assert result.log_z == pytest.approx(expected.log_z, rel=1e-12)
     assert there.most_probable(**query).assignment == here.most_probable(**query).assignment
-    assert_array_equal(there.sample(50, **query).drawn, here.sample(50, **query).drawn)
+    assert_array_equal(there.sample(50, seed=1, **query).drawn, here.sample(50, seed=1, **query).drawn)
     cases = [{0: 1}, {}, {5: 0, 2: 1}]
     assert_allclose(there.batch_marginals(cases).table, here.batch_marginals(cases).table, atol=1e-12)
 

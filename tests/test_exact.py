@@ -171,7 +171,7 @@ def test_samples_follow_the_posterior(spec, seed):
     joint, count = spec.log_joint(), 20_000
     with any_engine(spec, seed) as engine:
         if possible(joint, lambda: engine.sample(1, **spec.query)):
-            drawn = engine.sample(count, **spec.query).states(np.arange(joint.ndim))
+            drawn = engine.sample(count, seed=0, **spec.query).states(np.arange(joint.ndim))
             seen = np.bincount(np.ravel_multi_index(drawn.T, joint.shape), minlength=joint.size)
             expected = count * marginal(joint, list(range(joint.ndim))).ravel()
             assert not seen[joint.ravel() == -np.inf].any()

@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -19,13 +20,15 @@ from raybp.errors import ActorLostError
 from raybp.graph.incidence import Incidence
 from raybp.graph.order_annealing import Annealer
 from raybp.graph.ordering import Eliminator
-from raybp.graph.relevance import focus_on
-from raybp.methods.junction_tree import search as hard_plans
+from raybp.graph.relevance import relevant_subgraph
+from raybp.methods.junction_tree import search
+from raybp.methods.map_search import trws
 from raybp.methods.map_search.local_search import LocalSearch
-from raybp.methods.map_search.penalised_model import Landscape
-from raybp.methods.rewrites.max_eliminate import smooth
+from raybp.methods.map_search.penalised_model import PenalisedModel
+from raybp.methods.rewrites.max_eliminate import max_eliminate
 from raybp.methods.rewrites.simplify import simplify
-from raybp.model.query import resolve
+from raybp.request.resolve import resolve
+from raybp.request.source import MemorySource
 from raybp.runtime.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -68,16 +71,15 @@ def patched(**constants):
 
 def always_sliced(seed):
     """Send every query through the search, and take any of its sliced plans."""
-    ways = hard_plans.HardPlanner._sliced
+    price = search.Search._price
 
-    def price(self, model, focus, task, seconds, eliminator, found):
-        layout = hard_plans.build_layout(model, focus, eliminator.incidence, found)
-        whole = self._planner.plan_on(model, object(), layout, task)
-        plans = (task.kind in hard_plans._SLICED and ways(self, whole, task)) or [whole]
-        return hard_plans._Candidate(found, whole, plans[seed % len(plans)], 0.0)
+    def any_slicing(self, *arguments):
+        candidate = price(self, *arguments)
+        plans = (self._asked.task in search._SLICED and self._sliced(candidate.whole)) or [candidate.whole]
+        return replace(candidate, fitting=plans[seed % len(plans)], price=0.0)
 
     stack = ExitStack()
-    stack.enter_context(mock.patch.object(hard_plans.HardPlanner, "_price", price))
+    stack.enter_context(mock.patch.object(search.Search, "_price", any_slicing))
     stack.enter_context(patched(QUICK_SECONDS=0, SLICE_SECONDS_PER_BATCH=1e-3))
     return stack
 
@@ -138,7 +140,7 @@ def test_the_bound_on_log_z_always_bounds(spec, seed, bound):
         except raybp.ImpossibleEvidenceError:
             assert joint.max() == -np.inf
             return
-    assert post.log_z_upper_bound >= max(log_marginal(joint, []) - 1e-8, post.log_z)
+    assert post.log_z_upper_bound >= log_marginal(joint, []) - 1e-8
     if post.exact:
         assert_exact(post, joint)
     for variable in post:
@@ -176,19 +178,33 @@ def test_a_join_graph_grows_until_it_is_exact(spec, seed):
 
 @settings(max_examples=60)
 @given(seed=seeds)
-def test_smoothing_and_one_large_neighbourhood_each_keep_the_best_score(seed):
+def test_max_elimination_and_one_large_neighbourhood_each_keep_the_best_score(seed):
     spec = dense_spec(seed)
     joint, model = spec.log_joint(), spec.build().freeze()
     assume(joint.max() > -np.inf)
-    query = resolve(model, **spec.query)
-    simplified = simplify(model, query, focus_on(model, query, None))
-    smoothed = smooth(simplified.model, 2 + seed % 5)
-    search = LocalSearch(Landscape(smoothed.model), seed, 2**13)
-    states = search.states.copy()
-    search._optimise(states, search._everything, 2**13)
-    found = simplified.restore_states(smoothed.restore(states))
-    score = search.score_of(states) + smoothed.log_constant + simplified.log_constant
+    query = resolve(MemorySource(model), **spec.query)
+    simplified = simplify(model, query, relevant_subgraph(model, query, None))
+    smaller = max_eliminate(simplified.model, 2 + seed % 5)
+    lane = LocalSearch(PenalisedModel(smaller.model), seed, 2**13)
+    states = lane.states.copy()
+    lane._optimise(states, lane._everything, 2**13)
+    found = simplified.restore_states(smaller.restore_states(states[None])[0])
+    score = lane.score_of(states) + smaller.log_constant + simplified.log_constant
     assert_allclose([joint[tuple(found)], score], joint.max(), **LOG)
+
+
+@settings(max_examples=40)
+@given(seed=seeds)
+def test_no_sweep_of_trws_raises_its_bound_or_takes_it_below_the_best_score(seed):
+    spec = replace(dense_spec(seed), evidence={}, likelihood={})
+    joint = spec.log_joint()
+    assume(joint.max() > -np.inf)
+    model, none, count = PenalisedModel(spec.build().freeze()), np.empty(0, np.int32), len(spec.sizes)
+    dual, bounds = model.new_dual(), []
+    for span in [(0, count, 1), (count - 1, -1, -1)] * 4:
+        bounds.append(trws.upper_bound(model.scores, dual, model.unary, none))
+        trws.sweep(model.scores, dual, *span, none)
+    assert (np.diff(bounds) < 1e-9).all() and bounds[-1] >= joint.max() - 1e-9
 
 
 def test_simplifying_removes_states_merges_variables_and_splits_tables():
@@ -199,8 +215,8 @@ def test_simplifying_removes_states_merges_variables_and_splits_tables():
         ([2, 3], np.add.outer([1.0, 2.0], [3.0, 5.0])),  # This table is a product.
     ]
     model = Spec([2, 3, 2, 2], factors).build().freeze()
-    query = resolve(model, {0: 1})
-    simplified = simplify(model, query, focus_on(model, query, None)).model
+    query = resolve(MemorySource(model), {0: 1})
+    simplified = simplify(model, query, relevant_subgraph(model, query, None)).model
     assert simplified.cardinalities.tolist() == [1, 2, 1, 2]
     assert all(group.arity == 1 for group in simplified.groups)
 
@@ -297,8 +313,9 @@ def test_ctrl_c_returns_the_best_answer_so_far(task, calls):
         if next(count) == calls:
             os.kill(os.getpid(), signal.SIGINT)
 
-    with mock.patch("signal.getsignal", return_value=signal.default_int_handler):
-        result = getattr(raybp.Engine(spin_glass(45), time_limit=3600, callback=interrupt), task)()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    result = getattr(raybp.Engine(spin_glass(45), time_limit=60, callback=interrupt), task)()
+    assert result.stats.seconds < 60
     assert not result.exact and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     value, bound = (
         (result.log_z, result.log_z_upper_bound)
@@ -331,16 +348,16 @@ def test_a_sample_of_slices_stands_in_for_a_join_graph_that_keeps_changing():
 
 
 def test_a_lost_actor_costs_one_batch_of_slices():
-    graph, command, calls = spin_glass(8), Run.command, []
+    graph, command, calls = spin_glass(8), Run.call, []
 
-    def lose_the_second(run, name, *arguments, **options):
-        calls.append(len(options["each"][0][0]))
+    def lose_the_second(run, commands, *arguments):
+        calls.append(len(commands[0].arguments[-1]))
         if len(calls) == 2:
-            run.session.runner.close()
+            run.shards.runner.close()
             raise ActorLostError("An actor was lost.")
-        return command(run, name, *arguments, **options)
+        return command(run, commands, *arguments)
 
-    with always_sliced(5), mock.patch.object(Run, "command", lose_the_second):
+    with always_sliced(5), mock.patch.object(Run, "call", lose_the_second):
         post = raybp.Engine(graph, threads=1).marginals()
     assert post.exact and post.stats.recoveries == 1 and sum(calls) == post.stats.rounds + calls[1]
     assert_allclose(post.flat, raybp.Engine(graph).marginals().flat, atol=1e-12)

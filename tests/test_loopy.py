@@ -161,12 +161,22 @@ def test_on_a_tree_saturated_waves_are_followed_to_the_end():
 @pytest.mark.parametrize("maximise", [False, True])
 @pytest.mark.parametrize(
     ("states", "strength", "shared"),
-    [(2, 1, False), (2, 1, True), (2, 12, False), (3, 1, False), (3, 1, True)],
+    [
+        (2, 1, False),
+        (2, 1, True),
+        (2, 12, False),
+        (3, 1, False),
+        (3, 1, True),
+        (4, 1, False),
+        (16, 0.3, False),
+    ],
 )
 @pytest.mark.parametrize(
     "placement", [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(3)}]
 )
-def test_vector_kernels_match_the_general_one(states, strength, shared, maximise, placement, monkeypatch):
+def test_vector_kernels_match_the_general_one(
+    states, strength, shared, maximise, placement, monkeypatch, vector_rounds
+):
     monkeypatch.setattr("raybp.tuning.LEAST_ENTRIES_PER_THREAD", 1)
     random, graph = np.random.default_rng(states), raybp.FactorGraph()
     x = graph.add_variables(30, states=states)
@@ -190,6 +200,8 @@ def test_vector_kernels_match_the_general_one(states, strength, shared, maximise
         results.append(
             (engine.most_probable if maximise else engine.marginals)(evidence={3: 0, 4: 1}).trace.rounds
         )
+        assert bool(vector_rounds) == (least == 1)
+        vector_rounds.clear()
     for fast, general in zip(*results, strict=True):
         assert_allclose(fast.beliefs, general.beliefs, atol=1e-10)
         assert_allclose(fast.residual, general.residual, atol=1e-10)
@@ -242,9 +254,10 @@ def test_a_warm_start_needs_fewer_updates_and_forgets_old_zeros():
 @pytest.mark.parametrize("states", [2, 3])
 @pytest.mark.parametrize("tolerance", [0, 1e-7])
 def test_a_team_of_threads_matches_shards_that_stop_after_every_round(
-    states, maximise, tolerance, monkeypatch
+    states, maximise, tolerance, monkeypatch, vector_rounds
 ):
     monkeypatch.setattr("raybp.tuning.LEAST_ENTRIES_PER_THREAD", 1)
+    monkeypatch.setattr("raybp.tuning.LEAST_VECTORISED_ENTRIES", 1)
     graph = raybp.generate.potts(60, states, spread=0.2, field_spread=2.0)
     graph.add_factors(
         np.arange(3600).reshape(2, -1).T,
@@ -263,6 +276,7 @@ def test_a_team_of_threads_matches_shards_that_stop_after_every_round(
             raybp.Engine(graph, cluster=raybp.SimulatedCluster(2), **options),
         )
     )
+    assert len(vector_rounds) == team.stats.rounds + 2 * shards.stats.rounds
     assert team.converged == shards.converged == bool(tolerance)
     assert_allclose(
         team.chosen if maximise else team.flat,

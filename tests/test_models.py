@@ -131,6 +131,13 @@ def test_a_cycle_is_spelled_out():
         network.freeze()
 
 
+def log_values_at(frozen, states):
+    logs = np.empty(frozen.factor_count)
+    for group in frozen.groups:
+        logs[group.ids] = group.log_values_at(states[group.scopes])
+    return logs
+
+
 def test_freezing_takes_a_snapshot():
     model, table, scopes = weather(FactorGraph), np.array([1.0, 2.0]), np.array([[0]], np.int32)
     model.add_factors(scopes, table)
@@ -141,7 +148,7 @@ def test_freezing_takes_a_snapshot():
     model.add_factor("rain", [3, 4], name="late")
     assert (frozen.cardinalities.tolist(), frozen.factor_names) == ([2, 3], {0: "link"})
     assert frozen.names.find("late") is None
-    assert_allclose(frozen.log_values_at(np.array([1, 0])), np.log([4, 2]))
+    assert_allclose(log_values_at(frozen, np.array([1, 0])), np.log([4, 2]))
     assert (model.freeze().variable_count, model.freeze().factor_count) == (103, 3)
     for array in (model.cardinalities, next(model.factors()).table):
         with pytest.raises(ValueError, match="read-only"):
@@ -182,7 +189,7 @@ def test_frozen_factors_keep_their_order_and_values(calls):
         logs += [-value if as_energy else math.log(value) for value in values]
     frozen = model.freeze()
     assert [frozen.scope(factor).tolist() for factor in range(frozen.factor_count)] == scopes
-    assert_allclose(frozen.log_values_at(state), logs)
+    assert_allclose(log_values_at(frozen, state), logs)
 
 
 def test_a_name_is_never_taken_for_a_position():

@@ -62,3 +62,16 @@ def test_a_checkpoint_resumes(tmp_path):
     ).marginals()
     assert (seen[0], post.stats.rounds) == (11, EXPECTED["checkpoint"]["rounds"])
     assert post.log_z == pytest.approx(EXPECTED["checkpoint"]["log_z"], abs=1e-9)
+
+
+def test_the_checkpoint_of_a_large_store_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr("raybp.store.model.SMALL_NODES", -1)
+    seen = []
+    post = raybp.Engine(
+        raybp.load(RELEASED / "clinic.raybp"),
+        schedule="synchronous",
+        damping=0.5,
+        checkpoint=shutil.copytree(RELEASED / "store-checkpoint", tmp_path / "checkpoint"),
+        callback=lambda progress: seen.append(progress.rounds),
+    ).marginals(evidence={"Cough": "yes"}, do={"Antiviral": "yes"}, likelihood={"Fever": [1, 2, 3]})
+    assert seen[0] == 6 and post.log_z == pytest.approx(-0.971238025, abs=1e-6)

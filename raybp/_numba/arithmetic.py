@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from raybp._numba.compiling import inlined, reduction
 from raybp.arrays import Floats
 
-LINEAR_SPREAD = 690.0  # Weights whose logs span no more than this cannot underflow.
+LINEAR_RANGE = 690.0  # Weights whose logs span no more than this cannot underflow.
 NEGLIGIBLE = -40.0  # exp of this is lost when added to 1.
 
 

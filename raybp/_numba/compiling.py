@@ -28,6 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _FUSED = {"contract"}
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _ROOT = Path(__file__).parents[2]
+_PARSING = threading.Lock()  # In Python 3.11, two threads in ast.parse can fail each other.
 
 
 def _for_kernels(function: Function, **options: Any) -> Function:
@@ -95,18 +96,26 @@ def preload(*kernels: Callable[..., Any]) -> None:
 @cache
 def source_digest(module: str) -> str:
     """Digest a module's source with that of every module of raybp that it imports, directly or not."""
-    source = _source_file(module).read_bytes()
-    imported = []
-    for node in ast.parse(source).body:
+    found = [module]
+    for each in found:
+        found += sorted(_imports(each).difference(found))
+    return hashlib.sha256(b"".join(_source_file(each).read_bytes() for each in found)).hexdigest()[:10]
+
+
+@cache
+def _imports(module: str) -> set[str]:
+    names = []
+    with _PARSING:
+        tree = ast.parse(_source_file(module).read_bytes())
+    for node in tree.body:
         if isinstance(node, ast.Import):
-            imported += [alias.name for alias in node.names]
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name(
                 "." * node.level + (node.module or ""), module.rpartition(".")[0]
             )
-            imported += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    own = {name for name in imported if name.startswith("raybp.") and _source_file(name).is_file()}
-    return hashlib.sha256(source + "".join(map(source_digest, sorted(own))).encode()).hexdigest()[:10]
+            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    return {name for name in names if name.startswith("raybp.") and _source_file(name).is_file()}
 
 
 def _source_file(module: str) -> Path:

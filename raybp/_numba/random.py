@@ -7,13 +7,19 @@ from raybp.arrays import Longs
 
 
 @inlined
+def mix(value: np.uint64) -> np.uint64:
+    """Scramble 64 bits."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@inlined
 def random_bits(state: Longs) -> int:
     """Return 62 random bits."""
     bits = np.uint64(state[0]) + np.uint64(0x9E3779B97F4A7C15)
     state[0] = np.int64(bits)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(2))
+    return np.int64(mix(bits) >> np.uint64(2))
 
 
 @inlined

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import raybp
 from raybp.cli.console import progress_line
 from raybp.cli.options import BuildOptions, EngineOptions, QueryOptions
-from raybp.errors import ImpossibleEvidenceError, InputError
+from raybp.errors import InputError, UnknownNameError
 
 if TYPE_CHECKING:
     from raybp.engine import Engine
     from raybp.model import Model
+    from raybp.request.source import Source
 
 
 _STARTED = time.monotonic()
@@ -26,47 +27,22 @@ def _split(text: str, flag: str, example: str) -> tuple[str, str]:
     return name, value
 
 
-def _states(model: "Model", texts: Sequence[str] | None, flag: str, known: dict[int, int]) -> dict[Any, Any]:
-    frozen = model.freeze()
-    for text in texts or ():
-        name, label = _split(text, flag, "STATE")
-        variable = frozen.names.id_of(name if frozen.names.find(name) is not None else name.strip())
-        state = frozen.state_of(variable, label if label in frozen.states(variable) else label.strip())
-        if known.setdefault(variable, state) != state:
-            other = frozen.states(variable)[known[variable]]
-            raise ImpossibleEvidenceError(
-                f"The evidence has probability zero: {name} cannot be both {other} and {label}."
-            )
-    return {
-        frozen.names.variable(variable): frozen.states(variable)[state] for variable, state in known.items()
-    }
-
-
-def is_stored(model: object) -> bool:
-    return hasattr(model, "manifest")
-
-
-def _stored_query(
-    model: Any, options: QueryOptions, likelihood: dict[str, Any], variables: Sequence[str]
-) -> dict[str, Any]:
-    from raybp.store.query import resolve_stored, sorted_ids
-
-    def each_alone(texts: Sequence[str] | None, flag: str) -> list[Any]:
-        return [dict([_split(text, flag, "STATE")]) for text in texts or ()]
-
-    evidence = [*each_alone(options.evidence, "--evidence"), *filter(None, [options.evidence_file])]
-    query = {"evidence": evidence, "likelihood": likelihood, "do": each_alone(options.do, "--do")}
-    resolve_stored(model, **query)
-    sorted_ids(model, variables)
-    return query
+def _assigned(source: "Source", text: str, flag: str) -> dict[str, str]:
+    """Return VAR=STATE as a dict. Spaces around either are dropped, unless they are part of its name."""
+    name, label = _split(text, flag, "STATE")
+    if name != name.strip() or label != label.strip():
+        with suppress(UnknownNameError):
+            _, model, row = source.find(name)
+            return {name: label if label in model.states(int(row)) else label.strip()}
+    return {name.strip(): label.strip()}
 
 
 def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] = ()) -> dict[str, Any]:
-    """Return the `evidence`, `likelihood` and `do` of a query."""
-    from raybp.formats.cases import read_evidence_file
-    from raybp.model.query import resolve
+    """Check the conditions and the variables, and return the keywords of a query."""
+    from raybp.request.resolve import AllOf, resolve
+    from raybp.solver import source_of
 
-    likelihood = {}
+    source, likelihood = source_of(model), {}
     for text in options.likelihood or ():
         name, weights = _split(text, "--likelihood", "0.9,0.2")
         if name in likelihood:
@@ -77,18 +53,13 @@ def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] =
             raise InputError(
                 f"--likelihood takes numbers between commas, as in {name}=0.9,0.2, not {weights!r}."
             ) from None
-    if is_stored(model):
-        return _stored_query(model, options, likelihood, variables)
-    observed = read_evidence_file(model.freeze(), options.evidence_file) if options.evidence_file else {}
-    query = {
-        "evidence": _states(model, options.evidence, "--evidence", observed),
-        "likelihood": likelihood,
-        "do": _states(model, options.do, "--do", {}),
-    }
-    resolve(model.freeze(), **query)
-    for variable in variables:
-        model.id_of(variable)
-    return query
+    evidence: list[Any] = [_assigned(source, text, "--evidence") for text in options.evidence or ()]
+    do = [_assigned(source, text, "--do") for text in options.do or ()]
+    source.find(variables)
+    query = resolve(
+        source, AllOf([options.evidence_file, *evidence]), likelihood, AllOf(do), options.encoding
+    )
+    return {"evidence": query, "encoding": options.encoding}
 
 
 def read_variables(

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from raybp.cli.paths import Role, check_paths
+from raybp.methods.auto import METHODS
 
 # Every path is text, since pathlib would fold the slashes of a URI.
 ModelPath = Annotated[
@@ -57,7 +58,8 @@ class QueryOptions:
     evidence_file: Annotated[
         str | None,
         _query(
-            "A UAI evidence file, or a CSV or xlsx table with columns variable and state.", metavar="FILE"
+            "A UAI evidence file, or a CSV, xlsx or Parquet table with columns variable and state.",
+            metavar="FILE",
         ),
         Role.INPUT,
     ] = None
@@ -71,7 +73,7 @@ class EngineOptions:
     method: Annotated[
         str,
         _method(
-            "auto (exact whenever it fits), junction-tree, elimination, bp or join-graph.",
+            f"One of {', '.join(METHODS)}. auto is exact whenever that fits.",
             metavar="NAME",
             show_default=True,
         ),
@@ -97,7 +99,9 @@ class EngineOptions:
     order: Annotated[
         str | None, _method("Variables to eliminate first, in this order.", metavar="VAR,VAR,...")
     ] = None
-    seed: Annotated[int, _method("Seed of every random choice.", show_default=True)] = 0
+    seed: Annotated[
+        int | None, _method("Seed of every random choice. Default: 0, but new samples each time.")
+    ] = None
     workers: Annotated[
         int | None, _place("Run on this many Ray actors, on a private local Ray unless --address is given.")
     ] = None

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
@@ -123,7 +124,7 @@ class Output:
 
     def write_cases(self, chunks: Iterator["BatchMarginals"]) -> None:
         """Write chunk by chunk, in memory that does not grow with the number of cases."""
-        from raybp.answering import combined_claims
+        from raybp.results.base import joint_claims
 
         first = next(chunks)
         summary, count, failed = first, 0, 0
@@ -131,11 +132,7 @@ class Output:
         def counted() -> Iterator["BatchMarginals"]:
             nonlocal summary, count, failed
             for chunk in itertools.chain([first], chunks):
-                summary = (
-                    chunk
-                    if chunk is first
-                    else type(chunk)(**vars(chunk) | combined_claims([summary, chunk]))
-                )
+                summary = replace(chunk, **joint_claims([summary, chunk]))
                 count, failed = count + len(chunk), failed + int((~chunk.answered).sum())
                 yield chunk
 

@@ -23,7 +23,7 @@ QueryFile = Annotated[
 ]
 Cases = Annotated[
     str | None,
-    option("Query", "A CSV or xlsx table with a row per case; blank means unknown.", metavar="FILE"),
+    option("Query", "A CSV, xlsx or Parquet table with a row per case; blank means unknown.", metavar="FILE"),
     Role.INPUT,
 ]
 Keep = Annotated[
@@ -114,6 +114,7 @@ def most_probable(
             if best is None
             else engine.k_best(best, **given)
         )
+        found = [each.with_probability() for each in found] if probability else found
         extras = [{"log_probability": each.log_probability} if probability else {} for each in found]
     first = found[0]
     if best is None:
@@ -207,7 +208,7 @@ def sample(
     settings: EngineOptions,
     where: OutputOptions,
 ) -> None:
-    """Draw exact samples from the posterior, a row each. The same --seed gives the same rows."""
+    """Draw exact samples from the posterior, a row each. They differ from run to run, unless --seed is given."""
     out, net = Output(where), raybp.load(model, encoding=query.encoding)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:

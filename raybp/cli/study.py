@@ -137,6 +137,10 @@ def study(
         raise InputError("--address is for real actors: it needs --shards above 1, and no --simulate.")
     cluster = _simulated_cluster(network, simulate, max(counts))
     source, title = _model(model, size, shape, query.encoding)
+    conditions = {}
+    if query != QueryOptions(encoding=query.encoding):
+        first = source(seed) if callable(source) else source
+        conditions = read_query(first, query)["evidence"].by_name(first.freeze())
     plan = comparison.Study(
         source,
         _split(schedules) or comparison.DEFAULT_SCHEDULES,
@@ -151,9 +155,7 @@ def study(
         time_limit=time_limit,
         threads=threads,
         title=title,
-        **read_query(source(seed) if callable(source) else source, query)
-        if query != QueryOptions(encoding=query.encoding)
-        else {},
+        **conditions,
     )
     if not os.access(comparison.make_folder(output), os.W_OK):
         raise InputError(f"The folder {output} cannot be written to.")

@@ -6,15 +6,17 @@ import queue
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 import ray
 
-import raybp
+from raybp.limits import Limits, limited
 from raybp.runtime.envelope import Envelope
 from raybp.runtime.runner import Meter, Report
-from raybp.runtime.shard import Command, Part, Shard
+from raybp.runtime.shard import Command, Shard
+from raybp.version import __version__
 
 CONCURRENT_CALLS = 8
 _MOST_KEPT_IN_MEMORY = 2**27  # Bytes. A larger copy goes to a nameless file on this node.
@@ -37,7 +39,7 @@ class ShardActor:
         self._forgotten = -1
 
     def version(self) -> str:
-        return raybp.__version__
+        return __version__
 
     def unreachable(self, others: dict[str, Any], seconds: float) -> list[str]:
         """Return the names of those other actors that do not answer this one."""
@@ -49,18 +51,18 @@ class ShardActor:
                 del calls[name]
         return list(calls)
 
-    def load(self, number: int, index: int, part: Part, peers: list[Any]) -> None:
+    def load(self, number: int, index: int, kind: type[Shard], part: Any, peers: list[Any]) -> None:
         with self._running:
             if number > self._abandoned:  # Calls can overtake each other.
                 self._shard, self._meter, self._peers = None, None, peers
-                self._shard = Shard(index, part)
+                self._shard = kind(index, part)
 
-    def call(self, number: int, name: str, *arguments: Any) -> Any:
+    def call(self, number: int, function: Callable[..., Any], *arguments: Any) -> Any:
         with self._running:
             if number <= self._abandoned:
                 return None
             assert self._shard is not None
-            return self._shard.call(Command(name, arguments))
+            return self._shard.call(Command(function, arguments))
 
     def keep(self, number: int, shard: int, offset: int, values: np.ndarray) -> bool:
         """Add to the copy of a shard's messages. Return False if there is no room."""
@@ -91,8 +93,11 @@ class ShardActor:
                 with contextlib.suppress(OSError):
                     self._copies.pop(key).close()
 
-    def run(self, number: int, command: Command, traced: bool) -> Report | None:
-        with self._running:
+    def run(
+        self, number: int, command: Command, traced: bool, memory: float, seconds: float
+    ) -> Report | None:
+        deadline = time.monotonic() + seconds
+        with self._running, limited(Limits(memory, lambda: deadline - time.monotonic())):
             if number <= self._abandoned:
                 return None
             shard = self._shard

@@ -5,7 +5,7 @@ import math
 import os
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +17,7 @@ from raybp.quantities import check_count, check_number, core_count, free_memory
 
 if TYPE_CHECKING:
     from raybp.cluster.runner import RayRunner
+    from raybp.cluster.tasks import RayTasks
 
 BYTES_PER_ACTOR = 130 * 2**20  # Python, numpy, numba and Ray, before any shard.
 _USABLE_MEMORY = 0.7  # Ray's memory monitor kills actors well before the machine is full.
@@ -73,6 +74,15 @@ class Cluster:
     def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
         self.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of an engine shares its cluster.
+
+    def __reduce__(self) -> Any:
+        raise InputError(
+            "A Cluster, or an engine on one, cannot be sent to another process. Send the model, and make the "
+            "engine there."
+        )
+
     def __repr__(self) -> str:
         return f"<Cluster of {self.workers} workers at {self._connection.address or 'a private local Ray'}>"
 
@@ -123,6 +133,12 @@ class Cluster:
         runner = RayRunner(self)
         self._runners.add(runner)
         return runner
+
+    def tasks(self, in_reach: Callable[[], bool]) -> "RayTasks":
+        """Return a runner of independent tasks, on the nodes where `in_reach` holds."""
+        from raybp.cluster.tasks import RayTasks
+
+        return RayTasks(self, in_reach)
 
     def threads_per_shard(self, shards: int) -> int:
         """Return the threads that each of so many shards can use on the most crowded node."""

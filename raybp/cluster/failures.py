@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-import raybp
 from raybp.errors import ActorLostError, ClusterError, RaybpError
+from raybp.version import __version__
 
 
 def translate_error(error: BaseException, worker: str = "shard") -> BaseException:
@@ -26,9 +26,9 @@ def translate_error(error: BaseException, worker: str = "shard") -> BaseExceptio
 
 def check_versions(versions: Iterable[str]) -> None:
     """Raise ClusterError unless the workers that reported these versions have the driver's raybp."""
-    for version in set(versions) - {raybp.__version__}:
+    for version in set(versions) - {__version__}:
         raise ClusterError(
-            f"A worker has raybp {version}, but this is {raybp.__version__}. Install the same everywhere."
+            f"A worker has raybp {version}, but this is {__version__}. Install the same everywhere."
         )
 
 

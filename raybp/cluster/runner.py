@@ -14,8 +14,9 @@ from ray.exceptions import RayError, RayTaskError
 from raybp.cluster.failures import translate_error
 from raybp.cluster.pool import POLL_SECONDS, ActorPool, still_pending
 from raybp.errors import ActorLostError, ClusterError, InputError
-from raybp.runtime.runner import Report, Watch, pieces_of
-from raybp.runtime.shard import Command, Part, Status
+from raybp.limits import current_limits
+from raybp.runtime.runner import CLOSED, Report, Watch, pieces_of
+from raybp.runtime.shard import Command, ResumableShard, Shard, Status
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
@@ -31,6 +32,8 @@ class _Snapshot:
 
 
 class RayRunner:
+    """Runs each shard on a Ray actor."""
+
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster, self._pool = cluster, ActorPool(cluster)
         self._count = 0  # The actors that hold a shard now.
@@ -55,23 +58,21 @@ class RayRunner:
         self._count, self._snapshot = 0, None
         self._pool.close()
 
-    def load(self, parts: Sequence[Part]) -> None:
+    def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
         self._count = 0
         with self._epoch() as number:
-            peers = self._pool.fill(
-                len(parts), parts[0].preload if self._cluster.is_private else lambda: None
-            )
-            loading = [actor.load.remote(number, i, parts[i], peers) for i, actor in enumerate(peers)]
+            peers = self._pool.fill(len(parts), kind.preload if self._cluster.is_private else lambda: None)
+            loading = [actor.load.remote(number, i, kind, parts[i], peers) for i, actor in enumerate(peers)]
             while loading := still_pending(loading, POLL_SECONDS):
                 self._pool.gather([actor.version.remote() for actor in peers])
         self._count = len(parts)
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
         with self._epoch() as number:
-            actors = self._hosts()
+            actors, limits = self._hosts(), current_limits()
             with _classes_by_value(commands[0]):
                 running = [
-                    actor.run.remote(number, each, watch.traced)
+                    actor.run.remote(number, each, watch.traced, limits.memory, limits.seconds_left())
                     for actor, each in zip(actors, commands, strict=True)
                 ]
             return self._follow(number, actors, running, watch)
@@ -87,7 +88,7 @@ class RayRunner:
             for offset, length in pieces_of(sizes):
                 copies = []
                 for shard in (shard for shard, size in enumerate(sizes) if offset < size):
-                    piece = actors[shard].call.remote(number, "read_messages", offset, length)
+                    piece = actors[shard].call.remote(number, ResumableShard.read_messages, offset, length)
                     copies += [holder.keep.remote(number, shard, offset, piece) for holder in holders[shard]]
                 if not (whole := all(pool.gather(copies))):
                     break
@@ -115,7 +116,7 @@ class RayRunner:
                     [
                         actors[shard].call.remote(
                             number,
-                            "write_messages",
+                            ResumableShard.write_messages,
                             offset,
                             source.kept.remote(snapshot.number, shard, offset, length),
                         )
@@ -133,7 +134,7 @@ class RayRunner:
 
     def _hosts(self) -> list[Any]:
         if not self._count:
-            raise ClusterError("The engine or its cluster was closed during the query.")
+            raise ClusterError(CLOSED)
         return [self._pool.actors[index] for index in range(self._count)]
 
     def _follow(self, number: int, actors: list[Any], running: list[Any], watch: Watch) -> list[Report]:

@@ -9,9 +9,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-import raybp
 from raybp.cluster.failures import check_versions, translate_error
 from raybp.errors import ClusterError
+from raybp.version import __version__
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
@@ -26,7 +26,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _probe(in_reach: Callable[[], bool]) -> tuple[str, bool]:
-    return raybp.__version__, in_reach()
+    return __version__, in_reach()
 
 
 # Like actors, tasks reserve no CPU: on a busy cluster that would be a silent wait.
@@ -80,7 +80,7 @@ class RayTasks:
                         continue
                 idle.append(node)
         finally:
-            for task in running:  # They must not write into a draft that is being removed.
+            for task in running:  # They must not write into a staged write that is being removed.
                 ray.cancel(task, force=True)
             if running:
                 ray.wait(list(running), num_returns=len(running), timeout=10)

@@ -13,9 +13,9 @@ import numpy as np
 
 from raybp.arrays import Ints
 from raybp.errors import InputError, UnknownNameError, suggest
-from raybp.formats.tables.read import MISSING, is_blank, open_table
+from raybp.formats.tables.read import MISSING, open_table
 from raybp.model import FrozenModel
-from raybp.model.names import fold
+from raybp.model.names import fold, is_blank
 
 UNKNOWN = -1
 _CELLS_PER_CHUNK = 200_000
@@ -164,40 +164,3 @@ def state_in_cell(model: FrozenModel, variable: int, cell: Any) -> int:
             with suppress(UnknownNameError):
                 return model.state_of(variable, text.replace(",", "."), loosely=True)
         raise
-
-
-def read_evidence_file(model: FrozenModel, path: str | PathLike[str]) -> dict[int, int]:
-    """Return states by variable id, from a UAI evidence file or a table with columns variable and state."""
-    from raybp.files.paths import suffix_of
-    from raybp.formats.uai_queries import read_evidence
-
-    if suffix_of(path) not in (".csv", ".tsv", ".xlsx"):
-        evidence = read_evidence(path)
-        for variable, state in evidence.items():
-            if variable >= model.variable_count:
-                raise InputError(
-                    f"{path} observes variable {variable}, but the model has {model.variable_count}."
-                )
-            if state >= model.cardinalities[variable]:
-                raise InputError(
-                    f"{path} gives variable {variable} state {state}, but it has {model.cardinalities[variable]}."
-                )
-        return evidence
-    evidence = {}
-    with open_table(path, lambda cell: fold(cell) in ("variable", "state")) as table:
-        header = list(map(fold, table.header))
-        if sorted(header) != ["state", "variable"]:
-            raise InputError(
-                f"{path} needs the columns variable and state, not {table.header}. For a row per case, use --cases."
-            )
-        for line, cells in table.rows:
-            name, label = cells if header[0] == "variable" else cells[::-1]
-            try:
-                if not is_blank(label):
-                    variable = model.names.id_of(name, loosely=True)
-                    state = model.state_of(variable, label, loosely=True)
-                    if evidence.setdefault(variable, state) != state:
-                        raise InputError(f"{name} was already given another state.")
-            except InputError as error:
-                raise InputError(f"{path}, line {line}: {error}") from None
-    return evidence

@@ -2,13 +2,16 @@
 
 import os
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from raybp.errors import FormatError
 from raybp.files.paths import AnyPath, is_uri, suffix_of
-from raybp.formats.tables.read import is_blank, open_table
+from raybp.formats.tables.read import open_table
 from raybp.formats.tables.sniff import named_columns, plain_name
-from raybp.model.names import name_text
+from raybp.model.names import is_blank, name_text
 
 _HEADERS = (("variable", "state"), ("id", "state"), ("node", "state"))
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".parquet")
@@ -16,10 +19,10 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".xlsb", ".
 
 @dataclass(frozen=True)
 class EvidenceTable:
-    """The rows that give a state, as lists of text. Names are not yet matched to any model."""
+    """The rows that give a state. Names are not yet matched to any model."""
 
     variables: list[str]
-    states: list[str]  # A boolean is "True" or "False", and a whole float is its integer.
+    states: list[Any]  # Text, or a DataFrame's or Parquet file's own numbers and booleans.
     lines: list[int]
     shown: str  # The path without secrets, or "The table of evidence".
     unit: str  # What `lines` count: "line" or "row".
@@ -61,7 +64,7 @@ def read_evidence_table(source: Any, encoding: str | None = None) -> EvidenceTab
                 if is_blank(variable):
                     raise FormatError(f"{found.where(-1)}: The row has a state, but names no variable.")
                 found.variables.append(_text(variable, table.unit))
-                found.states.append(_text(state, table.unit))
+                found.states.append(state if isinstance(state, Real | np.bool_) else _text(state, table.unit))
     return found
 
 

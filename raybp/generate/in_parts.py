@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from raybp.arrays import Floats, Longs, distinct
 from raybp.errors import UnknownNameError, suggest
-from raybp.files.drafts import Draft
 from raybp.files.paths import AnyPath
+from raybp.files.staging import StagedWrite
 from raybp.formats.registry import check_store_name
 from raybp.generate.families import Grid, ising, ldpc, potts, power_law, tree
 from raybp.quantities import check_count
@@ -116,19 +116,19 @@ def write_generated(
     else:
         drawing = _Attachment(**settings)
         bounds = drawing.bounds(count)
-    with new_store(output) as draft:
+    with new_store(output) as staged:
         tasks = [
-            (draft, i, bounds.size - 1, drawing, *ends) for i, ends in enumerate(pairwise(bounds.tolist()))
+            (staged, i, bounds.size - 1, drawing, *ends) for i, ends in enumerate(pairwise(bounds.tolist()))
         ]
-        entries = workers_on(cluster, draft.is_in_reach).map(_write, tasks)
-        return commit(draft, Manifest("FactorGraph", family, "position", parts=entries))
+        entries = workers_on(cluster, staged.is_in_reach).map(_write, tasks)
+        return commit(staged, Manifest("FactorGraph", family, "position", parts=entries))
 
 
-def _write(draft: Draft, index: int, count: int, drawing: Drawing, low: int, high: int) -> PartEntry:
+def _write(staged: StagedWrite, index: int, count: int, drawing: Drawing, low: int, high: int) -> PartEntry:
     log_unary, edges, log_pairwise = drawing(low, high)
     groups = [
         unnumbered(0, np.arange(low, high)[:, None], log_unary, True),
         unnumbered(1, edges, log_pairwise, True, int(isinstance(drawing, _Attachment))),
     ]
     variables = pa.table({"cardinality": np.full(high - low, log_unary.shape[-1], np.int32)})
-    return write_part(draft, index, count, PartContent(low, variables, groups))
+    return write_part(staged, index, count, PartContent(low, variables, groups))

@@ -33,10 +33,15 @@ class Elimination:
 
 
 class Eliminator:
-    """Runs greedy rules on one graph, reusing its working memory."""
+    """Runs greedy rules on one graph, reusing its working memory.
 
-    def __init__(self, incidence: Incidence, stages: Ints) -> None:
-        self.incidence, self.stages = incidence, stages
+    Large cliques are slow to eliminate. Orders that have passed `hopeless` entries get `patience` seconds in all.
+    """
+
+    def __init__(
+        self, incidence: Incidence, stages: Ints, hopeless: float = math.inf, patience: float = 0.0
+    ) -> None:
+        self.incidence, self.stages, self._hopeless, self.patience = incidence, stages, hopeless, patience
         self.seconds_spent = 0.0
         self._log_states = np.log(incidence.cardinalities.astype(np.float64))
         arities = np.diff(incidence.scope_starts)
@@ -51,24 +56,26 @@ class Eliminator:
         """Return the rule's order, unless its cliques have more than `bound` entries."""
         incidence, count = self.incidence, self.incidence.variable_count
         order, starts = np.empty(count, np.int32), np.empty(count + 1, np.int64)
-        while True:
-            entries = triangulation.eliminate(
-                self._graph,
-                rule,
-                incidence.scope_starts,
-                incidence.scopes,
-                bound,
-                order,
-                starts,
-                self._neighbours,
+        status, graph = triangulation.OUT_OF_ROOM, self._graph
+        while status in (triangulation.OUT_OF_ROOM, triangulation.PAUSED):
+            if status == triangulation.OUT_OF_ROOM:
+                graph = self._graph
+                graph.counters[:] = 0
+            elif graph.entries[0] > self._hopeless:
+                self.patience -= tuning.PROBES_PER_STEP * tuning.SECONDS_PER_PROBE
+                if self.patience < 0:
+                    break
+            probes = graph.counters[triangulation.PROBES] + tuning.PROBES_PER_STEP
+            arrays = incidence.scope_starts, incidence.scopes
+            status = triangulation.eliminate(
+                graph, rule, *arrays, bound, probes, order, starts, self._neighbours
             )
-            if entries != triangulation.OUT_OF_ROOM:
-                break
-            self._make_room(2 * self._neighbours.size)
-        self.seconds_spent += 5e-5 + 3e-7 * count + 2.5e-7 * int(self._graph.counters[0])
-        if entries == triangulation.OVER_BOUND:
+            if status == triangulation.OUT_OF_ROOM:
+                self._make_room(2 * self._neighbours.size)
+        self.seconds_spent += 5e-5 + 3e-7 * count + 2.5e-7 * int(graph.counters[triangulation.EDGES])
+        if status != triangulation.DONE:
             return None
-        return Elimination(order, starts, self._neighbours[: starts[-1]].copy(), entries)
+        return Elimination(order, starts, self._neighbours[: starts[-1]].copy(), float(graph.entries[0]))
 
     def follow(self, order: Ints, bound: float = _ASTRONOMICAL) -> Elimination | None:
         """Eliminate in the order given."""
@@ -129,19 +136,21 @@ def search_order(
 ) -> Elimination | None:
     """Return the cheapest order found, with lower stages first.
 
-    A small graph gets an order even past `affordable` entries, so that its cost can be reported. A large
-    one gets None instead, as does a search with no `seconds` to spend whose first rule fails.
+    A small graph gets an order even past `affordable` entries, so that its cost can be reported, unless
+    that takes long. A large one gets None instead, as does a search with no `seconds` to spend whose first rule fails.
     """
     large, quick = incidence.variable_count > tuning.LARGE_GRAPH, not seconds
     if large and _has_dense_region(incidence, affordable):
         return None
-    eliminator = Eliminator(incidence, stages)
+    share = affordable * tuning.CLIQUE_SECONDS_PER_ENTRY * tuning.TRIAL_SHARE
+    patience = max(10 * seconds, min(share, tuning.GREEDY_SECONDS_ALONE))
+    eliminator = Eliminator(incidence, stages, affordable * tuning.HOPELESS, patience)
     best = None
     for trial, rule in enumerate(eliminator.rules(seed), start=1):
         bound = best.entries * (1 - 1e-9) if best else affordable if large or quick else _ASTRONOMICAL
         best = eliminator.run(rule, bound) or best
         if best is None or best.entries > affordable * tuning.HOPELESS:
-            if trial >= _PLAIN_RULES or eliminator.seconds_spent > 10 * seconds:
+            if trial >= _PLAIN_RULES or eliminator.seconds_spent > 10 * seconds or eliminator.patience < 0:
                 return best
         elif eliminator.seconds_spent > min(
             best.entries * tuning.CLIQUE_SECONDS_PER_ENTRY * tuning.SEARCH_SHARE_OF_RUN,

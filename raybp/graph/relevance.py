@@ -11,7 +11,7 @@ from raybp.model.query import Query
 
 
 @dataclass(frozen=True, eq=False)
-class Focus:
+class RelevantSubgraph:
     """What a tree must hold. Queries with equal keys share a tree."""
 
     variables: Flags  # Those left to sum or maximise over.
@@ -28,11 +28,11 @@ class Focus:
         )
 
 
-def whole_model(model: FrozenModel) -> Focus:
-    return Focus(model.cardinalities > 1, np.arange(model.factor_count, dtype=np.int32))
+def whole_model(model: FrozenModel) -> RelevantSubgraph:
+    return RelevantSubgraph(model.cardinalities > 1, np.arange(model.factor_count, dtype=np.int32))
 
 
-def focus_on(model: FrozenModel, query: Query, wanted: Ints | None) -> Focus:
+def relevant_subgraph(model: FrozenModel, query: Query, wanted: Ints | None) -> RelevantSubgraph:
     """Leave out fixed variables, masked factors and, given `wanted`, variables that sum to 1 whatever happens.
 
     Parts that cannot affect the wanted variables stay, because they decide whether the evidence is possible.
@@ -45,4 +45,4 @@ def focus_on(model: FrozenModel, query: Query, wanted: Ints | None) -> Focus:
         factors[model.table_of[~needed]] = False
     variables[query.fixed] = False
     factors[query.masked] = False
-    return Focus(variables, np.flatnonzero(factors).astype(np.int32))
+    return RelevantSubgraph(variables, np.flatnonzero(factors).astype(np.int32))

@@ -4,6 +4,8 @@ from raybp._numba.compiling import kernel
 from raybp.arrays import Flags, Ints, Longs, ReadInts, ReadLongs
 
 UNSEEN = -2
+DONE, PAUSED, CYCLE = range(3)
+_VISITS_PER_CALL = 2**19  # A long walk pauses, so that Ctrl-C is served. Call again to go on.
 
 
 @kernel
@@ -16,32 +18,36 @@ def sort_by_key(keys: ReadInts, cursors: Longs, positions: Ints) -> None:
 
 @kernel
 def walk_forest(
-    starts: ReadLongs, neighbours: ReadInts, roots: ReadInts, cursors: Longs, parents: Ints, order: Ints
-) -> bool:
-    """Fill `parents` (all UNSEEN at first) and `order` (children first). Return False on a cycle.
+    starts: ReadLongs,
+    neighbours: ReadInts,
+    roots: ReadInts,
+    cursors: Longs,
+    parents: Ints,
+    order: Ints,
+    at: Longs,
+) -> int:
+    """Fill `parents` (all UNSEEN at first) and `order` (children first). Return DONE, PAUSED or CYCLE.
 
-    `cursors` starts as a copy of `starts`.
+    `cursors` starts as a copy of `starts`. at: the next root, the node or -1, and the nodes in `order`.
     """
-    count = 0
-    for root in roots:
-        if parents[root] != UNSEEN:
-            continue
-        parents[root] = -1
-        node = root
-        while node >= 0:
-            if cursors[node] == starts[node + 1]:
-                order[count] = node
-                count += 1
-                node = parents[node]
-                continue
+    for _ in range(_VISITS_PER_CALL):
+        node = at[1]
+        if node < 0:
+            if at[0] == roots.size:
+                return DONE
+            if parents[roots[at[0]]] == UNSEEN:
+                parents[roots[at[0]]], at[1] = -1, roots[at[0]]
+            at[0] += 1
+        elif cursors[node] == starts[node + 1]:
+            order[at[2]], at[1], at[2] = node, parents[node], at[2] + 1
+        else:
             other = neighbours[cursors[node]]
             cursors[node] += 1
             if other != parents[node]:
                 if parents[other] != UNSEEN:
-                    return False
-                parents[other] = node
-                node = other
-    return True
+                    return CYCLE
+                parents[other], at[1] = node, other
+    return PAUSED
 
 
 @kernel
@@ -51,28 +57,29 @@ def spread_from(
     scope_starts: ReadLongs,
     scopes: ReadInts,
     sources: ReadInts,
-    most: int,
     distances: Ints,
     order: Ints,
+    at: Longs,
 ) -> int:
-    """Visit variables breadth first from each unvisited source in turn, up to `most`. Return how many.
+    """Visit variables breadth first from each unvisited source in turn, until `order` is full. Return DONE or PAUSED.
 
     Variable v leads to the scope of each factor in its row. `distances` starts at -1.
+    at: the next source, the variables visited, and those in `order`.
     """
-    count = head = 0
-    for source in sources:
-        if distances[source] < 0 and count < most:
-            distances[source], order[count] = 0, source
-            count += 1
-        while head < count:
-            variable = order[head]
-            head += 1
-            for factor in factors[factor_starts[variable] : factor_starts[variable + 1]]:
-                for other in scopes[scope_starts[factor] : scope_starts[factor + 1]]:
-                    if distances[other] < 0 and count < most:
-                        distances[other], order[count] = distances[variable] + 1, other
-                        count += 1
-    return count
+    for _ in range(_VISITS_PER_CALL):
+        if at[2] == order.size or (at[1] == at[2] and at[0] == sources.size):
+            return DONE
+        if at[1] == at[2]:
+            if distances[sources[at[0]]] < 0:
+                distances[sources[at[0]]], order[at[2]], at[2] = 0, sources[at[0]], at[2] + 1
+            at[0] += 1
+            continue
+        variable, at[1] = order[at[1]], at[1] + 1
+        for factor in factors[factor_starts[variable] : factor_starts[variable + 1]]:
+            for other in scopes[scope_starts[factor] : scope_starts[factor + 1]]:
+                if distances[other] < 0 and at[2] < order.size:
+                    distances[other], order[at[2]], at[2] = distances[variable] + 1, other, at[2] + 1
+    return PAUSED
 
 
 @kernel

@@ -12,8 +12,9 @@ from raybp._numba.compat import by_reference
 from raybp._numba.compiling import inlined, kernel
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts, ReadLongs
 
-OUT_OF_ROOM, OVER_BOUND = -1.0, -2.0
-_EDGES, _CHANGED = range(2)
+DONE, PAUSED, OUT_OF_ROOM, OVER_BOUND = range(4)
+# Graph.counters. PROBES are of the edge set. PROGRESS is the factors joined, and then the variables eliminated.
+EDGES, _CHANGED, PROBES, PROGRESS = range(4)
 _GONE = -1
 
 
@@ -50,6 +51,7 @@ class Graph(NamedTuple):
     changed: Ints
     is_changed: Flags
     counters: Longs
+    entries: Floats  # One number: those of the cliques so far.
 
 
 def new_graph(log_states: Floats, most_edges: int) -> Graph:
@@ -68,7 +70,8 @@ def new_graph(log_states: Floats, most_edges: int) -> Graph:
         heap_position=np.empty(count, np.int32),
         changed=np.empty(count, np.int32),
         is_changed=np.empty(count, np.bool_),
-        counters=np.empty(2, np.int64),
+        counters=np.zeros(4, np.int64),
+        entries=np.zeros(1),
     )
 
 
@@ -94,13 +97,14 @@ def _note_change(graph: Graph, variable: int) -> None:
 @inlined
 def _join_all(graph: Graph, weights: Floats, members: ReadInts) -> bool:
     """Add the missing edges among `members`. Return False when there is no room."""
+    graph.counters[PROBES] += members.size**2 // 2 + 4
     for i in range(members.size):
         for j in range(i):
             a, b = members[i], members[j]
             key, slot = _edge_slot(graph.edge_set, a, b)
             if graph.edge_set[slot]:
                 continue
-            if 2 * graph.counters[_EDGES] == graph.next_half.size:
+            if 2 * graph.counters[EDGES] == graph.next_half.size:
                 return False
             if graph.neighbour_weight[a] > graph.neighbour_weight[b]:
                 a, b = b, a
@@ -109,6 +113,7 @@ def _join_all(graph: Graph, weights: Floats, members: ReadInts) -> bool:
                 other, following = graph.half_target[half], graph.next_half[half]
                 if graph.heap_position[other] != _GONE:
                     previous = half
+                    graph.counters[PROBES] += 1
                     if graph.edge_set[_edge_slot(graph.edge_set, other, b)[1]]:
                         common += weights[other]
                         graph.fill[other] -= weights[a] * weights[b]
@@ -120,14 +125,14 @@ def _join_all(graph: Graph, weights: Floats, members: ReadInts) -> bool:
                 half = following
             graph.edge_set[slot] = key
             for side in range(2):
-                half = 2 * graph.counters[_EDGES] + side
+                half = 2 * graph.counters[EDGES] + side
                 graph.fill[a] += weights[b] * (graph.neighbour_weight[a] - common)
                 graph.neighbour_weight[a] += weights[b]
                 graph.log_size[a] += graph.log_states[b]
                 graph.half_target[half], graph.next_half[half] = b, graph.first_half[a]
                 graph.first_half[a] = half
                 a, b = b, a
-            graph.counters[_EDGES] += 1
+            graph.counters[EDGES] += 1
     return True
 
 
@@ -139,7 +144,7 @@ def _goes_before(graph: Graph, stages: Ints, a: int, b: int) -> bool:
 
 
 @inlined
-def _settle(graph: Graph, stages: Ints, variable: int, size: int) -> None:
+def _sift(graph: Graph, stages: Ints, variable: int, size: int) -> None:
     """Move a variable up or down the heap to where its score belongs."""
     at = graph.heap_position[variable]
     while True:
@@ -175,37 +180,43 @@ def eliminate(
     scope_starts: ReadLongs,
     scopes: ReadInts,
     bound: float,
+    probes: int,
     order: Ints,
     neighbour_starts: Longs,
     neighbours: Ints,
-) -> float:
-    """Eliminate every variable, recording its neighbours at that moment.
+) -> int:
+    """Eliminate every variable, recording its neighbours at that moment. Start by setting the counters to 0.
 
-    Return the total entries of the cliques, OVER_BOUND once that passes `bound`, or OUT_OF_ROOM.
+    Return DONE, OUT_OF_ROOM, OVER_BOUND once the cliques' entries pass `bound`, or PAUSED once the probes pass
+    `probes`. After a pause, call again to go on.
     """
-    count, weights = order.size, rule.weights
-    for slot in range(graph.edge_set.size):
-        graph.edge_set[slot] = 0
-    graph.counters[_EDGES] = graph.counters[_CHANGED] = 0
-    for v in range(count):
-        graph.first_half[v], graph.heap_position[v], graph.is_changed[v] = -1, v, True
-        graph.fill[v] = graph.neighbour_weight[v] = 0.0
-        graph.log_size[v] = graph.log_states[v]
-    for factor in range(scope_starts.size - 1):
+    count, factors, weights, counters = order.size, scope_starts.size - 1, rule.weights, graph.counters
+    if not counters[PROGRESS]:
+        graph.entries[0], neighbour_starts[0] = 0.0, 0
+        for slot in range(graph.edge_set.size):
+            graph.edge_set[slot] = 0
+        for v in range(count):
+            graph.first_half[v], graph.heap_position[v], graph.is_changed[v] = -1, v, True
+            graph.fill[v] = graph.neighbour_weight[v] = 0.0
+            graph.log_size[v] = graph.log_states[v]
+    for factor in range(counters[PROGRESS], factors):
+        if counters[PROBES] > probes:
+            return PAUSED
         if not _join_all(graph, weights, scopes[scope_starts[factor] : scope_starts[factor + 1]]):
             return OUT_OF_ROOM
-    for v in range(count):
+        counters[PROGRESS] += 1
+    for v in range(count if counters[PROGRESS] == factors else 0):
         graph.scores[v], graph.is_changed[v] = _score(graph, rule, v), False
-        _settle(graph, rule.stages, v, v + 1)
+        _sift(graph, rule.stages, v, v + 1)
 
-    entries, end = 0.0, 0
-    neighbour_starts[0] = 0
-    for step in range(count):
-        variable, size = graph.heap[0], count - step - 1
+    for step in range(counters[PROGRESS] - factors, count):
+        if step and counters[PROBES] > probes:
+            return PAUSED
+        variable, size, end = graph.heap[0], count - step - 1, neighbour_starts[step]
         graph.heap_position[graph.heap[size]] = 0
-        _settle(graph, rule.stages, graph.heap[size], size)
-        entries += np.exp(graph.log_size[variable])
-        if entries > bound:
+        _sift(graph, rule.stages, graph.heap[size], size)
+        graph.entries[0] += np.exp(graph.log_size[variable])
+        if graph.entries[0] > bound:
             return OVER_BOUND
         half = graph.first_half[variable]
         while half >= 0:
@@ -220,8 +231,8 @@ def eliminate(
         graph.heap_position[variable] = _GONE
         for other in members:
             graph.neighbour_weight[other] -= weights[variable]
-            strangers = graph.neighbour_weight[other] - graph.neighbour_weight[variable] + weights[other]
-            graph.fill[other] -= weights[variable] * strangers
+            apart = graph.neighbour_weight[other] - graph.neighbour_weight[variable] + weights[other]
+            graph.fill[other] -= weights[variable] * apart
             graph.log_size[other] -= graph.log_states[variable]
             _note_change(graph, other)
         for i in range(graph.counters[_CHANGED]):
@@ -229,6 +240,7 @@ def eliminate(
             graph.is_changed[other] = False
             if other != variable:
                 graph.scores[other] = _score(graph, rule, other)
-                _settle(graph, rule.stages, other, size)
-        graph.counters[_CHANGED] = 0
-    return entries
+                _sift(graph, rule.stages, other, size)
+        counters[PROBES] += 8 * counters[_CHANGED] + 8
+        counters[_CHANGED], counters[PROGRESS] = 0, factors + step + 1
+    return DONE

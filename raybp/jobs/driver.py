@@ -72,8 +72,8 @@ def run(job: str, pieces: int) -> int:
             (folder / archive.OUTPUTS / option).mkdir()
         with (folder / archive.STDOUT).open("wb") as stdout:
             environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
-            with subprocess.Popen(_command(request), stdout=stdout, cwd=folder, env=environment) as child:
-                status = child.wait()
+            # A stopped job does not wait for its command, as Ray could kill it before its folder is removed.
+            status = subprocess.Popen(_command(request), stdout=stdout, cwd=folder, env=environment).wait()
         if status < 0:
             raise ClusterError(f"The driver was killed by {signal.Signals(-status).name}.")
         if status in _ANSWERED:

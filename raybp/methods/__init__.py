@@ -1,1 +1,1 @@
-"""Inference methods, each a driver of shards through a runner, and the choice among them."""
+"""Inference methods, a folder each. `base` says what a method is, and `auto` lists them and chooses."""

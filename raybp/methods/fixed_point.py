@@ -1,309 +1,285 @@
-"""Loopy propagation: the driver's side of rounds, convergence checks and adaptation."""
+"""The convergence loop of every iterative method: rounds, checks, changes of setting, snapshots and diagnosis."""
 
 import math
+from collections.abc import Sequence
 from copy import copy
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Floats
-from raybp.graph.partition import Cut
-from raybp.methods.loopy.schedules.adaptive import Adaptive
-from raybp.methods.loopy.schedules.sequential import Sequential, stages_across
-from raybp.methods.loopy.schedules.synchronous import Synchronous
-from raybp.methods.loopy.shard import Beliefs, Check, Round, RunSettings
-from raybp.methods.tasks import all_probabilities
-from raybp.model.query import Query
+from raybp.limits import LEEWAY
+from raybp.methods.base import Problem, all_probabilities
+from raybp.methods.iterative import Beliefs, IterativeShard, Ladder, Round, Setting
+from raybp.model.fingerprints import digest
+from raybp.request.tasks import Task
 from raybp.results.stats import Stats
-from raybp.runtime.run import LOG, Run
+from raybp.runtime.run import LOG
 from raybp.runtime.runner import Report
-from raybp.runtime.snapshots import Counters, Snapshots
-from raybp.schedules import find_schedule, name_of
-
-_SAVED = (
-    "updates",
-    "checks",
-    "residual",
-    "history",
-    "path",
-    "damping",
-    "check_below",
-    "check_after",
-    "adapted_to",
-)
+from raybp.runtime.shard import Command, Result, command
+from raybp.runtime.snapshots import Snapshots
+from raybp.schedules import fingerprint_of, name_of
 
 
-class Propagation:
-    """One run on loaded shards, from `start` (see LoopyProgram.begin) to convergence or a limit."""
+@dataclass
+class Counters:
+    """The driver's whole state. Checkpoints hold it as JSON, under these names."""
 
-    def __init__(self, run: Run, query: Query, cut: Cut | None, maximise: bool, on_forest: bool) -> None:
-        self._run, self._options, self._query, self._cut = run, run.options, query, cut
-        self._maximise, self._on_forest = maximise, on_forest
-        run.resumable = True
-        self._counts, bounds = zip(*run.command("prepare", maximise), strict=True)
-        self._total = max(sum(self._counts), 1)
-        self._budget = self._options.max_rounds * self._total
-        finite = np.abs(query.log_weights[query.log_weights > -np.inf])
-        level = self._options.trace
-        self.settings = RunSettings(
-            sum(bounds) + float(finite.sum()) + 1.0,
-            float(self._options.tolerance),
-            self._options.seed,
-            traced=level is not None,
-            records_beliefs=level in ("beliefs", "messages"),
-            records_messages=run.records_messages,
-        )
-        self.converged = False
-        self._updates = self._checks = 0
-        self._residual = math.inf
-        self._history: list[tuple[float, float]] = []  # (rounds, residual)
-        self._path = (0.0, 0.0)
+    check_below: float  # The next check comes when a round's residual is below this,
+    check_after: int = 0  # or is below the tolerance after so many updates.
+    updates: int = 0
+    checks: int = 0
+    residual: float = math.inf
+    damping: float = 0.0
+    history: list[tuple[float, float]] = field(default_factory=list)  # (rounds, residual)
+    adapted_to: list[tuple[float, float]] = field(default_factory=list)  # All that the ladder has been told.
+    path: tuple[float, float] = (
+        0.0,
+        0.0,
+    )  # How far beliefs travelled late in the run, and how far that took them.
+
+
+class FixedPoint:
+    """Drives loaded shards, which hold `counts` messages each, to convergence or to a limit.
+
+    finishing_seconds: what is kept back from a time limit, for the work that follows the last round.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        method: str,
+        counts: Sequence[int],
+        ladder: Ladder,
+        finishing_seconds: float = 0.0,
+    ) -> None:
+        self.problem, self.run, self.options, self.method = problem, problem.run, problem.options, method
+        self.counts, self.ladder, self.tolerance = counts, ladder, problem.options.tolerance
+        self.total = max(sum(counts), 1)
+        self.most_updates = self.options.max_rounds * self.total
+        self.counters, self.converged = Counters(self.tolerance), False
+        self.snapshots: Snapshots | None = None
+        self.rounds_before, self.updates_before = 0.0, 0  # Of earlier graphs, for the trace and the callback.
+        self._finishing_seconds, self._round_seconds = finishing_seconds, (0.0, 0.0)
         self._stalled = False
-        self._adaptive: Adaptive | None = None
-        self._adapted_to: list[tuple[float, float]] = []  # All that `_adaptive` has been told.
-        self._schedule: Any = None
-        self._damping = 0.0
-        self._check_below, self._check_after = self.settings.tolerance, 0
 
     @property
-    def _rounds(self) -> float:
-        return self._updates / self._total
+    def rounds(self) -> float:
+        return self.counters.updates / self.total
 
-    def converge(self, start: bool) -> None:
-        run, options = self._run, self._options
-        run.command("begin", self._query, self.settings, start)
-        self._snapshots = Snapshots(run, self._query, self._maximise, start, self._total)
-        saved = self._snapshots.resume()
-        if options.loopy_schedule is None and self.settings.tolerance:
-            self._adaptive = Adaptive(self._total, any(run.aside("vectorises")), options.damping)
-            for told in saved["adapted_to"] if saved else ():
-                self._adaptive.changes_after(*told)
-            self._adapt()
-        else:
-            self._use(options.loopy_schedule or Synchronous(), options.damping or 0.0)
-        if saved:
+    def resume(self, question: str, warm: bool = False) -> None:
+        """Take snapshots from now on, and go on from the last one if there is one for this `question`."""
+        self.snapshots = Snapshots(self.run, lambda: self._identity(question, warm), self.total)
+        if saved := self.snapshots.resume():
             LOG.warning("Resuming from round %s.", f"{saved['rounds']:,}")
-            vars(self).update({f"_{name}": copy(saved[name]) for name in _SAVED})
-            if saved["converged"]:
-                self._check()
+            self.counters = Counters(**{each.name: copy(saved[each.name]) for each in fields(Counters)})
+            self.converged = saved["converged"]
+            for told in self.counters.adapted_to:
+                self.ladder.changes_after(*told)
+
+    def converge(self) -> None:
+        self.apply(self.ladder.setting)
+        if not self.counters.updates:
+            self.counters.damping = self.ladder.setting.damping
+        if self.converged:
+            self._check()
         if not self.converged:
             self._iterate()
-            self._snapshots.save_last(self._counters(), run.stopped or run.seconds_left <= 0)
-        if self.settings.tolerance and not self.converged:
+            if self.snapshots:
+                self.snapshots.save_last(self._saved(), self.run.is_over or self.must_stop())
+        if self.tolerance and not self.converged and self.has_time_to_check():
             self._check()
 
-    def _iterate(self) -> None:
-        run, options, tolerance = self._run, self._options, self.settings.tolerance
-        idle_checks, stop = 0, False
-        while self._updates < self._budget and self._checks <= options.max_rounds and not stop:
-            if self._snapshots.due:
-                self._snapshots.save(self._counters())
-            last, stop = self._note(self._advance())
-            if self._on_forest and tolerance and 2 * self._updates >= self._budget:
-                self._damping = 0.0  # A forest has one fixed point, which damping can only delay.
-            idle_checks = 0 if last.updates else idle_checks
-            if not tolerance:
-                stop |= not last.updates
-            elif (
-                not last.updates
-                or last.residual < self._check_below
-                or (last.residual < tolerance and self._updates >= self._check_after)
-            ):
-                check = self._check()
-                if self.converged:
-                    return
-                if not last.updates and check.residual < tolerance:
-                    stop |= self._note(
-                        self._rounds_of(run.command("nudge", self._damping, each=self._allowances()))
-                    )[1]
-                elif not last.updates:
-                    idle_checks += 1
-                    stop = self._stalled = idle_checks > 1
-                    run.command("wake")
-            if self._adaptive and not stop:
-                self._adapted_to.append((self._rounds, last.residual))
-                if self._adaptive.changes_after(self._rounds, last.residual):
-                    self._adapt()
-
-    def _counters(self) -> Counters:
-        counters = {name: copy(getattr(self, f"_{name}")) for name in _SAVED}
-        return counters | {"rounds": int(self._rounds), "converged": bool(self.converged)}
-
-    def finish(self) -> tuple[Floats, float]:
-        """Return all beliefs and the Bethe log Z."""
-        run = self._run
-        shards: list[Beliefs] = run.command("finish")
-        log_z = sum(each.log_z for each in shards) + self._query.log_constant
-        if log_z == -np.inf:
-            raise self._query.impossible(run.model)
-        if run.trace:
-            run.trace.updates_by_variable = np.zeros(run.model.variable_count, np.int64)
-            for variables, counts in run.aside("visits"):
-                run.trace.updates_by_variable[variables] += counts
-        return self._joined(shards), log_z
-
     def stats(self) -> Stats:
-        return self._run.stats(
-            "bp",
-            name_of(self._schedule),
-            damping=self._damping,
-            rounds=min(math.ceil(self._rounds), self._options.max_rounds),
-            updates=self._updates,
-            residual=self._residual,
+        counters = self.counters
+        return self.run.stats(
+            self.method,
+            self.schedule_name,
+            damping=counters.damping,
+            rounds=min(math.ceil(self.rounds), self.options.max_rounds),
+            updates=self.updates_before + counters.updates,
+            residual=min(counters.residual, 2.0),
             diagnosis=None if self.converged else self._diagnosis(),
         )
 
-    def _adapt(self) -> None:
-        assert self._adaptive is not None
-        self._use(find_schedule(self._adaptive.setting.schedule), self._adaptive.setting.damping)
+    # What a method may override.
 
-    def _use(self, schedule: Any, damping: float) -> None:
-        self._schedule, self._damping = schedule, float(damping)
-        stages: list[list[Any]] = [[] for _ in self._counts]
-        if type(schedule) is Sequential and self._cut is not None:
-            stages = stages_across(self._run.model, self._cut)
-        self._run.command(
-            "use", None if isinstance(schedule, Synchronous) else schedule, each=[(own,) for own in stages]
+    @property
+    def schedule_name(self) -> str:
+        schedule = self.ladder.setting.schedule
+        return schedule if isinstance(schedule, str) else name_of(schedule)
+
+    def apply(self, setting: Setting) -> None:
+        """Tell the shards of a new setting."""
+        self.call(command(IterativeShard.set_schedule, setting.schedule))
+
+    def call(self, commands: Command[Result] | list[Command[Result]]) -> list[Result]:
+        return self.run.call(commands)
+
+    def advance(self, rounds: int = 1) -> list[Round]:
+        """Run at least part of a round, and return each round's totals over the shards."""
+        return self._update(IterativeShard.advance, self.counters.damping, rounds)
+
+    def must_stop(self) -> bool:
+        """Return whether another round and the finishing would overrun the time limit."""
+        needed = (
+            min(self._round_seconds) + self._finishing_seconds
+        )  # One slow round may only have been compiling.
+        return not self.run.simulated and self.run.seconds_left < needed - LEEWAY / 2
+
+    def has_time_to_check(self) -> bool:
+        return (
+            self.run.simulated
+            or self._finishing_seconds < LEEWAY / 2
+            or not (self.run.is_over or self.must_stop())
         )
 
-    def _allowances(self) -> list[tuple[int]]:
-        """Share out the updates that are left."""
-        return [(-(-(self._budget - self._updates) * count // self._total),) for count in self._counts]
+    def is_late(self) -> bool:
+        """Return whether the run is in its last part, in which the beliefs' path is recorded."""
+        late = self.run.seconds_left < self.run.allowed * tuning.WATCHED_SHARE and self.options.timed
+        return late or self.counters.updates >= self.most_updates * (1 - tuning.WATCHED_SHARE)
 
-    def _advance(self) -> list[Round]:
-        run, alone = self._run, len(self._counts) == 1
-        if getattr(self._schedule, "asynchronous", False) and not alone and not self._adaptive:
-            return self._run_freely()
-        rounds = 1
-        followed = run.trace or self._options.callback or self._options.time_limit or self._adaptive
-        if (
-            isinstance(self._schedule, Synchronous)
-            and not followed
-            and (alone or not self.settings.tolerance)
+    def update_undamped(self) -> bool:
+        """Update the messages to beliefs that are far off, though no message seems to move. Return whether to stop.
+
+        Damped, a weight of exp(-1e4) takes thousands of rounds to reach, so these messages go undamped.
+        """
+        self.counters.check_after = 0
+        return self._count(self._update(IterativeShard.update_unsettled, 0.0))[1]
+
+    def trace_round(
+        self, updates: int, residual: float, shards: list[Beliefs], running: Sequence[Report] = ()
+    ) -> None:
+        problem, beliefs = self.problem, None
+        log_z = sum(each.log_z for each in shards) + problem.query.log_constant + problem.log_constant
+        if self.run.observer.records_beliefs:
+            pieces = [(each.variables, each.probabilities) for each in shards]
+            beliefs = problem.restore_probabilities(all_probabilities(problem.model, problem.query, pieces))
+        self.run.trace_round(
+            running,
+            round=self.rounds_before + updates / self.total,
+            updates=self.updates_before + updates,
+            residual=residual,
+            free_energy=None if problem.task is Task.MAP or log_z == -np.inf else -log_z,
+            schedule=self.schedule_name,
+            damping=self.counters.damping,
+            beliefs=beliefs,
+        )
+
+    def _iterate(self) -> None:
+        counters, tolerance, idle_checks, stop = self.counters, self.tolerance, 0, False
+        while (
+            counters.updates < self.most_updates and counters.checks <= self.options.max_rounds and not stop
         ):
-            unwatched = 1 - tuning.WATCHED_SHARE if self.settings.tolerance else 1
-            left = self._options.max_rounds * unwatched - self._rounds
-            rounds = max(1, int(min(left, tuning.UPDATES_PER_COMMAND / self._total)))
-            rounds = rounds if alone else min(rounds, tuning.SHARED_ROUNDS_PER_COMMAND)
-        settled_at = self.settings.tolerance if alone else None
-        return self._rounds_of(
-            run.command("advance", self._damping, rounds, settled_at, each=self._allowances())
-        )
+            if self.snapshots and self.snapshots.due:
+                self.snapshots.save(self._saved())
+            start, rounds = self.run.seconds, self.advance()
+            self._round_seconds = self._round_seconds[1], (self.run.seconds - start) / len(rounds)
+            last, stop = self._count(rounds)
+            idle_checks = 0 if last.updates else idle_checks
+            settled = last.residual < (
+                tolerance if counters.updates >= counters.check_after else counters.check_below
+            )
+            if not tolerance:
+                stop |= not last.updates
+            elif (settled or not last.updates) and not (stop and not self.has_time_to_check()):
+                residual, belief_move = self._check()
+                if self.converged:
+                    return
+                if residual < tolerance and belief_move**2 >= tolerance and counters.damping and not stop:
+                    stop = self.update_undamped()
+                elif residual < tolerance and not last.updates:
+                    stop |= self._count(self._update(IterativeShard.update_unsettled, counters.damping))[1]
+                elif not last.updates:
+                    idle_checks += 1
+                    self._stalled = idle_checks > 1
+                    stop |= self._stalled
+                    self.call(command(IterativeShard.mark_all_stale))
+            if self.ladder.adapts and not stop:
+                counters.adapted_to.append((self.rounds, last.residual))
+                if self.ladder.changes_after(self.rounds, last.residual):
+                    counters.damping = self.ladder.setting.damping
+                    self.apply(self.ladder.setting)
+                stop = self.ladder.exhausted
 
-    @staticmethod
-    def _rounds_of(shards: list[list[Round]]) -> list[Round]:
+    def _update(self, function: Any, *arguments: Any) -> list[Round]:
+        """Run a command that updates messages, giving each shard its share of the updates that are left."""
+        left = self.most_updates - self.counters.updates
+        shards: list[list[Round]] = self.call(
+            [command(function, *arguments, -(-left * count // self.total)) for count in self.counts]
+        )
         return [
             Round(sum(r.updates for r in each), max(r.residual for r in each))
             for each in zip(*shards, strict=True)
         ]
 
-    def _run_freely(self) -> list[Round]:
-        """Let shards run until all seem idle. That may be a false alarm: only `_check` claims convergence."""
-        run = self._run
-        snapshots: dict[int, Beliefs] = {}
-        told = self._updates
-
-        def observe(reports: list[Report]) -> bool:
-            nonlocal told
-            statuses = [report.status for report in reports]
-            snapshots.update(
-                (shard, report.snapshot) for shard, report in enumerate(reports) if report.snapshot
-            )
-            updates, residual = (
-                self._updates + sum(s.updates for s in statuses),
-                max(s.residual for s in statuses),
-            )
-            if updates >= told + self._total / 4 and residual:
-                told = updates
-                self._history.append((updates / self._total, residual))
-                if run.trace and len(snapshots) == len(reports):
-                    self._trace_round(
-                        updates, residual, [snapshots[shard] for shard in sorted(snapshots)], reports
-                    )
-            quiet = all(s.idle for s in statuses) and sum(s.sent - s.received for s in statuses) == 0
-            saving = updates > self._updates and self._snapshots.due
-            return run.tell("bp", updates / self._total, updates, residual, None) or quiet or saving
-
-        # Stop short of the limit, so that what remains can be watched round by round.
-        share = 1 - tuning.WATCHED_SHARE if self.settings.tolerance else 1
-        left = max(self._budget * share - self._updates, min(self._total, self._budget - self._updates))
-        each = [
-            (math.ceil(left * count / self._total), min(tuning.UPDATES_PER_FREE_STEP, max(count // 8, 64)))
-            for count in self._counts
-        ]
-        shards: list[Round] = run.command(
-            "run_freely", self._damping, each=each, observe=observe, closely=True
-        )
-        run.command("settle")
-        return self._rounds_of([[each] for each in shards])
-
-    def _note(self, rounds: list[Round]) -> tuple[Round, bool]:
+    def _count(self, rounds: list[Round]) -> tuple[Round, bool]:
         """Count finished rounds. Return the last, and whether a limit or the callback says to stop."""
-        run, limit = self._run, self._options.time_limit
+        run, counters, last = self.run, self.counters, rounds[-1]
         for each in rounds:
-            self._updates += each.updates
-            if each.updates:
-                self._history.append((self._rounds, each.residual))
-        last = rounds[-1]
-        self._residual = last.residual
+            counters.updates += each.updates
+            counters.history += [(self.rounds, each.residual)] if each.updates else []
+        counters.residual = last.residual
         if not last.updates:
-            return last, run.stopped or run.seconds_left <= 0
+            return last, run.is_over
         if run.trace:
-            self._trace_round(self._updates, last.residual, run.aside("snapshot"), [])
-        late = self._updates >= self._budget * (1 - tuning.WATCHED_SHARE) or (
-            limit and run.seconds_left < limit * tuning.WATCHED_SHARE
-        )
-        if late and self.settings.tolerance:
-            travelled, displaced = map(sum, zip(*run.aside("track"), strict=True))
-            self._path = (travelled, displaced)
-        return last, run.tell("bp", self._rounds, self._updates, last.residual, None)
+            beliefs = command(IterativeShard.beliefs, run.observer.records_beliefs)
+            self.trace_round(counters.updates, last.residual, run.call_untraced(beliefs, for_trace=True))
+        if self.tolerance and self.is_late():
+            travelled, displaced = map(
+                sum, zip(*run.call_untraced(command(IterativeShard.record_drift), True), strict=True)
+            )
+            counters.path = travelled, displaced
+        totals = self.updates_before + counters.updates, self.rounds_before + self.rounds
+        return last, self.report(*totals, last.residual) or self.must_stop()
 
-    def _trace_round(
-        self, updates: int, residual: float, shards: list[Beliefs], running: list[Report]
-    ) -> None:
-        log_z = sum(each.log_z for each in shards) + self._query.log_constant
-        self._run.add_round(
-            running,
-            round=updates / self._total,
-            updates=updates,
-            residual=residual,
-            free_energy=None if self._maximise or log_z == -np.inf else -log_z,
-            schedule=name_of(self._schedule),
-            damping=self._damping,
-            beliefs=self._joined(shards) if self.settings.records_beliefs else None,
-        )
+    def report(self, updates: int, rounds: float, residual: float) -> bool:
+        """Tell the callback, and return whether it or the time limit says to stop."""
+        return self.run.report_progress(self.method, updates, rounds, residual)
 
-    def _joined(self, shards: list[Beliefs]) -> Floats:
-        return all_probabilities(
-            self._run.model, self._query, [(each.variables, each.probabilities) for each in shards]
-        )
-
-    def _check(self) -> Check:
-        """On a forest, messages must also settle in logs, where a tiny weight can still decide the answer."""
-        tolerance = self.settings.tolerance
-        shards: list[Check] = self._run.command("check", self._on_forest)
-        check = Check(*(max(column) for column in zip(*shards, strict=True)))
-        self._checks, self._residual = self._checks + 1, check.residual
-        self.converged = check.residual < tolerance and not check.unsettled
-        if self._on_forest and check.residual < tolerance and not self.converged:
-            self._damping = 0.0  # Damped, a weight of exp(-1e4) would take thousands of rounds to reach.
+    def _check(self) -> tuple[float, float]:
+        """Decide `converged`, which nothing else does. Return how far a message and a belief would move."""
+        counters, tolerance = self.counters, self.tolerance
+        residual, belief_move = map(max, zip(*self.call(command(IterativeShard.check)), strict=True))
+        counters.checks, counters.residual = counters.checks + 1, residual
+        self.converged = bool(max(residual, belief_move) < tolerance)
         # Look again when the beliefs should have settled too, or after a tenth as much work again.
-        self._check_below = check.residual * min(tolerance / max(check.belief_move, tolerance), 0.9)
-        self._check_after = self._updates * 11 // 10
-        return check
+        counters.check_below = residual * min(tolerance / max(belief_move, tolerance), 0.9)
+        counters.check_after = counters.updates * 11 // 10
+        return residual, belief_move
+
+    def _saved(self) -> dict[str, Any]:
+        return asdict(self.counters) | {"rounds": int(self.rounds), "converged": self.converged}
+
+    def _identity(self, question: str, warm: bool) -> dict[str, Any]:
+        """Return all that decides the messages, as the checkpoint format names it."""
+        options, query = self.options, self.problem.query
+        on_disk = options.checkpoint is not None
+        model, conditions = self.problem.source.fingerprints(query) if on_disk else (None, digest(query))
+        return {
+            "model": model,
+            "evidence, likelihood or intervention": conditions,
+            "question": question,
+            "schedule": fingerprint_of(options.loopy_schedule),
+            "damping": options.damping,
+            "tolerance": options.tolerance,
+            "seed": options.seed,
+            "start": digest(warm),
+        }
 
     def _diagnosis(self) -> str:
-        if self._run.stopped or not self.settings.tolerance:
+        if self.run.stopped or not self.tolerance:
             return "stopped"
-        if self._stalled and self._rounds < self._options.max_rounds - 1:
+        if self._stalled and self.rounds < self.options.max_rounds - 1:
             return "stalled"
-        travelled, displaced = self._path
-        ends = [
-            max((r for at, r in self._history if low < at / self._rounds <= high), default=0.0)
+        if self.ladder.exhausted:
+            return "oscillating"
+        history, (travelled, displaced) = self.counters.history, self.counters.path
+        middle, end = (
+            max((residual for at, residual in history if low < at / self.rounds <= high), default=0.0)
             for low, high in ((0.4, 0.7), (0.7, 1.0))
-        ]
-        if ends[1] < self.settings.tolerance <= self._residual:
+        )
+        if end < self.tolerance <= self.counters.residual:
             return "stalled"  # The schedule keeps to messages that have settled.
-        shrinking = ends[1] < 0.7 * ends[0]
-        return "oscillating" if displaced < 0.6 * travelled and not shrinking else "slow"
+        return "oscillating" if displaced < 0.6 * travelled and end >= 0.7 * middle else "slow"

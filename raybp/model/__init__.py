@@ -1,5 +1,6 @@
 """The three kinds of model, and the frozen arrays that inference reads."""
 
+from raybp.model import kinds  # Defining a kind registers it, for stores that name it.
 from raybp.model.base import Model
 from raybp.model.bayesian import BayesianNetwork
 from raybp.model.factors import Factor, FactorGroup, FrozenModel
@@ -15,4 +16,5 @@ __all__ = [
     "MarkovNetwork",
     "Model",
     "Name",
+    "kinds",
 ]

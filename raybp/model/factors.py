@@ -1,8 +1,10 @@
 """Factors as arrays, and the frozen form of a model that inference reads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,19 @@ from raybp.model.kind import Kind, checked_logs, find_kind
 from raybp.model.names import Name, Names
 
 _SMALL_GROUP_ENTRIES = 4096
+
+
+class Sizes(NamedTuple):
+    """Counts of what a model, or a share of one, holds. Each is a number, or an array with one per share."""
+
+    variables: Any
+    states: Any
+    factors: Any
+    ends: Any  # Variables in all scopes.
+    messages: Any
+    message_values: Any
+    table_values: Any  # Shared tables aside.
+    work: Any  # Table entries read in a round.
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +91,21 @@ class FactorGroup:
     def rule(self) -> type[Kind] | None:
         return None if self.kind == "table" else find_kind(self.kind)
 
+    @property
+    def sizes(self) -> Sizes:
+        """What each of the factors adds. A message to a binary variable counts as one number."""
+        passes, row = self.arity > 1, self.values[0].size
+        return Sizes(
+            variables=0,
+            states=0,
+            factors=1,
+            ends=self.arity,
+            messages=passes * self.arity,
+            message_values=passes * sum(1 if size == 2 else size for size in self.shape),
+            table_values=0 if self.shared else row,
+            work=passes * (self.arity * row if self.kind == "table" else sum(self.shape)),
+        )
+
     def as_tables(self) -> "FactorGroup":
         """Return the same factors with any kind written out."""
         rule = self.rule
@@ -87,8 +117,14 @@ class FactorGroup:
 
     def log_rows(self) -> Floats:
         """Return the log tables, each flattened to a row."""
-        rows = self.as_tables().values.reshape(len(self.values), -1)
+        rows = self.as_tables().values.reshape(len(self.values), math.prod(self.shape))
         return rows if self.logarithmic else log(rows)
+
+    @property
+    def log_ranges(self) -> Floats:
+        """Each table's largest log less its smallest that is finite."""
+        logs = self.log_rows()
+        return np.maximum(logs.max(axis=1) - logs.min(axis=1, where=logs > -np.inf, initial=np.inf), 0.0)
 
     def log_values_at(self, states: np.ndarray) -> Floats:
         """Return each factor's log value, given its row of `states`."""
@@ -102,7 +138,7 @@ class FactorGroup:
         values = self.values.reshape(-1).take(entries)
         return values if self.logarithmic else log(values)
 
-    def take(self, rows: np.ndarray) -> "FactorGroup":
+    def take(self, rows: np.ndarray | slice) -> "FactorGroup":
         values = self.values if self.shared else self.values[rows]
         return replace(self, ids=self.ids[rows], scopes=self.scopes[rows], values=values)
 
@@ -164,9 +200,19 @@ class FrozenModel:
             variables[starts[group.ids][:, None] + np.arange(group.arity)] = group.scopes
         return starts, variables
 
-    @property
+    @cached_property
     def has_kinds(self) -> bool:
         return any(group.kind != "table" for group in self.groups)
+
+    @cached_property
+    def end_count(self) -> int:
+        """The edges of the factor graph."""
+        return sum(group.scopes.size for group in self.groups)
+
+    @cached_property
+    def entry_count(self) -> float:
+        """The entries of all factors, if each had a table of its own."""
+        return float(sum(len(group) * math.prod(map(float, group.shape)) for group in self.groups))
 
     def scope(self, factor: int) -> Ints:
         starts, variables = self.scopes
@@ -183,10 +229,3 @@ class FrozenModel:
 
     def state_of(self, variable: int, state: object, *, loosely: bool = False) -> int:
         return self.names.state_of(variable, int(self.cardinalities[variable]), state, loosely=loosely)
-
-    def log_values_at(self, states: np.ndarray) -> Floats:
-        """Return each factor's log value at a full assignment."""
-        result = np.empty(self.factor_count)
-        for group in self.groups:
-            result[group.ids] = group.log_values_at(states.take(group.scopes))
-        return result

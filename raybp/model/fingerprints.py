@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from raybp.schedules import name_of
-
 _DEEPEST = 10  # A user's object may refer to itself.
 
 
@@ -19,20 +17,8 @@ def digest(*things: Any) -> str:
     return state.hexdigest()[:32]
 
 
-def model_fingerprint(model: Any) -> str:
-    """Names play no part: they change no message."""
-    stored = getattr(model, "fingerprint", None)
-    return digest(model.cardinalities, model.groups) if stored is None else str(stored)
-
-
-def schedule_fingerprint(schedule: Any) -> str | None:
-    if schedule is None:
-        return None
-    settings = _settings(schedule)
-    return name_of(schedule) + (f" ({digest(settings)[:8]})" if settings else "")
-
-
-def _settings(thing: Any) -> dict[str, Any]:
+def settings_of(thing: Any) -> dict[str, Any]:
+    """Return an object's fields, or its public attributes."""
     if dataclasses.is_dataclass(thing):
         return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
     return {name: value for name, value in getattr(thing, "__dict__", {}).items() if name[0] != "_"}
@@ -53,7 +39,7 @@ def _feed(state: Any, thing: Any, depth: int) -> None:
     elif isinstance(thing, FunctionType | type):
         parts = [thing.__qualname__]
     else:
-        parts = [type(thing).__qualname__, _settings(thing)]
+        parts = [type(thing).__qualname__, settings_of(thing)]
     state.update(b"[%d]" % len(parts))
     for part in parts if depth else ():
         _feed(state, part, depth - 1)

@@ -7,8 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from raybp import tuning
 from raybp.arrays import Floats
 from raybp.errors import ModelError, TooLargeError
+from raybp.limits import check_limits
 
 MAX_EXPANDED_ENTRIES = 2**26
 Shape = tuple[int, ...]
@@ -33,9 +35,24 @@ class Kind:
     conditional: ClassVar[bool] = False  # Whether it is a distribution of its last variable given the others.
     mergeable: ClassVar[bool] = True  # Whether factors with different parameters can share a group.
     sums_hidden_states: ClassVar[bool] = False  # If so, its decomposition does not serve max-sum.
+    compiled: ClassVar[bool] = False  # Whether a built-in kernel computes its messages.
 
     def __init_subclass__(cls) -> None:
+        """Register the kind. If a user's class redefines the rule, what it inherits no longer follows from it."""
         _KINDS[cls.name()] = cls
+
+        def owner(name: str) -> int:
+            return next(depth for depth, base in enumerate(cls.__mro__) if name in vars(base))
+
+        def is_users(name: str) -> bool:
+            return not cls.__mro__[owner(name)].__module__.startswith("raybp.")
+
+        if any(map(is_users, ("log_values", "log_tables", "log_messages"))):
+            cls.compiled = False
+        overrides = sum("log_values" in vars(base) for base in cls.__mro__) > 2
+        for name in ("log_messages", "decompose", "log_range", "log_tables", "sums_hidden_states"):
+            if overrides and is_users("log_values") and owner(name) > owner("log_values"):
+                setattr(cls, name, vars(Kind)[name])
 
     def __init__(self, parameters: ArrayLike = ()) -> None:
         self.parameters = parameters
@@ -48,8 +65,7 @@ class Kind:
     @classmethod
     def passes_messages(cls) -> bool:
         """Whether the kind has a kernel or a `log_messages` of its own. If not, it is added as a table."""
-        own = (base for base in cls.__mro__ if base not in (Kind, object))
-        return any(base.__module__.startswith("raybp.") or "log_messages" in vars(base) for base in own)
+        return cls.compiled or cls.log_messages.__func__ is not Kind.log_messages.__func__  # type: ignore[attr-defined]
 
     def rows(self, shape: Shape) -> ArrayLike:
         """Check that the kind suits variables with these numbers of states, and return its parameters."""
@@ -89,6 +105,10 @@ class Kind:
                 f"{count:,} {cls.__name__} factors on {len(shape):,} variables are too large to write as tables: "
                 f"the limit is {MAX_EXPANDED_ENTRIES:,} entries."
             )
+        scale = count * size / tuning.SHARE_FOR_EXPANDING
+        check_limits(
+            f"Writing the {cls.__name__} factors as tables", 8 * scale, tuning.KIND_SECONDS_PER_ENTRY * scale
+        )
         tables, step = np.empty(count * size), max(1, 2**20 // (parameters.shape[1] + len(shape)))
         for first in range(0, tables.size, step):
             rows, entries = np.divmod(np.arange(first, min(first + step, tables.size)), size)
@@ -124,8 +144,6 @@ class KindName(str):
 
 def find_kind(name: str) -> type[Kind]:
     """Return a kind by name. A name from a file never causes an import of the user's code."""
-    import raybp.kinds  # noqa: F401
-
     if isinstance(name, KindName):
         return name.rule
     if name not in _KINDS:

@@ -33,6 +33,17 @@ def name_text(name: object) -> str:
     return str(name)
 
 
+def is_blank(cell: object) -> bool:
+    """Whether a value means unknown: None, NaN, pandas' missing values, or text of nothing but spaces."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return (
+        cell is None
+        or type(cell).__name__ in ("NAType", "NaTType")
+        or (isinstance(cell, float | np.floating) and cell != cell)
+    )
+
+
 def _index(text: str, count: int) -> int | None:
     if text.isascii() and text.isdigit() and len(text) < 19 and int(text) < count:
         return int(text)
@@ -48,6 +59,8 @@ def _number(text: str) -> float | None:
 
 class Names:
     """Finds variables and states by name. Holds nothing for variables that have no names."""
+
+    shares_states = False  # Whether variables with as many states are known to name them alike.
 
     def __init__(self) -> None:
         self.count = 0
@@ -97,7 +110,10 @@ class Names:
         return self._variables.get(variable, int(variable))
 
     def states(self, variable: int, cardinality: int) -> Sequence[Name]:
-        return self._states.get(variable, range(cardinality))
+        return self.state_names(variable) or range(cardinality)
+
+    def state_names(self, variable: int) -> tuple[str, ...] | None:
+        return self._states.get(variable)
 
     def find(self, name: object) -> int | None:
         """Return the id of the variable with exactly this name, if there is one."""
@@ -150,7 +166,7 @@ class Names:
 
     def state_of(self, variable: int, cardinality: int, state: object, *, loosely: bool = False) -> int:
         """Return a state's index. `loosely` also accepts one match that ignores case and spaces."""
-        states = self._states.get(variable)
+        states = self.state_names(variable)
         text = name_text(state)
         is_boolean = isinstance(state, bool | np.bool_)
         matches: list[int] = []

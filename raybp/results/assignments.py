@@ -1,7 +1,7 @@
 """Results that give variables states: the best assignments, and samples."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -10,12 +10,15 @@ import numpy as np
 
 from raybp.arrays import Ints
 from raybp.model import Name
-from raybp.results.base import Result, ids_of
+from raybp.results.base import LogZ, Result, joint_claims
+from raybp.results.marginals import PerVariable
+
+_MOST_SHOWN = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Scored(Result):
-    """`log_score` is the log of the product of all factors there, with any other variables summed out.
+class Assignment(PerVariable):
+    """A state per variable. `log_score` is the log of the product of all factors there, any others summed out.
 
     `optimal`: it is proven that no assignment scores higher (in a list of the k best, none that is not
     earlier in the list).
@@ -24,12 +27,7 @@ class Scored(Result):
     log_score: float
     optimal: bool
     upper_bound: float | None = None  # No assignment has a higher log score. None after plain max-sum.
-    find_log_z: Callable[[], float]
-
-    @cached_property
-    def log_probability(self) -> float:
-        """log_score - log Z. Finding log Z is a query of its own, run when this is first read."""
-        return min(self.log_score - self.find_log_z(), 0.0)
+    find_log_z: Callable[[], LogZ]
 
     @property
     def gap(self) -> float | None:
@@ -37,29 +35,44 @@ class Scored(Result):
         return None if self.upper_bound is None else self.upper_bound - self.log_score
 
     @property
+    def log_z(self) -> LogZ:
+        """A query of its own, run when it is first read. It may be approximate even if this result is exact."""
+        return self.find_log_z()
+
+    @property
+    def log_probability(self) -> float:
+        """log_score - log Z, which is only as exact as `log_z`."""
+        return min(self.log_score - self.log_z.value, 0.0)
+
+    @property
     def probability(self) -> float:
         return float(np.exp(self.log_probability))
 
+    def with_probability(self) -> "Assignment":
+        """Return this result with an `exact`, `converged` and `note` that hold for its probability too."""
+        log_z = self.log_z
+        if log_z.exact:
+            return self
+        note = f"The probability is approximate, because log Z is. {log_z.note or ''} {self.note or ''}"
+        return replace(replace(self, **joint_claims([log_z, self])), note=" ".join(note.split()))
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Assignment(Scored):
-    """A state per variable, held in memory, with its score."""
-
-    ids: Ints | None  # Of the variables asked about, sorted. None: all.
-    chosen: Ints  # A state for every variable of the model.
+    @property
+    def chosen(self) -> Ints:
+        """A state index for every variable of the model."""
+        return self.content.array
 
     @cached_property
-    def assignment(self) -> dict[Name, Name]:
+    def assignment(self) -> Mapping[Name, Name]:
         """Each variable's state. Without a list of variables, observed ones are here too."""
-        return dict(self._pairs())
+        return self.content.assignment()
 
     def states(self, variables: Any) -> np.ndarray:
         """Return state indexes in the shape of `variables`: a name, names or an array of ids."""
-        return self.chosen[ids_of(self.model, variables, self.ids)]
+        return self.content.states(variables)
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={state}" for name, state in islice(self._pairs(), 12))
-        return f"<{self._caption()}: {shown}{', ...' if self._row_count() > 12 else ''}>"
+        shown = ", ".join(f"{name}={state}" for name, state in islice(self.rows(), _MOST_SHOWN))
+        return f"<{self._caption()}: {shown}{', ...' if self._row_count() > _MOST_SHOWN else ''}>"
 
     @property
     def summary(self) -> str:
@@ -71,20 +84,15 @@ class Assignment(Scored):
         return ["variable", "state"]
 
     def rows(self) -> Iterator[Sequence[Any]]:
-        return self._pairs()
+        return self.content.chosen()
 
-    def _pairs(self) -> Iterator[tuple[Name, Name]]:
-        model = self.model
-        for variable in range(model.variable_count) if self.ids is None else self.ids.tolist():
-            yield model.names.variable(variable), model.states(variable)[self.chosen[variable]]
-
-    def _fields(self) -> dict[str, Any]:
-        assignment = {str(name): str(state) for name, state in self._pairs()}
-        fields = {"assignment": assignment, "log_score": self.log_score, "optimal": self.optimal}
-        return fields | {"upper_bound": self.upper_bound, "gap": self.gap}
+    def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
+        entries = ((str(name), str(state)) for name, state in self.rows())
+        names = ("log_score", "optimal", "upper_bound", "gap")
+        return "assignment", entries, {name: getattr(self, name) for name in names}
 
     def _row_count(self) -> int:
-        return self.model.variable_count if self.ids is None else self.ids.size
+        return len(self.content)
 
     def _caption(self) -> str:
         return f"Assignment ({'optimal' if self.optimal else self.quality}), log score {self.log_score:.6g}"
@@ -112,7 +120,7 @@ class Samples(Result):
 
     def states(self, variables: Any) -> np.ndarray:
         """Return state indexes, with an axis of draws and then the shape of `variables`."""
-        return self.drawn[:, ids_of(self.model, variables)]
+        return self.drawn[:, self.source.find(variables).ids]
 
     @property
     def columns(self) -> list[Any]:

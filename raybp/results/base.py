@@ -1,15 +1,12 @@
 """What every result has: how it was reached, and how far to trust it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from raybp.display import Bar, html_table
-from raybp.errors import InputError, UnknownNameError
 from raybp.model import FrozenModel
-from raybp.model.query import variable_ids
+from raybp.request.source import Source
 from raybp.results.stats import Stats
 from raybp.results.trace import Trace
 
@@ -28,7 +25,11 @@ class Result:
     stats: Stats
     trace: Trace | None
     note: str | None  # Why the answer is approximate or did not converge, in words.
-    model: FrozenModel
+    source: Source
+
+    @property
+    def model(self) -> FrozenModel:
+        return self.source.model
 
     @property
     def quality(self) -> str:
@@ -88,14 +89,17 @@ class LogZ(Result):
     """The natural log of the sum of the product of all factors: log P(evidence) in a belief network."""
 
     value: float
-    upper_bound: float | None = None  # Proven. The value itself if exact, and None after plain propagation.
+    # Proven. Each is the value itself if that is exact, and None if the method gives no such bound.
+    upper_bound: float | None = None
+    lower_bound: float | None = None
 
     def __float__(self) -> float:
         return self.value
 
     @property
     def summary(self) -> str:
-        return "" if self.exact or self.upper_bound is None else f"log Z is at most {self.upper_bound:.6f}"
+        bounds = "" if self.exact else bounds_text(self.lower_bound, self.upper_bound)
+        return bounds and f"log Z is {bounds}"
 
     def __repr__(self) -> str:
         return f"<LogZ {self.value:.10g} ({self.quality})>"
@@ -108,33 +112,29 @@ class LogZ(Result):
         yield (self.value,)
 
     def _fields(self) -> dict[str, Any]:
-        return {"log_z": self.value, "log_z_upper_bound": self.upper_bound}
+        return {
+            "log_z": self.value,
+            "log_z_upper_bound": self.upper_bound,
+            "log_z_lower_bound": self.lower_bound,
+        }
 
     def _row_count(self) -> int:
         return 1
 
 
-def id_of(model: FrozenModel, variable: Any, among: np.ndarray | None) -> int:
-    ids = ids_of(model, variable, among)
-    if ids.ndim:
-        raise InputError(f"Name one variable at a time here, not {variable!r:.80}.")
-    return int(ids)
+def bounds_text(lower: float | None, upper: float | None) -> str:
+    bounds = {"at least": lower, "at most": upper}
+    return ", ".join(f"{words} {bound:.6f}" for words, bound in bounds.items() if bound is not None)
 
 
-def ids_of(model: FrozenModel, variables: Any, among: np.ndarray | None = None) -> np.ndarray:
-    """Return ids in the shape of `variables`: a name, nested lists of names, or a numpy array of ids.
-
-    among: the sorted ids that a result holds, if it does not hold all.
-    """
-    if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
-        ids = variable_ids(model, variables, "An array of variables").reshape(variables.shape)
-    else:
-        found = model.names.ids_of(variables)
-        try:
-            ids = np.array(found, np.int32)
-        except ValueError:
-            raise InputError("These lists of variables differ in length.") from None
-    if among is not None:
-        for missing in ids[~np.isin(ids, among)][:1].tolist():
-            raise UnknownNameError(f"The query did not ask about {model.names.variable(missing)!r}.")
-    return ids
+def joint_claims(results: Sequence[Result]) -> dict[str, Any]:
+    """Return what can be claimed of something made from all these results: only as much as of the weakest."""
+    weakest = min(reversed(results), key=lambda each: (each.converged, each.exact))
+    # The counts of one call are totals so far, so the last result has them.
+    counts = {name: getattr(results[-1].stats, name) for name in ("seconds", "bytes", "recoveries")}
+    return {
+        "exact": all(each.exact for each in results),
+        "converged": weakest.converged,
+        "note": weakest.note,
+        "stats": replace(weakest.stats, updates=results[-1].stats.updates, **counts),
+    }

@@ -8,7 +8,9 @@ import numpy as np
 
 from raybp.arrays import Floats, Ints, starts_of
 from raybp.model import Name
-from raybp.results.base import Result, id_of
+from raybp.model.names import is_blank
+from raybp.results.base import Result
+from raybp.results.values import asked_ids
 
 if TYPE_CHECKING:
     import pandas
@@ -38,7 +40,7 @@ class BatchMarginals(Result):
 
     def probabilities(self, variable: Name) -> Floats:
         """Return an array of shape (cases, states)."""
-        position = int(np.searchsorted(self.ids, id_of(self.model, variable, self.ids)))
+        position = int(np.searchsorted(self.ids, asked_ids(self.source, variable, self.ids, one=True)))
         starts = starts_of(self.model.cardinalities[self.ids])
         return self.table[:, starts[position] : starts[position + 1]].copy()
 
@@ -90,8 +92,6 @@ class BatchMarginals(Result):
 
 
 def _for_json(cell: Any) -> Any:
-    from raybp.formats.tables.read import is_blank
-
     cell = cell.item() if isinstance(cell, np.generic) else cell
     if is_blank(cell) and not isinstance(cell, str):
         return None

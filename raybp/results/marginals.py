@@ -1,51 +1,117 @@
-"""Each variable's distribution."""
+"""Results with an entry for each variable, which can be a folder of Parquet files; and marginals."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Self
 
 from raybp.arrays import Floats, Ints
-from raybp.errors import InputError
-from raybp.model import FrozenModel, Name
-from raybp.results.base import Result, id_of, ids_of
+from raybp.model import Name
+from raybp.results.base import Result, bounds_text
+from raybp.results.values import Distribution, Values
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+    from raybp.files.staging import StagedWrite
+    from raybp.store.result_files import ResultFiles
 
 _MOST_SHOWN = 40
 
 
-class Distribution(dict[Name, float]):
-    """A dict from state to probability, which names the nearest state when asked for one it lacks."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PerVariable(Result):
+    """A result with a value for each variable, held in memory or in Parquet files."""
 
-    def __init__(self, model: FrozenModel, variable: int, probabilities: Floats) -> None:
-        super().__init__(zip(model.states(variable), probabilities.tolist(), strict=True))
-        self._model, self._variable = model, variable
+    content: Values
 
-    def __missing__(self, state: object) -> float:
-        return list(self.values())[self._model.state_of(self._variable, state)]
+    @property
+    def ids(self) -> Ints | None:
+        """The ids of the variables asked about, sorted. None: all."""
+        return self.content.ids
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+    @property
+    def path(self) -> str:
+        """The folder of Parquet files: the query's `output`, or a temporary one that lasts as long as the result."""
+        return self._files.folder.location
+
+    def tables(self) -> Iterator["pyarrow.Table"]:
+        """Yield the result as Arrow tables, a part at a time."""
+        return self._files.tables()
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        if self.source.store is None:
+            return super().to_pandas()
+        import pyarrow
+
+        return pyarrow.concat_tables(self.tables()).to_pandas()
+
+    def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
+        """Return the name of the long JSON field, its entries one by one, and the short fields."""
+        raise NotImplementedError
+
+    def committed(self, staged: "StagedWrite | None") -> Self:
+        """Write the result's files to a staged write, if there is one, and beside them all that it claims."""
+        if staged:
+            claims, store = self.claims(), self.source.store
+            del claims["format_version"]  # The folder has its own.
+            self.content.commit(
+                staged, self.json_entries()[2] | claims | {"model": store and store.fingerprint}
+            )
+        return self
+
+    @property
+    def _files(self) -> "ResultFiles":
+        if self.content.files is None:
+            from raybp.store.result_files import new_result
+
+            with new_result(None) as staged:
+                self.committed(staged)
+        assert self.content.files is not None
+        return self.content.files
+
+    def _fields(self) -> dict[str, Any]:
+        name, entries, others = self.json_entries()
+        return {name: dict(entries), **others}
+
+
+class _Items(ItemsView):
+    _mapping: "Marginals"
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._mapping.content.distributions()
+
+
+class _Distributions(ValuesView):
+    _mapping: "Marginals"
+
+    def __iter__(self) -> Iterator[Any]:
+        return (distribution for _, distribution in self._mapping.items())
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Marginals(Result, Mapping[Name, Distribution]):
-    """result[variable][state] is a probability. Variables are in the model's order."""
+class Marginals(PerVariable, Mapping[Name, Distribution]):
+    """result[variable][state] is a probability. Variables are in the model's order, or in a large store's."""
 
     log_z: float
-    log_z_upper_bound: float | None = None  # Proven. log_z itself if exact, and None after plain propagation.
-    ids: Ints | None  # Of the variables asked about, sorted. None: all.
-    flat: Floats  # Every state of every variable of the model, end to end.
+    # Proven. Each is log_z itself if that is exact, and None if the method gives no such bound.
+    log_z_upper_bound: float | None = None
+    log_z_lower_bound: float | None = None
+
+    @property
+    def flat(self) -> Floats:
+        """Every state of every variable of the model, end to end."""
+        return self.content.array
 
     def __getitem__(self, variable: Name) -> Distribution:
-        return self._distribution(id_of(self.model, variable, self.ids))
+        return self.content.distribution(variable)
 
     def __iter__(self) -> Iterator[Name]:
-        return map(self.model.names.variable, self._ids())
+        return (name for name, _ in self.items())
 
     def __len__(self) -> int:
-        return self.model.variable_count if self.ids is None else self.ids.size
+        return len(self.content)
 
     def __repr__(self) -> str:
         lines = [f"{self._caption()}"]
@@ -56,51 +122,35 @@ class Marginals(Result, Mapping[Name, Distribution]):
             lines.append(f"  ... and {len(self) - _MOST_SHOWN:,} more")
         return "\n".join(lines)
 
+    def items(self) -> _Items:
+        return _Items(self)
+
+    def values(self) -> _Distributions:
+        return _Distributions(self)
+
     def probabilities(self, variables: Any) -> Floats:
         """Return an array in the shape of `variables` (a name, names or an array of ids), plus an axis of states."""
-        ids = ids_of(self.model, variables, self.ids)
-        sizes = self.model.cardinalities[ids]
-        if sizes.size and sizes.min() != sizes.max():
-            raise InputError("These variables differ in their numbers of states. Ask for each kind apart.")
-        size = int(sizes.max(initial=0))
-        if self.flat.size == size * self.model.variable_count and (self.model.cardinalities == size).all():
-            return np.take(self.flat.reshape(-1, size), ids, axis=0)
-        return self.flat[self.model.state_starts[ids][..., None] + np.arange(size)]
+        return self.content.probabilities(variables)
 
     @property
     def summary(self) -> str:
-        bound = None if self.exact else self.log_z_upper_bound
-        return f"log Z = {self.log_z:.6f} ({self.quality})" + (
-            "" if bound is None else f", at most {bound:.6f}"
-        )
+        bounds = "" if self.exact else bounds_text(self.log_z_lower_bound, self.log_z_upper_bound)
+        return f"log Z = {self.log_z:.6f} ({self.quality}){bounds and ', '}{bounds}"
 
     @property
     def columns(self) -> list[str]:
         return ["variable", "state", "probability"]
 
     def rows(self) -> Iterator[Sequence[Any]]:
-        for name, distribution in self._distributions():
-            for state, probability in distribution.items():
-                yield name, state, probability
+        return ((name, *entry) for name, distribution in self.items() for entry in distribution.items())
 
-    def _ids(self) -> Sequence[int]:
-        return range(self.model.variable_count) if self.ids is None else self.ids.tolist()
-
-    def _distribution(self, variable: int) -> Distribution:
-        starts = self.model.state_starts
-        return Distribution(self.model, variable, self.flat[starts[variable] : starts[variable + 1]])
-
-    def _distributions(self) -> Iterator[tuple[Name, Distribution]]:
-        return (
-            (self.model.names.variable(variable), self._distribution(variable)) for variable in self._ids()
-        )
-
-    def _fields(self) -> dict[str, Any]:
-        marginals = {str(name): {str(s): p for s, p in each.items()} for name, each in self._distributions()}
-        return {"marginals": marginals, "log_z": self.log_z, "log_z_upper_bound": self.log_z_upper_bound}
+    def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
+        entries = ((str(name), {str(s): p for s, p in each.items()}) for name, each in self.items())
+        names = ("log_z", "log_z_upper_bound", "log_z_lower_bound")
+        return "marginals", entries, {name: getattr(self, name) for name in names}
 
     def _row_count(self) -> int:
-        return int(self.model.cardinalities[slice(None) if self.ids is None else self.ids].sum())
+        return self.content.state_count()
 
     def _caption(self) -> str:
         return f"Marginals ({self.quality}), log Z = {self.log_z:.6g}"

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import networkx
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Plan:
     """`width`, `nodes` and `entries` describe the best tree found, even if it is too costly to use."""
 
@@ -20,16 +20,16 @@ class Plan:
     fits: bool
     variables: int
     factors: int
-    width: int | None  # The largest clique's variables, less one.
-    nodes: int | None
-    entries: float | None  # In all cliques.
+    width: int | None = None  # The largest clique's variables, less one.
+    nodes: int | None = None
+    entries: float | None = None  # In all cliques.
     memory: float  # Bytes on the fullest worker.
     memory_limit: int
     work: float  # Table entries read and written; for loopy propagation, in one round.
     seconds: float | None  # A rough estimate, for exact methods.
     shards: int
     note: str | None
-    # For loopy propagation on a stored model:
+    # For a method that cuts the factor graph into shards:
     balance: float | None = None  # The messages of the fullest shard, over the mean.
     cut: float | None = None  # The share of factors, unary ones aside, that reach into another shard.
     mirrors: int | None = None  # Copies of variables away from home. Each costs two messages a round.

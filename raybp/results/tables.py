@@ -1,17 +1,43 @@
 """Distributions over several variables at once."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints
+from raybp.arrays import Floats, Ints, find_sorted
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import Name
 from raybp.results.base import Result
 from raybp.results.plan import JunctionTree
+
+
+class TableGroup(NamedTuple):
+    """Distributions of one shape, stacked."""
+
+    factors: Ints  # (n,): the id of each one's factor, or else its number.
+    variables: Ints  # (n, arity): positions in the model's `variables`.
+    probabilities: Floats  # (n, *shape)
+
+
+def by_shape(groups: Iterable[TableGroup]) -> list[TableGroup]:
+    """Join groups of one shape, each in the order of its ids."""
+    alike = defaultdict(list)
+    for group in groups:
+        alike[group.probabilities.shape[1:]].append(group)
+    joined = [TableGroup(*map(np.concatenate, zip(*each, strict=True))) for each in alike.values()]
+    orders = [np.argsort(group.factors, kind="stable") for group in joined]
+    return sorted(
+        (
+            TableGroup._make(column[order] for column in group)
+            for group, order in zip(joined, orders, strict=True)
+        ),
+        key=lambda group: group.factors[0],
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -68,11 +94,8 @@ class Joint(Result):
 class _Joints(Result):
     log_z: float
 
-    def _labelled(self) -> list[tuple[str, Joint]]:
+    def _labelled(self) -> Iterable[tuple[str, Joint]]:
         raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return f"<{self._caption()}: {len(self._labelled()):,} tables>"
 
     @property
     def columns(self) -> list[str]:
@@ -94,23 +117,40 @@ class _Joints(Result):
 class FactorBeliefs(_Joints, Mapping[Name, Joint]):
     """The joint of each factor's variables, by factor name or id; in a belief network, by the child's name."""
 
-    beliefs: dict[Name, Joint]
+    groups: list[
+        TableGroup
+    ]  # The same beliefs as arrays: a group per shape, in the order of the factors' ids.
+    asked: dict[Name, int] | None  # The ids of the factors asked about. None: all.
 
     def __getitem__(self, factor: Name) -> Joint:
-        if factor not in self.beliefs:
+        if factor not in self._ids:
             raise UnknownNameError(
-                f"There is no belief for the factor {factor!r}. {suggest(factor, self.beliefs)}"
+                f"There is no belief for the factor {factor!r}. {suggest(factor, self._ids)}"
             )
-        return self.beliefs[factor]
+        for group in self.groups:
+            for row in find_sorted(group.factors, np.array([self._ids[factor]]))[1]:
+                shared = {each.name: getattr(self, each.name) for each in fields(_Joints)}
+                return Joint(ids=group.variables[row], table=group.probabilities[row, ...], **shared)
+        raise AssertionError("Every factor that was asked about has a belief.")
 
     def __iter__(self) -> Iterator[Name]:
-        return iter(self.beliefs)
+        return iter(self._ids)
 
     def __len__(self) -> int:
-        return len(self.beliefs)
+        return self.source.factor_count if self.asked is None else len(self.asked)
 
-    def _labelled(self) -> list[tuple[str, Joint]]:
-        return [(str(name), joint) for name, joint in self.beliefs.items()]
+    def __repr__(self) -> str:
+        return f"<{self._caption()}: {len(self):,} tables>"
+
+    @cached_property
+    def _ids(self) -> dict[Name, int]:
+        return self.source.factor_ids(None) if self.asked is None else self.asked
+
+    def _labelled(self) -> Iterable[tuple[str, Joint]]:
+        return ((str(name), joint) for name, joint in self.items())
+
+    def _row_count(self) -> int:
+        return sum(group.probabilities.size for group in self.groups)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -120,6 +160,9 @@ class CliqueMarginals(_Joints):
     tree: JunctionTree
     cliques: list[Joint]
     separators: list[Joint]
+
+    def __repr__(self) -> str:
+        return f"<{self._caption()}: {len(self._labelled()):,} tables>"
 
     def _labelled(self) -> list[tuple[str, Joint]]:
         kinds = {"clique": self.cliques, "separator": self.separators}

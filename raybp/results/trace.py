@@ -1,7 +1,6 @@
 """The record of a run, real or simulated. Times are seconds from the start of the query."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,6 @@ import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import UnknownNameError, suggest
-from raybp.runtime.shard import SentMessage
 
 if TYPE_CHECKING:
     import pandas
@@ -53,11 +51,6 @@ class Message:
     # Names may repeat; these do not. Nodes of a tree, or on loops a variable's id and a factor's ~id.
     ends: tuple[int, int] = field(repr=False)
 
-    @classmethod
-    def of(cls, sent: SentMessage, time: float, shard: int, label: Callable[[int], str]) -> "Message":
-        ends = sent.source, sent.target
-        return cls(time, shard, label(sent.source), label(sent.target), sent.probabilities, ends)
-
     def __str__(self) -> str:
         shown = " ".join(f"{value:.4f}" for value in self.probabilities[:8])
         return f"{self.source} -> {self.target}: [{shown}{' ...' if self.probabilities.size > 8 else ''}]"
@@ -76,6 +69,8 @@ class Delivery:
 
 @dataclass(repr=False)
 class Trace:
+    """What a traced run recorded."""
+
     simulated: bool
     rounds: list[TracedRound] = field(default_factory=list)
     spans: list[tuple[int, float, float]] = field(default_factory=list)  # (shard, start, end) of busy time.

@@ -1,29 +1,27 @@
-"""How long a method may go on: by the clock under a time limit, and by counted work without one."""
+"""How long an approximate method may go on: by the clock under a time limit, and by counted work without one."""
 
-import math
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from raybp import tuning
 from raybp.runtime.run import Run
 
 
-class Effort:
+class Budget:
     """Counted work is in seconds of a typical core. It makes a run without a time limit repeat exactly."""
 
-    def __init__(self, run: Run, seconds: float, whole: "Effort | None" = None) -> None:
-        self._run, self.seconds, self._whole = run, seconds, whole
+    def __init__(self, run: Run, seconds: float, whole: "Budget | None" = None) -> None:
+        self._run, self.seconds, self._whole, self.timed = run, seconds, whole, run.options.timed
         self._start, self._counted = run.seconds, 0.0
-        self.timed = is_timed(run.options.time_limit)
 
     def count(self, seconds: float) -> None:
         self._counted += seconds
         if self._whole:
             self._whole.count(seconds)
 
-    def part(self, share: float) -> "Effort":
-        return Effort(self._run, share * self.left, self)
+    def part(self, share: float) -> "Budget":
+        """Return a budget for a share of what is left. What it uses counts against this one too."""
+        return Budget(self._run, share * self.left, self)
 
     @property
     def used(self) -> float:
@@ -36,31 +34,22 @@ class Effort:
     def left(self) -> float:
         return 0.0 if self._run.stopped else self.seconds - self.used
 
-
-def is_timed(time_limit: float | None) -> bool:
-    return time_limit is not None and time_limit < math.inf
+    @property
+    def pace(self) -> float:
+        """Seconds on the clock for each that is counted. They differ on a slow or busy machine."""
+        return self.used / self._counted if self._counted > 0.05 else 1.0
 
 
 @contextmanager
-def stopping_at_interrupt(run: Run) -> Iterator[list[int]]:
-    """Let a first Ctrl-C stop the run as a callback would, and a second one raise. Yield the signals caught.
-
-    A program that handles Ctrl-C itself is left alone.
-    """
-    caught: list[int] = []
-    main = threading.current_thread() is threading.main_thread()
-    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield caught
-        return
-
-    def stop(number: int, _: object) -> None:
-        if caught:
-            raise KeyboardInterrupt
-        caught.append(number)
-        run.stopped = True
-
-    signal.signal(signal.SIGINT, stop)
+def approximating(run: Run) -> Iterator[Budget]:
+    """Yield the budget of an approximate answer. A run that was already stopped gets a moment to find one."""
+    seconds, stopped = run.share * tuning.UNTIMED_SECONDS, run.stopped
+    if run.options.timed:
+        reserve = tuning.FINISHING_SHARE * run.allowed
+        seconds = max(run.seconds_left - reserve, min(reserve, tuning.GRACE_SECONDS))
+    run.stopped = False
     try:
-        yield caught
+        yield Budget(run, min(seconds, tuning.GRACE_SECONDS) if stopped else seconds)
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if stopped:
+            run.stopped = True

@@ -26,6 +26,8 @@ _FLOAT = np.dtype("<f8")
 
 
 class CheckpointFile:
+    """Keeps the latest snapshot in a file, with checksums."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
 

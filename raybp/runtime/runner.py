@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from raybp.runtime.shard import Command, Part, SentMessage, Shard, Status
+from raybp.errors import RunError
+from raybp.runtime.shard import Command, SentMessage, Shard, Status
 
+CLOSED = "The engine or its cluster was closed during the query."
 _VALUES_IN_FLIGHT = 2**22
 _LEAST_PIECE = 2**16
 
@@ -38,6 +40,8 @@ class Watch:
 
 
 class Runner(Protocol):
+    """Hosts shards, and runs one command on each at a time."""
+
     @property
     def holds_shards(self) -> bool:
         """False before the first load, and after shards were lost or closed."""
@@ -45,8 +49,8 @@ class Runner(Protocol):
     def begin_query(self) -> None:
         """Forget anything that could make one query's run depend on the last."""
 
-    def load(self, parts: Sequence[Part]) -> None:
-        """Replace the shards with one per part."""
+    def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
+        """Replace the shards with one of this kind per part."""
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
         """Give each shard its command, and return when all have finished."""
@@ -57,7 +61,7 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class Keeper(Protocol):
+class SnapshotStore(Protocol):
     """A runner that can lose shards, and so keeps a snapshot of their messages where it outlives them."""
 
     def keep(self, sizes: list[int]) -> bool:
@@ -138,14 +142,15 @@ class LocalRunner:
     def begin_query(self) -> None:
         pass
 
-    def load(self, parts: Sequence[Part]) -> None:
+    def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
         self._shard = None  # Frees the old arrays before the new ones are made.
         (part,) = parts
-        self._shard = Shard(0, part)
+        self._shard = kind(0, part)
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
         shard = self._shard
-        assert shard is not None
+        if shard is None:
+            raise RunError(CLOSED)
         shard.start(0, commands[0])
         meter = Meter(shard, watch.traced)
         while True:

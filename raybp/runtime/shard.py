@@ -1,35 +1,51 @@
 """The shard: a state machine that owns some nodes. It has no Ray, no clock and no I/O.
 
-A part builds a program, whose methods are the commands. A command that exchanges envelopes or takes long
-is a generator. It yields the work it has just done, in updates, to let its host serve inboxes, deadlines
+Each method subclasses Shard, and the driver sends it commands. A command that exchanges envelopes or takes
+long is a generator. It yields the work it has just done, in updates, to let its host serve inboxes, deadlines
 and Ctrl-C; or it yields None to sleep until mail comes.
 """
 
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
+from raybp.arrays import Floats
 from raybp.runtime.envelope import Envelope
 
 Result = TypeVar("Result")
-Job = Generator[float | None, None, Result]
-
-
-class Part(Protocol):
-    """What a shard is built from. It travels to the shard's process once."""
-
-    def build(self) -> Any: ...
-
-    def preload(self) -> None:
-        """Compile the kernels that the program needs."""
+Arguments = ParamSpec("Arguments")
+Steps = Generator[float | None, None, Result]
 
 
 @dataclass(frozen=True)
-class Command:
-    name: str
+class Command(Generic[Result]):
+    """A call for a shard to make. `command` builds one, with its types checked."""
+
+    function: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
+
+
+@overload
+def command(
+    function: Callable[Concatenate[Any, "Mailbox", Arguments], Steps[Result]],
+    *arguments: Arguments.args,
+    **_: Arguments.kwargs,
+) -> Command[Result]: ...
+
+
+@overload
+def command(
+    function: Callable[Concatenate[Any, "Mailbox", Arguments], Result],
+    *arguments: Arguments.args,
+    **_: Arguments.kwargs,
+) -> Command[Result]: ...
+
+
+def command(function: Any, *arguments: Any) -> Any:  # type: ignore[misc]
+    """Return the command to call function(shard, mail, *arguments). A method may be overridden by the shard."""
+    return Command(function, arguments)
 
 
 @dataclass
@@ -45,8 +61,7 @@ class Status:
     bytes_sent: int = 0
 
 
-@dataclass(frozen=True)
-class SentMessage:
+class SentMessage(NamedTuple):
     """One message, for a trace. The ends are nodes of a tree, or variable ids and ~factor ids."""
 
     source: int
@@ -81,7 +96,15 @@ class Mailbox:
             self.status.received += len(taken)
         return taken
 
-    def collect(self, phase: str, number: int, sources: Collection[int]) -> Job[dict[int, np.ndarray]]:
+    def exchange(
+        self, phase: str, number: int, outgoing: Mapping[int, np.ndarray], sources: Collection[int]
+    ) -> Steps[dict[int, np.ndarray]]:
+        """Send each target its array, and wait for one array from each source."""
+        for target, array in outgoing.items():
+            self.send(target, phase, array, number=number)
+        return self.wait_for(phase, number, sources)
+
+    def wait_for(self, phase: str, number: int, sources: Collection[int]) -> Steps[dict[int, np.ndarray]]:
         """Wait for one array from each source."""
         heard: dict[int, np.ndarray] = {}
         while True:
@@ -92,15 +115,24 @@ class Mailbox:
 
 
 class Shard:
-    def __init__(self, index: int, part: Part) -> None:
+    """A subclass is built from its `part` of the model, which travels to the shard's process once."""
+
+    def __init__(self, index: int, part: Any) -> None:
         self.index = index
         self.mail = Mailbox(index, -1)
         self.result: Any = None
         self.work = 0.0  # Of the last step.
-        self._program = part.build()
-        self._job: Job[Any] | None = None
+        self._job: Steps[Any] | None = None
         self._asleep = False
         self._early: list[Envelope] = []
+
+    @classmethod
+    def preload(cls) -> None:
+        """Compile the kernels that such a shard needs."""
+
+    def set_tables(self, mail: Mailbox, groups: Any) -> None:
+        """Take the `groups` of a part that differs from this shard's only in the numbers of its tables."""
+        raise NotImplementedError
 
     @property
     def done(self) -> bool:
@@ -140,8 +172,31 @@ class Shard:
 
     def call(self, command: Command) -> Any:
         """Do a command that neither pauses nor sends, between two others."""
-        return getattr(self._program, command.name)(self.mail, *command.arguments)
+        function = command.function
+        if "." in function.__qualname__:
+            function = getattr(type(self), function.__name__)
+        return function(self, self.mail, *command.arguments)
 
-    def _perform(self, command: Command) -> Job[Any]:
+    def _perform(self, command: Command) -> Steps[Any]:
         result = self.call(command)
         return (yield from result) if isinstance(result, Generator) else result
+
+
+class ResumableShard(Shard):
+    """A shard whose whole state is one array of messages, which snapshots save and restore."""
+
+    def identify(self, mail: Mailbox) -> tuple[int, int]:
+        """Return how many numbers `read_messages` has, and a checksum of what they belong to."""
+        raise NotImplementedError
+
+    def read_messages(self, mail: Mailbox, offset: int, length: int) -> Floats:
+        """Return a copy of some of the messages, and leave the run the same to the last bit."""
+        raise NotImplementedError
+
+    def write_messages(self, mail: Mailbox, offset: int, values: Floats) -> None:
+        """Undo `read_messages`. Call `resume` when all are in."""
+        raise NotImplementedError
+
+    def resume(self, mail: Mailbox) -> Steps[None]:
+        """Recompute all that follows from the messages."""
+        raise NotImplementedError

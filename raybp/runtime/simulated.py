@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from raybp.errors import InputError
 from raybp.quantities import check_count, check_number, free_memory
 from raybp.runtime.envelope import Envelope
 from raybp.runtime.runner import Meter, Report, Watch
-from raybp.runtime.shard import Command, Part, Shard
+from raybp.runtime.shard import Command, Shard
 
 MAX_SHARDS = 5000
 _STEP, _ARRIVE, _LOOK, _INTERRUPT = range(4)
@@ -75,6 +76,8 @@ class SimulatedCluster:
 
 
 class SimulatedRunner:
+    """Runs shards in this process, in virtual time, over a network with seeded delays."""
+
     def __init__(self, network: SimulatedCluster) -> None:
         self._network = network
         self._shards: list[Shard] = []
@@ -88,8 +91,8 @@ class SimulatedRunner:
         self.time, self.random = 0.0, np.random.default_rng(self._network.seed)
         self._number = 0  # Of the command. It is in every header, and so bears on sizes and times.
 
-    def load(self, parts: Sequence[Part]) -> None:
-        self._shards = [Shard(index, part) for index, part in enumerate(parts)]
+    def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
+        self._shards = [kind(index, part) for index, part in enumerate(parts)]
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
         self._number += not watch.off_the_clock
@@ -107,8 +110,9 @@ class SimulatedRunner:
 
 
 def _run_alone(shard: Shard) -> Report:
-    shard.step()
-    assert shard.done, "A command off the clock can neither pause nor send."
+    while shard.ready:
+        shard.step()
+    assert shard.done, "A command off the clock cannot wait for mail."
     return Meter(shard, False).final_report()
 
 

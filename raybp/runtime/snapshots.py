@@ -1,35 +1,34 @@
-"""When a loopy run saves its messages, and where: in the checkpoint folder, or else on the actors themselves."""
+"""When an iterative run saves its messages, and where: in the checkpoint folder, or else on the actors themselves."""
 
 import time
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import raybp
 from raybp import tuning
-from raybp.model.fingerprints import digest, schedule_fingerprint
-from raybp.model.query import Query
+from raybp.model.fingerprints import digest
 from raybp.runtime.checkpoint import CheckpointFile
 from raybp.runtime.run import LOG, Run
-from raybp.runtime.runner import Keeper, pieces_of
+from raybp.runtime.runner import SnapshotStore, pieces_of
+from raybp.runtime.shard import ResumableShard, command
 
 Counters = dict[str, Any]  # The driver's side of a snapshot, as JSON can hold it.
 
 
 class Snapshots:
-    """`identity` holds all that decides the messages. Limits on time and rounds may change between runs."""
+    """`describe` returns all that decides the messages. Limits on time and rounds may change between runs."""
 
-    def __init__(self, run: Run, query: Query, maximise: bool, start: Any, message_count: int) -> None:
-        self._run, self._query, self._maximise, self._start = run, query, maximise, start
-        runner = run.session.runner
-        self._keeper = runner if isinstance(runner, Keeper) else None
+    def __init__(self, run: Run, describe: Callable[[], dict[str, Any]], message_count: int) -> None:
+        self._run, self._describe, runner = run, describe, run.shards.runner
+        self._store = runner if isinstance(runner, SnapshotStore) else None
         self._began = self._last = time.monotonic()
         self._cost = message_count / tuning.SAVED_MESSAGES_PER_SECOND
         self._on_disk = False
 
     @property
     def due(self) -> bool:
-        if self._keeper is None and self._run.options.checkpoint is None:
+        if self._store is None and self._run.options.checkpoint is None:
             return False
         now = time.monotonic()
         pause = min((now - self._began) * tuning.SNAPSHOT_SHARE, tuning.MOST_SNAPSHOT_SECONDS)
@@ -42,22 +41,24 @@ class Snapshots:
         run = self._run
         if self._file:
             counters = self._read(self._file)
-        elif self._keeper and run.snapshot and run.snapshot[0] == self._identity and self._keeper.recall():
+        elif self._store and run.snapshot and run.snapshot[0] == self._identity and self._store.recall():
             counters = run.snapshot[1]
         else:
             return None
         if counters is not None:
-            run.command("resume")
+            run.call(command(ResumableShard.resume))
         return counters
 
     def save(self, counters: Counters) -> None:
         run, start, sizes = self._run, time.monotonic(), self._sizes
         if self._file:
-            pieces = (run.aside("read_messages", *piece, for_trace=False) for piece in pieces_of(sizes))
+            pieces = (
+                run.call_untraced(command(ResumableShard.read_messages, *piece)) for piece in pieces_of(sizes)
+            )
             self._file.write({"identity": self._identity, "sizes": sizes, "counters": counters}, pieces)
             self._on_disk = saved = True
         else:
-            saved = self._keeper is not None and self._keeper.keep(sizes)
+            saved = self._store is not None and self._store.keep(sizes)
         if saved:
             run.snapshot, run.losses_in_a_row = (self._identity, counters), 0
         self._last = time.monotonic()
@@ -75,7 +76,7 @@ class Snapshots:
 
     @cached_property
     def _layout(self) -> list[tuple[int, int]]:
-        return self._run.aside("identify", for_trace=False)
+        return self._run.call_untraced(command(ResumableShard.identify))
 
     @property
     def _sizes(self) -> list[int]:
@@ -83,34 +84,24 @@ class Snapshots:
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
-        session, options = self._run.session, self._run.options
-        return {
-            "version of raybp": raybp.__version__,
-            "model": None if options.checkpoint is None else session.fingerprint,
-            "evidence, likelihood or intervention": digest(self._query),
-            "question": "map" if self._maximise else "marginals",
-            "schedule": schedule_fingerprint(options.loopy_schedule),
-            "damping": None if options.damping is None else float(options.damping),
-            "tolerance": float(options.tolerance),
-            "seed": int(options.seed),
-            "start": digest(self._start),
-            "number of workers": session.shard_count,
+        return self._describe() | {
+            "number of workers": self._run.shards.count,
             "partition": digest(self._layout),
         }
 
     @cached_property
     def _file(self) -> CheckpointFile | None:
-        """An engine's first loopy query owns the folder. Later ones that prove long get a folder within it."""
-        session, folder = self._run.session, self._run.options.checkpoint
+        """An engine's first query owns the folder. Later ones that prove long get a folder within it."""
+        shards, folder = self._run.shards, self._run.options.checkpoint
         if folder is None:
             return None
         name = digest(self._identity)
-        session.first_checkpointed = session.first_checkpointed or name
+        shards.checkpoint_owner = shards.checkpoint_owner or name
         return CheckpointFile(Path(folder) if self._is_first else Path(folder, f"query-{name[:16]}"))
 
     @property
     def _is_first(self) -> bool:
-        return self._run.session.first_checkpointed == digest(self._identity)
+        return self._run.shards.checkpoint_owner == digest(self._identity)
 
     def _read(self, checkpoint: CheckpointFile) -> Counters | None:
         file = checkpoint.open()
@@ -129,7 +120,9 @@ class Snapshots:
                     "To go on from it, raise max_rounds. ",
                 )
             for offset, shards in checkpoint.read_pieces(file, header["sizes"]):
-                self._run.aside("write_messages", offset, each=[(own,) for own in shards], for_trace=False)
+                self._run.call_untraced(
+                    [command(ResumableShard.write_messages, offset, own) for own in shards]
+                )
         self._on_disk = True
         return counters
 
@@ -137,7 +130,7 @@ class Snapshots:
         for name, value in self._identity.items():
             if saved.get(name) != value:
                 if self._is_first:
-                    self._run.session.first_checkpointed = None
+                    self._run.shards.checkpoint_owner = None
                 is_digest = isinstance(value, str) and len(value) >= 32
                 detail = "" if is_digest else f" ({_shown(saved.get(name))}, not {_shown(value)})"
                 raise checkpoint.refusal(f"was made with another {name}{detail}")

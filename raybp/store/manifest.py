@@ -5,14 +5,15 @@ import json
 import re
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from raybp.arrays import Longs, starts_of
-from raybp.files.drafts import Layout
 from raybp.files.folder import Folder, Written
+from raybp.files.staging import Layout
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork, Model
+from raybp.model.factors import Sizes
 
 STORE = Layout("a stored model", "manifest.json", "raybp-model", version=1)
 MAX_FACTORS = 2**31 - 1
@@ -20,19 +21,6 @@ KINDS: dict[str, type[Model]] = {
     kind.__name__: kind for kind in (BayesianNetwork, MarkovNetwork, FactorGraph)
 }
 _FILE_NAME = re.compile(r"_raybp-[0-9a-f]{12}/[\w-]+\.\w+")
-
-
-class Sizes(NamedTuple):
-    """What a run of variables holds, with the factors anchored there."""
-
-    variables: Any
-    states: Any
-    factors: Any
-    ends: Any  # Variables in all scopes.
-    messages: Any
-    message_values: Any
-    table_values: Any  # Shared tables aside.
-    work: Any  # Table entries read in a round.
 
 
 @dataclass(frozen=True)
@@ -50,6 +38,8 @@ class PartEntry:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A store's table of contents."""
+
     kind: str
     name: str
     labels: str  # What names a variable: its "position", an "integer" or "text".

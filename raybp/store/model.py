@@ -1,7 +1,7 @@
 """A model that stays in its store until something asks for a part of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -113,8 +113,8 @@ class StoredModel:
         if not self.is_small:
             raise TooLargeError(
                 f"{purpose} needs the whole model in one process, but {self.folder.shown} has "
-                f"{self.factor_count:,} factors and is answered part by part: marginals, log Z and the most "
-                "probable assignment, by loopy propagation. If it fits in memory, use raybp.load(path).read()."
+                f"{self.factor_count:,} factors and is answered part by part: marginals, factor beliefs, log Z "
+                "and the most probable assignment, approximately. If it fits in memory, use raybp.load(path).read()."
             )
         return self._copy
 
@@ -144,21 +144,47 @@ class StoredModel:
     def all_variables(self) -> Any:
         return pa.concat_tables(map(self.variables_of, range(self.part_count))).sort_by("position")
 
-    def keys(self, variables: Any) -> tuple[str, Any]:
+    def as_array(self, variables: Any) -> np.ndarray:
+        """Return a name, or nested lists of names, as an array. A tuple is one name if a variable has it."""
+        if isinstance(variables, np.ndarray):
+            return variables
+        if isinstance(variables, tuple) and self.manifest.labels == "text":
+            text = name_text(variables)
+            variables = text if len(self._rows_with("label", pa.array([text]))) else variables
+        if isinstance(variables, str) or not isinstance(variables, Iterable):
+            return np.array(variables, object)
+        return np.array(
+            [self.as_array(v).tolist() if isinstance(v, tuple | list) else v for v in variables], object
+        )
+
+    def keys(self, variables: np.ndarray) -> tuple[str, Any]:
         """Return the column that these variables are known by, and their values in it.
 
-        Integers in a numpy array are positions, unless the model's own ids are integers.
+        Integers are positions, unless the model's own ids are integers.
         """
-        if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
+        if variables.dtype.kind in "iu":
             column = "position" if self.manifest.labels == "text" else "label"
             return column, pa.array(variables.ravel().astype(np.int64))
-        if not isinstance(variables, pa.Array):
-            variables = pa.array(map(name_text, np.array(variables, dtype=object).flat), pa.string())
-        return "label", as_labels(variables, self.manifest.labels)
+        texts = [name if type(name) is str else name_text(name) for name in variables.ravel().tolist()]
+        return "label", as_labels(pa.array(texts, pa.string()), self.manifest.labels)
 
-    def find(self, variables: Any) -> Any:
-        """Return a row of `variables_of` for each of some names or ids. Parts are searched one at a time."""
+    def find(self, variables: Any, loosely: bool = False) -> Any:
+        """Return a row of `variables_of` for each of some names or ids. `loosely` is as for a model in memory."""
+        variables = self.as_array(variables).ravel()
         column, keys = self.keys(variables)
+        rows = self._rows_with(column, keys)
+        places = pc.index_in(keys, rows[column].cast(keys.type))
+        if not places.null_count:
+            return rows.take(places)
+        missing = np.flatnonzero(numbers(places.is_null()))
+        if not loosely:
+            raise self._unknown(variables[missing[0]])
+        variables = variables.copy()
+        variables[missing] = self._loose_matches(variables[missing].tolist())
+        return self.find(variables)
+
+    def _rows_with(self, column: str, keys: Any) -> Any:
+        """Search the parts one at a time, until all the keys have been found."""
         wanted, ranges = keys.drop_null().unique(), [(part.low, part.high) for part in self.manifest.parts]
         found, missing = [], len(wanted)
         for part in range(self.part_count) if column == "position" else candidates(ranges, wanted):
@@ -166,15 +192,26 @@ class StoredModel:
                 table = self.variables_of(part)
                 found.append(table.filter(pc.is_in(table[column].cast(wanted.type), wanted)))
                 missing -= len(found[-1])
-        rows = pa.concat_tables(found or [self.variables_of(0).slice(0, 0)])
-        places = pc.index_in(keys, rows[column].cast(keys.type))
-        if places.null_count:
-            raise self.unknown(
-                np.array(variables, dtype=object).flat[pc.index(places.is_null(), True).as_py()]
-            )
-        return rows.take(places)
+        return pa.concat_tables(found or [self.variables_of(0).slice(0, 0)])
 
-    def unknown(self, name: object) -> UnknownNameError:
+    def _loose_matches(self, texts: list[str]) -> list[Name]:
+        """Return the label that each text stands for. Arrow finds the near ones, and Names chooses among them."""
+
+        def rough(labels: Any) -> Any:
+            lower = pc.utf8_lower(pc.utf8_normalize(labels.cast(pa.string()), "NFC"))
+            return pc.replace_substring_regex(lower, r"[\s']", "")
+
+        wanted, near = rough(pa.array(texts)), Names()
+        for labels in (self.variables_of(part)["label"] for part in range(self.part_count)):
+            for label in labels.filter(pc.is_in(rough(labels), wanted)).to_pylist():
+                near.append(str(label), None)
+        for missing in np.flatnonzero(
+            ~numbers(pc.is_in(wanted, rough(pa.array(near.variables, pa.string()))))
+        )[:1]:
+            raise self._unknown(texts[missing])
+        return [near.variable(near.id_of(text, loosely=True)) for text in texts]
+
+    def _unknown(self, name: object) -> UnknownNameError:
         if self.manifest.labels == "position":
             hint = f"They are numbered 0 to {self.variable_count - 1}."
         else:

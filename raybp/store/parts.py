@@ -16,12 +16,13 @@ import pyarrow.parquet as pq
 
 from raybp.arrays import Ints, distinct
 from raybp.errors import FormatError, ModelError
-from raybp.files.drafts import Draft
 from raybp.files.folder import Folder
+from raybp.files.staging import StagedWrite
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.base import MAX_STATES, check_entries
+from raybp.model.factors import Sizes
 from raybp.store.labels import label_range, numbers
-from raybp.store.manifest import Manifest, PartEntry, Sizes
+from raybp.store.manifest import Manifest, PartEntry
 
 FACTORS_PER_PART = 2_000_000
 MAX_PARTS = 4096
@@ -82,7 +83,7 @@ def parquet_bytes(table: Any) -> Any:
     return sink.getvalue()
 
 
-def write_part(draft: Draft, index: int, count: int, content: PartContent) -> PartEntry:
+def write_part(staged: StagedWrite, index: int, count: int, content: PartContent) -> PartEntry:
     """Write part `index` of `count`."""
     groups = [each for each in content.groups if len(each.group)]
     arrays: dict[str, Any] = {}
@@ -101,8 +102,8 @@ def write_part(draft: Draft, index: int, count: int, content: PartContent) -> Pa
     start, end = content.start, content.start + len(content.variables)
     outside = [g.group.scopes[(g.group.scopes < start) | (g.group.scopes >= end)] for g in groups]
     return PartEntry(
-        draft.folder.write(draft.name(f"variables-{index:05}.parquet"), parquet_bytes(content.variables)),
-        draft.folder.write(draft.name(f"factors-{index:05}.npz"), packed.getbuffer()),
+        staged.folder.write(staged.name(f"variables-{index:05}.parquet"), parquet_bytes(content.variables)),
+        staged.folder.write(staged.name(f"factors-{index:05}.npz"), packed.getbuffer()),
         _blocks(
             replace(content, groups=groups), min(max(_BLOCKS_IN_ALL // count, _LEAST_BLOCKS), _MOST_BLOCKS)
         ),
@@ -128,19 +129,7 @@ def _blocks(content: PartContent, most: int) -> list[list[int]]:
     sizes[:, 0] = np.bincount(block_of[: states.size], minlength=most)
     sizes[:, 1] = np.bincount(block_of[: states.size], states, most)
     for each, anchors in zip(content.groups, anchored, strict=True):
-        group, passes = each.group, each.group.arity > 1
-        row = group.values[0].size
-        per_factor = Sizes(
-            variables=0,
-            states=0,
-            factors=1,
-            ends=group.arity,
-            messages=passes * group.arity,
-            message_values=passes * sum(1 if size == 2 else size for size in group.shape),
-            table_values=0 if group.shared else row,
-            work=passes * (group.arity * row if group.kind == "table" else sum(group.shape)),
-        )
-        sizes += np.outer(np.bincount(block_of[anchors], minlength=most), per_factor)
+        sizes += np.outer(np.bincount(block_of[anchors], minlength=most), each.group.sizes)
     return sizes[(sizes[:, 0] > 0) | (np.arange(most) == 0)].astype(np.int64).tolist()
 
 

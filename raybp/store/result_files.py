@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raybp.errors import FormatError
-from raybp.files.drafts import PART_NAME, Draft, Layout, drafting
 from raybp.files.folder import Folder, TemporaryFolder, Written
 from raybp.files.paths import AnyPath, lies_within, without_secrets
+from raybp.files.staging import PART_NAME, Layout, StagedWrite, stageding
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
 from raybp.store.parts import parquet_bytes
 
@@ -32,8 +32,8 @@ class Piece:
     high: Label | None
     file: Written | None = None
 
-    def written_to(self, draft: Draft, content: Any) -> "Piece":
-        return replace(self, file=draft.folder.write(draft.name(f"{self.first}.parquet"), content))
+    def written_to(self, staged: StagedWrite, content: Any) -> "Piece":
+        return replace(self, file=staged.folder.write(staged.name(f"{self.first}.parquet"), content))
 
 
 def encode_piece(variables: Any, values: np.ndarray, states: list[str] | None = None) -> tuple[Piece, Any]:
@@ -63,27 +63,29 @@ def check_result_target(location: AnyPath, source: AnyPath | None = None) -> Non
     RESULT.check_target(Folder(location))
 
 
-def new_result(location: AnyPath | None, source: AnyPath | None = None) -> AbstractContextManager[Draft]:
+def new_result(
+    location: AnyPath | None, source: AnyPath | None = None
+) -> AbstractContextManager[StagedWrite]:
     """Begin a result. With no location it lies in a temporary folder, for as long as its ResultFiles lives."""
     if location is None:
-        return drafting(TemporaryFolder(), RESULT)
+        return stageding(TemporaryFolder(), RESULT)
     check_result_target(location, source)
-    return drafting(Folder(location), RESULT)
+    return stageding(Folder(location), RESULT)
 
 
 class ResultFiles:
     """A result's Parquet files, read one at a time, and the `summary` that lies beside them."""
 
-    def __init__(self, draft: Draft, pieces: list[Piece], summary: dict[str, Any]) -> None:
-        """Commit a draft. A number in the summary that is not finite is saved as null."""
+    def __init__(self, staged: StagedWrite, pieces: list[Piece], summary: dict[str, Any]) -> None:
+        """Commit a staged write. A number in the summary that is not finite is saved as null."""
         pieces = sorted(pieces, key=lambda piece: piece.first)
         files = [piece.file for piece in pieces if piece.file]
-        self.folder = draft.folder
+        self.folder = staged.folder
         self.summary = json.loads(json.dumps(summary), parse_constant=lambda _: None)
-        self.files = [file._replace(name=draft.part_name(number)) for number, file in enumerate(files)]
+        self.files = [file._replace(name=staged.part_name(number)) for number, file in enumerate(files)]
         self.pieces = [replace(piece, file=file) for piece, file in zip(pieces, self.files, strict=True)]
         self._last_read: tuple[int, Any] = (-1, None)
-        draft.commit(self.summary | {"parts": list(map(asdict, self.pieces))}, files, as_parts=True)
+        staged.commit(self.summary | {"parts": list(map(asdict, self.pieces))}, files, as_parts=True)
 
     @classmethod
     def open(cls, location: AnyPath) -> "ResultFiles":

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from raybp.arrays import Ints
 from raybp.errors import TooLargeError
-from raybp.files.drafts import Draft, drafting
 from raybp.files.folder import Folder, Written
 from raybp.files.paths import AnyPath
+from raybp.files.staging import StagedWrite, stageding
 from raybp.model import FrozenModel, Model
 from raybp.model.base import MAX_VARIABLES
 from raybp.quantities import check_count
@@ -33,14 +33,14 @@ _BYTES_PER_PART = 64 * 2**20
 _TRIAL_RANGES, _TOLERABLE_CUT, _CLUSTERS = 16, 0.1, 64
 
 
-def new_store(location: AnyPath) -> AbstractContextManager[Draft]:
-    return drafting(Folder(location), STORE)
+def new_store(location: AnyPath) -> AbstractContextManager[StagedWrite]:
+    return stageding(Folder(location), STORE)
 
 
-def commit(draft: Draft, manifest: Manifest) -> StoredModel:
+def commit(staged: StagedWrite, manifest: Manifest) -> StoredModel:
     check_totals(manifest.totals.variables, manifest.totals.factors)
-    draft.commit(manifest.to_json(), manifest.files)
-    return StoredModel(draft.folder.given)
+    staged.commit(manifest.to_json(), manifest.files)
+    return StoredModel(staged.folder.given)
 
 
 def check_totals(variables: int, factors: int) -> None:
@@ -63,33 +63,33 @@ def save_model(model: Model | StoredModel, location: AnyPath, parts: int | None 
     frozen = model.freeze()
     size = sum(group.values.nbytes + group.scopes.nbytes for group in frozen.groups)
     count = min(part_count(parts, frozen.factor_count, size), max(frozen.variable_count, 1))
-    with new_store(location) as draft:
+    with new_store(location) as staged:
         order = None if is_small(frozen.factor_count, size) else _locality_order(frozen)
         variables = variable_columns(frozen)
         entries = [
-            write_part(draft, index, count, content)
+            write_part(staged, index, count, content)
             for index, content in enumerate(_contents(frozen, variables, order, count))
         ]
         kind = next(name for name, known in KINDS.items() if isinstance(model, known))
         labels = "text" if "name" in variables.column_names else "position"
         return commit(
-            draft, Manifest(kind, str(model.name), labels, None, "states" in variables.column_names, entries)
+            staged, Manifest(kind, str(model.name), labels, None, "states" in variables.column_names, entries)
         )
 
 
 def _copy(model: StoredModel, location: AnyPath) -> StoredModel:
-    with new_store(location) as draft:
+    with new_store(location) as staged:
 
         def copied(file: Written) -> Written:
-            return draft.folder.write(
-                draft.name(file.name.rpartition("/")[2]), model.folder.read_checked(file)
+            return staged.folder.write(
+                staged.name(file.name.rpartition("/")[2]), model.folder.read_checked(file)
             )
 
         entries = [
             replace(part, variables=copied(part.variables), factors=copied(part.factors))
             for part in model.manifest.parts
         ]
-        return commit(draft, replace(model.manifest, parts=entries))
+        return commit(staged, replace(model.manifest, parts=entries))
 
 
 def _locality_order(model: FrozenModel) -> Ints | None:

@@ -20,9 +20,5 @@ def workers_on(cluster: Any, in_reach: Callable[[], bool]) -> Workers:
     """in_reach: says on each node whether the files that the tasks need are to be had there."""
     if cluster is not None and not hasattr(cluster, "runner"):
         raise InputError(f"cluster must be a raybp.Cluster, not {cluster!r:.80}.")
-    if cluster is None or cluster.simulated:
-        return InProcess()
-    from raybp.cluster.tasks import RayTasks
-
-    tasks = RayTasks(cluster, in_reach)
-    return tasks if tasks.hosts else InProcess()
+    tasks = None if cluster is None or cluster.simulated else cluster.tasks(in_reach)
+    return tasks if tasks and tasks.hosts else InProcess()

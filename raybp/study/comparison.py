@@ -21,10 +21,11 @@ from raybp.errors import (
     suggest,
 )
 from raybp.model import FactorGraph, Model
-from raybp.model.query import Evidence, resolve
 from raybp.quantities import check_count
+from raybp.request.resolve import resolve
 from raybp.runtime.simulated import MAX_SHARDS, SimulatedCluster
 from raybp.schedules import LOOPY_SCHEDULES, TREE_SCHEDULES, find_schedule, name_of
+from raybp.solver import source_of
 from raybp.study import replay, standings
 from raybp.study.measuring import Bench
 from raybp.study.problem import TASKS, Problem
@@ -67,9 +68,9 @@ class Study:
         max_rounds: int = 1000,
         time_limit: float | None = None,
         threads: int | None = None,
-        evidence: Evidence = None,
-        likelihood: Evidence = None,
-        do: Evidence = None,
+        evidence: Any = None,
+        likelihood: Any = None,
+        do: Any = None,
         title: str | None = None,
     ) -> None:
         if not isinstance(task, str) or task not in TASKS:
@@ -188,7 +189,7 @@ class Study:
                 f"A study needs a model, or a function from a seed to one, not {model!r:.80}. "
                 "Read a file with raybp.load(path)."
             )
-        resolve(model.freeze(), **self._query)
+        resolve(source_of(model), **self._query)
         problem = Problem(model.copy(), self.task, self._query)
         if not problem.degrees.any():
             raise InputError("No factor of this model joins two variables, so there is nothing to schedule.")

@@ -17,12 +17,12 @@ import numpy as np
 from matplotlib import style
 from matplotlib.figure import Figure
 
-import raybp
 from raybp.display import count_text, printable, seconds_text
 from raybp.study import charts, maps, replay, standings
 from raybp.study.problem import TASKS
 from raybp.study.records import STUDY_FORMAT_VERSION
 from raybp.study.standings import Standing
+from raybp.version import __version__
 
 if TYPE_CHECKING:
     from raybp.study.comparison import Study
@@ -61,7 +61,7 @@ def render(study: "Study", ranked: Sequence[Standing]) -> str:
         css=css,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        version=raybp.__version__,
+        version=__version__,
         format_version=STUDY_FORMAT_VERSION,
         **pictures,
     )

@@ -25,7 +25,7 @@ def test_every_kind_of_table_gives_the_same_evidence(tmp_path, name):
     assert is_evidence_table(tmp_path / name) and is_evidence_table((tmp_path / name).as_uri())
     for source in (tmp_path / name, (tmp_path / name).as_uri(), SEEN):
         found = read_evidence_table(source)
-        assert (found.variables, found.states) == (["ann", "Zoë"], ["1", "0"])
+        assert (found.variables, list(map(int, found.states))) == (["ann", "Zoë"], [1, 0])
         assert found.lines[1] - found.lines[0] == 2
 
 

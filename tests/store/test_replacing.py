@@ -17,7 +17,7 @@ from pyarrow import fs
 from store_helpers import files_under, stored
 
 import raybp
-from raybp.files import drafts
+from raybp.files import staging
 from raybp.files.folder import Folder
 from raybp.files.reading import read_text
 from raybp.files.writing import text_output
@@ -34,10 +34,10 @@ class Result:
     location: str
 
     def write(self, version):
-        with new_result(self.location) as draft:
+        with new_result(self.location) as staged:
             content = parquet_bytes(pa.table({"variable": [version]}))
-            pieces = [Piece(first, 1, 1, 0, 0).written_to(draft, content) for first in range(version)]
-            ResultFiles(draft, pieces, {"log_z": version})
+            pieces = [Piece(first, 1, 1, 0, 0).written_to(staged, content) for first in range(version)]
+            ResultFiles(staged, pieces, {"log_z": version})
 
     def version(self):
         """Return the whole version that a plain Parquet reader finds, or None if it refuses to read."""
@@ -112,8 +112,8 @@ def test_writers_that_start_together_leave_one_whole_version(place, kind):
 @pytest.mark.parametrize("kind", [Store, Result])
 def test_a_writer_that_stops_at_any_step_harms_no_later_one(place, kind, monkeypatch):
     """Until it wakes, the stopped writer cannot be told from one that was killed."""
-    monkeypatch.setattr(drafts, "PATIENCE_SECONDS", 0.0)
-    monkeypatch.setattr(drafts, "_MOST_SECONDS_ASLEEP", 0.0)
+    monkeypatch.setattr(staging, "PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(staging, "_MOST_SECONDS_ASLEEP", 0.0)
     target, found = kind(place), []
 
     def interrupt(operation, file):
@@ -140,7 +140,7 @@ def test_a_writer_that_stops_at_any_step_harms_no_later_one(place, kind, monkeyp
 
 @pytest.mark.parametrize("kind", [Store, Result])
 def test_a_kill_at_any_moment_leaves_a_whole_version_on_disk(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(drafts, "PATIENCE_SECONDS", 1e9)  # The next writer must not have to wait.
+    monkeypatch.setattr(staging, "PATIENCE_SECONDS", 1e9)  # The next writer must not have to wait.
     target, found = kind(str(tmp_path / "place.raybp")), set()
     for moment in itertools.count(0, 3):
         target.write(2)

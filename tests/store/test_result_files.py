@@ -25,9 +25,9 @@ from raybp.store.result_files import Piece, ResultFiles, new_result
 kept = []
 
 def result(number):
-    with new_result(None) as draft:
+    with new_result(None) as staged:
         content = parquet_bytes(pa.table({"variable": [number]}))
-        kept.append(ResultFiles(draft, [Piece(0, 1, 1, 0, 0).written_to(draft, content)], {}))
+        kept.append(ResultFiles(staged, [Piece(0, 1, 1, 0, 0).written_to(staged, content)], {}))
     return kept[-1]
 
 result(0)
@@ -50,9 +50,9 @@ def scratch(tmp_path, monkeypatch):
 
 
 def in_memory_result(model, output=None):
-    with new_result(output) as draft:
+    with new_result(output) as staged:
         piece, content = encode_piece(variables_table(model.freeze()), raybp.Engine(model).marginals().flat)
-        return ResultFiles(draft, [piece.written_to(draft, content)], {"log_z": 1.5})
+        return ResultFiles(staged, [piece.written_to(staged, content)], {"log_z": 1.5})
 
 
 def test_copies_outlive_the_original_and_the_last_takes_the_folder_along(scratch):

@@ -99,7 +99,7 @@ def test_a_killed_actors_parts_are_read_again(cluster, tmp_path, monkeypatch):
 
     def kill(progress):
         if victims and progress.rounds >= 3:
-            ray.kill(engine._answerer._session.runner.actors[victims.pop()])
+            ray.kill(engine._solver.shards.runner.actors[victims.pop()])
 
     with raybp.Engine(store, cluster=cluster, callback=kill) as engine:
         post = engine.marginals()

@@ -131,9 +131,9 @@ def test_a_changed_manifest_is_refused(tmp_path, change, message):
 def test_a_part_from_a_faulty_writer_never_reaches_a_kernel(tmp_path, monkeypatch):
     honest = saving.write_part
 
-    def faulty(draft, index, count, part):
+    def faulty(staged, index, count, part):
         part.groups[-1].group.scopes[0, 1 - part.groups[-1].anchors[0]] = 10**6
-        return honest(draft, index, count, part)
+        return honest(staged, index, count, part)
 
     monkeypatch.setattr(saving, "write_part", faulty)
     with pytest.raises(raybp.FormatError, match="variable that does not exist"):

@@ -5,7 +5,6 @@ import json
 import os
 import tracemalloc
 from copy import copy
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,10 +14,11 @@ from oracle import log_marginal, marginal, random_spec, textbook_bp
 from store_helpers import command, files_under, in_parts, shuffled_grid, stored
 
 import raybp
-from raybp.files.drafts import Draft
 from raybp.files.folder import Folder
+from raybp.files.staging import StagedWrite
+from raybp.methods.sharding import stored_shard
+from raybp.runtime.simulated import SimulatedRunner
 from raybp.schedules import LOOPY_SCHEDULES
-from raybp.store.program import StoredPart, StoredProgram
 from raybp.store.result_files import RESULT
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -205,7 +205,7 @@ def test_a_job_that_cannot_fit_is_refused_before_any_part_is_read(tmp_path, larg
     ],
 )
 def test_the_planned_memory_covers_the_arrays(tmp_path, large, monkeypatch, schedule, task, shape):
-    monkeypatch.setattr("raybp.store.sharding._BYTES_PER_PROCESS", 2**18)  # For Python objects.
+    monkeypatch.setattr("raybp.tuning.BYTES_PER_PROCESS", 2**18)  # For Python objects.
     monkeypatch.setattr("raybp.tuning.VARIABLES_AT_ONCE", 1000)  # A buffer of fixed size.
     for size in (60, 250):  # The first run loads the kernels.
         store = raybp.generate.to_store(output=tmp_path / "m.raybp", size=size, parts=20, **shape)
@@ -235,15 +235,20 @@ def test_workers_that_cannot_reach_the_folders_are_served_by_the_driver(tmp_path
     expected = engine.marginals().to_pandas()
     engine.close()
 
-    def build_elsewhere(part):
-        model = copy(part.model)
-        model.folder = Folder(tmp_path / "elsewhere") if part.shard else model.folder
-        return StoredProgram(replace(part, model=model))
+    def load_elsewhere(runner, kind, parts):
+        for part in parts[1:]:
+            part.store = copy(part.store)
+            part.store.folder = Folder(tmp_path / "elsewhere")
+        load(runner, kind, parts)
 
-    monkeypatch.setattr(StoredPart, "build", build_elsewhere)
-    monkeypatch.setattr(StoredProgram, "reaches", lambda self, mail, draft: mail.shard == 1)
+    def reaches(shard, mail, staged):
+        return mail.shard == 1
+
+    load, reaches.__qualname__ = SimulatedRunner.load, "reaches"
+    monkeypatch.setattr(SimulatedRunner, "load", load_elsewhere)
+    monkeypatch.setattr(stored_shard, "reaches", reaches)
     pd.testing.assert_frame_equal(engine.marginals().to_pandas(), expected, check_exact=True)
-    assert not Draft(Folder(tmp_path / "elsewhere"), RESULT).is_in_reach()
+    assert not StagedWrite(Folder(tmp_path / "elsewhere"), RESULT).is_in_reach()
     assert not (tmp_path / "elsewhere").exists()
 
 
@@ -312,4 +317,4 @@ def test_the_command_line_answers_as_from_the_file(cases, tmp_path, monkeypatch,
     status, _, notes = command(
         capsys, "marginals", tmp_path / "model.raybp", "-o", tmp_path, "--format", "parquet"
     )
-    assert status == 2 and "not empty" in notes and files_under(tmp_path) == before
+    assert status == 2 and "holds MODEL" in notes and files_under(tmp_path) == before

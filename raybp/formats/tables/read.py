@@ -69,16 +69,6 @@ def open_table(source: Any, is_known: IsKnown, encoding: str | None = None) -> I
         yield Table(list(header), rows, shown, "Line" if line else "Row")
 
 
-def is_blank(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return (
-        cell is None
-        or type(cell).__name__ in ("NAType", "NaTType")
-        or (isinstance(cell, float | np.floating) and cell != cell)
-    )
-
-
 def _folder_rows(parts: list[Part], is_known: IsKnown, encoding: str | None) -> Rows:
     """Yield the header, then the rows of all parts, numbered from 1."""
     header: list[str] = []

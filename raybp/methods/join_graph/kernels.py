@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.arithmetic import LINEAR_SPREAD, Offsets, fill, log_add
+from raybp._numba.arithmetic import LINEAR_RANGE, Offsets, fill, log_add
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined, kernel, view
 from raybp.arrays import Floats, Ints, Longs, ReadInts
@@ -81,7 +81,7 @@ def _map(graph: Clusters, cluster: int, table: int) -> tuple[int, int]:
 
 
 @helper
-def _believe(graph: Clusters, cluster: int, power: float) -> tuple[int, float, bool]:
+def _compute_belief(graph: Clusters, cluster: int, power: float) -> tuple[int, float, bool]:
     """Write the belief and, if none would underflow, its weights exp((belief - top) / power).
 
     Return its size, its top, and whether the weights were written.
@@ -103,7 +103,7 @@ def _believe(graph: Clusters, cluster: int, power: float) -> tuple[int, float, b
     top, bottom = -np.inf, np.inf
     for i in range(size):
         top, bottom = max(top, belief[i]), min(bottom, belief[i] if belief[i] > -np.inf else np.inf)
-    if top == -np.inf or top - bottom >= LINEAR_SPREAD * power:
+    if top == -np.inf or top - bottom >= LINEAR_RANGE * power:
         return size, top, False
     for i in range(size):
         graph.weights[i] = np.exp((belief[i] - top) / power) if belief[i] > -np.inf else 0.0
@@ -180,7 +180,7 @@ def propagate(
         message = np.int64(messages[position])
         if graph.sources[message] != cluster:
             cluster = np.int64(graph.sources[message])
-            _, top, linear = _believe(graph, cluster, 1.0)
+            _, top, linear = _compute_belief(graph, cluster, 1.0)
         _project(graph, cluster, message, 1.0, top, linear)
         old = _table(graph, graph.values, message)
         fresh, weights = graph.fresh[: old.size], graph.sums[: old.size]
@@ -216,7 +216,7 @@ def read_beliefs(graph: Clusters, clusters: ReadInts, pairs: ReadInts, out: Floa
     log_z, at = 0.0, 0
     for each in clusters:
         cluster = np.int64(each)
-        _, top, linear = _believe(graph, cluster, 1.0)
+        _, top, linear = _compute_belief(graph, cluster, 1.0)
         if top == -np.inf:
             return top
         _project(graph, cluster, _shift_of(graph, cluster), 1.0, top, linear)
@@ -244,7 +244,7 @@ def _match(graph: Clusters, first: int, last: int, power: float, step: float) ->
     """Shift weight among a bucket's clusters, so that they agree better on its variable. Shifts sum to 0."""
     states, parts = graph.table_sizes[_shift_of(graph, first)], last - first
     for cluster in range(first, last):
-        _, top, linear = _believe(graph, cluster, power)
+        _, top, linear = _compute_belief(graph, cluster, power)
         _project(graph, cluster, _shift_of(graph, cluster), power, top, linear)
         for s in range(states):
             graph.matched[(cluster - first) * states + s] = graph.fresh[s] - top if top > -np.inf else top
@@ -272,7 +272,7 @@ def bound_upward(graph: Clusters, first_bucket: int, last_bucket: int, power: fl
         if last - first > 1:
             _match(graph, first, last, share, step)
         for cluster in range(first, last):
-            size, top, linear = _believe(graph, cluster, share)
+            size, top, linear = _compute_belief(graph, cluster, share)
             message = np.int64(graph.upward[cluster])
             if message < 0:
                 bound += _log_total(graph.belief[:size], share)
@@ -293,7 +293,7 @@ def bound_downward(graph: Clusters, messages: ReadInts, powers: Floats) -> None:
         message = np.int64(each)
         if graph.sources[message] != cluster:
             cluster = np.int64(graph.sources[message])
-            _, top, linear = _believe(graph, cluster, powers[cluster])
+            _, top, linear = _compute_belief(graph, cluster, powers[cluster])
         _project(graph, cluster, message, powers[cluster], top, linear)
         opposite = graph.opposites[message]
         scale = powers[graph.sources[opposite]] / powers[cluster] if powers[cluster] else 1.0

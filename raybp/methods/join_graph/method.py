@@ -1,275 +1,176 @@
-"""Propagation on join graphs whose clusters grow while time remains, with an upper bound on log Z."""
+"""Marginals and log Z from join graphs whose clusters grow while time remains, or from a sample of exact slices."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Floats, Ints
-from raybp.display import size_text
-from raybp.errors import TooLargeError
-from raybp.methods.join_graph.mini_buckets import JoinGraph, join_graph
-from raybp.methods.join_graph.part import join_parts
-from raybp.methods.join_graph.shard import ClusterBeliefs, ClusterMessages
-from raybp.methods.rewrites.simplify import Contradiction
-from raybp.methods.tasks import Answer, all_probabilities
-from raybp.model import FrozenModel
-from raybp.model.query import resolve
-from raybp.runtime.budget import Effort
-from raybp.runtime.run import Run
-from raybp.schedules import name_of
-
-METHOD = "join-graph"
-_LEAST_ROUNDS, _USUAL_ROUNDS = 3, 20
-_PATIENCE, _DAMPINGS = 8, (0.0, 0.5, 0.8)  # Rounds allowed without halving the residual, at each damping.
+from raybp.arrays import Ints
+from raybp.methods.base import Problem, Solution
+from raybp.methods.join_graph import mini_buckets
+from raybp.methods.join_graph.base import AnytimeMethod
+from raybp.methods.join_graph.iteration import JoinIteration, OutOfTime, round_cost
+from raybp.methods.junction_tree.conditioning import CutsetConditioning
+from raybp.methods.junction_tree.search import Search
+from raybp.request.tasks import Task
+from raybp.runtime.budget import Budget
 
 
-class _Sweeps:
-    """Up the order and down again."""
+class JoinGraphPropagation(AnytimeMethod):
+    """Iterative join-graph propagation, with a weighted mini-bucket bound on log Z."""
 
-    def select(self, messages: ClusterMessages) -> np.ndarray:
-        return np.arange(messages.count)
+    tasks = frozenset({Task.MARGINALS, Task.LOG_Z})
+    title = "The smallest join graph"
 
-
-class _Moving:
-    """The messages that have not settled: in order, or the largest quarter by residual."""
-
-    def __init__(self, largest_first: bool) -> None:
-        self._largest_first = largest_first
-
-    def select(self, messages: ClusterMessages) -> np.ndarray:
-        residuals = messages.residuals()
-        moving = np.flatnonzero(residuals >= messages.tolerance / 4)
-        if not self._largest_first:
-            return moving
-        return moving[np.argsort(-residuals[moving], kind="stable")][: messages.count // 4 + 1]
+    def start(self, search: Search, order: Ints) -> tuple[float, float, Callable[[Budget], Solution]]:
+        graphs = GrowingGraphs(search.problem, order)
+        memory = graphs.first.memory(search.problem.model, search.problem.run.shards.workers)
+        return (
+            memory,
+            graphs.first.work,
+            lambda budget: search.problem.restore(_approximate(search, graphs, budget)),
+        )
 
 
-# The compiled forms of these schedules know only factor graphs.
-_ON_CLUSTERS = {"synchronous": None, "residual": _Moving(True), "active-set": _Moving(False)}
+class GrowingGraphs:
+    """Propagation on one join graph after another, each with larger clusters. `best` is the run to trust."""
 
-
-@dataclass(frozen=True, eq=False)
-class _Level:
-    """The outcome on one join graph."""
-
-    graph: JoinGraph
-    probabilities: Floats
-    log_z: float
-    converged: bool
-    rounds: int
-    residual: float
-    damping: float
-    stuck: bool  # The residual had stopped falling.
-
-
-class _OutOfTime(Exception):
-    pass
-
-
-def first_graph(model: FrozenModel, order: Ints, memory_limit: int, shards: int) -> tuple[int, JoinGraph]:
-    """Return the bound to start from and its graph: the smallest of all, if the usual one does not fit."""
-    graph = join_graph(model, order, tuning.FIRST_BOUND)
-    return (
-        (tuning.FIRST_BOUND, graph)
-        if graph.memory(model, shards) <= memory_limit
-        else (1, join_graph(model, order, 1))
-    )
-
-
-class JoinGraphMethod:
-    """One query on a simplified model. Raises Contradiction if it finds that the evidence is impossible."""
-
-    def __init__(self, run: Run, model: FrozenModel, order: Ints) -> None:
-        self._run, self._model, self._order = run, model, order
-        self._options, self._shards = run.options, run.session.workers
-        self._upper, self._rounds, self._residual = math.inf, 0, 2.0
-        self._effort, self._counted = Effort(run, 0.0), 0.0
-        self._bound, self._limited_by = 1, "time"
-        self._best: _Level | None = None
-        self._last: _Level | None = None
+    def __init__(self, problem: Problem, order: Ints) -> None:
+        self._problem, self._model, self._order, self._shards = (
+            problem,
+            problem.model,
+            order,
+            problem.run.shards,
+        )
+        self._bound, self.first = (
+            tuning.FIRST_BOUND,
+            mini_buckets.join_graph(self._model, order, tuning.FIRST_BOUND),
+        )
+        if not self._fits(self.first):
+            self._bound, self.first = 1, mini_buckets.join_graph(self._model, order, 1)
+        self._upper, self._limited_by = math.inf, "time"
+        self._best: JoinIteration | None = None
+        self._last: JoinIteration | None = None
+        self._done = (0.0, 0)  # The rounds and updates of all graphs so far.
         self._change = 1.0  # The most that a probability moved between the last two graphs.
         self.error = 1.0  # A guide. It remembers earlier changes, since two poor graphs may agree by chance.
 
-    @property
-    def _essential(self) -> bool:
-        """The first graph is seen through to an answer, however late."""
-        return self._best is None
-
-    def grow(self, effort: Effort) -> None:
-        """Go on to larger graphs for as long as `effort` allows."""
-        run, limit = self._run, self._run.session.memory_limit
-        self._effort, self._counted = effort.part(1.0), 0.0
+    def grow(self, budget: Budget) -> None:
+        """Go on to larger graphs for as long as the budget allows."""
+        run, budget = self._problem.run, budget.part(1.0)
         if self._best is None or self._last is None:
-            self._bound, graph = first_graph(self._model, self._order, limit, self._shards)
-            if (needed := graph.memory(self._model, self._shards)) > limit:
-                raise TooLargeError(
-                    f"The smallest join graph needs {size_text(needed)} per worker, but the memory limit is "
-                    f"{size_text(limit)}. Raise the limit, use more workers, or use method='bp'."
-                )
-            self._best = self._last = run.attempt(partial(self._settle, graph))
-        while not self._last.graph.is_tree and effort.left > 0:
-            if self._change < 10 * self._options.tolerance and self._best.converged and not effort.timed:
+            self._best = self._last = run.attempt(partial(self._propagate, self.first, budget))
+        while not self._last.graph.is_tree and budget.left > 0:
+            if self._change < 10 * run.options.tolerance and self._best.converged and not budget.timed:
                 return
-            bound, graph, self._limited_by = self._next_graph(self._bound, self._last)
-            if graph is self._last.graph:
+            bound, graph = self._next_graph(self._last, budget)
+            if graph is None:
                 return
             try:
-                last = run.attempt(partial(self._settle, graph))
-            except _OutOfTime:
+                last = run.attempt(partial(self._propagate, graph, budget))
+            except OutOfTime:
                 return
             self._bound, self._last = bound, last
             self._change = float(np.abs(last.probabilities - self._best.probabilities).max(initial=0))
             self.error = max(self._change, self.error / tuning.FORGETTING)
-            if last.converged or last.residual < max(tuning.NEARLY_SETTLED, self._best.residual):
+            if last.converged or last.counters.residual < max(
+                tuning.NEARLY_SETTLED, self._best.counters.residual
+            ):
                 self._best = last
         if self._last.graph.is_tree:
             self.error = 0.0
 
-    def answer(self) -> Answer:
-        best, limited_by = self._best, self._limited_by
+    def solution(self) -> Solution:
+        best = self._best
         assert best is not None
-        run, exact = self._run, best.graph.is_tree
-        diagnosis = "stopped" if run.stopped or not self._options.tolerance else "slow"
-        stats = run.stats(
-            METHOD,
-            self._schedule_name,
-            damping=best.damping,
-            rounds=best.rounds,
-            residual=best.residual,
-            diagnosis=None if best.converged else "oscillating" if best.stuck else diagnosis,
-        )
-        outlook = f"The join graph's largest cluster has {best.graph.sizes.max(initial=1):,.0f} entries"
+        advice = f"The join graph's largest cluster has {best.graph.sizes.max(initial=1):,.0f} entries"
         if self._change < 1:
-            outlook += f", and the last growth of clusters moved a probability by up to {self._change:.2g}"
-        outlook += f". More {limited_by} would allow larger ones." if limited_by else "."
+            advice += f", and the last growth of clusters moved a probability by up to {self._change:.2g}"
+        advice += f". More {self._limited_by} would allow larger ones." if self._limited_by else "."
+        # The estimate of log Z is no bound, so it may lie above one.
+        exact, stats = best.graph.is_tree, replace(best.stats(), updates=self._problem.run.updates)
         log_z = best.log_z if exact else min(best.log_z, self._upper)
-        return Answer(log_z, exact, best.converged, stats, best.probabilities, None, [], self._upper, outlook)
+        words: dict[str, Any] = {"origin": "propagation on a join graph", "advice": advice}
+        return Solution(
+            log_z, stats, exact, best.converged, best.probabilities, upper_bound=self._upper, **words
+        )
 
-    @property
-    def _schedule_name(self) -> str:
-        return name_of(self._options.schedule) if self._options.schedule else "sequential"
+    def _propagate(self, graph: mini_buckets.JoinGraph, budget: Budget) -> JoinIteration:
+        iteration = JoinIteration(self._problem, graph, budget, essential=self._best is None)
+        iteration.rounds_before, iteration.updates_before = self._done
+        try:
+            iteration.solve()
+        finally:
+            self._upper = min(self._upper, iteration.upper_bound)
+            self._done = self._done[0] + iteration.rounds, self._done[1] + iteration.counters.updates
+        return iteration
 
-    def _round_seconds(self, graph: JoinGraph) -> float:
-        """The counted cost of a round, corrected by how the clock has run against the count so far."""
-        pace = self._effort.used / self._counted if self._counted > 0.05 else 1.0
-        return self._cost(graph) * pace
+    def _fits(self, graph: mini_buckets.JoinGraph) -> bool:
+        return graph.memory(self._model, self._shards.workers) <= self._shards.memory_limit
 
-    def _cost(self, graph: JoinGraph) -> float:
-        return graph.work * tuning.JOIN_SECONDS_PER_WORK / self._shards + 1e-4
-
-    def _count(self, seconds: float) -> None:
-        self._counted += seconds
-        self._effort.count(seconds)
-
-    def _next_graph(self, bound: int, last: _Level) -> tuple[int, JoinGraph, str]:
-        """Return the largest next bound that there is room for, its graph, and what rules out a larger one."""
-        rounds = (min(last.rounds, 2 * _USUAL_ROUNDS) if last.converged else _USUAL_ROUNDS) + 8
-        limited_by, building = "", tuning.JOIN_SECONDS_PER_FACTOR * self._model.factor_count
+    def _next_graph(self, last: JoinIteration, budget: Budget) -> tuple[int, mini_buckets.JoinGraph | None]:
+        """Return the largest next bound that there is room for, and its graph. Note what rules out a larger one."""
+        usual, shards = tuning.USUAL_ROUNDS, self._shards.workers
+        rounds = (min(last.rounds, 2 * usual) if last.converged else usual) + 8
+        self._limited_by, building = "", tuning.JOIN_SECONDS_PER_FACTOR * self._model.factor_count
         # A bound below the largest factor's size splits as a bound of 1 does.
-        bound = max(bound, min(int(last.graph.sizes.max()), tuning.LARGEST_BOUND) // 2)
-        for growth in tuning.BOUND_GROWTHS:
-            if bound * growth > tuning.LARGEST_BOUND:
-                continue
-            if self._effort.left < 3 * building:
-                return bound, last.graph, "time"
-            graph = join_graph(self._model, self._order, bound * growth)
-            self._count(building)
-            if graph.memory(self._model, self._shards) > self._run.session.memory_limit:
-                limited_by = "memory"
-            elif (
-                self._round_seconds(graph) * (2 * self._shards + 2 if graph.is_tree else rounds)
-                > self._effort.left
-                or graph.longest_step * tuning.JOIN_SECONDS_PER_WORK
-                > tuning.STEP_SHARE * max(self._effort.seconds, 1.0)
-            ):
-                limited_by = "time"
+        base = max(self._bound, min(int(last.graph.sizes.max()), tuning.LARGEST_BOUND) // 2)
+        for bound in (
+            base * growth for growth in tuning.BOUND_GROWTHS if base * growth <= tuning.LARGEST_BOUND
+        ):
+            if budget.left < 3 * building * budget.pace:
+                self._limited_by = "time"
+                break
+            graph = mini_buckets.join_graph(self._model, self._order, bound)
+            budget.count(building)
+            seconds = round_cost(graph, shards) * budget.pace * (2 * shards + 2 if graph.is_tree else rounds)
+            step = graph.longest_step * tuning.JOIN_SECONDS_PER_WORK
+            if not self._fits(graph):
+                self._limited_by = "memory"
+            elif seconds > budget.left or step > tuning.STEP_SHARE * max(budget.seconds, 1.0):
+                self._limited_by = "time"
             else:
-                return bound * growth, graph, limited_by or "time"
-        return bound, last.graph, limited_by
+                self._limited_by = self._limited_by or "time"
+                return bound, graph
+        return base, None
 
-    def _command(self, name: str, *arguments: Any, cost: float) -> list[Any]:
-        run, interrupted = self._run, False
 
-        def observe(_: object) -> bool:
-            nonlocal interrupted
-            interrupted |= not self._essential and self._effort.left <= 0
-            return interrupted
+def _approximate(search: Search, graphs: GrowingGraphs, budget: Budget) -> Solution:
+    """Grow a join graph. If its answers keep jumping, a sample of exact slices may be nearer the truth."""
+    plan = search.found.sampled
+    if plan is not None and search.slices is None:
+        graphs.grow(budget.part(tuning.SHARE_BEFORE_SAMPLING))
+        if graphs.error > tuning.USUAL_SAMPLING_ERROR and budget.left > 0:
+            search.slices = sample = CutsetConditioning(search.problem, plan)
+            start = budget.used
 
-        if observe(None):
-            raise _OutOfTime
-        results = run.command(name, *arguments, observe=observe)
-        self._count(cost)
-        if interrupted:
-            raise _OutOfTime
-        return results
+            def goes_on(seconds: float) -> bool:
+                budget.count(seconds)
+                spent = (budget.used - start) / (budget.seconds - start)
+                finishes_half = sample.done > spent * plan.slices / 2
+                promising = sample.error * spent**0.5 < min(graphs.error, tuning.USELESS_SAMPLING_ERROR)
+                return (
+                    spent < tuning.SHARE_TO_JUDGE_SAMPLING or finishes_half or promising
+                ) and budget.left > 0
 
-    def _settle(self, graph: JoinGraph) -> _Level:
-        run, options, cost = self._run, self._options, self._cost(graph)
-        run.session.load(object(), partial(join_parts, self._model, graph, self._shards))
-        schedule = _ON_CLUSTERS.get(self._schedule_name, options.schedule or _Sweeps())
-        if graph.is_tree:  # Each sweep gets past at least one border between shards.
-            run.command("begin", _Sweeps(), 0.0, 0)
-            for _ in range(2 * self._shards - 1):
-                self._command("advance", 0.0, False, cost=cost)
-            return _Level(graph, *self._beliefs(cost), True, 2 * self._shards - 1, 0.0, 0.0, False)
-        self._tighten(graph)
-        run.command("begin", schedule, options.tolerance, options.seed)
-        chosen = options.damping is not None or options.schedule is not None
-        dampings = [options.damping or 0.0] if chosen else list(_DAMPINGS)
-        rounds, lowest, lowest_at, check_below = 0, math.inf, 0, options.tolerance
-        # On a graph that never settles, a few times the usual rounds show as much as all of them would.
-        while rounds < options.max_rounds and (rounds - lowest_at < 5 * _PATIENCE or not options.tolerance):
-            self._residual, rounds = max(self._command("advance", dampings[0], False, cost=cost)), rounds + 1
-            self._report(dampings[0])
-            if self._residual < check_below:
-                before = self._beliefs(cost)
-                self._residual = max(self._command("advance", 0.0, True, cost=cost))
-                moved = np.abs(self._beliefs(cost)[0] - before[0])
-                moved = np.add.reduceat(moved, self._model.state_starts[:-1]).max()
-                if max(self._residual, moved) < options.tolerance:
-                    return _Level(graph, *before, True, rounds, self._residual, dampings[0], False)
-                check_below /= 2
-            if self._residual < lowest / 2:
-                lowest, lowest_at = self._residual, rounds
-            elif rounds - lowest_at >= _PATIENCE and len(dampings) > 1:
-                dampings, lowest_at = dampings[1:], rounds
-            enough = rounds >= _LEAST_ROUNDS or not self._essential or run.seconds_left < 0
-            if enough and self._effort.left < 2.5 * self._round_seconds(graph):
-                break
-        stuck = rounds - lowest_at >= 2 * _PATIENCE and bool(options.tolerance)
-        return _Level(graph, *self._beliefs(cost), False, rounds, self._residual, dampings[0], stuck)
-
-    def _tighten(self, graph: JoinGraph) -> None:
-        allowed = self._effort.used + tuning.SHARE_FOR_BOUNDS * self._effort.left
-        for number in range(tuning.BOUND_PASSES):
-            bound = sum(self._command("bound", 1.0, number, cost=self._cost(graph) * self._shards))
-            if bound == -math.inf:
-                raise Contradiction
-            self._upper = min(self._upper, bound)
-            if self._effort.used + self._round_seconds(graph) * self._shards > allowed:
-                break
-
-    def _beliefs(self, cost: float) -> tuple[Floats, float]:
-        shards: list[ClusterBeliefs] = self._command("beliefs", cost=cost / 2)
-        log_z = sum(each.log_z for each in shards)
-        if log_z == -math.inf:
-            raise Contradiction
-        pieces = [(each.variables, each.probabilities) for each in shards]
-        # An empty piece keeps a lone shard's marginals from being taken for the model's, already in order.
-        pieces.append((shards[0].variables[:0], np.empty(0)))
-        return all_probabilities(self._model, resolve(self._model), pieces), float(log_z)
-
-    def _report(self, damping: float) -> None:
-        run, self._rounds = self._run, self._rounds + 1
-        if run.trace:
-            fields: dict[str, Any] = {
-                "residual": self._residual,
-                "schedule": self._schedule_name,
-                "damping": damping,
-            }
-            run.add_round(round=float(self._rounds), updates=run.updates, free_energy=None, **fields)
-        run.tell(METHOD, self._rounds, run.updates, self._residual, None)
+            sample.work(goes_on, lambda: budget.left > 0)
+    slices = search.slices
+    sampled = slices.solution() if slices else None
+    if sampled is not None and sampled.exact:
+        return sampled
+    graphs.grow(budget)
+    solution = graphs.solution()
+    if slices is None or sampled is None or slices.error >= min(graphs.error, tuning.USELESS_SAMPLING_ERROR):
+        return solution
+    return replace(
+        sampled,
+        log_total=min(sampled.log_total, math.inf if solution.upper_bound is None else solution.upper_bound),
+        stats=search.problem.run.stats("join-graph", "sampled-slices", rounds=slices.done),
+        upper_bound=solution.upper_bound,
+        origin="a sample of exact slices",
+        advice=f"It rests on {slices.done:,} slices, and a probability may be off by about {slices.error:.2g}.",
+    )

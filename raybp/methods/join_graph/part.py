@@ -1,19 +1,14 @@
 """One shard's share of a join graph. Every shard has the whole index, but only its own tables."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raybp._numba.compiling import preload
 from raybp.arrays import Floats, Ints, Longs, inverse, row_of_each, spans, starts_of, table_sizes
 from raybp.graph.incidence import positions_by_key
-from raybp.methods.join_graph import kernels as clusters
+from raybp.methods.join_graph import kernels
 from raybp.methods.join_graph.mini_buckets import JoinGraph
 from raybp.model import FactorGroup, FrozenModel
-
-if TYPE_CHECKING:
-    from raybp.methods.join_graph.shard import JoinProgram
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +26,7 @@ class JoinPart:
     groups: list[FactorGroup]
     floor: float  # No true log-ratio is below it.
 
-    def build(self) -> "JoinProgram":
-        from raybp.methods.join_graph.shard import JoinProgram
-
-        return JoinProgram(self)
-
-    def preload(self) -> None:
-        preload(clusters.propagate, clusters.read_beliefs, clusters.bound_upward, clusters.bound_downward)
-
-    def allocate(self) -> clusters.Clusters:
+    def allocate(self) -> kernels.Clusters:
         graph, count = self.graph, self.graph.cluster_count
         sizes = table_sizes(graph.cardinalities, self.table_scope_starts, self.table_variables).astype(
             np.int64
@@ -57,7 +44,7 @@ class JoinPart:
         upward[self.sources[rising]] = rising
         largest, states = int(graph.sizes.max(initial=1)), int(graph.cardinalities.max(initial=1))
         index = (graph.cardinalities, graph.scope_starts, graph.scopes, graph.bucket_starts)
-        return clusters.Clusters._make(
+        return kernels.Clusters._make(
             [
                 *map(np.array, index),  # Copies, since Ray delivers arrays read-only.
                 *positions_by_key(readers.astype(np.int32), count),
@@ -67,17 +54,15 @@ class JoinPart:
                 *(np.empty(largest) for _ in range(4)),
                 np.empty(int(np.diff(graph.bucket_starts).max(initial=1)) * states),
                 np.empty(graph.cardinalities.size, np.int64),
-                np.empty(largest // clusters.BLOCK + 1, np.uint32),
-                np.empty(min(largest, clusters.BLOCK * states), np.uint32),
+                np.empty(largest // kernels.BLOCK + 1, np.uint32),
+                np.empty(min(largest, kernels.BLOCK * states), np.uint32),
             ]
         )
 
 
 def log_range(model: FrozenModel) -> float:
     """Return the sum over factors of the largest log less the smallest that is finite."""
-    rows = [group.log_rows() for group in model.groups]
-    ranges = [logs.max(axis=1) - logs.min(axis=1, where=logs > -np.inf, initial=np.inf) for logs in rows]
-    return float(sum(np.maximum(each, 0.0).sum() for each in ranges))
+    return float(sum(group.log_ranges.sum() for group in model.groups))
 
 
 def join_parts(model: FrozenModel, graph: JoinGraph, shards: int) -> list[JoinPart]:

@@ -3,60 +3,55 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp import tuning
-from raybp.arrays import NO_FLOATS, Floats, Ints, spans
-from raybp.errors import InputError
-from raybp.methods.join_graph import kernels as clusters
+from raybp._numba.compiling import preload
+from raybp.arrays import NO_FLOATS, Floats, Ints, row_of_each, spans, starts_of
+from raybp.methods.iterative import Beliefs, Check, IterativeShard, Round
+from raybp.methods.join_graph import kernels
 from raybp.methods.join_graph.part import JoinPart
-from raybp.runtime.shard import Job, Mailbox
+from raybp.methods.schedule_view import ScheduleView
+from raybp.runtime.shard import Mailbox, Steps
 
 
-class ClusterBeliefs(NamedTuple):
-    log_z: float  # This shard's terms of the estimate.
-    variables: Ints
-    probabilities: Floats
-
-
-class ClusterMessages:
+class ClusterMessages(ScheduleView):
     """What a schedule sees of a join graph: this shard's messages between clusters, numbered from 0.
 
     A message's `factors` entry is the cluster that sends it, and its `variables` entry the one it goes to.
     """
 
-    def __init__(self, program: "JoinProgram", tolerance: float, random: np.random.Generator) -> None:
-        self._program, self.tolerance, self.random = program, tolerance, random
-        graph, own = program.graph, program.own
-        self.count, self.factors, self.variables = (
-            own.size,
-            graph.sources[own],
-            graph.sources[graph.opposites[own]],
-        )
+    def __init__(self, shard: "JoinShard", tolerance: float, random: np.random.Generator) -> None:
+        super().__init__(shard.own.size, tolerance, random)
+        self._shard, sources = shard, shard.graph.sources
+        self.factors, self.variables = sources[shard.own], sources[shard.graph.opposites[shard.own]]
 
     def residuals(self) -> Floats:
-        program, residuals = self._program, np.empty(self.count)
-        clusters.propagate(program.graph, program.own, NO_FLOATS, 0.0, program.floor, residuals)
+        shard, residuals = self._shard, np.empty(self.count)
+        kernels.propagate(shard.graph, shard.own, NO_FLOATS, 0.0, shard.floor, residuals)
         return residuals
 
     def dependents(self, messages: ArrayLike) -> np.ndarray:
-        graph, own = self._program.graph, self._program.own
-        chosen = np.unique(self.checked(messages))
+        graph, own = self._shard.graph, self._shard.own
+        chosen = np.unique(self._checked(messages))
         heard = np.bincount(self.variables[chosen], minlength=graph.upward.size)
         return np.flatnonzero(heard[self.factors] > np.isin(graph.opposites[own], own[chosen]))
 
-    def checked(self, messages: Any) -> Ints:
-        ids = np.asarray(() if messages is None else messages).ravel()
-        if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.count):
-            raise InputError(f"A schedule must select integers from 0 to {self.count - 1}, not {ids!r:.80}.")
-        return ids.astype(np.int32)
 
+class JoinShard(IterativeShard):
+    """Holds a range of whole buckets."""
 
-class JoinProgram:
-    def __init__(self, part: JoinPart) -> None:
+    _view: ClusterMessages
+
+    @classmethod
+    def preload(cls) -> None:
+        preload(kernels.propagate, kernels.read_beliefs, kernels.bound_upward, kernels.bound_downward)
+
+    def __init__(self, index: int, part: JoinPart) -> None:
+        super().__init__(index, part)
         self._part, self.graph, self.floor = part, part.allocate(), part.floor
         senders, receivers = part.owners[part.sources], part.owners[part.sources[part.opposites]]
         self.own = np.flatnonzero(senders == part.shard).astype(np.int32)
@@ -68,58 +63,74 @@ class JoinProgram:
         }
         self._incoming = {peer: np.sort(part.opposites[sent]) for peer, sent in self._outgoing.items()}
         self._schedule: Any = None
-        self._view: ClusterMessages | None = None
+        self._beliefs: Beliefs | None = None  # Until a message changes.
 
-    def begin(self, mail: Mailbox, schedule: Any, tolerance: float, seed: int) -> int:
-        """Start from uniform messages. Without a schedule, rounds are synchronous. Return the messages here."""
+    def begin(self, mail: Mailbox, tolerance: float, seed: int) -> int:
+        """Start from uniform messages, and return how many there are here."""
         self._reset(uniform=True)
-        self._schedule = deepcopy(schedule)
         self._view = ClusterMessages(self, tolerance, np.random.default_rng([seed, mail.shard]))
         return self.own.size
 
-    def advance(self, mail: Mailbox, damping: float, synchronous: bool) -> Job[float]:
+    def set_schedule(self, mail: Mailbox, schedule: Any) -> None:
+        """None stands for synchronous rounds."""
+        self._schedule = deepcopy(schedule)
+
+    def advance(self, mail: Mailbox, damping: float, rounds: int, most: int) -> Steps[list[Round]]:
+        residual = yield from self._round(mail, self._schedule, damping)
+        return [Round(mail.status.updates, residual)]
+
+    def check(self, mail: Mailbox) -> Steps[Check]:
+        """The trial round is kept, since a second copy of the messages would not fit."""
+        before = yield from self.beliefs(mail, True)
+        residual = yield from self._round(mail, None, 0.0)
+        after = yield from self.beliefs(mail, True)
+        mail.status.updates = 0
+        if mail.interrupted or before.probabilities.size != after.probabilities.size:
+            return Check(2.0, 2.0)
+        starts = starts_of(self.graph.cardinalities[after.variables])
+        moves = np.bincount(row_of_each(starts), np.abs(after.probabilities - before.probabilities))
+        return Check(residual, float(moves.max(initial=0.0)))
+
+    def _round(self, mail: Mailbox, schedule: Any, damping: float) -> Steps[float]:
         """Update about a round's worth of messages, tell the neighbours, and return the largest residual."""
-        assert self._view is not None
-        values, largest = self.graph.values, 0.0
-        synchronous |= self._schedule is None
-        out = values.copy() if synchronous else values
+        values, largest, self._beliefs = self.graph.values, 0.0, None
+        out = values if schedule is not None else values.copy()
         while mail.status.updates < self.own.size and not mail.interrupted:
-            chosen = (
-                self.own if synchronous else self.own[self._view.checked(self._schedule.select(self._view))]
-            )
+            chosen = self.own[self._view.selected_by(schedule)] if schedule is not None else self.own
             if not chosen.size:
                 break
             for batch in self._batches(mail, self.graph.sources[chosen]):
                 residuals = np.empty(batch.stop - batch.start)
-                clusters.propagate(self.graph, chosen[batch], out, damping, self.floor, residuals)
-                largest, mail.status.updates = (
-                    max(largest, residuals.max()),
-                    mail.status.updates + residuals.size,
-                )
+                kernels.propagate(self.graph, chosen[batch], out, damping, self.floor, residuals)
+                largest = max(largest, residuals.max())
+                mail.status.updates += residuals.size
                 yield self._work(self.graph.sources[chosen[batch]])
-        if synchronous:
+        if schedule is None:
             values[:] = out
         self._send(mail, list(self._outgoing))
         yield from self._hear(mail, list(self._outgoing))
         return float(largest)
 
-    def beliefs(self, mail: Mailbox) -> Job[ClusterBeliefs]:
+    def beliefs(self, mail: Mailbox, listed: bool) -> Steps[Beliefs]:
+        if self._beliefs:
+            return self._beliefs
         graph, own, layout = self.graph, self._clusters, self._part.graph
         rising = self.own[self.own < graph.sources.size // 2]
         sizes = layout.cardinalities[layout.variables[own]]
-        log_z, pieces = clusters.read_beliefs(graph, own[:0], rising, NO_FLOATS), [NO_FLOATS]
+        log_z, pieces = kernels.read_beliefs(graph, own[:0], rising, NO_FLOATS), [NO_FLOATS]
         for batch in self._batches(mail, own):
             pieces.append(np.zeros(sizes[batch].sum()))
-            log_z += clusters.read_beliefs(graph, own[batch], own[:0], pieces[-1])
+            log_z += kernels.read_beliefs(graph, own[batch], own[:0], pieces[-1])
             yield self._work(own[batch])
         if mail.interrupted:
-            return ClusterBeliefs(0.0, own[:0], NO_FLOATS)
+            return Beliefs(0.0)
         homes = np.isin(own + 1, layout.bucket_starts)
-        return ClusterBeliefs(
+        self._beliefs = Beliefs(
             log_z, layout.variables[own[homes]], np.concatenate(pieces)[np.repeat(homes, sizes)]
         )
+        return self._beliefs
 
-    def bound(self, mail: Mailbox, power: float, number: int) -> Job[float]:
+    def bound(self, mail: Mailbox, power: float, number: int) -> Steps[float]:
         """Make pass `number` of weighted mini-buckets, and return this shard's share of the bound.
 
         Shards take turns, since a bucket needs all its messages. Later passes usually bound more tightly.
@@ -134,20 +145,20 @@ class JoinProgram:
             falling = self.own[part.between_buckets[self.own] & (self.own >= graph.sources.size // 2)]
             powers = np.repeat(power / np.diff(starts), np.diff(starts))
             for batch in self._batches(mail, graph.sources[falling]):
-                clusters.bound_downward(graph, falling[batch], powers)
+                kernels.bound_downward(graph, falling[batch], powers)
                 yield self._work(graph.sources[falling[batch]])
             self._send(mail, below, "down")
         yield from self._hear(mail, below)
         buckets, bound = np.flatnonzero(part.owners[starts[:-1]] == part.shard), 0.0
         for batch in self._batches(mail, buckets, part.graph.bucket_work):
             first, last = int(buckets[batch][0]), int(buckets[batch][-1]) + 1
-            bound += clusters.bound_upward(graph, first, last, power, 0.5 if number else 1.0)
+            bound += kernels.bound_upward(graph, first, last, power, 0.5 if number else 1.0)
             yield self._work(np.arange(starts[first], starts[last]))
         self._send(mail, above)
         return np.inf if mail.interrupted else bound
 
     def _reset(self, uniform: bool) -> None:
-        graph, count = self.graph, self.graph.sources.size
+        graph, count, self._beliefs = self.graph, self.graph.sources.size, None
         starts = graph.table_starts[: count + graph.upward.size + 1]
         graph.values[: starts[-1]] = 0.0
         if uniform:
@@ -174,6 +185,6 @@ class JoinProgram:
         for peer in peers:
             mail.send(peer, phase, self.graph.values[self._places(self._outgoing[peer])])
 
-    def _hear(self, mail: Mailbox, peers: list[int], phase: str = "clusters") -> Job[None]:
-        for peer, values in (yield from mail.collect(phase, 0, peers)).items():
+    def _hear(self, mail: Mailbox, peers: list[int], phase: str = "clusters") -> Steps[None]:
+        for peer, values in (yield from mail.wait_for(phase, 0, peers)).items():
             self.graph.values[self._places(self._incoming[peer])] = values

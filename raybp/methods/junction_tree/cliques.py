@@ -3,17 +3,17 @@
 import numpy as np
 
 from raybp.arrays import NO_IDS, Ints, Longs, inverse, row_of_each, starts_of, table_sizes, take_rows
-from raybp.graph import traversal as graphs
+from raybp.graph import traversal
 from raybp.graph.incidence import Incidence, order_forest, positions_by_key
 from raybp.graph.ordering import Elimination, search_order
-from raybp.graph.relevance import Focus
+from raybp.graph.relevance import RelevantSubgraph
 from raybp.methods.junction_tree.layout import TreeLayout, smallest_nodes
 from raybp.model import FrozenModel
 
 
 def junction_layout(
     model: FrozenModel,
-    focus: Focus,
+    subgraph: RelevantSubgraph,
     affordable: float,
     seed: int,
     seconds: float,
@@ -23,19 +23,21 @@ def junction_layout(
 
     Variables in `order` are eliminated first and in that order, except those that must come last.
     """
-    incidence, stages = graph_of(model, focus, order)
+    incidence, stages = graph_of(model, subgraph, order)
     elimination = search_order(incidence, stages, affordable, seed, seconds)
-    return build_layout(model, focus, incidence, elimination) if elimination else None
+    return build_layout(model, subgraph, incidence, elimination) if elimination else None
 
 
-def graph_of(model: FrozenModel, focus: Focus, order: Ints | None = None) -> tuple[Incidence, Ints]:
-    """Return the graph to triangulate, on the focus's variables renumbered, and the stage of each."""
-    incidence = Incidence.of(model).with_factors(focus.factors).with_scope(focus.together)
+def graph_of(
+    model: FrozenModel, subgraph: RelevantSubgraph, order: Ints | None = None
+) -> tuple[Incidence, Ints]:
+    """Return the graph to triangulate, on the subgraph's variables renumbered, and the stage of each."""
+    incidence = Incidence.of(model).with_factors(subgraph.factors).with_scope(subgraph.together)
     stages = np.zeros(model.variable_count, np.int32)
     if order is not None:
         stages[order] = np.arange(-order.size, 0)
-    stages[focus.together] = stages[focus.maximised] = 1
-    return incidence.on_variables(focus.variables), stages[focus.variables]
+    stages[subgraph.together] = stages[subgraph.maximised] = 1
+    return incidence.on_variables(subgraph.variables), stages[subgraph.variables]
 
 
 def _first_in_rows(starts: Longs, values: Ints) -> Ints:
@@ -45,25 +47,25 @@ def _first_in_rows(starts: Longs, values: Ints) -> Ints:
 
 
 def build_layout(
-    model: FrozenModel, focus: Focus, incidence: Incidence, elimination: Elimination
+    model: FrozenModel, subgraph: RelevantSubgraph, incidence: Incidence, elimination: Elimination
 ) -> TreeLayout:
     """Variables are called by their step in the order until the end, so sorting a scope puts it in order."""
     count = elimination.order.size
     factor_nodes = np.full(model.factor_count, -1, np.int32)
     if not count:
-        factor_nodes[focus.factors] = 0
+        factor_nodes[subgraph.factors] = 0
         empty, root = (np.zeros(2, np.int64), NO_IDS), np.full(1, -1, np.int32)
         homes = np.full(model.variable_count, -1, np.int32)
         return TreeLayout(
             model.cardinalities, *empty, *empty, root, factor_nodes, homes, np.zeros(1, np.bool_)
         )
     steps, step_of = np.arange(count, dtype=np.int32), inverse(elimination.order)
-    ids = np.flatnonzero(focus.variables).astype(np.int32)[elimination.order]
+    ids = np.flatnonzero(subgraph.variables).astype(np.int32)[elimination.order]
     starts = elimination.neighbour_starts
     later = step_of[elimination.neighbours]
     later = (np.sort(row_of_each(starts).astype(np.int64) * count + later) % count).astype(np.int32)
     degrees, parent_step = np.diff(starts), _first_in_rows(starts, later)
-    maximises = np.isin(ids, focus.maximised)
+    maximises = np.isin(ids, subgraph.maximised)
 
     # A step's clique is not maximal when it is exactly the separator of one of its children.
     absorbs = (
@@ -71,7 +73,7 @@ def build_layout(
     )
     absorbed_by, first = np.full(count, -1, np.int32), np.empty(count, np.int32)
     np.maximum.at(absorbed_by, parent_step[absorbs], steps[absorbs])
-    graphs.follow_chains(absorbed_by, first)
+    traversal.follow_chains(absorbed_by, first)
     firsts = np.flatnonzero(absorbed_by < 0)
     clique_of = (np.cumsum(absorbed_by < 0, dtype=np.int32) - 1)[first]
     lasts = np.zeros(firsts.size, np.int32)
@@ -89,7 +91,9 @@ def build_layout(
     )
     separator_starts, separators = take_rows(starts, later, lasts[cliques])
     factor_steps = _first_in_rows(incidence.scope_starts, step_of[incidence.scopes])[:-1]
-    factor_nodes[focus.factors] = inverse(cliques)[clique_of[factor_steps]]  # Constants join the last step.
+    factor_nodes[subgraph.factors] = inverse(cliques)[
+        clique_of[factor_steps]
+    ]  # Constants join the last step.
     scopes = ids[scopes]
     sizes = table_sizes(model.cardinalities, scope_starts, scopes)
     homes = smallest_nodes(scope_starts, scopes, sizes, model.variable_count)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from raybp.arrays import Flags, Floats, Ints, Longs, inverse, row_of_each, starts_of, table_sizes, take_rows
-from raybp.graph.incidence import Incidence, order_forest
+from raybp.graph.incidence import Incidence
 from raybp.model import FrozenModel
 
 
@@ -72,10 +72,10 @@ class TreeLayout:
 def forest_layout(model: FrozenModel) -> TreeLayout | None:
     """Lay out the factor graph itself, with a node per variable and factor, if it has no loop."""
     count, total = model.variable_count, model.variable_count + model.factor_count
-    if sum(group.scopes.size for group in model.groups) >= total:
+    if model.end_count >= total:
         return None
     incidence = Incidence.of(model)
-    walked = order_forest(*incidence.as_graph(), np.arange(total))
+    walked = incidence.as_forest()
     if walked is None:
         return None
     origins, parents = walked

@@ -5,23 +5,22 @@ they write to different entries. An output without those variables gets a copy p
 """
 
 import itertools
-import math
 
 import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Ints, Longs, starts_of
-from raybp.methods.junction_tree.kernels import collect_distribute as tree
+from raybp.methods.junction_tree.kernels import collect_distribute
 from raybp.methods.junction_tree.kernels.collect_distribute import Firing
 from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch
 from raybp.methods.junction_tree.kernels.tables import Tables
-from raybp.runtime.shard import Job
+from raybp.runtime.shard import Steps
 from raybp.runtime.threads import on_threads
 
 
-def contract_heavy(
+def contract_in_pieces(
     tables: Tables, sizes: Longs, scratches: list[Scratch], scope: Ints, firing: Firing, maximise: bool
-) -> Job[None]:
+) -> Steps[None]:
     """Contract the firing that scratches[0] holds the operands of."""
     main, cardinalities = scratches[0], tables.cardinalities
     outputs = main.operands[firing.inputs : firing.operands].tolist()
@@ -38,19 +37,24 @@ def contract_heavy(
     for variable in by_worth:
         if shares % len(scratches) == 0 or shares >= 4 * len(scratches):
             break
-        across.append(variable)
-        shares *= int(cardinalities[variable])
+        if firing.work >= tuning.LEAST_WORK_PER_SHARE * shares * int(cardinalities[variable]):
+            across.append(variable)
+            shares *= int(cardinalities[variable])
     copied = [i for i, held in enumerate(scopes) if not held.issuperset(across)]
     copy_starts = starts_of(sizes[[outputs[i] for i in copied]])
     threads = min(len(scratches), shares)
     if copy_starts[-1] * (threads - 1) > max(sizes[outputs].max(), 2**20):
         across, copied, shares, threads = [], [], 1, 1  # Copies would take more memory than was planned.
     along: list[int] = []
+    work = firing.work * (collect_distribute.SLOWER_IN_LOGS if firing.logarithmic else 1)
     for variable in free:
-        if variable not in across and firing.work > tuning.TREE_WORK_PER_PIECE * math.prod(
-            cardinalities[along].tolist()
+        smaller = work // int(cardinalities[variable])
+        if (
+            variable not in across
+            and work > tuning.TREE_WORK_PER_PIECE
+            and smaller >= tuning.LEAST_WORK_PER_SHARE * shares
         ):
-            along.append(variable)
+            along, work = [*along, variable], smaller
 
     workers = [main]
     for scratch in scratches[1:threads]:
@@ -66,7 +70,7 @@ def contract_heavy(
     def contract_share(thread: int) -> None:
         for split in splits[thread::threads]:
             workers[thread].states[across] = split
-            tree.contract_piece(tables, workers[thread], scope, firing, maximise)
+            collect_distribute.contract_piece(tables, workers[thread], scope, firing, maximise)
 
     for piece in itertools.product(*map(range, cardinalities[along])):
         for worker in workers:

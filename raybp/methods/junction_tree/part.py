@@ -2,28 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raybp._numba.compiling import preload
 from raybp.arrays import Flags, Ints, Longs, starts_of, table_sizes, take_rows
-from raybp.graph import traversal as graphs
+from raybp.graph import traversal
 from raybp.graph.incidence import positions_by_key
-from raybp.methods.junction_tree.kernels import collect_distribute as tree
-from raybp.methods.junction_tree.kernels import tables
 from raybp.methods.junction_tree.kernels.collect_distribute import REMOTE, Nodes
 from raybp.methods.junction_tree.kernels.tables import HEADER
 from raybp.methods.junction_tree.layout import TreeLayout
 from raybp.model import FactorGroup, FrozenModel
 
-if TYPE_CHECKING:
-    from raybp.methods.junction_tree.shard import TreeProgram
-
 # A table to compute from a node's belief: the node, and the variables to keep.
-Extra = tuple[int, Ints]
+RequestedTable = tuple[int, Ints]
 
-SECTIONS = ("factors", "likelihoods", "marginals", "totals", "extras", "up", "down")
+SECTIONS = ("factors", "likelihoods", "marginals", "totals", "requested", "up", "down")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +31,7 @@ class TreePart:
     is_home: Flags
     factor_ids: Ints
     groups: list[tuple[FactorGroup, Longs]]  # With where their tables start.
-    extra_ids: Ints
+    requested_ids: Ints
     edge_ids: Ints
     port_edges: Ints
     port_owners: Ints
@@ -52,14 +45,6 @@ class TreePart:
     arena_size: int
     frees_messages: bool
     threads: int
-
-    def build(self) -> "TreeProgram":
-        from raybp.methods.junction_tree.shard import TreeProgram
-
-        return TreeProgram(self)
-
-    def preload(self) -> None:
-        preload(tables.write_tables, tree.begin, tree.hear, tree.advance, tree.read_probabilities)
 
 
 def _rows(owners: np.ndarray, values: np.ndarray, count: int) -> tuple[Longs, Ints]:
@@ -80,7 +65,7 @@ def tree_part(
     layout: TreeLayout,
     owners: Ints,
     shard: int,
-    extras: Sequence[Extra],
+    requested: Sequence[RequestedTable],
     frees_messages: bool,
     threads: int,
 ) -> TreePart:
@@ -92,15 +77,15 @@ def tree_part(
     node_ids, local = _numbered(owners == shard)
     factor_ids, factor_table = _numbered(local[layout.factor_nodes] >= 0)
     edge_ids = np.flatnonzero((layout.parents >= 0) & ((local[:-1] >= 0) | (local[layout.parents] >= 0)))
-    extra_ids = np.array([i for i, (node, _) in enumerate(extras) if local[node] >= 0], np.int32)
+    requested_ids = np.array([i for i, (node, _) in enumerate(requested) if local[node] >= 0], np.int32)
     roots = np.flatnonzero(layout.parents[node_ids] < 0)
 
     scope_starts, scopes = take_rows(layout.scope_starts, layout.scopes, node_ids)
     factor_starts, factor_scopes = take_rows(*model.scopes, factor_ids)
     separator_starts, separators = take_rows(layout.separator_starts, layout.separators, edge_ids)
-    extra_scopes = [extras[i][1] for i in extra_ids]
+    requested_scopes = [requested[i][1] for i in requested_ids]
     used = np.zeros(model.variable_count, np.bool_)
-    for variables in (scopes, factor_scopes, *extra_scopes):
+    for variables in (scopes, factor_scopes, *requested_scopes):
         used[variables] = True
     variable_ids, local_variable = _numbered(used)
     cardinalities = model.cardinalities[variable_ids]
@@ -111,13 +96,13 @@ def tree_part(
         singles,
         singles,
         np.zeros(roots.size, np.int64),
-        np.array([scope.size for scope in extra_scopes], np.int64),
+        np.array([scope.size for scope in requested_scopes], np.int64),
         np.diff(separator_starts),
         np.diff(separator_starts),
     ]
     first = dict(zip(SECTIONS, starts_of([each.size for each in arities]).tolist(), strict=False))
     table_scope_starts = starts_of(np.concatenate(arities))
-    listed = [factor_scopes, variable_ids, variable_ids, *extra_scopes, separators, separators]
+    listed = [factor_scopes, variable_ids, variable_ids, *requested_scopes, separators, separators]
     table_variables = local_variable[np.concatenate(listed)]
     sizes = table_sizes(cardinalities, table_scope_starts, table_variables).astype(np.int64)
 
@@ -130,7 +115,7 @@ def tree_part(
 
     home_nodes = local[layout.homes[variable_ids]]
     homed = np.flatnonzero(home_nodes >= 0)
-    extra_nodes = local[np.array([extras[i][0] for i in extra_ids], np.int32)]
+    requested_nodes = local[np.array([requested[i][0] for i in requested_ids], np.int32)]
     nodes = Nodes(
         scope_starts,
         local_variable[scopes],
@@ -140,7 +125,7 @@ def tree_part(
             node_ids.size,
         ),
         *_rows(
-            np.concatenate([home_nodes[homed], roots, extra_nodes]),
+            np.concatenate([home_nodes[homed], roots, requested_nodes]),
             np.concatenate([first["marginals"] + homed, np.arange(first["totals"], first["up"])]),
             node_ids.size,
         ),
@@ -185,7 +170,7 @@ def tree_part(
         is_home=home_nodes >= 0,
         factor_ids=factor_ids,
         groups=groups,
-        extra_ids=extra_ids,
+        requested_ids=requested_ids,
         edge_ids=edge_ids.astype(np.int32),
         port_edges=port_edges,
         port_owners=port_owners[ports],
@@ -206,5 +191,5 @@ def stacked_offsets(parents: Ints, sizes: Longs) -> tuple[Longs, int]:
     """Return where each node's message goes when spent messages give up their memory, and the peak."""
     offsets, tops = np.empty(parents.size, np.int64), np.zeros(4, np.int64)
     on_odd_stack = np.empty(parents.size, np.bool_)
-    graphs.stack_messages(parents, sizes, np.empty(parents.size, np.int32), on_odd_stack, tops, offsets)
+    traversal.stack_messages(parents, sizes, np.empty(parents.size, np.int32), on_odd_stack, tops, offsets)
     return offsets + on_odd_stack * tops[2], int(tops[2] + tops[3])

@@ -2,93 +2,105 @@
 
 import heapq
 import itertools
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import NO_IDS, Floats, Ints, row_of_each, spans, starts_of
-from raybp.errors import RunError
-from raybp.methods.junction_tree.kernels import collect_distribute as tree
+from raybp.errors import Contradiction
+from raybp.limits import LEEWAY, check_limits
+from raybp.methods.base import Problem, Solution, all_probabilities
+from raybp.methods.junction_tree.kernels.collect_distribute import COLLECT, COLLECT_DISTRIBUTE, DATAFLOW
 from raybp.methods.junction_tree.part import TreePart, tree_part
 from raybp.methods.junction_tree.plan import TreePlan
-from raybp.methods.junction_tree.shard import Choices, PassResult, PassSettings
-from raybp.methods.tasks import Answer, Task, all_probabilities
-from raybp.model.query import Query
-from raybp.runtime.run import Run
+from raybp.methods.junction_tree.shard import Choices, PassResult, PassSettings, TreeShard
+from raybp.request.tasks import Task
+from raybp.results.tables import TableGroup
 from raybp.runtime.runner import Report
+from raybp.runtime.shard import command
 
-_REDUCTIONS = {"map": "max", "k_best": "max", "marginal_map": "mixed"}
-
-
-class Unfinished(RunError):
-    """An exact method was stopped, and has nothing to show."""
-
-    @classmethod
-    def of(cls, run: Run) -> "Unfinished":
-        cause = "The callback stopped the run" if run.stopped else "The time limit passed"
-        return cls(f"{cause} before the exact method had an answer.")
+_BYTES_PER_CANDIDATE, _BYTES_PER_RESULT = 250, 1000
+_REDUCTIONS = {Task.MAP: "max", Task.K_BEST: "max", Task.MARGINAL_MAP: "mixed"}
 
 
-def pass_settings(run: Run, plan: TreePlan, task: Task) -> PassSettings:
-    dataflow = plan.distributes and run.options.schedule == "dataflow"
-    schedule = tree.DATAFLOW if dataflow else tree.COLLECT_DISTRIBUTE if plan.distributes else tree.COLLECT
-    wanted = task.ids if task.kind == "marginals" and plan.distributes else NO_IDS
-    return PassSettings(schedule, _REDUCTIONS.get(task.kind, "sum"), wanted, run.records_messages)
+def pass_settings(problem: Problem, plan: TreePlan) -> PassSettings:
+    dataflow = plan.distributes and problem.options.schedule == "dataflow"
+    schedule = DATAFLOW if dataflow else COLLECT_DISTRIBUTE if plan.distributes else COLLECT
+    wanted = problem.request.ids if problem.task is Task.MARGINALS and plan.distributes else NO_IDS
+    reduction = _REDUCTIONS.get(problem.task, "sum")
+    return PassSettings(schedule, reduction, wanted, problem.run.observer.records_messages)
 
 
-def load_tree(run: Run, plan: TreePlan, copies: int = 1) -> None:
-    session = run.session
+def load_tree(problem: Problem, plan: TreePlan) -> None:
+    run = problem.run
     if run.options.actor_per_node:
-        session.check_room_for_actors(
+        run.shards.check_room_for_actors(
             plan.shards, "clique" if plan.layout.origins is None else "variable and factor"
         )
 
     def make_parts() -> list[TreePart]:
-        threads = session.threads(plan.shards * copies)
+        threads = run.shards.threads(plan.shards * plan.copies)
         part = partial(tree_part, plan.model, plan.layout, plan.owners)
         return [
-            part(shard, plan.extras, plan.frees_messages, threads) for shard in range(plan.shards)
-        ] * copies
+            part(shard, plan.requested, plan.frees_messages, threads) for shard in range(plan.shards)
+        ] * plan.copies
 
-    session.load(plan.key, make_parts)
-    run.label = partial(plan.layout.label, run.model)
+    run.load(plan.key, TreeShard, make_parts, plan.model)
+    run.observer.label = partial(plan.layout.label, plan.model)
 
 
-def solve_exactly(run: Run, plan: TreePlan, query: Query, task: Task) -> Answer:
-    load_tree(run, plan)
-    settings = pass_settings(run, plan, task)
-    results = _pass_messages(run, plan, query, settings)
-    log_total = sum(result.log_total for result in results) + query.log_constant
+def requested_tables(problem: Problem, plan: TreePlan, values: Sequence[Floats]) -> list[TableGroup]:
+    """Return a group for each table that the plan was asked for, given their entries."""
+    asked, sizes = problem.request.ids, plan.model.cardinalities
+    ids = (
+        asked
+        if problem.task is Task.FACTORS and asked is not None
+        else np.arange(len(values), dtype=np.int32)
+    )
+    return [
+        TableGroup(ids[i : i + 1], scope[None], values[i].reshape(1, *sizes[scope].tolist()))
+        for i, (_, scope) in enumerate(plan.requested)
+    ]
+
+
+def trace_pass(problem: Problem, log_total: float, schedule: str, number: int = 1) -> None:
+    """Add the row of an exact pass to the trace."""
+    energy = None if problem.task in _REDUCTIONS else -log_total - problem.log_constant
+    fields = {"residual": 0.0, "free_energy": energy, "schedule": schedule, "damping": 0.0}
+    problem.run.trace_round((), round=float(number), updates=problem.run.updates, **fields)
+
+
+def solve_on_tree(problem: Problem, plan: TreePlan) -> Solution:
+    """Collect, then distribute or choose states, as the task needs."""
+    load_tree(problem, plan)
+    task, settings = problem.task, pass_settings(problem, plan)
+    results = _pass_messages(problem, plan, settings)
+    log_total = sum(result.log_total for result in results) + problem.query.log_constant
     if log_total == -np.inf:
-        raise query.impossible(plan.model)
-
-    extras = {index: values for result in results for index, values in result.extras.items()}
-    shape_of = plan.model.cardinalities
-    tables = [(scope, extras[i].reshape(shape_of[scope])) for i, (_, scope) in enumerate(plan.extras)]
+        raise Contradiction
+    requested = {index: values for result in results for index, values in result.requested.items()}
     probabilities = states = None
-    if task.kind == "marginals":
-        pieces = (
-            [(result.variables, result.probabilities) for result in results] if plan.distributes else tables
-        )
-        probabilities = all_probabilities(plan.model, query, pieces)
-    elif task.kind == "k_best":
-        states = _k_best(run, plan.model.cardinalities, query, task.count)
-    elif task.kind in ("map", "marginal_map", "samples"):
-        seed = run.options.seed if task.seed is None else task.seed
-        states = _choose(run, query, task.count, seed, (NO_IDS, NO_IDS), regrets=False)[0]
-    name = "dataflow" if settings.schedule == tree.DATAFLOW else "collect-distribute"
-    if run.trace:
-        energy = None if task.kind in _REDUCTIONS else -log_total
-        run.add_round(
-            round=1.0, updates=run.updates, residual=0.0, free_energy=energy, schedule=name, damping=0.0
-        )
-    return Answer(
-        log_total, True, True, run.stats(plan.method, name, rounds=1), probabilities, states, tables
+    if task is Task.MARGINALS:
+        pieces = [(result.variables, result.probabilities) for result in results]
+        own = pieces if plan.distributes else [(plan.requested[0][1], requested[0])]
+        probabilities = all_probabilities(plan.model, problem.query, own)
+    elif task is Task.K_BEST:
+        states = _k_best(problem)
+    elif task in (Task.MAP, Task.MARGINAL_MAP, Task.SAMPLES):
+        states = _draw(problem)
+    name = "dataflow" if settings.schedule == DATAFLOW else "collect-distribute"
+    trace_pass(problem, log_total, name)
+    tables = requested_tables(problem, plan, [requested[index] for index in sorted(requested)])
+    stats = problem.run.stats(plan.method, name, rounds=1)
+    return Solution(
+        log_total, stats, True, True, probabilities, states, tables, scored=task is Task.MARGINAL_MAP
     )
 
 
-def _pass_messages(run: Run, plan: TreePlan, query: Query, settings: PassSettings) -> list[PassResult]:
-    interrupted = False
+def _pass_messages(problem: Problem, plan: TreePlan, settings: PassSettings) -> list[PassResult]:
+    run, interrupted = problem.run, False
 
     def observe(reports: list[Report]) -> bool:
         nonlocal interrupted
@@ -96,35 +108,52 @@ def _pass_messages(run: Run, plan: TreePlan, query: Query, settings: PassSetting
             sum(each.status.updates for each in reports),
             sum(each.status.work for each in reports),
         )
-        interrupted |= run.tell(plan.method, 0.0, updates, None, min(work / plan.work, 0.99))
+        over = run.report_progress(plan.method, updates, fraction=min(work / plan.work, 0.99))
+        interrupted |= over and (run.stopped or work < plan.work)
         return interrupted
 
-    results = run.command("pass_messages", query, settings, observe=observe)
+    results = run.call(command(TreeShard.pass_messages, problem.query, settings), observe)
     if interrupted:
-        raise Unfinished.of(run)
-    run.tell(plan.method, 1.0, run.updates, None, 1.0)
+        raise run.unfinished()
+    run.report_progress(plan.method, run.updates, 1.0, fraction=1.0)
     return results
 
 
-def _choose(
-    run: Run, query: Query, rows: int, seed: int, forced: tuple[Ints, Ints], regrets: bool
-) -> tuple[Ints, list[Choices]]:
-    """Return (rows, variables) states. A variable that was summed out or pruned has state 0."""
-    shards: list[Choices] = run.command("choose", rows, int(seed), forced, regrets)
-    states = np.zeros((run.model.variable_count, rows), np.int32)
+def _draw(problem: Problem) -> Ints:
+    """Return (count, variables) states: the best ones after max-sum, and random ones after sum-product."""
+    count = problem.request.count
+    states = np.empty((problem.model.variable_count, count), np.int32)
+    for first in range(0, count, tuning.SAMPLES_PER_STEP):
+        rows = range(first, min(first + tuning.SAMPLES_PER_STEP, count))
+        _choose(problem, rows, (NO_IDS, NO_IDS), states[:, first : rows.stop])
+    return states.T
+
+
+def _choose(problem: Problem, rows: range, forced: tuple[Ints, Ints], states: Ints) -> list[Choices]:
+    """Fill (variables, rows) states, from the roots down. A variable that was summed out or pruned has state 0."""
+    run, query, lists = problem.run, problem.query, problem.task is Task.K_BEST
+
+    def observe(_: object) -> bool:
+        if problem.request.count > 1 and run.seconds_left < -LEEWAY / 2:
+            raise run.unfinished(f"{problem.request.count:,} assignments were found")
+        return False
+
+    shards = run.call(command(TreeShard.choose, rows, problem.request.seed, forced, lists), observe)
+    observe(None)
+    states[:] = 0
     states[query.fixed], states[forced[0]] = query.states[:, None], forced[1][:, None]
     for choices in shards:
         states[choices.variables] = choices.states
-    return states.T, shards
+    return shards
 
 
-def _k_best(run: Run, cardinalities: Ints, query: Query, count: int) -> Ints:
-    """Return up to `count` assignments, best first.
+def _k_best(problem: Problem) -> Ints:
+    """Return up to the request's count of assignments, best first.
 
     Variables are chosen in one fixed order. Any other assignment first leaves a known one at some
     variable, and the best that does so falls short by exactly that state's regret.
     """
-    found: list[Ints] = []
+    cardinalities, count, found = problem.model.cardinalities, problem.request.count, list[Ints]()
     tiebreak = itertools.count()
     # (shortfall, tiebreak, the known assignment, its variables in order, where this leaves it, the new state)
     frontier: list[tuple[float, int, Ints, Ints, int, int]] = [(0.0, 0, NO_IDS, NO_IDS, -1, 0)]
@@ -133,7 +162,8 @@ def _k_best(run: Run, cardinalities: Ints, query: Query, count: int) -> Ints:
         prefix = order[: position + 1]
         kept = known[prefix]
         kept[position:] = state
-        (states,), shards = _choose(run, query, 1, 0, (prefix, kept), regrets=True)
+        states = np.empty(cardinalities.size, np.int32)
+        shards = _choose(problem, range(1), (prefix, kept), states[:, None])
         found.append(states)
         later, regrets = _in_order(cardinalities, shards)
         order, starts = np.concatenate([prefix, later]), starts_of(cardinalities[later])
@@ -144,6 +174,10 @@ def _k_best(run: Run, cardinalities: Ints, query: Query, count: int) -> Ints:
                 place = int(places[entry])
                 step = (prefix.size + place, int(entry - starts[place]))
                 heapq.heappush(frontier, (shortfall + regrets[entry], next(tiebreak), states, order, *step))
+        size = _BYTES_PER_CANDIDATE * len(frontier) + (16 * cardinalities.size + _BYTES_PER_RESULT) * len(
+            found
+        )
+        check_limits(f"Listing the {count:,} best assignments", size, remedy="Ask for fewer.")
         if len(frontier) > 4 * count:
             frontier = heapq.nsmallest(count, frontier)
     return np.array(found)

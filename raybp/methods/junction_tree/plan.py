@@ -2,50 +2,59 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.arithmetic import LINEAR_SPREAD
+from raybp._numba.arithmetic import LINEAR_RANGE
 from raybp.arrays import NO_IDS, Flags, Ints
 from raybp.display import duration_text, size_text
-from raybp.errors import InputError, TooLargeError
-from raybp.graph.relevance import Focus, focus_on, whole_model
+from raybp.errors import InputError
+from raybp.graph.relevance import RelevantSubgraph, relevant_subgraph, whole_model
+from raybp.methods.base import Problem
 from raybp.methods.junction_tree.cliques import junction_layout
+from raybp.methods.junction_tree.kernels.contraction import BLOCK
 from raybp.methods.junction_tree.layout import TreeLayout, forest_layout, split_tree
-from raybp.methods.junction_tree.part import Extra, stacked_offsets
-from raybp.methods.tasks import Task
+from raybp.methods.junction_tree.part import RequestedTable, stacked_offsets
 from raybp.model import FrozenModel
 from raybp.model.base import as_name_list
-from raybp.model.query import Query
-from raybp.runtime.run import Session
+from raybp.request.tasks import Task
 
+NO_TREE = "No junction tree was found that would fit: the graph is too densely connected."
 _LARGEST_CLIQUE = 2.0**52  # Past this, counts of work would overflow.
 
 
 @dataclass(frozen=True, eq=False)
 class TreePlan:
-    """With `sliced` variables the tree is run once for each of their joint states, on `copies` workers.
+    """A tree, and the shards that run it.
+
+    With `sliced` variables the tree is run once for each of their joint states, on `copies` workers.
 
     Each of those then runs `lanes` slices at a time, and shares its threads out among them.
     """
 
     model: FrozenModel
     method: str
-    key: Hashable
     layout: TreeLayout
     owners: Ints
     shards: int
-    extras: list[Extra]
+    requested: list[RequestedTable]
     distributes: bool
     frees_messages: bool
     threads: int
     sliced: tuple[int, ...] = ()
     copies: int = 1
     lanes: int = 1
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for plans that can run on the same shards."""
+        requested = tuple((node, scope.tobytes()) for node, scope in self.requested)
+        return self.layout, requested, self.frees_messages, self.shards, self.copies, self.lanes
 
     @property
     def slices(self) -> int:
@@ -86,173 +95,196 @@ class TreePlan:
             entries = entries + stacked_offsets(layout.parents, sizes.astype(np.int64))[1]
         else:
             entries = (entries + np.bincount(owners, sizes, self.shards)) * (2 if self.distributes else 1)
-        extra = 3 * sum(math.prod(map(float, layout.cardinalities[scope])) for _, scope in self.extras)
+        # A table that was asked for is read out, and slices are then added to running sums.
+        extra = (7 if self.sliced else 3) * sum(
+            math.prod(map(float, layout.cardinalities[scope])) for _, scope in self.requested
+        )
+        # Each variable has a table for a likelihood and one for its marginal, which is then read out.
+        states, most = layout.cardinalities.sum(dtype=float), layout.cardinalities.max(initial=0)
+        blocks = self.threads * (2 * np.diff(layout.scope_starts).max() + 5) * max(most - BLOCK, 0)
         return self.lanes * float(
             (8 * entries + tuning.BYTES_PER_NODE * np.bincount(owners, minlength=self.shards)).max()
-            + 8 * extra
+            + 8 * (extra + blocks + 4 * states / self.shards)
             + sum(group.values.nbytes for group in self.model.groups) / self.shards
         )
 
+    def describe(self) -> dict[str, Any]:
+        """Return this tree's fields of a Plan."""
+        layout = self.layout
+        return {
+            "method": self.method,
+            "exact": True,
+            "width": max(int(np.diff(layout.scope_starts).max()) - 1, 0),
+            "nodes": layout.node_count,
+            "entries": float(layout.node_sizes.sum()),
+            "shards": self.shards * self.copies,
+        } | {name: getattr(self, name) for name in ("memory", "work", "seconds", "slices")}
+
     def _in_logs(self) -> Flags:
         """Flag the nodes whose own factors span too wide a range for plain weights. Messages may add others."""
-        spreads, nodes = np.zeros(self.model.factor_count), self.layout.factor_nodes
+        log_ranges, nodes = np.zeros(self.model.factor_count), self.layout.factor_nodes
         for group in self.model.groups:
-            logs = group.log_rows()
-            lowest = logs.min(axis=1, where=logs > -np.inf, initial=np.inf)
-            spreads[group.ids] = np.maximum(logs.max(axis=1) - lowest, 0.0)
-        spreads[spreads > LINEAR_SPREAD] = np.inf
-        return np.bincount(nodes[nodes >= 0], spreads[nodes >= 0], self.layout.node_count) > 2 * LINEAR_SPREAD
+            log_ranges[group.ids] = group.log_ranges
+        log_ranges[log_ranges > LINEAR_RANGE] = np.inf
+        return (
+            np.bincount(nodes[nodes >= 0], log_ranges[nodes >= 0], self.layout.node_count) > 2 * LINEAR_RANGE
+        )
 
-    def obstacle(self, memory_limit: float, seconds: float) -> str | None:
-        """Return why this plan cannot run, if it cannot."""
+    def infeasible_reason(self, memory_limit: float, seconds: float) -> str | None:
+        """Return why this plan cannot run within the limits, if it cannot."""
         largest = int(self.layout.node_sizes.argmax())
         width, entries = self.layout.scope(largest).size, self.layout.node_sizes[largest]
-        clique = f"Its largest clique has {width} variables and {entries:.3g} entries."
         if self.memory > memory_limit:
-            needed, allowed = size_text(self.memory), size_text(memory_limit)
-            return f"The exact plan needs {needed}, but the memory limit is {allowed}. {clique}"
-        if self.seconds > seconds or entries > _LARGEST_CLIQUE:
+            excess = f"needs {size_text(self.memory)}, but the memory limit is {size_text(memory_limit)}"
+        elif self.seconds > seconds or entries > _LARGEST_CLIQUE:
             limit = f", but the limit is {duration_text(max(seconds, 0))}" if seconds < math.inf else ""
-            return f"The exact plan would take about {duration_text(self.seconds)}{limit}. {clique}"
+            excess = f"would take about {duration_text(self.seconds)}{limit}"
+        else:
+            return None
+        return f"The exact plan {excess}. Its largest clique has {width} variables and {entries:.3g} entries."
+
+
+def exact_seconds(problem: Problem) -> float:
+    """Return the time that an exact answer may take."""
+    options = problem.options
+    if options.timed:
+        return max(problem.run.seconds_left, 1e-3)
+    return options.time_limit or (tuning.AUTO_SECONDS if options.method == "auto" else math.inf)
+
+
+def elimination_order(model: FrozenModel, names: Any) -> Ints | None:
+    """Return the ids of the variables in the option `order`."""
+    if names is None:
         return None
-
-
-def refusal(obstacle: str, task: Task) -> TooLargeError:
-    approximable = task.kind in ("marginals", "log_z", "map", "factors")
-    remedy = (
-        "use method='auto' or 'bp' for an approximate answer" if approximable else "ask about fewer variables"
-    )
-    return TooLargeError(f"{obstacle} Raise the limit, observe more variables, or {remedy}.")
-
-
-NO_TREE = "No junction tree was found that would fit: the graph is too densely connected."
+    ids = [model.names.id_of(name) for name in as_name_list(names, model.names)]
+    for variable, count in Counter(ids).most_common(1):
+        if count > 1:
+            raise InputError(f"The elimination order names {model.names.variable(variable)!r} twice.")
+    return np.array(ids, np.int32)
 
 
 class TreePlanner:
-    """A plan depends on the query alone. The cache only spares making it again."""
+    """Finds a tree for a problem by greedy rules. A plan depends on the problem alone, never on earlier ones."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, self._model, self._options = session, session.model, session.options
-        self._layouts: dict[Hashable, TreeLayout | None] = {}
-        self._order = None
-        if self._options.order is not None:
-            ids = [self._model.names.id_of(name) for name in as_name_list(self._options.order)]
-            for variable, count in Counter(ids).most_common(1):
-                if count > 1:
-                    raise InputError(
-                        f"The elimination order names {self._model.names.variable(variable)!r} twice."
-                    )
-            self._order = np.array(ids, np.int32)
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._model, self._options = problem, problem.model, problem.options
+        self._order = elimination_order(self._model, self._options.order)
+        self._eliminates = self._options.method == "elimination"
+        self._task, self._ids = problem.task, problem.request.ids
+        if (
+            self._eliminates
+            and self._task is Task.MARGINALS
+            and self._ids is not None
+            and self._ids.size == 1
+        ):
+            self._task = Task.JOINT  # Elimination towards one variable gives its marginal as a joint.
 
-    @cached_property
+    @property
     def forest(self) -> TreeLayout | None:
-        return forest_layout(self._model) if self._model.variable_count else None
+        """The factor graph itself, if it has no loop."""
+        return self._kept(
+            "forest", lambda: forest_layout(self._model) if self._model.variable_count else None
+        )
 
-    @cached_property
+    @property
     def full_tree(self) -> TreeLayout | None:
         """The junction tree of the whole model, one-state variables included."""
-        return self._triangulate(
-            replace(whole_model(self._model), variables=np.ones(self._model.variable_count, np.bool_)),
-            tuning.GREEDY_SECONDS_ALONE,
+        everything = replace(
+            whole_model(self._model), variables=np.ones(self._model.variable_count, np.bool_)
         )
+        return self._kept("full", lambda: self._triangulate(everything, tuning.GREEDY_SECONDS_ALONE))
 
-    def plan(self, query: Query, task: Task) -> TreePlan | None:
+    def plan(self) -> TreePlan | None:
         """Return the plan, or None if the graph has no usable tree."""
-        key, layout = self._layout(query, self._as_run(task))
-        return None if layout is None else self.plan_on(self._model, key, layout, task)
+        layout = self._layout()
+        return self.plan_on(self._model, layout) if layout else None
 
-    def plan_on(self, model: FrozenModel, key: Hashable, layout: TreeLayout, task: Task) -> TreePlan:
-        eliminates, task = self._options.method == "elimination", self._as_run(task)
-        extras = self._extras(layout, task)
-        distributes = task.kind in ("marginals", "factors", "cliques")
-        distributes |= self._options.schedule == "dataflow" and task.kind != "marginal_map"
-        frees = (
-            task.kind in ("log_z", "joint")
-            and not distributes
-            and (eliminates or layout.message_sizes.sum() > 2**24)
-        )
+    def plan_on(self, model: FrozenModel, layout: TreeLayout) -> TreePlan:
+        """Return the plan that runs this layout, of this model or of a simplified one."""
+        task, shards, requested = self._task, self._problem.run.shards, self._requested(layout)
+        distributes = task in (Task.MARGINALS, Task.FACTORS, Task.CLIQUES)
+        distributes |= self._options.schedule == "dataflow" and task is not Task.MARGINAL_MAP
+        frees = task in (Task.LOG_Z, Task.JOINT) and not distributes
+        frees = frees and (self._eliminates or layout.message_sizes.sum() > tuning.MOST_KEPT_MESSAGE_ENTRIES)
         if self._options.actor_per_node:
-            owners, shards = np.arange(layout.node_count, dtype=np.int32), layout.node_count
+            owners, count = np.arange(layout.node_count, dtype=np.int32), layout.node_count
         else:
-            owners, shards = split_tree(layout, self._session.workers), self._session.workers
-        method = "bp" if layout.origins is not None else "elimination" if eliminates else "junction-tree"
-        key = (key, frees, tuple((node, scope.tobytes()) for node, scope in extras))
-        threads = self._session.threads(shards)
-        return TreePlan(model, method, key, layout, owners, shards, extras, distributes, frees, threads)
+            owners, count = split_tree(layout, shards.workers), shards.workers
+        method = (
+            "bp" if layout.origins is not None else "elimination" if self._eliminates else "junction-tree"
+        )
+        return TreePlan(
+            model, method, layout, owners, count, requested, distributes, frees, shards.threads(count)
+        )
 
-    def focus(self, query: Query, task: Task) -> Focus:
-        model, task = self._model, self._as_run(task)
-        ids = NO_IDS if task.ids is None else task.ids
-        if task.kind in ("joint", "marginal_map"):
-            focus = focus_on(model, query, ids)
-            free = np.sort(ids[focus.variables[ids]])
-            return replace(focus, together=free) if task.kind == "joint" else replace(focus, maximised=free)
-        prunes = task.kind == "log_z" or (task.kind == "marginals" and task.ids is not None)
-        focus = focus_on(model, query, ids if prunes else None)
-        if task.kind == "factors":  # A masked factor's variables must still share a clique.
-            focus = replace(focus, factors=whole_model(model).factors)
-        return focus
-
-    def _as_run(self, task: Task) -> Task:
-        """Elimination towards one variable gives its marginal as a joint."""
-        lone = task.kind == "marginals" and task.ids is not None and task.ids.size == 1
-        return Task("joint", task.ids) if lone and self._options.method == "elimination" else task
-
-    def plan_cases(self, query: Query, variables: Ints) -> TreePlan | None:
+    def plan_cases(self, variables: Ints) -> TreePlan | None:
         """Return one tree, whole on every worker, for cases that observe or ask about only these variables."""
-        key, layout = self._cached(focus_on(self._model, query, variables))
+        layout = self._for_subgraph(relevant_subgraph(self._model, self._problem.query, variables))
         if layout is None:
             return None
-        owners = np.zeros(layout.node_count, np.int32)
-        return TreePlan(self._model, "junction-tree", ("cases", key), layout, owners, 1, [], True, False, 1)
+        owners, workers = np.zeros(layout.node_count, np.int32), self._problem.run.shards.workers
+        return TreePlan(self._model, "junction-tree", layout, owners, 1, [], True, False, 1, copies=workers)
 
-    def _layout(self, query: Query, task: Task) -> tuple[Hashable, TreeLayout | None]:
-        method = self._options.method
-        if task.kind == "cliques":
-            return "full", self.full_tree
-        if task.kind not in ("joint", "marginal_map"):
-            if method in ("auto", "bp") and self._order is None and self.forest is not None:
-                return "forest", self.forest
-            if method != "elimination" and self._cheap_tree is not None:
-                return "cheap", self._cheap_tree
-        return self._cached(self.focus(query, task))
+    def subgraph(self) -> RelevantSubgraph:
+        """Return the part of the model that the tree must hold."""
+        model, query, task = self._model, self._problem.query, self._task
+        ids = NO_IDS if self._ids is None else self._ids
+        if task in (Task.JOINT, Task.MARGINAL_MAP):
+            subgraph = relevant_subgraph(model, query, ids)
+            free = np.sort(ids[subgraph.variables[ids]])
+            return (
+                replace(subgraph, together=free) if task is Task.JOINT else replace(subgraph, maximised=free)
+            )
+        prunes = task is Task.LOG_Z or (task is Task.MARGINALS and self._ids is not None)
+        subgraph = relevant_subgraph(model, query, ids if prunes else None)
+        if task is Task.FACTORS:  # A masked factor's variables must still share a clique.
+            subgraph = replace(subgraph, factors=whole_model(model).factors)
+        return subgraph
 
-    @cached_property
+    def _layout(self) -> TreeLayout | None:
+        if self._task is Task.CLIQUES:
+            return self.full_tree
+        if self._task not in (Task.JOINT, Task.MARGINAL_MAP) and not self._eliminates:
+            if self._options.method != "junction-tree" and self._order is None and self.forest:
+                return self.forest
+            if cheap := self._kept("cheap", self._cheap_tree):
+                return cheap
+        return self._for_subgraph(self.subgraph())
+
     def _cheap_tree(self) -> TreeLayout | None:
-        """A tree of the whole model, if it costs less to run than planning for each query would."""
+        """Return a tree of the whole model, if it costs less to run than planning for each query would."""
         cheap = tuning.CHEAP_ENTRIES + tuning.CHEAP_ENTRIES_PER_VARIABLE * self._model.variable_count
         return junction_layout(
             self._model, whole_model(self._model), cheap, self._options.seed, 0.0, self._order
         )
 
-    def _cached(self, focus: Focus) -> tuple[Hashable, TreeLayout | None]:
-        key = focus.key
-        self._layouts[key] = (
-            self._layouts.pop(key)
-            if key in self._layouts
-            else self._triangulate(focus, tuning.GREEDY_SECONDS)
+    def _for_subgraph(self, subgraph: RelevantSubgraph) -> TreeLayout | None:
+        key, cache = (self._problem.source.structure, subgraph.key), self._problem.run.cache
+        return cache.get(
+            "layout", key, lambda: self._triangulate(subgraph, tuning.GREEDY_SECONDS), tuning.LAYOUTS_KEPT
         )
-        if len(self._layouts) > tuning.LAYOUTS_KEPT:
-            del self._layouts[next(iter(self._layouts))]
-        return key, self._layouts[key]
 
-    def _triangulate(self, focus: Focus, effort: float) -> TreeLayout | None:
+    def _kept(self, name: str, make: Callable[[], TreeLayout | None]) -> TreeLayout | None:
+        return self._problem.run.cache.get(name, self._problem.source.structure, make)
+
+    def _triangulate(self, subgraph: RelevantSubgraph, effort: float) -> TreeLayout | None:
         seconds = min(self._options.time_limit or tuning.AUTO_SECONDS, 1e9)
         affordable, effort = seconds / tuning.CLIQUE_SECONDS_PER_ENTRY, min(effort, seconds / 100)
-        return junction_layout(self._model, focus, affordable, self._options.seed, effort, self._order)
+        return junction_layout(self._model, subgraph, affordable, self._options.seed, effort, self._order)
 
-    def _extras(self, layout: TreeLayout, task: Task) -> list[Extra]:
-        if task.kind == "cliques":
+    def _requested(self, layout: TreeLayout) -> list[RequestedTable]:
+        """Return the tables to compute beside the marginals, each with the node whose belief gives it."""
+        ids = self._ids
+        if self._task is Task.CLIQUES:
             separators = [
                 (node, layout.separator(node)) for node in np.flatnonzero(layout.parents >= 0).tolist()
             ]
             return [(node, layout.scope(node)) for node in range(layout.node_count)] + separators
-        if task.ids is None or task.kind not in ("factors", "joint"):
+        if self._task is Task.FACTORS:
+            factors = range(self._model.factor_count) if ids is None else ids.tolist()
+            return [(int(layout.factor_nodes[factor]), self._model.scope(factor)) for factor in factors]
+        if self._task is not Task.JOINT or ids is None:
             return []
-        if task.kind == "factors":
-            return [
-                (int(layout.factor_nodes[factor]), self._model.scope(factor)) for factor in task.ids.tolist()
-            ]
-        free = task.ids[layout.homes[task.ids] >= 0]
+        free = ids[layout.homes[ids] >= 0]
         root = int(layout.homes[free[0]]) if free.size else layout.node_count - 1
-        return [(root + int(np.argmax(layout.parents[root:] < 0)), task.ids)]
+        return [(root + int(np.argmax(layout.parents[root:] < 0)), ids)]

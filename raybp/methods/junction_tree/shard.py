@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.arithmetic import LINEAR_SPREAD
+from raybp._numba.arithmetic import LINEAR_RANGE
+from raybp._numba.compiling import preload
 from raybp.arrays import Floats, Ints, Longs, find_sorted, log, row_of_each, spans, take_rows
-from raybp.methods.junction_tree.kernels import collect_distribute as tree
+from raybp.methods.junction_tree.kernels import collect_distribute
 from raybp.methods.junction_tree.kernels.collect_distribute import REMOTE, Nodes, Pass
 from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, new_scratch
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
-from raybp.methods.junction_tree.parallel_contraction import contract_heavy
+from raybp.methods.junction_tree.parallel_contraction import contract_in_pieces
 from raybp.methods.junction_tree.part import TreePart
+from raybp.model import FactorGroup
 from raybp.model.query import Query
-from raybp.runtime.shard import Job, Mailbox, SentMessage
+from raybp.runtime.shard import Mailbox, SentMessage, Shard, Steps
 from raybp.runtime.threads import on_threads
 
 
@@ -34,7 +36,7 @@ class PassResult:
     log_total: float  # Of the roots that this shard holds.
     variables: Ints
     probabilities: Floats
-    extras: dict[int, Floats]
+    requested: dict[int, Floats]
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,27 @@ def _writable(array: Any) -> Any:
     return np.require(array, requirements="W")
 
 
-class TreeProgram:
-    def __init__(self, part: TreePart) -> None:
+class TreeShard(Shard):
+    """Holds whole subtrees. Messages towards the root outlast a query, for the next one to reuse."""
+
+    @classmethod
+    def preload(cls) -> None:
+        preload(
+            write_tables,
+            collect_distribute.begin,
+            collect_distribute.hear,
+            collect_distribute.advance,
+            collect_distribute.read_probabilities,
+        )
+
+    def __init__(self, index: int, part: TreePart) -> None:
+        super().__init__(index, part)
         # A kernel's one signature cannot take read-only arrays, as Ray delivers them, inside a tuple.
         nodes = Nodes(*map(_writable, part.nodes))
         self._part = part = replace(part, nodes=nodes)
-        self._tables = self._new_tables()
+        layout = (part.table_starts, part.table_scope_starts, part.table_variables, part.cardinalities)
+        self._tables = Tables(np.empty(part.arena_size), *map(_writable, layout))
+        self.set_tables(self.mail, part.groups)
         self._first = part.first_table
         self._remote_ports = np.flatnonzero(nodes.port_node == REMOTE)
         self._port_of_edge = dict(
@@ -70,59 +87,72 @@ class TreeProgram:
         self._scratches = [self._new_scratch() for _ in range(part.threads)]
         self._states = np.full(part.variable_ids.size, FREE, np.int32)
         self._weighted = np.empty(0, np.int64)
-        self._reduction = ""
 
-    def pass_messages(self, mail: Mailbox, query: Query, settings: PassSettings) -> Job[PassResult]:
+    def set_tables(self, mail: Mailbox, groups: list[tuple[FactorGroup, Longs]]) -> None:
+        for group, starts in groups:
+            write_tables(self._tables.arena, starts, group.values.reshape(-1), group.logarithmic)
+        self._reduction = ""  # No message can be reused.
+
+    def pass_messages(self, mail: Mailbox, query: Query, settings: PassSettings) -> Steps[PassResult]:
+        """Lay the query over the tables, then collect and, if the schedule says so, distribute."""
         part, nodes, run, counters = self._part, self._part.nodes, self._run, self._run.counters
         wanted = self._apply(query, settings)
         schedule, in_order = settings.schedule, part.frees_messages
-        heavy = tuning.TREE_WORK_FOR_THREADS if part.threads > 1 else tuning.TREE_WORK_PER_PIECE
+        large = tuning.TREE_WORK_FOR_THREADS if part.threads > 1 else tuning.TREE_WORK_PER_PIECE
         # Small steps let a trace read each message before its memory is reused.
         budget = 1 if settings.records_messages else tuning.TREE_WORK_PER_STEP
-        tree.begin(nodes, run, schedule, in_order)
-        firing, posted, reported = tree.NO_FIRING, 0, 0
-        while counters[tree.FINISHED] < part.node_ids.size and not mail.interrupted:
+        collect_distribute.begin(nodes, run, schedule, in_order)
+        firing, posted, reported = collect_distribute.NO_FIRING, 0, 0
+        while counters[collect_distribute.FINISHED] < part.node_ids.size and not mail.interrupted:
             self._read_mail(mail, schedule)
-            before, scratch = counters[tree.WORK], self._scratches[0]
-            firing = tree.Firing(
-                *tree.advance(self._tables, nodes, run, scratch, schedule, in_order, budget, heavy, firing)
+            before, scratch = counters[collect_distribute.WORK], self._scratches[0]
+            firing = collect_distribute.Firing(
+                *collect_distribute.advance(
+                    self._tables, nodes, run, scratch, schedule, in_order, budget, large, firing
+                )
             )
-            self._post(mail, run.outgoing[posted : counters[tree.OUTGOING]], settings.records_messages)
-            posted, mail.status.updates = counters[tree.OUTGOING], int(counters[tree.UPDATES])
-            mail.status.work = float(counters[tree.WORK])
+            self._post(
+                mail, run.outgoing[posted : counters[collect_distribute.OUTGOING]], settings.records_messages
+            )
+            posted, mail.status.updates = (
+                counters[collect_distribute.OUTGOING],
+                int(counters[collect_distribute.UPDATES]),
+            )
+            mail.status.work = float(counters[collect_distribute.WORK])
             if firing.node >= 0:
-                if mail.outbox or counters[tree.WORK] > reported + tuning.TREE_WORK_PER_STEP:
-                    yield float(counters[tree.WORK] - reported) / tuning.WORK_PER_UPDATE
-                    reported = counters[tree.WORK]
+                if mail.outbox or counters[collect_distribute.WORK] > reported + tuning.TREE_WORK_PER_STEP:
+                    yield float(counters[collect_distribute.WORK] - reported) / tuning.WORK_PER_UPDATE
+                    reported = counters[collect_distribute.WORK]
                 scope = nodes.scopes[nodes.scope_starts[firing.node] : nodes.scope_starts[firing.node + 1]]
                 maximise = bool(run.maximises[firing.node])
-                for pause in contract_heavy(
+                for pause in contract_in_pieces(
                     self._tables, part.table_sizes, self._scratches, scope, firing, maximise
                 ):
                     yield pause
                     if mail.interrupted:
                         break
-            elif counters[tree.WORK] > before:
-                yield float(counters[tree.WORK] - reported) / tuning.WORK_PER_UPDATE
-                reported = counters[tree.WORK]
+            elif counters[collect_distribute.WORK] > before:
+                yield float(counters[collect_distribute.WORK] - reported) / tuning.WORK_PER_UPDATE
+                reported = counters[collect_distribute.WORK]
             else:
                 yield None
-        totals = self._tables.arena[part.table_starts[self._first["totals"] : self._first["extras"]]]
+        totals = self._tables.arena[part.table_starts[self._first["totals"] : self._first["requested"]]]
         if mail.interrupted:
             return PassResult(0.0, part.variable_ids[:0], np.empty(0), {})
-        extras = {
-            i: self._read([table]) for table, i in enumerate(part.extra_ids.tolist(), self._first["extras"])
+        requested = {
+            i: self._read([table])
+            for table, i in enumerate(part.requested_ids.tolist(), self._first["requested"])
         }
         marginals = self._read(self._first["marginals"] + wanted)
-        return PassResult(float(totals.sum()), part.variable_ids[wanted], marginals, extras)
+        return PassResult(float(totals.sum()), part.variable_ids[wanted], marginals, requested)
 
     def choose(
-        self, mail: Mailbox, rows: int, seed: int, forced: tuple[Ints, Ints], regrets: bool
-    ) -> Job[Choices]:
-        """After collecting, choose `rows` assignments from the roots down, given the `forced` states."""
+        self, mail: Mailbox, numbers: range, seed: int, forced: tuple[Ints, Ints], regrets: bool
+    ) -> Steps[Choices]:
+        """After collecting, choose these assignments from the roots down, given the `forced` states."""
         from raybp.methods.junction_tree.kernels import backtracking
 
-        part, nodes = self._part, self._part.nodes
+        part, nodes, rows = self._part, self._part.nodes, len(numbers)
         start = self._states.copy()
         found, local = find_sorted(part.variable_ids, forced[0])
         start[local] = forced[1][found]
@@ -156,7 +186,9 @@ class TreeProgram:
                 continue
             order = np.arange(top - 1, bottom - 1, -1, dtype=np.int32)
             scratch = self._scratches[0]
-            backtracking.choose(self._tables, nodes, self._run, scratch, draws, order[active[order]], seed)
+            backtracking.choose(
+                self._tables, nodes, self._run, scratch, draws, order[active[order]], seed, numbers.start
+            )
             by_shard = defaultdict(list)
             while below and below[-1][0] >= bottom:
                 port = below.pop()[1]
@@ -171,22 +203,22 @@ class TreeProgram:
         return self._choices(states, start, upward, regrets)
 
     def answer_cases(
-        self, mail: Mailbox, query: Query, columns: Ints, wanted: Ints, cases: Ints
+        self, mail: Mailbox, query: Query, columns: Ints, wanted: Ints, records_messages: bool, cases: Ints
     ) -> tuple[Floats, Floats]:
         """On a whole tree, return log Z and the wanted marginals per row of `cases`, states of `columns`."""
         part = self._part
-        self._apply(query, PassSettings(tree.COLLECT_DISTRIBUTE, wanted=wanted))
+        self._apply(query, PassSettings(collect_distribute.COLLECT_DISTRIBUTE, wanted=wanted))
         self._reduction = ""  # The messages left behind are the last case's.
         local = np.searchsorted(part.variable_ids, columns).astype(np.int32)
         tables = (self._first["marginals"] + np.searchsorted(part.variable_ids, wanted)).astype(np.int32)
-        totals = np.arange(self._first["totals"], self._first["extras"], dtype=np.int32)
+        totals = np.arange(self._first["totals"], self._first["requested"], dtype=np.int32)
         log_z, out = np.empty(len(cases)), np.empty((len(cases), part.table_sizes[tables].sum()))
         threads = min(part.threads, len(cases) // 16 + 1) if part.arena_size < 2**24 else 1
         bounds = np.linspace(0, len(cases), threads + 1).astype(int)
 
-        def answer(thread: int) -> None:
-            share, scratch = slice(bounds[thread], bounds[thread + 1]), self._scratches[thread]
-            tree.answer_cases(
+        def answer(thread: int, share: slice) -> None:
+            scratch = self._scratches[thread]
+            collect_distribute.answer_cases(
                 workers[thread][0],
                 part.nodes,
                 workers[thread][1],
@@ -203,25 +235,20 @@ class TreeProgram:
         for scratch in self._scratches[1:threads]:
             scratch.states[:] = self._states
             workers.append((self._tables._replace(arena=self._tables.arena.copy()), deepcopy(self._run)))
-        if len(cases):
-            on_threads(answer, threads)
-        mail.status.updates = len(cases) * int(self._run.counters[tree.UPDATES])
+        for case in range(len(cases) if records_messages else 0):
+            answer(0, slice(case, case + 1))
+            self._post(mail, self._run.outgoing[: self._run.counters[collect_distribute.OUTGOING]], True)
+        if len(cases) and not records_messages:
+            on_threads(lambda thread: answer(thread, slice(*bounds[thread : thread + 2])), threads)
+        mail.status.updates = len(cases) * int(self._run.counters[collect_distribute.UPDATES])
         return log_z, out
-
-    def _new_tables(self) -> Tables:
-        part = self._part
-        arena = np.empty(part.arena_size)
-        for group, starts in part.groups:
-            write_tables(arena, starts, group.values.reshape(-1), group.logarithmic)
-        layout = (part.table_starts, part.table_scope_starts, part.table_variables, part.cardinalities)
-        return Tables(arena, *map(_writable, layout))
 
     def _new_pass(self) -> Pass:
         count = self._part.node_ids.size
         return Pass(
             enabled=np.zeros(self._part.table_sizes.size, np.bool_),
             maximises=np.zeros(count, np.bool_),
-            silent=np.empty(count, np.int32),
+            pending_count=np.empty(count, np.int32),
             finished=np.empty(count, np.bool_),
             reusable=np.zeros(count, np.bool_),
             queue=np.empty(2 * count, np.int32),
@@ -280,7 +307,7 @@ class TreeProgram:
         if (
             settings.reduction != self._reduction
             or settings.records_messages
-            or settings.schedule == tree.DATAFLOW
+            or settings.schedule == collect_distribute.DATAFLOW
         ):
             reusable[:] = False
             return
@@ -301,7 +328,7 @@ class TreeProgram:
 
     def _read(self, tables: np.ndarray | list[int]) -> Floats:
         out = np.empty(self._part.table_sizes[tables].sum())
-        tree.read_probabilities(self._tables, np.asarray(tables, np.int32), out)
+        collect_distribute.read_probabilities(self._tables, np.asarray(tables, np.int32), out)
         return out
 
     def _read_mail(self, mail: Mailbox, schedule: int) -> None:
@@ -314,7 +341,7 @@ class TreeProgram:
                 stored[:] = values[at : at + stored.size]
                 at += stored.size
             self._run.enabled[nodes.port_in[ports]] = True
-            tree.hear(nodes, self._run, part.port_owners[ports], schedule, part.frees_messages)
+            collect_distribute.hear(nodes, self._run, part.port_owners[ports], schedule, part.frees_messages)
 
     def _post(self, mail: Mailbox, ports: Ints, records_messages: bool) -> None:
         part, nodes = self._part, self._part.nodes
@@ -348,7 +375,7 @@ class TreeProgram:
         if regrets:
             starts, sizes = part.table_starts[self._first["marginals"] + chosen], part.cardinalities[chosen]
             log_regrets = self._tables.arena[spans(starts + HEADER, sizes)]
-            weights = np.repeat(self._tables.arena[starts + 1] <= LINEAR_SPREAD, sizes)
+            weights = np.repeat(self._tables.arena[starts + 1] <= LINEAR_RANGE, sizes)
             log_regrets[weights] = log(log_regrets[weights])
         ranks = -part.node_ids[top_nodes[chosen]]
         return Choices(part.variable_ids[chosen], states[chosen], ranks, log_regrets)

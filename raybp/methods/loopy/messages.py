@@ -1,22 +1,17 @@
 """What a schedule is, and what it sees of a shard."""
 
-import traceback
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats, Ints, row_of_each, spans, starts_of, take_rows
-from raybp.errors import InputError, RunError
+from raybp.methods.loopy.backends.general import LoopyState
 from raybp.methods.loopy.kernels import sweeps
-from raybp.methods.loopy.state import LoopyState
+from raybp.methods.schedule_view import ScheduleView
 from raybp.runtime.shard import SentMessage
-
-_MOST_ROUNDS_YIELDED = 32
 
 
 @runtime_checkable
@@ -44,14 +39,14 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
-class Messages:
+class Messages(ScheduleView):
     """One shard's factor-to-variable messages, numbered from 0 to count - 1 in memory order.
 
     tolerance: the residual below which a message has settled. random: a generator seeded for this shard.
     """
 
     def __init__(self, state: LoopyState, tolerance: float, random: np.random.Generator) -> None:
-        self.tolerance, self.random = tolerance, random
+        super().__init__(state.message_count, tolerance, random)
         self.state = state
         self.damping = 0.0
         self.updates = 0
@@ -60,10 +55,6 @@ class Messages:
         self.journal: list[SentMessage] | None = None
         self._touched: list[np.ndarray] | None = None  # None: every variable.
         self._residuals = np.zeros(self.count)
-
-    @property
-    def count(self) -> int:
-        return self.state.message_count
 
     @cached_property
     def variables(self) -> np.ndarray:
@@ -79,8 +70,9 @@ class Messages:
         """Return how far each message would move, in L1 distance, if it were recomputed now."""
         touched = self.take_touched()
         stale = np.arange(self.count) if touched.size * 4 > self.count else self._around(touched)
-        fresh = np.empty(stale.size)
-        sweeps.visit(self.state.graph, stale.astype(np.int32), False, 0.0, fresh)
+        ids, fresh, done = stale.astype(np.int32), np.empty(stale.size), 0
+        while done < ids.size:
+            done += sweeps.visit(self.state.graph, ids[done:], False, 0.0, fresh[done:])
         self._residuals[stale] = fresh
         return self._residuals.copy()
 
@@ -95,43 +87,6 @@ class Messages:
         return np.unique(siblings[siblings != np.repeat(incoming, sizes)])
 
     # What follows is for the engine and its built-in schedules.
-
-    def selected_by(self, schedule: Schedule) -> Ints:
-        name = type(schedule).__name__
-        try:
-            selected = schedule.select(self)
-            return self._checked(() if selected is None else selected)
-        except InputError as error:
-            raise InputError(f"In the schedule {name}: {error}") from None
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if frame.filename != __file__] or frames
-            place = [frame for frame in own if frame.filename == own[0].filename][-1]
-            raise RunError(
-                f"The schedule {name} failed at {Path(place.filename).name}, line {place.lineno}: "
-                f"{type(error).__name__}: {error}"
-            ) from error
-
-    def _checked(self, messages: Any) -> Ints:
-        if isinstance(messages, Iterator):
-            most = _MOST_ROUNDS_YIELDED * self.count
-            messages = list(islice(messages, most + 1))
-            if len(messages) > most:
-                raise InputError(
-                    f"An iterator gave over {most:,} messages and may never end. Return a batch."
-                )
-        try:
-            ids = np.asarray(list(messages) if isinstance(messages, Set) else messages).ravel()
-        except ValueError:
-            raise InputError("The messages are lists of different lengths. Join them into one.") from None
-        if ids.size and ids.dtype.kind == "b":
-            raise InputError("Messages are integers, not booleans. Pass a mask through numpy.flatnonzero.")
-        if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.count):
-            stranger = ids[(ids < 0) | (ids >= self.count)] if ids.dtype.kind in "iu" else ids
-            raise InputError(
-                f"Messages here are integers from 0 to {self.count - 1}, not {stranger[:1].tolist()[0]!r:.80}."
-            )
-        return ids.astype(np.int32)
 
     def touch(self, variables: np.ndarray | None) -> None:
         """Note that these variables' beliefs have changed behind the schedule's back. None: all of them."""
@@ -148,24 +103,25 @@ class Messages:
             return np.arange(self.state.part.cardinalities.size, dtype=np.int32)
         return np.unique(np.concatenate([np.empty(0, np.int32), *touched]))
 
-    def update(self, messages: Ints) -> None:
-        """Recompute and store the messages, one after another."""
+    def update(self, messages: Ints) -> int:
+        """Recompute and store messages one after another, for up to a step's work. Return how many were done."""
         residuals = np.empty(messages.size)
         if self.journal is None:
-            sweeps.visit(self.state.graph, messages, True, self.damping, residuals)
+            messages = messages[: sweeps.visit(self.state.graph, messages, True, self.damping, residuals)]
         else:
             for i in range(messages.size):
                 self.note_cavities(messages[i : i + 1])
                 sweeps.visit(self.state.graph, messages[i : i + 1], True, self.damping, residuals[i:])
                 self.note_messages(messages[i : i + 1])
-        self.count_updates(messages, float(residuals.max(initial=0.0)))
+        self.count_updates(messages, float(residuals[: messages.size].max(initial=0.0)))
         self.touch(self.state.targets[messages] if messages.size * 4 < self.count else None)
+        return messages.size
 
     def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> None:
         """Run a kernel that updates messages and lists them in the array that it is given."""
         graph, updated = self.state.graph, np.empty(budget, np.int32)
         changing: list[np.ndarray] = (
-            [] if self.journal is None else [graph.values, graph.product, graph.zeros]
+            [] if self.journal is None else [graph.messages, graph.product, graph.zeros]
         )
         before = [array.copy() for array in changing]
         count, residual = loop(updated)

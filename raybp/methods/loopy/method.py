@@ -1,134 +1,164 @@
-"""Approximate answers from loopy propagation."""
+"""Loopy belief propagation: the driver's side."""
 
-from dataclasses import replace
-from functools import cached_property, reduce
+import itertools
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints
-from raybp.errors import RunError
-from raybp.graph.partition import Cut, cut_graph, node_per_shard
-from raybp.methods.fixed_point import Propagation
-from raybp.methods.sharding.part import LoopyPart, loopy_parts, whole_graph
-from raybp.methods.tasks import Answer, Task
-from raybp.model.query import Query
-from raybp.runtime.run import Run, Session
+from raybp import tuning
+from raybp.errors import Contradiction, RunError
+from raybp.graph.incidence import Incidence
+from raybp.limits import check_limits
+from raybp.methods.base import APPROXIMABLE, Method, MethodPlan, Problem, Solution
+from raybp.methods.iterative import Ladder, Setting
+from raybp.methods.loopy import readout
+from raybp.methods.loopy.iteration import LoopyIteration
+from raybp.methods.loopy.shard import LoopyShard, RunSettings
+from raybp.methods.sharding import partition_of
+from raybp.methods.sharding.partition import Partition
+from raybp.request.tasks import Task
+from raybp.runtime.options import Options
+from raybp.runtime.shard import command
+from raybp.schedules import find_schedule, name_of
+
+_BYTES_PER_SHARED_STATE = 130
+# Per message, for a schedule's indexes and queues.
+_SCHEDULE_BYTES = {"synchronous": 0, "active-set": 24, "sequential": 24}
+_ANY_SCHEDULE_BYTES, _DECODING_BYTES = 64, 32
 
 
-class LoopyMethod:
-    def __init__(self, session: Session) -> None:
-        self._session, self._model = session, session.model
+class Loopy(Method):
+    """Sum-product or max-sum on the factor graph itself, loops and all."""
 
-    @property
-    def shards(self) -> int:
-        model, session = self._model, self._session
-        return (
-            max(model.variable_count + model.factor_count, 1)
-            if session.options.actor_per_node
-            else session.workers
-        )
+    tasks = APPROXIMABLE
+    reads_parts = reads_kinds = saves_progress = True
 
-    @property
-    def message_count(self) -> int:
-        return sum(group.scopes.size for group in self._model.groups if group.arity > 1)
-
-    @property
-    def memory(self) -> float:
-        """Bytes per shard: tables, messages and their indexes, and a few numbers per state."""
-        groups = [group for group in self._model.groups if group.arity > 1]
-        values = sum(
-            len(g) * sum(1 if size == 2 else size for size in g.shape) + g.values.size for g in groups
-        )
-        return (8 * values + 16 * self.message_count + 56 * int(self._model.state_starts[-1])) / self.shards
-
-    @property
-    def work(self) -> float:
-        """Table entries read in a round."""
-        return float(
-            sum(
-                g.scopes.size * (g.values[0].size if g.kind == "table" else 4 * max(g.shape))
-                for g in self._model.groups
-                if g.arity > 1
+    def objection(self, options: Options) -> str | None:
+        if options.order is not None and options.method != "auto":
+            return "An elimination order needs an exact method, not method='bp' or a loopy schedule."
+        if isinstance(options.schedule, str):
+            return (
+                f"The schedule {options.schedule} needs a tree, but this factor graph has loops. "
+                "Use method='junction-tree', or a loopy schedule."
             )
+        return None
+
+    def plan(self, problem: Problem) -> MethodPlan:
+        partition, named = partition_of(problem), problem.options.schedule
+        memory = _memory(partition, "synchronous" if named is None else name_of(named))
+        return partition.plan("bp", "Loopy propagation", memory, partial(_propagate, problem, partition))
+
+
+def _memory(partition: Partition, schedule: str) -> Any:
+    """Return the bytes of each shard's tables, messages, beliefs and queues."""
+    sizes = partition.sizes
+    states = np.sum(sizes.states) / max(np.sum(sizes.variables), 1e-9)  # Of the average variable.
+    per_message = _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + _DECODING_BYTES * (
+        partition.problem.task is Task.MAP
+    )
+    return (
+        8 * (sizes.table_values + sizes.message_values)
+        + 16 * sizes.factors * (sizes.table_values > 0)
+        + per_message * sizes.messages
+        + (28 + 48 * states) * (sizes.variables + partition.mirrors)
+        + _BYTES_PER_SHARED_STATE * states * (partition.mirrors + partition.mirrored)
+    )
+
+
+def _settings(partition: Partition, messages: int, vectorises: bool) -> Iterator[Setting]:
+    """Yield the schedule that was named, or else the adaptive default's, one after another."""
+    options = partition.run.options
+    if options.schedule is not None or not options.tolerance:
+        yield Setting(options.schedule or find_schedule("synchronous"), options.damping or 0.0)
+        return
+    quick = [Setting("synchronous", 0.0, 20)]
+    if messages >= tuning.MANY_MESSAGES:
+        quick = [Setting("synchronous", 0.0, 30, tuning.VECTORISED_ROUNDS)] * vectorises + [
+            Setting("active-set", 0.0, 20)
+        ]
+    cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
+    for name, damping, *patience in itertools.chain(quick, cautious):
+        fits = np.max(partition.held + _memory(partition, name)) <= partition.run.shards.memory_limit
+        schedule = find_schedule(name if fits else "synchronous")
+        yield Setting(schedule, damping if options.damping is None else options.damping, *patience)
+
+
+def _propagate(problem: Problem, partition: Partition) -> Solution:
+    run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
+    partition.load(LoopyShard)
+    counts, bounds, decoding = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
+    decoding_seconds = sum(decoding)
+    check_limits("Decoding the best assignment", seconds=decoding_seconds)
+    log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
+    observed = run.trace is not None, run.observer.records_beliefs, run.observer.records_messages
+    warm = bool(options.warm_start)
+    settings = RunSettings(log_bound, options.tolerance, options.seed, partition.count == 1, warm, *observed)
+    vectorises = any(run.call(command(LoopyShard.begin, query, settings)))
+
+    ladder = Ladder(_settings(partition, sum(counts), vectorises))
+    finishing = tuning.FINISHING_PASSES * partition.pass_seconds() + 2 * decoding_seconds
+    iteration = LoopyIteration(problem, "bp", counts, ladder, finishing)
+    iteration.cut, iteration.is_forest = partition.cut, partial(_is_forest, problem)
+    iteration.resume("map" if maximise else "marginals", warm)
+    iteration.converge()
+
+    log_total = sum(run.call(command(LoopyShard.finish))) + query.log_constant
+    if log_total == -np.inf:
+        raise Contradiction
+    if run.trace and not problem.source.in_parts:
+        run.trace.updates_by_variable = np.zeros(problem.source.variable_count, np.int64)
+        for variables, visits in run.call_untraced(command(LoopyShard.visits), for_trace=True):
+            run.trace.updates_by_variable[variables] += visits
+    log_total = _decode(problem, partition.count) if maximise else log_total
+    tables = []
+    if problem.task is Task.FACTORS:
+        shards = run.call(command(readout.factor_beliefs, query, problem.request.ids))
+        tables = [group for groups in shards for group in groups]
+    found = partition.fetch()
+    return Solution(
+        log_total,
+        iteration.stats(),
+        False,
+        iteration.converged,
+        tables=tables,
+        scored=True,
+        origin="loopy propagation",
+        **found,
+    )
+
+
+def _is_forest(problem: Problem) -> bool:
+    """Whether the graph is known to have no loop. That of a store in parts never is."""
+    if problem.source.in_parts:
+        return False
+    return problem.run.cache.get(
+        "acyclic", problem.source.structure, lambda: Incidence.of(problem.model).as_forest() is not None
+    )
+
+
+def _decode(problem: Problem, count: int) -> float:
+    """Have the shards decide in turn, outwards from what is decided, so that ties give one consistent assignment.
+
+    Return its log score.
+    """
+    run, query, turns = problem.run, problem.query, 0
+    run.call(command(readout.begin_decoding, query))
+    going_on, undecided = (False,) * count, (1,) * count
+    while any(undecided):
+        hurried = turns >= tuning.CAREFUL_DECODING_TURNS * count
+        if any(going_on) and not hurried:
+            shard, roots = next(s % count for s in range(turns, turns + count) if going_on[s % count]), 0
+        else:
+            shard, roots = next(s for s in range(count) if undecided[s]), 2**31 if hurried else 1
+        going_on, undecided = zip(*run.call(command(readout.decode_turn, shard, roots)), strict=True)
+        turns += 1
+    log_score = sum(run.call(command(readout.end_decoding, query))) + query.log_constant
+    if log_score == -math.inf:
+        raise RunError(
+            "Max-sum on this graph with loops ended at an assignment of probability zero, so there is no answer. "
+            "Try method='junction-tree', more damping or another schedule."
         )
-
-    @cached_property
-    def _cut(self) -> Cut | None:
-        if self._session.options.actor_per_node:
-            return node_per_shard(self._model)
-        return cut_graph(self._model, self.shards, self._session.options.seed) if self.shards > 1 else None
-
-    def solve(self, run: Run, query: Query, task: Task, on_forest: bool) -> Answer:
-        model, session = self._model, self._session
-        if run.options.actor_per_node:
-            session.check_room_for_actors(self.shards, "variable and factor")
-        session.load("loopy", self._parts)
-        run.label = lambda end: str(model.names.variable(end)) if end >= 0 else model.factor_label(~end)
-        propagation = Propagation(run, query, self._cut, task.kind == "map", on_forest)
-        propagation.converge(bool(run.options.warm_start))
-        probabilities, log_total = propagation.finish()
-        states, tables = None, []
-        if task.kind == "map":
-            states = self._decode(run, query, propagation)
-            log_total = query.log_score(model, states)
-            if log_total == -np.inf:
-                raise RunError(
-                    "Max-sum on this graph with loops ended at an assignment of probability zero, so there is no "
-                    "answer. Try method='junction-tree', more damping or another schedule."
-                )
-            states = states[None]
-        elif task.kind == "factors" and task.ids is not None:
-            tables = self._factor_beliefs(run, query, task.ids, probabilities)
-        return Answer(
-            log_total, False, propagation.converged, propagation.stats(), probabilities, states, tables
-        )
-
-    def _parts(self) -> list[LoopyPart]:
-        threads = self._session.threads(self.shards)
-        return (
-            loopy_parts(self._model, self._cut, threads) if self._cut else [whole_graph(self._model, threads)]
-        )
-
-    def _decode(self, run: Run, query: Query, propagation: Propagation) -> Ints:
-        """Decoding goes variable by variable, so the final messages are brought to one place for it."""
-        if self._cut is None:
-            return run.command("decode", query)[0]
-        saved, cursors, messages = run.command("save"), [0] * self._cut.count, [np.empty(0)]
-        for group in self._model.groups:
-            if group.arity > 1:
-                rows = np.empty((len(group), sum(1 if size == 2 else size for size in group.shape)))
-                shards = self._cut.factor_shards[group.ids]
-                for shard, count in zip(*np.unique(shards, return_counts=True), strict=True):
-                    start, cursors[shard] = cursors[shard], cursors[shard] + count * rows.shape[1]
-                    rows[shards == shard] = saved[shard][start : cursors[shard]].reshape(count, -1)
-                messages.append(rows.ravel())
-        session = Session(self._model, replace(run.options, trace=None, callback=None, checkpoint=None), None)
-        session.load("loopy", lambda: [whole_graph(self._model, 1)])
-        local = Run(session)
-        local.command("prepare", True)
-        local.command("begin", query, propagation.settings, np.concatenate(messages))
-        return local.command("decode", query)[0]
-
-    def _factor_beliefs(
-        self, run: Run, query: Query, factors: Ints, marginals: Floats
-    ) -> list[tuple[Ints, Floats]]:
-        model, beliefs = self._model, {}
-        cavities = {
-            factor: logs for shard in run.command("cavities", factors) for factor, logs in shard.items()
-        }
-        for group in model.groups:
-            for row in np.flatnonzero(np.isin(group.ids, factors)).tolist():
-                factor, scope = int(group.ids[row]), group.scopes[row]
-                if group.arity > 1:
-                    logs = reduce(np.add.outer, cavities[factor])
-                    if factor not in query.masked:
-                        logs = logs + group.take(np.array([row])).log_rows().reshape(group.shape)
-                    weights = np.exp(logs - logs.max())
-                else:
-                    weights = (
-                        marginals[slice(*model.state_starts[scope[0] : scope[0] + 2])]
-                        if group.arity
-                        else np.ones(())
-                    )
-                beliefs[factor] = (scope, np.asarray(weights / weights.sum()))
-        return [beliefs[factor] for factor in factors.tolist()]
+    return log_score

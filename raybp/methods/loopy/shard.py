@@ -1,8 +1,4 @@
-"""The commands of a shard that holds part of a graph with loops.
-
-All shards get the same sequence of commands. Between commands nothing is in flight, and every variable's
-base is up to date on every shard that has it.
-"""
+"""The commands of a shard that holds part of a graph with loops."""
 
 import zlib
 from copy import deepcopy
@@ -12,17 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_FLAGS, Floats, Ints
-from raybp.methods.loopy import pairwise as pair_rounds
-from raybp.methods.loopy.boundary import Boundary, Links, Products, Pusher
-from raybp.methods.loopy.kernels import sum_product as loopy
+from raybp._numba.compiling import preload
+from raybp.arrays import NO_FLAGS, NO_IDS, Floats, Ints
+from raybp.methods.iterative import Beliefs, Check, Round
+from raybp.methods.loopy.backends import Backend
+from raybp.methods.loopy.backends.cpu import CpuBackend
+from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
 from raybp.methods.loopy.kernels import sweeps
 from raybp.methods.loopy.messages import CompiledSchedule, Messages
-from raybp.methods.loopy.pairwise import PairRounds
-from raybp.methods.loopy.state import LoopyState
-from raybp.methods.sharding.part import LoopyPart
+from raybp.methods.loopy.schedules.synchronous import Synchronous
+from raybp.methods.sharding.kernels import add_unary
+from raybp.methods.sharding.shard import GraphShard
+from raybp.model import FactorGroup
 from raybp.model.query import Query
-from raybp.runtime.shard import Job, Mailbox
+from raybp.runtime.shard import Mailbox, Steps
 
 
 @dataclass(frozen=True)
@@ -30,149 +29,113 @@ class RunSettings:
     log_bound: float
     tolerance: float
     seed: int
+    alone: bool  # Whether this is the only shard.
+    warm: bool = False
     traced: bool = False
     records_beliefs: bool = False
     records_messages: bool = False
 
 
-class Stage(NamedTuple):
-    """Part of a sequential sweep across shards: factors to update, then an exchange with some peers."""
+class _Laid(NamedTuple):
+    """The tables, laid out for sum-product or for max-sum."""
 
-    number: int
-    factors: Ints
-    links: Links
-
-
-class Round(NamedTuple):
-    updates: int
-    residual: float  # The largest among the updates.
+    maximise: bool
+    backend: Backend
+    boundary: Boundary
 
 
-class Check(NamedTuple):
-    residual: float
-    belief_move: float
-    unsettled: int
+class LoopyShard(GraphShard):
+    """A query is `prepare`, `begin`, the commands of FixedPoint, and `finish`."""
 
-
-class Beliefs(NamedTuple):
-    variables: np.ndarray  # Those at home here.
-    probabilities: Floats
-    log_z: float
-
-
-class LoopyProgram:
-    _state: LoopyState
-    _boundary: Boundary
     _messages: Messages
     _settings: RunSettings
 
-    def __init__(self, part: LoopyPart) -> None:
-        self._part = part
-        self._maximise: bool | None = None
-        self._pairs: PairRounds | None = None
+    @classmethod
+    def preload(cls) -> None:
+        preload(sweeps.sweep, sweeps.visit, sweeps.multiply_out, sweeps.beliefs, sweeps.bethe_factor_terms)
+        preload(add_unary, sweeps.exponentiate, sweeps.measure_tables)
+
+    def __init__(self, index: int, origin: Any) -> None:
+        super().__init__(index, origin)
+        self._laid: _Laid | None = None
         self._schedule: Any = None
         self._stages: list[tuple[int, Ints, Links]] = []
-        self._selected = np.empty(0, np.int32)
-        self._unsettled = NO_FLAGS
-        self._last_cleaned = 0
-        self._may_vectorise = True
-        self._path: list[Floats] = []
+        self._selected, self._unsettled, self._last_cleaned = NO_IDS, NO_FLAGS, 0
+        self.decoder: Any = None
 
-    def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float]:
-        """Lay out the tables. Return the number of messages, and this shard's share of the saturation bound."""
-        if maximise != self._maximise:
-            self._pairs = self._maximise = None
-            for name in ("_state", "_boundary", "_messages"):
-                vars(self).pop(name, None)  # Frees the old arrays before the new ones are made.
-            self._state = LoopyState(self._part, maximise)
-            self._boundary, self._maximise = Boundary(self._state), maximise
-        return self._state.message_count, self._state.log_bound
+    @property
+    def backend(self) -> Backend:
+        assert self._laid is not None
+        return self._laid.backend
 
-    def begin(self, mail: Mailbox, query: Query, settings: RunSettings, start: Floats | bool) -> Job[None]:
-        """Start a query from uniform messages, from saved ones, or (True) from the last query's."""
-        state = self._state
-        if start is True and hasattr(self, "_messages"):
-            start = np.nan_to_num(
-                self._current().log_messages(), posinf=0.0, neginf=0.0
-            )  # Old zeros may not hold.
-        self._pairs, self._settings, self._last_cleaned, self._path = None, settings, 0, []
-        self._may_vectorise = True
-        state.reset(query, settings.log_bound)
-        if not isinstance(start, bool):
-            state.restore(start)
-        self._messages = Messages(
-            state, settings.tolerance, np.random.default_rng([settings.seed, mail.shard])
-        )
+    @property
+    def boundary(self) -> Boundary:
+        assert self._laid is not None
+        return self._laid.boundary
+
+    def set_tables(self, mail: Mailbox, groups: list[FactorGroup]) -> None:
+        super().set_tables(mail, groups)
+        self._laid = None
+
+    def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float, float]:
+        """Lay out the tables. Return the messages here, their share of the saturation bound, and decoding's time."""
+        if self._laid is None or maximise != self._laid.maximise:
+            self._laid = self._messages = None  # type: ignore[assignment]  # Frees the old arrays first.
+            backend = CpuBackend(self.part, maximise)
+            self._laid = _Laid(maximise, backend, Boundary(self.part, backend))
+        decoding = sum(map(_decoding_seconds, self.part.groups)) if maximise else 0.0
+        return self.backend.message_count, self.backend.log_bound, decoding
+
+    def begin(self, mail: Mailbox, query: Query, settings: RunSettings) -> Steps[bool]:
+        """Start a query. Return whether synchronous rounds vectorise here."""
+        self._settings, self._last_cleaned, self._path = settings, 0, None
+        self.backend.begin(query, settings.log_bound, settings.warm)
+        random = np.random.default_rng([settings.seed, mail.shard])
+        self._messages = Messages(self.backend.host, settings.tolerance, random)
         if settings.traced:
-            self._messages.visits = np.zeros(state.message_count, np.int64)
-        self._boundary.reset()
-        yield from self._boundary.exchange(mail, 0, state)
+            self._messages.visits = np.zeros(self._messages.count, np.int64)
+        self.boundary.reset()
+        yield from self.boundary.exchange(mail, 0)
+        return self.backend.vectorises
 
-    def use(self, mail: Mailbox, schedule: Any, stages: list[Stage]) -> None:
-        """Follow a schedule from now on. None stands for synchronous rounds."""
-        self._schedule, self._selected = deepcopy(schedule), self._selected[:0]
+    def set_schedule(self, mail: Mailbox, schedule: Any, stages: list[Stage] | None = None) -> None:
+        self._schedule, self._selected = (
+            None if isinstance(schedule, Synchronous) else deepcopy(schedule),
+            NO_IDS,
+        )
         self._messages.touch(None)
         self._stages = [
             (number, np.flatnonzero(np.isin(self._messages.factors, factors)).astype(np.int32), links)
-            for number, factors, links in stages
+            for number, factors, links in stages or ()
         ]
 
-    def vectorises(self, mail: Mailbox) -> bool:
-        return pair_rounds.fits(self._state)
-
-    def wake(self, mail: Mailbox) -> None:
-        """Make the schedule look at every message again."""
+    def mark_all_stale(self, mail: Mailbox) -> None:
         self._messages.touch(None)
 
-    def advance(
-        self, mail: Mailbox, damping: float, rounds: int, settled_at: float | None, most: int
-    ) -> Job[list[Round]]:
-        """Run rounds of at most `most` updates here, each ending with an exchange.
-
-        With `settled_at`, stop after a round with a smaller residual. Only a lone shard can know that.
-        """
-        messages, done = self._attach(mail, damping), []
-        pairs = self._vectorised() if self._schedule is None else None
-        if pairs and pairs.runs_as_team and settled_at is not None:
-            residuals = pairs.rounds(
-                damping, bool(self._settings.tolerance) or rounds == 1, rounds, settled_at
-            )
-            self._count_rounds(len(residuals), residuals[-1])
-            mail.status.updates, mail.status.residual = len(residuals) * messages.count, residuals[-1]
-            yield float(mail.status.updates)
-            return [Round(messages.count, residual) for residual in residuals]
-        for number in range(rounds):
-            before, messages.largest_residual = messages.updates, 0.0
+    def advance(self, mail: Mailbox, damping: float, rounds: int, most: int) -> Steps[list[Round]]:
+        """A lone shard stops once it has settled. Several cannot know that without the driver."""
+        messages, done = self._attach(mail, damping), list[Round]()
+        tolerance, alone = self._settings.tolerance, self._settings.alone
+        while len(done) < rounds:
             if self._schedule is None:
-                yield from self._synchronous_round(
-                    measure=bool(self._settings.tolerance) or number == rounds - 1
-                )
-            elif self._stages:
-                self._clean()
-                for stage, ids, links in self._stages:
-                    messages.update(ids)
-                    self._state.raise_any_error()
-                    yield float(ids.size)
-                    yield from self._boundary.exchange(mail, ~stage, self._state, links)
+                more = yield from self._synchronous_rounds(rounds - len(done), alone)
             else:
-                self._clean()
-                while (left := before + min(most, messages.count) - messages.updates) and (
-                    count := self._step(min(left, tuning.UPDATES_PER_STEP))
-                ):
-                    yield float(count)
-            messages.touch((yield from self._boundary.exchange(mail, number, self._products)))
-            done.append(Round(messages.updates - before, messages.largest_residual))
-            mail.status.updates += done[-1].updates
-            mail.status.residual = messages.largest_residual
-            if settled_at is not None and (messages.largest_residual < settled_at or mail.interrupted):
+                before, messages.largest_residual = messages.updates, 0.0
+                yield from self._staged_round(mail) if self._stages else self._scheduled_round(mail, most)
+                more = [Round(messages.updates - before, messages.largest_residual)]
+            messages.touch((yield from self.boundary.exchange(mail, len(done))))
+            done += more
+            mail.status.updates += sum(each.updates for each in more)
+            mail.status.residual = more[-1].residual
+            if alone and (more[-1].residual < tolerance or mail.interrupted):
                 break
         return done
 
-    def run_freely(self, mail: Mailbox, damping: float, most: int, per_step: int) -> Job[Round]:
-        """Update and push with no barrier, until interrupted. Call `settle` next."""
+    def run_freely(self, mail: Mailbox, damping: float, most: int, per_step: int) -> Steps[Round]:
+        """Update and push with no barrier, until interrupted. Call `flush` next."""
         messages, status = self._attach(mail, damping), mail.status
         self._clean()
-        pusher, before, largest = Pusher(self._boundary, self._state, mail), messages.updates, 0.0
+        pusher, before, largest = Pusher(self.boundary, mail), messages.updates, 0.0
         quiet = noted = 0
         while not mail.interrupted:
             messages.touch(pusher.pull())
@@ -185,158 +148,126 @@ class LoopyProgram:
             # A schedule may never run out of messages to select, so quiet ones count as none.
             quiet = quiet + count if status.residual < self._settings.tolerance else 0
             if self._settings.traced and (not noted or status.updates >= noted + messages.count / 4):
-                mail.snapshot, noted = self.snapshot(mail), max(status.updates, 1)
+                mail.snapshot = yield from self.beliefs(mail, self._settings.records_beliefs)
+                noted = max(status.updates, 1)
             busy = count > 0 and quiet < messages.count
             status.idle = not busy and not pusher.waiting
             yield float(count) if busy else None
             status.idle = False
         return Round(status.updates, largest)
 
-    def settle(self, mail: Mailbox) -> Job[None]:
+    def flush(self, mail: Mailbox) -> Steps[None]:
         """Replace whatever was in flight by one full exchange."""
-        self._state.raise_any_error()
-        self._messages.touch((yield from self._boundary.exchange(mail, 0, self._products)))
+        self.backend.host.raise_any_error()
+        self._messages.touch((yield from self.boundary.exchange(mail, 0)))
 
-    def check(self, mail: Mailbox, in_logs: bool) -> Job[Check]:
-        """Recompute every message without damping or storing, and see how far it and each belief would move."""
-        state, tolerance = self._current(), self._settings.tolerance
-        state.multiply_out()
-        self._messages.touch((yield from self._boundary.exchange(mail, 0, state)))
-        self._unsettled = np.zeros(self._part.cardinalities.size, np.bool_)
-        beliefs, no_masses = np.zeros(state.log_base.size), np.empty(0)
-        sweeps.beliefs(state.graph, np.inf, beliefs, no_masses, NO_FLAGS)
-        residual = yield from self._sweep(loopy.TRIAL, 0.0, tolerance if in_logs else np.inf)
-        yield from self._boundary.fork().exchange(mail, 1, state)
-        move = sweeps.beliefs(state.graph, tolerance, beliefs, no_masses, self._unsettled)
-        state.swap_products()
-        self._boundary.apply(state)
-        return Check(residual, move, int(self._unsettled.sum()))
+    def check(self, mail: Mailbox) -> Steps[Check]:
+        backend, tolerance = self.backend, self._settings.tolerance
+        backend.multiply_out()
+        self._messages.touch((yield from self.boundary.exchange(mail, 0)))
+        self._unsettled = np.zeros(self.part.cardinalities.size, np.bool_)
+        residual, miscalibration = yield from backend.begin_trial(tolerance, self._unsettled)
+        yield from self.boundary.fork().exchange(mail, 1)
+        move = backend.end_trial(tolerance, self._unsettled)
+        self.boundary.apply()
+        return Check(residual, max(move, miscalibration))
 
-    def nudge(self, mail: Mailbox, damping: float, most: int) -> Job[list[Round]]:
-        """Update the messages into the variables that the last check found unsettled."""
+    def update_unsettled(self, mail: Mailbox, damping: float, most: int) -> Steps[list[Round]]:
         messages = self._attach(mail, damping)
-        ids = np.flatnonzero(self._unsettled[self._state.targets])[:most].astype(np.int32)
+        ids = np.flatnonzero(self._unsettled[self.backend.host.targets])[:most].astype(np.int32)
         messages.largest_residual = 0.0
-        messages.update(ids)
-        yield float(ids.size)
-        yield from self.settle(mail)
+        yield from self._update(ids)
+        yield from self.flush(mail)
         return [Round(ids.size, messages.largest_residual)]
 
-    def track(self, mail: Mailbox) -> tuple[float, float]:
-        """Note the beliefs. Return how far they have travelled since first noted, and how far that took them."""
-        state = self._current()
-        beliefs = np.zeros(state.log_base.size)
-        sweeps.beliefs(state.graph, np.inf, beliefs, np.empty(0), NO_FLAGS)
-        beliefs *= np.repeat(self._part.is_home, self._part.cardinalities)
-        first, last, travelled = self._path or (beliefs, beliefs, np.zeros(1))
-        self._path = [first, beliefs, travelled + np.abs(beliefs - last).sum()]
-        return float(self._path[2][0]), float(np.abs(beliefs - first).sum())
+    def beliefs(self, mail: Mailbox, listed: bool) -> Steps[Beliefs]:
+        beliefs, log_z = self.backend.bethe()
+        yield from ()
+        return self.at_home(log_z, beliefs) if listed else Beliefs(log_z)
 
-    def snapshot(self, mail: Mailbox) -> Beliefs:
-        """Return the beliefs as they stand, for a trace."""
-        beliefs = self._beliefs()
-        return (
-            beliefs
-            if self._settings.records_beliefs
-            else Beliefs(beliefs.variables[:0], np.empty(0), beliefs.log_z)
-        )
-
-    def finish(self, mail: Mailbox) -> Job[Beliefs]:
-        state = self._current()
+    def finish(self, mail: Mailbox) -> Steps[float]:
+        """Leave the beliefs in `found`, and return this shard's terms of the Bethe log Z."""
         if self._schedule is not None:
-            state.multiply_out()
-            yield from self._boundary.exchange(mail, 0, state)
-        return self._beliefs()
+            yield from self.resume(mail)
+        self.found, log_z = self.backend.bethe()
+        return log_z
 
     def visits(self, mail: Mailbox) -> tuple[np.ndarray, np.ndarray]:
         """Return this shard's variables, and how many updates a traced run made into each."""
-        ids = self._part.variable_ids
-        return ids, np.bincount(self._state.targets, self._messages.visits, ids.size).astype(np.int64)
-
-    def cavities(self, mail: Mailbox, factors: Ints) -> dict[int, list[Floats]]:
-        """Return, for those of the factors that are here and not unary, the log messages into each."""
-        state = self._current()
-        found: dict[int, list[Floats]] = {}
-        ids = np.flatnonzero(np.isin(self._messages.factors, factors))
-        ends = np.cumsum(self._part.cardinalities[state.targets[ids]])
-        for factor, logs in zip(
-            self._messages.factors[ids].tolist(), np.split(state.read(ids, True), ends), strict=False
-        ):
-            found.setdefault(factor, []).append(logs)
-        return found
-
-    def decode(self, mail: Mailbox, query: Query) -> Ints:
-        """On a whole graph after max-sum, choose each variable's state given its neighbours' so far."""
-        state, sizes = self._current(), self._part.cardinalities
-        decided = np.full(sizes.size, -1, np.int32)
-        decided[query.fixed] = query.states
-        order = state.breadth_first
-        graph = state.graph._replace(decided=decided)
-        sweeps.decode(
-            graph, order[decided[order] < 0], *state.messages_by_variable, np.empty(sizes.max(initial=1))
-        )
-        state.raise_any_error()
-        return decided
-
-    def save(self, mail: Mailbox) -> Floats:
-        """Return the messages in the form that `begin` takes."""
-        return self._current().log_messages()
+        ids = self.part.variable_ids
+        return ids, np.bincount(self.backend.host.targets, self._messages.visits, ids.size).astype(np.int64)
 
     def identify(self, mail: Mailbox) -> tuple[int, int]:
-        """Return how many numbers `read_messages` has, and a checksum of what they belong to."""
-        checksum = 0
-        for ids in (self._part.variable_ids, self._state.targets):
+        checksum, state = 0, self._messages.state
+        for ids in (self.part.variable_ids, state.targets):
             checksum = zlib.crc32(np.ascontiguousarray(ids).data, checksum)
-        return self._state.graph.values.size, checksum
+        return state.graph.messages.size, checksum
 
     def read_messages(self, mail: Mailbox, offset: int, length: int) -> Floats:
-        """Return some messages as they are stored. Unlike `save`, this leaves the run the same to the last bit."""
-        graph = self._state.graph
-        values = graph.values[offset : offset + length]
-        exponentiated = self._pairs is not None and not (graph.linear or graph.maximise)
-        return np.log(values) if exponentiated else values.copy()
+        return self.backend.read(offset, length)
 
     def write_messages(self, mail: Mailbox, offset: int, values: Floats) -> None:
-        """Undo `read_messages`, after `begin`. Call `resume` when all are in."""
-        self._state.graph.values[offset : offset + values.size] = values
+        self.backend.write(offset, values)
 
-    def resume(self, mail: Mailbox) -> Job[None]:
-        self._state.multiply_out()
-        yield from self._boundary.exchange(mail, 0, self._state)
+    def resume(self, mail: Mailbox) -> Steps[None]:
+        self.backend.multiply_out()
+        yield from self.boundary.exchange(mail, 0)
 
-    def _beliefs(self) -> Beliefs:
-        part = self._part
-        beliefs, log_z = self._current().bethe()
-        if part.is_home.all():
-            return Beliefs(part.variable_ids, beliefs, log_z)
-        return Beliefs(
-            part.variable_ids[part.is_home], beliefs[np.repeat(part.is_home, part.cardinalities)], log_z
-        )
-
-    @property
-    def _products(self) -> Products:
-        return self._pairs or self._state
-
-    def _current(self) -> LoopyState:
-        """Return the state, with its products up to date."""
-        if self._pairs:
-            self._pairs.hand_back()
-            self._pairs = None
-        return self._state
+    def _probabilities(self, mail: Mailbox) -> Steps[Floats]:
+        yield from ()
+        return self.at_home(0.0, self.backend.probabilities()).probabilities
 
     def _attach(self, mail: Mailbox, damping: float) -> Messages:
         self._messages.damping = damping
         self._messages.journal = mail.messages if self._settings.records_messages else None
         return self._messages
 
+    def _synchronous_rounds(self, left: int, alone: bool) -> Steps[list[Round]]:
+        messages, tolerance = self._messages, self._settings.tolerance
+        journalled = NO_IDS if messages.journal is None else np.arange(messages.count, dtype=np.int32)
+        if journalled.size:
+            messages.note_cavities(journalled)
+        measure = bool(tolerance) or left == 1
+        residuals = yield from self.backend.synchronous_rounds(
+            messages.damping, left if alone else 1, measure, tolerance
+        )
+        if journalled.size:
+            messages.state = self.backend.host
+            messages.note_messages(journalled)
+        messages.updates += len(residuals) * messages.count
+        if messages.visits is not None:
+            messages.visits += len(residuals)
+        return [Round(messages.count, residual) for residual in residuals]
+
+    def _staged_round(self, mail: Mailbox) -> Steps[None]:
+        self._clean()
+        for stage, ids, links in self._stages:
+            yield from self._update(ids)
+            yield from self.boundary.exchange(mail, ~stage, links)
+
+    def _scheduled_round(self, mail: Mailbox, most: int) -> Steps[None]:
+        self._clean()
+        left = min(most, self._messages.count)
+        while not mail.interrupted and (count := self._step(min(left, tuning.UPDATES_PER_STEP))):
+            left -= count
+            yield float(count)
+
+    def _update(self, ids: Ints) -> Steps[None]:
+        while ids.size:
+            count = self._messages.update(ids[: tuning.UPDATES_PER_STEP])
+            self._messages.state.raise_any_error()
+            ids = ids[count:]
+            yield float(count)
+
     def _clean(self) -> None:
-        """Clear the drift of corrected products about once a round."""
-        state = self._current()
+        """Bring the products up to date for a schedule, and clear their drift about once a round."""
+        state = self.backend.host
         if self._messages.updates - self._last_cleaned >= max(state.message_count, 1024):
             state.multiply_out()
             self._last_cleaned = self._messages.updates
 
     def _step(self, budget: int) -> int:
+        """Make up to so many of the schedule's updates, and return how many."""
         messages, before = self._messages, self._messages.updates
         if budget <= 0 or not messages.count:
             return 0
@@ -345,55 +276,16 @@ class LoopyProgram:
         else:
             if not self._selected.size:
                 self._selected = messages.selected_by(self._schedule)
-            messages.update(self._selected[:budget])
-            self._selected = self._selected[budget:]
-        self._state.raise_any_error()
+            self._selected = self._selected[messages.update(self._selected[:budget]) :]
+        messages.state.raise_any_error()
         return messages.updates - before
 
-    def _sweep(self, mode: int, damping: float, log_tolerance: float) -> Job[float]:
-        """Visit every factor, and make the products that this gives the current ones."""
-        state, residual, first = self._state, 0.0, 0
-        state.clear_next()
-        with state.batched():
-            while first < state.message_count:
-                last = min(first + tuning.UPDATES_PER_STEP, state.message_count)
-                moved, last = sweeps.sweep(
-                    state.graph, first, last, mode, damping, log_tolerance, self._unsettled
-                )
-                yield float(last - first)
-                residual, first = max(residual, moved), last
-        state.swap_products()
-        return residual
 
-    def _vectorised(self) -> PairRounds | None:
-        if (
-            self._messages.journal is None
-            and self._may_vectorise
-            and not self._pairs
-            and pair_rounds.fits(self._state)
-        ):
-            self._pairs = PairRounds(self._state)
-        return self._pairs
-
-    def _synchronous_round(self, measure: bool) -> Job[None]:
-        messages, pairs = self._messages, self._vectorised()
-        residual = pairs.round(messages.damping, measure) if pairs else None
-        self._may_vectorise = residual is not None
-        if residual is not None:
-            yield float(messages.count)
-        else:
-            self._current()
-            everything = np.arange(0 if messages.journal is None else messages.count, dtype=np.int32)
-            if everything.size:
-                messages.note_cavities(everything)
-            residual = yield from self._sweep(loopy.SYNCHRONOUS, messages.damping, np.inf)
-            if everything.size:
-                messages.note_messages(everything)
-        self._count_rounds(1, residual or 0.0)
-
-    def _count_rounds(self, rounds: int, residual: float) -> None:
-        messages = self._messages
-        messages.updates += rounds * messages.count
-        messages.largest_residual = residual
-        if messages.visits is not None:
-            messages.visits += rounds
+def _decoding_seconds(group: FactorGroup) -> float:
+    """Return what decoding costs beyond a pass: a kind's messages again for each variable, and cache misses."""
+    sample = group.scopes[:: len(group) // 100 + 1]
+    scattered = float(np.mean(np.ptp(sample, axis=1) > tuning.CACHED_VARIABLES)) if sample.size else 0.0
+    states = group.arity * sum(group.shape) if group.rule else 0
+    return len(group) * (
+        tuning.DECODING_SECONDS_PER_STATE * states + tuning.SECONDS_PER_SCATTERED_FACTOR * scattered
+    )

@@ -1,112 +1,130 @@
 """The best assignment of a model too hard to maximise exactly, with a bound on how much better one could be."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Ints
-from raybp.display import duration_text, size_text
-from raybp.errors import RunError, TooLargeError
+from raybp.display import duration_text
+from raybp.errors import Contradiction, RunError
+from raybp.methods.base import Problem, Solution
+from raybp.methods.join_graph.base import AnytimeMethod
+from raybp.methods.junction_tree.search import Search
 from raybp.methods.map_search.penalised_model import bucket_limit, search_memory
-from raybp.methods.map_search.shard import BestPart, Standing
-from raybp.methods.rewrites.max_eliminate import smooth
-from raybp.methods.rewrites.simplify import Contradiction
-from raybp.methods.tasks import Answer
+from raybp.methods.map_search.shard import Incumbent, SearchPart, SearchShard
+from raybp.methods.rewrites.max_eliminate import max_eliminate
 from raybp.model import FrozenModel
-from raybp.runtime.budget import Effort
+from raybp.request.tasks import Task
+from raybp.runtime.budget import Budget
 from raybp.runtime.run import Run
+from raybp.runtime.shard import command
 
-_ROUNDING = 1e-11
+
+class MapSearch(AnytimeMethod):
+    """Looks for the best assignment by local search, and bounds its score by TRW-S and mini-buckets."""
+
+    tasks = frozenset({Task.MAP})
+    title = "The search for the best assignment"
+
+    def start(self, search: Search, order: Ints) -> tuple[float, float, Callable[[Budget], Solution]]:
+        model, run = search.problem.model, search.problem.run
+        lanes = _lanes(run, model)
+        memory = search_memory(model, lanes, bucket_limit(model, lanes, run.shards.memory_limit))
+        work = sum(group.arity * group.values.size for group in model.groups)
+        return memory, float(work), partial(_maximise, search, order)
 
 
-def lanes_and_memory(model: FrozenModel, threads: int, timed: bool, memory_limit: int) -> tuple[int, float]:
-    lanes = threads if timed else tuning.UNTIMED_LANES
-    while lanes > 1 and search_memory(model, lanes, 4) > memory_limit:
+def _lanes(run: Run, model: FrozenModel) -> int:
+    """Return how many searches each worker runs side by side."""
+    lanes = run.shards.threads(run.shards.workers) if run.options.timed else tuning.UNTIMED_LANES
+    while lanes > 1 and search_memory(model, lanes, 4) > run.shards.memory_limit:
         lanes -= 1
-    return lanes, search_memory(model, lanes, bucket_limit(model, lanes, memory_limit))
+    return lanes
 
 
-def find_best(run: Run, model: FrozenModel, order: Ints, effort: Effort, start: Ints | None) -> Answer:
-    """Raise Contradiction if the bound shows that no assignment is possible."""
-    smoothed = smooth(
-        model, int(tuning.SHARE_FOR_ELIMINATION * effort.seconds / tuning.ELIMINATION_SECONDS_PER_VARIABLE)
-    )
-    effort.count(len(smoothed.steps) * tuning.ELIMINATION_SECONDS_PER_VARIABLE)
-    if not smoothed.steps or 2 * search_memory(smoothed.model, 1, 4) > run.session.memory_limit:
-        return _search(run, model, order, effort, start)
-    left = smoothed.model.cardinalities > 1
-    answer = _search(run, smoothed.model, order[left[order]], effort, None if start is None else start * left)
-    assert answer.states is not None and answer.upper_bound is not None
-    return replace(
-        answer,
-        log_total=answer.log_total + smoothed.log_constant,
-        upper_bound=answer.upper_bound + smoothed.log_constant,
-        states=smoothed.restore(answer.states[0])[None],
+def _maximise(search: Search, order: Ints, budget: Budget) -> Solution:
+    """Maximise out the cheap variables of hard constraints, and search on from the best slice if any were run."""
+    problem, sliced = search.problem, search.slices and search.slices.solution()
+    start = sliced.states[0] if sliced and sliced.states is not None else None
+    per_variable = tuning.ELIMINATION_SECONDS_PER_VARIABLE
+    smaller = max_eliminate(problem.model, int(tuning.SHARE_FOR_ELIMINATION * budget.seconds / per_variable))
+    budget.count(len(smaller.steps) * per_variable)
+    if not smaller.steps or 2 * search_memory(smaller.model, 1, 4) > problem.run.shards.memory_limit:
+        return _search(problem, order, budget, start)
+    left = smaller.model.cardinalities > 1
+    return _search(
+        problem.rewritten(smaller), order[left[order]], budget, None if start is None else start * left
     )
 
 
-def _search(run: Run, model: FrozenModel, order: Ints, effort: Effort, start: Ints | None) -> Answer:
-    session, options, key = run.session, run.options, object()
-    threads, limit = session.threads(session.workers), session.memory_limit
-    lanes, memory = lanes_and_memory(model, threads, effort.timed, limit)
-    if memory > limit:
-        raise TooLargeError(
-            f"The search for the best assignment needs {size_text(memory)} per worker, but the memory limit is "
-            f"{size_text(limit)}. Raise the limit, or use method='bp'."
-        )
-    settings = (lanes, threads, limit, float(options.tolerance), options.max_rounds)
-    seeds = np.random.default_rng(options.seed).integers(2**62, size=session.workers).tolist()
-    best: Standing | None = None
+def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -> Solution:
+    """Let the workers search in turns, and share the best assignment between turns."""
+    run, options, model, key = problem.run, problem.options, problem.model, object()
+    shards, budget = run.shards, budget.part(1.0)
+    settings = (
+        _lanes(run, model),
+        shards.threads(shards.workers),
+        shards.memory_limit,
+        options.tolerance,
+        options.max_rounds,
+    )
+    seeds = np.random.default_rng(options.seed).integers(2**62, size=shards.workers).tolist()
+    best: Incumbent | None = None
 
-    def take_turn() -> list[Standing]:
-        session.load(
-            key, lambda: [BestPart(model, order, not i, seed, *settings) for i, seed in enumerate(seeds)]
+    def take_turn() -> list[Incumbent]:
+        run.load(
+            key,
+            SearchShard,
+            lambda: [SearchPart(model, order, not i, seed, *settings) for i, seed in enumerate(seeds)],
         )
-        known = start if best is None else best.states
-        # Counted seconds are not the clock's on a slow or busy machine.
-        pace = counted / (effort.used - began) if effort.timed and counted > 0.05 else 1.0
-        in_all = counted + max(effort.left, 0.0) * pace
-        return run.command("search", known, turn, in_all, observe=lambda _: effort.left <= 0)
+        known, in_all = start if best is None else best.states, counted + max(budget.left, 0.0) / budget.pace
+        return run.call(command(SearchShard.search, known, turn, in_all), lambda _: budget.left <= 0)
 
-    turn, upper, gained_at, optimal, progress = tuning.FIRST_TURN, math.inf, 0.0, False, (0, 2.0)
-    counted, began = 0.0, effort.used
+    turn, counted, upper, gained_at, progress = tuning.FIRST_TURN, 0.0, math.inf, 0.0, (0, 2.0)
     while True:
-        shards = run.attempt(take_turn)
-        effort.count(turn)
+        found = run.attempt(take_turn)
+        budget.count(turn)
         counted += turn
-        leader = max(shards, key=lambda each: each.score)
-        upper, progress = min(upper, shards[0].upper_bound), max(progress, shards[0][3:])
+        leader = max(found, key=lambda each: each.score)
+        upper, progress = min(upper, found[0].upper_bound), max(progress, found[0][3:])
         if upper == -math.inf:
             raise Contradiction
-        if best is None or leader.score > best.score + _slack(leader.score):
-            best, gained_at = leader, effort.used
-        optimal = best.score >= upper - _slack(upper) and upper < math.inf
-        run.tell("join-graph", progress[0], run.updates, progress[1], None)
+        if best is None or leader.score > best.score + _rounding(leader.score):
+            best, gained_at = leader, budget.used
+        optimal = upper < math.inf and best.score >= upper - _rounding(upper)
+        fields = {"residual": progress[1], "free_energy": None, "schedule": "trw-s", "damping": 0.0}
+        run.trace_round((), round=float(progress[0]), updates=run.updates, **fields)
+        run.report_progress("join-graph", run.updates, *progress)
         stale = (
-            not effort.timed and best.score > -math.inf and effort.used > 2 * gained_at + tuning.MAP_PATIENCE
+            not budget.timed and best.score > -math.inf and budget.used > 2 * gained_at + tuning.MAP_PATIENCE
         )
-        if optimal or (upper < math.inf and (stale or effort.left <= 0)):
+        if optimal or (upper < math.inf and (stale or budget.left <= 0)):
             break
-        turn = max(min(1.5 * turn, tuning.LONGEST_TURN, effort.left / 2), tuning.FIRST_TURN)
+        turn = max(min(1.5 * turn, tuning.LONGEST_TURN, budget.left / 2), tuning.FIRST_TURN)
     if best.score == -math.inf:
         raise RunError(
             "No assignment with a probability above zero was found, and none was proven impossible. "
             "Allow more time, or check the evidence."
         )
+    if best.score > upper + 1e-6 * (1 + abs(upper)):
+        raise RunError(f"The bound {upper!r} lies below the score {best.score!r}. This is a fault in raybp.")
     rounds, residual = progress
     converged = optimal or residual < options.tolerance
     diagnosis = None if converged else "stopped" if run.stopped or not options.tolerance else "slow"
     stats = run.stats("join-graph", "trw-s", rounds=rounds, residual=residual, diagnosis=diagnosis)
-    outlook = f"No assignment's log score is more than {max(upper - best.score, 0):.3g} higher"
-    if effort.timed:
-        outlook += f", and this one was found after {duration_text(gained_at)} of search"
-    outlook += ". More time may find a better one, and narrow that gap."
-    return Answer(
-        best.score, optimal, converged, stats, None, best.states[None], [], max(upper, best.score), outlook
+    advice = f"No assignment's log score is more than {upper - best.score:.3g} higher"
+    advice += f", and this one was found after {duration_text(gained_at)} of search" * budget.timed
+    advice += ". More time may find a better one, and narrow that gap."
+    words: dict[str, Any] = {"origin": "dual message passing and local search", "advice": advice}
+    return problem.restore(
+        Solution(best.score, stats, optimal, converged, None, best.states[None], upper_bound=upper, **words)
     )
 
 
-def _slack(score: float) -> float:
-    return _ROUNDING * (10 + abs(score)) if math.isfinite(score) else 0.0
+def _rounding(score: float) -> float:
+    """Return the difference that rounding can explain. Each table peaks at 0 here, so no constant inflates it."""
+    return min(1e-11 * (10 + abs(score)), 1e-7) + 2 * math.ulp(score) if math.isfinite(score) else 0.0

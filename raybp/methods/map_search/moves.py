@@ -1,4 +1,4 @@
-"""Moves that improve an assignment: annealing, guided local search, and the exact best within a large neighbourhood."""
+"""Workspace that improve an assignment: annealing, guided local search, and large-neighbourhood search."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined, kernel
 from raybp._numba.random import random_bits, random_share
 from raybp.arrays import Flags, Floats, Ints, Longs
-from raybp.methods.map_search.trws import Scores
+from raybp.methods.map_search.trws import LogPotentials
 
 WIDEST = 16  # Variables of a message.
 _WAITING, _FIXED, _ELIMINATED = range(3)
@@ -18,7 +18,7 @@ _HOPELESS = -12.0  # A move that loses so many temperatures is not worth drawing
 
 
 @by_reference
-class Moves(NamedTuple):
+class Workspace(NamedTuple):
     """Working memory. Eliminating variable v makes a message, which is called table factors + v."""
 
     random: Longs
@@ -56,12 +56,13 @@ class Guidance(NamedTuple):
 
 
 @kernel
-def score(model: Scores, moves: Moves, unary: Floats, states: Ints) -> float:
+def score(model: LogPotentials, moves: Workspace, unary: Floats, states: Ints) -> float:
+    """Return the sum of all factors' logs at an assignment."""
     return _locate(model, moves, unary, states)
 
 
 @helper
-def _locate(model: Scores, moves: Moves, unary: Floats, states: Ints) -> float:
+def _locate(model: LogPotentials, moves: Workspace, unary: Floats, states: Ints) -> float:
     """Point each factor at the assignment, and return its score."""
     total = 0.0
     for factor in range(moves.positions.size):
@@ -76,7 +77,7 @@ def _locate(model: Scores, moves: Moves, unary: Floats, states: Ints) -> float:
 
 
 @inlined
-def _add_row(model: Scores, moves: Moves, slot: int, states: Ints) -> None:
+def _add_row(model: LogPotentials, moves: Workspace, slot: int, states: Ints) -> None:
     """Add to a variable's fields the row of a factor through the current assignment."""
     variable, stride = model.slot_variables[slot], model.strides[slot]
     row = model.logs[moves.positions[model.slot_factors[slot]] - stride * states[variable] :]
@@ -86,7 +87,7 @@ def _add_row(model: Scores, moves: Moves, slot: int, states: Ints) -> None:
 
 
 @helper
-def _set_fields(model: Scores, moves: Moves, unary: Floats, states: Ints) -> int:
+def _set_fields(model: LogPotentials, moves: Workspace, unary: Floats, states: Ints) -> int:
     _locate(model, moves, unary, states)
     for i in range(unary.size):
         moves.fields[i] = unary[i]
@@ -96,7 +97,7 @@ def _set_fields(model: Scores, moves: Moves, unary: Floats, states: Ints) -> int
 
 
 @helper
-def _change(model: Scores, moves: Moves, states: Ints, variable: int, state: int) -> int:
+def _change(model: LogPotentials, moves: Workspace, states: Ints, variable: int, state: int) -> int:
     """Give a variable a state, keeping positions and fields true. Return a count of the work."""
     held, work = states[variable], 0
     for i in range(model.variable_starts[variable], model.variable_starts[variable + 1]):
@@ -117,7 +118,7 @@ def _change(model: Scores, moves: Moves, states: Ints, variable: int, state: int
 
 
 @kernel
-def anneal(model: Scores, moves: Moves, unary: Floats, states: Ints, temperatures: Floats) -> int:
+def anneal(model: LogPotentials, moves: Workspace, unary: Floats, states: Ints, temperatures: Floats) -> int:
     """Offer every variable each of its states, once per temperature. Return a count of the work."""
     work = _set_fields(model, moves, unary, states) + temperatures.size * unary.size
     for temperature in temperatures:
@@ -139,7 +140,9 @@ def anneal(model: Scores, moves: Moves, unary: Floats, states: Ints, temperature
 
 
 @kernel
-def guide(model: Scores, moves: Moves, unary: Floats, states: Ints, guidance: Guidance, rounds: int) -> int:
+def guided_local_search(
+    model: LogPotentials, moves: Workspace, unary: Floats, states: Ints, guidance: Guidance, rounds: int
+) -> int:
     """Guided local search (Hutter, Hoos and Stützle, 2005). Return a count of the work.
 
     Climb to a peak, then lower the table entry there that loses most and has been lowered least. `model`
@@ -192,7 +195,7 @@ def guide(model: Scores, moves: Moves, unary: Floats, states: Ints, guidance: Gu
 
 
 @inlined
-def _admit(moves: Moves, variable: int, other: int, stamp: int, size: int) -> int:
+def _admit(moves: Workspace, variable: int, other: int, stamp: int, size: int) -> int:
     """Add a variable to the message being planned, and return the bucket's new size."""
     if moves.status[other] != _WAITING or moves.marks[other] == stamp:
         return size
@@ -204,7 +207,7 @@ def _admit(moves: Moves, variable: int, other: int, stamp: int, size: int) -> in
 
 
 @helper
-def _try_to_eliminate(model: Scores, moves: Moves, variable: int, limit: int, stamp: int) -> bool:
+def _try_to_eliminate(model: LogPotentials, moves: Workspace, variable: int, limit: int, stamp: int) -> bool:
     """Eliminate a variable, on paper, if its bucket has at most `limit` entries."""
     factors, size = moves.positions.size, np.int64(moves.counts[variable])
     slots = model.variable_slots[model.variable_starts[variable] : model.variable_starts[variable + 1]]
@@ -241,7 +244,7 @@ def _try_to_eliminate(model: Scores, moves: Moves, variable: int, limit: int, st
 
 
 @helper
-def _tables_of(model: Scores, moves: Moves, variable: int) -> int:
+def _tables_of(model: LogPotentials, moves: Workspace, variable: int) -> int:
     """Count a variable's tables that no bucket has taken."""
     count, place = 0, moves.first_member[variable]
     for i in range(model.variable_starts[variable], model.variable_starts[variable + 1]):
@@ -253,7 +256,7 @@ def _tables_of(model: Scores, moves: Moves, variable: int) -> int:
 
 
 @helper
-def _plan(model: Scores, moves: Moves, limit: int, waiting: int, draws: int) -> tuple[int, int]:
+def _plan(model: LogPotentials, moves: Workspace, limit: int, waiting: int, draws: int) -> tuple[int, int]:
     """Eliminate the cheapest variables first, and fix a few whenever none is within the limit.
 
     Each one fixed is the busiest of so many `draws`. Return the number eliminated, and the number of tries.
@@ -287,7 +290,7 @@ def _plan(model: Scores, moves: Moves, limit: int, waiting: int, draws: int) -> 
 
 @helper
 def _add_table(
-    model: Scores, moves: Moves, variable: int, values: Floats, position: int, is_factor: bool
+    model: LogPotentials, moves: Workspace, variable: int, values: Floats, position: int, is_factor: bool
 ) -> int:
     """Add a table to a bucket, whose last axis is its own variable. `steps` has the table's strides, and is cleared."""
     offsets, known, alone = moves.offsets, 1, True
@@ -312,7 +315,9 @@ def _add_table(
 
 
 @helper
-def _eliminate(model: Scores, moves: Moves, unary: Floats, variable: int, end: int) -> tuple[int, int]:
+def _eliminate(
+    model: LogPotentials, moves: Workspace, unary: Floats, variable: int, end: int
+) -> tuple[int, int]:
     """Write a variable's message from `end` on. Return the new end, and a count of the work."""
     first, count, width, size = variable * WIDEST, moves.counts[variable], 0, 1
     for i in range(first, first + moves.widths[variable]):
@@ -353,7 +358,9 @@ def _eliminate(model: Scores, moves: Moves, unary: Floats, variable: int, end: i
 
 
 @kernel
-def optimise(model: Scores, moves: Moves, unary: Floats, states: Ints, allowed: Flags, limit: int) -> int:
+def optimise(
+    model: LogPotentials, moves: Workspace, unary: Floats, states: Ints, allowed: Flags, limit: int
+) -> int:
     """Move to the best assignment that keeps some variables as they are, and gives the others `allowed` states.
 
     Those kept are drawn so that no bucket of the others has more than `limit` entries. Return a count of the work.

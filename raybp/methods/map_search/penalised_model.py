@@ -8,12 +8,12 @@ from raybp import tuning
 from raybp.arrays import Flags, Floats, row_of_each, starts_of
 from raybp.graph.incidence import positions_by_key
 from raybp.methods.join_graph.part import log_range
-from raybp.methods.map_search.moves import WIDEST, Moves
-from raybp.methods.map_search.trws import Dual, Scores
+from raybp.methods.map_search.moves import WIDEST, Workspace
+from raybp.methods.map_search.trws import Dual, LogPotentials
 from raybp.model import FrozenModel
 
 
-class Landscape:
+class PenalisedModel:
     """A zero becomes a penalty so large that any assignment with one scores below `least_possible`."""
 
     def __init__(self, model: FrozenModel) -> None:
@@ -25,7 +25,7 @@ class Landscape:
         for group in model.groups:
             logs = group.log_rows()
             tops = logs.max(axis=1, keepdims=True)
-            ranges.append(tops[:, 0] - logs.min(axis=1, where=logs > -np.inf, initial=np.inf))
+            ranges.append(group.log_ranges)
             self.least_possible += float(tops.sum())
             logs = np.maximum(logs, tops - self.penalty)
             if group.arity == 1:
@@ -38,7 +38,7 @@ class Landscape:
         lengths = [len(group) for group in groups]
         slot_starts = starts_of(np.repeat([group.arity for group in groups], lengths).astype(np.int64))
         variables = np.concatenate([np.empty(0, np.int32), *(group.scopes.ravel() for group in groups)])
-        self.scores = Scores(
+        self.scores = LogPotentials(
             np.array(model.cardinalities),
             np.array(model.state_starts),
             slot_starts,
@@ -64,7 +64,7 @@ class Landscape:
             np.repeat(np.maximum.reduceat(logs, starts[:-1]), np.diff(starts)) - logs if logs.size else logs
         )
 
-    def softened(self, cost: float) -> Scores:
+    def softened(self, cost: float) -> LogPotentials:
         """Return a copy in which a zero costs only so much more than its table's worst, to let a search through."""
         logs = self.scores.logs
         return self.scores._replace(
@@ -85,14 +85,14 @@ class Landscape:
         table = np.empty(np.diff(scores.table_starts).max(initial=0))
         return Dual(starts, np.zeros(starts[-1]), self.unary.copy(), table, *np.empty((2, self.most_states)))
 
-    def new_moves(self, seed: int, limit: int) -> Moves:
+    def new_moves(self, seed: int, limit: int) -> Workspace:
         """`limit` is the largest that a bucket will be allowed."""
         count, factors = self.scores.cardinalities.size, self.scores.slot_starts.size - 1
         bucket, entries = max(limit, self.most_states), count * (limit // 2 + 1)
         per_variable = {
             name: np.empty(count, np.int32) for name in ("counts", "status", "waiting", "order", "widths")
         }
-        return Moves(
+        return Workspace(
             random=np.array([seed], np.int64),
             positions=np.empty(factors, np.int64),
             fields=np.empty(self.unary.size),

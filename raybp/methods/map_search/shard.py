@@ -14,21 +14,21 @@ import numpy as np
 
 from raybp import tuning
 from raybp._numba.compiling import preload
-from raybp.arrays import NO_IDS, Ints, row_of_each
-from raybp.methods.join_graph import kernels as clusters
+from raybp.arrays import NO_IDS, Ints, along, row_of_each
+from raybp.methods.join_graph import kernels as join_kernels
 from raybp.methods.join_graph.mini_buckets import join_graph
 from raybp.methods.join_graph.part import join_parts
-from raybp.methods.map_search import moves as improvement
-from raybp.methods.map_search import trws as dual
-from raybp.methods.map_search.local_search import LocalSearch, Steps
-from raybp.methods.map_search.penalised_model import Landscape, bucket_limit, search_memory
-from raybp.methods.rewrites.simplify import along, model_of
+from raybp.methods.join_graph.shard import JoinShard
+from raybp.methods.map_search import moves, trws
+from raybp.methods.map_search.local_search import CountedSteps, LocalSearch
+from raybp.methods.map_search.penalised_model import PenalisedModel, bucket_limit, search_memory
+from raybp.methods.rewrites.simplify import model_of
 from raybp.model import FrozenModel
-from raybp.runtime.shard import Job, Mailbox
+from raybp.runtime.shard import Mailbox, Shard, Steps
 from raybp.runtime.threads import on_threads
 
 
-class Standing(NamedTuple):
+class Incumbent(NamedTuple):
     """A shard's best assignment, whose score is -inf if it is impossible, and how far bounding has come."""
 
     states: Ints
@@ -39,7 +39,7 @@ class Standing(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class BestPart:
+class SearchPart:
     model: FrozenModel
     order: Ints
     bounds: bool
@@ -50,31 +50,36 @@ class BestPart:
     tolerance: float
     max_rounds: int
 
-    def build(self) -> "BestProgram":
-        return BestProgram(self)
 
-    def preload(self) -> None:
-        preload(dual.sweep, dual.upper_bound, improvement.score, improvement.anneal, improvement.optimise)
-        preload(improvement.guide)
-        preload(clusters.bound_upward, clusters.bound_downward, clusters.decode)
+class SearchShard(Shard):
+    """Runs local searches side by side. One shard also runs TRW-S, for the bound."""
 
+    @classmethod
+    def preload(cls) -> None:
+        preload(trws.sweep, trws.upper_bound, moves.score, moves.anneal, moves.optimise)
+        preload(
+            moves.guided_local_search,
+            join_kernels.bound_upward,
+            join_kernels.bound_downward,
+            join_kernels.decode,
+        )
 
-class BestProgram:
-    def __init__(self, part: BestPart) -> None:
-        self._part, self._landscape = part, Landscape(part.model)
+    def __init__(self, index: int, part: SearchPart) -> None:
+        super().__init__(index, part)
+        self._part, self._penalised = part, PenalisedModel(part.model)
         self._limit = bucket_limit(part.model, part.lanes, part.memory_limit)
         seeds = np.random.default_rng(part.seed).integers(2**62, size=part.lanes).tolist()
-        self._lanes = [LocalSearch(self._landscape, seed, self._limit) for seed in seeds]
+        self._lanes = [LocalSearch(self._penalised, seed, self._limit) for seed in seeds]
         self._steps: list[Iterator[float]] = [lane.steps() for lane in self._lanes]
         if part.bounds:
-            state = self._landscape.new_dual()
+            state = self._penalised.new_dual()
             self._steps[0] = chain(self._sweep(state), self._split_buckets(state), self._steps[0])
         self._seconds = 0.0
-        self._buckets: clusters.Clusters | None = None
+        self._buckets: join_kernels.Clusters | None = None
         self._owed = [0.0] * part.lanes
         self._upper, self._rounds, self._residual = math.inf, 0, 2.0
 
-    def search(self, mail: Mailbox, known: Ints | None, seconds: float, in_all: float) -> Job[Standing]:
+    def search(self, mail: Mailbox, known: Ints | None, seconds: float, in_all: float) -> Steps[Incumbent]:
         """Go on for so many counted seconds of about `in_all`, given the best assignment that any shard has."""
         lanes, threads, rounds = self._lanes, min(self._part.threads, self._part.lanes), self._rounds
         self._seconds = in_all
@@ -93,18 +98,18 @@ class BestProgram:
         length = seconds / count
         for _ in range(count):
             on_threads(work, threads)
-            mail.status.updates = (self._rounds - rounds) * self._landscape.scores.strides.size
+            mail.status.updates = (self._rounds - rounds) * self._penalised.scores.strides.size
             yield length / tuning.SEARCH_SECONDS_PER_UPDATE
             if mail.interrupted:
                 break
-        best, least = max(lanes, key=lambda lane: lane.best_score), self._landscape.least_possible
+        best, least = max(lanes, key=lambda lane: lane.best_score), self._penalised.least_possible
         score, upper = (value if value >= least else -math.inf for value in (best.best_score, self._upper))
-        return Standing(best.best_states, score, upper, self._rounds, self._residual)
+        return Incumbent(best.best_states, score, upper, self._rounds, self._residual)
 
-    def _sweep(self, state: dual.Dual) -> Steps:
+    def _sweep(self, state: trws.Dual) -> CountedSteps:
         """TRW-S, until its messages settle. A round is a sweep each way."""
-        part, landscape, lane = self._part, self._landscape, self._lanes[0]
-        scores = landscape.scores
+        part, penalised, lane = self._part, self._penalised, self._lanes[0]
+        scores = penalised.scores
         count, arities = scores.cardinalities.size, np.diff(scores.slot_starts)
         cost = float(np.diff(scores.table_starts) @ arities**2) * tuning.TRWS_SECONDS_PER_ENTRY
         cost += scores.strides.size * tuning.TRWS_SECONDS_PER_SLOT + 2e-5
@@ -119,23 +124,23 @@ class BestProgram:
             before = state.messages.copy() if looks else state.messages
             states = np.full(count, -1, np.int32) if looks else NO_IDS
             for span in forward + backward:
-                dual.sweep(scores, state, *span, states if span[2] > 0 else NO_IDS)
+                trws.sweep(scores, state, *span, states if span[2] > 0 else NO_IDS)
                 if looks and span == forward[-1]:
                     lane.offer(states)
                 yield cost / len(forward) / 2
             self._rounds, spent = self._rounds + 1, spent + cost
             if looks:
-                self._upper = min(self._upper, dual.upper_bound(scores, state, landscape.unary, NO_IDS))
+                self._upper = min(self._upper, trws.upper_bound(scores, state, penalised.unary, NO_IDS))
                 self._residual = _distance(state.message_starts, before, state.messages)
                 yield cost
                 late = self._rounds >= part.max_rounds or 1.2 * spent > tuning.SHARE_FOR_TRWS * self._seconds
                 ends = late or self._residual < part.tolerance
                 if ends or self._rounds in tuning.TRWS_ROUNDS_TO_POLISH:
-                    yield from lane.absorb(states)
+                    yield from lane.polish_and_cross(states)
                 if ends:
                     return
 
-    def _split_buckets(self, state: dual.Dual) -> Steps:
+    def _split_buckets(self, state: trws.Dual) -> CountedSteps:
         """Mini-buckets on the tables as TRW-S left them, as large as the time and the memory allow."""
         part, model, bound = self._part, _with_messages(self._part.model, state), tuning.FIRST_BOUND
         spent, building = 0.0, tuning.JOIN_SECONDS_PER_FACTOR * model.factor_count
@@ -152,16 +157,16 @@ class BestProgram:
             too_long = graph.longest_step * tuning.BUCKET_SECONDS_PER_WORK > tuning.STEP_SHARE * self._seconds
             if graph.memory(model, 1) > room or passes < 1 or too_long:
                 return
-            program, before = join_parts(model, graph, 1)[0].build(), self._upper
+            buckets, before = JoinShard(0, join_parts(model, graph, 1)[0]), self._upper
             for number in range(1 if graph.is_tree else passes):
-                job = program.bound(Mailbox(0, 0), 0.0, number)
+                job = buckets.bound(Mailbox(0, 0), 0.0, number)
                 try:
                     while True:
                         yield (next(job) or 0.0) * tuning.WORK_PER_UPDATE * tuning.BUCKET_SECONDS_PER_WORK
                 except StopIteration as stop:
                     self._upper = min(self._upper, stop.value)
-                yield from self._lanes[0].absorb(self._lanes[0].decoded(program.graph, 0.0))
-            self._buckets = program.graph
+                yield from self._lanes[0].polish_and_cross(self._lanes[0].decoded(buckets.graph, 0.0))
+            self._buckets = buckets.graph
             gain, gap = before - self._upper, before - self._lanes[0].best_score
             if graph.is_tree or (
                 cost > tuning.STEP_SHARE * self._seconds / 2 and gain < tuning.WORTHWHILE_GAIN * gap
@@ -173,7 +178,7 @@ class BestProgram:
             )
 
 
-def _with_messages(model: FrozenModel, state: dual.Dual) -> FrozenModel:
+def _with_messages(model: FrozenModel, state: trws.Dual) -> FrozenModel:
     """Return a model with the same scores, in which the messages have gone from the factors to the variables."""
     tables, at = [], 0
     for group in model.groups:

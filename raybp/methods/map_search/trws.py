@@ -14,7 +14,7 @@ from raybp.arrays import Floats, Ints, Longs
 
 
 @by_reference
-class Scores(NamedTuple):
+class LogPotentials(NamedTuple):
     """A model as finite logs, a zero being a large penalty. A slot is one variable of one factor."""
 
     cardinalities: Ints
@@ -31,6 +31,8 @@ class Scores(NamedTuple):
 
 @by_reference
 class Dual(NamedTuple):
+    """The messages of TRW-S."""
+
     message_starts: Longs  # Per slot.
     messages: Floats  # Taken from the factor and given to the variable.
     beliefs: Floats  # Each variable's own logs and its messages.
@@ -40,7 +42,7 @@ class Dual(NamedTuple):
 
 
 @helper
-def _remainder(model: Scores, dual: Dual, factor: int, skipped: int, states: Ints) -> int:
+def _remainder(model: LogPotentials, dual: Dual, factor: int, skipped: int, states: Ints) -> int:
     """Write a factor's logs less its messages but one, ruling out what differs from any `states` given."""
     first, size = model.table_starts[factor], model.table_starts[factor + 1] - model.table_starts[factor]
     table, logs = dual.table, model.logs[first:]
@@ -60,7 +62,7 @@ def _remainder(model: Scores, dual: Dual, factor: int, skipped: int, states: Int
 
 
 @helper
-def _maximise(model: Scores, dual: Dual, slot: int, states: Ints) -> None:
+def _maximise(model: LogPotentials, dual: Dual, slot: int, states: Ints) -> None:
     """Write to `best` the remainder's maximum for each state of the slot's variable, less the overall one."""
     size = _remainder(model, dual, np.int64(model.slot_factors[slot]), slot, states)
     count, stride, top = model.cardinalities[model.slot_variables[slot]], model.strides[slot], -np.inf
@@ -75,7 +77,7 @@ def _maximise(model: Scores, dual: Dual, slot: int, states: Ints) -> None:
 
 
 @helper
-def _reaches(model: Scores, slot: int, direction: int) -> bool:
+def _reaches(model: LogPotentials, slot: int, direction: int) -> bool:
     """Whether the slot's factor has a variable further on in this direction."""
     factor = model.slot_factors[slot]
     for other in range(model.slot_starts[factor], model.slot_starts[factor + 1]):
@@ -85,7 +87,7 @@ def _reaches(model: Scores, slot: int, direction: int) -> bool:
 
 
 @kernel
-def sweep(model: Scores, dual: Dual, first: int, last: int, direction: int, states: Ints) -> None:
+def sweep(model: LogPotentials, dual: Dual, first: int, last: int, direction: int, states: Ints) -> None:
     """Visit range(first, last, direction): collect from the factors behind, and share out to those ahead.
 
     Unless `states` is empty, also choose each variable's state given those before it. Later ones must be -1.
@@ -124,7 +126,7 @@ def sweep(model: Scores, dual: Dual, first: int, last: int, direction: int, stat
 
 
 @kernel
-def upper_bound(model: Scores, dual: Dual, unary: Floats, no_states: Ints) -> float:
+def upper_bound(model: LogPotentials, dual: Dual, unary: Floats, no_states: Ints) -> float:
     """Return the bound. Beliefs are summed afresh, so that their rounding never builds up."""
     bound = 0.0
     for factor in range(model.slot_starts.size - 1):

@@ -1,16 +1,55 @@
-"""A model with its factor kinds turned into small tables, for exact inference."""
+"""Write a model's factor kinds out as small tables, for the methods that read only tables."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raybp import tuning
+from raybp.arrays import Floats, Ints
+from raybp.errors import TooLargeError
+from raybp.limits import check_limits
+from raybp.methods.base import Problem
 from raybp.model.factors import FactorGroup, FrozenModel, merge_groups
+from raybp.request.tasks import Request, Task
 
-_SMALL_TABLE = 64
+
+@dataclass(frozen=True, eq=False)
+class Expanded:
+    """Any hidden variables come after the original's own."""
+
+    model: FrozenModel
+    original: FrozenModel
+    log_constant: float = 0.0
+
+    def request(self, original: Request) -> Request:
+        return original
+
+    def restore_states(self, states: Ints) -> Ints:
+        return states[:, : self.original.variable_count]
+
+    def restore_probabilities(self, probabilities: Floats) -> Floats:
+        return probabilities[: self.original.state_starts[-1]]
 
 
-def expanded(model: FrozenModel, *, maximise: bool = False, hidden: bool = True) -> FrozenModel:
+def expand_kinds(problem: Problem) -> Problem | str:
+    """Return the problem on a model of tables, or why that model would be too large."""
+    model = problem.model
+    sums = any(group.rule and group.rule.sums_hidden_states for group in model.groups)
+    maximise, hidden = (
+        sums and problem.task in (Task.MAP, Task.K_BEST),
+        problem.task not in (Task.FACTORS, Task.CLIQUES),
+    )
+    try:
+        tables = problem.run.cache.get(
+            "kinds", (model, maximise, hidden), lambda: _expanded(model, maximise, hidden)
+        )
+    except TooLargeError as error:
+        return str(error)
+    return problem.rewritten(Expanded(tables, model))
+
+
+def _expanded(model: FrozenModel, maximise: bool, hidden: bool) -> FrozenModel:
     """Return a model of tables with the same distribution over the same ids, which come first.
 
     A kind with a decomposition gains hidden variables, and the factor's id stays with its last piece. In a
@@ -19,12 +58,14 @@ def expanded(model: FrozenModel, *, maximise: bool = False, hidden: bool = True)
     groups, cardinalities = [], [model.cardinalities]
     table_of = [] if model.table_of is None else [model.table_of]
     variables, factors = model.variable_count, model.factor_count
+    pieces_made = sum(group.arity for group in model.groups if group.rule)
+    check_limits("Writing the factor kinds as tables", seconds=tuning.SECONDS_PER_PIECE * pieces_made)
     for group in model.groups:
         rule, count = group.rule, len(group)
         splits = (
             rule
             and hidden
-            and math.prod(group.shape) > _SMALL_TABLE
+            and math.prod(group.shape) > tuning.SMALL_TABLE
             and not (maximise and rule.sums_hidden_states)
         )
         parts = rule.decompose(group.values, group.shape) if rule and splits else None

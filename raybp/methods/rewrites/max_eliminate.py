@@ -13,31 +13,39 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Floats, Ints
-from raybp.methods.rewrites.simplify import Contradiction, model_of
+from raybp.errors import Contradiction
+from raybp.methods.rewrites.simplify import model_of
 from raybp.model import FrozenModel
+from raybp.request.tasks import Request
 
 
 @dataclass(frozen=True, eq=False)
-class Smoothed:
+class MaxEliminated:
     """A variable that was maximised out has one state. Its best state is a function of some that were left."""
 
     model: FrozenModel
     log_constant: float
     steps: list[tuple[int, list[int], np.ndarray]]
 
-    def restore(self, states: Ints) -> Ints:
+    def request(self, original: Request) -> Request:
+        return original
+
+    def restore_states(self, states: Ints) -> Ints:
         states = states.copy()
         for variable, others, best in reversed(self.steps):
-            states[variable] = best[tuple(states[others])]
+            states[:, variable] = best[tuple(states[:, others].T)]
         return states
 
+    def restore_probabilities(self, probabilities: Floats) -> Floats:
+        raise NotImplementedError("Maximising a variable out keeps only the best assignment.")
 
-def smooth(model: FrozenModel, most: int) -> Smoothed:
+
+def max_eliminate(model: FrozenModel, most: int) -> MaxEliminated:
     """Take up to `most` variables out of a simplified model, smallest bucket first."""
     constrained = [g.scopes[(g.log_rows() == -np.inf).any(axis=1)].ravel() for g in model.groups]
     candidates = set(np.concatenate([np.empty(0, np.int32), *constrained]).tolist())
     if not candidates or model.factor_count > 20 * most:
-        return Smoothed(model, 0.0, [])
+        return MaxEliminated(model, 0.0, [])
     sizes: list[int] = model.cardinalities.tolist()
     tables: dict[int, tuple[list[int], Floats]] = {}
     holders: dict[int, set[int]] = defaultdict(set)
@@ -82,4 +90,4 @@ def smooth(model: FrozenModel, most: int) -> Smoothed:
         (np.array([scope for scope, _ in each], np.int32), np.stack([logs for _, logs in each]))
         for each in alike.values()
     ]
-    return Smoothed(model_of(model, np.array(sizes, np.int32), stacked), constant, steps)
+    return MaxEliminated(model_of(model, np.array(sizes, np.int32), stacked), constant, steps)

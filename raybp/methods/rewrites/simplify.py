@@ -6,23 +6,21 @@ scales a table leaves that table. Two variables that determine each other become
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Flags, Floats, Ints, Longs, row_of_each, spans, starts_of
-from raybp.graph.relevance import Focus
+from raybp.arrays import Flags, Floats, Ints, Longs, along, row_of_each, spans, starts_of
+from raybp.errors import Contradiction
+from raybp.graph.relevance import RelevantSubgraph
 from raybp.model import FactorGroup, FrozenModel
-from raybp.model.query import Query
+from raybp.model.query import EMPTY_QUERY, Query
+from raybp.request.tasks import Request
 
 _ROUNDING = 4e-16
 
 Tables = tuple[Ints, Floats]  # Scopes (n, arity), and log tables (n, *shape).
-
-
-class Contradiction(Exception):
-    """No assignment has any weight."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +35,19 @@ class Simplified:
     leaders: Ints
     starts: Longs
     originals: Ints
+    original: FrozenModel
+
+    def request(self, original: Request) -> Request:
+        return replace(
+            original, query=EMPTY_QUERY, ids=None if original.ids is None else self.leaders[original.ids]
+        )
 
     def restore_states(self, states: Ints) -> Ints:
         return self.originals[self.starts[:-1] + states[..., self.leaders]]
 
-    def restore_probabilities(self, original: FrozenModel, probabilities: Floats) -> Floats:
-        restored = np.zeros(original.state_starts[-1])
-        places = original.state_starts[row_of_each(self.starts)] + self.originals
+    def restore_probabilities(self, probabilities: Floats) -> Floats:
+        restored = np.zeros(self.original.state_starts[-1])
+        places = self.original.state_starts[row_of_each(self.starts)] + self.originals
         restored[places] = probabilities[spans(self.model.state_starts[self.leaders], np.diff(self.starts))]
         return restored
 
@@ -58,9 +62,9 @@ def _unary_logs(model: FrozenModel, query: Query) -> Floats:
     return logs
 
 
-def simplify(model: FrozenModel, query: Query, focus: Focus) -> Simplified:
+def simplify(model: FrozenModel, query: Query, subgraph: RelevantSubgraph) -> Simplified:
     """Raise Contradiction if the rules show that the evidence is impossible."""
-    rewriter = _Rewriter(model, query, focus)
+    rewriter = _Rewriter(model, query, subgraph)
     for _ in range(tuning.MOST_SIMPLIFYING_ROUNDS):
         if not (rewriter.prune() | rewriter.split() | rewriter.merge()):
             break
@@ -77,30 +81,29 @@ def model_of(original: FrozenModel, sizes: Ints, tables: list[Tables]) -> Frozen
     return FrozenModel(original.names, sizes, groups, {})
 
 
-def along(rows: np.ndarray, axis: int, arity: int) -> np.ndarray:
-    """Shape (n, states) to broadcast along one axis of n tables."""
-    return rows.reshape(len(rows), *(-1 if each == axis else 1 for each in range(arity)))
-
-
 def _other_axes(axis: int, arity: int) -> tuple[int, ...]:
     return tuple(each + 1 for each in range(arity) if each != axis)
 
 
 class _Rewriter:
-    def __init__(self, model: FrozenModel, query: Query, focus: Focus) -> None:
+    def __init__(self, model: FrozenModel, query: Query, subgraph: RelevantSubgraph) -> None:
         self._sizes, self._starts = model.cardinalities, model.state_starts
         self._constant = query.log_constant
         self._unary = _unary_logs(model, query)
-        barren = np.setdiff1d(np.flatnonzero(~focus.variables), query.fixed)
+        barren = np.setdiff1d(np.flatnonzero(~subgraph.variables), query.fixed)
         self._unary[spans(self._starts[barren] + 1, self._sizes[barren] - 1)] = -np.inf
         self._ids = np.arange(model.variable_count, dtype=np.int32)
         self._leaders, self._original_starts = self._ids, self._starts
         self._originals = spans(np.zeros_like(self._sizes), self._sizes).astype(np.int32)
         tables = []
         for group in model.groups:
-            kept = group.take(np.flatnonzero(np.isin(group.ids, focus.factors)))
+            kept = group.take(np.flatnonzero(np.isin(group.ids, subgraph.factors)))
             if len(kept):
-                logs = kept.log_rows().reshape(len(kept.values), *kept.shape)
+                # A large constant in a table would otherwise drown the differences between assignments.
+                logs = kept.log_rows()
+                tops = np.nan_to_num(logs.max(axis=1, keepdims=True), neginf=0.0)
+                self._constant += float(tops.sum()) * len(kept) / len(logs)
+                logs = (logs - tops).reshape(len(logs), *kept.shape)
                 tables.append((kept.scopes, np.broadcast_to(logs, (len(kept), *kept.shape))))
         self._tables: list[Tables] = []
         self._keep(tables)
@@ -175,7 +178,9 @@ class _Rewriter:
         if self._constant == -np.inf:
             raise Contradiction
         model = model_of(original, self._sizes, tables)
-        return Simplified(model, self._constant, self._leaders, self._original_starts, self._originals)
+        return Simplified(
+            model, self._constant, self._leaders, self._original_starts, self._originals, original
+        )
 
     def _places(self, variables: Ints, size: int) -> Longs:
         return self._starts[variables][:, None] + np.arange(size)

@@ -1,22 +1,29 @@
-"""One shard's share of a factor graph with loops, in local ids."""
+"""One shard's share of a factor graph, in local ids."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import cached_property
 
 import numpy as np
 
-from raybp._numba.compiling import preload
-from raybp.arrays import Flags, Ints, row_of_each
+from raybp.arrays import (
+    Flags,
+    Floats,
+    Ints,
+    Longs,
+    find_sorted,
+    row_of_each,
+    spans,
+    starts_of,
+    take_rows,
+)
 from raybp.graph.partition import Cut
-from raybp.methods.loopy.kernels import sweeps
+from raybp.methods.sharding.kernels import add_unary
 from raybp.model import FactorGroup, FrozenModel
-
-if TYPE_CHECKING:
-    from raybp.methods.loopy.shard import LoopyProgram
+from raybp.model.query import Query
 
 
 @dataclass(frozen=True, eq=False)
-class LoopyPart:
+class GraphPart:
     """Variables keep the order of their ids in the model, so both ends of a link list them alike."""
 
     variable_ids: np.ndarray
@@ -27,22 +34,49 @@ class LoopyPart:
     mirrors: dict[int, Ints]  # Per shard: the variables at home here that it mirrors.
     threads: int
 
-    def build(self) -> "LoopyProgram":
-        from raybp.methods.loopy.shard import LoopyProgram
+    @cached_property
+    def state_starts(self) -> Longs:
+        return starts_of(self.cardinalities)
 
-        return LoopyProgram(self)
+    def states_of(self, variables: np.ndarray) -> Longs:
+        """Return where these variables' states lie in an array of all the local states."""
+        return spans(self.state_starts[variables], self.cardinalities[variables])
 
-    def preload(self) -> None:
-        preload(sweeps.sweep, sweeps.visit, sweeps.multiply_out, sweeps.beliefs, sweeps.bethe_factor_terms)
-        preload(sweeps.add_unary, sweeps.exponentiate, sweeps.measure_tables)
+    def at_home(self, variables: Ints) -> tuple[Longs, Longs]:
+        """Return the positions in `variables` of those at home here, and their local ids."""
+        found, local = find_sorted(self.variable_ids, variables)
+        return found[self.is_home[local]], local[self.is_home[local]]
+
+    def local_potentials(self, query: Query, logs: Floats) -> float:
+        """Write each state's log weight from the unary factors here and, at home, from the query.
+
+        Return the log of the product of the constant factors here.
+        """
+        starts, constant = self.state_starts, 0.0
+        logs[:] = 0.0
+        for group in (group for group in self.groups if group.arity < 2):
+            if query.masked.size:
+                group = group.take(np.flatnonzero(~np.isin(group.ids, query.masked)))
+            rows = group.log_rows()
+            if group.arity:
+                add_unary(logs, starts, group.scopes.ravel(), rows.ravel(), rows.shape[1])
+            else:
+                constant += float(np.broadcast_to(rows, (len(group), 1)).sum())
+        found, weighted = self.at_home(query.weighted)
+        logs[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
+        found, fixed = self.at_home(query.fixed)
+        kept = logs[starts[fixed] + query.states[found]]
+        logs[self.states_of(fixed)] = -np.inf
+        logs[starts[fixed] + query.states[found]] = kept
+        return constant
 
 
-def whole_graph(model: FrozenModel, threads: int) -> LoopyPart:
+def whole_graph(model: FrozenModel, threads: int) -> GraphPart:
     ids, is_home = np.arange(model.variable_count, dtype=np.int32), np.ones(model.variable_count, np.bool_)
-    return LoopyPart(ids, model.cardinalities, is_home, list(model.groups), {}, {}, threads)
+    return GraphPart(ids, model.cardinalities, is_home, list(model.groups), {}, {}, threads)
 
 
-def loopy_parts(model: FrozenModel, cut: Cut, threads: int) -> list[LoopyPart]:
+def graph_parts(model: FrozenModel, cut: Cut, threads: int) -> list[GraphPart]:
     starts, scopes = model.scopes
     users = cut.factor_shards[row_of_each(starts)]
     away = users != cut.homes[scopes]
@@ -59,7 +93,7 @@ def loopy_parts(model: FrozenModel, cut: Cut, threads: int) -> list[LoopyPart]:
         ids, local = np.flatnonzero(used).astype(np.int32), np.cumsum(used, dtype=np.int32) - 1
         own = (group.take(np.flatnonzero(cut.factor_shards[group.ids] == shard)) for group in model.groups)
         parts.append(
-            LoopyPart(
+            GraphPart(
                 ids,
                 model.cardinalities[ids],
                 cut.homes[ids] == shard,

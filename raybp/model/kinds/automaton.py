@@ -17,14 +17,18 @@ Arc = tuple[int, int, int, int]
 FREE = -1
 
 
-class Chain(Kind):
+class AutomatonKind(Kind):
+    """A kind that a weighted automaton describes, reading its variables in order."""
+
+    compiled = True
+
     @classmethod
     def arcs(cls, shape: Shape, row: Floats) -> Iterator[list[Arc]]:
         """Yield each position's arcs. `row` is one factor's parameters."""
         raise NotImplementedError
 
     @classmethod
-    def program(cls, shape: Shape, row: Floats) -> tuple[Ints, int]:
+    def automaton(cls, shape: Shape, row: Floats) -> tuple[Ints, int]:
         """Return the machine as the kernel reads it, and how many hidden states it has in all.
 
         The kernel reads where each position's arcs start, then where its hidden states do, then the arcs.

@@ -12,6 +12,8 @@ from raybp.model.kind import Kind, Shape
 class Distance(Kind):
     """A row is (near, slope, reach, far): log f = near - slope * d while d = |a - b| <= reach, and far beyond."""
 
+    compiled = True
+
     def _rows(self, shape: Shape, *columns: ArrayLike) -> Floats:
         if len(shape) != 2 or shape[0] != shape[1]:
             raise ModelError(

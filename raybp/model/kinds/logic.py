@@ -9,10 +9,10 @@ from raybp.arrays import Floats, log
 from raybp.errors import ModelError
 from raybp.model.base import as_floats, check_entries
 from raybp.model.kind import Piece, Shape
-from raybp.model.kinds.automaton import FREE, Arc, Chain, hidden_states
+from raybp.model.kinds.automaton import FREE, Arc, AutomatonKind, hidden_states
 
 
-class Parity(Chain):
+class Parity(AutomatonKind):
     """An even number of the variables are on, or an odd number where `odd` (one flag for all, or one each)."""
 
     def __init__(self, odd: ArrayLike = False) -> None:
@@ -36,7 +36,7 @@ class Parity(Chain):
             ]
 
 
-class _Plain(Chain):
+class _Plain(AutomatonKind):
     def __init__(self) -> None:
         pass
 
@@ -74,7 +74,7 @@ class ExactlyOne(_Plain):
         yield [(h, 1 - h, 0, FREE) for h in hidden_states(len(shape) - 1)]
 
 
-class Sparse(Chain):
+class Sparse(AutomatonKind):
     """Only the listed `configurations`, (m, arity) state indexes, are allowed: with m `weights`, or 1 each.
 
     All the factors of one call share the list. A row is the m log weights, then the configurations.

@@ -7,16 +7,18 @@ from numpy.typing import ArrayLike
 
 from raybp.arrays import Floats, log, starts_of
 from raybp.errors import ModelError
+from raybp.limits import check_limits, current_limits
 from raybp.model.base import as_floats, check_entries
 from raybp.model.bayesian import ROUNDING
 from raybp.model.kind import Shape
-from raybp.model.kinds.automaton import Arc, Chain, hidden_states
+from raybp.model.kinds.automaton import Arc, AutomatonKind, hidden_states
 
 # Candidates for a maximum: log weights, and how far each makes the effect's state likely to be reached.
 Frontier = tuple[Floats, Floats]
+_FEW_CANDIDATES, _BYTES_PER_CANDIDATE, _SECONDS_PER_CANDIDATE = 1000, 400, 1e-7
 
 
-class NoisyMax(Chain):
+class NoisyMax(AutomatonKind):
     """Each cause proposes a state of the effect, and so does a leak. The highest state wins.
 
     tables: per cause, (its states, the effect's states) probabilities of what it proposes.
@@ -138,6 +140,13 @@ def _with_all(frontier: Frontier, causes: list[Frontier]) -> Frontier:
         kept = (weights > -np.inf) & (weights >= _scores(weights, lifts).max(initial=-np.inf))
         kept[1:] &= lifts[1:] > np.maximum.accumulate(lifts)[:-1]
         weights, lifts = weights[kept], lifts[kept]
+        if weights.size > _FEW_CANDIDATES:  # Their number can double with each cause.
+            check_limits(
+                "Maximising over the causes of a noisy factor",
+                _BYTES_PER_CANDIDATE * weights.size * more_weights.size,
+                _SECONDS_PER_CANDIDATE * weights.size * len(causes) - min(current_limits().seconds_left(), 0),
+                "Raise the limit, observe more causes, or ask for marginals.",
+            )
     return weights, lifts
 
 

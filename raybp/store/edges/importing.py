@@ -11,8 +11,8 @@ import numpy as np
 
 from raybp.arrays import Floats, Longs, starts_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
-from raybp.files.drafts import Draft
 from raybp.files.paths import AnyPath, excerpt
+from raybp.files.staging import StagedWrite
 from raybp.formats.registry import check_store_name
 from raybp.formats.tables.chunks import Columns, Source, TableFile, open_source
 from raybp.formats.tables.parts import path_inside
@@ -92,15 +92,15 @@ def import_edges(
     table, names = read_coupling(coupling, states, encoding)
     usual = _default_prior(default_prior, len(table))
     part_count(parts, 0)
-    with new_store(output) as draft:
-        draft.folder.make(draft.name(shuffle.SCRATCH))
-        sources = [_opened(draft, "edges", edges, edge_columns(source, target, header), encoding)]
+    with new_store(output) as staged:
+        staged.folder.make(staged.name(shuffle.SCRATCH))
+        sources = [_opened(staged, "edges", edges, edge_columns(source, target, header), encoding)]
         if priors is not None:
-            sources.append(_opened(draft, "priors", priors, prior_columns(len(table), names), encoding))
-        workers = workers_on(cluster, partial(_in_reach, draft, [f for each in sources for f in each.files]))
+            sources.append(_opened(staged, "priors", priors, prior_columns(len(table), names), encoding))
+        workers = workers_on(cluster, partial(_in_reach, staged, [f for each in sources for f in each.files]))
 
         def sorted_chunks(function: Any, source: Source, *more: Any) -> list[SortedChunk]:
-            tasks = [(draft, number, chunk, *more) for number, chunk in enumerate(source.chunks())]
+            tasks = [(staged, number, chunk, *more) for number, chunk in enumerate(source.chunks())]
             return workers.map(function, tasks)
 
         runs, skipped = _edge_runs(sorted_chunks(shuffle.sort_edges, sources[0], self_loops == "error"))
@@ -114,7 +114,7 @@ def import_edges(
             shuffle.number_ids,
             [
                 (
-                    draft,
+                    staged,
                     part,
                     span,
                     *([run.between(*span) for run in kind] for kind in (runs, prior_runs)),
@@ -132,7 +132,7 @@ def import_edges(
             shuffle.route_edges,
             [
                 (
-                    draft,
+                    staged,
                     number,
                     run.edges,
                     [each.replies.pieces(number, number + 1) for each in numbered],
@@ -148,7 +148,7 @@ def import_edges(
             shuffle.build_part,
             [
                 (
-                    draft,
+                    staged,
                     part,
                     int(starts[part]),
                     own,
@@ -161,15 +161,16 @@ def import_edges(
         repeats, loops = sum(each.duplicates for each in built), sum(run.self_loops for run in runs)
         if repeats and duplicates == "error":
             pair = next(each.a_duplicate for each in built if each.a_duplicate)
-            ends = " and ".join(excerpt(_name_of(draft, numbered, starts, end)) for end in pair)
+            ends = " and ".join(excerpt(_name_of(staged, numbered, starts, end)) for end in pair)
             raise FormatError(
                 f"{sources[0].shown}: The edge between {ends} is repeated ({repeats:,} repeats in all)."
             )
-        draft.folder.remove(draft.name(shuffle.SCRATCH))
-        name = os.path.basename(draft.folder.path()).removesuffix(".raybp")
+        staged.folder.remove(staged.name(shuffle.SCRATCH))
+        name = os.path.basename(staged.folder.path()).removesuffix(".raybp")
         labels = "integer" if integers else "text"
         commit(
-            draft, Manifest("MarkovNetwork", name, labels, names, names is not None, [b.entry for b in built])
+            staged,
+            Manifest("MarkovNetwork", name, labels, names, names is not None, [b.entry for b in built]),
         )
 
     example = next((excerpt(each.an_unknown) for each in numbered if each.an_unknown), "")
@@ -216,7 +217,7 @@ def _default_prior(given: Any, count: int) -> Floats | None:
     return weights
 
 
-def _opened(draft: Draft, what: str, given: Any, columns: Columns, encoding: str | None) -> Source:
+def _opened(staged: StagedWrite, what: str, given: Any, columns: Columns, encoding: str | None) -> Source:
     """Open the edges or priors. A table in memory is written beside the store, where the tasks can read it."""
     paths = given if isinstance(given, list | tuple) else [given]
     if all(isinstance(path, str | os.PathLike) for path in paths):
@@ -226,8 +227,8 @@ def _opened(draft: Draft, what: str, given: Any, columns: Columns, encoding: str
         raise InputError(
             f"The table of {what} has the columns {table.column_names}. {columns.expected.advice}"
         )
-    written = draft.folder.write(draft.name(f"{shuffle.SCRATCH}/{what}.parquet"), parquet_bytes(table))
-    (file,) = open_source([path_inside(draft.folder.given, written.name)], columns).files
+    written = staged.folder.write(staged.name(f"{shuffle.SCRATCH}/{what}.parquet"), parquet_bytes(table))
+    (file,) = open_source([path_inside(staged.folder.given, written.name)], columns).files
     return Source(f"the {what}", [replace(file, shown=f"The table of {what}")])
 
 
@@ -244,8 +245,8 @@ def _edge_runs(chunks: list[SortedChunk]) -> tuple[list[SortedRun], int]:
     return edges, headers + sum(chunk.skipped for chunk in chunks)
 
 
-def _in_reach(draft: Draft, files: list[TableFile]) -> bool:
-    return draft.is_in_reach() and all(file.is_in_reach() for file in files)
+def _in_reach(staged: StagedWrite, files: list[TableFile]) -> bool:
+    return staged.is_in_reach() and all(file.is_in_reach() for file in files)
 
 
 def _spans(runs: list[SortedRun], parts: int) -> list[tuple[str | None, str | None]]:
@@ -268,6 +269,6 @@ def _check_unknown(numbered: list[Numbered], outcome: str) -> int:
     return count
 
 
-def _name_of(draft: Draft, numbered: list[Numbered], starts: Longs, variable: int) -> str:
+def _name_of(staged: StagedWrite, numbered: list[Numbered], starts: Longs, variable: int) -> str:
     part = int(np.searchsorted(starts, variable, side="right")) - 1
-    return numbered[part].names.read(draft)["name"][variable - starts[part]].as_py()
+    return numbered[part].names.read(staged)["name"][variable - starts[part]].as_py()

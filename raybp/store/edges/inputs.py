@@ -16,11 +16,10 @@ from raybp.files.reading import open_bytes
 from raybp.formats.tables.chunks import Columns
 from raybp.formats.tables.columns import NUMBER, decimal_points
 from raybp.formats.tables.delimited import text_lines
-from raybp.formats.tables.read import is_blank
 from raybp.formats.tables.sniff import Expected, IsKnown, named_columns, plain_name, sniff
 from raybp.model import FactorGraph
 from raybp.model.base import as_floats, check_entries
-from raybp.model.names import fold, name_text
+from raybp.model.names import fold, is_blank, name_text
 
 _ENDS = [
     (first + suffix, second + suffix)

@@ -1,4 +1,4 @@
-"""The tasks of an import. Chunks of input and parts of the store talk through scratch files in the draft.
+"""The tasks of an import. Chunks of input and parts of the store talk through scratch files in the staged write.
 
 1. Each chunk sorts its distinct ids.            2. Each part numbers the ids in its range, from all chunks.
 3. Each chunk sends every edge to a part.        4. Each part merges its edges, and is written.
@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from raybp.arrays import Floats, Longs, starts_of
 from raybp.errors import FormatError
-from raybp.files.drafts import Draft
 from raybp.files.paths import excerpt
+from raybp.files.staging import StagedWrite
 from raybp.formats.tables.chunks import Chunk
 from raybp.store.labels import INTEGER, MAX_ID_BYTES, from_sort_keys, numbers, sort_keys
 from raybp.store.manifest import PartEntry
@@ -36,22 +36,22 @@ class Spill(NamedTuple):
     offsets: Longs
 
     @classmethod
-    def write(cls, draft: Draft, name: str, batch: Any, starts: Any) -> "Spill":
+    def write(cls, staged: StagedWrite, name: str, batch: Any, starts: Any) -> "Spill":
         """Write a record batch in pieces, which begin at the rows `starts` and end at the last of them."""
         pieces = [batch[low:high].serialize() for low, high in pairwise(starts)]
-        written = draft.folder.write(draft.name(f"{SCRATCH}/{name}"), b"".join(pieces))
+        written = staged.folder.write(staged.name(f"{SCRATCH}/{name}"), b"".join(pieces))
         return cls(written.name, batch.schema.serialize().to_pybytes(), starts_of(list(map(len, pieces))))
 
     @classmethod
-    def whole(cls, draft: Draft, name: str, columns: dict[str, Any]) -> "Spill":
+    def whole(cls, staged: StagedWrite, name: str, columns: dict[str, Any]) -> "Spill":
         batch = pa.record_batch(columns)
-        return cls.write(draft, name, batch, [0, len(batch)])
+        return cls.write(staged, name, batch, [0, len(batch)])
 
     def pieces(self, first: int, last: int) -> "Spill":
         return self._replace(offsets=self.offsets[[first, last]])
 
-    def read(self, draft: Draft) -> Any:
-        content = draft.folder.read(self.name, int(self.offsets[0]), int(self.offsets[-1]))
+    def read(self, staged: StagedWrite) -> Any:
+        content = staged.folder.read(self.name, int(self.offsets[0]), int(self.offsets[-1]))
         return pa.ipc.open_stream(self.schema + content).read_all()
 
 
@@ -107,9 +107,9 @@ def _checked_ids(chunk: Chunk, table: Any, columns: int) -> Any:
     return ids
 
 
-def _sorted_run(draft: Draft, name: str, keys: Any, columns: dict[str, Any], **more: Any) -> SortedRun:
+def _sorted_run(staged: StagedWrite, name: str, keys: Any, columns: dict[str, Any], **more: Any) -> SortedRun:
     firsts = np.arange(0, len(keys), -(-len(keys) // _SAMPLES_PER_RUN))
-    spill = Spill.write(draft, name, pa.record_batch({"key": keys, **columns}), [*firsts, len(keys)])
+    spill = Spill.write(staged, name, pa.record_batch({"key": keys, **columns}), [*firsts, len(keys)])
     integers = pc.all(pc.match_substring_regex(from_sort_keys(keys), INTEGER)).as_py()
     return SortedRun(spill, keys.take(firsts).to_pylist(), len(keys), integers, **more)
 
@@ -120,7 +120,7 @@ class SortedChunk(NamedTuple):
     like_header: list[SortedRun]  # Rows that equal the header. Only all the ids can tell if they are edges.
 
 
-def sort_edges(draft: Draft, number: int, chunk: Chunk, refuse_self_loops: bool) -> SortedChunk:
+def sort_edges(staged: StagedWrite, number: int, chunk: Chunk, refuse_self_loops: bool) -> SortedChunk:
     names = [chunk.file.names[column] for column in chunk.file.picked]
 
     def run_of(table: Any, label: str) -> SortedRun:
@@ -131,12 +131,12 @@ def sort_edges(draft: Draft, number: int, chunk: Chunk, refuse_self_loops: bool)
             node = table[0][int(loops.argmax())].as_py()
             raise FormatError(f"{chunk.file.shown}: An edge joins {excerpt(node)} to itself.")
         ends = ends[:, ~loops]
-        edges = Spill.whole(draft, f"edges-{number}-{label}", {"source": ends[0], "target": ends[1]})
+        edges = Spill.whole(staged, f"edges-{number}-{label}", {"source": ends[0], "target": ends[1]})
         degrees = {"degree": np.bincount(ends.ravel(), minlength=len(keys)).astype(np.int32)}
         met = frozenset(keys.filter(pc.is_in(keys, sort_keys(pa.array(names)))).to_pylist())
         counts = {"rows": len(table), "self_loops": int(loops.sum())}
         return _sorted_run(
-            draft, f"ids-{number}-{label}", keys, degrees, edges=edges, header_ids=met, **counts
+            staged, f"ids-{number}-{label}", keys, degrees, edges=edges, header_ids=met, **counts
         )
 
     runs: list[SortedRun] = []
@@ -149,7 +149,7 @@ def sort_edges(draft: Draft, number: int, chunk: Chunk, refuse_self_loops: bool)
     return SortedChunk(runs, skipped, [run_of(headers, "header")] if repeats else [])
 
 
-def sort_priors(draft: Draft, number: int, chunk: Chunk) -> SortedChunk:
+def sort_priors(staged: StagedWrite, number: int, chunk: Chunk) -> SortedChunk:
     runs: list[SortedRun] = []
     skipped = 0
     for table, passed_over, like_header in chunk.blocks():
@@ -172,7 +172,7 @@ def sort_priors(draft: Draft, number: int, chunk: Chunk) -> SortedChunk:
             )
         order = numbers(pc.sort_indices(keys))
         columns = {str(state): weights[order, state] for state in range(weights.shape[1])}
-        runs.append(_sorted_run(draft, f"priors-{number}-{len(runs)}", keys.take(order), columns))
+        runs.append(_sorted_run(staged, f"priors-{number}-{len(runs)}", keys.take(order), columns))
     return SortedChunk(runs, skipped, [])
 
 
@@ -189,24 +189,24 @@ class Numbered:
     an_unknown: str | None
 
 
-def _in_range(draft: Draft, spill: Spill, low: str | None, high: str | None) -> Any:
-    table = spill.read(draft)
+def _in_range(staged: StagedWrite, spill: Spill, low: str | None, high: str | None) -> Any:
+    table = spill.read(staged)
     table = table if low is None else table.filter(pc.greater_equal(table["key"], low))
     return table if high is None else table.filter(pc.less(table["key"], high))
 
 
 def number_ids(
-    draft: Draft,
+    staged: StagedWrite,
     part: int,
     span: tuple[Any, Any],
     runs: list[Spill],
     prior_runs: list[Spill],
     keep_unknown: bool,
 ) -> Numbered:
-    tables = [_in_range(draft, run, *span) for run in runs]
+    tables = [_in_range(staged, run, *span) for run in runs]
     known = pa.concat_tables(tables)
     priors = pa.concat_tables(
-        [_in_range(draft, run, *span) for run in prior_runs] or [known.select(["key"])[:0]]
+        [_in_range(staged, run, *span) for run in prior_runs] or [known.select(["key"])[:0]]
     )
     is_unknown = pc.invert(pc.is_in(priors["key"], known["key"])) if len(priors) else pa.array([], pa.bool_())
     unknown = from_sort_keys(priors["key"].filter(is_unknown).unique())
@@ -226,10 +226,10 @@ def number_ids(
             raise FormatError(f"The priors give {excerpt(node)} two different rows. Keep one of them.")
     return Numbered(
         len(keys),
-        Spill.write(draft, f"replies-{part}", replies, starts_of(list(map(len, tables)))),
-        Spill.whole(draft, f"names-{part}", {"name": from_sort_keys(keys)}),
+        Spill.write(staged, f"replies-{part}", replies, starts_of(list(map(len, tables)))),
+        Spill.whole(staged, f"names-{part}", {"name": from_sort_keys(keys)}),
         Spill.whole(
-            draft, f"own-priors-{part}", {"place": with_prior} | {n: w[firsts] for n, w in weights.items()}
+            staged, f"own-priors-{part}", {"place": with_prior} | {n: w[firsts] for n, w in weights.items()}
         ),
         with_prior.size,
         len(unknown),
@@ -238,15 +238,15 @@ def number_ids(
 
 
 def route_edges(
-    draft: Draft, number: int, edges: Spill, replies: list[Spill], starts: Longs, symmetric: bool
+    staged: StagedWrite, number: int, edges: Spill, replies: list[Spill], starts: Longs, symmetric: bool
 ) -> Spill:
     """Pack each edge as source << 32 | target << 1 | whether its anchor is the target. Write a piece per part."""
-    tables = [reply.read(draft) for reply in replies]
+    tables = [reply.read(staged) for reply in replies]
     ids = np.concatenate(
         [numbers(table["place"]) + start for table, start in zip(tables, starts, strict=False)]
     )
     degrees = np.concatenate([numbers(table["degree"]) for table in tables])
-    first, second = map(numbers, edges.read(draft).columns)
+    first, second = map(numbers, edges.read(staged).columns)
     if symmetric:  # Places are in the order of ids, so both directions of an edge become the same.
         first, second = np.minimum(first, second), np.maximum(first, second)
     at_second = degrees[second] < degrees[first]
@@ -254,7 +254,7 @@ def route_edges(
     parts = (np.searchsorted(starts, np.where(at_second, second, first), side="right") - 1).astype(np.int16)
     packed = (first << 32 | second << 1 | at_second)[np.argsort(parts, kind="stable")]
     counts = np.bincount(parts, minlength=len(replies))
-    return Spill.write(draft, f"routed-{number}", pa.record_batch({"edge": packed}), starts_of(counts))
+    return Spill.write(staged, f"routed-{number}", pa.record_batch({"edge": packed}), starts_of(counts))
 
 
 @dataclass(frozen=True)
@@ -274,23 +274,23 @@ class Built(NamedTuple):
 
 
 def build_part(
-    draft: Draft, part: int, start: int, own: Numbered, routed: list[Spill], recipe: Recipe
+    staged: StagedWrite, part: int, start: int, own: Numbered, routed: list[Spill], recipe: Recipe
 ) -> Built:
-    packed = np.sort(np.concatenate([numbers(spill.read(draft)["edge"]) for spill in routed]))
+    packed = np.sort(np.concatenate([numbers(spill.read(staged)["edge"]) for spill in routed]))
     repeats = np.diff(packed, prepend=-1) == 0
     scopes = np.stack([packed >> 32, packed >> 1 & 0x7FFFFFFF], axis=1)
     kept = slice(None) if recipe.keeps_duplicates else ~repeats
     anchors = (packed[kept] & 1).astype(np.uint8)
     groups = [unnumbered(2, scopes[kept], recipe.coupling, False, anchors)]
-    places, *weights = map(numbers, own.priors.read(draft).columns)
+    places, *weights = map(numbers, own.priors.read(staged).columns)
     if places.size:
         groups.append(unnumbered(1, start + places[:, None], np.stack(weights, axis=1), False))
     if recipe.default_prior is not None:
         others = np.delete(np.arange(own.count), places)
         groups.append(unnumbered(0, start + others[:, None], recipe.default_prior, False))
-    names = own.names.read(draft)["name"]
+    names = own.names.read(staged)["name"]
     sizes = np.full(own.count, len(recipe.coupling), np.int32)
     variables = pa.table({"cardinality": sizes, "name": names.cast(pa.int64()) if recipe.integers else names})
-    entry = write_part(draft, part, recipe.parts, PartContent(start, variables, groups))
+    entry = write_part(staged, part, recipe.parts, PartContent(start, variables, groups))
     example = scopes[repeats.argmax()].tolist() if repeats.any() else None
     return Built(entry, anchors.size, int(repeats.sum()), example)

@@ -11,6 +11,7 @@ import numpy as np
 from raybp._numba.arithmetic import fill
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import inlined, kernel
+from raybp._numba.random import mix
 from raybp.arrays import Floats, Ints, Longs, ReadInts
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, Pass, gather_inputs, scope_of
 from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, add_operand, contract
@@ -19,7 +20,7 @@ from raybp.methods.junction_tree.kernels.tables import (
     Tables,
     entries_of,
     holds_logs,
-    seal,
+    normalise_table,
     write_probabilities,
 )
 
@@ -38,16 +39,9 @@ class Draws(NamedTuple):
 
 
 @inlined
-def _mix(value: np.uint64) -> np.uint64:
-    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return value ^ (value >> np.uint64(31))
-
-
-@inlined
 def _uniform(seed: int, row: int, variable: int) -> float:
     step = np.uint64(0x9E3779B97F4A7C15)
-    value = _mix(_mix(_mix(np.uint64(seed) + step) + np.uint64(row) * step) + np.uint64(variable) * step)
+    value = mix(mix(mix(np.uint64(seed) + step) + np.uint64(row) * step) + np.uint64(variable) * step)
     return (value >> np.uint64(11)) / 2.0**53
 
 
@@ -60,7 +54,7 @@ def _chain_alike(tables: Tables, draws: Draws, scope: Ints) -> None:
         key = 0
         for variable in scope:
             key = key * tables.cardinalities[variable] + max(draws.states[variable * rows + row], 0)
-        slot = np.int64(_mix(np.uint64(key)) >> np.uint64(1)) & mask
+        slot = np.int64(mix(np.uint64(key)) >> np.uint64(1)) & mask
         while draws.heads[slot] >= 0 and draws.keys[slot] != key:
             slot = (slot + 1) & mask
         draws.keys[slot], draws.following[row], draws.heads[slot] = key, draws.heads[slot], row
@@ -79,7 +73,14 @@ def _pick(probabilities: Floats, threshold: float, maximise: bool) -> int:
 
 @kernel
 def choose(
-    tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, draws: Draws, order: ReadInts, seed: int
+    tables: Tables,
+    nodes: Nodes,
+    run: Pass,
+    scratch: Scratch,
+    draws: Draws,
+    order: ReadInts,
+    seed: int,
+    first_row: int,
 ) -> None:
     """Choose the free variables of each node in `order`, whose parents have been done.
 
@@ -89,7 +90,7 @@ def choose(
     for node in order:
         scope, maximise = scope_of(nodes, node), run.maximises[node]
         parent_port = nodes.port_starts[node + 1] - 1 if nodes.has_parent[node] else -1
-        inputs, _, lift, logarithmic = gather_inputs(tables, nodes, run.enabled, scratch, node, parent_port)
+        inputs, _, scale, logarithmic = gather_inputs(tables, nodes, run.enabled, scratch, node, parent_port)
         for variable in scope:
             if draws.states[variable * rows] != FREE:
                 continue
@@ -105,10 +106,10 @@ def choose(
                 for other in scope:
                     scratch.states[other] = draws.states[other * rows + row]
                 fill(entries, -np.inf if logarithmic else 0.0)
-                contract(tables, scratch, scope, inputs, operands, lift, maximise, logarithmic)
-                seal(tables.arena[start : start + HEADER], entries, 0.0, logarithmic)
+                contract(tables, scratch, scope, inputs, operands, scale, maximise, logarithmic)
+                normalise_table(tables.arena[start : start + HEADER], entries, 0.0, logarithmic)
                 write_probabilities(entries, holds_logs(tables, table), probabilities)
                 while row >= 0:
-                    threshold = _uniform(seed, row, draws.variable_ids[variable])
+                    threshold = _uniform(seed, first_row + row, draws.variable_ids[variable])
                     draws.states[variable * rows + row] = _pick(probabilities, threshold, maximise)
                     row = draws.following[row]

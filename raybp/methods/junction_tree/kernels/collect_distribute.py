@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybp._numba.arithmetic import LINEAR_SPREAD, fill
+from raybp._numba.arithmetic import LINEAR_RANGE, fill
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined, kernel, view
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts
@@ -20,17 +20,18 @@ from raybp.methods.junction_tree.kernels.tables import (
     Tables,
     entries_of,
     holds_logs,
-    seal,
+    normalise_table,
     write_probabilities,
 )
 
-# Starting a product at 2**896 doubles the spread that the linear domain can hold.
-_LIFT = 2.0**896
-_LIFTED_SPREAD = 1300.0
+# Starting a product at 2**896 doubles the range that the linear domain can hold.
+_SCALE = 2.0**896
+_SCALED_RANGE = 1300.0
 
 COLLECT, COLLECT_DISTRIBUTE, DATAFLOW = range(3)
 HEAD, TAIL, FINISHED, UPDATES, OUTGOING, WORK = range(6)
 REMOTE = -1
+SLOWER_IN_LOGS = 16  # So that a step takes about as long in either domain.
 
 
 @by_reference
@@ -57,7 +58,7 @@ class Pass(NamedTuple):
 
     enabled: Flags
     maximises: Flags
-    silent: Ints  # Neighbours not yet heard from.
+    pending_count: Ints  # Neighbours not yet heard from.
     finished: Flags
     reusable: Flags  # Whether a node's message to its parent, left from the last pass, still holds.
     queue: Ints
@@ -74,7 +75,7 @@ class Firing(NamedTuple):
     replies: int
     operands: int
     log_scale: float
-    lift: float
+    scale: float
     logarithmic: bool
     work: int
 
@@ -83,7 +84,7 @@ class Firing(NamedTuple):
 def gather_inputs(
     tables: Tables, nodes: Nodes, enabled: Flags, scratch: Scratch, node: int, skipped_port: int
 ) -> tuple[int, float, float, bool]:
-    """List a node's inputs. Return their count and log scale, the lift, and whether logs are needed."""
+    """List a node's inputs. Return their count and log scale, the scale, and whether logs are needed."""
     count = 0
     for i in range(nodes.local_starts[node], nodes.local_starts[node + 1]):
         if enabled[nodes.local_tables[i]]:
@@ -91,16 +92,16 @@ def gather_inputs(
     for port in range(nodes.port_starts[node], nodes.port_starts[node + 1]):
         if port != skipped_port:
             count = add_operand(tables, scratch, count, nodes.port_in[port])
-    log_scale, spread, widest = 0.0, 0.0, 0.0
+    log_scale, log_range, widest = 0.0, 0.0, 0.0
     for i in range(count):
         start = tables.starts[scratch.operands[i]]
         log_scale += tables.arena[start]
-        spread += tables.arena[start + 1]
+        log_range += tables.arena[start + 1]
         widest = max(widest, tables.arena[start + 1])
-    logarithmic = widest > LINEAR_SPREAD or spread > _LIFTED_SPREAD
-    if logarithmic or spread <= LINEAR_SPREAD:
+    logarithmic = widest > LINEAR_RANGE or log_range > _SCALED_RANGE
+    if logarithmic or log_range <= LINEAR_RANGE:
         return count, log_scale, 1.0, logarithmic
-    return count, log_scale - np.log(_LIFT), _LIFT, False
+    return count, log_scale - np.log(_SCALE), _SCALE, False
 
 
 @view
@@ -110,14 +111,14 @@ def scope_of(nodes: Nodes, node: int) -> Ints:
 
 @inlined
 def _may_fire(nodes: Nodes, run: Pass, node: int, schedule: int) -> bool:
-    return run.silent[node] == 0 or (
-        run.silent[node] == 1 and (nodes.has_parent[node] or schedule == DATAFLOW)
+    return run.pending_count[node] == 0 or (
+        run.pending_count[node] == 1 and (nodes.has_parent[node] or schedule == DATAFLOW)
     )
 
 
 @inlined
 def _hear(nodes: Nodes, run: Pass, node: int, schedule: int, in_order: bool) -> None:
-    run.silent[node] -= 1
+    run.pending_count[node] -= 1
     if not in_order and _may_fire(nodes, run, node, schedule):
         run.queue[run.counters[TAIL]] = node
         run.counters[TAIL] += 1
@@ -138,8 +139,8 @@ def _begin(nodes: Nodes, run: Pass, schedule: int, in_order: bool) -> None:
         run.counters[i] = 0
     for port in range(nodes.port_in.size):
         run.enabled[nodes.port_in[port]] = run.enabled[nodes.port_out[port]] = False
-    for node in range(run.silent.size):
-        run.silent[node] = nodes.port_starts[node + 1] - nodes.port_starts[node]
+    for node in range(run.pending_count.size):
+        run.pending_count[node] = nodes.port_starts[node + 1] - nodes.port_starts[node]
         run.finished[node] = False
         if in_order or _may_fire(nodes, run, node, schedule):
             run.queue[run.counters[TAIL]] = node
@@ -147,24 +148,44 @@ def _begin(nodes: Nodes, run: Pass, schedule: int, in_order: bool) -> None:
 
 
 @inlined
+def collect(tables: Tables, nodes: Nodes, scratch: Scratch, port: int, count: int) -> int:
+    """Make the message on `port` a node's one output, and return the new count of operands.
+
+    message(separator) = the sum or maximum, over the node's other variables, of its own tables times the
+    messages from all its other neighbours.
+    """
+    return add_operand(tables, scratch, count, nodes.port_out[port])
+
+
+@inlined
+def distribute(tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, node: int, count: int) -> int:
+    """Make each message that a node has yet to send an output, and return the new count of operands.
+
+    message(separator) = the node's belief, marginalised onto the separator, over the message that came that way.
+    """
+    for port in range(nodes.port_starts[node], nodes.port_starts[node + 1]):
+        if not run.enabled[nodes.port_out[port]]:
+            count = add_operand(tables, scratch, count, nodes.port_out[port])
+    return count
+
+
+@inlined
 def _prepare(tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, node: int, schedule: int) -> Firing:
-    first, last = nodes.port_starts[node], nodes.port_starts[node + 1]
+    """List a node's inputs and outputs. It collects if a neighbour is still silent, and otherwise distributes."""
     port = -1
-    if run.silent[node]:
-        port = last - 1
+    if run.pending_count[node]:
+        port = nodes.port_starts[node + 1] - 1
         while run.enabled[nodes.port_in[port]]:
             port -= 1
         if run.reusable[node]:
             return Firing(node, port, 0, 0, 0, 0.0, 0.0, False, 0)
-    inputs, log_scale, lift, logarithmic = gather_inputs(tables, nodes, run.enabled, scratch, node, port)
-    count = inputs
-    if port < 0 and schedule != COLLECT:
-        for each in range(first, last):
-            if not run.enabled[nodes.port_out[each]]:
-                count = add_operand(tables, scratch, count, nodes.port_out[each])
+    inputs, log_scale, scale, logarithmic = gather_inputs(tables, nodes, run.enabled, scratch, node, port)
+    count = (
+        distribute(tables, nodes, run, scratch, node, inputs) if port < 0 and schedule != COLLECT else inputs
+    )
     replies = count - inputs
     if port >= 0:
-        count = add_operand(tables, scratch, count, nodes.port_out[port])
+        count = collect(tables, nodes, scratch, port, count)
     else:
         for i in range(nodes.report_starts[node], nodes.report_starts[node + 1]):
             if run.enabled[nodes.report_tables[i]]:
@@ -175,7 +196,7 @@ def _prepare(tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, node: in
     for variable in scope_of(nodes, node):
         if scratch.states[variable] == FREE:
             work *= tables.cardinalities[variable]
-    return Firing(node, port, inputs, replies, count, log_scale, lift, logarithmic, work)
+    return Firing(node, port, inputs, replies, count, log_scale, scale, logarithmic, work)
 
 
 @helper
@@ -193,6 +214,7 @@ def _divide(entries: Floats, divisor: Floats, logarithmic: bool, divisor_logs: b
 def _complete(
     tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, firing: Firing, schedule: int, in_order: bool
 ) -> None:
+    """Turn a firing's raw outputs into tables, and send those that are messages."""
     node = firing.node
     port = firing.port if firing.port >= 0 else nodes.port_starts[node]
     for i in range(firing.inputs, firing.operands):
@@ -207,7 +229,7 @@ def _complete(
             if log_scale > -np.inf:
                 log_scale -= tables.arena[tables.starts[heard]]
         start = tables.starts[table]
-        seal(tables.arena[start : start + HEADER], entries, log_scale, firing.logarithmic)
+        normalise_table(tables.arena[start : start + HEADER], entries, log_scale, firing.logarithmic)
         if is_reply or firing.port >= 0:
             run.counters[UPDATES] += nodes.counts_updates[node]
             _send(nodes, run, port, schedule, in_order)
@@ -232,7 +254,7 @@ def _advance(
     schedule: int,
     in_order: bool,
     budget: int,
-    heavy: int,
+    large: int,
     firing: Firing,
 ) -> Firing:
     stop = run.counters[WORK] + budget
@@ -249,12 +271,14 @@ def _advance(
         if run.finished[node]:
             continue
         firing = _prepare(tables, nodes, run, scratch, node, schedule)
-        if firing.work >= heavy:
+        slowdown = SLOWER_IN_LOGS if firing.logarithmic else 1
+        stop -= firing.work * (slowdown - 1)
+        if firing.work * slowdown >= large:
             return firing
         if firing.work:
             inputs, operands, maximise = firing.inputs, firing.operands, run.maximises[node]
             scope = scope_of(nodes, node)
-            contract(tables, scratch, scope, inputs, operands, firing.lift, maximise, firing.logarithmic)
+            contract(tables, scratch, scope, inputs, operands, firing.scale, maximise, firing.logarithmic)
 
 
 NO_FIRING = Firing(-1, 0, 0, 0, 0, 0.0, 0.0, False, 0)
@@ -282,21 +306,21 @@ def advance(
     schedule: int,
     in_order: bool,
     budget: int,
-    heavy: int,
+    large: int,
     contracted: Firing,
 ) -> tuple[Any, ...]:
     """Complete `contracted`, then fire ready nodes until `budget` work is done.
 
-    A firing of `heavy` work or more is returned instead, for the caller to contract in pieces and pass back.
+    A firing of `large` work or more is returned instead, for the caller to contract in pieces and pass back.
     """
-    return _advance(tables, nodes, run, scratch, schedule, in_order, budget, heavy, contracted)[:]
+    return _advance(tables, nodes, run, scratch, schedule, in_order, budget, large, contracted)[:]
 
 
 @kernel
 def contract_piece(tables: Tables, scratch: Scratch, scope: Ints, firing: Firing, maximise: bool) -> None:
-    """Contract the part of a heavy firing that the fixed variables of scratch.states select."""
+    """Contract the part of a large firing that the fixed variables of scratch.states select."""
     contract(
-        tables, scratch, scope, firing.inputs, firing.operands, firing.lift, maximise, firing.logarithmic
+        tables, scratch, scope, firing.inputs, firing.operands, firing.scale, maximise, firing.logarithmic
     )
 
 

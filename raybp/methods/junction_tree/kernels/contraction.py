@@ -90,9 +90,10 @@ def _add_logs(out: Floats, errors: Floats, entries: Floats, offsets: Offsets, ar
 
 
 @helper
-def _reduce(
+def _marginalise(
     entries: Floats, block: Floats, offsets: Offsets, run: int, maximise: bool, logarithmic: bool
 ) -> None:
+    """entries[offsets[i]] += block[i], or takes the maximum: sum out the variables that the entries lack."""
     if run == 1:
         if maximise:
             for i in range(block.size):
@@ -250,11 +251,11 @@ def contract(
     scope: Ints,
     inputs: int,
     operands: int,
-    lift: float,
+    scale: float,
     maximise: bool,
     logarithmic: bool,
 ) -> None:
-    """Reduce lift times the product of the inputs into every output, which must hold raw weights or logs.
+    """Reduce scale times the product of the inputs into every output, which must hold raw weights or logs.
 
     Without `logarithmic` the caller has proved that no product underflows.
     """
@@ -267,10 +268,10 @@ def contract(
     nothing = -np.inf if logarithmic else 0.0
     for axis in range(outer):
         states[scratch.axes[axis]] = 0
-    # Blocks 0 to outer are partial products, the next `outer` partial sums, and the last is the lift.
+    # Blocks 0 to outer are partial products, the next `outer` partial sums, and the last is the scale.
     fill(blocks[levels * size : (levels + outer) * size], nothing)
     unit = blocks[(levels + outer) * size : (levels + outer + 1) * size]
-    fill(unit, 0.0 if logarithmic else lift)
+    fill(unit, 0.0 if logarithmic else scale)
 
     moved = 0
     while True:
@@ -310,7 +311,7 @@ def contract(
                         _entries_here(tables, scratch, operand),
                         scratch.offsets[operand * size :],
                     )
-                    _reduce(entries, carried, offsets, scratch.runs[operand], maximise, logarithmic)
+                    _marginalise(entries, carried, offsets, scratch.runs[operand], maximise, logarithmic)
         if partial:
             fill(carried, nothing)
 

@@ -1,15 +1,15 @@
 """Tables in one float64 arena, and the arithmetic on runs of their entries.
 
-A table is [log scale, spread, entries...], the last variable fastest. Its largest entry has weight 1,
-and its spread is the log of the largest over the smallest weight that is not zero. Entries are weights
-while the spread is at most LINEAR_SPREAD, and logs past it, so no entry ever underflows.
+A table is [log scale, range, entries...], the last variable fastest. Its largest entry has weight 1,
+and its range is the log of the largest over the smallest weight that is not zero. Entries are weights
+while the range is at most LINEAR_RANGE, and logs past it, so no entry ever underflows.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.arithmetic import LINEAR_SPREAD, fill, largest_weight, total
+from raybp._numba.arithmetic import LINEAR_RANGE, fill, largest_weight, total
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined, kernel, view
 from raybp.arrays import Floats, Ints, Longs, ReadFloats, ReadLongs
@@ -44,7 +44,7 @@ def entries_of(tables: Tables, table: int) -> Floats:
 
 @inlined
 def holds_logs(tables: Tables, table: int) -> bool:
-    return tables.arena[tables.starts[table] + 1] > LINEAR_SPREAD
+    return tables.arena[tables.starts[table] + 1] > LINEAR_RANGE
 
 
 @inlined
@@ -59,25 +59,25 @@ def _smallest_weight(weights: Floats) -> float:
 
 
 @helper
-def seal(header: Floats, entries: Floats, log_scale: float, logarithmic: bool) -> None:
+def normalise_table(header: Floats, entries: Floats, log_scale: float, logarithmic: bool) -> None:
     """Turn raw weights or logs, times exp(log_scale), into a table."""
     if logarithmic:
         log_high, log_low = -np.inf, np.inf
         for i in range(entries.size):
             if entries[i] > -np.inf:
                 log_high, log_low = max(log_high, entries[i]), min(log_low, entries[i])
-        spread = log_high - log_low
+        log_range = log_high - log_low
         high = 1.0
     else:
         high, low = largest_weight(entries), _smallest_weight(entries)
         log_high = np.log(high)
-        spread = log_high - np.log(low)
+        log_range = log_high - np.log(low)
     if log_high == -np.inf or log_scale == -np.inf:
         header[0], header[1] = -np.inf, 0.0
         fill(entries, 0.0)
         return
-    header[0], header[1] = log_scale + log_high, spread
-    if spread > LINEAR_SPREAD:
+    header[0], header[1] = log_scale + log_high, log_range
+    if log_range > LINEAR_RANGE:
         for i in range(entries.size):
             entries[i] = (entries[i] if logarithmic else np.log(entries[i])) - log_high
     elif logarithmic:
@@ -98,7 +98,7 @@ def write_tables(arena: Floats, starts: ReadLongs, rows: ReadFloats, logarithmic
         row = rows[t * size : (t + 1) * size]
         for i in range(size):
             entries[i] = row[i] + 0.0  # Turns -0.0 into 0.0, whose bits order rightly.
-        seal(header, entries, 0.0, logarithmic)
+        normalise_table(header, entries, 0.0, logarithmic)
 
 
 @helper

@@ -42,7 +42,7 @@ def _add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
 
 
 @inlined
-def _meet(team: Team, meeting: int) -> None:
+def _wait_at_barrier(team: Team, meeting: int) -> None:
     _add(team.counters, ARRIVALS, 1)
     spins = 0
     while _add(team.counters, ARRIVALS, 0) < meeting * team.threads and not _add(team.counters, ABANDONED, 0):
@@ -66,7 +66,7 @@ def begin_round(team: Team, number: int, beliefs: Floats, maximise: bool, cap: f
         for i in range(own.size):
             belief = own[i] + products[i] if maximise else own[i] * products[i]
             own[i], products[i] = min(belief, cap) if is_last else belief, 0.0 if maximise else 1.0
-    _meet(team, 2 * number + 1)
+    _wait_at_barrier(team, 2 * number + 1)
 
 
 @inlined
@@ -76,7 +76,7 @@ def is_last_round(team: Team, number: int, residual: float) -> bool:
         return True
     residuals = team.residuals[number * team.threads : (number + 1) * team.threads]
     residuals[team.thread] = residual
-    _meet(team, 2 * number + 2)
+    _wait_at_barrier(team, 2 * number + 2)
     for other in residuals:
         residual = max(residual, other)
     team.counters[ROUNDS_DONE] = number + 1

@@ -11,7 +11,7 @@ from raybp._numba.arithmetic import fill, log_add
 from raybp._numba.compiling import helper, inlined
 from raybp.arrays import Floats, Ints
 
-TABLE, CHAIN, PARITY, DISTANCE, CALLBACK = range(5)
+TABLE, AUTOMATON, PARITY, DISTANCE, CALLBACK = range(5)
 
 
 @inlined
@@ -25,7 +25,7 @@ def _times(a: float, b: float, logarithmic: bool) -> float:
 
 
 @helper
-def chain_messages(
+def automaton_messages(
     program: Ints,
     parameters: Floats,
     shape: Ints,
@@ -35,7 +35,7 @@ def chain_messages(
     backward: Floats,
     out: Floats,
 ) -> None:
-    """Run a machine (see Chain.program) forwards, then backwards."""
+    """Run an automaton (see AutomatonKind.automaton) forwards, then backwards, as on a hidden Markov model."""
     arity = shape.size
     hidden_starts, arcs = program[arity + 1 :], program[2 * arity + 3 :]
     fill(forward[: hidden_starts[arity + 1]], -np.inf)

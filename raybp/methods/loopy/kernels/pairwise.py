@@ -16,6 +16,7 @@ from raybp._numba.compiling import inlined, kernel
 from raybp._numba.vectors import lane, lane_max, lane_sum, larger, load, quick_exp, store, with_lane
 from raybp.arrays import Floats, Ints, ReadInts
 from raybp.methods.loopy.kernels.barrier import Team, begin_round, is_last_round
+from raybp.methods.loopy.kernels.sum_product import binary_update
 
 _BLOCK, _CHECKS = 256, 64
 PARITY_ODDS = 2.0**200  # A step multiplies two cavities and a message: five such odds stay finite.
@@ -24,13 +25,6 @@ ODDS_CAP = 2.0**500
 
 # (tables, targets, messages, beliefs, products, exponents, damping, measure, team) -> the largest residual.
 PairSweep = Callable[[Floats, Ints, Floats, Floats, Floats, Ints, float, bool, Team], float]
-
-
-@inlined
-def _sum_step(off: float, on: float, old: float, damping: float) -> tuple[float, float]:
-    fresh_share, old_share = (1.0 - damping) * (1.0 + old), damping * (on + off)
-    new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
-    return new, 2.0 * abs(on - old * off) / ((on + off) * (1.0 + old))
 
 
 @inlined
@@ -82,6 +76,10 @@ def _binary(maximise: bool, shared: bool, rescales: bool) -> PairSweep:
         always_measure: bool,
         team: Team,
     ) -> float:
+        """odds = (table[0, 1] + c * table[1, 1]) / (table[0, 0] + c * table[1, 0]), for a cavity with odds c.
+
+        tables: (factors or 1, 2, 2). targets, messages: (factors, 2). beliefs, products: (variables,).
+        """
         heard, fresh = stack_floats(_BLOCK), stack_floats(_BLOCK)
         largest = 0.0
         for number in range(team.rounds):
@@ -107,10 +105,10 @@ def _binary(maximise: bool, shared: bool, rescales: bool) -> PairSweep:
                         fresh[2 * f] = larger(t10 + b0, t11 + b1) - larger(t00 + b0, t01 + b1)
                         fresh[2 * f + 1] = larger(t01 + a0, t11 + a1) - larger(t00 + a0, t10 + a1)
                     else:
-                        fresh[2 * f], move_a = _sum_step(
+                        fresh[2 * f], move_a = binary_update(
                             t00 * old_b + t01 * b, t10 * old_b + t11 * b, old_a, damping
                         )
-                        fresh[2 * f + 1], move_b = _sum_step(
+                        fresh[2 * f + 1], move_b = binary_update(
                             t00 * old_a + t10 * a, t01 * old_a + t11 * a, old_b, damping
                         )
                         largest = larger(largest, larger(move_a, move_b))
@@ -147,6 +145,10 @@ def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
         always_measure: bool,
         team: Team,
     ) -> float:
+        """message[t] = the sum or maximum over s of table[s, t] * cavity[s], each way.
+
+        tables: (factors or 1, k, k). targets: (factors, 2). messages: (factors, 2, k). beliefs: (variables, k).
+        """
         largest = 0.0
         for number in range(team.rounds):
             begin_round(team, number, beliefs, maximise, np.inf)
@@ -219,6 +221,10 @@ def parity_sweep(arity: int, shared: bool) -> PairSweep:
         always_measure: bool,
         team: Team,
     ) -> float:
+        """A message is the odds that the other variables' sum has the parity that the check needs.
+
+        targets, messages: (checks, arity). beliefs, products: (variables,).
+        """
         # Each holds a row per position and a column per check. Sums are odd over even, as cavities are on over off.
         cavities, old, before = stack_floats(size), stack_floats(size), stack_floats(size)
         after, largest = stack_floats(_CHECKS), 0.0
@@ -239,7 +245,7 @@ def parity_sweep(arity: int, shared: bool) -> PairSweep:
                 for f in range(count):
                     even, odd = 1.0 + before[at + f] * after[f], before[at + f] + after[f]
                     off, on = (odd, even) if tables[(first + f) * step + 1] == 0.0 else (even, odd)
-                    old[at + f], move = _sum_step(off, on, old[at + f], damping)
+                    old[at + f], move = binary_update(off, on, old[at + f], damping)
                     after[f], largest = _either(after[f], cavities[at + f]), larger(largest, move)
             for f in range(count):
                 for position in range(arity):

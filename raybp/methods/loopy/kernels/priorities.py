@@ -18,6 +18,7 @@ from raybp.methods.loopy.kernels.sum_product import (
     Graph,
     scratch_row,
     site_of,
+    step_is_over,
     visit_factor,
     visit_message,
 )
@@ -25,7 +26,7 @@ from raybp.methods.loopy.kernels.sum_product import (
 # A float's top bits are its exponent and three of its mantissa: eight buckets an octave, up to 4.
 _BUCKET_SHIFT = 49
 BUCKETS = (1025 << 3) + 8
-NOWHERE = -1
+NOWHERE, _TOUCHED = -1, -2
 _HUB_DEGREE, _HUB_PATIENCE = 64, 16
 _WORD = 8
 
@@ -56,6 +57,7 @@ class Queue(NamedTuple):
     heads: Ints
     tails: Ints
     top: Longs
+    seen: Flags  # At a factor's first message: whether this pass over the touched variables has requeued it.
     owed: Ints  # Per hub: updates since the residuals that depend on it were recomputed.
 
 
@@ -69,7 +71,7 @@ class Splash(NamedTuple):
 
 
 @inlined
-def _wake(active: ActiveSet, near: Neighbours, variable: int, skipped: int) -> None:
+def _activate(active: ActiveSet, near: Neighbours, variable: int, skipped: int) -> None:
     for i in range(near.starts[variable], near.starts[variable + 1]):
         if active.firsts[i] != skipped:
             active.due[active.firsts[i]] = True
@@ -88,10 +90,11 @@ def sweep_active(
 ) -> tuple[int, float]:
     """Sweep in memory order over the factors next to a variable that has changed."""
     for variable in touched:
-        _wake(active, near, variable, -1)
+        _activate(active, near, variable, -1)
     words, residuals = active.due.view(np.int64), scratch_row(graph, RESIDUALS)
     message, count, largest, skipped = active.cursor[0], 0, 0.0, 0
-    while skipped <= active.due.size:
+    graph.work[0] = 0
+    while skipped <= active.due.size and not (count and step_is_over(graph)):
         if message >= graph.targets.size:
             message = 0
             active.cursor[1] += 1
@@ -115,7 +118,7 @@ def sweep_active(
             is_hub = near.starts[variable + 1] - near.starts[variable] > _HUB_DEGREE
             if not is_hub or active.last_change[variable] != active.cursor[1]:
                 active.last_change[variable] = active.cursor[1]
-                _wake(active, near, variable, -1 if is_hub else message)
+                _activate(active, near, variable, -1 if is_hub else message)
         message += site.arity
     active.cursor[0] = message
     return count, largest
@@ -159,10 +162,11 @@ def _requeue_dependents(
         if site.arity == 2:
             other = 2 * site.first + 1 - incoming
             _requeue(queue, other, visit_message(graph, site, other, PEEK, 0.0), least)
-        else:
+        elif cause != _TOUCHED or not queue.seen[site.first]:
+            queue.seen[site.first] = cause == _TOUCHED
             visit_factor(graph, site, PEEK, 0.0, 0.0)
             for position in range(site.arity):
-                if site.first + position != incoming:
+                if site.first + position != incoming or cause == _TOUCHED:
                     _requeue(queue, site.first + position, scratch_row(graph, RESIDUALS)[position], least)
 
 
@@ -187,6 +191,8 @@ def _grow_splash(graph: Graph, near: Neighbours, queue: Queue, splash: Splash, m
                 for sibling in range(other.first, other.first + other.arity):
                     joins &= sibling == incoming or splash.stamps[graph.targets[sibling]] != stamp
                     moving |= queue.buckets[sibling] != NOWHERE
+                    if not joins:
+                        break
                 if joins and moving and size < splash.inward.size:
                     splash.inward[size] = incoming
                     size += 1
@@ -224,9 +230,14 @@ def update_largest(
 ) -> tuple[int, float]:
     """Update the message with the largest residual, alone or, if `splash` has room, with a tree around it."""
     for variable in touched:
-        _requeue_dependents(graph, near, queue, variable, np.int64(NOWHERE), least)
-    count, largest = 0, 0.0
-    while count < updated.size:
+        _requeue_dependents(graph, near, queue, variable, np.int64(_TOUCHED), least)
+    for variable in touched:
+        for incoming in near.messages[
+            near.starts[variable] : near.starts[variable + 1] if queue.seen.size else 0
+        ]:
+            queue.seen[site_of(graph, np.int64(incoming)).first] = False
+    count, largest, graph.work[0] = 0, 0.0, 0
+    while count < updated.size and not step_is_over(graph):
         top = _top_message(graph, near, queue, hubs, least)
         if top == NOWHERE:
             break
@@ -244,6 +255,7 @@ def update_largest(
                     (message == inward) == outward
                     or queue.buckets[message] == NOWHERE
                     or count == updated.size
+                    or step_is_over(graph)
                 ):
                     continue
                 residual = visit_message(graph, site, message, UPDATE, damping)

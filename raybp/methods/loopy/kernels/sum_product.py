@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.arithmetic import LINEAR_SPREAD, fill, log_add, total
+from raybp._numba.arithmetic import LINEAR_RANGE, fill, log_add, total
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined, view
 from raybp._numba.vectors import quick_exp
@@ -22,26 +22,22 @@ from raybp.methods.loopy.kernels.kinds import (
     DISTANCE,
     PARITY,
     TABLE,
+    automaton_messages,
     call_back,
-    chain_messages,
     distance_message,
     parity_messages,
 )
 
-# A row of Graph.groups. SHAPE is where the group's positions start in `shapes` and `offsets`.
-# PROGRAM is where a chain's machine starts in `programs`, or a callback's results in `prepared`.
-ARITY, SHAPE, TABLE_START, TABLE_SIZE, TABLE_STEP, VALUE_START, VALUE_STEP, HOLDS_LOGS, KIND, PROGRAM = range(
-    10
-)
-GROUP_FIELDS = 10
+# A row of Graph.groups. SHAPE is where the group's positions start in `shapes` and `offsets`. PROGRAM is where
+# an automaton starts in `programs`, or a callback's results in `prepared`. WORK is the cost of one message.
+ARITY, SHAPE, TABLE_START, TABLE_SIZE, TABLE_STEP, VALUE_START, VALUE_STEP = range(7)
+HOLDS_LOGS, KIND, PROGRAM, WORK, GROUP_FIELDS = range(7, 12)
 
 # What a visit does with a recomputed message.
 PEEK = 0  # Nothing.
 UPDATE = 1  # Store it and correct the variable's product at once.
 SYNCHRONOUS = 2  # Store it and multiply it into the next products.
 TRIAL = 3  # Multiply it, undamped, into the next products.
-
-_ROUNDING = 1e-12
 
 
 @by_reference
@@ -54,7 +50,7 @@ class Graph(NamedTuple):
     log_bound: float  # No true log-ratio passes this. Finite messages saturate at it.
     message_starts: Longs
     groups: Longs
-    spreads: Floats  # Per group.
+    log_ranges: Floats  # Per group.
     shapes: Ints
     offsets: Ints  # Of each position's message among a factor's values.
     tables: Floats  # Or a kind's parameters.
@@ -65,12 +61,14 @@ class Graph(NamedTuple):
     masked: Flags  # Per message, or empty.
     decided: Ints  # Per variable while decoding, or empty.
     state_starts: Longs
-    values: Floats
+    messages: Floats  # From factors to variables.
     base: Floats
     product: Floats
     zeros: Ints
     next_product: Floats
     next_zeros: Ints
+    beliefs: Floats  # During a TRIAL: normalised, as they were before it.
+    work: Longs  # Done in this step, and allowed in one.
     scratch: Floats  # SCRATCH_ROWS equal rows.
 
 
@@ -81,6 +79,12 @@ CAVITIES, WEIGHTS, FRESH, OLD, BEFORE, AFTER, RESIDUALS, SCRATCH_ROWS = range(8)
 def scratch_row(graph: Graph, row: int) -> Floats:
     width = graph.scratch.size // SCRATCH_ROWS
     return graph.scratch[row * width : (row + 1) * width]
+
+
+@inlined
+def step_is_over(graph: Graph) -> bool:
+    """Whether the kernel has done a step's work, and should return. It sets work[0] to 0 when it starts."""
+    return graph.work[0] > graph.work[1]
 
 
 @inlined
@@ -129,10 +133,10 @@ def site_of(graph: Graph, message: int) -> Site:
 
 @inlined
 def stored(graph: Graph, at: int, size: int, state: int) -> float:
-    """Return one entry of the message at values[at]."""
+    """Return one entry of the message at messages[at]."""
     if size != 2:
-        return graph.values[at + state]
-    odds = graph.values[at]
+        return graph.messages[at + state]
+    odds = graph.messages[at]
     if graph.linear:
         return odds if state else 1.0
     if odds == np.inf:
@@ -141,7 +145,7 @@ def stored(graph: Graph, at: int, size: int, state: int) -> float:
 
 
 @inlined
-def absorb(linear: bool, product: Floats, zeros: Ints, at: int, entry: float, sign: int) -> None:
+def multiply_into(linear: bool, product: Floats, zeros: Ints, at: int, entry: float, sign: int) -> None:
     """Multiply a message's entry into a product, or with sign -1 divide it out."""
     if linear:
         product[at] = product[at] * entry if sign > 0 else product[at] / entry
@@ -152,30 +156,46 @@ def absorb(linear: bool, product: Floats, zeros: Ints, at: int, entry: float, si
 
 
 @inlined
+def binary_update(off: float, on: float, old: float, damping: float) -> tuple[float, float]:
+    """Return a binary message's damped odds and its residual, given its fresh weights and its old odds."""
+    fresh_share, old_share = (1.0 - damping) * (1.0 + old), damping * (on + off)
+    new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
+    return new, 2.0 * abs(on - old * off) / ((on + off) * (1.0 + old))
+
+
+@inlined
 def _visit_binary(graph: Graph, site: Site, position: int, mode: int, damping: float, least: float) -> float:
     message, table = site.first + position, site.table
     source, target = 2 * graph.targets[message ^ 1], 2 * graph.targets[message] + 1
-    low = graph.base[source] * graph.values[message ^ 1]
+    low = graph.base[source] * graph.messages[message ^ 1]
     high = graph.base[source + 1] * graph.product[source + 1]
     off = low * graph.tables[table] + high * graph.tables[table + 1 + position]
     on = low * graph.tables[table + 2 - position] + high * graph.tables[table + 3]
-    old = graph.values[message]
-    residual = 2.0 * abs(on - old * off) / ((on + off) * (1.0 + old))
+    old = graph.messages[message]
+    new, residual = binary_update(off, on, old, damping)
     if mode == UPDATE and residual >= least:
-        fresh_share, old_share = (1.0 - damping) * (1.0 + old), damping * (on + off)
-        new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
-        graph.values[message] = new
+        graph.messages[message] = new
         graph.product[target] *= new / old
     elif mode == TRIAL:
         graph.next_product[target] *= on / off
-        scratch_row(graph, RESIDUALS)[2 + position] = abs(on / (off * old) - 1.0) - _ROUNDING
+        if min(graph.base[target - 1], graph.base[target]) > 0.0:
+            ratio, before_on = on / (off * old), graph.beliefs[target]
+            mass = graph.beliefs[target - 1] + before_on * ratio
+            moved, rise = 2.0 * before_on * abs(ratio / mass - 1.0), max(ratio, 1.0) / mass - 1.0
+            scratch_row(graph, RESIDUALS)[2 + position] = max(moved, rise * rise)
+        else:
+            scratch_row(graph, RESIDUALS)[2 + position] = 0.0
     return residual
 
 
 @inlined
-def load_cavities(graph: Graph, site: Site) -> tuple[float, float, float, int]:
-    """Write the cavities end to end. Return their total and widest spreads, log scale and length."""
-    cavities, at, spread, widest, log_scale = scratch_row(graph, CAVITIES), 0, 0.0, 0.0, 0.0
+def variable_to_factor(graph: Graph, site: Site) -> tuple[float, float, float, int]:
+    """Write the messages from a factor's variables to it, end to end, into CAVITIES.
+
+    message(x) = base(x) * product(x) / the factor's own message(x). In logs, each peaks at 0.
+    Return their total and widest ranges, the log scale taken out, and their length.
+    """
+    cavities, at, log_range, widest, log_scale = scratch_row(graph, CAVITIES), 0, 0.0, 0.0, 0.0
     for position in range(site.arity):
         variable, size = graph.targets[site.first + position], graph.shapes[site.shape + position]
         start, value = graph.state_starts[variable], site.value + graph.offsets[site.shape + position]
@@ -198,9 +218,9 @@ def load_cavities(graph: Graph, site: Site) -> tuple[float, float, float, int]:
         if high > -np.inf:
             for state in range(size):
                 cavities[at + state] -= high
-            spread, widest, log_scale = spread + high - low, max(widest, high - low), log_scale + high
+            log_range, widest, log_scale = log_range + high - low, max(widest, high - low), log_scale + high
         at += size
-    return spread, widest, log_scale, at
+    return log_range, widest, log_scale, at
 
 
 @inlined
@@ -218,45 +238,54 @@ def _outer(sizes: Ints, vectors: Floats, logarithmic: bool, out: Floats) -> int:
 
 
 @inlined
-def _reduce_table(
-    table: Floats,
-    before: Floats,
-    after: Floats,
-    maximise: bool,
-    logarithmic: bool,
-    holds_logs: bool,
-    out: Floats,
-) -> None:
-    """out[s] = sum or max over a and b of before[a] * table[a, s, b] * after[b]."""
-    fill(out, -np.inf if logarithmic else 0.0)
+def sum_product(table: Floats, before: Floats, after: Floats, out: Floats) -> None:
+    """out[s] = sum over a and b of before[a] * table[a, s, b] * after[b]."""
+    fill(out, 0.0)
     for a in range(before.size):
         weight, block = before[a], table[a * out.size * after.size :]
-        if weight == (-np.inf if logarithmic else 0.0):
+        if weight == 0.0:
             continue
-        if after.size == 1 and not logarithmic:
+        if after.size == 1:
             weight *= after[0]
             for s in range(out.size):
                 out[s] += weight * block[s]
             continue
         for s in range(out.size):
-            row, result = block[s * after.size :], -np.inf if logarithmic else 0.0
-            if maximise:
-                for b in range(after.size):
-                    result = max(result, row[b] + after[b])
-                out[s] = max(out[s], weight + result)
-            elif logarithmic:
-                for b in range(after.size):
-                    if holds_logs or row[b] > 0.0:
-                        result = log_add(result, after[b] + (row[b] if holds_logs else np.log(row[b])))
-                out[s] = log_add(out[s], weight + result)
-            else:
-                for b in range(after.size):
-                    result += row[b] * after[b]
-                out[s] += weight * result
+            row, result = block[s * after.size :], 0.0
+            for b in range(after.size):
+                result += row[b] * after[b]
+            out[s] += weight * result
+
+
+@inlined
+def log_sum_product(table: Floats, before: Floats, after: Floats, holds_logs: bool, out: Floats) -> None:
+    """`sum_product` on logs. The table may hold logs or weights."""
+    fill(out, -np.inf)
+    for a in range(before.size):
+        for s in range(out.size if before[a] > -np.inf else 0):
+            row, result = table[(a * out.size + s) * after.size :], -np.inf
+            for b in range(after.size):
+                if holds_logs or row[b] > 0.0:
+                    result = log_add(result, after[b] + (row[b] if holds_logs else np.log(row[b])))
+            out[s] = log_add(out[s], before[a] + result)
+
+
+@inlined
+def max_sum(table: Floats, before: Floats, after: Floats, out: Floats) -> None:
+    """out[s] = max over a and b of before[a] + table[a, s, b] + after[b], all logs."""
+    fill(out, -np.inf)
+    for a in range(before.size):
+        for s in range(out.size if before[a] > -np.inf else 0):
+            row, result = table[(a * out.size + s) * after.size :], -np.inf
+            for b in range(after.size):
+                result = max(result, row[b] + after[b])
+            out[s] = max(out[s], before[a] + result)
 
 
 @helper
-def _apply_rule(graph: Graph, site: Site, kind: int, vectors: Floats, logarithmic: bool, size: int) -> None:
+def _kind_messages(
+    graph: Graph, site: Site, kind: int, vectors: Floats, logarithmic: bool, size: int
+) -> None:
     """Write all of a kind's messages into FRESH. `size` is the states of all its variables together."""
     parameters, fresh = graph.tables[site.table :], scratch_row(graph, FRESH)
     before, after = scratch_row(graph, BEFORE), scratch_row(graph, AFTER)
@@ -271,7 +300,7 @@ def _apply_rule(graph: Graph, site: Site, kind: int, vectors: Floats, logarithmi
         parity_messages(parameters[1] == 0.0, vectors[:size], fresh)
     elif kind != CALLBACK:
         shape = graph.shapes[site.shape : site.shape + site.arity]
-        chain_messages(
+        automaton_messages(
             graph.programs[program:], parameters, shape, vectors, graph.maximise, before, after, fresh
         )
     elif graph.prepared.size:
@@ -282,27 +311,29 @@ def _apply_rule(graph: Graph, site: Site, kind: int, vectors: Floats, logarithmi
 
 
 @helper
-def recompute(graph: Graph, site: Site, low: int, high: int) -> float:
-    """Write the raw messages to positions low to high - 1 into FRESH, laid out like the cavities.
+def factor_to_variable(graph: Graph, site: Site, low: int, high: int) -> float:
+    """Write a factor's raw messages to its positions low to high - 1 into FRESH, laid out like the cavities.
 
+    message(x) = the sum or maximum, over the other variables, of the factor times their messages to it.
     Return the log scale taken out of the cavities.
     """
-    total_spread, widest, log_scale, states = load_cavities(graph, site)
+    total_range, widest, log_scale, states = variable_to_factor(graph, site)
     vectors, fresh = scratch_row(graph, CAVITIES), scratch_row(graph, FRESH)
     if graph.masked.size and graph.masked[site.first]:
         fill(fresh[:states], 1.0 if graph.linear else 0.0)
         return log_scale
     kind = graph.groups[site.group * GROUP_FIELDS + KIND]
+    graph.work[0] += graph.groups[site.group * GROUP_FIELDS + WORK] * (high - low if kind == TABLE else 1)
     holds_logs = graph.groups[site.group * GROUP_FIELDS + HOLDS_LOGS] != 0
     logarithmic = (
-        holds_logs or (total_spread if kind == TABLE else widest) + graph.spreads[site.group] > LINEAR_SPREAD
+        holds_logs or (total_range if kind == TABLE else widest) + graph.log_ranges[site.group] > LINEAR_RANGE
     )
     if not (graph.linear or logarithmic):
         cavities, vectors = vectors, scratch_row(graph, WEIGHTS)
         for i in range(states):
             vectors[i] = np.exp(cavities[i]) if cavities[i] else 1.0
     if kind != TABLE:
-        _apply_rule(graph, site, kind, vectors, logarithmic, states)
+        _kind_messages(graph, site, kind, vectors, logarithmic, states)
         return log_scale
     before, after = scratch_row(graph, BEFORE), scratch_row(graph, AFTER)
     shape, table, at = graph.shapes[site.shape : site.shape + site.arity], graph.tables[site.table :], 0
@@ -312,7 +343,12 @@ def recompute(graph: Graph, site: Site, low: int, high: int) -> float:
             out = fresh[at : at + size]
             left = _outer(shape[:position], vectors, logarithmic, before)
             right = _outer(shape[position + 1 :], vectors[at + size :], logarithmic, after)
-            _reduce_table(table, before[:left], after[:right], graph.maximise, logarithmic, holds_logs, out)
+            if graph.maximise:
+                max_sum(table, before[:left], after[:right], out)
+            elif logarithmic:
+                log_sum_product(table, before[:left], after[:right], holds_logs, out)
+            else:
+                sum_product(table, before[:left], after[:right], out)
             if not (graph.linear or logarithmic):
                 for state in range(size):
                     out[state] = np.log(out[state])
@@ -367,25 +403,38 @@ def _damp(
 
 
 @inlined
-def _log_movement(graph: Graph, fresh: Floats, old: Floats, start: int) -> float:
-    """Return the largest change of a log entry, beyond what rounding explains."""
-    largest = 0.0
+def _miscalibration(graph: Graph, fresh: Floats, old: Floats, start: int) -> float:
+    """Compare a variable's belief b with b', its factor's marginal: b' = b * fresh / old, normalised.
+
+    Return the larger of their L1 distance and the square of max(b' / b) - 1. If no b' is much above its b,
+    the beliefs on a part without loops are right. That holds however small the entries are, where strong
+    news could otherwise hide; and entries that only fall, as they do for ever around some loops, pass.
+    """
+    ratios, top = scratch_row(graph, BEFORE), -np.inf
     for state in range(fresh.size):
         if graph.linear:
-            largest = max(largest, abs(fresh[state] / old[state] - 1.0) - _ROUNDING)
-        elif fresh[state] > -np.inf:
-            noise = _ROUNDING * (1.0 - fresh[state] + abs(graph.product[start + state]))
-            largest = max(largest, abs(fresh[state] - old[state]) - noise)
-        elif old[state] > -np.inf:
-            largest = np.inf
-    return largest
+            ratios[state] = fresh[state] / old[state] if graph.base[start + state] > 0.0 else 0.0
+        else:
+            possible = graph.base[start + state] > -np.inf and graph.zeros[start + state] == 0
+            ratios[state] = fresh[state] - old[state] if possible else -np.inf
+        top = max(top, ratios[state])
+    if top == -np.inf:
+        return 0.0  # No state is possible, which the beliefs report.
+    mass = moved = 0.0
+    for state in range(fresh.size):
+        ratios[state] = ratios[state] / top if graph.linear else quick_exp(ratios[state] - top)
+        mass += graph.beliefs[start + state] * ratios[state]
+    mass = max(mass, 1e-100)
+    for state in range(fresh.size):
+        moved += graph.beliefs[start + state] * abs(ratios[state] / mass - 1.0)
+    return max(moved, (1.0 / mass - 1.0) ** 2)
 
 
 @helper
 def _visit_any(
     graph: Graph, site: Site, low: int, high: int, mode: int, damping: float, least: float
 ) -> None:
-    recompute(graph, site, low, high)
+    factor_to_variable(graph, site, low, high)
     linear, at = graph.linear, 0
     residuals = scratch_row(graph, RESIDUALS)
     for position in range(high):
@@ -413,33 +462,33 @@ def _visit_any(
         if mode == PEEK or (mode == UPDATE and residual < least):
             continue
         if mode == TRIAL:
-            residuals[site.arity + position] = _log_movement(graph, fresh, old, start)
+            residuals[site.arity + position] = _miscalibration(graph, fresh, old, start)
         elif damping:
             _damp(graph, fresh, old, fresh_mass, old_mass, damping)
         if mode == UPDATE:
             for state in range(size):
-                absorb(
+                multiply_into(
                     linear, graph.product, graph.zeros, start + state, stored(graph, value, size, state), -1
                 )
         if mode != TRIAL:
             if size == 2:
-                graph.values[value] = fresh[1] / fresh[0] if linear else fresh[1] - fresh[0]
+                graph.messages[value] = fresh[1] / fresh[0] if linear else fresh[1] - fresh[0]
             for state in range(size):
                 if size != 2:
-                    graph.values[value + state] = fresh[state]
+                    graph.messages[value + state] = fresh[state]
                 fresh[state] = stored(graph, value, size, state)
         product, zeros = (
             (graph.product, graph.zeros) if mode == UPDATE else (graph.next_product, graph.next_zeros)
         )
         for state in range(size):
-            absorb(linear, product, zeros, start + state, fresh[state], 1)
+            multiply_into(linear, product, zeros, start + state, fresh[state], 1)
 
 
 @inlined
 def visit_factor(graph: Graph, site: Site, mode: int, damping: float, least: float) -> None:
     """Recompute all of a factor's messages, leaving their residuals in RESIDUALS. UPDATE skips those below `least`.
 
-    After a TRIAL, their movements in logs follow the residuals.
+    After a TRIAL, their miscalibrations follow the residuals.
     """
     if graph.binary and mode != SYNCHRONOUS:
         for position in range(2):

@@ -18,14 +18,15 @@ from raybp.methods.loopy.kernels.sum_product import (
     UPDATE,
     Graph,
     Site,
-    absorb,
-    load_cavities,
+    factor_to_variable,
+    multiply_into,
     normalise,
-    recompute,
     scratch_row,
     site_in,
     site_of,
+    step_is_over,
     stored,
+    variable_to_factor,
     visit_factor,
     visit_positions,
 )
@@ -33,29 +34,35 @@ from raybp.methods.loopy.kernels.sum_product import (
 
 @kernel
 def sweep(
-    graph: Graph, first: int, last: int, mode: int, damping: float, log_tolerance: float, unsettled: Flags
-) -> tuple[float, int]:
-    """Visit the factors of messages `first` up to `last`. Return the largest residual and the next message.
+    graph: Graph, first: int, last: int, mode: int, damping: float, tolerance: float, unsettled: Flags
+) -> tuple[float, float, int]:
+    """Visit the factors of messages `first` up to `last`, or for a step's work.
 
-    A TRIAL marks the targets of messages whose logs move by `log_tolerance` or more.
+    Return the largest residual, the largest miscalibration and the next message. Only a TRIAL finds
+    miscalibrations, and marks the variables where they reach the tolerance.
     """
-    largest, message, residuals = 0.0, first, scratch_row(graph, RESIDUALS)
-    while message < last:
+    largest, worst, message, residuals = 0.0, 0.0, first, scratch_row(graph, RESIDUALS)
+    graph.work[0] = 0
+    while message < last and not step_is_over(graph):
         site = site_of(graph, message)
         visit_factor(graph, site, mode, damping, 0.0)
         for position in range(site.arity):
             largest = max(largest, residuals[position])
-            if mode == TRIAL and residuals[site.arity + position] >= log_tolerance:
-                unsettled[graph.targets[message + position]] = True
+            if mode == TRIAL and residuals[site.arity + position] >= tolerance:
+                worst, unsettled[graph.targets[message + position]] = (
+                    max(worst, residuals[site.arity + position]),
+                    True,
+                )
         message += site.arity
-    return largest, message
+    return largest, min(worst, 2.0), message
 
 
 @kernel
-def visit(graph: Graph, messages: ReadInts, store: bool, damping: float, residuals: Floats) -> None:
-    """Recompute the given messages one after another, and store them if asked."""
+def visit(graph: Graph, messages: ReadInts, store: bool, damping: float, residuals: Floats) -> int:
+    """Recompute messages one after another, for up to a step's work, and store them if asked. Return how many."""
+    graph.work[0] = 0
     mode, done = UPDATE if store else PEEK, 0
-    while done < messages.size:
+    while done < messages.size and not step_is_over(graph):
         first, count = np.int64(messages[done]), 1
         site = site_of(graph, first)
         low = first - site.first
@@ -69,6 +76,7 @@ def visit(graph: Graph, messages: ReadInts, store: bool, damping: float, residua
         for i in range(count):
             residuals[done + i] = scratch_row(graph, RESIDUALS)[low + i]
         done += count
+    return done
 
 
 @kernel
@@ -77,7 +85,7 @@ def multiply_out(graph: Graph) -> None:
     fill(graph.product, 1.0 if graph.linear else 0.0)
     if graph.binary:
         for message in range(graph.targets.size):
-            graph.product[2 * graph.targets[message] + 1] *= graph.values[message]
+            graph.product[2 * graph.targets[message] + 1] *= graph.messages[message]
         return
     for i in range(graph.zeros.size):
         graph.zeros[i] = 0
@@ -86,19 +94,10 @@ def multiply_out(graph: Graph) -> None:
         start = graph.state_starts[variable]
         size = graph.state_starts[variable + 1] - start
         for state in range(size):
-            absorb(graph.linear, graph.product, graph.zeros, start + state, stored(graph, at, size, state), 1)
+            multiply_into(
+                graph.linear, graph.product, graph.zeros, start + state, stored(graph, at, size, state), 1
+            )
         at += 1 if size == 2 else size
-
-
-@kernel
-def add_unary(
-    log_base: Floats, state_starts: ReadLongs, variables: ReadInts, log_rows: ReadFloats, size: int
-) -> None:
-    """Add a row of logs to each variable: its own, or the only one."""
-    step = size if log_rows.size > size else 0
-    for i in range(variables.size):
-        for state in range(size):
-            log_base[state_starts[variables[i]] + state] += log_rows[i * step + state]
 
 
 @kernel
@@ -159,11 +158,11 @@ def _log_factor_mass(graph: Graph, site: Site) -> float:
     first = site.first
     if graph.binary:
         a, b, table = 2 * graph.targets[first], 2 * graph.targets[first + 1], graph.tables[site.table :]
-        a_on = graph.base[a + 1] * graph.product[a + 1] / graph.values[first]
-        b_on = graph.base[b + 1] * graph.product[b + 1] / graph.values[first + 1]
+        a_on = graph.base[a + 1] * graph.product[a + 1] / graph.messages[first]
+        b_on = graph.base[b + 1] * graph.product[b + 1] / graph.messages[first + 1]
         off, on = table[0] * graph.base[b] + table[1] * b_on, table[2] * graph.base[b] + table[3] * b_on
         return np.log(graph.base[a] * off + a_on * on)
-    log_scale = recompute(graph, site, np.int64(0), np.int64(1))
+    log_scale = factor_to_variable(graph, site, np.int64(0), np.int64(1))
     cavity, fresh = scratch_row(graph, CAVITIES), scratch_row(graph, FRESH)
     mass = 0.0 if graph.linear else -np.inf
     for state in range(graph.shapes[site.shape]):
@@ -204,7 +203,7 @@ def read_messages(graph: Graph, messages: ReadInts, to_factor: bool, out: Floats
         position = site.shape + message - site.first
         size = graph.shapes[position]
         if to_factor:
-            load_cavities(graph, site)
+            variable_to_factor(graph, site)
             for earlier in range(site.shape, position):
                 at += graph.shapes[earlier]
         for state in range(size):
@@ -218,22 +217,29 @@ def read_messages(graph: Graph, messages: ReadInts, to_factor: bool, out: Floats
 
 
 @kernel
-def read_cavities(graph: Graph, group: int, out: Floats) -> None:
-    """Write each of a group's factors' cavities, end to end. The graph must be in logs."""
-    written = factor = 0
+def read_cavities(graph: Graph, group: int, factor: int, out: Floats) -> None:
+    """Write the log cavities of a group's factors, from this one on, end to end."""
+    written = 0
     while written < out.size:
-        size = load_cavities(graph, site_in(graph, group, factor))[3]
+        size = variable_to_factor(graph, site_in(graph, group, factor))[3]
         for i in range(size):
-            out[written + i] = scratch_row(graph, CAVITIES)[i]
+            entry = scratch_row(graph, CAVITIES)[i]
+            out[written + i] = np.log(entry) if graph.linear else entry
         written, factor = written + size, factor + 1
 
 
 @kernel
 def decode(
     graph: Graph, order: ReadInts, message_starts: ReadLongs, messages: ReadInts, scores: Floats
-) -> None:
-    """Give each variable in turn its best state, given those decided before it. The graph must be in logs."""
-    for variable in order:
+) -> int:
+    """Give each variable in turn its best state, given those decided before it. The graph must be in logs.
+
+    Return how many were decided in a step's work.
+    """
+    graph.work[0] = 0
+    for done, variable in enumerate(order):
+        if step_is_over(graph):
+            return done
         start = graph.state_starts[variable]
         size = graph.state_starts[variable + 1] - start
         for state in range(size):
@@ -255,7 +261,7 @@ def decode(
                         else stored(graph, at, size, state)
                     )
                 continue
-            recompute(graph, site, position, position + 1)
+            factor_to_variable(graph, site, position, position + 1)
             for earlier in range(position):
                 at += graph.shapes[site.shape + earlier]
             for state in range(size):
@@ -264,13 +270,14 @@ def decode(
         for state in range(size):
             best = state if scores[state] > scores[best] else best
         graph.decided[variable] = best
+    return order.size
 
 
 @kernel
-def measure_tables(rows: ReadFloats, logarithmic: bool, log_highs: Floats, spreads: Floats) -> bool:
-    """Find each table's largest log weight and its spread. Return whether any entry is zero."""
-    size, has_zero, zero = rows.size // spreads.size, False, -np.inf if logarithmic else 0.0
-    for t in range(spreads.size):
+def measure_tables(rows: ReadFloats, logarithmic: bool, log_highs: Floats, log_ranges: Floats) -> bool:
+    """Find each table's largest log weight and its range. Return whether any entry is zero."""
+    size, has_zero, zero = rows.size // log_ranges.size, False, -np.inf if logarithmic else 0.0
+    for t in range(log_ranges.size):
         high, low = zero, np.inf
         for entry in rows[t * size : (t + 1) * size]:
             if entry > zero:
@@ -278,7 +285,7 @@ def measure_tables(rows: ReadFloats, logarithmic: bool, log_highs: Floats, sprea
             else:
                 has_zero = True
         log_highs[t] = high if logarithmic else np.log(high)
-        spreads[t] = max(log_highs[t] - (low if logarithmic else np.log(low)), 0.0)
+        log_ranges[t] = max(log_highs[t] - (low if logarithmic else np.log(low)), 0.0)
     return has_zero
 
 

@@ -32,6 +32,7 @@ class Residual:
                 heads=np.full(BUCKETS, NOWHERE, np.int32),
                 tails=np.full(BUCKETS, NOWHERE, np.int32),
                 top=np.full(1, -1, np.int64),
+                seen=np.zeros(messages.count * any(g.arity > 2 for g in messages.state.groups), np.bool_),
                 owed=np.zeros(variables, np.int32),
             )
             splash = priorities.Splash(

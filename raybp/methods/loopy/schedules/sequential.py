@@ -8,10 +8,9 @@ from raybp import tuning
 from raybp.arrays import row_of_each
 from raybp.graph.incidence import Incidence
 from raybp.graph.partition import Cut
-from raybp.methods.loopy.boundary import Links
+from raybp.methods.loopy.boundary import Links, Stage
 from raybp.methods.loopy.kernels import sweeps
 from raybp.methods.loopy.messages import Messages
-from raybp.methods.loopy.shard import Stage
 from raybp.model import FrozenModel
 
 

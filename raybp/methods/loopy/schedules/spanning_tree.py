@@ -4,7 +4,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Ints, row_of_each, spans
-from raybp.graph.incidence import Incidence, order_forest
+from raybp.graph.incidence import Incidence
 from raybp.methods.loopy.kernels import priorities
 from raybp.methods.loopy.messages import Messages
 
@@ -36,7 +36,7 @@ class SpanningTree:
 def _there_and_back(graph: Incidence, factors: np.ndarray) -> np.ndarray:
     """Return the messages of a forest of factors: towards its roots, then away from them."""
     forest, count = graph.with_factors(factors), graph.variable_count
-    walked = order_forest(*forest.as_graph(), np.arange(count))
+    walked = forest.as_forest()
     assert walked is not None
     nodes, parents = walked
     upward, above = factors[nodes[nodes >= count] - count], nodes[parents[nodes >= count]]

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.arithmetic import LINEAR_SPREAD
+from raybp._numba.arithmetic import LINEAR_RANGE
 from raybp.arrays import (
     NO_FLAGS,
     NO_FLOATS,
@@ -16,22 +16,18 @@ from raybp.arrays import (
     Floats,
     Ints,
     Longs,
-    find_sorted,
     log,
-    spans,
     starts_of,
-    take_rows,
 )
-from raybp.graph.incidence import Incidence, positions_by_key
-from raybp.methods.loopy import kinds as rules
-from raybp.methods.loopy.kernels import kinds, sweeps
-from raybp.methods.loopy.kernels import sum_product as loopy
+from raybp.graph.incidence import positions_by_key
+from raybp.methods.loopy.backends import kind_encoding
+from raybp.methods.loopy.kernels import kinds, sum_product, sweeps
 from raybp.methods.loopy.kernels.sum_product import Graph
-from raybp.methods.sharding.part import LoopyPart
+from raybp.methods.sharding.part import GraphPart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 
-# Weights are used while the spreads of the tables around every variable add up to at most this.
+# Weights are used while the ranges of the tables around every variable add up to at most this.
 _LINEAR_BUDGET = 300.0
 
 
@@ -44,23 +40,24 @@ def _joined(arrays: list[np.ndarray], dtype: type) -> np.ndarray:
 class LoopyState:
     """Built for sum-product or for max-sum, and reset for each query."""
 
-    def __init__(self, part: LoopyPart, maximise: bool) -> None:
+    def __init__(self, part: GraphPart, maximise: bool) -> None:
         self.part, self.maximise = part, maximise
-        self.groups = [group for group in part.groups if group.arity > 1]
-        self.state_starts = starts_of(part.cardinalities)
+        passing = (group for group in part.groups if group.arity > 1)
+        self.groups = [g.as_tables() if g.rule and not g.rule.passes_messages() else g for g in passing]
+        self.state_starts = part.state_starts
         self.targets = _joined([group.scopes for group in self.groups], np.int32)
         self.log_base = np.empty(self.state_starts[-1])
         self.log_constant = 0.0
         self.log_bound = 0.0  # This shard's share of the bound at which messages saturate.
         self.all_positive = True
-        self.loads = np.zeros(
+        self._loads = np.zeros(
             part.cardinalities.size
         )  # Per variable: how far its product can stray, in logs.
         self._log_scales: list[Floats] = []
         self._log_scale = 0.0
-        self._callbacks: rules.Callbacks | None = None
+        self._callbacks: kind_encoding.Callbacks | None = None
         self.graph = self._lay_out()
-        del self.loads
+        self._loads = NO_FLOATS
 
     @property
     def message_count(self) -> int:
@@ -81,12 +78,6 @@ class LoopyState:
         starts = self.factor_starts
         return np.repeat(starts[:-1].astype(np.int32), np.diff(starts))[self.messages_by_variable[1]]
 
-    @cached_property
-    def breadth_first(self) -> Ints:
-        """The variables, each but the first of its component next to an earlier one."""
-        sizes = self.part.cardinalities
-        return Incidence(sizes, self.factor_starts, self.targets).breadth_first(np.arange(sizes.size))[0]
-
     def per_message(self, per_group: list[np.ndarray], dtype: type) -> np.ndarray:
         """Spread a value per factor over the factor's messages."""
         return _joined(
@@ -99,30 +90,10 @@ class LoopyState:
         for start in range(0, count, tuning.VARIABLES_AT_ONCE):
             yield np.arange(start, min(start + tuning.VARIABLES_AT_ONCE, count), dtype=np.int32)
 
-    def states_of(self, variables: np.ndarray) -> Longs:
-        return spans(self.state_starts[variables], self.part.cardinalities[variables])
-
     def reset(self, query: Query, log_bound: float) -> None:
         """Lay the query over the graph, and make every message uniform."""
-        part, starts = self.part, self.state_starts
-        self.log_base[:] = self.log_constant = self._log_scale = 0.0
-        for group in part.groups:
-            if group.arity > 1:
-                continue
-            if query.masked.size:
-                group = group.take(np.flatnonzero(~np.isin(group.ids, query.masked)))
-            rows = group.log_rows()
-            if group.arity:
-                sweeps.add_unary(self.log_base, starts, group.scopes.ravel(), rows.ravel(), rows.shape[1])
-            else:
-                self.log_constant += float(np.broadcast_to(rows, (len(group), 1)).sum())
-        found, weighted = self._at_home(query.weighted)
-        self.log_base[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
-        found, fixed = self._at_home(query.fixed)
-        kept = self.log_base[starts[fixed] + query.states[found]]
-        self.log_base[self.states_of(fixed)] = -np.inf
-        self.log_base[starts[fixed] + query.states[found]] = kept
-
+        part, self._log_scale = self.part, 0.0
+        self.log_constant = part.local_potentials(query, self.log_base)
         masks = [np.isin(group.ids, query.masked) for group in self.groups] if query.masked.size else []
         for index, (group, scales) in enumerate(zip(self.groups, self._log_scales, strict=True)):
             scales = np.broadcast_to(scales, len(group))
@@ -132,9 +103,9 @@ class LoopyState:
         binary = graph.linear and not masked.size and self.uniform_states == 2
         self.graph = graph._replace(masked=masked, binary=binary, log_bound=log_bound)
         if graph.linear and self.uniform_states != 2:
-            graph.values[:] = self._uniform_weights
+            graph.messages[:] = self._uniform_weights
         else:
-            graph.values[:] = 1.0 if graph.linear else 0.0
+            graph.messages[:] = 1.0 if graph.linear else 0.0
         self.rebase(np.arange(part.cardinalities.size, dtype=np.int32))
         if graph.linear and self.uniform_states != 2:
             self.multiply_out()
@@ -208,11 +179,11 @@ class LoopyState:
 
     def log_messages(self) -> Floats:
         """Return a copy of all messages as logs, a binary one as its log-odds."""
-        return np.log(self.graph.values) if self.graph.linear else self.graph.values.copy()
+        return np.log(self.graph.messages) if self.graph.linear else self.graph.messages.copy()
 
     def restore(self, log_messages: Floats) -> None:
         """Undo `log_messages`, for a state on the same part."""
-        self.graph.values[:] = np.exp(log_messages) if self.graph.linear else log_messages
+        self.graph.messages[:] = np.exp(log_messages) if self.graph.linear else log_messages
         self.multiply_out()
 
     @cached_property
@@ -228,36 +199,32 @@ class LoopyState:
         sizes = self.part.cardinalities[self.targets]
         return np.repeat(np.where(sizes == 2, 1.0, 1 / sizes), np.where(sizes == 2, 1, sizes))
 
-    def _at_home(self, variables: Ints) -> tuple[Longs, Longs]:
-        found, local = find_sorted(self.part.variable_ids, variables)
-        return found[self.part.is_home[local]], local[self.part.is_home[local]]
-
     def _measure(self, group: FactorGroup) -> tuple[Floats, Floats, bool]:
-        log_highs, spreads = np.empty(len(group.values)), np.empty(len(group.values))
-        has_zero = sweeps.measure_tables(group.values.reshape(-1), group.logarithmic, log_highs, spreads)
-        self.log_bound += len(group) * (float(spreads.mean()) + math.log(math.prod(group.shape)))
-        return log_highs, spreads, has_zero
+        log_highs, log_ranges = np.empty(len(group.values)), np.empty(len(group.values))
+        has_zero = sweeps.measure_tables(group.values.reshape(-1), group.logarithmic, log_highs, log_ranges)
+        self.log_bound += len(group) * (float(log_ranges.mean()) + math.log(math.prod(group.shape)))
+        return log_highs, log_ranges, has_zero
 
     def _write_tables(self, group: FactorGroup, out: Floats) -> tuple[float, bool]:
-        """Return the widest spread, and whether the tables were written as logs."""
-        log_highs, spreads, has_zero = self._measure(group)
+        """Return the widest range, and whether the tables were written as logs."""
+        log_highs, log_ranges, has_zero = self._measure(group)
         self.all_positive &= group.arity == 2 and not has_zero
         if self.all_positive and not self.maximise:
             for column, size in zip(group.scopes.T, group.shape, strict=True):
-                np.add.at(self.loads, column, spreads + (math.log(size) if size > 2 else 0.0))
-        holds_logs = self.maximise or spreads.max() > LINEAR_SPREAD
+                np.add.at(self._loads, column, log_ranges + (math.log(size) if size > 2 else 0.0))
+        holds_logs = self.maximise or log_ranges.max() > LINEAR_RANGE
         self._log_scales.append(log_highs)
         _write_scaled(group, log_highs, holds_logs, out)
-        return spreads.max(), holds_logs
+        return log_ranges.max(), holds_logs
 
     def _write_parameters(self, group: FactorGroup, kind: int, out: Floats) -> tuple[float, bool]:
-        """Return a bound on a kind's spread, and whether its kernel needs logs whatever the cavities."""
+        """Return a bound on a kind's range, and whether its kernel needs logs whatever the cavities."""
         assert group.rule is not None
         out[:], self.all_positive = group.values.ravel(), False
-        spread = group.rule.log_range(group.values, group.shape)
-        self.log_bound += len(group) * (spread + float(np.log(group.shape).sum()))
+        log_range = group.rule.log_range(group.values, group.shape)
+        self.log_bound += len(group) * (log_range + float(np.log(group.shape).sum()))
         self._log_scales.append(np.zeros(1))
-        return spread, self.maximise or kind not in (kinds.PARITY, kinds.DISTANCE)
+        return log_range, self.maximise or kind not in (kinds.PARITY, kinds.DISTANCE)
 
     def _lay_out(self) -> Graph:
         for group in self.part.groups:
@@ -265,7 +232,7 @@ class LoopyState:
                 self._measure(group)
         table_starts = starts_of([group.values.size for group in self.groups])
         tables = np.empty(table_starts[-1])
-        rows = np.zeros((len(self.groups), loopy.GROUP_FIELDS), np.int64)
+        rows = np.zeros((len(self.groups), sum_product.GROUP_FIELDS), np.int64)
         widest, value_count, program_size, room = np.zeros(len(self.groups)), 0, 0, 0
         offsets: list[int] = []
         programs = []
@@ -275,7 +242,7 @@ class LoopyState:
                 kind, program, needed = kinds.TABLE, NO_IDS, size // min(group.shape)
                 widest[index], holds_logs = self._write_tables(group, out)
             else:
-                kind, program, needed = rules.kernel_for(group, self.maximise)
+                kind, program, needed = kind_encoding.kernel_for(group, self.maximise)
                 widest[index], holds_logs = self._write_parameters(group, kind, out)
             positions = starts_of([1 if states == 2 else states for states in group.shape])
             table = (table_starts[index], size, 0 if group.shared else size)
@@ -288,6 +255,7 @@ class LoopyState:
                 holds_logs,
                 kind,
                 program_size,
+                _work_of(group, kind, needed),
             )
             offsets += positions[:-1].tolist()
             programs.append(program)
@@ -296,9 +264,9 @@ class LoopyState:
                 program_size + program.size,
             )
             room = max(room, needed, sum(group.shape), 2 * group.arity)
-        if kinds.CALLBACK in rows[:, loopy.KIND]:
-            self._callbacks = rules.Callbacks(self)
-        pairs_fit = self.all_positive and self.loads.max(initial=0.0) <= _LINEAR_BUDGET
+        if kinds.CALLBACK in rows[:, sum_product.KIND]:
+            self._callbacks = kind_encoding.Callbacks(self)
+        pairs_fit = self.all_positive and self._loads.max(initial=0.0) <= _LINEAR_BUDGET
         linear, states = bool(pairs_fit and not self.maximise), self.log_base.size
         return Graph(
             linear=linear,
@@ -307,7 +275,7 @@ class LoopyState:
             log_bound=np.inf,
             message_starts=starts_of([group.scopes.size for group in self.groups]),
             groups=rows.ravel(),
-            spreads=widest,
+            log_ranges=widest,
             shapes=np.array([states for group in self.groups for states in group.shape], np.int32),
             offsets=np.array(offsets, np.int32),
             tables=tables,
@@ -318,14 +286,30 @@ class LoopyState:
             masked=NO_FLAGS,
             decided=NO_IDS,
             state_starts=self.state_starts,
-            values=np.empty(value_count),
+            messages=np.empty(value_count),
             base=np.empty(states) if linear else self.log_base,
             product=np.empty(states),
             zeros=NO_IDS if linear else np.empty(states, np.int32),
             next_product=NO_FLOATS,
             next_zeros=NO_IDS,
-            scratch=np.empty(loopy.SCRATCH_ROWS * max(room, int(self.part.cardinalities.max(initial=1)))),
+            beliefs=NO_FLOATS,
+            work=np.array([0, tuning.LOOPY_WORK_PER_STEP]),
+            scratch=np.empty(
+                sum_product.SCRATCH_ROWS * max(room, int(self.part.cardinalities.max(initial=1)))
+            ),
         )
+
+
+def _work_of(group: FactorGroup, kind: int, room: int) -> int:
+    """Return the cost of one message, in table entries. A kind computes all of a factor's messages at once."""
+    own = (
+        group.values[0].size
+        if kind == kinds.TABLE
+        else tuning.CALLBACK_WORK
+        if kind == kinds.CALLBACK
+        else 8 * room
+    )
+    return own + 4 * sum(group.shape)
 
 
 def _write_scaled(group: FactorGroup, log_highs: Floats, as_logs: bool, out: Floats) -> None:

@@ -1,8 +1,8 @@
 """Replaces a folder of files, such as a store or a result, as a whole.
 
-A writer puts its files in a subfolder of its own, the draft, and commits by moving an index into place.
-Only one writer commits at a time. Whatever it makes visible is moved out of its draft, so a writer that
-was taken for dead, and had its draft removed, can do no harm if it wakes.
+A writer puts its files in a subfolder of its own, the staged write, and commits by moving an index into place.
+Only one writer commits at a time. Whatever it makes visible is moved out of its staged write, so a writer that
+was taken for dead, and had its staged write removed, can do no harm if it wakes.
 """
 
 import ctypes
@@ -27,12 +27,12 @@ from raybp.files.locks import locked, remove
 PATIENCE_SECONDS = 10.0
 _MOST_SECONDS_ASLEEP = 0.2  # Writers that claim at once wait for random times, so that one gets ahead.
 
-_DRAFT = re.compile(r"_raybp-([0-9a-f]{12})")
+_STAGED = re.compile(r"_raybp-([0-9a-f]{12})")
 _CLAIM = re.compile(r"_raybp-([0-9a-f]{12})\.lock")
 PART_NAME = re.compile(r"part-\d+-[0-9a-f]{12}\.parquet")
 _STOP = re.compile(r"incomplete-[0-9a-f]{12}\.parquet")
 _PARTIAL = re.compile(r"\.[0-9a-f]{12}\.(tmp|_raybp-.*|incomplete-.*)")
-_OURS = re.compile("|".join(each.pattern for each in (_DRAFT, _CLAIM, PART_NAME, _STOP, _PARTIAL)))
+_OURS = re.compile("|".join(each.pattern for each in (_STAGED, _CLAIM, PART_NAME, _STOP, _PARTIAL)))
 _MARK = "writing"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -97,7 +97,7 @@ class Layout:
         return {} if any(map(_OURS.fullmatch, names)) else None
 
 
-class Draft:
+class StagedWrite:
     """One writer's new files, in a subfolder beside the old ones. Other processes may write them."""
 
     def __init__(self, folder: Folder, layout: Layout, token: str | None = None) -> None:
@@ -114,7 +114,7 @@ class Draft:
         return f"part-{number:05}-{self.token}.parquet"
 
     def is_in_reach(self) -> bool:
-        """Whether this process sees the same folder as the one that began the draft, and may write to it."""
+        """Whether this process sees the same folder as the one that began the staged write, and may write to it."""
         try:
             return self.folder.has(self.name(_MARK)) and bool(self.folder.write(self.name(_MARK), b"."))
         except RaybpError:
@@ -123,7 +123,7 @@ class Draft:
     def commit(self, index: dict[str, Any], files: Sequence[Written], *, as_parts: bool = False) -> None:
         """Switch from the old files to these, and remove the old.
 
-        as_parts: the files leave the draft and get their `part_name`, so that they read as one Parquet table.
+        as_parts: the files leave the staged write and get their `part_name`, so that they read as one Parquet table.
         """
         folder, layout = self.folder, self._layout
         content = json.dumps({"format": layout.format, "version": layout.version, **index}, allow_nan=False)
@@ -141,13 +141,13 @@ class Draft:
                 self._move_index()
             folder.remove(self.prefix if as_parts else self.name(_MARK))
             for name in filter(_OURS.fullmatch, names):
-                if not (found := _DRAFT.fullmatch(name)):
+                if not (found := _STAGED.fullmatch(name)):
                     folder.remove(name)
                 elif name != self.prefix:
-                    Draft(folder, layout, found[1]).discard()
+                    StagedWrite(folder, layout, found[1]).discard()
 
     def discard(self) -> None:
-        """Make sure that the draft is never committed, and remove it unless it already has been."""
+        """Make sure that the staged write is never committed, and remove it unless it already has been."""
         with suppress(RaybpError):
             self.folder.remove(self.name(_MARK))
             self.folder.remove(self.name(self._layout.index))
@@ -187,7 +187,7 @@ class Draft:
                     with suppress(FormatError):  # The claim may have been withdrawn by now.
                         silent = time.monotonic() - since[rival] > PATIENCE_SECONDS
                         if silent or (self.exclusive and folder.read(rival) == host):
-                            Draft(folder, self._layout, token).discard()
+                            StagedWrite(folder, self._layout, token).discard()
                             folder.remove(rival)
                             dead.add(rival)
                 time.sleep(random.SystemRandom().uniform(0, _MOST_SECONDS_ASLEEP))
@@ -245,7 +245,7 @@ class Draft:
             if not self.committed and not self._is_current():
                 for name in filter(folder.has, moves.values()):
                     folder.delete(name)
-                # A writer that was taken for dead finds no draft, and so has nothing to move back.
+                # A writer that was taken for dead finds no staged write, and so has nothing to move back.
                 for name in folder.entries(self.prefix).keys() & old:
                     folder.move(self.name(name), name)
             is_torn = len(set(map(folder.has, old))) > 1
@@ -261,22 +261,22 @@ def _busy(folder: Folder) -> RunError:
 
 
 @contextmanager
-def drafting(folder: Folder, layout: Layout) -> Iterator[Draft]:
-    """Yield a draft. Unless it is committed, the folder ends as it was."""
-    existed, draft = layout.check_target(folder), Draft(folder, layout)
+def stageding(folder: Folder, layout: Layout) -> Iterator[StagedWrite]:
+    """Yield a staged write. Unless it is committed, the folder ends as it was."""
+    existed, staged = layout.check_target(folder), StagedWrite(folder, layout)
     folder.make("")
     with ExitStack() as stack:
         held = folder.is_local and stack.enter_context(locked(Path(os.path.realpath(folder.path()))))
         if folder.is_local and held is False:
             raise _busy(folder)
-        draft.exclusive = bool(held)
+        staged.exclusive = bool(held)
         try:
-            folder.make(draft.prefix)
-            folder.write(draft.name(_MARK), b".")
-            yield draft
+            folder.make(staged.prefix)
+            folder.write(staged.name(_MARK), b".")
+            yield staged
         finally:
-            if not draft.committed:
-                draft.discard()
+            if not staged.committed:
+                staged.discard()
                 if not existed and folder.is_local:
                     with suppress(OSError):
                         os.rmdir(folder.path())

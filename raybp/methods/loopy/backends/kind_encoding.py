@@ -3,40 +3,44 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
-from raybp.arrays import Floats
+from raybp.arrays import NO_IDS, Floats
 from raybp.errors import RaybpError, RunError
-from raybp.methods.loopy.kernels import kinds, sweeps
-from raybp.methods.loopy.kernels import sum_product as loopy
+from raybp.methods.loopy.kernels import kinds, sum_product, sweeps
 from raybp.model import FactorGroup
 from raybp.model.kind import checked_logs
-from raybp.model.kinds.automaton import Chain
+from raybp.model.kinds.automaton import AutomatonKind
 from raybp.model.kinds.distances import Distance
 from raybp.model.kinds.logic import Parity
-
-if TYPE_CHECKING:
-    from raybp.methods.loopy.state import LoopyState
 
 _LONGEST_PARITY_IN_WEIGHTS = 1000  # Its sums double at most with each variable.
 
 
 def kernel_for(group: FactorGroup, maximise: bool) -> tuple[int, np.ndarray, int]:
-    """Return a kind's tag, its machine if it has one, and the scratch that it needs."""
+    """Return a kind's tag, its automaton if it has one, and the scratch that it needs."""
     rule = group.rule
     assert rule is not None
-    if issubclass(rule, Chain) and not (maximise and rule.sums_hidden_states):
+    if not rule.compiled:
+        return kinds.CALLBACK, NO_IDS, 0
+    if issubclass(rule, AutomatonKind) and not (maximise and rule.sums_hidden_states):
         is_parity = rule is Parity and not maximise and group.arity <= _LONGEST_PARITY_IN_WEIGHTS
-        return kinds.PARITY if is_parity else kinds.CHAIN, *rule.program(group.shape, group.values[0])
-    return kinds.DISTANCE if issubclass(rule, Distance) else kinds.CALLBACK, np.empty(0, np.int32), 0
+        return kinds.PARITY if is_parity else kinds.AUTOMATON, *rule.automaton(group.shape, group.values[0])
+    return kinds.DISTANCE if issubclass(rule, Distance) else kinds.CALLBACK, NO_IDS, 0
+
+
+class _State(Protocol):
+    graph: sum_product.Graph
+    groups: list[FactorGroup]
+    maximise: bool
 
 
 class Callbacks:
     """Sweeps call a kind once for its whole group. Other schedules call it, from compiled code, per factor."""
 
-    def __init__(self, state: "LoopyState") -> None:
+    def __init__(self, state: _State) -> None:
         self._state = state
         self._error: BaseException | None = None
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self._one_factor)
@@ -52,12 +56,12 @@ class Callbacks:
     def batched(self) -> Iterator[None]:
         """Compute the kinds' messages now, for a kernel that leaves every cavity as it finds it."""
         state, prepared = self._state, [np.empty(1)]
-        rows = state.graph.groups.reshape(-1, loopy.GROUP_FIELDS)
-        for index in np.flatnonzero(rows[:, loopy.KIND] == kinds.CALLBACK).tolist():
+        rows = state.graph.groups.reshape(-1, sum_product.GROUP_FIELDS)
+        for index in np.flatnonzero(rows[:, sum_product.KIND] == kinds.CALLBACK).tolist():
             group = state.groups[index]
             cavities = np.empty((len(group), sum(group.shape)))
-            sweeps.read_cavities(state.graph, index, cavities.reshape(-1))
-            rows[index, loopy.PROGRAM] = sum(map(len, prepared))
+            sweeps.read_cavities(state.graph, index, 0, cavities.reshape(-1))
+            rows[index, sum_product.PROGRAM] = sum(map(len, prepared))
             parameters = np.broadcast_to(group.values, (len(group), group.values.shape[1]))
             prepared.append(self._messages(group, parameters, cavities).ravel())
         state.graph = state.graph._replace(prepared=np.concatenate(prepared))
@@ -81,12 +85,17 @@ class Callbacks:
         )
 
     def _one_factor(self, index: int, factor: int) -> None:
-        group, scratch = self._state.groups[index], self._state.graph.scratch.reshape(loopy.SCRATCH_ROWS, -1)
+        group, scratch = (
+            self._state.groups[index],
+            self._state.graph.scratch.reshape(sum_product.SCRATCH_ROWS, -1),
+        )
         size, row = sum(group.shape), 0 if group.shared else factor
-        scratch[loopy.FRESH, :size] = 0.0
+        scratch[sum_product.FRESH, :size] = 0.0
         try:
             if self._error is None:
-                cavities = scratch[None, loopy.CAVITIES, :size].copy()
-                scratch[loopy.FRESH, :size] = self._messages(group, group.values[row : row + 1], cavities)[0]
+                cavities = scratch[None, sum_product.CAVITIES, :size].copy()
+                scratch[sum_product.FRESH, :size] = self._messages(
+                    group, group.values[row : row + 1], cavities
+                )[0]
         except BaseException as error:
             self._error = error

@@ -1,0 +1,161 @@
+"""The list of methods, and the choice among them for each query."""
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from raybp.errors import InputError, TooLargeError
+
+if TYPE_CHECKING:
+    from raybp.methods.base import Method, MethodPlan, Problem, Solution
+    from raybp.request.source import Source
+    from raybp.results import Plan
+    from raybp.runtime.options import Options
+
+# What each value of `method` tries, in order: the first whose plan fits the limits answers. An entry is a
+# folder here and a class in its method.py, which is imported only when its turn comes.
+METHODS = {
+    "auto": [
+        "junction_tree:JunctionTreeMethod",
+        "join_graph:JoinGraphPropagation",
+        "map_search:MapSearch",
+        "loopy:Loopy",
+    ],
+    "junction-tree": ["junction_tree:JunctionTreeMethod"],
+    "elimination": ["junction_tree:VariableElimination"],
+    "bp": ["junction_tree:Forest", "loopy:Loopy"],
+    "join-graph": ["join_graph:JoinGraphPropagation", "map_search:MapSearch"],
+    "mean-field": ["mean_field:MeanField"],
+}
+
+_IN_PARTS = "A stored model this large is never held in one process, which an exact method would need."
+
+
+@cache
+def _load(entry: str) -> "Method":
+    folder, name = entry.split(":")
+    return getattr(importlib.import_module(f"raybp.methods.{folder}.method"), name)()
+
+
+def methods_for(options: "Options") -> Iterator["Method"]:
+    """Yield the listed methods that accept the options."""
+    return (method for method in map(_load, METHODS[options.method]) if not method.objection(options))
+
+
+def check_methods(source: "Source", options: "Options") -> None:
+    """Refuse options under which no method could answer any query on this source."""
+    if not any(methods_for(options)):
+        raise InputError(_load(METHODS[options.method][-1]).objection(options))
+    if source.in_parts:
+        for purpose, wanted in {
+            f"The schedule {options.schedule}": isinstance(options.schedule, str),
+            f"The method {options.method}": not any(method.reads_parts for method in methods_for(options)),
+            "An elimination order": options.order is not None,
+            "An actor per node": options.actor_per_node,
+            f"A trace of {options.trace}": options.trace not in (None, "rounds"),
+        }.items():
+            if wanted:
+                source.in_memory(purpose)
+
+
+def prepared(method: "Method", problem: "Problem") -> "Problem | str | None":
+    """Return the problem in the form that a method reads; or why that is too large; or None if it does not apply."""
+    source = problem.source
+    if (
+        problem.task not in method.tasks
+        or (source.in_parts and not method.reads_parts)
+        or not method.suits(problem)
+    ):
+        return None
+    if method.reads_kinds or not source.model.has_kinds:
+        return problem
+    from raybp.methods.rewrites.kinds import expand_kinds
+
+    return problem.once(expand_kinds)
+
+
+def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "MethodPlan"]]:
+    """Yield each applicable method's plan, and note why the others cannot answer. Raise if none applies."""
+    options, planned = problem.options, False
+    reasons += [_IN_PARTS] * (problem.source.in_parts and options.method == "auto")
+    for method in methods_for(options):
+        own = prepared(method, problem)
+        if isinstance(own, str):
+            reasons.append(own)
+        elif own and (plan := method.plan(own)):
+            planned = True
+            yield method, plan
+    if not planned:
+        problem.source.in_memory(problem.task.value)
+        if reasons:
+            raise TooLargeError(reasons[0])
+        raise InputError(
+            _load(METHODS[options.method][-1]).objection(options)
+            or f"{problem.task.value} needs an exact method: method={options.method!r} does not give it on this "
+            "model. Use method='auto'."
+        )
+
+
+def solve(problem: "Problem") -> "Solution":
+    """Run the first plan that fits. If an exact one then overruns, go on down the list."""
+    from raybp.runtime.run import Unfinished
+
+    run, reasons = problem.run, list[str]()
+    try:
+        for method, plan in _plans(problem, reasons):
+            failure: Exception = TooLargeError(f"{plan.infeasible} {plan.remedy}")
+            if plan.infeasible:
+                reasons.append(plan.infeasible)
+                continue
+            if run.options.checkpoint is not None and not method.saves_progress:
+                run.warn_once(
+                    f"Nothing is saved to {run.options.checkpoint} for this query: its method has no rounds to "
+                    "resume from, as method='bp' has. If this run is killed, it starts again."
+                )
+            if (
+                reasons and problem.request.output is None
+            ):  # A stopped run must not replace a finished result.
+                run.become_anytime()
+            try:
+                solution = plan.run()
+            except Unfinished as error:
+                if not problem.may_approximate or (run.stopped and not run.anytime):
+                    raise
+                failure = error
+                reasons[:] = [
+                    f"The exact method {'was stopped' if run.stopped else 'would not have finished in time'}."
+                ]
+                continue
+            if run.interrupted and (solution.exact or run.share < 1 or problem.request.output):
+                raise KeyboardInterrupt  # It cut nothing short, or was meant for more than this one query.
+            return replace(solution, reason=reasons[0]) if reasons else solution
+        raise failure
+    finally:
+        run.end_anytime()
+
+
+def describe(problem: "Problem") -> "Plan":
+    """Return the plan that `solve` would start with, or the last one tried if none fits."""
+    from raybp.results import Plan
+
+    fields: dict[str, Any] = {}
+    reasons = list[str]()
+    try:
+        for _, plan in _plans(problem, reasons):
+            tree = {name: fields[name] for name in ("width", "nodes", "entries") if name in fields}
+            fields = tree | plan.describe() | {"fits": not plan.infeasible}
+            reasons += [plan.infeasible] if plan.infeasible else []
+            if not plan.infeasible:
+                break
+    finally:
+        problem.run.end_anytime()
+    if problem.run.interrupted:
+        raise KeyboardInterrupt
+    if "method" not in fields:
+        raise TooLargeError(f"{plan.infeasible} {plan.remedy}")
+    notes = [*(reasons[:1] if fields["fits"] else reasons[-1:]), fields.pop("note", "")]
+    source, limit = problem.source, problem.run.shards.memory_limit
+    counts: dict[str, Any] = {"variables": source.variable_count, "factors": source.factor_count}
+    return Plan(memory_limit=limit, note=" ".join(notes).strip() or None, **counts, **fields)

@@ -1,0 +1,205 @@
+"""What a method is: it declares what it can do, plans a problem, and runs the plan to a solution."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from raybp.arrays import Flags, Floats, Ints, spans
+from raybp.errors import TooLargeError
+from raybp.model import FrozenModel
+from raybp.model.query import Query
+from raybp.request.source import MemorySource, Source
+from raybp.request.tasks import Request, Task
+from raybp.results.stats import Stats
+from raybp.results.tables import TableGroup
+from raybp.runtime.options import Options
+from raybp.runtime.run import Run
+
+if TYPE_CHECKING:
+    from raybp.store.result_files import Piece
+
+Value = TypeVar("Value")
+
+APPROXIMABLE = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP, Task.FACTORS})
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """What a method found. `log_total` is log Z or, after maximising, the log score of the first assignment."""
+
+    log_total: float
+    stats: Stats
+    exact: bool = False
+    converged: bool = True
+    probabilities: Floats | None = None  # Every state of every variable, end to end; zeros where not asked.
+    states: Ints | None = None  # (assignments, variables)
+    tables: list[TableGroup] = field(default_factory=list)
+    pieces: list["Piece"] = field(default_factory=list)  # In place of the arrays, if the source is in parts.
+    # What an approximate method has proven of the true log Z, or of the best log score:
+    upper_bound: float | None = None
+    lower_bound: float | None = None
+    scored: bool = False  # Whether `log_total` is the assignment's own score, which need not be found again.
+    origin: str = ""  # What an approximate answer comes from, in words.
+    reason: str | None = None  # Why no earlier method in the list could answer.
+    advice: str = ""  # What more time would buy.
+
+    @property
+    def bounds(self) -> tuple[float | None, float | None]:
+        """The lower and the upper bound, each None if there is none."""
+        return (self.log_total,) * 2 if self.exact else (self.lower_bound, self.upper_bound)
+
+
+class CaseSolutions(NamedTuple):
+    """Marginals for a table of cases."""
+
+    log_z: Floats  # -inf for a case that is impossible.
+    table: Floats  # (cases, the states of the variables asked about)
+    unconverged: Flags
+    weakest: Solution  # Has the claims that hold for all the cases.
+
+
+class Rewrite(Protocol):
+    """A model with the same answers as another, and the way back to that one. Variables keep their ids."""
+
+    @property
+    def model(self) -> FrozenModel: ...
+
+    @property
+    def log_constant(self) -> float:
+        """What to add to its log Z, or to a log score."""
+
+    def request(self, original: Request) -> Request: ...
+
+    def restore_states(self, states: Ints) -> Ints: ...
+
+    def restore_probabilities(self, probabilities: Floats) -> Floats: ...
+
+
+class Problem:
+    """A request on a source, within a run. It may be a `rewrite` of an `original` problem."""
+
+    def __init__(
+        self, run: Run, source: Source, request: Request, origin: "tuple[Problem, Rewrite] | None" = None
+    ) -> None:
+        self.run, self.options, self.source, self.request = run, run.options, source, request
+        self.task, self.query, self._origin = request.task, request.query, origin
+        self._found: dict[Any, Any] = {}
+
+    @property
+    def model(self) -> FrozenModel:
+        return self.source.model
+
+    @property
+    def may_approximate(self) -> bool:
+        """Whether another method follows if the exact one cannot answer."""
+        return self.options.method == "auto" and self.options.schedule is None and self.task in APPROXIMABLE
+
+    @property
+    def log_constant(self) -> float:
+        """What the rewrites have taken out of log Z."""
+        return self._origin[0].log_constant + self._origin[1].log_constant if self._origin else 0.0
+
+    def once(self, make: Callable[["Problem"], Value]) -> Value:
+        """Return make(self), which later methods in the list then find ready."""
+        if make not in self._found:
+            self._found[make] = make(self)
+        return self._found[make]
+
+    def has(self, make: Callable[["Problem"], Any]) -> bool:
+        return make in self._found
+
+    def asking(self, **changes: Any) -> "Problem":
+        """Return the problem of another request on the same source."""
+        return Problem(self.run, self.source, replace(self.request, **changes), self._origin)
+
+    def rewritten(self, rewrite: Rewrite) -> "Problem":
+        return Problem(self.run, MemorySource(rewrite.model), rewrite.request(self.request), (self, rewrite))
+
+    def restore(self, solution: Solution) -> Solution:
+        """Undo every rewrite, and return the solution in the terms of the user's own model."""
+        if self._origin is None:
+            return solution
+        (original, rewrite), states, probabilities = self._origin, solution.states, solution.probabilities
+        logs = {name: getattr(solution, name) for name in ("log_total", "upper_bound", "lower_bound")}
+        changes = {name: value + rewrite.log_constant for name, value in logs.items() if value is not None}
+        if states is not None:
+            changes["states"] = rewrite.restore_states(states)
+        if probabilities is not None:
+            changes["probabilities"] = restored = rewrite.restore_probabilities(probabilities)
+            if original.request.ids is not None:
+                model = original.model
+                others = np.setdiff1d(np.arange(model.variable_count), original.request.ids)
+                restored[spans(model.state_starts[others], model.cardinalities[others])] = 0.0
+        return original.restore(replace(solution, **changes))
+
+    def restore_probabilities(self, probabilities: Floats) -> Floats:
+        if self._origin is None:
+            return probabilities
+        return self._origin[0].restore_probabilities(self._origin[1].restore_probabilities(probabilities))
+
+
+@dataclass(frozen=True, eq=False)
+class MethodPlan:
+    """How a method would answer. `run` returns a solution that has been through `Problem.restore`.
+
+    describe: returns the method's fields of a Plan. It may be slow, and a query never calls it.
+    infeasible: why the plan cannot run within the limits. remedy: what the user can do about that.
+    """
+
+    run: Callable[[], Solution]
+    describe: Callable[[], dict[str, Any]]
+    infeasible: str | None = None
+    remedy: str = "Raise the limit, or use more workers."
+
+    @classmethod
+    def refusal(cls, reason: str, remedy: str) -> "MethodPlan":
+        """Return the plan of a method that could not even plan."""
+
+        def refuse() -> Solution:
+            raise TooLargeError(f"{reason} {remedy}")
+
+        return cls(refuse, dict, reason, remedy)
+
+
+class Method:
+    """A subclass is listed in `auto.METHODS`. It raises Contradiction if the evidence is impossible."""
+
+    tasks: ClassVar[frozenset[Task]]
+    reads_parts: ClassVar[bool] = False  # Whether it can run on a store that no process holds whole.
+    reads_kinds: ClassVar[bool] = False  # If not, it is given a model with its kinds written out as tables.
+    saves_progress: ClassVar[bool] = False  # Whether it uses the checkpoint folder.
+
+    def objection(self, options: Options) -> str | None:
+        """Return why these options rule the method out, if they do."""
+        return None
+
+    def suits(self, problem: Problem) -> bool:
+        """Return whether the model has the structure that the method needs. This is asked before any rewrite."""
+        return True
+
+    def plan(self, problem: Problem) -> MethodPlan | None:
+        """Return a plan, or None to leave the problem to the next method without comment."""
+        raise NotImplementedError
+
+    def answer_cases(self, problem: Problem, variables: Ints, states: Ints) -> CaseSolutions | None:
+        """Answer a table of cases, if the method has a quicker way than a plan for each."""
+        return None
+
+
+def all_probabilities(
+    model: FrozenModel, query: Query, pieces: Iterable[tuple[np.ndarray, Floats]]
+) -> Floats:
+    """Put shards' marginals in the model's order, with those of the variables that cannot vary.
+
+    A piece is some variables, and their probabilities end to end.
+    """
+    starts, sizes, pieces = model.state_starts, model.cardinalities, list(pieces)
+    if len(pieces) == 1 and pieces[0][0].size == sizes.size and (pieces[0][0][1:] > pieces[0][0][:-1]).all():
+        return pieces[0][1]
+    probabilities = np.zeros(starts[-1])
+    probabilities[starts[:-1][sizes == 1]] = probabilities[starts[query.fixed] + query.states] = 1.0
+    for variables, values in pieces:
+        probabilities[spans(starts[variables], sizes[variables])] = values
+    return probabilities

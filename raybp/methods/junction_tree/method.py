@@ -1,0 +1,152 @@
+"""The exact methods: a junction tree, variable elimination, and one pass each way on a forest."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raybp import tuning
+from raybp.arrays import Ints
+from raybp.errors import TooLargeError
+from raybp.limits import exceeded_limit
+from raybp.methods.base import APPROXIMABLE, CaseSolutions, Method, MethodPlan, Problem, Solution
+from raybp.methods.junction_tree.passes import solve_on_tree
+from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, exact_seconds
+from raybp.model import Name
+from raybp.request.tasks import Task
+from raybp.results import plan as results
+from raybp.runtime.options import Options
+from raybp.schedules import TREE_SCHEDULES
+
+
+class JunctionTreeMethod(Method):
+    """Takes a greedy tree if that is quick, and otherwise searches for a better one."""
+
+    tasks = frozenset(Task)
+
+    def objection(self, options: Options) -> str | None:
+        if options.loopy_schedule is None:
+            return None
+        return f"method={options.method!r} takes the schedule {' or '.join(TREE_SCHEDULES)}. Others need method='bp'."
+
+    def plan(self, problem: Problem) -> MethodPlan:
+        run, task = problem.run, problem.task
+        if reason := _too_large_to_plan(problem):
+            return _plan(problem, None, reason, None)
+        tree = TreePlanner(problem).plan()
+        reason = tree.infeasible_reason(run.shards.memory_limit, exact_seconds(problem)) if tree else NO_TREE
+        good = tree and (
+            (not reason and tree.seconds < tuning.QUICK_SECONDS) or tree.layout.origins is not None
+        )
+        if not good and problem.options.order is None and task is not Task.CLIQUES:
+            from raybp.methods.junction_tree.search import Search, is_worth_searching
+
+            if is_worth_searching(problem):
+                search = problem.once(Search)
+                stopped = run.stopped and problem.may_approximate
+                reason = "Planning was stopped." if stopped else search.found.infeasible
+                return _plan(problem, search.found.tree, reason, search.solve_exactly)
+
+        def solve() -> Solution:
+            assert tree is not None
+            return problem.restore(run.attempt(partial(solve_on_tree, problem, tree)))
+
+        return _plan(problem, tree, reason, solve)
+
+    def answer_cases(self, problem: Problem, variables: Ints, states: Ints) -> CaseSolutions | None:
+        from raybp.methods.junction_tree.cases import solve_on_one_tree
+
+        assert problem.request.ids is not None
+        if problem.options.actor_per_node or _too_large_to_plan(problem):
+            return None
+        plan = TreePlanner(problem).plan_cases(np.union1d(variables, problem.request.ids).astype(np.int32))
+        limits = (
+            problem.run.shards.memory_limit,
+            min(exact_seconds(problem), tuning.CASE_SECONDS_WORTH_PLANNING),
+        )
+        if plan is None or plan.infeasible_reason(*limits):
+            return None
+        return problem.run.attempt(partial(solve_on_one_tree, problem, plan, variables, states))
+
+
+class VariableElimination(JunctionTreeMethod):
+    """Runs once towards each of a few variables. For more, it passes back down its tree."""
+
+    def objection(self, options: Options) -> str | None:
+        if options.schedule == "dataflow":
+            return "Elimination sends towards the query only, so it has no dataflow schedule."
+        return super().objection(options)
+
+    def plan(self, problem: Problem) -> MethodPlan:
+        ids = problem.request.ids
+        if problem.task is not Task.MARGINALS or ids is None or not 1 < ids.size <= tuning.MOST_ELIMINATIONS:
+            return super().plan(problem)
+        plans = [JunctionTreeMethod.plan(self, problem.asking(ids=one)) for one in ids.reshape(-1, 1)]
+
+        def solve() -> Solution:
+            solutions = [plan.run() for plan in plans]
+            found = [each.probabilities for each in solutions if each.probabilities is not None]
+            return replace(solutions[-1], probabilities=np.maximum.reduce(found))
+
+        def describe() -> dict[str, Any]:
+            trees = [plan.describe() for plan in plans]
+            totals = (
+                {name: sum(tree[name] for tree in trees) for name in ("work", "seconds")}
+                if all(trees)
+                else {}
+            )
+            return totals and max(trees, key=lambda tree: tree["memory"]) | totals
+
+        return replace(max(plans, key=lambda plan: plan.infeasible is not None), run=solve, describe=describe)
+
+
+class Forest(JunctionTreeMethod):
+    """Belief propagation on a factor graph without loops, where one pass each way is exact."""
+
+    def objection(self, options: Options) -> str | None:
+        return "It needs no order." if options.order is not None else super().objection(options)
+
+    def suits(self, problem: Problem) -> bool:
+        return TreePlanner(problem).forest is not None
+
+
+def junction_tree(problem: Problem) -> results.JunctionTree:
+    """Return the junction tree of the whole model, by name."""
+    layout = TreePlanner(problem).full_tree
+    if layout is None:
+        raise TooLargeError(NO_TREE)
+
+    def names(ids: Ints) -> tuple[Name, ...]:
+        return tuple(map(problem.model.names.variable, ids.tolist()))
+
+    children = np.flatnonzero(layout.parents >= 0).tolist()
+    return results.JunctionTree(
+        [names(layout.scope(node)) for node in range(layout.node_count)],
+        [(child, int(layout.parents[child])) for child in children],
+        [names(layout.separator(child)) for child in children],
+        layout.factor_nodes.tolist(),
+        layout.node_sizes.tolist(),
+    )
+
+
+def _too_large_to_plan(problem: Problem) -> str | None:
+    ends = problem.model.end_count + problem.model.variable_count
+    size = tuning.PLANNING_BYTES_PER_END * ends
+    seconds = tuning.PLANNING_SECONDS_PER_END * ends
+    return exceeded_limit("An exact method", size * (size > tuning.UNNOTICED_BYTES), seconds)
+
+
+def _plan(problem: Problem, tree: TreePlan | None, infeasible: str | None, solve: Any) -> MethodPlan:
+    approximable = problem.task in APPROXIMABLE
+    other = (
+        "use method='auto' or 'bp' for an approximate answer" if approximable else "ask about fewer variables"
+    )
+    remedy = f"Raise the limit, observe more variables, or {other}."
+    count = problem.request.count
+    if problem.task is Task.SAMPLES and not infeasible:
+        infeasible = exceeded_limit(
+            f"Drawing {count:,} samples", 12 * count * (problem.model.variable_count + 10)
+        )
+        remedy = "Draw fewer at a time."
+    return MethodPlan(solve, tree.describe if tree else dict, infeasible, remedy)

@@ -1,0 +1,118 @@
+"""Commands that read more than beliefs off a loopy shard's messages: an assignment, and factor beliefs."""
+
+import math
+
+import numpy as np
+
+from raybp import tuning
+from raybp.arrays import NO_IDS, Ints, along, find_sorted
+from raybp.graph.incidence import Incidence
+from raybp.limits import check_limits
+from raybp.methods.loopy.kernels import sweeps
+from raybp.methods.loopy.shard import LoopyShard
+from raybp.model.query import Query
+from raybp.results.tables import TableGroup
+from raybp.runtime.shard import Mailbox, Steps
+
+
+class Decoder:
+    """Gives a shard's variables their best states after max-sum, each given the neighbours decided before it."""
+
+    def __init__(self, shard: LoopyShard, query: Query) -> None:
+        self._state, sizes = shard.backend.host, shard.part.cardinalities
+        self._graph = Incidence(sizes, self._state.factor_starts, self._state.targets)
+        self.decided, self.distances = np.full((2, sizes.size), -1, np.int32)
+        self._order = np.empty(sizes.size, np.int32)
+        found, local = find_sorted(shard.part.variable_ids, query.fixed)
+        self.decided[local] = query.states[found]
+
+    def decide_from(self, sources: Ints) -> Steps[None]:
+        """Decide, breadth first, every variable that the sources lead to."""
+        state, graph = self._state, self._graph
+        reached = graph.reach(sources, self.distances, self._order)
+        left, scores = reached[self.decided[reached] < 0], np.empty(graph.cardinalities.max(initial=1))
+        while left.size:
+            deciding = state.graph._replace(decided=self.decided)
+            left = left[
+                sweeps.decode(
+                    deciding, left[: tuning.UPDATES_PER_STEP], *state.messages_by_variable, scores
+                ) :
+            ]
+            state.raise_any_error()
+            yield 0.0
+
+
+def begin_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> None:
+    shard.found = NO_IDS
+    shard.decoder = Decoder(shard, query)
+
+
+def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> Steps[tuple[bool, int]]:
+    """Let one shard decide all that its decided variables lead to, and begin anew at up to `roots` others.
+
+    Return whether a peer's decisions give this shard more to go on from, and how many are undecided here.
+    """
+    decoder: Decoder = shard.decoder
+    decided, part, shared = decoder.decided, shard.part, shard.boundary.variables
+    if mail.shard == turn_of:
+        yield from decoder.decide_from(shared[decided[shared] >= 0])
+        yield from decoder.decide_from(shared[decided[shared] < 0][:roots])
+        if (decided[shared] >= 0).all():  # What is left touches no other shard.
+            yield from decoder.decide_from(np.arange(decided.size, dtype=np.int32))
+    for phase, outgoing, incoming in (("up", part.homes, part.mirrors), ("down", part.mirrors, part.homes)):
+        heard = yield from mail.exchange(
+            phase, 0, {peer: decided[own] for peer, own in outgoing.items()}, incoming
+        )
+        for peer, states in heard.items():
+            decided[incoming[peer]] = np.maximum(decided[incoming[peer]], states)
+    undecided = int((decided < 0).sum())
+    return bool(undecided and ((decided[shared] >= 0) & (decoder.distances[shared] < 0)).any()), undecided
+
+
+def end_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[float]:
+    """Leave the states in `found`, and return this shard's terms of their log score."""
+    shard.found, shard.decoder = shard.decoder.decided, None
+    found, local = shard.part.at_home(query.weighted)
+    total = float(query.log_weights[query.weight_starts[found] + shard.found[local]].sum())
+    for term in query.factor_scores(shard.part.groups, shard.found):
+        total += term
+        yield 0.0
+    return total
+
+
+def factor_beliefs(
+    shard: LoopyShard, mail: Mailbox, query: Query, wanted: Ints | None
+) -> Steps[list[TableGroup]]:
+    """Return the beliefs of the wanted factors here: each table times its variables' messages to it, normalised."""
+    part, state, found = shard.part, shard.backend.host, list[TableGroup]()
+    chosen = [
+        np.arange(len(g)) if wanted is None else np.flatnonzero(np.isin(g.ids, wanted)) for g in part.groups
+    ]
+    entries = sum(
+        rows.size * math.prod(map(float, g.shape)) for g, rows in zip(part.groups, chosen, strict=True)
+    )
+    check_limits(
+        "The beliefs of these factors", 32 * entries, remedy="Raise the limit, or ask about fewer factors."
+    )
+    for group, rows, number in zip(
+        part.groups, chosen, np.cumsum([g.arity > 1 for g in part.groups]) - 1, strict=True
+    ):
+        if not rows.size:
+            continue
+        some, shape = group.take(rows), (rows.size, *group.shape)
+        if group.arity < 2:
+            beliefs = shard.found[part.states_of(some.scopes.ravel())] if group.arity else np.ones(shape)
+        else:
+            cavities = np.empty((rows[-1] + 1 - rows[0], sum(group.shape)))
+            sweeps.read_cavities(state.graph, number, rows[0], cavities.reshape(-1))
+            logs = np.where(np.isin(some.ids, query.masked)[:, None], 0.0, some.log_rows()).reshape(shape)
+            for axis, cavity in enumerate(
+                np.split(cavities[rows - rows[0]], np.cumsum(group.shape[:-1]), axis=1)
+            ):
+                logs += along(cavity, axis, group.arity)
+            beliefs = logs.reshape(rows.size, -1)
+            np.exp(beliefs - beliefs.max(axis=1, keepdims=True), out=beliefs)
+            beliefs /= beliefs.sum(axis=1, keepdims=True)
+        found.append(TableGroup(some.ids, part.variable_ids[some.scopes], beliefs.reshape(shape)))
+        yield float(rows.size)
+    return found

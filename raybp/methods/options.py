@@ -1,0 +1,58 @@
+"""Checks an engine's options, once."""
+
+import math
+import os
+from typing import Any
+
+from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.methods.auto import METHODS
+from raybp.quantities import check_count, check_number, parse_size
+from raybp.runtime.options import Options
+from raybp.runtime.threads import MAX_THREADS
+from raybp.schedules import TREE_SCHEDULES, find_schedule
+
+TRACE_LEVELS = ("rounds", "beliefs", "messages")
+
+_NUMBERS = {
+    "damping": (float, "from 0 up to but not including 1", lambda x: 0 <= x < 1),
+    "tolerance": (float, "0 or more", lambda x: 0 <= x < math.inf),
+    "time_limit": (float, "more than 0 seconds", lambda x: x > 0),
+    "memory_limit": (int, "a number of bytes from 1 up, or text such as '8GiB'", lambda x: 1 <= x < math.inf),
+}
+_COUNTS = {"max_rounds": (1, math.inf), "seed": (0, 2**63 - 1), "threads": (1, MAX_THREADS)}
+_REQUIRED = ("tolerance", "max_rounds")
+
+
+def checked_options(**given: Any) -> Options:
+    """Return options in which numbers are Python's own, a loopy schedule is an object and `trace` is a level."""
+    _check_choice("method", given["method"], METHODS)
+    schedule = given["schedule"]
+    if schedule is not None and not (isinstance(schedule, str) and schedule in TREE_SCHEDULES):
+        given["schedule"] = find_schedule(schedule)
+        given["method"] = "bp" if given["method"] == "auto" else given["method"]
+    if given["callback"] is not None and not callable(given["callback"]):
+        raise InputError(f"callback must be a function, not {given['callback']!r:.80}.")
+    folder = given["checkpoint"]
+    if folder is not None and not (
+        isinstance(folder, str | os.PathLike) and os.fspath(folder) and ":/" not in str(folder)
+    ):
+        raise InputError("checkpoint must be the name of a folder on this machine.")
+    if isinstance(given["memory_limit"], str):
+        given["memory_limit"] = parse_size(given["memory_limit"])
+    for name, value in given.items():
+        if name in _NUMBERS and (value is not None or name in _REQUIRED):
+            check_number(name, value, *_NUMBERS[name][1:])
+            given[name] = _NUMBERS[name][0](value)
+        elif name in _COUNTS and (value is not None or name in _REQUIRED):
+            check_count(name, value, *_COUNTS[name])
+            given[name] = int(value)
+    given["trace"] = "rounds" if given["trace"] is True else given["trace"] or None
+    if given["trace"]:
+        _check_choice("trace", given["trace"], TRACE_LEVELS)
+    given["seed"] = given["seed"] or 0
+    return Options(**given)
+
+
+def _check_choice(name: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise UnknownNameError(f"There is no {name} {value!r:.80}. {suggest(value, choices)}")

@@ -1,0 +1,152 @@
+"""The driver's side of a factor graph in shards: what each will hold, loading them, and fetching the answer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raybp import tuning
+from raybp.arrays import row_of_each
+from raybp.graph.partition import Cut, cut_graph, node_per_shard
+from raybp.limits import exceeded_limit
+from raybp.methods.base import MethodPlan, Problem, Solution, all_probabilities
+from raybp.methods.sharding.part import GraphPart, graph_parts, whole_graph
+from raybp.methods.sharding.shard import GraphShard
+from raybp.model.factors import Sizes
+from raybp.request.tasks import Task
+from raybp.runtime.shard import command
+
+MAX_MESSAGES = 2**31 - 1  # On one shard.
+
+
+class Partition(ABC):
+    """The arrays have an entry for each shard, or one for all. They are estimates, known before any is loaded."""
+
+    count: int
+    sizes: Sizes
+    mirrors: Any  # Variables that a shard mirrors.
+    mirrored: Any  # Its own variables that others mirror, once for each of those.
+    held: Any  # Bytes that it takes to hold the part at all.
+    cut: Cut | None = None  # Only for a model in memory on several shards.
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.run = problem, problem.run
+
+    @abstractmethod
+    def load(self, kind: type[GraphShard]) -> None:
+        """Make the run's shards be of this kind, and hold their parts."""
+
+    @abstractmethod
+    def fetch(self) -> dict[str, Any]:
+        """Return what the shards have `found`, as fields of a Solution."""
+
+    @abstractmethod
+    def measure_cut(self) -> tuple[np.ndarray, int, int, int]:
+        """Return each shard's messages; the factors that pass messages, and those of them cut; and the mirrors."""
+
+    def pass_seconds(self) -> float:
+        """Return the least time that one pass over the fullest shard takes."""
+        sizes = self.sizes
+        items = np.max(sizes.messages + sizes.states)
+        return float(
+            tuning.LOOPY_SECONDS_PER_MESSAGE * items + tuning.LOOPY_SECONDS_PER_WORK * np.max(sizes.work)
+        )
+
+    def plan(self, method: str, title: str, memory: Any, solve: Callable[[], Solution]) -> MethodPlan:
+        """Return the plan of a method that needs this `memory` on each shard, beyond its part."""
+        needed, limit = float(np.max(self.held + memory)), self.run.shards.memory_limit
+        reason = exceeded_limit(title, needed, tuning.LEAST_PASSES * self.pass_seconds())
+        if (fullest := int(np.max(self.sizes.messages))) > MAX_MESSAGES:
+            reason = f"A worker would hold {fullest:,} messages, past the limit of {MAX_MESSAGES:,}."
+        enough = math.ceil(self.count * needed / limit)
+        workers = (
+            f"at least {enough:,} workers with this much each" if enough > self.count else "more workers"
+        )
+
+        def describe() -> dict[str, Any]:
+            messages, passing, cut, mirrors = self.measure_cut()
+            balance = float(messages.max() / messages.mean()) if messages.any() else 1.0
+            work = float(np.broadcast_to(self.sizes.work, self.count).sum())
+            costs = {"memory": needed, "work": work, "seconds": None, "shards": self.count}
+            return {
+                "method": method,
+                "exact": False,
+                "balance": balance,
+                "cut": cut / max(passing, 1),
+                "mirrors": mirrors,
+            } | costs
+
+        return MethodPlan(
+            partial(self.run.attempt, solve), describe, reason, f"Raise the limit, or use {workers}."
+        )
+
+
+class MemoryPartition(Partition):
+    """The shards of a model that the driver holds."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        model, options = problem.model, problem.options
+        nodes = max(model.variable_count + model.factor_count, 1)
+        self.count = nodes if options.actor_per_node else self.run.shards.workers
+        totals = np.zeros(len(Sizes._fields))
+        totals[:2] = model.variable_count, model.state_starts[-1]
+        for group in model.groups:
+            totals += len(group) * np.array(group.sizes, float)
+        self.sizes = sizes = Sizes(*(totals / self.count))
+        shared_values = sum(group.values.size for group in model.groups if group.shared)
+        self.mirrors = self.mirrored = 0
+        # Kernels copy the scopes. A lone shard in this process reads all else from the model itself.
+        self.held = 4 * sizes.messages + 8 * shared_values
+        if self.run.shards.placement:
+            self.held += 4 * (sizes.factors + sizes.ends) + 8 * (sizes.table_values + shared_values)
+
+    @property
+    def cut(self) -> Cut | None:  # type: ignore[override]
+        model, options = self.problem.model, self.problem.options
+        if self.count == 1 and not options.actor_per_node:
+            return None
+        make = (
+            partial(node_per_shard, model)
+            if options.actor_per_node
+            else partial(cut_graph, model, self.count, options.seed)
+        )
+        return self.run.cache.get("cut", self.problem.source.structure, make)
+
+    def load(self, kind: type[GraphShard]) -> None:
+        run, model = self.run, self.problem.model
+        if run.options.actor_per_node:
+            run.shards.check_room_for_actors(self.count, "variable and factor")
+
+        def make_parts() -> list[GraphPart]:
+            threads, cut = run.shards.threads(self.count), self.cut
+            return graph_parts(model, cut, threads) if cut else [whole_graph(model, threads)]
+
+        run.load(self.problem.source.structure, kind, make_parts, model)
+        run.observer.label = lambda end: (
+            str(model.names.variable(end)) if end >= 0 else model.factor_label(~end)
+        )
+
+    def fetch(self) -> dict[str, Any]:
+        problem, pieces = self.problem, self.run.call(command(GraphShard.deliver))
+        if problem.task is not Task.MAP:
+            return {"probabilities": all_probabilities(problem.model, problem.query, pieces)}
+        states = np.empty((1, problem.model.variable_count), np.int32)
+        for variables, chosen in pieces:
+            states[0, variables] = chosen
+        return {"states": states}
+
+    def measure_cut(self) -> tuple[np.ndarray, int, int, int]:
+        cut = self.cut
+        if cut is None:
+            return np.ones(1), 0, 0, 0
+        starts, scopes = self.problem.model.scopes
+        factors, passing = row_of_each(starts), np.diff(starts) > 1
+        shards = cut.factor_shards[factors]
+        away = shards != cut.homes[scopes]
+        mirrors = np.unique(scopes[away].astype(np.int64) * cut.count + shards[away]).size
+        messages = np.bincount(shards[passing[factors]], minlength=cut.count)
+        return messages, int(passing.sum()), np.unique(factors[away & passing[factors]]).size, mirrors

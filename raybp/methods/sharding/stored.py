@@ -1,0 +1,136 @@
+"""A store that no process holds whole, as shards: each worker gets a range of its variables."""
+
+from itertools import pairwise, zip_longest
+from typing import Any
+
+import numpy as np
+
+from raybp import tuning
+from raybp.arrays import starts_of
+from raybp.methods.base import Problem
+from raybp.methods.sharding import stored_shard
+from raybp.methods.sharding.partition import Partition
+from raybp.methods.sharding.shard import GraphShard
+from raybp.model.factors import Sizes
+from raybp.model.kind import KindName, find_kind
+from raybp.runtime.shard import Command, Result, command
+from raybp.store.model import StoredModel
+from raybp.store.parts import loads
+from raybp.store.workers import workers_on
+
+
+class StoredPartition(Partition):
+    """Shards are ranges of the manifest's blocks, of about equal load. Only `measure_cut` reads any part."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        assert problem.source.store is not None
+        self._store, manifest = problem.source.store, problem.source.store.manifest
+        blocks = Sizes(*(column[manifest.blocks.variables > 0] for column in manifest.blocks))
+        load = loads(blocks)
+        owners = ((np.cumsum(load) - load / 2) * (self.run.shards.workers / load.sum())).astype(np.int64)
+        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+        self.sizes = sizes = Sizes(*(np.add.reduceat(column, firsts) for column in blocks))
+        self.count, self._bounds = firsts.size, starts_of(sizes.variables).tolist()
+        starts = manifest.starts
+        self._parts = [
+            np.flatnonzero(np.maximum(starts[:-1], low) < np.minimum(starts[1:], high)).tolist()
+            for low, high in pairwise(self._bounds)
+        ]
+        self.mirrors = np.array([self._most_mirrors(shard) for shard in range(self.count)])
+        self.mirrored = np.minimum(self.mirrors.sum() - self.mirrors, sizes.variables * (self.count - 1))
+        names = np.array([sum(manifest.parts[part].variables.size for part in own) for own in self._parts])
+        shared_values = max(part.shared_values for part in manifest.parts)
+        # Scopes are copied for the kernels, unless all messages belong to one group.
+        copies = len({series for part in manifest.parts for series, _ in part.series}) > 3
+        indexes = sizes.factors + sizes.ends + copies * sizes.messages
+        self.held = (
+            tuning.BYTES_PER_PROCESS + names + 4 * indexes + 8 * (sizes.table_values + 2 * shared_values)
+        )
+
+    def load(self, kind: type[GraphShard]) -> None:
+        def empty_parts() -> list[stored_shard.StoredPart]:
+            used = {name for part in self._store.manifest.parts for name in part.kinds}
+            kinds: dict[str, str] = {name: KindName.of(find_kind(name)) for name in used}
+            threads = self.run.shards.threads(self.count)
+            return [
+                stored_shard.StoredPart(self._store, self._bounds, s, threads, kinds)
+                for s in range(self.count)
+            ]
+
+        self.run.load(self.problem.source.structure, kind, empty_parts, fill=self._read_parts)
+
+    def fetch(self) -> dict[str, Any]:
+        """Have the shards write their results. One that cannot reach the folder hands the driver its files."""
+        run, staged, wanted, pieces = self.run, self.problem.request.output, self.problem.request.ids, []
+        in_reach = run.call(command(stored_shard.reaches, staged)) if staged else []
+        for parts in self._turns() if staged else ():
+            assert staged is not None
+            own = [part if reaches else None for part, reaches in zip(parts, in_reach, strict=True)]
+            written = run.call([command(stored_shard.write, staged, wanted, part, False) for part in own])
+            pieces += [each[0] for each in written if each]
+            for shard, part in enumerate(parts):
+                if part is not None and not in_reach[shard]:
+                    relayed = self._alone(shard, command(stored_shard.write, staged, wanted, part, True))
+                    pieces += [relayed[0].written_to(staged, relayed[1])] if relayed else []
+        run.call(command(stored_shard.release))
+        return {"pieces": pieces}
+
+    def measure_cut(self) -> tuple[np.ndarray, int, int, int]:
+        if self.count == 1:
+            return self.sizes.messages, 0, 0, 0
+        workers = workers_on(self.run.shards.placement, self._store.is_in_reach)
+        shards = [
+            (self._store, parts, *ends)
+            for parts, ends in zip(self._parts, pairwise(self._bounds), strict=True)
+        ]
+        return self.sizes.messages, *np.sum(workers.map(_measure_cut, shards), axis=0).tolist()
+
+    def _read_parts(self) -> None:
+        """Have each shard read its parts. The driver relays any that a shard cannot reach."""
+        store = self._store
+        for parts in self._turns():
+            done = self.run.call([command(stored_shard.read, part, None) for part in parts])
+            for shard, part in enumerate(parts):
+                if part is not None and not done[shard]:
+                    entry = store.manifest.parts[part]
+                    files = [
+                        np.frombuffer(store.folder.read_checked(f), np.uint8)
+                        for f in (entry.variables, entry.factors)
+                    ]
+                    self._alone(shard, command(stored_shard.read, part, files))
+        self.run.call(command(stored_shard.assemble))
+
+    def _turns(self) -> list[tuple[int | None, ...]]:
+        """Return a part for each shard, turn by turn, so that no command takes long or returns much."""
+        return list(zip_longest(*self._parts))
+
+    def _alone(self, shard: int, own: Command[Result]) -> Result:
+        idle: Any = command(stored_shard.read, None, None)
+        return self.run.call([own if other == shard else idle for other in range(self.count)])[shard]
+
+    def _most_mirrors(self, shard: int) -> int:
+        low, high = self._bounds[shard : shard + 2]
+        manifest = self._store.manifest
+        starts, found = manifest.starts.tolist(), 0
+        for part in self._parts[shard]:
+            found += (
+                manifest.parts[part].outsiders + max(low - starts[part], 0) + max(starts[part + 1] - high, 0)
+            )
+        return min(found, starts[-1] - (high - low), int(self.sizes.messages[shard]))
+
+
+def _measure_cut(model: StoredModel, parts: list[int], low: int, high: int) -> tuple[int, int, int]:
+    """Return a shard's factors that pass messages, those that reach into other shards, and its mirrors."""
+    mirrored = np.zeros(model.variable_count // 8 + 1, np.uint8)
+    factors = cut = 0
+    for part in parts:
+        for each in model.factors_of(part)[0]:
+            if each.group.arity > 1:
+                anchors = each.anchor_variables
+                scopes = each.group.scopes[(anchors >= low) & (anchors < high)]
+                outside = (scopes < low) | (scopes >= high)
+                factors, cut = factors + len(scopes), cut + int(outside.any(axis=1).sum())
+                foreign = scopes[outside]
+                np.bitwise_or.at(mirrored, foreign >> 3, (1 << (foreign & 7)).astype(np.uint8))
+    return factors, cut, int(np.bitwise_count(mirrored).sum())

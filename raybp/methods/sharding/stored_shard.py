@@ -1,0 +1,136 @@
+"""Commands by which a shard reads its own parts of a store, and writes its own results."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raybp.arrays import NO_IDS, Ints, distinct, find_sorted, take_rows
+from raybp.errors import FormatError
+from raybp.files.staging import StagedWrite
+from raybp.methods.sharding.part import GraphPart
+from raybp.methods.sharding.shard import GraphShard
+from raybp.model import FactorGroup
+from raybp.runtime.shard import Mailbox, Steps
+from raybp.store.labels import numbers
+from raybp.store.model import StoredModel
+from raybp.store.parts import check_shapes, decode_factors, decode_variables, join_series
+from raybp.store.result_files import Piece, encode_piece
+
+
+@dataclass(eq=False)
+class StoredPart:
+    """Travels to a worker with only the store's place, and which range of its variables is whose."""
+
+    store: StoredModel
+    bounds: list[int]
+    shard: int
+    threads: int
+    kinds: dict[str, str]  # KindNames, which carry their classes to workers that have not imported them.
+    variable_files: dict[int, bytes] = field(default_factory=dict)  # Kept as stored, which is compact.
+    sizes: list[Ints] = field(default_factory=list)
+    pieces: dict[int, list[FactorGroup]] = field(default_factory=lambda: defaultdict(list))  # By series.
+
+    @property
+    def range(self) -> list[int]:
+        return self.bounds[self.shard : self.shard + 2]
+
+    def variables(self, part: int) -> Any:
+        """Return those of a part's variables that are at home here."""
+        manifest, (low, high) = self.store.manifest, self.range
+        table = decode_variables(self.store.folder, manifest, part, self.variable_files[part])
+        start = int(manifest.starts[part])
+        return table[max(low - start, 0) : high - start]
+
+
+def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.ndarray] | None) -> bool:
+    """Take in a part, if one is named. Return False if it cannot be read from here, so that the driver relays it."""
+    stored: StoredPart = shard.origin
+    if part is None:
+        return True
+    folder, manifest, (low, high) = stored.store.folder, stored.store.manifest, stored.range
+    entry = manifest.parts[part]
+    try:
+        variables, factors = relayed or map(folder.read_checked, (entry.variables, entry.factors))
+    except FormatError:
+        return False
+    stored.variable_files[part] = bytes(variables)
+    stored.sizes.append(numbers(stored.variables(part)["cardinality"]).copy())
+    whole = low <= manifest.starts[part] and manifest.starts[part + 1] <= high
+    for each in decode_factors(folder, manifest, part, factors)[0]:
+        group = replace(each.group, kind=stored.kinds.get(each.group.kind, each.group.kind))
+        if not whole:
+            anchors = each.anchor_variables
+            group = group.take(np.flatnonzero((anchors >= low) & (anchors < high)))
+        if len(group):
+            stored.pieces[each.series].append(group)
+    return True
+
+
+def assemble(shard: GraphShard, mail: Mailbox) -> Steps[None]:
+    """Turn stored numbers into local ids, and tell each peer which of its variables are mirrored here."""
+    stored: StoredPart = shard.origin
+    low, high = stored.range
+    pieces = [piece for series in stored.pieces.values() for piece in series]
+    mirrored = distinct([p.scopes[(p.scopes < low) | (p.scopes >= high)] for p in pieces])
+    first = int(np.searchsorted(mirrored, low))  # Mirrors lie on both sides of the variables at home.
+    ids = np.concatenate([mirrored[:first], np.arange(low, high, dtype=np.int32), mirrored[first:]])
+    local = np.arange(mirrored.size, dtype=np.int32)
+    local[first:] += high - low
+    for scopes in (piece.scopes for piece in pieces):
+        outside = (scopes < low) | (scopes >= high)
+        foreign = local[np.searchsorted(mirrored, scopes[outside])]
+        scopes += first - low
+        scopes[outside] = foreign
+        yield 0.0
+    pieces.clear()
+    groups = [join_series(stored.pieces.pop(series)) for series in sorted(stored.pieces)]
+    is_home, sizes = np.zeros(ids.size, np.bool_), np.zeros(ids.size, np.int32)
+    is_home[first : first + high - low] = True
+    sizes[is_home], stored.sizes = np.concatenate(stored.sizes), []
+
+    peers = [peer for peer in range(len(stored.bounds) - 1) if peer != mail.shard]
+    edges = np.searchsorted(mirrored, stored.bounds)
+    homes = {peer: local[edges[peer] : edges[peer + 1]] for peer in peers}
+    heard = yield from mail.exchange("mirrored", 0, {peer: ids[own] for peer, own in homes.items()}, peers)
+    mirrors = {peer: heard[peer] + np.int32(first - low) for peer in peers if heard[peer].size}
+    homes = {peer: variables for peer, variables in homes.items() if variables.size}
+    told = yield from mail.exchange("sizes", 0, {peer: sizes[own] for peer, own in mirrors.items()}, homes)
+    for peer, own in homes.items():
+        sizes[own] = told[peer]
+    check_shapes(stored.store.folder, groups, sizes)
+    shard.part = GraphPart(ids, sizes, is_home, groups, homes, mirrors, stored.threads)
+
+
+def reaches(shard: GraphShard, mail: Mailbox, staged: StagedWrite) -> bool:
+    return staged.is_in_reach()
+
+
+def write(
+    shard: GraphShard, mail: Mailbox, staged: StagedWrite, wanted: Ints | None, part: int | None, relay: bool
+) -> tuple[Piece, Any] | None:
+    """Write the results for a part's variables. With `relay`, return the bytes for the driver to write."""
+    stored: StoredPart = shard.origin
+    if part is None:
+        return None
+    variables = stored.variables(part)
+    rows = np.arange(len(variables))
+    first = int(np.searchsorted(shard.part.variable_ids, np.int32(variables["number"][0].as_py())))
+    if wanted is not None:
+        rows = find_sorted(wanted, numbers(variables["number"]))[0]
+        variables = variables.take(rows)
+    if not rows.size:
+        return None
+    if shard.found.dtype == np.int32:
+        values = shard.found[first + rows]
+    else:
+        values = take_rows(shard.part.state_starts[first : first + rows[-1] + 2], shard.found, rows)[1]
+    piece, content = encode_piece(variables, values, stored.store.manifest.states)
+    return (piece, np.frombuffer(content, np.uint8)) if relay else (piece.written_to(staged, content), None)
+
+
+def release(shard: GraphShard, mail: Mailbox) -> None:
+    shard.found = NO_IDS
+    pa.default_memory_pool().release_unused()

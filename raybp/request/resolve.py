@@ -1,0 +1,269 @@
+"""Checks evidence, likelihoods and interventions against a model, and turns their names into ids.
+
+The rules are the same for every source, and for names, arrays, DataFrames and files.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import numpy as np
+
+from raybp.arrays import NO_IDS, Floats, Ints, Longs, log, starts_of
+from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError
+from raybp.model import FrozenModel
+from raybp.model.names import is_blank, name_text
+from raybp.model.query import EMPTY_QUERY, Query, tables_of
+from raybp.request.source import Lookup, Source
+
+if TYPE_CHECKING:
+    from raybp.formats.evidence import EvidenceTable
+
+_MOST_NAMED, _MOST_FACTORS_BLAMED = 6, 2000
+
+
+class Conditions(TypedDict, total=False):
+    """The keywords that every query takes. Engine describes them."""
+
+    evidence: Any
+    likelihood: Any
+    do: Any
+    encoding: str | None
+
+
+class AllOf(list[Any]):
+    """Several forms of `evidence`, or of `do`, that hold together."""
+
+
+def resolve(
+    source: Source, evidence: Any = None, likelihood: Any = None, do: Any = None, encoding: str | None = None
+) -> Query:
+    """Return the query that these conditions stand for. A Query that is given as the evidence is already that."""
+    if isinstance(evidence, Query):
+        return evidence
+    if evidence is None and likelihood is None and do is None:
+        return EMPTY_QUERY
+    done = list(_assignments(source, do, "do", encoding))
+    given = done + list(_assignments(source, evidence, "evidence", encoding))
+    variables = np.concatenate([NO_IDS, *(found.ids for found, _ in given)])
+    states = np.concatenate([NO_IDS, *(states for _, states in given)])
+    fixed, first, inverse = np.unique(variables, return_index=True, return_inverse=True)
+    for clash in np.flatnonzero(states != states[first][inverse])[:1]:
+        _, model, (row,) = source.at(variables[clash : clash + 1])
+        one, other = (model.states(row)[states[each]] for each in (first[inverse[clash]], clash))
+        raise ImpossibleEvidenceError(
+            f"The evidence has probability zero: {model.names.variable(row)} cannot be both {one} and {other}."
+        )
+    intervened = masked = NO_IDS
+    if any(found.ids.size for found, _ in done):
+        intervened = np.unique(np.concatenate([found.ids for found, _ in done]))
+        masked = np.unique(np.concatenate([tables_of(found.model, found.rows) for found, _ in done]))
+    weighted, starts, log_weights = _likelihoods(source, likelihood)
+    query = Query(fixed, states[first], intervened, masked, weighted, starts, log_weights, 0.0)
+    folded = query.folded(np.diff(starts) == 1) if weighted.size else query
+    if folded.log_constant == -np.inf:
+        raise impossible(source, query)
+    return folded
+
+
+def impossible(source: Source, query: Query) -> ImpossibleEvidenceError:
+    """Return the error for a query of probability zero, in the user's own names."""
+    if query.is_empty:
+        return ImpossibleEvidenceError("The model gives every assignment probability zero.")
+    terms, (ids, model, rows) = [], source.at(query.fixed[:_MOST_NAMED])
+    for variable, row, state in zip(ids, rows.tolist(), query.states.tolist(), strict=False):
+        term = f"{model.names.variable(row)}={model.states(row)[state]}"
+        terms.append(f"do({term})" if variable in query.intervened else term)
+    _, model, rows = source.at(query.weighted[:_MOST_NAMED])
+    terms += [f"a likelihood on {model.names.variable(row)}" for row in rows.tolist()]
+    more = query.fixed.size + query.weighted.size - len(terms)
+    listed = ", ".join(terms) + (f" and {more:,} more" if more else "")
+    cause = "" if source.in_parts else _zero_factor(source.model, query)
+    return ImpossibleEvidenceError(f"The evidence has probability zero: {listed}.{cause}")
+
+
+def _zero_factor(model: FrozenModel, query: Query) -> str:
+    """Name a factor that the fixed variables alone make zero, if there is one."""
+    states, name = np.full(model.variable_count, -1), model.names.variable
+    states[query.fixed] = query.states
+    for group in model.groups:
+        touched = (states[group.scopes] >= 0).any(axis=1) & ~np.isin(group.ids, query.masked)
+        for row in np.flatnonzero(touched)[: 0 if group.rule else _MOST_FACTORS_BLAMED]:
+            scope = group.scopes[row].tolist()
+            where = tuple(slice(None) if states[v] < 0 else states[v] for v in scope)
+            if np.max(group.values[0 if group.shared else row][where]) == (
+                -np.inf if group.logarithmic else 0
+            ):
+                given = " with ".join(
+                    f"{name(v)}={model.states(v)[states[v]]}" for v in scope if states[v] >= 0
+                )
+                if model.table_of is not None:
+                    return f" The table of {name(scope[-1])} rules out {given}."
+                return f" Factor {model.factor_name(group.ids[row])} rules out {given}."
+    return ""
+
+
+def _assignments(
+    source: Source, given: Any, what: str, encoding: str | None
+) -> Iterator[tuple[Lookup, Ints]]:
+    """Yield variables with their states, from any form of `evidence` or `do`."""
+    if isinstance(given, AllOf):
+        for each in given:
+            yield from _assignments(source, each, what, encoding)
+    elif isinstance(given, str | os.PathLike) or hasattr(given, "itertuples"):
+        yield _from_file(source, given, what, encoding)
+    elif _is_pair(given):
+        yield _from_arrays(source, given, what)
+    elif given is not None:
+        names, states = _items(given, what)
+        ids, model, rows = _find_each(source, names)
+        # Unknown is a kind of evidence, but no kind of intervention.
+        known = [i for i, state in enumerate(states) if not is_blank(state)]
+        if what == "do" and len(known) < len(states):
+            raise InputError("do needs a state for each variable. Leave out those that are not to be set.")
+        chosen = [model.state_of(rows[i], states[i]) for i in known]
+        yield Lookup(ids[known], model, rows[known]), np.array(chosen, np.int32)
+
+
+def _is_pair(given: Any) -> bool:
+    return isinstance(given, tuple) and len(given) == 2
+
+
+def _items(given: Any, what: str) -> tuple[list[Any], list[Any]]:
+    if not hasattr(given, "items"):
+        raise InputError(f"{what} must be a dict by variable name, or a pair of arrays, not {given!r:.80}.")
+    items = list(given.items())
+    return [name for name, _ in items], [value for _, value in items]
+
+
+def _find_each(source: Source, names: list[Any]) -> Lookup:
+    return source.find([name_text(name) for name in names])
+
+
+def _array(values: Any, what: str, dtype: Any = None) -> np.ndarray:
+    try:
+        return np.asarray(values, dtype)
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be numbers in rows of equal length, not {values!r:.80}.") from None
+
+
+def _find_ids(source: Source, given: Any, what: str) -> Lookup:
+    ids = _array(given, f"The variables of {what}")
+    if ids.size and ids.dtype.kind not in "iuUO":
+        raise InputError(f"{what} as arrays needs integer variable ids, not {ids.dtype}.")
+    return source.find(ids)
+
+
+def _from_arrays(source: Source, given: Any, what: str) -> tuple[Lookup, Ints]:
+    (ids, model, rows), states = _find_ids(source, given[0], what), _array(given[1], f"The states of {what}")
+    if states.ndim and states.shape != ids.shape:
+        raise InputError(f"{what} has variables of shape {ids.shape} but states of shape {states.shape}.")
+    ids, rows, states = ids.ravel(), rows.ravel(), np.broadcast_to(states.ravel(), ids.size)
+    if states.dtype.kind in "fO" and what == "evidence":
+        states = _array(states, "The states of evidence", np.float64)
+        known = ~np.isnan(states)
+        ids, rows, states = ids[known], rows[known], states[known]
+    if states.size and (
+        states.dtype.kind not in "iubf" or (states.dtype.kind == "f" and (states != np.floor(states)).any())
+    ):
+        raise InputError(f"{what} as arrays needs integer states, not {states.dtype}.")
+    for wrong in np.flatnonzero((states < 0) | (states >= model.cardinalities[rows]))[:1]:
+        raise InputError(
+            f"{what} gives variable {model.names.variable(rows[wrong])} the state {states[wrong]}, "
+            f"but it has {model.cardinalities[rows[wrong]]} states."
+        )
+    return Lookup(ids, model, rows), states.astype(np.int32)
+
+
+def _from_file(source: Source, given: Any, what: str, encoding: str | None) -> tuple[Lookup, Ints]:
+    from raybp.files.paths import without_secrets
+    from raybp.formats.evidence import is_evidence_table, read_evidence_table
+    from raybp.formats.uai_queries import read_evidence
+
+    if hasattr(given, "itertuples") or is_evidence_table(given):
+        return _from_table(source, read_evidence_table(given, encoding))
+    observed = read_evidence(given, encoding=encoding)
+    if observed and max(observed) >= source.variable_count and not source.has_integer_ids:
+        raise InputError(
+            f"{without_secrets(given)} observes variable {max(observed)}, but the model has {source.variable_count}."
+        )
+    return _from_arrays(
+        source, (np.array(list(observed), np.int64), list(observed.values())), without_secrets(given)
+    )
+
+
+def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
+    from raybp.formats.cases import UNKNOWN, state_in_cell
+
+    try:
+        found = source.find(table.variables, loosely=True)
+    except UnknownNameError as error:
+        wrong = next(
+            (i for i, name in enumerate(table.variables) if repr(name) in str(error).split(". ")[0]), None
+        )
+        raise UnknownNameError(f"{table.shown if wrong is None else table.where(wrong)}: {error}") from None
+    (ids, model, rows), states = found, np.empty(found.ids.size, np.int32)
+    # Each distinct cell is read once, unless the variables may name their states differently.
+    alike, seen = model.cardinalities[rows] if model.names.shares_states else rows, dict[Any, int]()
+    for i, key in enumerate(zip(alike.tolist(), table.states, map(type, table.states), strict=True)):
+        if key not in seen:
+            try:
+                seen[key] = state_in_cell(model, rows[i], key[1])
+            except UnknownNameError as error:
+                raise UnknownNameError(f"{table.where(i)}: {error}") from None
+        states[i] = seen[key]
+    known = np.flatnonzero(states != UNKNOWN)
+    _, first, inverse = np.unique(ids[known], return_index=True, return_inverse=True)
+    for clash in known[states[known] != states[known[first]][inverse]][:1]:
+        raise ImpossibleEvidenceError(
+            f"{table.where(clash)}: {table.variables[clash]} was already given another state."
+        )
+    return Lookup(ids[known], model, rows[known]), states[known]
+
+
+def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
+    if given is None:
+        return NO_IDS, EMPTY_QUERY.weight_starts, EMPTY_QUERY.log_weights
+    if _is_pair(given):
+        (ids, model, rows), weights = (
+            _find_ids(source, given[0], "likelihood"),
+            _weights(given[1], "Likelihoods"),
+        )
+        if (
+            not weights.ndim
+            or weights.shape[:-1] != ids.shape
+            or (model.cardinalities[rows] != weights.shape[-1]).any()
+        ):
+            raise InputError(
+                f"likelihood needs a weight per state of each variable, not shape {weights.shape}."
+            )
+    else:
+        names, lists = _items(given, "likelihood")
+        ids, model, rows = _find_each(source, names)
+        weights = np.concatenate(
+            [np.empty(0), *(_likelihood_row(model, *each) for each in zip(rows.tolist(), lists, strict=True))]
+        )
+    if np.unique(ids).size < ids.size:
+        raise InputError("likelihood names a variable twice. Multiply its weights into one row.")
+    return ids.ravel(), starts_of(model.cardinalities[rows.ravel()]), log(weights.ravel())
+
+
+def _likelihood_row(model: FrozenModel, variable: int, row: Any) -> Floats:
+    what, states = f"The likelihood on {model.names.variable(variable)}", model.states(variable)
+    if hasattr(row, "items"):
+        by_state = {model.state_of(variable, state): weight for state, weight in row.items()}
+        row = [by_state[state] for state in sorted(by_state)]
+    weights = _weights(row, what)
+    if weights.shape != (len(states),):
+        listed = ", ".join(map(str, states[:12]))
+        raise InputError(
+            f"{what} needs one weight for each of its {len(states)} states ({listed}), not {weights.size}."
+        )
+    return weights
+
+
+def _weights(given: Any, what: str) -> Floats:
+    weights = _array(given, what, np.float64)
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise InputError(f"{what} must be finite and not negative.")
+    return weights

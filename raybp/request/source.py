@@ -1,0 +1,151 @@
+"""Where a model lives: whole in this process, or in a store whose parts only the workers read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from raybp.arrays import Ints
+from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.model import FrozenModel, Name
+from raybp.model.base import as_name_list
+from raybp.model.fingerprints import digest
+from raybp.model.query import Query
+
+if TYPE_CHECKING:
+    from raybp.store.model import StoredModel
+
+
+class Lookup(NamedTuple):
+    """Some variables: their ids for inference, and their `rows` in a `model` that has their names and states."""
+
+    ids: Ints
+    model: FrozenModel
+    rows: Ints
+
+
+class Source(ABC):
+    in_parts: bool  # Whether it is too large for one process.
+    store: "StoredModel | None"
+    model: FrozenModel  # In the model's own order. In parts it has no factors, and is read on first use.
+    variable_count: int
+    factor_count: int
+    structure: Hashable  # Equal for sources that differ only in the numbers of their tables.
+
+    @abstractmethod
+    def find(self, variables: Any, loosely: bool = False) -> Lookup:
+        """Look up a name, nested lists of names or a numpy array of ids, and keep their shape.
+
+        loosely: also accept one match that ignores case and spaces, as the cells of a table need.
+        """
+
+    @abstractmethod
+    def at(self, ids: Ints) -> Lookup:
+        """Look up variables by their ids for inference."""
+
+    @abstractmethod
+    def in_memory(self, purpose: str) -> FrozenModel:
+        """Return the whole model, or refuse the `purpose` because it is too large."""
+
+    @abstractmethod
+    def fingerprints(self, query: Query) -> tuple[str, str]:
+        """Return what identifies the model, and a query on it, in a checkpoint."""
+
+    def positions(self, ids: Ints) -> Ints:
+        """Return where variables stand in the model's own order, given their ids for inference."""
+        return ids
+
+    def name(self, position: int) -> Name:
+        """Return a variable's name, which is an integer if all of a store's ids are."""
+        name = self.model.names.variable(position)
+        return int(name) if self.has_integer_ids else name
+
+    @cached_property
+    def has_integer_ids(self) -> bool:
+        return self.store is not None and self.store.manifest.labels == "integer"
+
+    def sorted_ids(self, variables: Any) -> Ints | None:
+        return None if variables is None else np.unique(self.find(variables).ids)
+
+    def factor_ids(self, factors: Any) -> dict[Name, int]:
+        """Return ids by name: the child's in a belief network. One whose name is missing or shared goes by its id."""
+        model = self.model
+        if model.table_of is not None:
+            _, model, rows = (
+                Lookup(_every(model), model, _every(model)) if factors is None else self.find(factors)
+            )
+            assert model.table_of is not None
+            return {model.names.variable(row): int(model.table_of[row]) for row in rows.ravel().tolist()}
+        named: dict[Name, int] = {}
+        for factor, name in model.factor_names.items():
+            named[name] = -1 if name in named else factor
+        names = {factor: name for name, factor in named.items() if factor >= 0}
+        if factors is None:
+            return {names.get(factor, factor): factor for factor in range(self.factor_count)}
+        found = {}
+        for wanted in as_name_list(factors):
+            text = str(wanted)
+            found[wanted] = named.get(text, int(text) if text.isdecimal() and len(text) < 19 else -1)
+            if not 0 <= found[wanted] < self.factor_count:
+                hint = (
+                    suggest(wanted, names.values())
+                    if names
+                    else f"They are numbered 0 to {self.factor_count - 1}."
+                )
+                raise UnknownNameError(f"There is no single factor {wanted!r}. {hint}")
+        return found
+
+
+def _every(model: FrozenModel) -> Ints:
+    return np.arange(model.variable_count, dtype=np.int32)
+
+
+class MemorySource(Source):
+    """A model in this process, which may be the copy of a small `store`."""
+
+    in_parts = False
+
+    def __init__(self, model: FrozenModel, store: "StoredModel | None" = None) -> None:
+        self.model, self.store, self.structure = model, store, model
+        self.variable_count, self.factor_count = model.variable_count, model.factor_count
+
+    def find(self, variables: Any, loosely: bool = False) -> Lookup:
+        if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu" and not self.has_integer_ids:
+            if variables.size and not 0 <= variables.min() <= variables.max() < self.variable_count:
+                raise UnknownNameError(
+                    f"An array of variables needs integer ids from 0 to {self.variable_count - 1}."
+                )
+            return self.at(variables.astype(np.int32))
+        names = self.model.names
+        found = (
+            [names.id_of(name, loosely=True) for name in variables] if loosely else names.ids_of(variables)
+        )
+        try:
+            return self.at(np.array(found, np.int32))
+        except ValueError:
+            raise InputError("These lists of variables differ in length.") from None
+
+    def at(self, ids: Ints) -> Lookup:
+        return Lookup(ids, self.model, ids)
+
+    def in_memory(self, purpose: str) -> FrozenModel:
+        return self.model
+
+    def fingerprints(self, query: Query) -> tuple[str, str]:
+        return self._fingerprint, digest(["Query", vars(query)])
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Names play no part: they change no message."""
+        return digest(self.model.cardinalities, self.model.groups)
+
+    def differs_only_in_numbers(self, other: Source) -> bool:
+        """Whether plans and shards made for the other source can serve this one."""
+
+        def outline(model: FrozenModel) -> str:
+            groups = [(g.ids, g.scopes, g.values.shape, g.kind) for g in model.groups]
+            return digest(model.cardinalities, model.table_of, groups)
+
+        return not other.in_parts and outline(self.model) == outline(other.model)

@@ -1,0 +1,86 @@
+"""A large store as a source. Only the variables that a query names are read."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raybp.arrays import Ints
+from raybp.model import FrozenModel, Name
+from raybp.model.fingerprints import digest
+from raybp.model.names import Names
+from raybp.model.query import Query
+from raybp.request.resolve import impossible
+from raybp.request.source import Lookup, Source
+from raybp.store.labels import numbers
+from raybp.store.model import StoredModel
+
+
+class _NamesByRow(Names):
+    """The names in some rows of a store's variables, with no Python object per variable."""
+
+    def __init__(self, rows: Any, common_states: list[str] | None) -> None:
+        super().__init__()
+        self.count, self._rows, self._common = len(rows), rows, common_states and tuple(common_states)
+        self.shares_states = "states" not in rows.column_names
+
+    def variable(self, variable: int) -> Name:
+        return self._rows["label"][int(variable)].as_py()
+
+    def state_names(self, variable: int) -> tuple[str, ...] | None:
+        own = self._common if self.shares_states else self._rows["states"][int(variable)].as_py()
+        return tuple(own) if own else None
+
+
+class StoredSource(Source):
+    """Its ids for inference are the numbers under which variables are stored, which differ from their positions."""
+
+    in_parts = True
+    store: StoredModel
+
+    def __init__(self, store: StoredModel) -> None:
+        self.store, self.structure = store, store.fingerprint
+        self.variable_count, self.factor_count = store.variable_count, store.factor_count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredSource, (self.store,)
+
+    @cached_property
+    def model(self) -> FrozenModel:  # type: ignore[override]
+        model = self._lookup(self.store.all_variables()).model
+        for part in range(self.store.part_count if model.table_of is None else 0):
+            model.factor_names.update(self.store.factors_of(part)[1])
+        return model
+
+    def find(self, variables: Any, loosely: bool = False) -> Lookup:
+        names = self.store.as_array(variables)
+        ids, model, rows = self._lookup(self.store.find(names, loosely))
+        return Lookup(ids.reshape(names.shape), model, rows.reshape(names.shape))
+
+    def at(self, ids: Ints) -> Lookup:
+        starts = self.store.manifest.starts
+        parts = np.searchsorted(starts, ids, "right") - 1
+        rows = [
+            self.store.variables_of(part).take([at])
+            for part, at in zip(parts.tolist(), ids - starts[parts], strict=True)
+        ]
+        return self._lookup(pa.concat_tables(rows or [self.store.variables_of(0)[:0]]))
+
+    def positions(self, ids: Ints) -> Ints:
+        parts = map(self.store.variables_of, range(self.store.part_count))
+        return np.concatenate([numbers(table["position"]) for table in parts])[ids]
+
+    def in_memory(self, purpose: str) -> FrozenModel:
+        return self.store.in_memory(purpose).freeze()
+
+    def fingerprints(self, query: Query) -> tuple[str, str]:
+        # The checkpoint format fixes these words.
+        described = vars(query) | {"complaint": str(impossible(self, query))}
+        return self.store.fingerprint, digest(["StoredQuery", described])
+
+    def _lookup(self, rows: Any) -> Lookup:
+        table_of = numbers(rows["table"]) if "table" in rows.column_names else None
+        names = _NamesByRow(rows, self.store.manifest.states)
+        model = FrozenModel(names, numbers(rows["cardinality"]), (), {}, table_of)
+        return Lookup(numbers(rows["number"]), model, np.arange(len(rows), dtype=np.int32))

@@ -1,0 +1,35 @@
+"""What a method is asked."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from raybp.arrays import Ints
+from raybp.model.query import Query
+
+if TYPE_CHECKING:
+    from raybp.files.staging import StagedWrite
+
+
+class Task(Enum):
+    """The questions that a method may answer, each with its name in messages."""
+
+    MARGINALS = "Marginals"
+    LOG_Z = "log Z"
+    MAP = "MAP"
+    MARGINAL_MAP = "Marginal MAP"
+    JOINT = "A joint"
+    FACTORS = "Factor beliefs"
+    CLIQUES = "Clique marginals"
+    SAMPLES = "Sampling"
+    K_BEST = "k best"
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    task: Task
+    query: Query
+    ids: Ints | None = None  # The variables asked about, or for FACTORS the factors. None: all.
+    count: int = 1  # Of samples, or of best assignments.
+    seed: int = 0
+    output: "StagedWrite | None" = None  # Where shards write a result that no process holds whole.

@@ -1,0 +1,128 @@
+"""The numbers in a large store's marginals or assignment. They stay in Parquet files, read a part at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybp.arrays import NO_FLOATS, Floats, Ints, Longs, spans
+from raybp.errors import InputError
+from raybp.files.staging import StagedWrite
+from raybp.model import FactorGraph, Name
+from raybp.request.source import Source
+from raybp.results.values import Distribution, Values, asked_ids, common_size
+from raybp.store.labels import numbers
+from raybp.store.result_files import Piece, ResultFiles
+
+_ROWS_AT_ONCE = 10_000
+
+
+class StoredValues(Values):
+    """`pieces` are the files that the shards wrote. They can be read once they have been committed."""
+
+    files: ResultFiles
+
+    def __init__(self, source: Source, ids: Ints | None, pieces: list[Piece]) -> None:
+        super().__init__(source, ids, NO_FLOATS)
+        assert source.store is not None
+        self._store, self._written = source.store, pieces
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        """This reads all the files, and all the store's variables."""
+        model, table = self.source.model, pa.concat_tables(self.files.tables())
+        labels = table["variable"].unique()
+        positions = numbers(pc.index_in(labels, self._store.all_variables()["label"]))
+        if "probability" not in table.column_names:
+            states = np.zeros(model.variable_count, np.int32)
+            states[positions] = self._indexes(table)
+            return states
+        flat = np.zeros(model.state_starts[-1])
+        flat[spans(model.state_starts[positions], model.cardinalities[positions])] = table["probability"]
+        return flat
+
+    def state_count(self) -> int:
+        return sum(piece.rows for piece in self._written)
+
+    def distributions(self) -> Iterator[tuple[Name, Mapping[Name, float]]]:
+        for name, rows in groupby(self._rows(), lambda row: row[0]):
+            yield name, {state: probability for _, state, probability in rows}
+
+    def distribution(self, variable: Name) -> Distribution:
+        (rows, firsts), alone = self._look_up(variable), FactorGraph()
+        if firsts.ndim:
+            raise InputError(f"Name one variable at a time here, not {variable!r:.80}.")
+        alone.add_variable(str(variable), rows["state"].to_pylist())
+        return Distribution(alone.freeze(), 0, numbers(rows["probability"]))
+
+    def probabilities(self, variables: Any) -> Floats:
+        rows, firsts = self._look_up(variables)
+        size = common_size(np.diff(np.unique(firsts), append=len(rows)))
+        return numbers(rows["probability"])[firsts[..., None] + np.arange(size)]
+
+    def chosen(self) -> Iterator[Any]:
+        return self._rows()
+
+    def assignment(self) -> Mapping[Name, Name]:
+        return _Chosen(self)
+
+    def states(self, variables: Any) -> np.ndarray:
+        rows, firsts = self._look_up(variables)
+        return self._indexes(rows)[firsts]
+
+    def _pieces(self, staged: StagedWrite) -> list[Piece]:
+        return self._written
+
+    def _rows(self) -> Iterator[Sequence[Any]]:
+        for table in self.files.tables():
+            for batch in table.to_batches(_ROWS_AT_ONCE):
+                yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+    def _look_up(self, variables: Any) -> tuple[Any, Longs]:
+        """Return the rows of some variables, and where each one's first row is, in the shape they were asked in."""
+        variables = self._store.as_array(variables)
+        column, labels = self._store.keys(variables)
+        if column != "label":
+            labels = self._store.find(variables)["label"].combine_chunks()
+        rows = self.files.rows_of(labels)
+        firsts = pc.index_in(labels, rows["variable"])
+        if firsts.null_count:
+            asked_ids(self.source, variables, self.ids)  # Raises the reason.
+        return rows, numbers(firsts).astype(np.int64).reshape(variables.shape)
+
+    def _indexes(self, rows: Any) -> Ints:
+        """Return the index of each row's state."""
+        chosen, manifest = rows["state"], self._store.manifest
+        if manifest.states is not None:
+            chosen = pc.index_in(chosen, pa.array(manifest.states))
+        elif manifest.named_states:
+            known = self._store.find(rows["variable"].to_pylist())["states"].to_pylist()
+            pairs = zip(known, chosen.to_pylist(), strict=True)
+            chosen = pa.array(
+                [names.index(state) if names else int(state) for names, state in pairs], pa.int32()
+            )
+        return numbers(chosen).astype(np.int32)
+
+
+class _Chosen(Mapping[Name, Name]):
+    def __init__(self, values: StoredValues) -> None:
+        self._values = values
+
+    def __getitem__(self, variable: Name) -> Name:
+        return self._values._look_up(variable)[0]["state"][0].as_py()
+
+    def __iter__(self) -> Iterator[Name]:
+        return (name for name, _ in self.items())
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def items(self) -> Any:
+        return self._values.chosen()
+
+    def values(self) -> Any:
+        return (state for _, state in self.items())

@@ -1,0 +1,118 @@
+"""The numbers in marginals or an assignment, held in this process. `stored` has those that stay in files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raybp.arrays import Floats, Ints, take_rows
+from raybp.errors import InputError, UnknownNameError
+from raybp.model import FrozenModel, Name
+from raybp.request.source import Source
+
+if TYPE_CHECKING:
+    from raybp.files.staging import StagedWrite
+    from raybp.store.result_files import Piece, ResultFiles
+
+
+class Distribution(dict[Name, float]):
+    """A dict from state to probability, which names the nearest state when asked for one it lacks."""
+
+    def __init__(self, model: FrozenModel, variable: int, probabilities: Floats) -> None:
+        super().__init__(zip(model.states(variable), probabilities.tolist(), strict=True))
+        self._model, self._variable = model, variable
+
+    def __missing__(self, state: object) -> float:
+        return list(self.values())[self._model.state_of(self._variable, state)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def asked_ids(source: Source, variables: Any, among: Ints | None, one: bool = False) -> np.ndarray:
+    """Return ids in the shape of `variables`. They must be `among` the sorted ids that a result holds."""
+    ids = source.find(variables).ids
+    if one and ids.ndim:
+        raise InputError(f"Name one variable at a time here, not {variables!r:.80}.")
+    for missing in ids[~np.isin(ids, among)][:1] if among is not None else ():
+        _, model, (row,) = source.at(np.array([missing]))
+        raise UnknownNameError(f"The query did not ask about {model.names.variable(row)!r}.")
+    return ids
+
+
+def common_size(sizes: np.ndarray) -> int:
+    """Return the one number of states that some variables have."""
+    if sizes.size and sizes.min() != sizes.max():
+        raise InputError("These variables differ in their numbers of states. Ask for each kind apart.")
+    return int(sizes.max(initial=0))
+
+
+class Values:
+    """`array` has a probability for every state of the model, end to end, or a state for every variable.
+
+    ids: those of the variables asked about, sorted. None: all.
+    """
+
+    def __init__(self, source: Source, ids: Ints | None, array: np.ndarray) -> None:
+        self.source, self.ids, self._array = source, ids, array
+        self.files: ResultFiles | None = None
+
+    def __len__(self) -> int:
+        return self.source.variable_count if self.ids is None else self.ids.size
+
+    @property
+    def array(self) -> np.ndarray:
+        return self._array
+
+    def state_count(self) -> int:
+        return int(self.source.model.cardinalities[slice(None) if self.ids is None else self.ids].sum())
+
+    def distributions(self) -> Iterator[tuple[Name, Mapping[Name, float]]]:
+        return ((self.source.name(variable), self._distribution(variable)) for variable in self._ids())
+
+    def distribution(self, variable: Name) -> Distribution:
+        return self._distribution(int(asked_ids(self.source, variable, self.ids, one=True)))
+
+    def probabilities(self, variables: Any) -> Floats:
+        model, ids = self.source.model, asked_ids(self.source, variables, self.ids)
+        size = common_size(model.cardinalities[ids])
+        if self._array.size == size * model.variable_count and (model.cardinalities == size).all():
+            return np.take(self._array.reshape(-1, size), ids, axis=0)
+        return self._array[model.state_starts[ids][..., None] + np.arange(size)]
+
+    def chosen(self) -> Iterator[tuple[Name, Name]]:
+        model, name = self.source.model, self.source.name
+        return ((name(variable), model.states(variable)[self._array[variable]]) for variable in self._ids())
+
+    def assignment(self) -> Mapping[Name, Name]:
+        return dict(self.chosen())
+
+    def states(self, variables: Any) -> np.ndarray:
+        return self._array[asked_ids(self.source, variables, self.ids)]
+
+    def commit(self, staged: "StagedWrite", summary: dict[str, Any]) -> None:
+        """Make the staged write a result folder that holds these values."""
+        from raybp.store.result_files import ResultFiles
+
+        self.files = ResultFiles(staged, self._pieces(staged), summary)
+
+    def _pieces(self, staged: "StagedWrite") -> list["Piece"]:
+        from raybp.store.parts import variables_table
+        from raybp.store.result_files import encode_piece
+
+        store, model, ids, values = self.source.store, self.source.model, self.ids, self._array
+        variables = store.all_variables() if store else variables_table(model)
+        if ids is not None:
+            variables = variables.take(ids)
+            values = (
+                values[ids] if values.dtype.kind == "i" else take_rows(model.state_starts, values, ids)[1]
+            )
+        piece, content = encode_piece(variables, values, store.manifest.states if store else None)
+        return [piece.written_to(staged, content)]
+
+    def _ids(self) -> Sequence[int]:
+        return range(self.source.variable_count) if self.ids is None else self.ids.tolist()
+
+    def _distribution(self, variable: int) -> Distribution:
+        model = self.source.model
+        return Distribution(model, variable, self._array[slice(*model.state_starts[variable : variable + 2])])

@@ -1,0 +1,77 @@
+"""What an engine keeps between queries: its shards, and the plans that it has made."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from raybp.errors import TooLargeError
+from raybp.quantities import core_count, free_memory
+from raybp.runtime.options import Options
+from raybp.runtime.runner import LocalRunner, Placement, Runner
+
+Value = TypeVar("Value")
+
+
+class Cache:
+    """Keeps the values of each kind that were used last. It only spares making them again."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, dict[Hashable, Any]] = defaultdict(dict)
+
+    def get(self, kind: str, key: Hashable, make: Callable[[], Value], kept: int = 4) -> Value:
+        values = self._kinds[kind]
+        value = values[key] = values.pop(key) if key in values else make()
+        if len(values) > kept:
+            del values[next(iter(values))]
+        return value
+
+    def forget(self, kind: str, key: Hashable) -> None:
+        self._kinds[kind].pop(key, None)
+
+
+class ShardGroup:
+    """The shards of one engine, wherever they are. They hold one message graph at a time."""
+
+    def __init__(self, options: Options, placement: Placement | None) -> None:
+        self.options, self.placement, self.cache = options, placement, Cache()
+        self.runner: Runner = placement.runner() if placement else LocalRunner()
+        self.count = self.closings = 0
+        self.loaded: tuple[type, Hashable] | None = None  # What the shards hold, if that is whole and sound.
+        self.tables: object = None  # The model whose numbers they hold.
+        self.checkpoint_owner: str | None = None  # The query that has the checkpoint folder.
+        self.warned: set[str] = set()
+        self._process = os.getpid()
+
+    @property
+    def workers(self) -> int:
+        return self.placement.workers if self.placement else 1
+
+    def threads(self, shards: int) -> int:
+        """Return the threads that each of so many shards gets."""
+        return self.options.threads or (
+            self.placement.threads_per_shard(shards) if self.placement else core_count()
+        )
+
+    @cached_property
+    def memory_limit(self) -> int:
+        """Bytes per worker. Measured once, so that this engine's own shards do not count against it."""
+        if self.options.memory_limit:
+            return self.options.memory_limit
+        return (self.placement.memory_per_shard(self.workers) if self.placement else free_memory()) // 2
+
+    def check_room_for_actors(self, nodes: int, kind: str) -> None:
+        assert self.placement is not None
+        most = self.placement.most_shards() + self.count
+        if nodes > most:
+            raise TooLargeError(
+                f"An actor per {kind} needs {nodes:,} actors, but the cluster's memory holds about {most:,}. "
+                "Drop actor_per_node (--actor-per-node) to run one actor per worker instead."
+            )
+
+    def close(self) -> None:
+        """Free the shards. A forked child leaves them to its parent, whose actors they may be."""
+        if os.getpid() == self._process:
+            self.loaded, self.tables, self.count, self.closings = None, None, 0, self.closings + 1
+            self.runner.close()

@@ -1,0 +1,132 @@
+"""What an engine does around every query: one run under one set of limits, and honest claims on its result."""
+
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from raybp.errors import ApproximationWarning, Contradiction, InputError
+from raybp.limits import limited
+from raybp.methods.auto import check_methods, solve
+from raybp.methods.base import Problem, Solution
+from raybp.model import Model
+from raybp.model.query import Query
+from raybp.request.resolve import impossible
+from raybp.request.source import MemorySource, Source
+from raybp.request.tasks import Request, Task
+from raybp.results import LogZ
+from raybp.runtime.group import ShardGroup
+from raybp.runtime.options import Options
+from raybp.runtime.run import Run
+from raybp.runtime.runner import Placement
+
+_DIAGNOSES = {
+    "oscillating": "the messages oscillate. Try more damping, or the residual schedule",
+    "slow": "the messages are still drifting. Allow more rounds or time",
+    "stalled": "the schedule leaves out messages that would still move",
+    "stopped": "the run was stopped first",
+}
+
+
+def source_of(model: Any) -> Source:
+    """Return the source for a model as it stands now. A small store is read into memory."""
+    if isinstance(model, Model):
+        return MemorySource(model.freeze())
+    from raybp.request.stored import StoredModel, StoredSource
+
+    if not isinstance(model, StoredModel):
+        raise InputError(f"An engine needs a model, not {model!r:.80}. Read a file with raybp.load(path).")
+    return MemorySource(model.freeze(), model) if model.is_small else StoredSource(model)
+
+
+class Solver:
+    """A source and the shards that serve it, one query at a time."""
+
+    def __init__(self, source: Source, options: Options, placement: Placement | None) -> None:
+        check_methods(source, options)
+        self.source, self.options, self.shards = source, options, ShardGroup(options, placement)
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+
+    @contextmanager
+    def running(self, run: Run | None = None) -> Iterator[Run]:
+        """Yield a new run, or go on with one, alone on the shards and under its limits."""
+        if self._holder == threading.get_ident():
+            raise InputError("A callback cannot query the engine that is calling it. Use a second engine.")
+        with self._lock:
+            try:
+                self._holder, run = threading.get_ident(), run or Run(self.shards)
+                with limited(run.limits):
+                    yield run
+            finally:
+                self._holder = None
+
+    @contextmanager
+    def posing(self, run: Run, request: Request) -> Iterator[Problem]:
+        """Yield the problem of a request. If its evidence proves impossible, say so by name."""
+        try:
+            yield Problem(run, self.source, request)
+        except Contradiction:
+            raise impossible(self.source, request.query) from None
+
+    def solve(self, run: Run, request: Request) -> tuple[Solution, dict[str, Any]]:
+        """Return the solution, and the fields that every result has."""
+        with self.posing(run, request) as problem:
+            solution = solve(problem)
+        return solution, self.claims(run, solution)
+
+    def log_z(self, run: Run, query: Query) -> LogZ:
+        solution, claims = self.solve(run, Request(Task.LOG_Z, query))
+        lower, upper = solution.bounds
+        return LogZ(value=solution.log_total, upper_bound=upper, lower_bound=lower, **claims)
+
+    def claims(self, run: Run, solution: Solution) -> dict[str, Any]:
+        """Return the fields that every result has, and warn of an answer that is less than was asked for."""
+        stats, notes = solution.stats, []
+        if solution.reason and not solution.exact:
+            notes.append(f"This answer is approximate, from {solution.origin}. {solution.reason}")
+        if not solution.converged and self.options.tolerance:
+            progress = f"after {stats.rounds:,} rounds (residual {stats.residual:.2g})"
+            notes.append(
+                f"Propagation did not converge {progress}: {_DIAGNOSES[stats.diagnosis or 'stopped']}."
+            )
+        note = " ".join([*notes, "" if solution.exact else solution.advice]).strip() or None
+        if note and notes and not run.stopped:
+            warnings.warn(note, ApproximationWarning, stacklevel=_frames_inside_raybp())
+        claims = {"exact": solution.exact, "converged": solution.converged, "stats": stats, "note": note}
+        return claims | {"trace": run.trace, "source": self.source}
+
+
+class LazyLogZ:
+    """Finds log Z once: on the engine's shards while it has them, and in this process after that."""
+
+    def __init__(self, solver: Solver, query: Query) -> None:
+        self._solver: Any = weakref.ref(solver)
+        self._source, self._query = solver.source, query
+        plain: dict[str, Any] = dict.fromkeys(("trace", "callback", "checkpoint"))
+        self._options = replace(solver.options, actor_per_node=False, warm_start=False, **plain)
+        self._result: LogZ | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_solver": None}
+
+    def __call__(self) -> LogZ:
+        if self._result is None:
+            solver = self._solver and self._solver()
+            if solver is None or solver.source is not self._source or not solver.shards.runner.holds_shards:
+                solver = Solver(self._source, self._options, None)
+            with solver.running() as run:
+                self._result = solver.log_z(run, self._query)
+        return self._result
+
+
+def _frames_inside_raybp() -> int:
+    """Return the stack level of the user's own call."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("raybp."):
+        frame, level = frame.f_back, level + 1
+    return level

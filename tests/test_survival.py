@@ -1,0 +1,192 @@
+"""Engines and results come through pickling, forks, Ctrl-C, a close from another thread and a broken cache."""
+
+import copy
+import multiprocessing
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import raybp
+from raybp._numba import compat, compiling
+
+pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+
+CLINIC = Path(__file__).parents[1] / "examples" / "clinic.bif"
+
+
+@pytest.fixture(params=["memory", "small store", "large store"])
+def model(request, tmp_path, monkeypatch):
+    net = raybp.load(CLINIC)
+    if request.param == "memory":
+        return net
+    raybp.save(net, tmp_path / "m.raybp", parts=2)
+    if request.param == "large store":
+        monkeypatch.setattr("raybp.store.model.SMALL_NODES", -1)
+    return raybp.load(tmp_path / "m.raybp")
+
+
+def answers(engine):
+    seen = {"evidence": {"Cough": "yes"}}
+    return [
+        engine.marginals(**seen),
+        engine.most_probable(**seen),
+        engine.log_z(**seen),
+        engine.factor_beliefs(**seen),
+    ]
+
+
+def contents(results):
+    return [list(result.rows()) for result in results] + [results[1].log_probability]
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))])
+def test_copies_of_engines_and_results_answer_alike_after_the_original_has_gone(model, clone):
+    engine = raybp.Engine(model, cluster=raybp.SimulatedCluster(1))
+    results = answers(engine)
+    other, copies, expected = clone(engine), [clone(result) for result in results], contents(answers(engine))
+    engine.close()
+    del engine, results
+    assert contents(copies) == contents(answers(other)) == expected
+
+
+def test_engines_go_to_a_process_pool_and_results_come_back(model):
+    engine = raybp.Engine(model)
+    own = answers(engine)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        (theirs,) = pool.map(answers, [engine])
+    assert contents(theirs) == contents(own)
+
+
+def test_copies_of_an_engine_with_no_seed_draw_different_samples():
+    engine = raybp.Engine(raybp.load(CLINIC))
+    assert len({copy.deepcopy(engine).sample(50).drawn.tobytes() for _ in range(3)}) == 3
+
+
+def test_closing_from_another_thread_ends_the_query_and_the_next_one_works():
+    def close_once(progress):
+        if progress.rounds == 3 and not closers:
+            closers.append(threading.Thread(target=engine.close))
+            closers[0].start()
+            closers[0].join()
+
+    closers, grid = [], raybp.generate.ising(8, spread=0.3)
+    engine = raybp.Engine(grid, schedule="synchronous", callback=close_once)
+    with pytest.raises(raybp.RunError, match="closed during the query"):
+        engine.marginals()
+    assert engine.marginals().converged
+
+
+def test_numpy_numbers_are_taken_at_their_value():
+    options = {"schedule": "synchronous", "tolerance": np.float32(0), "max_rounds": np.int16(1000)}
+    assert raybp.Engine(raybp.generate.ising(4), **options).log_z().stats.rounds == 1000
+
+
+INTERRUPTED = """
+import random, signal, sys, warnings
+import numpy as np
+import raybp
+
+warnings.simplefilter("ignore")
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+grid, net = raybp.generate.ising(9, spread=0.3), raybp.load(sys.argv[1])
+exact, cases = raybp.Engine(grid), raybp.Engine(net)
+queries = [
+    lambda s: exact.marginals(evidence={0: s}).flat,
+    lambda s: exact.most_probable(evidence={0: s}).chosen,
+    lambda s: exact.sample(50, seed=1, evidence={0: s}).drawn,
+    lambda s: exact.k_best(3, evidence={0: s})[2].chosen,
+    lambda s: exact.joint([3, 70], evidence={0: s}).table,
+    lambda s: cases.batch_marginals([{"Cough": ["yes", "no"][s]}] * 200).table,
+    lambda s: list(cases.effect("Antiviral", "Recovery").doing["yes"].values()),
+]
+for model, options in [
+    (grid, {"schedule": "residual"}),
+    (grid, {"method": "join-graph"}),
+    (grid, {"method": "mean-field"}),
+    (raybp.generate.ising(170, spread=0.1), {"schedule": "synchronous", "threads": 2}),
+]:
+    queries.append(lambda s, engine=raybp.Engine(model, **options): engine.marginals(evidence={0: s}).flat)
+moments = random.Random(0)
+for query in queries:
+    expected = [query(0), query(1)]
+    for _ in range(12):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-4, 8e-3))
+            while True:
+                query(0), query(1)
+        except KeyboardInterrupt:
+            state = moments.randrange(2)
+            np.testing.assert_allclose(query(state), expected[state], atol=1e-12)
+"""
+
+
+def test_every_kind_of_query_can_be_interrupted_at_any_moment_and_then_asked_again():
+    done = subprocess.run(
+        [sys.executable, "-c", INTERRUPTED, CLINIC], capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr
+
+
+ONE_KERNEL = """
+import numpy as np
+from raybp.graph.incidence import positions_by_key
+print(positions_by_key(np.array([1, 0, 1], np.int32), 2)[1].tolist())
+"""
+
+
+def run_a_kernel(**environment):
+    done = subprocess.run(
+        [sys.executable, "-c", ONE_KERNEL], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.stdout == "[1, 0, 2]\n", done.stderr
+
+
+def test_a_damaged_kernel_cache_is_replaced(tmp_path):
+    run_a_kernel(NUMBA_CACHE_DIR=str(tmp_path))
+    (cached,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    content = cached.read_bytes()
+    damaged = content[:2000] + bytes(500) + content[2500:]
+    cached.write_bytes(damaged)
+    run_a_kernel(NUMBA_CACHE_DIR=str(tmp_path))
+    assert cached.read_bytes() != damaged
+
+
+def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    run_a_kernel(
+        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
+        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
+    )
+
+
+def test_a_kernel_is_compiled_again_when_any_module_that_it_imports_changes(tmp_path, monkeypatch):
+    def digest():
+        compiling.source_digest.cache_clear()
+        compiling._imports.cache_clear()
+        return compiling.source_digest("raybp.methods.loopy.kernels.priorities")
+
+    shutil.copytree(
+        Path(raybp.__file__).parent, tmp_path / "raybp", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(compiling, "_ROOT", tmp_path)
+        digests = [digest()]
+        for changed in ("engine.py", "methods/loopy/kernels/kinds.py", "_numba/arithmetic.py"):
+            with (tmp_path / "raybp" / changed).open("a") as file:
+                file.write("# changed\n")
+            digests.append(digest())
+    assert digest() == digests[0] == digests[1] and len(set(digests)) == 3
+
+
+def test_numba_still_has_the_private_hooks_and_one_that_lacks_them_is_refused():
+    assert all(map(callable, compat.HOOKS))
+    code = "import numba.core.codegen as c; del c.CPUCodeLibrary._optimize_final_module; import raybp._numba.compat"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "RunError: raybp cannot compile its kernels with numba" in done.stderr
