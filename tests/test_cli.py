@@ -15,7 +15,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from raybp.cli import main
+from raybp.__main__ import main
 
 
 class Outcome(NamedTuple):
@@ -193,6 +193,16 @@ def test_a_closed_pipe_ends_quietly(cases):
         assert process.stdout.readline().startswith(b"Soil")
         process.stdout.close()
         assert b"Traceback" not in process.stderr.read()
+
+
+def test_a_query_loads_no_other_command(cases):
+    code = "import atexit, sys, raybp.__main__; atexit.register(lambda: print(*sys.modules)); raybp.__main__.main()"
+    ended = subprocess.run(
+        [sys.executable, "-c", code, "plan", cases / "farm.bif"], capture_output=True, check=True
+    )
+    loaded = set(ended.stdout.decode().split())
+    assert "raybp.cli.queries" in loaded
+    assert not loaded & {"raybp.jobs", "raybp.study", "raybp.cli.study", "raybp.cli.files"}
 
 
 def test_log_z_of_each_case(run, tmp_path):

@@ -13,7 +13,7 @@ import typer
 from test_cli import run  # noqa: F401
 
 import raybp
-from raybp.__main__ import cli
+from raybp.cli import make_app
 from raybp.cli.paths import roles_of
 from raybp.jobs.request import request_for
 
@@ -94,8 +94,8 @@ def test_outputs_may_lie_beside_inputs(here, line):
 
 
 def test_every_parameter_that_names_a_file_has_a_role():
-    commands = typer.main.get_command(cli.app).commands
-    for name in commands.keys() - {"submit", "jobs"}:
+    commands = typer.main.get_command(make_app()).commands
+    for name in commands:
         parameters = commands[name].params
         files = {each.name for each in parameters if each.metavar in ("MODEL", "FILE", "PATH", "FOLDER")}
         assert files and files <= roles_of(commands[name].callback).keys()
@@ -132,7 +132,7 @@ def test_a_uri_is_refused_where_only_a_local_path_works(here, words):
     "uri", ["nowhere://AKIA:hun,ter/2@bucket/t.csv", "nowhere://bucket/t.bif?id=AKIA&secret=hunter2"]
 )
 def test_no_option_prints_a_key(here, uri):
-    commands = typer.main.get_command(cli.app).commands
+    commands = typer.main.get_command(make_app()).commands
     lines = [
         "{}",
         "logz {}",

@@ -16,7 +16,7 @@ from oracle import log_marginal, marginal, random_spec, textbook_bp
 from plug_ins import Backwards, Divides, Returns
 
 import raybp
-from raybp.cli.app import app
+from raybp.cli import make_app
 from raybp.study import Setting, Study, StudyRun, geometry, standings
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -244,7 +244,7 @@ def command(tmp_path, monkeypatch, cases):
     def run(words):
         filled = [word.format(cases=cases, plug_ins=plug_ins.__file__) for word in shlex.split(words)]
         with pytest.raises(SystemExit) as ended:
-            app(["study", "-o", "out", *filled])
+            make_app()(["study", "-o", "out", *filled])
         return ended.value.code
 
     return run

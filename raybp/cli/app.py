@@ -4,48 +4,54 @@ import errno
 import gc
 import io
 import os
+import pkgutil
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, NoReturn
 
 import typer
 
 import raybp
-from raybp.cli import files, queries, stores, study
 from raybp.cli.console import BAD_INPUT, FAILED, INTERRUPTED, note
 from raybp.cli.options import expanded
 from raybp.errors import ApproximationWarning, InputError, RaybpError
 from raybp.files.paths import hide_secrets
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit status: 0 answered; 1 the run failed; 2 bad input or impossible evidence; "
-    "3 answered, but not converged; 4 some cases could not be answered.",
-)
-
-_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Questions": {
-        "marginals": queries.marginals,
-        "map": queries.most_probable,
-        "logz": queries.log_z,
-        "joint": queries.joint,
-        "effect": queries.effect,
-        "sample": queries.sample,
-        "plan": queries.plan,
-    },
-    "Models": {"convert": files.convert, "draw": files.draw, "generate": files.generate},
+# Each command's heading in the help, and its function. Its module is imported only if needed.
+_COMMANDS = {
+    "marginals": ("Questions", "queries:marginals"),
+    "map": ("Questions", "queries:most_probable"),
+    "logz": ("Questions", "queries:log_z"),
+    "joint": ("Questions", "queries:joint"),
+    "effect": ("Questions", "queries:effect"),
+    "sample": ("Questions", "queries:sample"),
+    "plan": ("Questions", "queries:plan"),
+    "convert": ("Models", "files:convert"),
+    "draw": ("Models", "files:draw"),
+    "generate": ("Models", "files:generate"),
+    "import-edges": ("Models", "files:import_edges"),
+    "study": ("Schedules", "study:study"),
 }
-for panel, commands in _COMMANDS.items():
-    for name, command in commands.items():
-        app.command(name, rich_help_panel=panel)(expanded(command))
-for module in (stores, study):
-    module.register(app)
+
+
+def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """Return a typer application with these commands. By default it has all but those for jobs."""
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        epilog="Exit status: 0 answered; 1 the run failed; 2 bad input or impossible evidence; "
+        "3 answered, but not converged; 4 some cases could not be answered.",
+    )
+    for name in names:
+        panel, function = _COMMANDS[name]
+        app.command(name, rich_help_panel=panel)(expanded(pkgutil.resolve_name(f"raybp.cli.{function}")))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -54,7 +60,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -66,14 +71,22 @@ def _root(
     """
 
 
-def main() -> NoReturn:
-    """Run the command in sys.argv, and exit with its status."""
+def main(add_commands: Callable[[typer.Typer], None] = lambda _: None) -> NoReturn:
+    """Run the command in sys.argv, and exit with its status.
+
+    add_commands: adds further commands. It is not called if one of this package's own is named.
+    """
     warnings.simplefilter("ignore", ApproximationWarning)  # Each result's note is printed instead.
     # Unwinding on SIGTERM stops a private Ray.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal shows what it can. Pipes and files get UTF-8.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     gc.set_threshold(100_000)  # Importing numba makes so many objects that collecting doubles its time.
+    if sys.argv[1:] and sys.argv[1] in _COMMANDS:
+        app = make_app([sys.argv[1]])
+    else:
+        app = make_app()
+        add_commands(app)
     try:
         status = app(standalone_mode=False)  # Typer would print a usage error with any key that it quotes.
         sys.stdout.flush()

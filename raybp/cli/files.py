@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 import typer
@@ -11,15 +11,27 @@ import typer
 import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster, open_engine, read_query
-from raybp.cli.options import BuildOptions, Encoding, EngineOptions, ModelPath, QueryOptions, option
+from raybp.cli.options import (
+    BuildOptions,
+    Encoding,
+    EngineOptions,
+    ModelPath,
+    QueryOptions,
+    argument,
+    option,
+    output_option,
+)
 from raybp.cli.outputs import check_writable
-from raybp.cli.paths import Role
+from raybp.cli.paths import Role, flag
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.files.paths import without_secrets
 
 FAMILIES = ("ising", "potts", "tree", "ldpc", "power-law")
+SIZE_HELP = "A grid's side; otherwise the number of variables."
 
 _family = functools.partial(option, "Generated model")
+_model = functools.partial(option, "Model")
+_input = functools.partial(option, "Input")
 
 
 @dataclass
@@ -47,13 +59,50 @@ class FamilyOptions:
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
 
+@dataclass
+class EdgeOptions:
+    """How a list of edges is read and made a model."""
+
+    coupling: Annotated[
+        str,
+        _model(
+            "Weights by the source's state (rows) and the target's: a CSV file, or rows as in '3,1;1,3'.",
+            metavar="TABLE",
+        ),
+        Role.INPUT_OR_VALUE,
+    ]
+    priors: Annotated[
+        str | None, _model("A table of ids, each with a weight per state.", metavar="FILE"), Role.INPUT
+    ] = None
+    states: Annotated[str | None, _model("The states' names.", metavar="NAME,NAME,...")] = None
+    default_prior: Annotated[
+        str | None, _model("Weights of the nodes without a prior. Default: equal.", metavar="0.9,0.1")
+    ] = None
+    source: Annotated[str | None, _input("The column of one end. Default: source.", metavar="COLUMN")] = None
+    target: Annotated[str | None, _input("The column of the other. Default: target.", metavar="COLUMN")] = (
+        None
+    )
+    no_header: Annotated[
+        bool, _input("The edges have no header, and the first two columns are their ends.", "--no-header")
+    ] = False
+    encoding: Annotated[
+        str | None, _input("Of the CSV files, such as cp1252. Default: UTF-8.", metavar="NAME")
+    ] = None
+    duplicates: Annotated[str, _input("Repeated edges: merge, keep or error.", metavar="OUTCOME")] = "merge"
+    self_loops: Annotated[str, _input("An edge from a node to itself: drop or error.", metavar="OUTCOME")] = (
+        "drop"
+    )
+    unknown: Annotated[
+        str, _input("A prior whose id is in no edge: keep, drop or error.", metavar="OUTCOME")
+    ] = "keep"
+
+
 def convert(
     model: ModelPath,
     target: Annotated[
         str,
-        typer.Argument(
-            help="The file to write: .bif, .xmlbif, .uai or .fg, and .gz to compress; or a NAME.raybp store.",
-            show_default=False,
+        argument(
+            "The file to write: .bif, .xmlbif, .uai or .fg, and .gz to compress; or a NAME.raybp store."
         ),
         Role.OUTPUT,
     ],
@@ -84,13 +133,7 @@ def _note_written(path: str, net: Any) -> None:
 def draw(
     model: ModelPath,
     *,
-    output: Annotated[
-        str,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="The picture to write: .svg or .png.", show_default=False
-        ),
-        Role.OUTPUT,
-    ],
+    output: Annotated[str, output_option("The picture to write: .svg or .png.", "FILE"), Role.OUTPUT],
     view: Annotated[
         str, typer.Option(metavar="NAME", help="network, factor-graph or junction-tree.")
     ] = "network",
@@ -111,20 +154,12 @@ def draw(
 
 
 def generate(
-    family: Annotated[str, typer.Argument(help=", ".join(FAMILIES) + ".", show_default=False)],
+    family: Annotated[str, argument(", ".join(FAMILIES) + ".")],
     *,
-    size: Annotated[
-        int, typer.Option(help="A grid's side; otherwise the number of variables.", show_default=False)
-    ],
+    size: Annotated[int, typer.Option(help=SIZE_HELP)],
     output: Annotated[
         str,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="PATH",
-            help="The model to write: .uai, .fg, or NAME.raybp for a store of any size.",
-            show_default=False,
-        ),
+        output_option("The model to write: .uai, .fg, or NAME.raybp for a store of any size."),
         Role.OUTPUT,
     ],
     shape: FamilyOptions,
@@ -135,7 +170,7 @@ def generate(
     from raybp.formats.registry import is_store
 
     given = shape.given() | {"size": size, "seed": seed}
-    generator = _generator(family, given)
+    generator = generator_of(family, given)
     if is_store(output):
         with open_cluster(build) as cluster:
             net = raybp.generate.to_store(family, output, parts=build.parts, cluster=cluster, **given)
@@ -147,15 +182,38 @@ def generate(
     _note_written(output, net)
 
 
-def generated(family: str, given: dict[str, Any]) -> "raybp.FactorGraph":
-    """Return a model of a family, made with these parameters."""
-    return _generator(family, given)(**given)
-
-
-def _generator(family: str, given: dict[str, Any]) -> Any:
+def generator_of(family: str, given: dict[str, Any]) -> Any:
+    """Return the function that makes a family's models, after checking that it takes these parameters."""
     if family not in FAMILIES:
         raise UnknownNameError(f"There is no family of models {family!r}. {suggest(family, FAMILIES)}")
     generator = getattr(raybp.generate, family.replace("-", "_"))
     for name in sorted(given.keys() - inspect.signature(generator).parameters.keys()):
-        raise InputError(f"--{name.replace('_', '-')} does not apply to {family}.")
+        raise InputError(f"{flag(name)} does not apply to {family}.")
     return generator
+
+
+def import_edges(
+    edges: Annotated[
+        list[str], argument("CSV or Parquet files, or folders of them; local or at a URI."), Role.INPUT
+    ],
+    *,
+    output: Annotated[
+        str, output_option("The store to write, as a folder or a URI.", "NAME.raybp", "Model"), Role.OUTPUT
+    ],
+    reading: EdgeOptions,
+    build: BuildOptions,
+) -> None:
+    """Store a model with a variable per node and a factor per edge, however long the list of edges.
+
+    Example: raybp import-edges pays.csv --coupling '3,1;1,3' --states ok,fraud --priors known.csv -o pays.raybp
+    """
+    keywords = asdict(reading)
+    keywords["header"] = not keywords.pop("no_header")
+    with open_cluster(build) as cluster:
+        model = raybp.import_edges(edges, output, parts=build.parts, cluster=cluster, **keywords)
+    report = model.report
+    note(
+        f"Wrote {model.folder.shown}: {report.nodes:,} nodes, {report.edges:,} edges, {report.priors:,} priors."
+    )
+    for text in report.notes:
+        note(text)

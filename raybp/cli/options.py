@@ -13,22 +13,20 @@ import typer
 from raybp.cli.paths import Role, check_paths
 from raybp.methods.auto import METHODS
 
-# Every path is text, since pathlib would fold the slashes of a URI.
-ModelPath = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A BIF, XMLBIF, NET, XDSL, UAI or libDAI .fg file, which may be gzipped; or a NAME.raybp store.",
-        show_default=False,
-    ),
-    Role.INPUT,
-]
+
+def argument(text: str, metavar: str | None = None) -> Any:
+    """Return a typer argument with this help."""
+    return typer.Argument(help=text, metavar=metavar)
 
 
-def option(panel: str, text: str, *names: str, **more: Any) -> Any:
+def option(panel: str | None, text: str, *names: str, **more: Any) -> Any:
     """Return a typer option that the help lists under the heading `panel`."""
-    more.setdefault("show_default", False)
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+
+
+def output_option(text: str, metavar: str = "PATH", panel: str | None = None) -> Any:
+    """Return the option --output, or -o."""
+    return option(panel, text, "--output", "-o", metavar=metavar)
 
 
 _query = functools.partial(option, "Query")
@@ -36,6 +34,16 @@ _method = functools.partial(option, "Method")
 _place = functools.partial(option, "Where to run")
 _output = functools.partial(option, "Output")
 
+# Every path is text, since pathlib would fold the slashes of a URI.
+ModelPath = Annotated[
+    str,
+    argument(
+        "A BIF, XMLBIF, NET, XDSL, UAI or libDAI .fg file, which may be gzipped; or a NAME.raybp store.",
+        "MODEL",
+    ),
+    Role.INPUT,
+]
+Address = Annotated[str | None, _place("Join the Ray cluster with this head.", metavar="HOST:PORT")]
 Encoding = Annotated[
     str | None,
     option("Input", "Of the text files that are read, as in cp1252. Default: UTF-8.", metavar="NAME"),
@@ -72,11 +80,7 @@ class EngineOptions:
 
     method: Annotated[
         str,
-        _method(
-            f"One of {', '.join(METHODS)}. auto is exact whenever that fits.",
-            metavar="NAME",
-            show_default=True,
-        ),
+        _method(f"One of {', '.join(METHODS)}. auto is exact whenever that fits.", metavar="NAME"),
     ] = "auto"
     schedule: Annotated[
         str | None,
@@ -88,10 +92,8 @@ class EngineOptions:
         Role.SCHEDULES,
     ] = None
     damping: Annotated[float | None, _method("Weight of the old message, from 0 to below 1.")] = None
-    tolerance: Annotated[
-        float, _method("Largest move that counts as converged; 0 runs every round.", show_default=True)
-    ] = 1e-6
-    max_rounds: Annotated[int, _method("Most rounds of loopy propagation.", show_default=True)] = 1000
+    tolerance: Annotated[float, _method("Largest move that counts as converged; 0 runs every round.")] = 1e-6
+    max_rounds: Annotated[int, _method("Most rounds of loopy propagation.")] = 1000
     time_limit: Annotated[float | None, _method("Seconds allowed.", metavar="SECONDS")] = None
     memory_limit: Annotated[
         str | None, _method("Per worker, as in 8GiB. Default: half of what is free.", metavar="SIZE")
@@ -105,7 +107,7 @@ class EngineOptions:
     workers: Annotated[
         int | None, _place("Run on this many Ray actors, on a private local Ray unless --address is given.")
     ] = None
-    address: Annotated[str | None, _place("Join the Ray cluster with this head.", metavar="HOST:PORT")] = None
+    address: Address = None
     actor_per_node: Annotated[
         bool, _place("One Ray actor per variable, factor or clique.", "--actor-per-node")
     ] = False
@@ -130,11 +132,8 @@ class OutputOptions:
     ] = None
     output: Annotated[
         str | None,
-        _output(
-            "Write the result to this file or URI. A stored model's Parquet is a folder.",
-            "--output",
-            "-o",
-            metavar="PATH",
+        output_option(
+            "Write the result to this file or URI. A stored model's Parquet is a folder.", panel="Output"
         ),
         Role.OUTPUT,
     ] = None
@@ -161,7 +160,7 @@ class BuildOptions:
             "Build it as this many Ray tasks at a time, on a private local Ray unless --address is given."
         ),
     ] = None
-    address: Annotated[str | None, _place("Join the Ray cluster with this head.", metavar="HOST:PORT")] = None
+    address: Address = None
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:

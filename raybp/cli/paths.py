@@ -44,13 +44,18 @@ _FILES_WITHIN = {
 _LOCAL_ONLY = (Role.SCHEDULES, Role.REPORT, Role.CHECKPOINT)
 
 
+def flag(name: str) -> str:
+    """Return the option that sets a parameter, such as --field-spread for field_spread."""
+    return "--" + name.replace("_", "-")
+
+
 def roles_of(command: Callable[..., Any]) -> dict[str, tuple[Role, str]]:
     """Return the role of each parameter that has one, and what messages call that parameter."""
     roles = {}
     for name, parameter in inspect.signature(command).parameters.items():
         marks = getattr(parameter.annotation, "__metadata__", ())
         positional = any(isinstance(mark, typer.models.ArgumentInfo) for mark in marks)
-        label = name.upper() if positional else "--" + name.replace("_", "-")
+        label = name.upper() if positional else flag(name)
         if role := next((mark for mark in marks if isinstance(mark, Role)), None):
             roles[name] = role, label
     return roles

@@ -7,15 +7,12 @@ import typer
 import raybp
 from raybp.cli.console import BAD_INPUT, note
 from raybp.cli.inputs import open_engine, read_query, read_variables
-from raybp.cli.options import EngineOptions, ModelPath, OutputOptions, QueryOptions, option
+from raybp.cli.options import EngineOptions, ModelPath, OutputOptions, QueryOptions, argument, option
 from raybp.cli.outputs import Output
 from raybp.cli.paths import Role
 from raybp.errors import InputError
 
-Variables = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[VAR]...", help="Variables to ask about. Default: all.", show_default=False),
-]
+Variables = Annotated[list[str] | None, argument("Variables to ask about. Default: all.", "[VAR]...")]
 QueryFile = Annotated[
     str | None,
     option("Query", "A UAI query file that lists the variables to ask about.", metavar="FILE"),
@@ -80,10 +77,7 @@ def marginals(
 def most_probable(
     model: ModelPath,
     variables: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[VAR]...", help="Maximise over these only, summing the others out.", show_default=False
-        ),
+        list[str] | None, argument("Maximise over these only, summing the others out.", "[VAR]...")
     ] = None,
     *,
     query: QueryOptions,
@@ -119,14 +113,10 @@ def most_probable(
     first = found[0]
     if best is None:
         footer = f", probability = {first.probability:.6g}" if probability else ""
-        ids = [net.id_of(name) for name in wanted if out.format == "uai"]
-        uai = (
-            ""
-            if out.format != "uai"
-            else marginal_map_text(ids, first.chosen[ids])
-            if ids
-            else assignment_text(first.chosen)
-        )
+        uai = ""
+        if out.format == "uai":
+            ids = [net.id_of(name) for name in wanted]
+            uai = marginal_map_text(ids, first.chosen[ids]) if ids else assignment_text(first.chosen)
         return out.write(first, footer, uai, **extras[0])
     if out.format == "json":
         listed = [
@@ -167,9 +157,7 @@ def log_z(
 
 def joint(
     model: ModelPath,
-    variables: Annotated[
-        list[str], typer.Argument(metavar="VAR...", help="The table's axes, in order.", show_default=False)
-    ],
+    variables: Annotated[list[str], argument("The table's axes, in order.", "VAR...")],
     *,
     query: QueryOptions,
     settings: EngineOptions,
@@ -185,8 +173,8 @@ def joint(
 
 def effect(
     model: ModelPath,
-    treatment: Annotated[str, typer.Argument(help="The variable that is seen or set.", show_default=False)],
-    outcome: Annotated[str, typer.Argument(help="The variable that responds.", show_default=False)],
+    treatment: Annotated[str, argument("The variable that is seen or set.")],
+    outcome: Annotated[str, argument("The variable that responds.")],
     *,
     query: QueryOptions,
     settings: EngineOptions,
@@ -203,7 +191,7 @@ def effect(
 def sample(
     model: ModelPath,
     *,
-    count: Annotated[int, option("Query", "How many to draw.", "--count", "-n", show_default=True)] = 10,
+    count: Annotated[int, option("Query", "How many to draw.", "--count", "-n")] = 10,
     query: QueryOptions,
     settings: EngineOptions,
     where: OutputOptions,
@@ -220,9 +208,7 @@ def plan(
     model: ModelPath,
     variables: Variables = None,
     *,
-    task: Annotated[
-        str, option("Query", "marginals, map, logz or joint.", metavar="NAME", show_default=True)
-    ] = "marginals",
+    task: Annotated[str, option("Query", "marginals, map, logz or joint.", metavar="NAME")] = "marginals",
     query: QueryOptions,
     settings: EngineOptions,
     where: OutputOptions,

@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import raybp
 from raybp.cli.console import FAILED, SOME_CASES_FAILED, note
-from raybp.cli.files import FAMILIES, FamilyOptions, generated
+from raybp.cli.files import FAMILIES, SIZE_HELP, FamilyOptions, generator_of
 from raybp.cli.inputs import read_query
-from raybp.cli.options import QueryOptions, expanded, option
-from raybp.cli.paths import Role
+from raybp.cli.options import QueryOptions, argument, option, output_option
+from raybp.cli.paths import Role, flag
 from raybp.errors import InputError
 from raybp.files.paths import without_secrets
 
@@ -31,9 +29,18 @@ _each = functools.partial(option, "Each run")
 _network = functools.partial(option, "Simulated network")
 
 
-def register(app: typer.Typer) -> None:
-    """Add this module's commands."""
-    app.command("study", rich_help_panel="Schedules")(expanded(study))
+@dataclass
+class RunOptions:
+    """The options that each run is given. They are keywords of Study."""
+
+    task: Annotated[str, _each("marginals (sum-product) or map (max-sum).", metavar="NAME")] = "marginals"
+    tolerance: Annotated[float, _each("Largest move that counts as converged.")] = 1e-6
+    max_rounds: Annotated[int, _each("Most rounds.")] = 1000
+    time_limit: Annotated[
+        float | None, _each("Seconds allowed; virtual if simulated.", metavar="SECONDS")
+    ] = None
+    exact: Annotated[bool, _each("Measure the true error, if an exact answer is cheap.")] = True
+    threads: Annotated[int | None, _each("Threads per process. Default: its share of the cores.")] = None
 
 
 @dataclass
@@ -57,23 +64,11 @@ class NetworkOptions:
 
 def study(
     model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL", help=f"A model file; or, with --size, {', '.join(FAMILIES)}.", show_default=False
-        ),
-        Role.INPUT_OR_VALUE,
+        str, argument(f"A model file; or, with --size, {', '.join(FAMILIES)}.", "MODEL"), Role.INPUT_OR_VALUE
     ],
     *,
     output: Annotated[
-        str,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FOLDER",
-            help="Where to write runs.csv, rounds.csv and report.html.",
-            show_default=False,
-        ),
-        Role.REPORT,
+        str, output_option("Where to write runs.csv, rounds.csv and report.html.", "FOLDER"), Role.REPORT
     ],
     schedules: Annotated[
         list[str] | None,
@@ -97,28 +92,13 @@ def study(
             metavar="1,2,...",
         ),
     ] = None,
-    seeds: Annotated[
-        int, _compare("Runs of each setting. A seed also draws a generated model.", show_default=True)
-    ] = 3,
-    seed: Annotated[int, _compare("The first seed.", show_default=True)] = 0,
-    task: Annotated[
-        str, _each("marginals (sum-product) or map (max-sum).", metavar="NAME", show_default=True)
-    ] = "marginals",
-    tolerance: Annotated[float, _each("Largest move that counts as converged.", show_default=True)] = 1e-6,
-    max_rounds: Annotated[int, _each("Most rounds.", show_default=True)] = 1000,
-    time_limit: Annotated[
-        float | None, _each("Seconds allowed; virtual if simulated.", metavar="SECONDS")
-    ] = None,
-    exact: Annotated[
-        bool, _each("Measure the true error, if an exact answer is cheap.", show_default=True)
-    ] = True,
-    threads: Annotated[int | None, _each("Threads per process. Default: its share of the cores.")] = None,
+    seeds: Annotated[int, _compare("Runs of each setting. A seed also draws a generated model.")] = 3,
+    seed: Annotated[int, _compare("The first seed.")] = 0,
+    each_run: RunOptions,
     address: Annotated[
         str | None, _each("Put actors on the Ray cluster with this head.", metavar="HOST:PORT")
     ] = None,
-    size: Annotated[
-        int | None, option("Generated model", "A grid's side; otherwise the number of variables.")
-    ] = None,
+    size: Annotated[int | None, option("Generated model", SIZE_HELP)] = None,
     shape: FamilyOptions,
     simulate: Annotated[bool, _network("Run every shard here, in virtual time.", "--simulate")] = False,
     network: NetworkOptions,
@@ -148,13 +128,8 @@ def study(
         shards=counts,
         seeds=range(seed, seed + seeds),
         cluster=cluster,
-        task=task,
-        exact=exact,
-        tolerance=tolerance,
-        max_rounds=max_rounds,
-        time_limit=time_limit,
-        threads=threads,
         title=title,
+        **vars(each_run),
         **conditions,
     )
     if not os.access(comparison.make_folder(output), os.W_OK):
@@ -174,16 +149,12 @@ def _split(texts: list[str] | None) -> list[str]:
     return [part.strip() for text in texts or () for part in text.split(",")]
 
 
-def _numbers(flag: str, texts: list[str] | None, kind: type) -> list[Any]:
+def _numbers(name: str, texts: list[str] | None, kind: type) -> list[Any]:
     try:
         return [kind(part) for part in _split(texts)]
     except ValueError:
         wanted = "whole numbers" if kind is int else "numbers"
-        raise InputError(f"{flag} takes {wanted} between commas, not {','.join(texts or ())!r}.") from None
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+        raise InputError(f"{name} takes {wanted} between commas, not {','.join(texts or ())!r}.") from None
 
 
 def _model(model: str, size: int | None, shape: FamilyOptions, encoding: str | None) -> tuple[Any, str]:
@@ -194,13 +165,12 @@ def _model(model: str, size: int | None, shape: FamilyOptions, encoding: str | N
             f", {name.replace('_', ' ')} {value:g}".removesuffix(" 1" * (value is True))
             for name, value in given.items()
         )
-        return (
-            lambda seed: generated(model, given | {"size": size, "seed": seed})
-        ), f"{model}, size {size}{details}"
+        generator = generator_of(model, given)
+        return lambda seed: generator(size=size, seed=seed, **given), f"{model}, size {size}{details}"
     if model in FAMILIES and not Path(model).is_file():
         raise InputError(f"To generate {model} models, add --size.")
     for name in [*given, *["size"] * (size is not None)]:
-        raise InputError(f"{_flag(name)} is for a generated model ({', '.join(FAMILIES)}), not for a file.")
+        raise InputError(f"{flag(name)} is for a generated model ({', '.join(FAMILIES)}), not for a file.")
     return raybp.load(model, encoding=encoding), Path(without_secrets(model)).name
 
 
@@ -208,7 +178,7 @@ def _simulated_cluster(network: NetworkOptions, simulate: bool, shards: int) -> 
     given = {name: value for name, value in vars(network).items() if value is not None and value != []}
     if not simulate:
         for name in given:
-            raise InputError(f"{_flag(name)} describes a simulated network, so it needs --simulate.")
+            raise InputError(f"{flag(name)} describes a simulated network, so it needs --simulate.")
         return None
     stragglers = {}
     for text in _split(given.pop("straggler", None)):

@@ -7,13 +7,12 @@ from typing import Annotated
 
 import typer
 
+from raybp import jobs
 from raybp.cli.console import BAD_INPUT, FAILED, note
-from raybp.cli.options import OutputOptions
+from raybp.cli.options import OutputOptions, argument, output_option
 from raybp.cli.outputs import Output
 from raybp.display import printable_lines
 from raybp.errors import RunError
-from raybp.jobs import client
-from raybp.jobs.client import Job, Status
 
 DashboardUrl = Annotated[
     str | None,
@@ -21,20 +20,14 @@ DashboardUrl = Annotated[
         metavar="URL",
         envvar="RAYBP_DASHBOARD",
         help="The cluster's dashboard, as in http://10.0.0.5:8265. A token comes from RAY_AUTH_TOKEN.",
-        show_default=False,
     ),
 ]
-JobId = Annotated[
-    str, typer.Argument(metavar="JOB", help="As `raybp jobs list` shows it.", show_default=False)
-]
+JobId = Annotated[str, argument("As `raybp jobs list` shows it.", "JOB")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def submit(
-    command: Annotated[
-        list[str],
-        typer.Argument(metavar="-- COMMAND...", help="Any other raybp command.", show_default=False),
-    ],
+    command: Annotated[list[str], argument("Any other raybp command.", "-- COMMAND...")],
     dashboard: DashboardUrl = None,
     detach: Annotated[
         bool, typer.Option("--detach", "--no-wait", help="Print the job's id and return.")
@@ -47,7 +40,7 @@ def submit(
 
     Example: raybp submit --dashboard http://head:8265 -- marginals big.raybp -o marginals.parquet
     """
-    job = client.submit(command, dashboard, installed=installed, tell=note)
+    job = jobs.submit(command, dashboard, installed=installed, tell=note)
     if detach:
         return print(job.id)
     note(f"Submitted job {job.id}.")
@@ -69,7 +62,7 @@ def submit(
 
 def list_jobs(dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
     """List the cluster's raybp jobs."""
-    found = client.list_jobs(dashboard)
+    found = jobs.list_jobs(dashboard)
     if as_json:
         return print(json.dumps([_fields(each) for each in found]))
     _print_table(found)
@@ -77,7 +70,7 @@ def list_jobs(dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
 
 def status(job: JobId, dashboard: DashboardUrl = None, as_json: AsJson = False) -> None:
     """Say how a job stands."""
-    found = Job(job, dashboard).status()
+    found = jobs.Job(job, dashboard).status()
     if as_json:
         return print(json.dumps(_fields(found)))
     _print_table([found])
@@ -91,14 +84,14 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Print a job's progress, notes and errors."""
-    found = Job(job, dashboard)
+    found = jobs.Job(job, dashboard)
     for line in found.follow() if follow else found.logs().splitlines():
         print(printable_lines(line), flush=True)
 
 
 def stop(job: JobId, dashboard: DashboardUrl = None) -> None:
     """End a job. A checkpoint that it has saved stays."""
-    _print_table([Job(job, dashboard).stop()])
+    _print_table([jobs.Job(job, dashboard).stop()])
 
 
 def fetch(
@@ -106,18 +99,12 @@ def fetch(
     dashboard: DashboardUrl = None,
     output: Annotated[
         str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="PATH",
-            help="Where to put the result. Default: the job's own name for it, in this folder.",
-            show_default=False,
-        ),
+        output_option("Where to put the result. Default: the job's own name for it, in this folder."),
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="First wait for the job to end.")] = False,
 ) -> None:
     """Bring back a job's results. The exit status is the job's."""
-    found = Job(job, dashboard)
+    found = jobs.Job(job, dashboard)
     if wait:
         found.wait()
     _fetch(found, output)
@@ -125,11 +112,11 @@ def fetch(
 
 def delete(job: JobId, dashboard: DashboardUrl = None) -> None:
     """Remove a finished job's results, log and record from the cluster."""
-    Job(job, dashboard).delete()
+    jobs.Job(job, dashboard).delete()
     note(f"Deleted job {job}.")
 
 
-def _fetch(job: Job, output: str | None) -> None:
+def _fetch(job: "jobs.Job", output: str | None) -> None:
     results = job.fetch(output, stdout=sys.stdout.buffer)
     sys.stdout.flush()
     for path in results.paths:
@@ -137,26 +124,20 @@ def _fetch(job: Job, output: str | None) -> None:
     raise typer.Exit(results.exit_status)
 
 
-def _fields(job: Status) -> dict[str, object]:
+def _fields(job: "jobs.Status") -> dict[str, object]:
     return asdict(job) | {"started": job.started.isoformat(timespec="seconds")}
 
 
-def _print_table(jobs: list[Status]) -> None:
-    rows = ([j.id, j.state, f"{j.started:%Y-%m-%d %H:%M:%S}", round(j.seconds), j.command] for j in jobs)
+def _print_table(found: list["jobs.Status"]) -> None:
+    rows = ([j.id, j.state, f"{j.started:%Y-%m-%d %H:%M:%S}", round(j.seconds), j.command] for j in found)
     Output(OutputOptions()).write_rows(["job", "state", "started", "seconds", "command"], rows)
 
 
 def register(app: typer.Typer) -> None:
     """Add `submit` and `jobs` to the table of commands."""
     group = typer.Typer(no_args_is_help=True, help="List, follow, stop, fetch and delete submitted jobs.")
-    for name, command in {
-        "list": list_jobs,
-        "status": status,
-        "logs": logs,
-        "stop": stop,
-        "fetch": fetch,
-        "delete": delete,
-    }.items():
-        group.command(name)(command)  # type: ignore[type-var]
+    group.command("list")(list_jobs)
+    for command in (status, logs, stop, fetch, delete):
+        group.command()(command)
     app.command("submit", rich_help_panel="Jobs")(submit)
     app.add_typer(group, name="jobs", rich_help_panel="Jobs")

@@ -6,13 +6,12 @@ Ray's own client has no time limits, lets RAY_ADDRESS override the address that 
 import os
 import re
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 from urllib.parse import urlsplit
 
-from raybp.errors import ClusterError, InputError
+import requests
 
-if TYPE_CHECKING:  # Every command imports this module, so what is slow to load waits for its first use.
-    import requests
+from raybp.errors import ClusterError, InputError
 
 LEAST_RAY = (2, 61)
 _SECONDS = (10, 120)  # To connect, and for the next byte.
@@ -48,8 +47,6 @@ class Dashboard:
 
     def download(self, node: str, name: str, file: IO[bytes]) -> None:
         """Copy a file from a node's folder of logs."""
-        import requests
-
         query = {"node_id": node, "filename": name, "lines": -1, "timeout": 24 * 3600}
         response = self.request("GET", "/api/v0/logs/file", params=query, stream=True)
         if response is None:
@@ -59,10 +56,8 @@ class Dashboard:
         except requests.RequestException as error:
             raise self._unreachable(error) from None
 
-    def request(self, method: str, path: str, **options: Any) -> "requests.Response | None":
+    def request(self, method: str, path: str, **options: Any) -> requests.Response | None:
         """Return the response, or None for a 404. The user's token is sent only to a dashboard that asks for one."""
-        import requests
-
         try:
             response = requests.request(
                 method, self.url + path, headers=self._headers, timeout=_SECONDS, **options

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from raybp.cli import app
+from raybp.cli import make_app
 from raybp.cli.paths import SCHEDULE_FILE, Role, check_paths, files_read, roles_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
 from raybp.files.paths import hide_secrets, is_uri, without_secrets
@@ -53,8 +53,8 @@ def request_for(arguments: Sequence[Any]) -> Request:
 
 def _parsed(words: list[str]) -> tuple[Any, dict[str, Any]]:
     """Return the command, and the values of those of its parameters that were given."""
-    group: Any = typer.main.get_command(app)
-    commands = {name: each for name, each in group.commands.items() if name not in ("submit", "jobs")}
+    group: Any = typer.main.get_command(make_app())
+    commands = group.commands
     if not words:
         raise InputError("A job is a command as a list of words, as in: -- marginals alarm.bif -e BP=LOW")
     if words[0] not in commands:

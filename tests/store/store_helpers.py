@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import raybp
-from raybp.cli.app import main
+from raybp.__main__ import main
 
 
 def in_parts(patch):
