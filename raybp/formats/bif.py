@@ -80,11 +80,15 @@ def _names(text: str, count: int | None) -> list[str]:
         return [quoted or bare for quoted, bare in _WORD.findall(text)]
     if "," not in text and count != 1:
         return text.split()
-    readings = [
-        [name for part in parts if (name := part.strip())]
-        for parts in (_BARE_NAME.findall(text), text.split(","), _BARE_WORD.findall(text))
-    ]
-    return next((names for names in readings if len(names) == count), readings[0])
+    names = _stripped(text.split(","))
+    if len(names) == count:
+        return names
+    names, words = _stripped(_BARE_NAME.findall(text)), _stripped(_BARE_WORD.findall(text))
+    return words if len(names) != count and len(words) == count else names
+
+
+def _stripped(parts: list[str]) -> list[str]:
+    return list(filter(None, map(str.strip, parts)))
 
 
 def _read_states(statements: Statements, builder: NetworkBuilder, head: Statement, name: str) -> list[str]:

@@ -250,7 +250,7 @@ class Model:
         if first + count > MAX_VARIABLES:
             raise ModelError(f"{first + count:,} variables are past the limit of {MAX_VARIABLES:,}.")
         if count:
-            for extreme in (np.min(states), np.max(states)):
+            for extreme in (states,) if isinstance(states, int) else (states.min(), states.max()):
                 if not 1 <= extreme <= MAX_STATES:
                     raise ModelError(f"{what} has {extreme:,} states, but needs from 1 to {MAX_STATES:,}.")
         if first + count > self._cardinalities.size:

@@ -56,12 +56,13 @@ class BayesianNetwork(Model):
             raise ModelError("A conditional table needs a variable.")
         if not len(ids):
             return
-        children = ids[:, -1]
+        children = np.sort(ids[:, -1])
         what = f"The table of {self._names.variable(children[0])}" if len(ids) == 1 else "The array of tables"
-        distinct, counts = np.unique(children, return_counts=True)
-        repeated = distinct[(counts > 1) | self._table_flags()[distinct]]
-        if repeated.size:
-            raise ModelError(f"Variable {self._names.variable(repeated[0])!r} is given a table twice.")
+        repeated = self._table_flags()[children]
+        repeated[1:] |= children[1:] == children[:-1]
+        if repeated.any():
+            name = self._names.variable(children[repeated.argmax()])
+            raise ModelError(f"Variable {name!r} is given a table twice.")
         if isinstance(tables, Kind):
             if not tables.conditional:
                 raise ModelError(
