@@ -38,12 +38,12 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A kind of folder, known by the format that its JSON index names."""
+class FolderFormat:
+    """A kind of folder, known by the `name` that its JSON `index` gives as its format."""
 
     what: str
     index: str
-    format: str
+    name: str
     version: int
 
     def damaged(self, folder: Folder) -> FormatError:
@@ -67,7 +67,7 @@ class Layout:
         if version != self.version:
             raise FormatError(
                 f"{folder.label(self.index)}: This is {format!r} version {version!r}, but this raybp reads "
-                f"{self.format!r} version {self.version}. A later version needs a later raybp."
+                f"{self.name!r} version {self.version}. A later version needs a later raybp."
             )
         return saved
 
@@ -93,15 +93,15 @@ class Layout:
         content = folder.read(self.index)
         with suppress(ValueError, AttributeError, RecursionError):
             saved = json.loads(content)
-            return saved if saved.get("format") == self.format else None
+            return saved if saved.get("format") == self.name else None
         return {} if any(map(_OURS.fullmatch, names)) else None
 
 
 class StagedWrite:
     """One writer's new files, in a subfolder beside the old ones. Other processes may write them."""
 
-    def __init__(self, folder: Folder, layout: Layout, token: str | None = None) -> None:
-        self.folder, self._layout = folder, layout
+    def __init__(self, folder: Folder, format: FolderFormat, token: str | None = None) -> None:
+        self.folder, self._format = folder, format
         self.token = token or os.urandom(6).hex()
         self.prefix = f"_raybp-{self.token}"  # Readers of a Parquet folder pass over names that start with _.
         self.exclusive = False  # Whether a lock keeps out this machine's other writers.
@@ -125,10 +125,10 @@ class StagedWrite:
 
         as_parts: the files leave the staged write and get their `part_name`, so that they read as one Parquet table.
         """
-        folder, layout = self.folder, self._layout
-        content = json.dumps({"format": layout.format, "version": layout.version, **index}, allow_nan=False)
+        folder, format = self.folder, self._format
+        content = json.dumps({"format": format.name, "version": format.version, **index}, allow_nan=False)
         self._check([])
-        folder.write(self.name(layout.index), content.encode())
+        folder.write(self.name(format.index), content.encode())
         moves = {file.name: self.part_name(number) for number, file in enumerate(files) if as_parts}
         with self._turn() as names:
             self._check(files)
@@ -144,18 +144,18 @@ class StagedWrite:
                 if not (found := _STAGED.fullmatch(name)):
                     folder.remove(name)
                 elif name != self.prefix:
-                    StagedWrite(folder, layout, found[1]).discard()
+                    StagedWrite(folder, format, found[1]).discard()
 
     def discard(self) -> None:
         """Make sure that the staged write is never committed, and remove it unless it already has been."""
         with suppress(RaybpError):
             self.folder.remove(self.name(_MARK))
-            self.folder.remove(self.name(self._layout.index))
+            self.folder.remove(self.name(self._format.index))
             if not self._is_current():
                 self.folder.remove(self.prefix)
 
     def _is_current(self) -> bool:
-        index = self._layout.index
+        index = self._format.index
         return self.folder.has(index) and self.token.encode() in self.folder.read(index)
 
     def _check(self, files: Sequence[Written]) -> None:
@@ -187,7 +187,7 @@ class StagedWrite:
                     with suppress(FormatError):  # The claim may have been withdrawn by now.
                         silent = time.monotonic() - since[rival] > PATIENCE_SECONDS
                         if silent or (self.exclusive and folder.read(rival) == host):
-                            StagedWrite(folder, self._layout, token).discard()
+                            StagedWrite(folder, self._format, token).discard()
                             folder.remove(rival)
                             dead.add(rival)
                 time.sleep(random.SystemRandom().uniform(0, _MOST_SECONDS_ASLEEP))
@@ -197,7 +197,7 @@ class StagedWrite:
 
     def _move_index(self) -> None:
         try:
-            self.folder.move(self.name(self._layout.index), self._layout.index)
+            self.folder.move(self.name(self._format.index), self._format.index)
         except RaybpError:
             if not self._is_current():  # An object store copies and then deletes, and only the copy matters.
                 raise
@@ -205,7 +205,7 @@ class StagedWrite:
 
     def _swap_folders(self, moves: dict[str, str], names: set[str]) -> bool:
         """Exchange the whole folder for a new one in one step, as Linux can. Return whether that was done."""
-        index = self._layout.index
+        index = self._format.index
         if not self.exclusive or index not in names or not all(map(_OURS.fullmatch, names - {index})):
             return False
         old = Path(os.path.realpath(self.folder.path()))
@@ -261,9 +261,9 @@ def _busy(folder: Folder) -> RunError:
 
 
 @contextmanager
-def stageding(folder: Folder, layout: Layout) -> Iterator[StagedWrite]:
+def staged_write(folder: Folder, format: FolderFormat) -> Iterator[StagedWrite]:
     """Yield a staged write. Unless it is committed, the folder ends as it was."""
-    existed, staged = layout.check_target(folder), StagedWrite(folder, layout)
+    existed, staged = format.check_target(folder), StagedWrite(folder, format)
     folder.make("")
     with ExitStack() as stack:
         held = folder.is_local and stack.enter_context(locked(Path(os.path.realpath(folder.path()))))

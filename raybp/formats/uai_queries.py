@@ -22,7 +22,7 @@ _SOLUTION_START = re.compile(
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class UaiResult:
     """A result file: PR fills `log_z` (a natural log), MAR `marginals`, and MAP or MMAP `assignment`."""
 
     task: str
@@ -83,7 +83,7 @@ def read_query(path: AnyPath, *, encoding: str | None = None) -> list[int]:
     return variables.tolist()
 
 
-def read_result(path: AnyPath, *, encoding: str | None = None) -> Result:
+def read_result(path: AnyPath, *, encoding: str | None = None) -> UaiResult:
     """Read a MAR, PR, MAP (or MPE) or MMAP file. Of several solutions, as anytime solvers write, the last."""
     file = NumberFile(path, _last_solution(read_text(path, encoding)), tuple(_ONE_VARIABLE))
     if file.remaining > 1 and file.numbers[0] == 1:
@@ -91,15 +91,15 @@ def read_result(path: AnyPath, *, encoding: str | None = None) -> Result:
         if file.remaining > length:
             file.skip(1, "the number of samples")
     if file.keyword == "PR":
-        result = Result("PR", log_z=float(file.numbers[file.skip(1, "the value")]) * math.log(10))
+        result = UaiResult("PR", log_z=float(file.numbers[file.skip(1, "the value")]) * math.log(10))
     elif file.keyword == "MAR":
         count = file.count("the number of variables")
-        result = Result("MAR", marginals=[_read_marginal(file, variable) for variable in range(count)])
+        result = UaiResult("MAR", marginals=[_read_marginal(file, variable) for variable in range(count)])
     elif file.keyword == "MMAP":
-        result = Result("MMAP", assignment=_read_pairs(file))
+        result = UaiResult("MMAP", assignment=_read_pairs(file))
     else:
         states = file.integers(file.count("the number of variables"), "the states")
-        result = Result("MAP", assignment=dict(enumerate(states.tolist())))
+        result = UaiResult("MAP", assignment=dict(enumerate(states.tolist())))
     file.expect_end("the result")
     return result
 

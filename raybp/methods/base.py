@@ -18,7 +18,7 @@ from raybp.runtime.options import Options
 from raybp.runtime.run import Run
 
 if TYPE_CHECKING:
-    from raybp.store.result_files import Piece
+    from raybp.store.result_files import ResultPart
 
 Value = TypeVar("Value")
 
@@ -36,7 +36,9 @@ class Solution:
     probabilities: Floats | None = None  # Every state of every variable, end to end; zeros where not asked.
     states: Ints | None = None  # (assignments, variables)
     tables: list[TableGroup] = field(default_factory=list)
-    pieces: list["Piece"] = field(default_factory=list)  # In place of the arrays, if the source is in parts.
+    pieces: list["ResultPart"] = field(
+        default_factory=list
+    )  # In place of the arrays, if the source is in parts.
     # What an approximate method has proven of the true log Z, or of the best log score:
     upper_bound: float | None = None
     lower_bound: float | None = None

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 _KINDS: dict[str, type["Kind"]] = {}
 
 
-class Piece(NamedTuple):
+class Subfactor(NamedTuple):
     """One table of a decomposition, on positions of the factor's scope and then of its hidden variables."""
 
     positions: tuple[int, ...]
@@ -92,7 +92,7 @@ class Kind:
         return 1e6
 
     @classmethod
-    def decompose(cls, parameters: Floats, shape: Shape) -> tuple[list[int], list[Piece]] | None:
+    def decompose(cls, parameters: Floats, shape: Shape) -> tuple[list[int], list[Subfactor]] | None:
         """Return hidden variables' numbers of states, and small tables whose product sums to the factor."""
         return None
 

@@ -16,7 +16,7 @@ from raybp.model import FactorGraph, Name
 from raybp.request.source import Source
 from raybp.results.values import Distribution, Values, asked_ids, common_size
 from raybp.store.labels import numbers
-from raybp.store.result_files import Piece, ResultFiles
+from raybp.store.result_files import ResultFiles, ResultPart
 
 _ROWS_AT_ONCE = 10_000
 
@@ -26,7 +26,7 @@ class StoredValues(Values):
 
     files: ResultFiles
 
-    def __init__(self, source: Source, ids: Ints | None, pieces: list[Piece]) -> None:
+    def __init__(self, source: Source, ids: Ints | None, pieces: list[ResultPart]) -> None:
         super().__init__(source, ids, NO_FLOATS)
         assert source.store is not None
         self._store, self._written = source.store, pieces
@@ -74,7 +74,7 @@ class StoredValues(Values):
         rows, firsts = self._look_up(variables)
         return self._indexes(rows)[firsts]
 
-    def _pieces(self, staged: StagedWrite) -> list[Piece]:
+    def _pieces(self, staged: StagedWrite) -> list[ResultPart]:
         return self._written
 
     def _rows(self) -> Iterator[Sequence[Any]]:

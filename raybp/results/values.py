@@ -12,7 +12,7 @@ from raybp.request.source import Source
 
 if TYPE_CHECKING:
     from raybp.files.staging import StagedWrite
-    from raybp.store.result_files import Piece, ResultFiles
+    from raybp.store.result_files import ResultFiles, ResultPart
 
 
 class Distribution(dict[Name, float]):
@@ -96,7 +96,7 @@ class Values:
 
         self.files = ResultFiles(staged, self._pieces(staged), summary)
 
-    def _pieces(self, staged: "StagedWrite") -> list["Piece"]:
+    def _pieces(self, staged: "StagedWrite") -> list["ResultPart"]:
         from raybp.store.parts import variables_table
         from raybp.store.result_files import encode_piece
 

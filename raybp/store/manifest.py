@@ -11,11 +11,11 @@ import numpy as np
 
 from raybp.arrays import Longs, starts_of
 from raybp.files.folder import Folder, Written
-from raybp.files.staging import Layout
+from raybp.files.staging import FolderFormat
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork, Model
 from raybp.model.factors import Sizes
 
-STORE = Layout("a stored model", "manifest.json", "raybp-model", version=1)
+STORE = FolderFormat("a stored model", "manifest.json", "raybp-model", version=1)
 MAX_FACTORS = 2**31 - 1
 KINDS: dict[str, type[Model]] = {
     kind.__name__: kind for kind in (BayesianNetwork, MarkovNetwork, FactorGraph)

@@ -14,15 +14,15 @@ import pyarrow.parquet as pq
 from raybp.errors import FormatError
 from raybp.files.folder import Folder, TemporaryFolder, Written
 from raybp.files.paths import AnyPath, lies_within, without_secrets
-from raybp.files.staging import PART_NAME, Layout, StagedWrite, stageding
+from raybp.files.staging import PART_NAME, FolderFormat, StagedWrite, staged_write
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
 from raybp.store.parts import parquet_bytes
 
-RESULT = Layout("a result folder", "_result.json", "raybp-result", version=1)
+RESULT = FolderFormat("a result folder", "_result.json", "raybp-result", version=1)
 
 
 @dataclass(frozen=True)
-class Piece:
+class ResultPart:
     """One file. Its name follows from its first variable, so writing it again replaces it."""
 
     first: int
@@ -32,11 +32,13 @@ class Piece:
     high: Label | None
     file: Written | None = None
 
-    def written_to(self, staged: StagedWrite, content: Any) -> "Piece":
+    def written_to(self, staged: StagedWrite, content: Any) -> "ResultPart":
         return replace(self, file=staged.folder.write(staged.name(f"{self.first}.parquet"), content))
 
 
-def encode_piece(variables: Any, values: np.ndarray, states: list[str] | None = None) -> tuple[Piece, Any]:
+def encode_piece(
+    variables: Any, values: np.ndarray, states: list[str] | None = None
+) -> tuple[ResultPart, Any]:
     """Return a piece for a table of variables, and its bytes.
 
     values: the probabilities of all the variables' states, end to end, or each one's chosen state.
@@ -50,7 +52,7 @@ def encode_piece(variables: Any, values: np.ndarray, states: list[str] | None = 
         rows = np.repeat(np.arange(len(labels)), numbers(variables["cardinality"]))
         table = pa.table({"variable": labels.take(rows), "state": names, "probability": values})
     first = variables["number"][0].as_py() if len(labels) else 0
-    return Piece(first, len(labels), len(table), *label_range(labels)), parquet_bytes(table)
+    return ResultPart(first, len(labels), len(table), *label_range(labels)), parquet_bytes(table)
 
 
 def check_result_target(location: AnyPath, source: AnyPath | None = None) -> None:
@@ -68,15 +70,15 @@ def new_result(
 ) -> AbstractContextManager[StagedWrite]:
     """Begin a result. With no location it lies in a temporary folder, for as long as its ResultFiles lives."""
     if location is None:
-        return stageding(TemporaryFolder(), RESULT)
+        return staged_write(TemporaryFolder(), RESULT)
     check_result_target(location, source)
-    return stageding(Folder(location), RESULT)
+    return staged_write(Folder(location), RESULT)
 
 
 class ResultFiles:
     """A result's Parquet files, read one at a time, and the `summary` that lies beside them."""
 
-    def __init__(self, staged: StagedWrite, pieces: list[Piece], summary: dict[str, Any]) -> None:
+    def __init__(self, staged: StagedWrite, pieces: list[ResultPart], summary: dict[str, Any]) -> None:
         """Commit a staged write. A number in the summary that is not finite is saved as null."""
         pieces = sorted(pieces, key=lambda piece: piece.first)
         files = [piece.file for piece in pieces if piece.file]
@@ -96,7 +98,7 @@ class ResultFiles:
         try:
             parts = self.summary.pop("parts")
             self.files = [Written(*part["file"]) for part in parts]
-            self.pieces = [Piece(**part | {"file": Written(*part["file"])}) for part in parts]
+            self.pieces = [ResultPart(**part | {"file": Written(*part["file"])}) for part in parts]
             sound = parts and all(PART_NAME.fullmatch(file.name) for file in self.files)
         except (TypeError, KeyError):
             sound = False

@@ -14,7 +14,7 @@ from raybp.arrays import Ints
 from raybp.errors import TooLargeError
 from raybp.files.folder import Folder, Written
 from raybp.files.paths import AnyPath
-from raybp.files.staging import StagedWrite, stageding
+from raybp.files.staging import StagedWrite, staged_write
 from raybp.model import FrozenModel, Model
 from raybp.model.base import MAX_VARIABLES
 from raybp.quantities import check_count
@@ -34,7 +34,7 @@ _TRIAL_RANGES, _TOLERABLE_CUT, _CLUSTERS = 16, 0.1, 64
 
 
 def new_store(location: AnyPath) -> AbstractContextManager[StagedWrite]:
-    return stageding(Folder(location), STORE)
+    return staged_write(Folder(location), STORE)
 
 
 def commit(staged: StagedWrite, manifest: Manifest) -> StoredModel:

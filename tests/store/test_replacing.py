@@ -22,7 +22,7 @@ from raybp.files.folder import Folder
 from raybp.files.reading import read_text
 from raybp.files.writing import text_output
 from raybp.store.parts import parquet_bytes
-from raybp.store.result_files import Piece, ResultFiles, new_result
+from raybp.store.result_files import ResultFiles, ResultPart, new_result
 
 _numbers = itertools.count()
 
@@ -36,7 +36,7 @@ class Result:
     def write(self, version):
         with new_result(self.location) as staged:
             content = parquet_bytes(pa.table({"variable": [version]}))
-            pieces = [Piece(first, 1, 1, 0, 0).written_to(staged, content) for first in range(version)]
+            pieces = [ResultPart(first, 1, 1, 0, 0).written_to(staged, content) for first in range(version)]
             ResultFiles(staged, pieces, {"log_z": version})
 
     def version(self):

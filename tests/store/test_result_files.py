@@ -20,14 +20,14 @@ PROCESSES = """
 import multiprocessing, os, sys
 import pyarrow as pa
 from raybp.store.parts import parquet_bytes
-from raybp.store.result_files import Piece, ResultFiles, new_result
+from raybp.store.result_files import ResultPart, ResultFiles, new_result
 
 kept = []
 
 def result(number):
     with new_result(None) as staged:
         content = parquet_bytes(pa.table({"variable": [number]}))
-        kept.append(ResultFiles(staged, [Piece(0, 1, 1, 0, 0).written_to(staged, content)], {}))
+        kept.append(ResultFiles(staged, [ResultPart(0, 1, 1, 0, 0).written_to(staged, content)], {}))
     return kept[-1]
 
 result(0)

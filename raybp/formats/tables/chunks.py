@@ -308,7 +308,7 @@ def _long_line() -> InputError:
 
 
 @dataclass(frozen=True)
-class Source:
+class ChunkedTable:
     shown: str
     files: list[TableFile]
 
@@ -322,7 +322,7 @@ class Source:
         return [name for column, name in enumerate(first.names) if name and column not in first.picked]
 
 
-def open_source(locations: Sequence[AnyPath], columns: Columns, encoding: str | None = None) -> Source:
+def open_chunked(locations: Sequence[AnyPath], columns: Columns, encoding: str | None = None) -> ChunkedTable:
     """Open files and folders of files as one table. Empty files are passed over."""
     parts = [part for location in locations for part in table_parts(location)]
     if not parts:
@@ -337,7 +337,7 @@ def open_source(locations: Sequence[AnyPath], columns: Columns, encoding: str | 
                 f"{bare[0].shown}: This file has no header, and {file.shown} has its columns in another order. "
                 "Give every file a header."
             )
-    return Source(files[0].shown + (f" and {len(files) - 1:,} more" if files[1:] else ""), files)
+    return ChunkedTable(files[0].shown + (f" and {len(files) - 1:,} more" if files[1:] else ""), files)
 
 
 def _open_file(part: Part, columns: Columns, encoding: str | None) -> TableFile | None:

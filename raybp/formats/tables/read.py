@@ -19,7 +19,7 @@ from raybp.files.paths import AnyPath, error_at, excerpt, suffix_of, without_sec
 from raybp.files.reading import open_bytes, reading
 from raybp.formats.tables.delimited import ALIGNED, Row, split_rows, text_lines
 from raybp.formats.tables.parts import Part, table_parts
-from raybp.formats.tables.sniff import Expected, IsKnown, Layout, first_lines, sniff
+from raybp.formats.tables.sniff import Expected, IsKnown, TableLayout, first_lines, sniff
 from raybp.formats.tables.write import unguarded
 
 MISSING = ("NA", "NaN", "<NA>", "\\N")  # How R, pandas and databases write a gap.
@@ -151,7 +151,7 @@ def _parquet_rows(path: AnyPath, file: IO[bytes]) -> Rows:
         raise FormatError(f"{without_secrets(path)}: The file is not valid Parquet: {error}") from None
 
 
-def _delimited_rows(path: AnyPath, layout: Layout, lines: Iterator[str]) -> Iterator[Row]:
+def _delimited_rows(path: AnyPath, layout: TableLayout, lines: Iterator[str]) -> Iterator[Row]:
     """Yield the rows under the header, with which `lines` begin."""
     separator, width = layout.separator, len(layout.header or ())
     lines = chain([next(lines).removeprefix("\ufeff")], lines)
@@ -171,7 +171,7 @@ def _delimited_rows(path: AnyPath, layout: Layout, lines: Iterator[str]) -> Iter
             yield line, list(map(unguarded, cells)) if "'" in "".join(cells) else cells
 
 
-def _named_cells(path: AnyPath, layout: Layout, rows: Iterator[Row]) -> Rows:
+def _named_cells(path: AnyPath, layout: TableLayout, rows: Iterator[Row]) -> Rows:
     """Yield the header and the rows without the columns that have no name."""
     names = layout.header or []
     named = [column for column, name in enumerate(names) if name.strip()]

@@ -34,7 +34,7 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """Where a table begins, and how its rows are cut."""
 
     separator: str
@@ -77,7 +77,7 @@ def _has_cells(line: str) -> bool:
     return bool(line.strip(f'{_SEPARATORS} "\r\n\ufeff'))
 
 
-def sniff(path: AnyPath, lines: list[str], expected: Expected) -> Layout | None:
+def sniff(path: AnyPath, lines: list[str], expected: Expected) -> TableLayout | None:
     """Return the layout of delimited text that begins with `lines`, or None if they hold no table."""
     separators = "\t,;| " if suffix_of(path) in (".tsv", ".tab") else ",;\t| "
     lines = [line.removeprefix("\ufeff") for line in lines]
@@ -107,7 +107,7 @@ def _trial_rows(path: AnyPath, lines: list[str], separator: str) -> list[Row]:
     return rows
 
 
-def _without_header(path: AnyPath, openings: list["Opening"], expected: Expected) -> Layout | None:
+def _without_header(path: AnyPath, openings: list["Opening"], expected: Expected) -> TableLayout | None:
     """Return the layout if the table has no header, or only the column numbers that pandas writes."""
     if expected.is_data is None:
         return None
@@ -126,9 +126,9 @@ def _without_header(path: AnyPath, openings: list["Opening"], expected: Expected
                     f"The row {','.join(cells)} could be data, or the column numbers that pandas writes as a "
                     f"header. {expected.advice}",
                 )
-            return Layout(opening.separator, cells, line, rows[1:], has_index=True)
+            return TableLayout(opening.separator, cells, line, rows[1:], has_index=True)
         if expected.is_data(cells):
-            return Layout(opening.separator, None, line, rows)
+            return TableLayout(opening.separator, None, line, rows)
     return None
 
 
@@ -207,7 +207,7 @@ class Opening:
         # Cells often hold commas and bars, and seldom tabs or semicolons.
         return len(split), self.separator == "\t" or clean == len(split), "|,;\t".find(self.separator) + 1
 
-    def layout(self, path: AnyPath) -> Layout:
+    def layout(self, path: AnyPath) -> TableLayout:
         header = self._header(path)
         rows, names = self._below(header), [""] * self._has_row_names(header) + header.cells
         # Under a heading of two rows, a column's name may stand above the header.
@@ -215,7 +215,7 @@ class Opening:
         quotes_text = self._text(header.line).count('"') >= 2 * len(header.cells) and any(
             '"' in self._text(line) for line, _ in rows
         )
-        return Layout(self.separator, names, header.line, rows, has_index, quotes_text)
+        return TableLayout(self.separator, names, header.line, rows, has_index, quotes_text)
 
     def _text(self, line: int) -> str:
         return self._lines[line - 1].rstrip("\r\n") if self._lines else ""

@@ -19,7 +19,7 @@ from raybp.errors import FormatError, RaybpError
 from raybp.files import limits
 from raybp.files.paths import error_at
 from raybp.formats.tables.delimited import Row
-from raybp.formats.tables.sniff import SEARCHED_ROWS, IsKnown, Layout, Opening
+from raybp.formats.tables.sniff import SEARCHED_ROWS, IsKnown, Opening, TableLayout
 
 _PERCENT = re.compile(r"0(?:\.(0+))?%")
 _ZERO_PADDED = re.compile(r"00+")
@@ -44,7 +44,7 @@ class _Merge(NamedTuple):
 
 
 @contextmanager
-def open_sheet(shown: str, file: IO[bytes], is_known: IsKnown) -> Iterator[tuple[Layout, Iterator[Row]]]:
+def open_sheet(shown: str, file: IO[bytes], is_known: IsKnown) -> Iterator[tuple[TableLayout, Iterator[Row]]]:
     """Yield the layout of the sheet that holds the table, and the rows under its header."""
     with _understanding(shown):
         zeros_are_suspect = _inspect_archive(shown, file)

@@ -17,7 +17,7 @@ from raybp.runtime.shard import Mailbox, Steps
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
 from raybp.store.parts import check_shapes, decode_factors, decode_variables, join_series
-from raybp.store.result_files import Piece, encode_piece
+from raybp.store.result_files import ResultPart, encode_piece
 
 
 @dataclass(eq=False)
@@ -110,7 +110,7 @@ def reaches(shard: GraphShard, mail: Mailbox, staged: StagedWrite) -> bool:
 
 def write(
     shard: GraphShard, mail: Mailbox, staged: StagedWrite, wanted: Ints | None, part: int | None, relay: bool
-) -> tuple[Piece, Any] | None:
+) -> tuple[ResultPart, Any] | None:
     """Write the results for a part's variables. With `relay`, return the bytes for the driver to write."""
     stored: StoredPart = shard.origin
     if part is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from raybp.arrays import Floats, Ints, starts_of
 from raybp.errors import ModelError
-from raybp.model.kind import Kind, Piece, Shape
+from raybp.model.kind import Kind, Shape, Subfactor
 
 # (hidden state before, the variable's state, hidden state after, the parameter that is its log weight or FREE)
 Arc = tuple[int, int, int, int]
@@ -62,7 +62,7 @@ class AutomatonKind(Kind):
         )
 
     @classmethod
-    def decompose(cls, parameters: Floats, shape: Shape) -> tuple[list[int], list[Piece]]:
+    def decompose(cls, parameters: Floats, shape: Shape) -> tuple[list[int], list[Subfactor]]:
         """A table per position, on (hidden before, variable, hidden after). For a conditional kind each is too."""
         arity, widths, pieces = len(shape), [1], []
         for position, arcs in enumerate(cls.arcs(shape, parameters[0])):
@@ -77,7 +77,7 @@ class AutomatonKind(Kind):
                 scope, tables = scope[1:], tables[:, 0]
             if position == arity - 1:
                 scope, tables = scope[:-1], tables[..., 0]
-            pieces.append(Piece(scope, tables))
+            pieces.append(Subfactor(scope, tables))
         return widths[1:-1], pieces
 
     def _require_binary(self, shape: Shape) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from raybp.arrays import Floats, log
 from raybp.errors import ModelError
 from raybp.model.base import as_floats, check_entries
-from raybp.model.kind import Piece, Shape
+from raybp.model.kind import Shape, Subfactor
 from raybp.model.kinds.automaton import FREE, Arc, AutomatonKind, hidden_states
 
 
@@ -136,12 +136,12 @@ class Sparse(AutomatonKind):
         return 2 * float(np.abs(np.nan_to_num(cls._split(parameters[0], len(shape))[0], neginf=0.0)).max())
 
     @classmethod
-    def decompose(cls, parameters: Floats, shape: Shape) -> tuple[list[int], list[Piece]]:
+    def decompose(cls, parameters: Floats, shape: Shape) -> tuple[list[int], list[Subfactor]]:
         """One hidden variable says which configuration holds."""
         (log_weights, listed), hidden = cls._split(parameters[0], len(shape)), len(shape)
         agree = [
             log(column[:, None] == np.arange(size)).astype(np.float64)
             for column, size in zip(listed.T, shape, strict=True)
         ]
-        pieces = [Piece((hidden, position), table[None]) for position, table in enumerate(agree)]
-        return [len(listed)], [*pieces, Piece((hidden,), log_weights[None])]
+        pieces = [Subfactor((hidden, position), table[None]) for position, table in enumerate(agree)]
+        return [len(listed)], [*pieces, Subfactor((hidden,), log_weights[None])]

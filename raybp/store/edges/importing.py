@@ -14,7 +14,7 @@ from raybp.errors import FormatError, InputError, UnknownNameError, suggest
 from raybp.files.paths import AnyPath, excerpt
 from raybp.files.staging import StagedWrite
 from raybp.formats.registry import check_store_name
-from raybp.formats.tables.chunks import Columns, Source, TableFile, open_source
+from raybp.formats.tables.chunks import ChunkedTable, Columns, TableFile, open_chunked
 from raybp.formats.tables.parts import path_inside
 from raybp.model.base import as_floats, check_entries
 from raybp.store.edges import shuffle
@@ -99,7 +99,7 @@ def import_edges(
             sources.append(_opened(staged, "priors", priors, prior_columns(len(table), names), encoding))
         workers = workers_on(cluster, partial(_in_reach, staged, [f for each in sources for f in each.files]))
 
-        def sorted_chunks(function: Any, source: Source, *more: Any) -> list[SortedChunk]:
+        def sorted_chunks(function: Any, source: ChunkedTable, *more: Any) -> list[SortedChunk]:
             tasks = [(staged, number, chunk, *more) for number, chunk in enumerate(source.chunks())]
             return workers.map(function, tasks)
 
@@ -217,19 +217,21 @@ def _default_prior(given: Any, count: int) -> Floats | None:
     return weights
 
 
-def _opened(staged: StagedWrite, what: str, given: Any, columns: Columns, encoding: str | None) -> Source:
+def _opened(
+    staged: StagedWrite, what: str, given: Any, columns: Columns, encoding: str | None
+) -> ChunkedTable:
     """Open the edges or priors. A table in memory is written beside the store, where the tasks can read it."""
     paths = given if isinstance(given, list | tuple) else [given]
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        return open_source(paths, columns, encoding)
+        return open_chunked(paths, columns, encoding)
     table = table_of(given, what)
     if columns.in_header(table.column_names) is None:
         raise InputError(
             f"The table of {what} has the columns {table.column_names}. {columns.expected.advice}"
         )
     written = staged.folder.write(staged.name(f"{shuffle.SCRATCH}/{what}.parquet"), parquet_bytes(table))
-    (file,) = open_source([path_inside(staged.folder.given, written.name)], columns).files
-    return Source(f"the {what}", [replace(file, shown=f"The table of {what}")])
+    (file,) = open_chunked([path_inside(staged.folder.given, written.name)], columns).files
+    return ChunkedTable(f"the {what}", [replace(file, shown=f"The table of {what}")])
 
 
 def _edge_runs(chunks: list[SortedChunk]) -> tuple[list[SortedRun], int]:
