@@ -3,8 +3,7 @@
 from raybp.model.kind import Kind
 from raybp.model.kinds.distances import Potts, TruncatedLinear
 from raybp.model.kinds.logic import And, ExactlyOne, Or, Parity, Sparse
-from raybp.model.kinds.noisy import NoisyMax, NoisyOr
-from raybp.model.kinds.noisy_min import NoisyMin
+from raybp.model.kinds.noisy import NoisyMax, NoisyMin, NoisyOr
 
 __all__ = [
     "And",

@@ -3,8 +3,8 @@
 from typing import Any
 
 from raybp import formats
-from raybp.errors import FormatError, ModelError
-from raybp.files.paths import AnyPath, without_secrets
+from raybp.errors import ModelError
+from raybp.files.paths import AnyPath, error_in
 from raybp.formats.registry import is_store, writable_format
 from raybp.model import Model
 
@@ -42,6 +42,6 @@ def save(model: Model | Any, path: AnyPath, format: str | None = None, *, parts:
         save_model(model, path, parts)
         return
     if parts is not None:
-        raise FormatError(f"{without_secrets(path)}: Only a NAME.raybp store has parts.")
+        raise error_in(path, "Only a NAME.raybp store has parts.")
     writable_format(path, format)  # Refuses a wrong name before a whole store is read.
     formats.save(model if isinstance(model, Model) else model.read(), path, format)

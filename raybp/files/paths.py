@@ -20,6 +20,10 @@ _SCHEME = re.compile(
 _CREDENTIALS = re.compile(r"[^/?:]*:.*@|[^/?]*@", re.DOTALL)
 
 
+def error_in(path: AnyPath, cause: object) -> FormatError:
+    return FormatError(f"{without_secrets(path)}: {cause}")
+
+
 def error_at(path: AnyPath, line: int, cause: object) -> FormatError:
     return FormatError(f"{without_secrets(path)}, line {line}: {cause}")
 
@@ -43,9 +47,8 @@ def _split(path: AnyPath) -> tuple[str, str, str, str]:
     if scheme[2] and not scheme.start():
         start, rest = start + "/", "/" + rest if scheme[2].lower() == "file" else rest
     credentials = found[0] if (found := _CREDENTIALS.match(rest)) else ""
-    if re.search(
-        r"[@/].*\?.*=", credentials, re.DOTALL
-    ):  # The last @ may lie in an option, so all is secret.
+    # The last @ may lie in an option, so all is secret.
+    if re.search(r"[@/].*\?.*=", credentials, re.DOTALL):
         return start, rest, "...", ""
     place, _, options = rest[len(credentials) :].partition("?")
     return start, credentials, place, options

@@ -18,9 +18,9 @@ from raybp.files.paths import (
     cause_of,
     compression_of,
     error_at,
+    error_in,
     filesystem_of,
     local_path,
-    without_secrets,
 )
 
 _CHUNK_BYTES = 2**20
@@ -79,9 +79,7 @@ def reading(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FormatError(
-            f"{without_secrets(path)}: Cannot read the file. {cause_of(error, path)}."
-        ) from None
+        raise error_in(path, f"Cannot read the file. {cause_of(error, path)}.") from None
 
 
 @contextmanager

@@ -15,12 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from raybp.errors import FormatError
 from raybp.files.locks import clear_abandoned, temporary
 from raybp.files.paths import (
     AnyPath,
     cause_of,
     compression_of,
+    error_in,
     excerpt,
     filesystem_of,
     local_path,
@@ -66,9 +66,7 @@ def atomic_output(path: AnyPath) -> Iterator[Path]:
     except BrokenPipeError:
         raise  # The reader has left, as `head` does; the file is not at fault.
     except OSError as error:
-        raise FormatError(
-            f"{without_secrets(path)}: Cannot write the file. {cause_of(error, path)}."
-        ) from None
+        raise error_in(path, f"Cannot write the file. {cause_of(error, path)}.") from None
 
 
 def _upload(uri: AnyPath) -> Iterator[Path]:
@@ -128,5 +126,4 @@ def text_output(path: AnyPath) -> Iterator[TextIO]:
         try:
             yield text
         except UnicodeEncodeError as error:
-            shown = without_secrets(path)
-            raise FormatError(f"{shown}: {excerpt(error.object)} cannot be written as UTF-8.") from None
+            raise error_in(path, f"{excerpt(error.object)} cannot be written as UTF-8.") from None

@@ -108,11 +108,9 @@ class _Columns:
 
     def chunks(self, rows: Iterable[tuple[int, Sequence[Any]]], unit: str, width: int) -> Iterator[CaseChunk]:
         rows, size = iter(rows), max(1, _CELLS_PER_CHUNK // (self._width + width + 1))
-        chunk = list(itertools.islice(rows, size))
-        while True:
+        yield self._encode(list(itertools.islice(rows, size)), unit)  # Even if there are no rows.
+        while chunk := list(itertools.islice(rows, size)):
             yield self._encode(chunk, unit)
-            if not (chunk := list(itertools.islice(rows, size))):
-                return
 
     def _encode(self, chunk: list[tuple[int, Sequence[Any]]], unit: str) -> CaseChunk:
         columns = list(zip(*(cells for _, cells in chunk), strict=True)) or [()] * self._width
@@ -124,10 +122,9 @@ class _Columns:
                 cells = tuple(map(_typed, cells))
             codes, reasons = dict.fromkeys(cells, UNKNOWN), {}
             for cell in codes:
+                value = cell[1] if type(cell) is tuple else cell
                 try:
-                    codes[cell] = state_in_cell(
-                        self._model, variable, cell[1] if type(cell) is tuple else cell
-                    )
+                    codes[cell] = state_in_cell(self._model, variable, value)
                 except UnknownNameError as error:
                     reasons[cell] = error
             states[:, position] = np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells))
@@ -143,11 +140,9 @@ class _Columns:
 
 def _typed(cell: Any) -> tuple[type, Any] | None:
     """Return a key that tells True from 1, though Python calls them equal."""
-    return (
-        None
-        if is_blank(cell)
-        else (type(cell), cell if isinstance(cell, str | Real | np.bool_) else str(cell))
-    )
+    if is_blank(cell):
+        return None
+    return type(cell), cell if isinstance(cell, str | Real | np.bool_) else str(cell)
 
 
 def state_in_cell(model: FrozenModel, variable: int, cell: Any) -> int:

@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass
 from importlib import import_module
 
-from raybp.errors import FormatError, ModelError, suggest
-from raybp.files.paths import AnyPath, compression_of, suffix_of, without_secrets
+from raybp.errors import ModelError, suggest
+from raybp.files.paths import AnyPath, compression_of, error_in, suffix_of
 from raybp.files.writing import text_output
 from raybp.model import Model
 
@@ -39,17 +39,17 @@ def is_store(path: AnyPath, format: str | None = None) -> bool:
 
 def check_store_name(path: AnyPath) -> None:
     if not is_store(path):
-        raise _error(path, "The name of a stored model ends in .raybp.")
+        raise error_in(path, "The name of a stored model ends in .raybp.")
 
 
 def load(path: AnyPath, format: str | None = None, *, encoding: str | None = None) -> Model:
     """Read a model file. `raybp.load` also opens stores."""
     if os.path.isdir(path):
-        raise _error(path, "This is a directory, not a model file.")
+        raise error_in(path, "This is a directory, not a model file.")
     try:
         model: Model = import_module(_choose(path, format).module).read(path, encoding)
     except ModelError as error:
-        raise _error(path, error) from None
+        raise error_in(path, error) from None
     return model
 
 
@@ -60,14 +60,14 @@ def save(model: Model, path: AnyPath, format: str | None = None) -> None:
         try:
             stream.writelines(import_module(chosen.module).text(model))
         except ModelError as error:
-            raise _error(path, f"Cannot write this model as {chosen.title}. {error}") from None
+            raise error_in(path, f"Cannot write this model as {chosen.title}. {error}") from None
 
 
 def writable_format(path: AnyPath, format: str | None) -> Format:
     chosen = _choose(path, format)
     if not chosen.writable:
         others = ", ".join(name for name, known in FORMATS.items() if known.writable)
-        raise _error(path, f"{chosen.title} can be read but not written. Choose from {others}, raybp.")
+        raise error_in(path, f"{chosen.title} can be read but not written. Choose from {others}, raybp.")
     return chosen
 
 
@@ -78,14 +78,12 @@ def _suffix(path: AnyPath, format: str | None) -> str:
 def _choose(path: AnyPath, format: str | None) -> Format:
     suffix = _suffix(path, format)
     if suffix == STORE_SUFFIX:
-        raise _error(path, "A store is a folder, and cannot be compressed.")
+        raise error_in(path, "A store is a folder, and cannot be compressed.")
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
     if format is not None:
-        raise _error(path, f"There is no format {format!r}. {suggest(format, [*FORMATS, 'raybp'])}")
+        raise error_in(path, f"There is no format {format!r}. {suggest(format, [*FORMATS, 'raybp'])}")
     suffixes = ", ".join([*(known.suffixes[0] for known in FORMATS.values()), STORE_SUFFIX])
-    raise _error(path, f"The name does not tell the format. End it in one of {suffixes}, or name the format.")
-
-
-def _error(path: AnyPath, cause: object) -> FormatError:
-    return FormatError(f"{without_secrets(path)}: {cause}")
+    raise error_in(
+        path, f"The name does not tell the format. End it in one of {suffixes}, or name the format."
+    )

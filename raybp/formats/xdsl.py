@@ -10,7 +10,7 @@ from raybp.formats.table_order import PYAGRUM_REFUSAL, depends_on_parent_order
 from raybp.formats.xmltree import Element, parse_xml
 from raybp.model import BayesianNetwork
 from raybp.model.base import without_rounding_negatives
-from raybp.model.kinds.noisy_min import NoisyMin
+from raybp.model.kinds.noisy import NoisyMin
 
 # For each tag of a node: the element that holds its values, and the form of its table.
 _NODES: dict[str, tuple[str, TableForm]] = {

@@ -101,11 +101,8 @@ def parse_xml(path: AnyPath, encoding: str | None, root_tag: str) -> Element:
             )
         raise error_at(path, error.position[0], cause) from None
     except DefusedXmlException:
-        raise error_at(
-            path,
-            builder.expat.CurrentLineNumber,
-            "XML entities are refused, as they can expand without bound.",
-        ) from None
+        cause = "XML entities are refused, as they can expand without bound."
+        raise error_at(path, builder.expat.CurrentLineNumber, cause) from None
     except FormatError:
         raise
     except (LookupError, ValueError) as error:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from raybp.arrays import Floats, Longs
 from raybp.errors import InputError, TooLargeError
 from raybp.kinds import Parity
 from raybp.model import FactorGraph
+from raybp.quantities import check_count, check_number
 
 MAX_ENTRIES = 2**31
 _MAX_STRENGTH = 1e100
@@ -207,14 +207,12 @@ def _generator(seed: int) -> np.random.Generator:
 
 
 def _whole(name: str, value: int, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    check_count(name, value, least)
     return int(value)
 
 
 def _number(name: str, value: float, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= value <= most:
-        raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")
+    check_number(name, value, f"a number from {least:g} to {most:g}", lambda x: least <= x <= most)
     return float(value)
 
 

@@ -53,9 +53,8 @@ class _Attachment:
         if self.degree is None:
             earlier = random.integers(later)
         else:
-            chance = (
-                (self._mass(later + 1) - self._mass(later)) * self._mass(later) / self._mass(self.size) ** 2
-            )
+            before = self._mass(later)
+            chance = (self._mass(later + 1) - before) * before / self._mass(self.size) ** 2
             later = np.repeat(later, random.poisson(self.size * self.degree * chance))
             earlier = np.minimum(self._at_mass(random.random(later.size) * self._mass(later)), later - 1)
             later, earlier = np.divmod(distinct([later * self.size + earlier]), self.size)
@@ -69,11 +68,9 @@ class _Attachment:
     def bounds(self, parts: int) -> Longs:
         """Where parts begin, for each to draw about as many edges."""
         shares = np.arange(parts + 1) / parts
-        starts = (
-            shares * self.size
-            if self.degree is None
-            else self._at_mass(np.sqrt(shares) * self._mass(self.size))
-        )
+        starts: np.ndarray = shares * self.size
+        if self.degree is not None:
+            starts = self._at_mass(np.sqrt(shares) * self._mass(self.size))
         return np.unique([0, *np.minimum(starts[1:-1], self.size), self.size]).astype(np.int64)
 
     def _mass(self, count: Any) -> Any:

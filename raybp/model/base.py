@@ -158,15 +158,10 @@ class Model:
     def factors(self) -> Iterator[Factor]:
         """Yield the factors in the order they were added."""
         for group in self._groups:
-            for row, (factor, scope) in enumerate(
-                zip(group.ids.tolist(), group.scopes.tolist(), strict=True)
-            ):
-                yield Factor(
-                    self._factor_names.get(factor, factor),
-                    tuple(map(self._names.variable, scope)),
-                    group,
-                    row,
-                )
+            scopes = group.scopes.tolist()
+            for row, factor in enumerate(group.ids.tolist()):
+                scope = tuple(map(self._names.variable, scopes[row]))
+                yield Factor(self._factor_names.get(factor, factor), scope, group, row)
 
     def add_variable(self, name: Name, states: int | Iterable[object] = 2) -> int:
         """Add a variable with the given state names, or that many unnamed states. Return its id."""
@@ -264,9 +259,8 @@ class Model:
     def _scope_of(self, variables: Name | Iterable[Name], *last: Name) -> Ints:
         """Return named variables as the scopes of a group of one."""
         _refuse_set(variables, "A table's variables")
-        return np.array(
-            [[self.id_of(name) for name in (*as_name_list(variables, self._names), *last)]], np.int32
-        )
+        names = (*as_name_list(variables, self._names), *last)
+        return np.array([[self.id_of(name) for name in names]], np.int32)
 
     def _describe(self, scope: np.ndarray) -> str:
         return "(" + ", ".join(str(self._names.variable(v)) for v in scope.tolist()) + ")"

@@ -108,12 +108,9 @@ class FactorGroup:
 
     def as_tables(self) -> "FactorGroup":
         """Return the same factors with any kind written out."""
-        rule = self.rule
-        return (
-            FactorGroup(self.ids, self.scopes, rule.log_tables(self.values, self.shape), True)
-            if rule
-            else self
-        )
+        if rule := self.rule:
+            return FactorGroup(self.ids, self.scopes, rule.log_tables(self.values, self.shape), True)
+        return self
 
     def log_rows(self) -> Floats:
         """Return the log tables, each flattened to a row."""

@@ -115,9 +115,8 @@ class Kind:
             states = (
                 np.stack(np.unravel_index(entries, shape), axis=1) if shape else np.empty((rows.size, 0), int)
             )
-            tables[first : first + step] = checked_logs(
-                cls, cls.log_values(parameters[rows], states, shape), rows.shape
-            )
+            logs = cls.log_values(parameters[rows], states, shape)
+            tables[first : first + step] = checked_logs(cls, logs, rows.shape)
         return tables.reshape(count, *shape)
 
 

@@ -72,11 +72,9 @@ class Names:
     def copy(self) -> "Names":
         other = Names()
         other.count = self.count
-        other._ids, other._variables, other._states = (
-            dict(self._ids),
-            dict(self._variables),
-            dict(self._states),
-        )
+        other._ids = dict(self._ids)
+        other._variables = dict(self._variables)
+        other._states = dict(self._states)
         return other
 
     def append(self, name: str | None, states: tuple[str, ...] | None) -> None:
@@ -135,12 +133,10 @@ class Names:
             if found is None and name_text(name).startswith("'"):
                 found = self.find(name_text(name)[1:])
         if found is None:
-            numbered = self.count and not self._variables
-            hint = (
-                f"They are numbered 0 to {self.count - 1}."
-                if numbered
-                else suggest(name, map(self.variable, range(self.count)))
-            )
+            if self.count and not self._variables:
+                hint = f"They are numbered 0 to {self.count - 1}."
+            else:
+                hint = suggest(name, map(self.variable, range(self.count)))
             raise UnknownNameError(f"There is no variable {name_text(name)!r}. {hint}")
         return found
 

@@ -7,15 +7,7 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import (
-    NO_FLOATS,
-    NO_IDS,
-    Floats,
-    Ints,
-    Longs,
-    find_sorted,
-    take_rows,
-)
+from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, find_sorted, take_rows
 from raybp.errors import InputError
 from raybp.model import FactorGroup, FrozenModel
 
@@ -93,11 +85,8 @@ class Query:
         do = {name(v): fixed.pop(v) for v in self.intervened.tolist()}
         rows = np.split(np.exp(self.log_weights), self.weight_starts[1:-1])
         likelihood = {name(v): row for v, row in zip(self.weighted.tolist(), rows, strict=False)}
-        return {
-            "evidence": {name(v): state for v, state in fixed.items()},
-            "likelihood": likelihood,
-            "do": do,
-        }
+        evidence = {name(v): state for v, state in fixed.items()}
+        return {"evidence": evidence, "likelihood": likelihood, "do": do}
 
 
 EMPTY_QUERY = Query(NO_IDS, NO_IDS, NO_IDS, NO_IDS, NO_IDS, np.zeros(1, np.int64), NO_FLOATS, 0.0)

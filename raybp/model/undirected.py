@@ -20,11 +20,7 @@ class _Undirected(Model):
         return model._copy_as(cls)
 
     def _add(
-        self,
-        scopes: ArrayLike,
-        tables: ArrayLike | Kind | None,
-        others: ArrayLike | None,
-        other_form: Form,
+        self, scopes: ArrayLike, tables: ArrayLike | Kind | None, others: ArrayLike | None, other_form: Form
     ) -> Ints:
         given = others if tables is None else tables
         if given is None or (tables is not None and others is not None):

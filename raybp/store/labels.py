@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybp.arrays import Ints, Longs, spans, starts_of
+from raybp.arrays import Ints, spans, starts_of
 
 Label = int | str
-INTEGER = (
-    r"^(0|-?[1-9][0-9]{0,17}|[1-8][0-9]{18}|9[01][0-9]{17})$"  # Text that comes back unchanged from an int64.
-)
+# Text that comes back unchanged from an int64.
+INTEGER = r"^(0|-?[1-9][0-9]{0,17}|[1-8][0-9]{18}|9[01][0-9]{17})$"
 _LENGTH_DIGITS = 3
 MAX_ID_BYTES = 10**_LENGTH_DIGITS - 1
 
@@ -50,29 +49,24 @@ def as_labels(texts: Any, kind: str) -> Any:
 def candidates(ranges: Sequence[tuple[Any, Any]], labels: Any) -> Iterator[int]:
     """Yield the positions of the ranges that may hold any of the labels."""
     low, high = label_range(labels.drop_null())
-    if low is not None and high is not None:
-        for position, (first, last) in enumerate(ranges):
-            if (
-                first is not None
-                and label_order(first) <= label_order(high)
-                and label_order(low) <= label_order(last)
-            ):
-                yield position
+    if low is None or high is None:
+        return
+    least, most = label_order(low), label_order(high)
+    for position, (first, last) in enumerate(ranges):
+        if first is not None and label_order(first) <= most and least <= label_order(last):
+            yield position
 
 
 def numbers(column: Any) -> np.ndarray:
     return column.to_numpy(zero_copy_only=False)
 
 
-def state_indexes(cardinalities: Ints) -> Longs:
-    return spans(np.zeros(cardinalities.size, np.int64), cardinalities)
-
-
 def state_labels(variables: Any, common: list[str] | None, chosen: Ints | None = None) -> Any:
     """Return the name of every state of a table of variables, end to end, or of each one's `chosen` state."""
     sizes = numbers(variables["cardinality"])
     own = "states" in variables.column_names
-    indexes = pa.array(state_indexes(sizes) if chosen is None or own else chosen, pa.int64())
+    listed = spans(np.zeros(sizes.size, np.int64), sizes) if chosen is None or own else chosen
+    indexes = pa.array(listed, pa.int64())
     if common is not None:
         return pa.array(common, pa.string()).take(indexes)
     if not own:

@@ -205,9 +205,8 @@ class StoredModel:
         for labels in (self.variables_of(part)["label"] for part in range(self.part_count)):
             for label in labels.filter(pc.is_in(rough(labels), wanted)).to_pylist():
                 near.append(str(label), None)
-        for missing in np.flatnonzero(
-            ~numbers(pc.is_in(wanted, rough(pa.array(near.variables, pa.string()))))
-        )[:1]:
+        found = numbers(pc.is_in(wanted, rough(pa.array(near.variables, pa.string()))))
+        for missing in np.flatnonzero(~found)[:1]:
             raise self._unknown(texts[missing])
         return [near.variable(near.id_of(text, loosely=True)) for text in texts]
 

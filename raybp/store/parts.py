@@ -28,6 +28,7 @@ FACTORS_PER_PART = 2_000_000
 MAX_PARTS = 4096
 _BLOCKS_IN_ALL, _LEAST_BLOCKS, _MOST_BLOCKS = 4096, 16, 1024
 _VARIABLES_PER_MESSAGE = 16  # In balancing, so many variables weigh as much as one message.
+_DECODING_ERRORS = (ValueError, LookupError, TypeError, OSError, zipfile.BadZipFile, pa.ArrowException)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +102,11 @@ def write_part(staged: StagedWrite, index: int, count: int, content: PartContent
     np.savez(packed, header=np.frombuffer(header, np.uint8), **arrays)
     start, end = content.start, content.start + len(content.variables)
     outside = [g.group.scopes[(g.group.scopes < start) | (g.group.scopes >= end)] for g in groups]
+    most_blocks = min(max(_BLOCKS_IN_ALL // count, _LEAST_BLOCKS), _MOST_BLOCKS)
     return PartEntry(
         staged.folder.write(staged.name(f"variables-{index:05}.parquet"), parquet_bytes(content.variables)),
         staged.folder.write(staged.name(f"factors-{index:05}.npz"), packed.getbuffer()),
-        _blocks(
-            replace(content, groups=groups), min(max(_BLOCKS_IN_ALL // count, _LEAST_BLOCKS), _MOST_BLOCKS)
-        ),
+        _blocks(replace(content, groups=groups), most_blocks),
         [[each.series, len(each.group)] for each in groups],
         sorted({str(each.group.kind) for each in groups} - {"table"}),
         distinct(outside).size,
@@ -156,9 +156,8 @@ def variables_table(model: FrozenModel) -> Any:
 
 def _completed(variables: Any, start: int) -> Any:
     """Add the columns that need no storing: each variable's stored number, its position and its label."""
-    variables = variables.append_column(
-        "number", pa.array(np.arange(start, start + len(variables), dtype=np.int32))
-    )
+    stored_numbers = np.arange(start, start + len(variables), dtype=np.int32)
+    variables = variables.append_column("number", pa.array(stored_numbers))
     if "position" not in variables.column_names:
         variables = variables.append_column("position", variables["number"])
     if "name" not in variables.column_names:
@@ -174,15 +173,7 @@ def _decoding(folder: Folder, name: str) -> Iterator[None]:
     """A file with the right checksum may still come from a faulty writer, and kernels check no bounds."""
     try:
         yield
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        IndexError,
-        OSError,
-        zipfile.BadZipFile,
-        pa.ArrowException,
-    ) as error:
+    except _DECODING_ERRORS as error:
         raise FormatError(f"{folder.label(name)}: The part is not valid: {error}") from None
 
 
@@ -205,7 +196,7 @@ def decode_factors(
         header = json.loads(arrays["header"].tobytes())
         listed = zip(header["groups"], entry.series, manifest.first_ids[part], strict=True)
         for number, (described, (series, count), first) in enumerate(listed):
-            ids, anchors = arrays.get(f"ids{number}"), arrays.get(f"anchors{number}")
+            ids = arrays.get(f"ids{number}")
             group = FactorGroup(
                 np.arange(first, first + count, dtype=np.int32) if ids is None else ids,
                 np.ascontiguousarray(arrays[f"scopes{number}"]),
@@ -215,9 +206,8 @@ def decode_factors(
                 described["states"] and tuple(described["states"]),
             )
             _check_group(group, count, manifest.totals.variables)
-            groups.append(
-                StoredGroup(series, group, np.zeros(count, np.uint8) if anchors is None else anchors)
-            )
+            anchors = arrays.get(f"anchors{number}", np.zeros(count, np.uint8))
+            groups.append(StoredGroup(series, group, anchors))
         return groups, {int(factor): name for factor, name in header["factor_names"].items()}
 
 

@@ -11,9 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raybp.errors import FormatError
 from raybp.files.folder import Folder, TemporaryFolder, Written
-from raybp.files.paths import AnyPath, lies_within, without_secrets
+from raybp.files.paths import AnyPath, error_in, lies_within, without_secrets
 from raybp.files.staging import PART_NAME, FolderFormat, StagedWrite, staged_write
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
 from raybp.store.parts import parquet_bytes
@@ -58,9 +57,10 @@ def encode_piece(
 def check_result_target(location: AnyPath, source: AnyPath | None = None) -> None:
     """Refuse a place that holds anything but a result, or lies in `source`, the store that is being asked."""
     if source is not None and lies_within(location, source):
-        raise FormatError(
-            f"{without_secrets(location)}: A result cannot be written onto or into the store that it comes "
-            f"from, {without_secrets(source)}. Choose another name."
+        raise error_in(
+            location,
+            "A result cannot be written onto or into the store that it comes "
+            f"from, {without_secrets(source)}. Choose another name.",
         )
     RESULT.check_target(Folder(location))
 

@@ -81,9 +81,8 @@ def _copy(model: StoredModel, location: AnyPath) -> StoredModel:
     with new_store(location) as staged:
 
         def copied(file: Written) -> Written:
-            return staged.folder.write(
-                staged.name(file.name.rpartition("/")[2]), model.folder.read_checked(file)
-            )
+            name = file.name.rpartition("/")[2]
+            return staged.folder.write(staged.name(name), model.folder.read_checked(file))
 
         entries = [
             replace(part, variables=copied(part.variables), factors=copied(part.factors))

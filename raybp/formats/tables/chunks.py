@@ -130,15 +130,11 @@ class Chunk:
     def _parquet_blocks(self) -> Iterator[Block]:
         file = self.file
         names = {column: file.names[column] for column in file.stored}
+        ids, groups, wanted = file.picked[: file.ids], range(self.start, self.end), list(names.values())
         with _parquet(file.folder, file.name) as parquet:
-            groups = range(self.start, self.end)
-            for batch in parquet.iter_batches(
-                _ROWS_PER_CHUNK, groups, list(names.values()), use_threads=False
-            ):
-                ids = file.picked[: file.ids]
-                yield _block(
-                    file, {column: as_text(batch[name], column in ids) for column, name in names.items()}
-                )
+            for batch in parquet.iter_batches(_ROWS_PER_CHUNK, groups, wanted, use_threads=False):
+                texts = {column: as_text(batch[name], column in ids) for column, name in names.items()}
+                yield _block(file, texts)
 
     def _text(self) -> bytes:
         start = self.start if self.start == self.file.data_start else self._line_start(self.start)
@@ -163,9 +159,8 @@ class Chunk:
         for at in range(offset - 1, offset + limits.MAX_LINE_CHARACTERS, _LINE_SEARCH_BYTES):
             if at >= file.size - 1:
                 return file.size
-            if end := re.search(
-                rb"[\r\n]", file.folder.read(file.name, at, min(at + _LINE_SEARCH_BYTES, file.size))
-            ):
+            text = file.folder.read(file.name, at, min(at + _LINE_SEARCH_BYTES, file.size))
+            if end := re.search(rb"[\r\n]", text):
                 return at + end.end()
         raise _long_line()
 
@@ -281,9 +276,8 @@ def _single_spaced(text: bytes) -> bytes:
 
 
 def _equal_to(header: list[str], columns: dict[int, Any]) -> Any:
-    return reduce(pc.and_, (pc.equal(cells, header[number]) for number, cells in columns.items())).fill_null(
-        False
-    )
+    matches = (pc.equal(cells, header[number]) for number, cells in columns.items())
+    return reduce(pc.and_, matches).fill_null(False)
 
 
 def _block(file: TableFile, stored: dict[int, Any], skipped: int = 0, like_header: int = 0) -> Block:
@@ -365,15 +359,12 @@ def _open_file(part: Part, columns: Columns, encoding: str | None) -> TableFile 
         line, header = layout.line, layout.header and [cell.strip() for cell in layout.header]
         width = len(header or layout.rows[0][1])
         above = line + "".join(layout.header).count("\n") if layout.header else line - 1
-        cells = zip(
-            *(cells for _, cells in layout.rows if len(cells) == width and cells != layout.header),
-            strict=True,
-        )
+        rows = [cells for _, cells in layout.rows if len(cells) == width and cells != layout.header]
         file = replace(
             file,
             header=header,
             width=width,
-            numeric=[number for number, column in enumerate(cells) if _all_numbers(column)],
+            numeric=[number for number, column in enumerate(zip(*rows, strict=True)) if _all_numbers(column)],
             separator=layout.separator,
             data_start=len("".join(lines[:above]).encode()),
             encoding=encoding,

@@ -31,11 +31,8 @@ def text_lines(path: AnyPath, stream: io.BufferedReader, encoding: str | None) -
                 if _UNDECODED.search(line):
                     raise not_utf8(path, number, encoding)
                 if len(line) > limits.MAX_LINE_CHARACTERS:
-                    raise error_at(
-                        path,
-                        number,
-                        f"The line is past the limit of {limits.MAX_LINE_CHARACTERS:,} characters.",
-                    )
+                    cause = f"The line is past the limit of {limits.MAX_LINE_CHARACTERS:,} characters."
+                    raise error_at(path, number, cause)
                 yield line
         except UnicodeError:
             raise not_utf8(path, number + 1, encoding) from None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from raybp.errors import FormatError
-from raybp.files.paths import AnyPath, is_uri, without_secrets
+from raybp.files.paths import AnyPath, error_in, is_uri
 
 if TYPE_CHECKING:
     from raybp.files.folder import Folder
@@ -34,7 +34,7 @@ def table_parts(location: AnyPath) -> list[Part]:
         return [Part(path, {})]
     found = list(_delta_files(folder) if _DELTA_LOG in folder.entries() else _files(folder, "", {}))
     if not found:
-        raise FormatError(f"{without_secrets(path)}: There is no such file, or it is an empty folder.")
+        raise error_in(path, "There is no such file, or it is an empty folder.")
     return [Part(path_inside(path, name), partition) for name, partition in found]
 
 

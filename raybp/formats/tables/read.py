@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from raybp.errors import FormatError
-from raybp.files.paths import AnyPath, error_at, excerpt, suffix_of, without_secrets
+from raybp.files.paths import AnyPath, error_at, error_in, excerpt, suffix_of, without_secrets
 from raybp.files.reading import open_bytes, reading
 from raybp.formats.tables.delimited import ALIGNED, Row, split_rows, text_lines
 from raybp.formats.tables.parts import Part, table_parts
@@ -82,9 +82,10 @@ def _folder_rows(parts: list[Part], is_known: IsKnown, encoding: str | None) -> 
             if not header:
                 yield 0, (header := names)
             if sorted(names) != sorted(header):
-                raise FormatError(
-                    f"{without_secrets(path)}: The columns are {excerpt(', '.join(names))}, but an earlier part "
-                    f"has {excerpt(', '.join(header))}. Give every part the same header."
+                raise error_in(
+                    path,
+                    f"The columns are {excerpt(', '.join(names))}, but an earlier part "
+                    f"has {excerpt(', '.join(header))}. Give every part the same header.",
                 )
             order = list(map({name: column for column, name in enumerate(names)}.__getitem__, header))
             for _, cells in rows:
@@ -96,9 +97,7 @@ def _file_rows(path: AnyPath, is_known: IsKnown, encoding: str | None) -> Rows:
     """Yield the header, which in Parquet is row 0, then the rows. An empty file yields nothing."""
     suffix = suffix_of(path)
     if suffix in _UNSUPPORTED_SUFFIXES:
-        raise FormatError(
-            f"{without_secrets(path)}: {suffix} files are not read. Save the table as CSV or xlsx."
-        )
+        raise error_in(path, f"{suffix} files are not read. Save the table as CSV or xlsx.")
     with open_bytes(path) as stream:
         with reading(path):
             magic = stream.peek(5)[:5]
@@ -135,10 +134,9 @@ def _parquet_rows(path: AnyPath, file: IO[bytes]) -> Rows:
     import pyarrow.parquet
 
     def cells(column: Any) -> list[Any]:
-        # By way of text, a float32 still reads as 0.1.
-        return (
-            column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column
-        ).to_pylist()
+        if column.type == pa.float32():  # By way of text, it still reads as 0.1.
+            column = column.cast(pa.string()).cast(pa.float64())
+        return column.to_pylist()
 
     try:
         parquet = pyarrow.parquet.ParquetFile(file)
@@ -148,7 +146,7 @@ def _parquet_rows(path: AnyPath, file: IO[bytes]) -> Rows:
         rows = chain.from_iterable(zip(*map(cells, batch.columns), strict=True) for batch in batches)
         yield from enumerate(rows, 1)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise FormatError(f"{without_secrets(path)}: The file is not valid Parquet: {error}") from None
+        raise error_in(path, f"The file is not valid Parquet: {error}") from None
 
 
 def _delimited_rows(path: AnyPath, layout: TableLayout, lines: Iterator[str]) -> Iterator[Row]:

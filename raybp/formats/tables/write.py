@@ -199,12 +199,10 @@ class _SheetWriter:
             )
         # Left to itself, openpyxl would make formulas of text and cut floats to 16 digits.
         cell = self._new_cell(self._sheet, text)
-        # A spreadsheet would round an integer of over 15 digits, such as an id.
-        is_number = (
-            abs(value) < 10**15
-            if isinstance(value, int)
-            else isinstance(value, float) and math.isfinite(value)
-        )
+        if isinstance(value, int):
+            is_number = abs(value) < 10**15  # A spreadsheet would round a longer one, such as an id.
+        else:
+            is_number = isinstance(value, float) and math.isfinite(value)
         cell.data_type = "n" if is_number else "s"
         return cell
 

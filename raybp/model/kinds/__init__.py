@@ -1,5 +1,5 @@
 """The built-in factor kinds. Users import them from raybp.kinds."""
 
-from raybp.model.kinds import distances, logic, noisy, noisy_min
+from raybp.model.kinds import distances, logic, noisy
 
-__all__ = ["distances", "logic", "noisy", "noisy_min"]
+__all__ = ["distances", "logic", "noisy"]

@@ -36,9 +36,8 @@ class AutomatonKind(Kind):
         steps = list(cls.arcs(shape, row))
         widths = [1, *(max(arc[2] for arc in arcs) + 1 for arcs in steps)]
         arcs = np.array([arc for arcs in steps for arc in arcs]).ravel()
-        return np.concatenate([starts_of(list(map(len, steps))), starts_of(widths), arcs]).astype(
-            np.int32
-        ), sum(widths)
+        machine = np.concatenate([starts_of(list(map(len, steps))), starts_of(widths), arcs])
+        return machine.astype(np.int32), sum(widths)
 
     @classmethod
     def log_values(cls, parameters: Floats, states: np.ndarray, shape: Shape) -> Floats:
@@ -46,20 +45,16 @@ class AutomatonKind(Kind):
         for column, arcs in zip(states.T, cls.arcs(shape, parameters[0]), strict=True):
             following: dict[int, Floats] = {}
             for before, state, after, weight in arcs:
-                term = np.where(
-                    column == state,
-                    reached[before] + (parameters[:, weight] if weight != FREE else 0),
-                    -np.inf,
-                )
+                log_weight = parameters[:, weight] if weight != FREE else 0
+                term = np.where(column == state, reached[before] + log_weight, -np.inf)
                 following[after] = np.logaddexp(following[after], term) if after in following else term
             reached = following
         return reached[0]
 
     @classmethod
     def log_range(cls, parameters: Floats, shape: Shape) -> float:
-        return float(
-            np.abs(np.nan_to_num(parameters, neginf=0.0)).sum(axis=1).max() + np.log(shape[-1]) * len(shape)
-        )
+        totals = np.abs(np.nan_to_num(parameters, neginf=0.0)).sum(axis=1)
+        return float(totals.max() + np.log(shape[-1]) * len(shape))
 
     @classmethod
     def decompose(cls, parameters: Floats, shape: Shape) -> tuple[list[int], list[Subfactor]]:

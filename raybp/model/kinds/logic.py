@@ -86,16 +86,10 @@ class Sparse(AutomatonKind):
         self.configurations, self.weights = configurations, weights
 
     def rows(self, shape: Shape) -> Floats:
-        listed, weights = (
-            as_floats(self.configurations, "The configurations"),
-            as_floats(self.weights, "The weights"),
-        )
-        if (
-            listed.ndim != 2
-            or not listed.size
-            or listed.shape[1] != len(shape)
-            or weights.shape not in ((), listed.shape[:1])
-        ):
+        listed = as_floats(self.configurations, "The configurations")
+        weights = as_floats(self.weights, "The weights")
+        has_rows = listed.size and listed.shape[1:] == (len(shape),)
+        if not has_rows or weights.shape not in ((), listed.shape[:1]):
             raise ModelError(
                 f"Sparse needs rows of {len(shape)} states and a weight each, "
                 f"not shapes {listed.shape} and {weights.shape}."

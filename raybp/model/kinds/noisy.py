@@ -35,9 +35,8 @@ class NoisyMax(AutomatonKind):
         size = shape[-1] if shape else 0
         tables = [as_floats(table, "A cause's table") for table in self.tables]
         leak = np.arange(size) == 0 if self.leak is None else as_floats(self.leak, "The leak")
-        if [table.shape for table in tables] != [(states, size) for states in shape[:-1]] or leak.shape != (
-            size,
-        ):
+        needed = [(states, size) for states in shape[:-1]]
+        if [table.shape for table in tables] != needed or leak.shape != (size,):
             raise ModelError(
                 f"NoisyMax needs a (cause's states, {size}) table for each of {len(shape) - 1} causes, "
                 f"and {size} leak weights."
@@ -72,10 +71,8 @@ class NoisyMax(AutomatonKind):
         and its lift is log(F(y) / F(y - 1)).
         """
         shape = [cavity.shape[1] for cavity in log_cavities]
-        starts, messages = (
-            starts_of([*shape[:-1], 1]),
-            [np.full(cavity.shape, -np.inf) for cavity in log_cavities],
-        )
+        cuts = starts_of([*shape[:-1], 1])[1:-1]
+        messages = [np.full(cavity.shape, -np.inf) for cavity in log_cavities]
         for factor, row in enumerate(parameters):
             logs = row.reshape(-1, shape[-1])
             cumulative = np.logaddexp.accumulate(logs, axis=1)
@@ -83,13 +80,7 @@ class NoisyMax(AutomatonKind):
             with np.errstate(invalid="ignore"):
                 lifts = np.where(logs > -np.inf, np.logaddexp(0, logs - below), 0.0)
             for y in range(shape[-1]):
-                own = list(
-                    zip(
-                        np.split(cumulative[:, y], starts[1:-1]),
-                        np.split(lifts[:, y], starts[1:-1]),
-                        strict=True,
-                    )
-                )
+                own = list(zip(np.split(cumulative[:, y], cuts), np.split(lifts[:, y], cuts), strict=True))
                 heard = [
                     (weights + cavity[factor], lift)
                     for (weights, lift), cavity in zip(own, log_cavities[:-1], strict=False)
@@ -125,6 +116,33 @@ class NoisyOr(NoisyMax):
             raise ModelError("NoisyOr's probabilities and leak must be from 0 to 1.")
         with np.errstate(divide="ignore"):
             return np.stack([np.log1p(-on), np.log(on)], axis=-1).reshape(*on.shape[:-1], -1)
+
+
+class NoisyMin(NoisyMax):
+    """Each cause proposes a state of the effect, and so does a leak. The lowest state wins.
+
+    tables, leak: as for NoisyMax, except that by default the leak proposes the last state.
+    """
+
+    def rows(self, shape: Shape) -> Floats:
+        """Return the parameters of the NoisyMax whose effect has these states in reverse."""
+        rows = super().rows(shape).reshape(-1, shape[-1])
+        flipped = rows[:, ::-1].copy()
+        if self.leak is None:
+            flipped[-1] = rows[-1]
+        return flipped.ravel()
+
+    @classmethod
+    def arcs(cls, shape: Shape, row: Floats) -> Iterator[list[Arc]]:
+        *causes, effect = super().arcs(shape, row)
+        yield from causes
+        yield [(before, shape[-1] - 1 - state, after, weight) for before, state, after, weight in effect]
+
+    @classmethod
+    def log_messages(cls, parameters: Floats, log_cavities: list[Floats], maximise: bool) -> list[Floats]:
+        flipped = [*log_cavities[:-1], log_cavities[-1][:, ::-1]]
+        *causes, effect = super().log_messages(parameters, flipped, maximise)
+        return [*causes, effect[:, ::-1]]
 
 
 def _scores(weights: Floats, lifts: Floats) -> Floats:

@@ -1,7 +1,7 @@
 """From a list of edges to a stored model. The driver sees samples of the ids, and never the edges."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -19,7 +19,7 @@ from raybp.formats.tables.parts import path_inside
 from raybp.model.base import as_floats, check_entries
 from raybp.store.edges import shuffle
 from raybp.store.edges.inputs import edge_columns, prior_columns, read_coupling, table_of
-from raybp.store.edges.shuffle import Numbered, Recipe, SortedChunk, SortedRun
+from raybp.store.edges.shuffle import Numbered, Recipe, SortedChunk, SortedRun, Spill
 from raybp.store.manifest import Manifest
 from raybp.store.model import StoredModel
 from raybp.store.parts import parquet_bytes
@@ -99,65 +99,39 @@ def import_edges(
             sources.append(_opened(staged, "priors", priors, prior_columns(len(table), names), encoding))
         workers = workers_on(cluster, partial(_in_reach, staged, [f for each in sources for f in each.files]))
 
-        def sorted_chunks(function: Any, source: ChunkedTable, *more: Any) -> list[SortedChunk]:
-            tasks = [(staged, number, chunk, *more) for number, chunk in enumerate(source.chunks())]
-            return workers.map(function, tasks)
+        def run_tasks(function: Any, arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
+            """Each task takes the staged write and its own number first."""
+            return workers.map(function, [(staged, number, *each) for number, each in enumerate(arguments)])
 
-        runs, skipped = _edge_runs(sorted_chunks(shuffle.sort_edges, sources[0], self_loops == "error"))
+        edge_tasks = [(chunk, self_loops == "error") for chunk in sources[0].chunks()]
+        runs, skipped = _edge_runs(run_tasks(shuffle.sort_edges, edge_tasks))
         if not runs:
             raise FormatError(f"{sources[0].shown}: The table has no edges.")
-        prior_chunks = sorted_chunks(shuffle.sort_priors, sources[1]) if sources[1:] else []
+        prior_chunks = run_tasks(shuffle.sort_priors, zip(sources[1].chunks())) if sources[1:] else []
         prior_runs = [run for chunk in prior_chunks for run in chunk.runs]
         rows = sum(run.rows for run in runs)
         spans = _spans(runs + prior_runs, part_count(parts, rows + sum(run.count for run in prior_runs)))
-        numbered: list[Numbered] = workers.map(
-            shuffle.number_ids,
-            [
-                (
-                    staged,
-                    part,
-                    span,
-                    *([run.between(*span) for run in kind] for kind in (runs, prior_runs)),
-                    unknown == "keep",
-                )
-                for part, span in enumerate(spans)
-            ],
-        )
+        numbering = [
+            (span, _within(span, runs), _within(span, prior_runs), unknown == "keep") for span in spans
+        ]
+        numbered: list[Numbered] = run_tasks(shuffle.number_ids, numbering)
         starts = starts_of([each.count for each in numbered])
         check_totals(int(starts[-1]), 0)
         unknown_ids = _check_unknown(numbered, unknown)
 
         symmetric = np.array_equal(table, table.T)
-        routed = workers.map(
-            shuffle.route_edges,
-            [
-                (
-                    staged,
-                    number,
-                    run.edges,
-                    [each.replies.pieces(number, number + 1) for each in numbered],
-                    starts,
-                    symmetric,
-                )
-                for number, run in enumerate(runs)
-            ],
-        )
+        routing = [
+            (run.edges, [each.replies.pieces(number, number + 1) for each in numbered], starts, symmetric)
+            for number, run in enumerate(runs)
+        ]
+        routed = run_tasks(shuffle.route_edges, routing)
         integers = all(run.integers for run in runs + (prior_runs if unknown == "keep" else []))
         recipe = Recipe(table, usual, integers, duplicates == "keep", len(spans))
-        built = workers.map(
-            shuffle.build_part,
-            [
-                (
-                    staged,
-                    part,
-                    int(starts[part]),
-                    own,
-                    [each.pieces(part, part + 1) for each in routed],
-                    recipe,
-                )
-                for part, own in enumerate(numbered)
-            ],
-        )
+        building = [
+            (int(starts[part]), own, [each.pieces(part, part + 1) for each in routed], recipe)
+            for part, own in enumerate(numbered)
+        ]
+        built = run_tasks(shuffle.build_part, building)
         repeats, loops = sum(each.duplicates for each in built), sum(run.self_loops for run in runs)
         if repeats and duplicates == "error":
             pair = next(each.a_duplicate for each in built if each.a_duplicate)
@@ -168,10 +142,8 @@ def import_edges(
         staged.folder.remove(staged.name(shuffle.SCRATCH))
         name = os.path.basename(staged.folder.path()).removesuffix(".raybp")
         labels = "integer" if integers else "text"
-        commit(
-            staged,
-            Manifest("MarkovNetwork", name, labels, names, names is not None, [b.entry for b in built]),
-        )
+        entries = [each.entry for each in built]
+        commit(staged, Manifest("MarkovNetwork", name, labels, names, names is not None, entries))
 
     example = next((excerpt(each.an_unknown) for each in numbered if each.an_unknown), "")
     fate = "kept as nodes on their own" if unknown == "keep" else "dropped"
@@ -258,6 +230,10 @@ def _spans(runs: list[SortedRun], parts: int) -> list[tuple[str | None, str | No
     chosen = np.searchsorted(before, np.arange(1, parts) * before[-1] / parts, side="right").tolist()
     splitters = sorted({samples[min(at, len(samples) - 1)][0] for at in chosen} - {samples[0][0]})
     return list(pairwise([None, *splitters, None]))
+
+
+def _within(span: tuple[str | None, str | None], runs: list[SortedRun]) -> list[Spill]:
+    return [run.between(*span) for run in runs]
 
 
 def _check_unknown(numbered: list[Numbered], outcome: str) -> int:

@@ -72,9 +72,8 @@ class SortedRun:
         first = 0 if low is None else max(bisect_right(self.firsts, low) - 1, 0)
         while first and self.firsts[first] == low:  # A repeated prior may begin in an earlier piece.
             first -= 1
-        return self.ids.pieces(
-            first, len(self.firsts) if high is None else max(bisect_left(self.firsts, high), first)
-        )
+        last = len(self.firsts) if high is None else bisect_left(self.firsts, high)
+        return self.ids.pieces(first, max(last, first))
 
 
 def _ranked(texts: Any, keyed: bool) -> tuple[Any, np.ndarray]:
@@ -87,10 +86,12 @@ def _ranked(texts: Any, keyed: bool) -> tuple[Any, np.ndarray]:
     return keys.take(order), places[numbers(coded.indices)]
 
 
+def _end_to_end(columns: list[Any]) -> Any:
+    return pa.chunked_array([piece for column in columns for piece in column.chunks], pa.string())
+
+
 def _checked_ids(chunk: Chunk, table: Any, columns: int) -> Any:
-    ids = pa.chunked_array(
-        [piece for column in table.columns[:columns] for piece in column.chunks], pa.string()
-    )
+    ids = _end_to_end(table.columns[:columns])
     lengths = numbers(pc.binary_length(ids).fill_null(0))
     for wrong in np.flatnonzero((lengths == 0) | (lengths > MAX_ID_BYTES))[:1]:
         cells = table.slice(wrong % len(table), 1).to_pylist()[0].values()
@@ -163,9 +164,8 @@ def sort_priors(staged: StagedWrite, number: int, chunk: Chunk) -> SortedChunk:
             raise FormatError(
                 f"{chunk.file.shown}: A prior needs a number for each state. {error}."
             ) from None
-        for wrong in np.flatnonzero(
-            ~((np.isfinite(weights) & (weights >= 0)).all(axis=1) & weights.any(axis=1))
-        )[:1]:
+        valid = (np.isfinite(weights) & (weights >= 0)).all(axis=1) & weights.any(axis=1)
+        for wrong in np.flatnonzero(~valid)[:1]:
             raise FormatError(
                 f"{chunk.file.shown}: The prior of {excerpt(table[0][wrong].as_py())} is {weights[wrong].tolist()}, "
                 "but weights must be finite, not negative and not all zero."
@@ -205,15 +205,12 @@ def number_ids(
 ) -> Numbered:
     tables = [_in_range(staged, run, *span) for run in runs]
     known = pa.concat_tables(tables)
-    priors = pa.concat_tables(
-        [_in_range(staged, run, *span) for run in prior_runs] or [known.select(["key"])[:0]]
-    )
+    prior_tables = [_in_range(staged, run, *span) for run in prior_runs]
+    priors = pa.concat_tables(prior_tables or [known.select(["key"])[:0]])
     is_unknown = pc.invert(pc.is_in(priors["key"], known["key"])) if len(priors) else pa.array([], pa.bool_())
     unknown = from_sort_keys(priors["key"].filter(is_unknown).unique())
     priors = priors if keep_unknown else priors.filter(pc.invert(is_unknown))
-    keys, places = _ranked(
-        pa.chunked_array(known["key"].chunks + priors["key"].chunks, pa.string()), keyed=True
-    )
+    keys, places = _ranked(_end_to_end([known["key"], priors["key"]]), keyed=True)
     places, prior_places = places[: len(known)], places[len(known) :]
     degrees = np.bincount(places, numbers(known["degree"]), len(keys)).astype(np.int64)
     replies = pa.record_batch({"place": places, "degree": degrees[places]})
