@@ -17,7 +17,7 @@ from plug_ins import Backwards, Divides, Returns
 
 import raybp
 from raybp.cli import make_app
-from raybp.study import Setting, Study, StudyRun, geometry, standings
+from raybp.study import Study, StudyRun, StudySetting, geometry, standings
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -166,7 +166,7 @@ def test_a_simulated_study_repeats_byte_for_byte(tmp_path):
 
 
 def made_up(name, *runs):
-    common = {"setting": Setting(name, 0.0, 1), "task": "marginals", "placement": "process"}
+    common = {"setting": StudySetting(name, 0.0, 1), "task": "marginals", "placement": "process"}
     return [
         StudyRun(seed=seed, outcome=outcome, updates=updates, seconds=seconds, **common)
         for seed, (outcome, updates, seconds) in enumerate(runs)

@@ -102,10 +102,11 @@ def open_engine(
         settings |= {"trace": trace, "callback": stack.enter_context(progress_line())}
         engine = raybp.Engine(model, **settings)
         if workers is not None or address is not None or per_node:
-            cluster: Any = (
-                raybp.SimulatedCluster(1 if workers is None else workers) if dry and not address else None
-            )
-            cluster = cluster or stack.enter_context(raybp.Cluster(workers, address=address))
+            cluster: Any
+            if dry and not address:
+                cluster = raybp.SimulatedCluster(1 if workers is None else workers)
+            else:
+                cluster = stack.enter_context(raybp.Cluster(workers, address=address))
             settings["time_limit"] = options.time_limit and _seconds_left(options.time_limit)
             engine = raybp.Engine(model, cluster=cluster, actor_per_node=per_node, **settings)
         yield stack.enter_context(engine)

@@ -25,6 +25,7 @@ _BY_SUFFIX = {"txt": "table", "mar": "uai", "map": "uai", "mmap": "uai", "mpe": 
 _MOST_ROWS_FOR_RICH = 400  # Past this, rich takes longer than the inference.
 _BAR_WIDTH = 20
 _ROWS_PER_WRITE = 10_000
+_as_json = json.JSONEncoder(allow_nan=False).encode
 
 
 class Output:
@@ -74,7 +75,7 @@ class Output:
     def write_json(self, document: Any) -> None:
         """Write one JSON document."""
         with self.stream() as stream:
-            print(json.dumps(document, allow_nan=False), file=stream)
+            print(_as_json(document), file=stream)
 
     def write_rows(
         self,
@@ -109,10 +110,8 @@ class Output:
             with self.stream() as stream:
                 stream.write(f'{{"{name}": {{')
                 for number, (key, value) in enumerate(entries):
-                    stream.write(
-                        f"{', ' * bool(number)}{json.dumps(key)}: {json.dumps(value, allow_nan=False)}"
-                    )
-                print("}, " + json.dumps(more | others | result.claims(), allow_nan=False)[1:], file=stream)
+                    stream.write(f"{', ' * bool(number)}{json.dumps(key)}: {_as_json(value)}")
+                print("}, " + _as_json(more | others | result.claims())[1:], file=stream)
         elif self.format == "json":
             self.write_json(more | result.to_dict())
         elif self.format == "uai":
@@ -140,7 +139,7 @@ class Output:
             with self.stream() as stream:
                 stream.write('{"cases": [')
                 for number, record in enumerate(record for chunk in counted() for record in chunk.records()):
-                    stream.write(",\n" * bool(number) + json.dumps(record, allow_nan=False))
+                    stream.write(",\n" * bool(number) + _as_json(record))
                 print("], " + json.dumps(summary.claims())[1:], file=stream)
         else:
             types: list[Any] = [str] * len(first.kept) + [float] * (first.table.shape[1] + 1) + [str]

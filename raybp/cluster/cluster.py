@@ -6,7 +6,6 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from raybp.cluster.compat import import_ray
@@ -55,10 +54,9 @@ class Cluster:
         self._release = weakref.finalize(self, self._connection.release)
         self._release.atexit = False  # The connection ends itself, in the right order.
         try:
-            cpus = int(sum(node["Resources"]["CPU"] for node in self.nodes()))
-            self.workers = int(
-                workers or (cpus if len(self.nodes()) == 1 and address is None else len(self.nodes()))
-            )
+            nodes = self.nodes()
+            cpus = int(sum(node["Resources"]["CPU"] for node in nodes))
+            self.workers = int(workers or (cpus if len(nodes) == 1 and address is None else len(nodes)))
             if self.workers > cpus and not self._connection.private:
                 raise ClusterError(
                     f"{self.workers} workers were asked for, but the cluster has {cpus} CPUs. "
@@ -71,7 +69,7 @@ class Cluster:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self.close()
 
     def __deepcopy__(self, memo: object) -> Self:

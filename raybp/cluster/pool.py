@@ -74,9 +74,7 @@ class ActorPool:
     def fill(self, count: int, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
         """Return the first `count` actors, starting those that are missing."""
         missing = [index for index in range(count) if index not in self.actors]
-        hosts = (
-            self._cluster.hosts(len(missing), self.nodes.values(), self._excluded_nodes) if missing else []
-        )
+        hosts = self._hosts(len(missing)) if missing else []
         wave = _STARTED_AT_ONCE * len({host["NodeID"] for host in hosts}) or 1
         for first in range(0, len(missing), wave):
             self._start(dict(zip(missing[first : first + wave], hosts[first:], strict=False)), meanwhile)
@@ -106,7 +104,7 @@ class ActorPool:
     def has_spare(self) -> bool:
         """Return whether a lone shard has a second actor to keep its copy. If not, start one without waiting."""
         if 1 not in self.actors:
-            self._place(1, self._cluster.hosts(1, self.nodes.values(), self._excluded_nodes)[0])
+            self._place(1, self._hosts(1)[0])
             self._spare_starting = [self.actors[1].version.remote()]
         self._spare_starting = still_pending(self._spare_starting, _SPARE_SECONDS)
         return not self._spare_starting
@@ -117,6 +115,9 @@ class ActorPool:
         away = (other for other in others if self.nodes[other]["NodeID"] != self.nodes[index]["NodeID"])
         return next(away, others[0])
 
+    def _hosts(self, count: int) -> list["Node"]:
+        return self._cluster.hosts(count, self.nodes.values(), self._excluded_nodes)
+
     def _place(self, index: int, host: "Node") -> None:
         place = NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)
         self.actors[index], self.nodes[index] = _Actor.options(scheduling_strategy=place).remote(), host
@@ -126,14 +127,13 @@ class ActorPool:
             self._place(index, host)
         versions = {self.actors[index].version.remote(): host["NodeID"] for index, host in hosts.items()}
         meanwhile()
-        replacing = self._warm_nodes.issuperset(versions.values()) and len(hosts) == len(
-            set(versions.values())
-        )
+        nodes = set(versions.values())
+        replacing = nodes <= self._warm_nodes and len(nodes) == len(hosts)
         seconds = max(self.patience, _LEAST_RESTART_SECONDS) if replacing else _START_SECONDS
         if late := still_pending(list(versions), seconds):
             self._excluded_nodes.update(versions[call] for call in late)
             raise ActorLostError(f"An actor did not start within {seconds:.0f} s.")
-        self._warm_nodes.update(versions.values())
+        self._warm_nodes |= nodes
         try:
             check_versions(ray.get(list(versions)))
         except ClusterError:

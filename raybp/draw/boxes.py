@@ -20,8 +20,8 @@ NUMBER_WIDTH = 34.0
 _DOT = 10.0
 
 
-class Role(Enum):
-    """A part of a picture: its words in the legend, and its fill and outline colours."""
+class Look(Enum):
+    """How a part of a picture is shown: its words in the legend, and its fill and outline colours."""
 
     VARIABLE = ("variable", "#e4ecf6", "#51647d")
     CLIQUE = ("clique, with a row per variable", "#e4ecf6", "#51647d")
@@ -41,7 +41,7 @@ class Entry:
     """A heading, and under it a bar for each (state, probability)."""
 
     heading: Label
-    role: Role
+    look: Look
     bars: tuple[tuple[Label, float], ...] = ()
 
     @property
@@ -54,7 +54,7 @@ class Entry:
 class Box:
     """Entries stacked in one outline. A box without any is a small square."""
 
-    role: Role
+    look: Look
     entries: tuple[Entry, ...] = ()
 
     @cached_property
@@ -90,16 +90,16 @@ class Annotations:
                 raise InputError(f"Variable {name!r} is set to one state and observed in another.")
 
     def entry(self, variable: int, *, with_bars: bool = True) -> Entry:
-        name, role = drawable(self._frozen.names.variable(variable)), Role.VARIABLE
+        name, look = drawable(self._frozen.names.variable(variable)), Look.VARIABLE
         fixed = self.forced.get(variable, self._observed.get(variable))
         if fixed is not None:
-            name, role = f"{name} = {drawable(self._frozen.states(variable)[fixed])}", Role.EVIDENCE
+            name, look = f"{name} = {drawable(self._frozen.states(variable)[fixed])}", Look.EVIDENCE
         if variable in self.forced:
-            name, role = f"do({name})", Role.INTERVENTION
+            name, look = f"do({name})", Look.INTERVENTION
         if fixed is None and variable in self._soft:
-            name, role = f"{name} (soft)", Role.LIKELIHOOD
+            name, look = f"{name} (soft)", Look.LIKELIHOOD
         bars = self._bars(variable) if with_bars and fixed is None else ()
-        return Entry(Label(name, 9.0, bold=True), role, bars)
+        return Entry(Label(name, 9.0, bold=True), look, bars)
 
     def _bars(self, variable: int) -> tuple[tuple[Label, float], ...]:
         """Return a bar per state or, for many states, the likeliest and one bar for all the others."""

@@ -25,7 +25,7 @@ Size = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
     """corners: (boxes, 2), each box's top left. size: of the whole.
 
     routes: for each edge as given, (points, 2) from its upper end to its lower. Steps between points are
@@ -37,7 +37,7 @@ class Layout:
     size: Size
 
 
-def arrange(sizes: Sequence[Size], edges: Sequence[Edge], directed: bool) -> Layout:
+def arrange(sizes: Sequence[Size], edges: Sequence[Edge], directed: bool) -> Arrangement:
     """Place boxes of the given (width, height), with unconnected parts on shelves, largest first."""
     graph = nx.empty_graph(len(sizes))
     graph.add_edges_from(edges)
@@ -59,12 +59,12 @@ def arrange(sizes: Sequence[Size], edges: Sequence[Edge], directed: bool) -> Lay
         routes.update({(nodes[a], nodes[b]): route + offset for (a, b), route in part.routes.items()})
         width, height = max(width, x + part.size[0]), max(height, y + part.size[1])
         x += part.size[0] + _PART_GAP
-    return Layout(corners, routes, (width, height))
+    return Arrangement(corners, routes, (width, height))
 
 
-def _arrange_connected(sizes: list[Size], edges: list[Edge], directed: bool) -> Layout:
+def _arrange_connected(sizes: list[Size], edges: list[Edge], directed: bool) -> Arrangement:
     if not edges:
-        return Layout(np.zeros((1, 2)), {}, sizes[0])
+        return Arrangement(np.zeros((1, 2)), {}, sizes[0])
     layers = Layers(nx.DiGraph(edges if directed else outward(nx.Graph(edges))))
     padded = [*sizes, *[(0.0, 0.0)] * (len(layers.depth) - len(sizes))]
     widths, heights = np.array(padded).T
@@ -91,7 +91,7 @@ def _arrange_connected(sizes: list[Size], edges: list[Edge], directed: bool) -> 
         points += [(x[node], y) for node in between for y in (band_tops[node], band_bottoms[node])]
         routes[a, b] = np.array([*points, (end, band_tops[last]), (end, tops[last])])
     corners = np.stack([x - widths / 2, tops], axis=1)[: len(sizes)]
-    return Layout(corners, routes, ((x + widths / 2).max(), band_bottoms.max()))
+    return Arrangement(corners, routes, ((x + widths / 2).max(), band_bottoms.max()))
 
 
 def _band_gap(row: list[int], layers: Layers, x: Floats) -> float:

@@ -13,7 +13,7 @@ from matplotlib.path import Path
 from matplotlib.text import Text
 
 from raybp.arrays import Floats
-from raybp.draw.boxes import HEADING_HEIGHT, NUMBER_WIDTH, PADDING, ROW_HEIGHT, Box, Entry, Role
+from raybp.draw.boxes import HEADING_HEIGHT, NUMBER_WIDTH, PADDING, ROW_HEIGHT, Box, Entry, Look
 from raybp.draw.layout import arrange
 from raybp.draw.text import Label
 from raybp.draw.views import Scene
@@ -27,8 +27,8 @@ _SWATCH = 22.0
 _ARROW_LENGTH, _ARROW_HALF_WIDTH = 6.5, 3.0
 _INK, _LINE, _BAR, _TRACK = "#1b2330", "#566170", "#3b76b8", "#e8ebef"
 _RULE = "#9fadbf"
-_MARKED = (Role.EVIDENCE, Role.LIKELIHOOD, Role.INTERVENTION, Role.REMOVED)
-_CUT = Role.INTERVENTION.outline
+_MARKED = (Look.EVIDENCE, Look.LIKELIHOOD, Look.INTERVENTION, Look.REMOVED)
+_CUT = Look.INTERVENTION.outline
 _POSTERIOR, _CUT_EDGE = "posterior probability", "edge cut by intervention"
 
 
@@ -65,10 +65,10 @@ def paint(scene: Scene, title: str) -> Figure:
     return painter.figure
 
 
-def _legend_keys(scene: Scene) -> dict[Role | str, Label]:
+def _legend_keys(scene: Scene) -> dict[Look | str, Label]:
     entries = [entry for box in scene.boxes for entry in box.entries]
-    used = {box.role for box in scene.boxes} | {entry.role for entry in entries if entry.role in _MARKED}
-    keys: dict[Role | str, Label] = {role: Label(role.legend) for role in Role if role in used}
+    used = {box.look for box in scene.boxes} | {entry.look for entry in entries if entry.look in _MARKED}
+    keys: dict[Look | str, Label] = {look: Label(look.legend) for look in Look if look in used}
     if scene.cut:
         keys[_CUT_EDGE] = Label(_CUT_EDGE)
     if any(entry.bars for entry in entries):
@@ -111,14 +111,14 @@ class _Painter:
         y = top
         for entry in box.entries:
             self._entry(entry, box, left, y)
-            if y > top and box.role is Role.CLIQUE:
+            if y > top and box.look is Look.CLIQUE:
                 self._add(Line2D([left, left + width], [y, y], lw=0.4, color=_RULE, solid_capstyle="butt"))
             y += entry.height
-        fill = "none" if box.entries else box.role.fill
-        weight = 1.4 if box.role in _MARKED else 0.8
-        corners = f"round,pad=0,rounding_size={5 if box.role is Role.SEPARATOR else 1.5}"
+        fill = "none" if box.entries else box.look.fill
+        weight = 1.4 if box.look in _MARKED else 0.8
+        corners = f"round,pad=0,rounding_size={5 if box.look is Look.SEPARATOR else 1.5}"
         self._add(
-            FancyBboxPatch((left, top), width, height, corners, fc=fill, ec=box.role.outline, lw=weight)
+            FancyBboxPatch((left, top), width, height, corners, fc=fill, ec=box.look.outline, lw=weight)
         )
 
     def edge(self, route: Floats, arrow: bool, cut: bool) -> None:
@@ -139,9 +139,9 @@ class _Painter:
             # Near its end an edge has left the crossings behind, so the mark cannot be taken for another's.
             self._cross(*BezierSegment(np.array(vertices[-5:-1]))(0.8))
 
-    def legend_key(self, key: Role | str, label: Label, x: float, middle: float) -> None:
-        if isinstance(key, Role):
-            width = 9 if key in (Role.FACTOR, Role.REMOVED) else _SWATCH
+    def legend_key(self, key: Look | str, label: Label, x: float, middle: float) -> None:
+        if isinstance(key, Look):
+            width = 9 if key in (Look.FACTOR, Look.REMOVED) else _SWATCH
             corner = (x + _SWATCH - width, middle - 4.5)
             self._add(Rectangle(corner, width, 9, fc=key.fill, ec=key.outline, lw=0.8))
         elif key == _POSTERIOR:
@@ -154,9 +154,9 @@ class _Painter:
     def _entry(self, entry: Entry, box: Box, left: float, top: float) -> None:
         width = box.size[0]
         height = HEADING_HEIGHT if entry.bars else entry.height
-        if entry.role is not Role.SEPARATOR:
-            self._add(Rectangle((left, top), width, height, fc=entry.role.fill, lw=0))
-        colour = "white" if entry.role is Role.FACTOR else _INK
+        if entry.look is not Look.SEPARATOR:
+            self._add(Rectangle((left, top), width, height, fc=entry.look.fill, lw=0))
+        colour = "white" if entry.look is Look.FACTOR else _INK
         self.write(entry.heading, left + width / 2, top + height / 2, "center", colour)
         bar_left, right = left + box.state_width + 2 * PADDING, left + width - PADDING
         for row, (state, probability) in enumerate(entry.bars):

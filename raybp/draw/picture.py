@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from raybp.draw.boxes import Annotations
 from raybp.draw.paint import paint
 from raybp.draw.text import drawable
-from raybp.draw.views import JunctionTree, scene_of
+from raybp.draw.views import scene_of
 from raybp.errors import FormatError
 from raybp.files.paths import without_secrets
 from raybp.files.writing import atomic_output
 from raybp.model import Model
 from raybp.model.tables import checked_model
+from raybp.results.plan import JunctionTree
 
 
 def draw(

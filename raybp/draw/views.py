@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from raybp.draw.boxes import Annotations, Box, Entry, Role
+from raybp.draw.boxes import Annotations, Box, Entry, Look
 from raybp.draw.layers import Edge
 from raybp.draw.text import Label, drawable
 from raybp.errors import InputError, TooLargeError, UnknownNameError, suggest
 from raybp.model import BayesianNetwork, Model, Name
+from raybp.results.plan import JunctionTree
 from raybp.structure.graphs import neighbour_pairs
 
 VIEWS = ("network", "factor-graph", "junction-tree")
@@ -16,19 +16,6 @@ MAX_BOXES = 500
 MAX_EDGES = 1000
 MAX_CLIQUE_ENTRIES = 3000
 _SEPARATOR_WIDTH = 70.0
-
-
-class JunctionTree(Protocol):
-    """Cliques, edges between their positions, and a separator for each edge. It may be a forest."""
-
-    @property
-    def cliques(self) -> Sequence[Sequence[Name]]: ...
-
-    @property
-    def edges(self) -> Sequence[tuple[int, int]]: ...
-
-    @property
-    def separators(self) -> Sequence[Sequence[Name]]: ...
 
 
 @dataclass(frozen=True)
@@ -78,11 +65,11 @@ def _factor_graph(model: Model, notes: Annotations) -> Scene:
         edges += own
         if directed and scope[-1] in notes.forced:
             cut.update(own)
-            boxes.append(Box(Role.REMOVED))
+            boxes.append(Box(Look.REMOVED))
         elif factor in frozen.factor_names:
-            boxes.append(Box(Role.FACTOR, (Entry(Label(drawable(frozen.factor_name(factor))), Role.FACTOR),)))
+            boxes.append(Box(Look.FACTOR, (Entry(Label(drawable(frozen.factor_name(factor))), Look.FACTOR),)))
         else:
-            boxes.append(Box(Role.FACTOR))
+            boxes.append(Box(Look.FACTOR))
     return Scene(boxes, edges, directed, cut=frozenset(cut))
 
 
@@ -98,7 +85,7 @@ def _junction_tree(model: Model, notes: Annotations, tree: JunctionTree) -> Scen
     boxes = []
     for index, clique in enumerate(cliques):
         entries = [notes.entry(variable, with_bars=home[variable] == index) for variable in clique]
-        boxes.append(Box(Role.CLIQUE, tuple(sorted(entries, key=lambda entry: bool(entry.bars)))))
+        boxes.append(Box(Look.CLIQUE, tuple(sorted(entries, key=lambda entry: bool(entry.bars)))))
     edges = []
     for ends, separator in zip(tree.edges, tree.separators, strict=True):
         edges += [(int(end), len(boxes)) for end in ends]
@@ -113,11 +100,11 @@ def _separator_box(separator: Sequence[Name]) -> Box:
             lines[-1] += f", {name}"
         else:
             lines.append(name)
-    return Box(Role.SEPARATOR, tuple(Entry(Label(line), Role.SEPARATOR) for line in lines or ["∅"]))
+    return Box(Look.SEPARATOR, tuple(Entry(Label(line), Look.SEPARATOR) for line in lines or ["∅"]))
 
 
 def _variable_boxes(model: Model, notes: Annotations) -> list[Box]:
-    return [Box(entry.role, (entry,)) for entry in map(notes.entry, range(model.variable_count))]
+    return [Box(entry.look, (entry,)) for entry in map(notes.entry, range(model.variable_count))]
 
 
 def _check_size(count: int, what: str, limit: int) -> None:

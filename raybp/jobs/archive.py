@@ -19,13 +19,14 @@ from raybp.errors import ClusterError, FormatError, InputError, TooLargeError
 from raybp.files.writing import atomic_output
 
 FORMAT_VERSION = 1
+_RESULTS_MARK = b"raybp results %d" % FORMAT_VERSION
 REQUEST, STDOUT, OUTPUTS = "request.json", "stdout", "outputs"
 MOST_INPUT_BYTES = 2**31  # They wait in the head's memory until the job starts.
 PIECE_BYTES = 2**26  # Ray takes at most 100 MiB at a time.
 
 
 @dataclass
-class Request:
+class JobRequest:
     """A command whose file names are those that it will find in its own folder on the cluster."""
 
     arguments: list[str]
@@ -57,7 +58,7 @@ def package() -> tuple[str, bytes]:
     return f"_ray_pkg_{hashlib.sha256(buffer.getvalue()).hexdigest()[:24]}.zip", buffer.getvalue()
 
 
-def pack_request(request: Request, file: IO[bytes]) -> None:
+def pack_request(request: JobRequest, file: IO[bytes]) -> None:
     """Write a request and its input files as a zip. Ray's own packer would drop whatever a .gitignore names."""
     fields = {name: getattr(request, name) for name in ("arguments", "joins_cluster", "checkpoint")}
     header = {"format": FORMAT_VERSION, "version": raybp.__version__, "outputs": list(request.outputs)}
@@ -84,7 +85,7 @@ def pack_results(folder: Path, target: Path) -> None:
     target.parent.mkdir(mode=0o700, exist_ok=True)
     target.touch(mode=0o600, exist_ok=False)
     with zipfile.ZipFile(target, "w") as archive:
-        archive.comment = b"raybp results %d" % FORMAT_VERSION
+        archive.comment = _RESULTS_MARK
         for name, path in (*_files(STDOUT, folder / STDOUT), *_files(OUTPUTS, folder / OUTPUTS)):
             archive.write(path, name)
 
@@ -101,7 +102,7 @@ def unpack_results(file: IO[bytes], destinations: dict[str, Path], stdout: IO[by
     """Write each output whole or not at all. Return the paths written."""
     try:
         with zipfile.ZipFile(file) as archive:
-            if archive.comment != b"raybp results %d" % FORMAT_VERSION:
+            if archive.comment != _RESULTS_MARK:
                 raise ClusterError(
                     "These results were packed by another version of raybp. Fetch them with that."
                 )

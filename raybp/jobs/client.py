@@ -280,7 +280,7 @@ def _start(server: Dashboard, job: str, arguments: str, installed: bool = False,
 
 
 def _send_request(
-    server: Dashboard, job: str, request: archive.Request, tell: Callable[[str], object]
+    server: Dashboard, job: str, request: archive.JobRequest, tell: Callable[[str], object]
 ) -> int:
     names: list[str] = []
     with tempfile.TemporaryFile() as file:

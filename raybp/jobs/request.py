@@ -13,10 +13,10 @@ from raybp.cli import make_app
 from raybp.cli.paths import SCHEDULE_FILE, Role, check_paths, files_read, roles_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
 from raybp.files.paths import hide_secrets, is_uri, without_secrets
-from raybp.jobs.archive import OUTPUTS, Request, check_destination
+from raybp.jobs.archive import OUTPUTS, JobRequest, check_destination
 
 
-def request_for(arguments: Sequence[Any]) -> Request:
+def request_for(arguments: Sequence[Any]) -> JobRequest:
     """Return the request that runs a command as a job. A bad command is refused here, before anything is sent."""
     from raybp.formats.registry import is_store
 
@@ -25,7 +25,7 @@ def request_for(arguments: Sequence[Any]) -> Request:
     check_paths(command.callback, given)
     roles = {name: role for name, (role, _) in roles_of(command.callback).items()}
     shown = shlex.join(map(without_secrets, words))
-    request = Request([words[0]], shown, checkpoint=given.pop("checkpoint", None))
+    request = JobRequest([words[0]], shown, checkpoint=given.pop("checkpoint", None))
     names = {parameter.name for parameter in command.params}
     needs_no_cluster = "simulate" in given or (words[0] == "generate" and not is_store(given["output"]))
     request.joins_cluster = "address" in names and "address" not in given and not needs_no_cluster
@@ -73,7 +73,7 @@ def _parsed(words: list[str]) -> tuple[Any, dict[str, Any]]:
     return commands[words[0]], given
 
 
-def _input(request: Request, text: str) -> str:
+def _input(request: JobRequest, text: str) -> str:
     """Add a file to the request if it is on this machine. Return its name on the cluster."""
     if is_uri(text):
         return text
@@ -87,7 +87,7 @@ def _input(request: Request, text: str) -> str:
     return text
 
 
-def _output(request: Request, option: str, text: str) -> str:
+def _output(request: JobRequest, option: str, text: str) -> str:
     """Have the job write into its own folder, to be fetched. Return the name there."""
     if is_uri(text):
         return text

@@ -2,7 +2,7 @@
 
 from raybp.runtime.simulated import SimulatedCluster
 from raybp.study.comparison import Study
-from raybp.study.records import Setting, StudyRun
+from raybp.study.records import StudyRun, StudySetting
 from raybp.study.standings import Standing
 
-__all__ = ["Setting", "SimulatedCluster", "Standing", "Study", "StudyRun"]
+__all__ = ["SimulatedCluster", "Standing", "Study", "StudyRun", "StudySetting"]

@@ -42,6 +42,7 @@ OUTCOME_COLOURS = {
     "stopped": "#b0b0b0",
     "failed": "#222222",
 }
+_DASHES = ("-", (0, (2, 2)), (0, (1, 3)))
 _NAME_INCHES = 1.9
 _MOST_SEEDS_DRAWN, _MOST_DOTS, _MOST_POINTS = 3, 20, 70
 
@@ -164,15 +165,15 @@ def courses(ranked: Sequence[Standing], colours: Colours, clock: str, tolerance:
     if not any(course.size for course in everything):
         return None
     measures = {"residual": "Largest residual"}
+    by_state = ranked[0].runs[0].task == "map"
     if any(np.isfinite(course["error"]).any() for course in everything):
-        by_state = ranked[0].runs[0].task == "map"
         measures["error"] = (
             "Share of variables off the best assignment" if by_state else "True error of marginals"
         )
     figure = Figure(figsize=(WIDTH, 0.6 + 3.1 * len(measures)))
     grid = figure.subplots(len(measures), 2, sharex="col", sharey="row", squeeze=False)
     for panels, (measure, title) in zip(grid, measures.items(), strict=True):
-        linear = measure == "error" and ranked[0].runs[0].task == "map"
+        linear = measure == "error" and by_state
         floor = 0.0 if linear else (tolerance or 1e-15) / 30
         for axes, against in zip(panels, ("updates", "seconds"), strict=True):
             seen: Counter[bytes] = Counter()
@@ -181,12 +182,8 @@ def courses(ranked: Sequence[Standing], colours: Colours, clock: str, tolerance:
                     _curve(axes, run, against, measure, floor, c=colours[name], lw=0.7, alpha=0.2)
                 for run in (run for run in runs if run.seed == seed):
                     shape = run.course["residual"].tobytes()
-                    # Equal runs would hide each other.
-                    look = {
-                        "ls": ("-", (0, (2, 2)), (0, (1, 3)))[min(seen[shape], 2)],
-                        "lw": 1.8,
-                        "zorder": 3,
-                    }
+                    dashes = _DASHES[min(seen[shape], 2)]  # Equal runs would hide each other.
+                    look = {"ls": dashes, "lw": 1.8, "zorder": 3}
                     ending = {"marker": "o" if run.converged else "x", "markevery": [-1], "ms": 5}
                     _curve(axes, run, against, measure, floor, c=colours[name], **look, **ending)
                     seen[shape] += 1

@@ -28,8 +28,8 @@ from raybp.schedules import LOOPY_SCHEDULES, TREE_SCHEDULES, find_schedule, name
 from raybp.solver import source_of
 from raybp.study import replay, standings
 from raybp.study.measuring import Bench
-from raybp.study.problem import TASKS, Problem
-from raybp.study.records import ADAPTIVE, ROUND_COLUMNS, RUN_COLUMNS, Setting, StudyRun
+from raybp.study.question import TASKS, Question
+from raybp.study.records import ADAPTIVE, ROUND_COLUMNS, RUN_COLUMNS, StudyRun, StudySetting
 
 if TYPE_CHECKING:
     import pandas
@@ -91,11 +91,11 @@ class Study:
         self.draws_models = callable(model)
         self._draw = model if callable(model) else lambda _: model
         self._query = {"evidence": evidence, "likelihood": likelihood, "do": do}
-        self.first = self._problem(self.seeds[0])
+        self.first = self._question(self.seeds[0])
         self.title = title or self.first.model.name or "a model"
-        self._exact, self._first_solved = exact, False
+        self._needs_exact_answer = exact
         self.runs: list[StudyRun] = []
-        self.replays: dict[Setting, list[replay.Step]] = {}
+        self.replays: dict[StudySetting, list[replay.Step]] = {}
 
     def __len__(self) -> int:
         return len(self.settings) * len(self.seeds)
@@ -113,10 +113,10 @@ class Study:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", ApproximationWarning)
             bench = None
-            for problem, setting, seed in self._remaining():
+            for question, setting, seed in self._remaining():
                 bench = bench or stack.enter_context(closing(self._bench(stack)))
-                run = bench.measure(problem, setting, seed, detailed=seed == self.seeds[0])
-                self._keep_replay(bench, problem, run)
+                run = bench.measure(question, setting, seed, detailed=seed == self.seeds[0])
+                self._keep_replay(bench, question, run)
                 self.runs.append(run)
                 if callback:
                     callback(run)
@@ -171,18 +171,18 @@ class Study:
             return ROUND_COLUMNS, (row for run in self.runs for row in run.round_rows())
         raise UnknownNameError(f"A study has no table {table!r}. {suggest(table, ('runs', 'rounds'))}")
 
-    def _settings(self, dampings: list[Any], shard_counts: list[int]) -> list[Setting]:
+    def _settings(self, dampings: list[Any], shard_counts: list[int]) -> list[StudySetting]:
         for damping in dampings:  # An engine refuses bad options as it is made.
             Engine(FactorGraph(), damping=damping, **self._engine_options)
         weights = list(dict.fromkeys(float(damping or 0) for damping in dampings))
         return [
-            Setting(label, damping, shards)
+            StudySetting(label, damping, shards)
             for shards in shard_counts
             for label, schedule in self._schedules.items()
             for damping in ([None] if schedule is None else weights)
         ]
 
-    def _problem(self, seed: int) -> Problem:
+    def _question(self, seed: int) -> Question:
         model = self._draw(seed)
         if not isinstance(model, Model):
             raise InputError(
@@ -190,22 +190,22 @@ class Study:
                 "Read a file with raybp.load(path)."
             )
         resolve(source_of(model), **self._query)
-        problem = Problem(model.copy(), self.task, self._query)
-        if not problem.degrees.any():
+        question = Question(model.copy(), self.task, self._query)
+        if not question.degrees.any():
             raise InputError("No factor of this model joins two variables, so there is nothing to schedule.")
-        return problem
+        return question
 
-    def _remaining(self) -> Iterator[tuple[Problem, Setting, int]]:
+    def _remaining(self) -> Iterator[tuple[Question, StudySetting, int]]:
         """Go seed by seed, so that a study cut short still compares every setting."""
-        if self._exact and not self._first_solved:
+        if self._needs_exact_answer:
             self.first.solve_exactly()
-            self._first_solved = True
+            self._needs_exact_answer = False
         first_seed, done = divmod(len(self.runs), len(self.settings))
         for seed in self.seeds[first_seed:]:
-            problem = self._problem(seed) if self.draws_models and seed != self.seeds[0] else self.first
-            if problem.truth is None and self.first.truth is not None:
-                problem.solve_exactly()
-            yield from ((problem, setting, seed) for setting in self.settings[done:])
+            question = self._question(seed) if self.draws_models and seed != self.seeds[0] else self.first
+            if question.truth is None and self.first.truth is not None:
+                question.solve_exactly()
+            yield from ((question, setting, seed) for setting in self.settings[done:])
             done = 0
 
     def _bench(self, stack: ExitStack) -> Bench:
@@ -216,10 +216,10 @@ class Study:
             cluster = stack.enter_context(Cluster(most))
         return Bench(cluster, self._schedules, self._engine_options)
 
-    def _keep_replay(self, bench: Bench, problem: Problem, run: StudyRun) -> None:
+    def _keep_replay(self, bench: Bench, question: Question, run: StudyRun) -> None:
         on_factor_graph = run.detail is not None and run.detail.updates_per_message is not None
-        if on_factor_graph and len(self.replays) < _MOST_REPLAYS and replay.is_small(problem):
-            trace = bench.first_messages(problem, run.setting, run.seed, replay.MOST_STEPS)
+        if on_factor_graph and len(self.replays) < _MOST_REPLAYS and replay.is_small(question):
+            trace = bench.first_messages(question, run.setting, run.seed, replay.MOST_STEPS)
             if trace is not None:
                 self.replays[run.setting] = replay.steps_of(trace)
 
@@ -255,10 +255,9 @@ def _seeds(given: Any) -> list[int]:
 def _shard_counts(given: Any, cluster: Any) -> list[int]:
     counts = _values("shards", (cluster.workers if cluster else 1) if given is None else given)
     real = cluster is not None and not cluster.simulated
+    name, most = ("shards on this cluster", cluster.workers) if real else ("shards", MAX_SHARDS)
     for count in counts:
-        check_count(
-            "shards on this cluster" if real else "shards", count, 1, cluster.workers if real else MAX_SHARDS
-        )
+        check_count(name, count, 1, most)
     for shard in getattr(cluster, "stragglers", ()):
         if shard >= max(counts):
             raise InputError(f"Shard {shard} is a straggler, but no run has more than {max(counts)} shards.")

@@ -36,9 +36,8 @@ def positions(model: FrozenModel) -> tuple[Floats, Floats]:
     if width:
         sites = np.stack(np.divmod(np.arange(count), width)[::-1], axis=1).astype(float)
         points = np.concatenate([sites, [sites[scope].mean(axis=0) for scope in scopes]])
-    if not width or len(np.unique(points, axis=0)) < len(
-        points
-    ):  # On a torus, factors would hide each other.
+    # On a torus, factors would hide each other.
+    if not width or len(np.unique(points, axis=0)) < len(points):
         graph = networkx.empty_graph(count + len(scopes))
         graph.add_edges_from((count + row, v) for row, scope in enumerate(scopes) for v in scope)
         places = networkx.spring_layout(graph, pos=_unfolded(graph), iterations=60, seed=0)
@@ -53,10 +52,9 @@ def _unfolded(graph: object) -> dict[int, Floats]:
     import networkx
 
     lengths = networkx.floyd_warshall_numpy(graph)
-    squares = (
-        np.minimum(lengths, lengths[np.isfinite(lengths)].max() / 2 + 2, where=np.isinf(lengths), out=lengths)
-        ** 2
-    )
+    apart = np.isinf(lengths)
+    lengths[apart] = lengths[~apart].max() / 2 + 2
+    squares = lengths**2
     centred = squares - squares.mean(axis=0) - squares.mean(axis=1)[:, None] + squares.mean()
     points = np.linalg.eigh(centred)[1][:, :2]
     points = points / np.abs(points).max() + np.random.default_rng(0).normal(0, 0.01, points.shape)

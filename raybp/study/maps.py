@@ -16,7 +16,7 @@ from raybp.arrays import Floats
 from raybp.display import count_text, seconds_text
 from raybp.study import geometry
 from raybp.study.charts import WIDTH, Colours, fitted, log_axis, schedule_legend
-from raybp.study.problem import Problem
+from raybp.study.question import Question
 from raybp.study.records import Detail
 
 _MOST_PIXELS, _MOST_NODES, _MOST_ROWS = 100, 400, 64
@@ -71,8 +71,8 @@ def timelines(details: Mapping[str, Detail], colours: Colours) -> Figure:
 class UpdateMaps:
     """Draws updates per message: as an image on a grid, on the graph if it is small, or else as profiles."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._model, self._degrees = problem.model.freeze(), problem.degrees
+    def __init__(self, question: Question) -> None:
+        self._model, self._degrees = question.model.freeze(), question.degrees
         self._width = geometry.grid_width(self._model)
         nodes = self._model.variable_count + sum(len(g) for g in self._model.groups if g.arity > 1)
         self.kind = "grid" if self._width else "graph" if nodes <= _MOST_NODES else "profile"

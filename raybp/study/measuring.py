@@ -1,4 +1,4 @@
-"""Running one setting on one problem, with times that hold neither compiling nor tracing.
+"""Running one setting on one question, with times that hold neither compiling nor tracing.
 
 On a real clock a setting runs twice: untraced for its figures, then traced for its course. Each follows a
 one-round query that cuts the graph, loads the shards and compiles. In virtual time one traced run does.
@@ -19,8 +19,8 @@ from raybp.results.stats import Progress
 from raybp.results.trace import Trace
 from raybp.runtime.simulated import SimulatedCluster
 from raybp.schedules import LOOPY_SCHEDULES
-from raybp.study.problem import Answer, Problem
-from raybp.study.records import ROUND, Detail, Setting, StudyRun
+from raybp.study.question import Answer, Question
+from raybp.study.records import ROUND, Detail, StudyRun, StudySetting
 
 _MOST_TRACED_BELIEFS = 3e7  # States times rounds.
 _TIME_SLICES = 400
@@ -53,14 +53,14 @@ class Bench:
             self._actors.close()
         self._actors, self._warmed = None, set()
 
-    def measure(self, problem: Problem, setting: Setting, seed: int, detailed: bool) -> StudyRun:
+    def measure(self, question: Question, setting: StudySetting, seed: int, detailed: bool) -> StudyRun:
         """Return the record of a run, also of one that fails."""
         placement = "simulated" if self._simulated else "actors" if setting.shards > 1 else "process"
         record = StudyRun(
-            setting=setting, seed=seed, task=problem.task, placement=placement, outcome="failed"
+            setting=setting, seed=seed, task=question.task, placement=placement, outcome="failed"
         )
         try:
-            answer, trace, clock = self._timed_and_traced(problem, setting, seed)
+            answer, trace, clock = self._timed_and_traced(question, setting, seed)
         except ImpossibleEvidenceError:
             raise
         except Exception as error:  # A user's schedule may raise anything, even while it is copied.
@@ -68,11 +68,11 @@ class Bench:
                 self.close()
             cause = str(error) if isinstance(error, RaybpError) else f"{type(error).__name__}: {error}"
             return replace(record, failure=printable(cause, _LONGEST_FAILURE))
-        stats, course = answer.stats, _course(problem, trace, clock)
+        stats, course = answer.stats, _course(question, trace, clock)
         return replace(
             record,
             outcome="converged" if answer.converged else stats.diagnosis or "stopped",
-            rounds=stats.updates / max(int(problem.degrees.sum()), 1),
+            rounds=stats.updates / max(int(question.degrees.sum()), 1),
             updates=stats.updates,
             seconds=stats.seconds,
             residual=stats.residual,
@@ -81,43 +81,52 @@ class Bench:
             staleness=trace.staleness if trace.deliveries else None,
             recoveries=stats.recoveries,
             course=course,
-            detail=_detail(problem, trace, setting.shards) if detailed else None,
-            **problem.scores(answer),
+            detail=_detail(question, trace, setting.shards) if detailed else None,
+            **question.scores(answer),
         )
 
-    def first_messages(self, problem: Problem, setting: Setting, seed: int, updates: int) -> Trace | None:
+    def first_messages(
+        self, question: Question, setting: StudySetting, seed: int, updates: int
+    ) -> Trace | None:
         """Return a trace of every message of a run, up to at least so many updates."""
         try:
             return self._ask(
-                problem, setting, seed, lambda at: at.updates >= updates, trace="messages", time_limit=None
+                question, setting, seed, lambda at: at.updates >= updates, trace="messages", time_limit=None
             ).trace
         except RaybpError:
             return None
 
-    def _timed_and_traced(self, problem: Problem, setting: Setting, seed: int) -> tuple[Answer, Trace, Clock]:
-        beliefs = problem.model.freeze().state_starts[-1] * float(self._options["max_rounds"])
-        level = "beliefs" if problem.truth is not None and beliefs <= _MOST_TRACED_BELIEFS else True
+    def _timed_and_traced(
+        self, question: Question, setting: StudySetting, seed: int
+    ) -> tuple[Answer, Trace, Clock]:
+        beliefs = question.model.freeze().state_starts[-1] * float(self._options["max_rounds"])
+        level = "beliefs" if question.truth is not None and beliefs <= _MOST_TRACED_BELIEFS else True
         clock: Clock = []
         if self._simulated:
-            timed = traced = self._ask(problem, setting, seed, lambda _: False, trace=level)
+            timed = traced = self._ask(question, setting, seed, lambda _: False, trace=level)
         else:
             if self._schedules[setting.schedule] is None:
                 self._load_every_kernel(setting.shards)
-            timed = self._ask(problem, setting, seed, lambda at: clock.append((at.updates, at.seconds)))
+            timed = self._ask(question, setting, seed, lambda at: clock.append((at.updates, at.seconds)))
             # Tracing takes time, so the traced run ends where a time limit ended the other.
             last = timed.stats.updates if self._options["time_limit"] and not timed.converged else np.inf
             traced = self._ask(
-                problem, setting, seed, lambda at: at.updates >= last, trace=level, time_limit=None
+                question, setting, seed, lambda at: at.updates >= last, trace=level, time_limit=None
             )
         assert traced.trace is not None
         return timed, traced.trace, clock
 
     def _ask(
-        self, problem: Problem, setting: Setting, seed: int, stop: Callable[[Progress], object], **more: Any
+        self,
+        question: Question,
+        setting: StudySetting,
+        seed: int,
+        stop: Callable[[Progress], object],
+        **more: Any,
     ) -> Answer:
         warming = not self._simulated
         with Engine(
-            problem.model,
+            question.model,
             method="bp",
             schedule=self._schedules[setting.schedule],
             damping=setting.damping,
@@ -128,9 +137,9 @@ class Bench:
         ) as engine:
             if warming:
                 with contextlib.suppress(RunError):  # One round of max-sum may find no possible assignment.
-                    problem.ask(engine)
+                    question.ask(engine)
                 warming = False
-            return problem.ask(engine)
+            return question.ask(engine)
 
     def _load_every_kernel(self, shards: int) -> None:
         """The adaptive default may turn to any schedule, long after its first round."""
@@ -153,14 +162,14 @@ class Bench:
         return _Borrowed(cluster, workers=shards, runner=lambda: kept)
 
 
-def _course(problem: Problem, trace: Trace, clock: Clock) -> np.ndarray:
+def _course(question: Question, trace: Trace, clock: Clock) -> np.ndarray:
     rows = [
         (
             each.round,
             each.updates,
             each.time,
             each.residual,
-            problem.error_of_beliefs(each.beliefs),
+            question.error_of_beliefs(each.beliefs),
             each.free_energy,
             each.bytes,
             sum(each.waiting) / (sum(each.waiting) + sum(each.busy) or 1.0),
@@ -179,7 +188,7 @@ def _course(problem: Problem, trace: Trace, clock: Clock) -> np.ndarray:
     return course
 
 
-def _detail(problem: Problem, trace: Trace, shards: int) -> Detail:
+def _detail(question: Question, trace: Trace, shards: int) -> Detail:
     spans = np.array(trace.spans).reshape(-1, 3)
     end = float(spans[:, 2].max(initial=0.0)) or 1.0
     edges, busy = np.linspace(0, end, _TIME_SLICES + 1), np.zeros((shards, _TIME_SLICES))
@@ -188,5 +197,5 @@ def _detail(problem: Problem, trace: Trace, shards: int) -> Detail:
         lengths = times[:, 1] - times[:, 0]
         worked = np.cumsum(lengths)[:, None] - lengths[:, None] * [1, 0]
         busy[int(shard)] = np.diff(np.interp(edges, times.ravel(), worked.ravel())) / edges[1]
-    counts, degrees = trace.updates_by_variable, np.where(problem.degrees > 0, problem.degrees, np.nan)
+    counts, degrees = trace.updates_by_variable, np.where(question.degrees > 0, question.degrees, np.nan)
     return Detail(None if counts is None else counts / degrees, busy, end)

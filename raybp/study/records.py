@@ -28,7 +28,7 @@ ROUND = np.dtype(
 )
 
 
-class Setting(NamedTuple):
+class StudySetting(NamedTuple):
     """One entrant. `damping` is None where the engine chooses it."""
 
     schedule: str
@@ -53,7 +53,7 @@ class Detail:
 class StudyRun:
     """One row of runs.csv. A run that failed has only its `failure`."""
 
-    setting: Setting
+    setting: StudySetting
     seed: int
     task: str
     placement: str  # "process", "actors" or "simulated".
@@ -88,7 +88,7 @@ class StudyRun:
         return [*self.setting, self.seed, self.task, self.placement]
 
 
-_IDENTITY = (*Setting._fields, "seed", "task", "placement")
+_IDENTITY = (*StudySetting._fields, "seed", "task", "placement")
 _MEASURES = [
     each.name for each in fields(StudyRun) if each.name not in (*_IDENTITY, "setting", "course", "detail")
 ]

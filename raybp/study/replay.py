@@ -10,8 +10,8 @@ from raybp.display import printable
 from raybp.model import FrozenModel
 from raybp.results.trace import Trace
 from raybp.study.geometry import joining_factors, positions
-from raybp.study.problem import Problem
-from raybp.study.records import Setting
+from raybp.study.question import Question
+from raybp.study.records import StudySetting
 
 MOST_STEPS = 500
 MOST_VARIABLES, MOST_MESSAGES, MOST_STATES = 40, 160, 8
@@ -29,11 +29,11 @@ class Step(NamedTuple):
     inputs: dict[int, Floats]  # From the factor's other variables.
 
 
-def is_small(problem: Problem) -> bool:
-    model = problem.model
+def is_small(question: Question) -> bool:
+    model = question.model
     return bool(
         model.variable_count <= MOST_VARIABLES
-        and problem.degrees.sum() <= MOST_MESSAGES
+        and question.degrees.sum() <= MOST_MESSAGES
         and model.cardinalities.max() <= MOST_STATES
     )
 
@@ -54,7 +54,7 @@ def steps_of(trace: Trace) -> list[Step]:
     return steps[:MOST_STEPS]
 
 
-def player_data(model: FrozenModel, replays: Mapping[Setting, list[Step]]) -> dict[str, Any]:
+def player_data(model: FrozenModel, replays: Mapping[StudySetting, list[Step]]) -> dict[str, Any]:
     def shown(name: object) -> str:
         return printable(name, _MOST_CHARACTERS)
 

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 from raybp.display import count_text, printable, seconds_text
 from raybp.study import charts, maps, replay, standings
-from raybp.study.problem import TASKS
+from raybp.study.question import TASKS
 from raybp.study.records import STUDY_FORMAT_VERSION
 from raybp.study.standings import Standing
 from raybp.version import __version__
@@ -40,9 +40,8 @@ def render(study: "Study", ranked: Sequence[Standing]) -> str:
     environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     columns, rows = standings.table(ranked[:_MOST_ROWS])
-    by_updates = sorted(
-        ranked, key=lambda each: each.runs[0].updates or 0
-    )  # The players open on the extremes.
+    # The players open on the extremes.
+    by_updates = sorted(ranked, key=lambda each: each.runs[0].updates or 0)
     replays = {
         each.setting: study.replays[each.setting] for each in by_updates if each.setting in study.replays
     }
@@ -68,9 +67,9 @@ def render(study: "Study", ranked: Sequence[Standing]) -> str:
 
 
 def _facts(study: "Study") -> dict[str, str]:
-    problem, options, seeds = study.first, study.options, len(study.seeds)
+    question, options, seeds = study.first, study.options, len(study.seeds)
     facts = {
-        "Model": f"{problem.model.variable_count:,} variables, {problem.degrees.sum():,} messages",
+        "Model": f"{question.model.variable_count:,} variables, {question.degrees.sum():,} messages",
         "Task": TASKS[study.task],
         "Runs": f"{len(study.runs):,}"
         + (f" of {len(study):,} planned" if len(study.runs) < len(study) else ""),

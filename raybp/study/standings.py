@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from raybp.display import count_text, seconds_text
-from raybp.study.records import Setting, StudyRun
+from raybp.study.records import StudyRun, StudySetting
 
 _NOTABLE_RATIO = 1.15
 _WHY_NOT = {
@@ -27,7 +27,7 @@ class Standing:
     setting gains nothing by finishing only the easy seeds. They are None unless most runs converged.
     """
 
-    setting: Setting
+    setting: StudySetting
     runs: tuple[StudyRun, ...]
 
     def __repr__(self) -> str:
@@ -69,7 +69,7 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 def rank(runs: Iterable[StudyRun]) -> list[Standing]:
     """Put first the settings that converge most often, and among those the quickest."""
-    grouped: dict[Setting, list[StudyRun]] = {}
+    grouped: dict[StudySetting, list[StudyRun]] = {}
     for run in runs:
         grouped.setdefault(run.setting, []).append(run)
     return sorted(

@@ -18,7 +18,7 @@ Answer = Marginals | Assignment
 
 
 @dataclass(eq=False)
-class Problem:
+class Question:
     model: Model
     task: str
     query: dict[str, Any]
