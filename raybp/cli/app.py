@@ -37,8 +37,11 @@ _COMMANDS = {
 }
 
 
-def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
-    """Return a typer application with these commands. By default it has all but those for jobs."""
+def make_app(names: Iterable[str] = _COMMANDS, listed_only: bool = False) -> typer.Typer:
+    """Return a typer application with these commands. By default it has all but those for jobs.
+
+    listed_only: leave out their options, which are slow to build. The help can then list them, but none can run.
+    """
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
@@ -49,8 +52,10 @@ def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
         "3 answered, but not converged; 4 some cases could not be answered.",
     )
     for name in names:
-        panel, function = _COMMANDS[name]
-        app.command(name, rich_help_panel=panel)(expanded(pkgutil.resolve_name(f"raybp.cli.{function}")))
+        panel, place = _COMMANDS[name]
+        command = pkgutil.resolve_name(f"raybp.cli.{place}")
+        runnable = (lambda: None) if listed_only else expanded(command)
+        app.command(name, help=command.__doc__, rich_help_panel=panel)(runnable)
     return app
 
 
@@ -85,7 +90,7 @@ def main(add_commands: Callable[[typer.Typer], None] = lambda _: None) -> NoRetu
     if sys.argv[1:] and sys.argv[1] in _COMMANDS:
         app = make_app([sys.argv[1]])
     else:
-        app = make_app()
+        app = make_app(listed_only=_COMMANDS.keys().isdisjoint(sys.argv))
         add_commands(app)
     try:
         status = app(standalone_mode=False)  # Typer would print a usage error with any key that it quotes.
