@@ -1,5 +1,6 @@
 """Array types, and helpers for ragged rows stored as (starts, values)."""
 
+from itertools import pairwise
 from typing import Annotated
 
 import numpy as np
@@ -55,6 +56,12 @@ def distinct(arrays: list[np.ndarray]) -> np.ndarray:
     """Return the ids in any of the arrays, sorted. Sorting is far quicker here than np.unique's hashing."""
     values = np.sort(np.concatenate([np.empty(0, np.int32), *arrays]))
     return values[np.diff(values, prepend=-1) > 0]
+
+
+def batches(work: np.ndarray, most: float) -> list[slice]:
+    """Cut items into runs that each have about `most` of the `work`."""
+    edges = [0, *(np.flatnonzero(np.diff(np.cumsum(work) // most)) + 1).tolist(), work.size]
+    return [slice(first, last) for first, last in pairwise(edges) if last > first]
 
 
 def log(values: ArrayLike) -> Floats:

@@ -16,7 +16,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Ints
-from raybp.errors import Contradiction, InputError, UnknownNameError, suggest
+from raybp.errors import Contradiction, InputError, RunError, UnknownNameError, suggest
 from raybp.limits import LEEWAY, check_limits, limited
 from raybp.methods.auto import check_methods, describe
 from raybp.methods.base import Solution
@@ -180,9 +180,8 @@ class Engine:
         """Return the k best assignments, best first; fewer if only so many are possible."""
         check_count("k", k, 1)
         with self._solver.running() as run:
-            return self._assignments(
-                run, Request(Task.K_BEST, resolve(self._source, **conditions), count=int(k)), None
-            )
+            request = Request(Task.K_BEST, resolve(self._source, **conditions), count=int(k))
+            return self._assignments(run, request, None)
 
     def sample(self, count: int, *, seed: int | None = None, **conditions: Unpack[Conditions]) -> Samples:
         """Return exact, independent draws from the posterior.
@@ -197,9 +196,8 @@ class Engine:
                 seed = run.options.seed if self._seeded and not self._draws else int(stream.integers(2**63))
                 self._draws += 1
             check_count("seed", seed, 0, 2**63 - 1)
-            request = Request(
-                Task.SAMPLES, resolve(self._source, **conditions), count=int(count), seed=int(seed)
-            )
+            query = resolve(self._source, **conditions)
+            request = Request(Task.SAMPLES, query, count=int(count), seed=int(seed))
             solution, claims = self._solver.solve(run, request)
         assert solution.states is not None
         return Samples(drawn=solution.states, **claims)
@@ -216,21 +214,17 @@ class Engine:
             source = self._source
             asked = None if factors is None else source.factor_ids(factors)
             ids = None if asked is None else np.unique(np.array(list(asked.values()), np.int32))
-            solution, claims = self._solver.solve(
-                run, Request(Task.FACTORS, resolve(source, **conditions), ids)
-            )
-        groups = [
-            group._replace(variables=source.positions(group.variables)) for group in by_shape(solution.tables)
-        ]
+            request = Request(Task.FACTORS, resolve(source, **conditions), ids)
+            solution, claims = self._solver.solve(run, request)
+        groups = [g._replace(variables=source.positions(g.variables)) for g in by_shape(solution.tables)]
         return FactorBeliefs(groups=groups, asked=asked, log_z=solution.log_total, **claims)
 
     def clique_marginals(self, **conditions: Unpack[Conditions]) -> CliqueMarginals:
         """Return the posterior of every clique and separator of `junction_tree()`."""
         joints, fields = self._joints(Task.CLIQUES, None, conditions)
         tree = self.junction_tree()
-        return CliqueMarginals(
-            tree=tree, cliques=joints[: len(tree.cliques)], separators=joints[len(tree.cliques) :], **fields
-        )
+        count = len(tree.cliques)
+        return CliqueMarginals(tree=tree, cliques=joints[:count], separators=joints[count:], **fields)
 
     def effect(self, treatment: Name, outcome: Name, **conditions: Unpack[Conditions]) -> Effect:
         """Return P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
@@ -244,9 +238,8 @@ class Engine:
                 raise InputError(f"The treatment {name(cause)} cannot also be in the evidence or in do.")
             queries = [query.with_fixed(np.array([cause]), np.array([state])) for state in range(len(states))]
             queries += [query.do_operator(model, cause, state) for state in range(len(states))]
-            with self._solver.posing(
-                run, Request(Task.MARGINALS, query, np.array([result], np.int32))
-            ) as problem:
+            request = Request(Task.MARGINALS, query, np.array([result], np.int32))
+            with self._solver.posing(run, request) as problem:
                 found = solve_each(problem, queries)
                 if found.log_z[: len(states)].max() == -math.inf:
                     raise Contradiction
@@ -376,6 +369,8 @@ class Engine:
         source = self._source
         if output is None and not source.in_parts:
             return nullcontext()
+        if not isinstance(output, str | os.PathLike | None):
+            raise InputError(f"output must be the path of a folder, not {output!r:.80}.")
         from raybp.store.result_files import new_result
 
         return new_result(output, source.store.folder.location if source.store else None)
@@ -406,13 +401,11 @@ class Engine:
         self, task: Task, ids: Ints | None, conditions: Conditions
     ) -> tuple[list[Joint], dict[str, Any]]:
         with self._solver.running() as run:
-            solution, claims = self._solver.solve(
-                run, Request(task, resolve(self._source, **conditions), ids)
-            )
+            request = Request(task, resolve(self._source, **conditions), ids)
+            solution, claims = self._solver.solve(run, request)
         fields: dict[str, Any] = claims | {"log_z": solution.log_total}
-        return [
-            Joint(ids=g.variables[0], table=g.probabilities[0, ...], **fields) for g in solution.tables
-        ], fields
+        joints = [Joint(ids=g.variables[0], table=g.probabilities[0, ...], **fields) for g in solution.tables]
+        return joints, fields
 
     def _batches(
         self, cases: Any, variables: Variables | None, keep: Any, conditions: Conditions, whole: bool
@@ -420,22 +413,25 @@ class Engine:
         """Yield the answers chunk by chunk, all within one time limit. `whole`: read and check all cases first."""
         from raybp.formats.cases import open_cases
 
-        solver, model = self._solver, self._source.in_memory("A table of cases")
+        solver, source, model = self._solver, self._source, self._source.in_memory("A table of cases")
         with solver.running() as run:
             query, asked = resolve(self._source, **conditions), self._source.sorted_ids(variables)
         ids = np.arange(model.variable_count, dtype=np.int32) if asked is None else asked
         width, encoding = int(model.cardinalities[ids].sum()), conditions.get("encoding")
-        with open_cases(
-            model, cases, as_name_list(keep, model.names), width, asked=asked, encoding=encoding
-        ) as reader:
-            ahead = deque(
-                islice(reader, None if whole else tuning.CHUNKS_READ_AHEAD if run.options.timed else 1)
-            )
+        keep = as_name_list(keep, model.names)
+        with open_cases(model, cases, keep, width, asked=asked, encoding=encoding) as reader:
+            reader = _in_time(run, reader)
+            at_first = tuning.CHUNKS_READ_AHEAD if run.options.timed else 1
+            ahead = deque(islice(reader, None if whole else at_first))
             if whole:
                 _check_whole_table(run, ahead, width)
             while ahead:
                 # The time left must do for all the cases that have been read.
                 count, chunk = sum(len(each.errors) for each in ahead), ahead.popleft()
+                if solver.source is not source:
+                    raise RunError("The engine's model was replaced while it was streaming cases.")
+                if run.seconds_left < -LEEWAY / 2:
+                    raise run.unfinished("all cases were answered")
                 share = max(count, 1) / max(len(chunk.errors), 1)
                 with (
                     solver.running(run),
@@ -455,6 +451,13 @@ class Engine:
                     ids=ids, table=found.table, log_z=found.log_z, errors=errors, kept=chunk.kept, **claims
                 )
                 ahead.extend(islice(reader, 1))
+
+
+def _in_time(run: Run, chunks: Iterator["CaseChunk"]) -> Iterator["CaseChunk"]:
+    for chunk in chunks:
+        if run.seconds_left < -LEEWAY / 2:
+            raise run.unfinished("all cases were read")
+        yield chunk
 
 
 def _check_whole_table(run: Run, chunks: Iterable["CaseChunk"], width: int) -> None:

@@ -17,6 +17,7 @@ class Limits(NamedTuple):
 
     memory: float  # Bytes.
     seconds_left: Callable[[], float]
+    extend: Callable[[float], None] = lambda seconds: None  # Gives back time that went on compiling.
 
 
 _NONE = Limits(math.inf, lambda: math.inf)
@@ -41,7 +42,7 @@ def exceeded_limit(what: str, size: float = 0.0, seconds: float = 0.0) -> str | 
         return (
             f"{what} needs {size_text(size)} per worker, but the memory limit is {size_text(limits.memory)}."
         )
-    # A moment's work is never refused: compiling kernels may have used up the time.
+    # A moment's work is never refused: an answer is then worth the small overrun.
     if seconds > LEEWAY and seconds > (left := max(limits.seconds_left(), 0.0)) + LEEWAY:
         return f"{what} would take {duration_text(seconds)} or more, but the time limit leaves {duration_text(left)}."
     return None

@@ -30,9 +30,8 @@ def find_schedule(schedule: Any) -> Any:
     """Return a loopy schedule given by name, as `module:Class` or `file.py:Class`, as a class or as an object."""
     if isinstance(schedule, str):
         if schedule in _LOOPY:
-            return getattr(
-                importlib.import_module(f"{_BUILT_IN}.{schedule.replace('-', '_')}"), _LOOPY[schedule]
-            )()
+            module = importlib.import_module(f"{_BUILT_IN}.{schedule.replace('-', '_')}")
+            return getattr(module, _LOOPY[schedule])()
         schedule = _import_class(schedule)
     if isinstance(schedule, type) and hasattr(schedule, "select"):
         try:
@@ -41,9 +40,8 @@ def find_schedule(schedule: Any) -> Any:
             raise InputError(
                 f"The schedule {schedule.__name__} cannot be made without arguments: {error}"
             ) from None
-    if not callable(getattr(schedule, "select", None)) and not type(schedule).__module__.startswith(
-        _BUILT_IN
-    ):
+    built_in = type(schedule).__module__.startswith(_BUILT_IN)
+    if not built_in and not callable(getattr(schedule, "select", None)):
         raise InputError(f"A schedule needs a method select(messages), which {schedule!r:.80} does not have.")
     return schedule
 

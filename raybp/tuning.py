@@ -11,7 +11,7 @@ TREE_WORK_FOR_THREADS = 2**21  # Waking a thread costs about as much as this.
 LEAST_WORK_PER_SHARE = 2**14  # Of a clique, for one call from Python to be worth making.
 SAMPLES_PER_STEP = 2**16
 CLUSTER_WORK_PER_STEP = 2**24
-UPDATES_PER_STEP, LOOPY_WORK_PER_STEP, VECTORISED_WORK_PER_STEP = 2**18, 2**23, 2**25
+UPDATES_PER_STEP, LOOPY_WORK_PER_STEP, VECTORISED_WORK_PER_STEP = 2**18, 2**23, 2**27
 CALLBACK_WORK = 5000  # What calling a kind that is written in numpy counts as.
 UPDATES_PER_FREE_STEP = 20_000  # Between pushes to peers in an asynchronous run.
 UPDATES_PER_COMMAND = 2e7
@@ -39,10 +39,8 @@ SLOWDOWN_IN_LOGS = 30
 SECONDS_PER_SLICE = 5e-4
 THREADED_SHARE = 0.7  # Of the work on large cliques.
 BYTES_PER_NODE = 400
-CHEAP_ENTRIES, CHEAP_ENTRIES_PER_VARIABLE = (
-    2e5,
-    200,
-)  # Running such a tree costs less than planning a smaller.
+# Running such a tree costs less than planning a smaller.
+CHEAP_ENTRIES, CHEAP_ENTRIES_PER_VARIABLE = 2e5, 200
 QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improving.
 CASE_SECONDS_WORTH_PLANNING = 0.2  # A case this slow gains more from a tree of its own.
 CHUNKS_READ_AHEAD = 8  # Of a stream of cases, so that the first do not use up a time limit.
@@ -129,10 +127,8 @@ SMALL_BUCKET, LARGEST_BUCKET, MOST_MESSAGE_ENTRIES = 2**7, 2**13, 2**23  # Of la
 # Loopy propagation.
 LOOPY_SECONDS_PER_MESSAGE, LOOPY_SECONDS_PER_WORK = 2e-8, 5e-10  # Of a pass on the general kernel, at best.
 DECODING_SECONDS_PER_STATE = 1e-8  # Of a kind, each time that its messages are computed.
-CACHED_VARIABLES, SECONDS_PER_SCATTERED_FACTOR = (
-    2**17,
-    6e-7,
-)  # A factor whose ids lie further apart misses the cache.
+# A factor whose ids lie further apart misses the cache.
+CACHED_VARIABLES, SECONDS_PER_SCATTERED_FACTOR = 2**17, 6e-7
 LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and of the work after the last.
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 # A smaller graph stays with synchronous rounds, which give the same numbers in every placement. On a large
@@ -144,6 +140,7 @@ RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
 # A belief moves by the sum of its messages' moves. Settling messages this far below the tolerance costs fewer
 # updates than the failed convergence checks that it spares.
 SETTLING_MARGIN = 0.25
+TIGHTENING = 0.9  # Of a queue's threshold, towards that margin, after each such check.
 LEAST_VECTORISED_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
 LEAST_ENTRIES_PER_THREAD = 100_000
 BUSY_CPU_SHARE = 0.7  # Threads that get less of a core than this wait for each other more than they work.

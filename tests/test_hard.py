@@ -215,7 +215,7 @@ def test_simplifying_removes_states_merges_variables_and_splits_tables():
         ([2, 3], np.add.outer([1.0, 2.0], [3.0, 5.0])),  # This table is a product.
     ]
     model = Spec([2, 3, 2, 2], factors).build().freeze()
-    query = resolve(MemorySource(model), {0: 1})
+    query = resolve(MemorySource(model), evidence={0: 1})
     simplified = simplify(model, query, relevant_subgraph(model, query, None)).model
     assert simplified.cardinalities.tolist() == [1, 2, 1, 2]
     assert all(group.arity == 1 for group in simplified.groups)

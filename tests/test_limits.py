@@ -77,6 +77,16 @@ ENDLESS = {
         50_000,
     ),
     "the search for an order": (lambda n, **o: raybp.Engine(random_graph(n), **o).marginals(), 300, 15_000),
+    "cheap cases": (
+        lambda n, **o: list(raybp.Engine(grid_network(3), **o).stream_marginals([{(0, 0): 1}] * n)),
+        2,
+        10**7,
+    ),
+    "mean field": (
+        lambda n, **o: raybp.Engine(bare(n, 2, ([range(n)], kinds.Or())), method="mean-field", **o).log_z(),
+        3,
+        22,
+    ),
     "a knapsack": (
         lambda n, **o: raybp.Engine(knapsack(n), schedule="synchronous", **o).most_probable(evidence={n: 1}),
         5,
@@ -125,6 +135,7 @@ HUNGRY = {
     "a joint of 19": (lambda: raybp.generate.ising(8), lambda e: e.joint(range(19))),
     "a joint of 20": (lambda: raybp.generate.ising(8), lambda e: e.joint(range(20))),
     "a joint of 21": (lambda: raybp.generate.ising(8), lambda e: e.joint(range(21))),
+    "factor beliefs": (lambda: raybp.generate.ising(280), lambda e: e.factor_beliefs()),
     "a sliced joint": (lambda: raybp.generate.ising(17), lambda e: e.joint(range(18))),
     "samples": (lambda: raybp.generate.ising(8), lambda e: e.sample(10**6)),
     "k best": (lambda: raybp.generate.ising(8), lambda e: e.k_best(10**6)),

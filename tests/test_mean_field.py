@@ -87,3 +87,32 @@ def test_what_mean_field_cannot_do_is_refused():
         raybp.Engine(grid, method="mean-field", schedule="residual")
     with pytest.raises(raybp.InputError, match="MAP"):
         raybp.Engine(grid, method="mean-field").most_probable()
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_search_leaves_the_zeros_that_a_greedy_step_cannot(shards):
+    """Each link of a chain must be equal, though its ends start apart."""
+    graph = raybp.FactorGraph()
+    x = graph.add_variables(8)
+    graph.add_factors(np.c_[x[:-1], x[1:]], np.eye(2))
+    graph.add_factors(x[:, None], [[9, 1]] * 4 + [[1, 9]] * 4)
+    post = raybp.Engine(graph, method="mean-field", cluster=raybp.SimulatedCluster(shards)).marginals()
+    assert post.converged and post.log_z == pytest.approx(4 * np.log(9))
+
+
+def test_a_symmetric_model_does_not_stay_at_its_saddle_point():
+    bound = raybp.Engine(raybp.generate.ising(6, coupling=2.0, field=0.0), method="mean-field").log_z()
+    assert bound.value >= 120  # The score of one assignment.
+
+
+def test_a_case_with_no_answer_leaves_the_others_theirs():
+    graph = raybp.FactorGraph()
+    graph.add_factors([graph.add_variables(2)], np.eye(2))
+    batch = raybp.Engine(graph, method="mean-field").batch_marginals([{0: 0, 1: 1}, {0: 1}])
+    assert batch.errors[0] and batch.errors[1] is None and batch.table[1].tolist() == [0, 1, 0, 1]
+
+
+def test_a_kind_too_large_for_a_table_is_refused_by_the_plan():
+    graph = raybp.FactorGraph()
+    graph.add_factors([graph.add_variables(60)], raybp.kinds.Or())
+    assert not raybp.Engine(graph, method="mean-field").plan().fits

@@ -81,9 +81,32 @@ def test_every_form_of_evidence_means_the_same_on_every_source(source, form, tmp
     assert post["d", 1]["on"] == pytest.approx(marginal(joint, [3])[1])
 
 
-def test_an_unknown_state_is_no_intervention(cases):
-    with pytest.raises(raybp.InputError, match="do needs a state"):
-        raybp.Engine(raybp.load(cases / "farm.bif")).marginals(do={"Feed": None})
+@pytest.mark.parametrize("state", [None, np.nan, "", "NA"])
+def test_an_unknown_state_is_no_intervention(cases, state):
+    engine = raybp.Engine(raybp.load(cases / "farm.bif"))
+    for do in ({"Feed": state}, pd.DataFrame({"variable": ["Feed"], "state": [state]})):
+        with pytest.raises(raybp.InputError, match=r"do needs a state|has no state"):
+            engine.marginals(do=do)
+
+
+def test_text_is_never_taken_for_a_blank_or_for_a_position():
+    graph = raybp.FactorGraph()
+    graph.add_variable("c", ["1", " ", "3"])
+    engine = raybp.Engine(graph)
+    assert engine.marginals(evidence={"c": " "}).flat.tolist() == [0, 1, 0]
+    with pytest.raises(raybp.InputError, match="needs integer states"):
+        engine.marginals(evidence=([0], np.array(["1"], object)))
+    rows = pd.DataFrame({"3": [7], "1": [1], " ": [2]})
+    assert_allclose(engine.marginals(likelihood=([0], rows)).flat, [0.1, 0.2, 0.7])
+
+
+def test_a_stream_of_cases_ends_if_its_model_is_replaced():
+    engine = raybp.Engine(tree(0).build())
+    stream = engine.stream_marginals([{0: 1}] * 30_000)
+    next(stream)
+    engine.set_model(tree(1).build())
+    with pytest.raises(raybp.RunError, match="replaced"):
+        next(stream)
 
 
 @pytest.mark.parametrize("cluster", [None, raybp.SimulatedCluster(2)])

@@ -89,9 +89,8 @@ class _KernelCompiler(Compiler):
 
 
 def _new_library(compiler: Compiler, function: Callable[..., Any]) -> Any:
-    library = compiler.state.library = compiler.state.targetctx.codegen().create_library(
-        function.__qualname__
-    )
+    codegen = compiler.state.targetctx.codegen()
+    library = compiler.state.library = codegen.create_library(function.__qualname__)
     library.enable_object_caching()
     return library
 

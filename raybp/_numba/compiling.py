@@ -8,7 +8,9 @@ It also misses changes to helpers in other files, so a kernel's cache name holds
 import ast
 import hashlib
 import importlib.util
+import re
 import threading
+import time
 import typing
 from collections.abc import Callable
 from functools import cache, update_wrapper
@@ -20,6 +22,7 @@ import numpy as np
 from numba import types
 
 from raybp._numba.compat import OPTIONS, HelperCompiler, Reference, compile_kernel
+from raybp.limits import current_limits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +31,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _FUSED = {"contract"}
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _ROOT = Path(__file__).parents[2]
+_IMPORT = re.compile(rb"^(?:from [\w.]+ )?import (?:\([^)]*\)|\w.*)", re.MULTILINE)
+_LONGEST_LOAD = 0.5  # Seconds to read a kernel from the cache. One that takes longer was compiled.
 _PARSING = threading.Lock()  # In Python 3.11, two threads in ast.parse can fail each other.
 
 
@@ -79,7 +84,10 @@ class Kernel:
                 variant = "".join(f"_{int(value)}" for value in constants if isinstance(value, int))
                 name = f"{function.__name__}{variant}_{source_digest(function.__module__)}"
                 signature = tuple(map(_numba_type, hints.values()))
+                start = time.perf_counter()
                 self._compiled = compile_kernel(function, signature, name, fastmath=_FUSED)
+                if (seconds := time.perf_counter() - start) > _LONGEST_LOAD:
+                    current_limits().extend(seconds)
             return self._compiled
 
 
@@ -105,8 +113,8 @@ def source_digest(module: str) -> str:
 @cache
 def _imports(module: str) -> set[str]:
     names = []
-    with _PARSING:
-        tree = ast.parse(_source_file(module).read_bytes())
+    with _PARSING:  # Parsing whole modules would slow every start.
+        tree = ast.parse(b"\n".join(_IMPORT.findall(_source_file(module).read_bytes())))
     for node in tree.body:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]

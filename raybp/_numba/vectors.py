@@ -32,9 +32,8 @@ class _VectorModel(models.PrimitiveModel):
 def _call(builder: Any, name: str, result: Any, arguments: list[Any], flags: tuple[str, ...]) -> Any:
     last = arguments[-1].type
     name += f".v{last.count}f64" if isinstance(last, ir.VectorType) else ".f64"
-    function = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(result, [a.type for a in arguments]), name
-    )
+    signature = ir.FunctionType(result, [each.type for each in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, arguments, fastmath=flags)
 
 
@@ -55,9 +54,8 @@ def _lanewise(emit: Any) -> Any:
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             pairs = zip(arguments, signature.args, strict=True)
-            return emit(
-                builder, *(_widened(context, builder, value, given, result) for value, given in pairs)
-            )
+            widened = (_widened(context, builder, value, given, result) for value, given in pairs)
+            return emit(builder, *widened)
 
         return result(a, b), generate
 
@@ -156,8 +154,7 @@ def quick_exp(x: Any) -> Any:
     y = larger(x, -700.0)
     rounded = y * 1.4426950408889634 + _ROUNDER
     r = y - (rounded - _ROUNDER) * 0.6931471805599453
-    high = 1 / 720 + r * (
-        1 / 5040 + r * (1 / 40320 + r * (1 / 362880 + r * (1 / 3628800 + r * (1 / 39916800))))
-    )
+    highest = 1 / 362880 + r * (1 / 3628800 + r * (1 / 39916800))
+    high = 1 / 720 + r * (1 / 5040 + r * (1 / 40320 + r * highest))
     series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * high)))))
     return series * _power_of_two(rounded)

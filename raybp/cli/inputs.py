@@ -56,9 +56,8 @@ def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] =
     evidence: list[Any] = [_assigned(source, text, "--evidence") for text in options.evidence or ()]
     do = [_assigned(source, text, "--do") for text in options.do or ()]
     source.find(variables)
-    query = resolve(
-        source, AllOf([options.evidence_file, *evidence]), likelihood, AllOf(do), options.encoding
-    )
+    observed = AllOf([options.evidence_file, *evidence])
+    query = resolve(source, evidence=observed, likelihood=likelihood, do=AllOf(do), encoding=options.encoding)
     return {"evidence": query, "encoding": options.encoding}
 
 

@@ -25,6 +25,7 @@ class EvidenceTable:
     states: list[Any]  # Text, or a DataFrame's or Parquet file's own numbers and booleans.
     lines: list[int]
     shown: str  # The path without secrets, or "The table of evidence".
+    blank_lines: list[int]  # Those that name a variable but no state.
     unit: str  # What `lines` count: "line" or "row".
 
     def where(self, position: int) -> str:
@@ -50,7 +51,7 @@ def read_evidence_table(source: Any, encoding: str | None = None) -> EvidenceTab
     """
     known = {name for header in _HEADERS for name in header}
     with open_table(source, lambda cell: plain_name(cell) in known, encoding) as table:
-        found = EvidenceTable([], [], [], table.shown or "The table of evidence", table.unit.lower())
+        found = EvidenceTable([], [], [], table.shown or "The table of evidence", [], table.unit.lower())
         columns = named_columns(list(map(str, table.header)), *_HEADERS)
         if columns is None:
             raise FormatError(
@@ -65,6 +66,8 @@ def read_evidence_table(source: Any, encoding: str | None = None) -> EvidenceTab
                     raise FormatError(f"{found.where(-1)}: The row has a state, but names no variable.")
                 found.variables.append(_text(variable, table.unit))
                 found.states.append(state if isinstance(state, Real | np.bool_) else _text(state, table.unit))
+            elif not is_blank(variable):
+                found.blank_lines.append(line)
     return found
 
 

@@ -67,14 +67,17 @@ class Incidence:
             return self
         stays = kept[self.scopes]
         new_ids = np.cumsum(kept, dtype=np.int32) - 1
-        return Incidence(
-            self.cardinalities[kept], starts_of(stays)[self.scope_starts], new_ids[self.scopes[stays]]
-        )
+        starts = starts_of(stays)[self.scope_starts]
+        return Incidence(self.cardinalities[kept], starts, new_ids[self.scopes[stays]])
 
     def breadth_first(self, sources: np.ndarray, most: int | None = None) -> tuple[Ints, Ints]:
         """Return variables in the order reached from each source in turn, and all distances (-1: unreached)."""
         distances = np.full(self.variable_count, -1, np.int32)
         return self.reach(sources, distances, np.empty(most or self.variable_count, np.int32)), distances
+
+    @cached_property
+    def breadth_first_order(self) -> Ints:
+        return self.breadth_first(np.arange(self.variable_count))[0]
 
     def ancestors(self, table_of: Ints, seeds: np.ndarray, without_parents: Ints) -> Flags:
         """Flag the seeds and their ancestors in a belief network."""
@@ -91,12 +94,8 @@ class Incidence:
 
         rows: the factors that each variable leads to, if not all its own.
         """
-        arrays = (
-            *(rows or self.factors_by_variable),
-            self.scope_starts,
-            self.scopes,
-            sources.astype(np.int32),
-        )
+        rows = rows or self.factors_by_variable
+        arrays = *rows, self.scope_starts, self.scopes, sources.astype(np.int32)
         at = np.zeros(3, np.int64)
         while traversal.spread_from(*arrays, distances, order, at) == traversal.PAUSED:
             pass

@@ -26,9 +26,8 @@ class Annealer:
         for step, parent in enumerate(parents):
             if parent >= 0:
                 widest[parent] = max(widest[parent], widest[step])
-        cutoff = max(
-            tuning.SETTLED_DEGREE, *sorted(widest, reverse=True)[tuning.MOST_ANNEALED_VARIABLES :][:1], 0
-        )
+        first_left_out = sorted(widest, reverse=True)[tuning.MOST_ANNEALED_VARIABLES :][:1]
+        cutoff = max(tuning.SETTLED_DEGREE, *first_left_out, 0)
         moves = np.array(widest) > cutoff
         is_last = np.isin(order, last)
         self._first, self._last = order[~moves & ~is_last], last
@@ -124,9 +123,8 @@ class Annealer:
             downward.extend(child for child in listed[node] if child >= self._leaves)
         upward = np.array(downward[::-1], np.int32)
         summed = (rows[pairs[upward, 0]] | rows[pairs[upward, 1]]) & ~rows[upward]
-        positions = np.nonzero(np.unpackbits(summed.astype("<i8").view(np.uint8), axis=1, bitorder="little"))[
-            1
-        ]
+        bits = np.unpackbits(summed.astype("<i8").view(np.uint8), axis=1, bitorder="little")
+        positions = np.nonzero(bits)[1]
         shared = self._variables[positions]
         lone = np.setdiff1d(self._variables[self._variables >= 0], shared)
         return np.concatenate([self._first, lone, shared, self._last]).astype(np.int32)

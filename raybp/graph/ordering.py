@@ -66,10 +66,8 @@ class Eliminator:
                 if self.patience < 0:
                     break
             probes = graph.counters[triangulation.PROBES] + tuning.PROBES_PER_STEP
-            arrays = incidence.scope_starts, incidence.scopes
-            status = triangulation.eliminate(
-                graph, rule, *arrays, bound, probes, order, starts, self._neighbours
-            )
+            inputs = graph, rule, incidence.scope_starts, incidence.scopes
+            status = triangulation.eliminate(*inputs, bound, probes, order, starts, self._neighbours)
             if status == triangulation.OUT_OF_ROOM:
                 self._make_room(2 * self._neighbours.size)
         self.seconds_spent += 5e-5 + 3e-7 * count + 2.5e-7 * int(graph.counters[triangulation.EDGES])
@@ -86,11 +84,8 @@ class Eliminator:
         """Eliminate by nested dissection: each half of the graph before what separates it from the other."""
         import pymetis
 
-        count, starts, scopes = (
-            self.incidence.variable_count,
-            self.incidence.scope_starts,
-            self.incidence.scopes,
-        )
+        count, starts = self.incidence.variable_count, self.incidence.scope_starts
+        scopes = self.incidence.scopes
         factors = row_of_each(starts)
         lengths, targets = take_rows(starts, scopes, factors)
         pairs = np.unique(scopes[row_of_each(lengths)].astype(np.int64) * count + targets)

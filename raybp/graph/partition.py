@@ -21,9 +21,8 @@ class Cut:
 
 def node_per_shard(model: FrozenModel) -> Cut:
     variables, total = model.variable_count, model.variable_count + model.factor_count
-    return Cut(
-        max(total, 1), np.arange(variables, total, dtype=np.int32), np.arange(variables, dtype=np.int32)
-    )
+    shards = np.arange(total, dtype=np.int32)
+    return Cut(max(total, 1), shards[variables:], shards[:variables])
 
 
 def cut_graph(model: FrozenModel, shards: int, seed: int) -> Cut:

@@ -17,15 +17,13 @@ class RelevantSubgraph:
     variables: Flags  # Those left to sum or maximise over.
     factors: Ints
     together: Ints = field(default_factory=lambda: NO_IDS)  # Must share the root clique.
-    maximised: Ints = field(
-        default_factory=lambda: NO_IDS
-    )  # Eliminated after all others, in cliques of their own.
+    # Eliminated after all others, in cliques of their own.
+    maximised: Ints = field(default_factory=lambda: NO_IDS)
 
     @property
     def key(self) -> tuple[bytes, ...]:
-        return tuple(
-            array.tobytes() for array in (self.variables, self.factors, self.together, self.maximised)
-        )
+        arrays = self.variables, self.factors, self.together, self.maximised
+        return tuple(array.tobytes() for array in arrays)
 
 
 def whole_model(model: FrozenModel) -> RelevantSubgraph:

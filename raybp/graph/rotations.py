@@ -34,15 +34,8 @@ class ContractionTree(NamedTuple):
 
 def new_tree(children: Ints, sets: Longs, powers: Floats, seed: int) -> ContractionTree:
     count = children.size // 2
-    return ContractionTree(
-        children,
-        sets,
-        powers,
-        np.zeros(count),
-        np.zeros(count),
-        np.empty(_CHANCES),
-        np.array([seed], np.int64),
-    )
+    state = np.zeros(count), np.zeros(count), np.empty(_CHANCES), np.array([seed], np.int64)
+    return ContractionTree(children, sets, powers, *state)
 
 
 @intrinsic
@@ -85,12 +78,8 @@ def anneal(
             if inner < leaves:
                 continue
             a, b = children[2 * inner + inner_side], children[2 * inner + 1 - inner_side]
-            of_a, of_b, of_c, above = (
-                sets[a * words :],
-                sets[b * words :],
-                sets[c * words :],
-                sets[node * words :],
-            )
+            of_a, of_b, of_c = sets[a * words :], sets[b * words :], sets[c * words :]
+            above = sets[node * words :]
             lower, message, upper = 1.0, 1.0, 1.0
             for w in range(words):
                 joined = of_a[w] | of_c[w]

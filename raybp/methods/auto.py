@@ -78,6 +78,8 @@ def prepared(method: "Method", problem: "Problem") -> "Problem | str | None":
 
 def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "MethodPlan"]]:
     """Yield each applicable method's plan, and note why the others cannot answer. Raise if none applies."""
+    from raybp.methods.base import APPROXIMABLE
+
     options, planned = problem.options, False
     reasons += [_IN_PARTS] * (problem.source.in_parts and options.method == "auto")
     for method in methods_for(options):
@@ -88,13 +90,15 @@ def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "
             planned = True
             yield method, plan
     if not planned:
-        problem.source.in_memory(problem.task.value)
+        if problem.task not in APPROXIMABLE:
+            problem.source.in_memory(problem.task.value)
         if reasons:
             raise TooLargeError(reasons[0])
+        need = "" if problem.task in APPROXIMABLE else " needs an exact method, and"
         raise InputError(
             _load(METHODS[options.method][-1]).objection(options)
-            or f"{problem.task.value} needs an exact method: method={options.method!r} does not give it on this "
-            "model. Use method='auto'."
+            or f"{problem.task.value}{need} cannot be had from method={options.method!r} on this model. "
+            "Use method='auto'."
         )
 
 
@@ -114,9 +118,8 @@ def solve(problem: "Problem") -> "Solution":
                     f"Nothing is saved to {run.options.checkpoint} for this query: its method has no rounds to "
                     "resume from, as method='bp' has. If this run is killed, it starts again."
                 )
-            if (
-                reasons and problem.request.output is None
-            ):  # A stopped run must not replace a finished result.
+            # A stopped run must not replace a finished result.
+            if reasons and problem.request.output is None:
                 run.become_anytime()
             try:
                 solution = plan.run()

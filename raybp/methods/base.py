@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from raybp.arrays import Flags, Floats, Ints, spans
-from raybp.errors import TooLargeError
+from raybp.errors import RunError, TooLargeError
 from raybp.model import FrozenModel
 from raybp.model.query import Query
 from raybp.request.source import MemorySource, Source
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 APPROXIMABLE = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP, Task.FACTORS})
+
+
+class NoAnswer(RunError):
+    """An approximate method found nothing possible, though the evidence is not proven impossible."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp.limits import LEEWAY
+from raybp.limits import LEEWAY, check_limits
 from raybp.methods.base import Problem, all_probabilities
 from raybp.methods.iterative import Beliefs, IterativeShard, Ladder, Round, Setting
 from raybp.model.fingerprints import digest
@@ -123,17 +123,13 @@ class FixedPoint:
 
     def must_stop(self) -> bool:
         """Return whether another round and the finishing would overrun the time limit."""
-        needed = (
-            min(self._round_seconds) + self._finishing_seconds
-        )  # One slow round may only have been compiling.
+        # One slow round may only have been compiling.
+        needed = min(self._round_seconds) + self._finishing_seconds
         return not self.run.simulated and self.run.seconds_left < needed - LEEWAY / 2
 
     def has_time_to_check(self) -> bool:
-        return (
-            self.run.simulated
-            or self._finishing_seconds < LEEWAY / 2
-            or not (self.run.is_over or self.must_stop())
-        )
+        is_cheap = self.run.simulated or self._finishing_seconds < LEEWAY / 2
+        return is_cheap or not (self.run.is_over or self.must_stop())
 
     def is_late(self) -> bool:
         """Return whether the run is in its last part, in which the beliefs' path is recorded."""
@@ -156,6 +152,8 @@ class FixedPoint:
         if self.run.observer.records_beliefs:
             pieces = [(each.variables, each.probabilities) for each in shards]
             beliefs = problem.restore_probabilities(all_probabilities(problem.model, problem.query, pieces))
+            size = beliefs.nbytes * (len(self.run.trace.rounds) + 1) if self.run.trace else 0
+            check_limits("The trace of beliefs", size, remedy="Raise the limit, or use trace=True.")
         self.run.trace_round(
             running,
             round=self.rounds_before + updates / self.total,
@@ -169,18 +167,16 @@ class FixedPoint:
 
     def _iterate(self) -> None:
         counters, tolerance, idle_checks, stop = self.counters, self.tolerance, 0, False
-        while (
-            counters.updates < self.most_updates and counters.checks <= self.options.max_rounds and not stop
-        ):
+        most_checks = self.options.max_rounds
+        while counters.updates < self.most_updates and counters.checks <= most_checks and not stop:
             if self.snapshots and self.snapshots.due:
                 self.snapshots.save(self._saved())
             start, rounds = self.run.seconds, self.advance()
             self._round_seconds = self._round_seconds[1], (self.run.seconds - start) / len(rounds)
             last, stop = self._count(rounds)
             idle_checks = 0 if last.updates else idle_checks
-            settled = last.residual < (
-                tolerance if counters.updates >= counters.check_after else counters.check_below
-            )
+            threshold = tolerance if counters.updates >= counters.check_after else counters.check_below
+            settled = last.residual < threshold
             if not tolerance:
                 stop |= not last.updates
             elif (settled or not last.updates) and not (stop and not self.has_time_to_check()):
@@ -206,9 +202,8 @@ class FixedPoint:
     def _update(self, function: Any, *arguments: Any) -> list[Round]:
         """Run a command that updates messages, giving each shard its share of the updates that are left."""
         left = self.most_updates - self.counters.updates
-        shards: list[list[Round]] = self.call(
-            [command(function, *arguments, -(-left * count // self.total)) for count in self.counts]
-        )
+        shares = (-(-left * count // self.total) for count in self.counts)
+        shards: list[list[Round]] = self.call([command(function, *arguments, share) for share in shares])
         return [
             Round(sum(r.updates for r in each), max(r.residual for r in each))
             for each in zip(*shards, strict=True)
@@ -227,9 +222,8 @@ class FixedPoint:
             beliefs = command(IterativeShard.beliefs, run.observer.records_beliefs)
             self.trace_round(counters.updates, last.residual, run.call_untraced(beliefs, for_trace=True))
         if self.tolerance and self.is_late():
-            travelled, displaced = map(
-                sum, zip(*run.call_untraced(command(IterativeShard.record_drift), True), strict=True)
-            )
+            paths = run.call_untraced(command(IterativeShard.record_drift), for_trace=True)
+            travelled, displaced = map(sum, zip(*paths, strict=True))
             counters.path = travelled, displaced
         totals = self.updates_before + counters.updates, self.rounds_before + self.rounds
         return last, self.report(*totals, last.residual) or self.must_stop()
@@ -250,7 +244,8 @@ class FixedPoint:
         return residual, belief_move
 
     def _saved(self) -> dict[str, Any]:
-        return asdict(self.counters) | {"rounds": int(self.rounds), "converged": self.converged}
+        counters = {name: copy(value) for name, value in vars(self.counters).items()}
+        return counters | {"rounds": int(self.rounds), "converged": self.converged}
 
     def _identity(self, question: str, warm: bool) -> dict[str, Any]:
         """Return all that decides the messages, as the checkpoint format names it."""

@@ -33,9 +33,8 @@ def checked_options(**given: Any) -> Options:
     if given["callback"] is not None and not callable(given["callback"]):
         raise InputError(f"callback must be a function, not {given['callback']!r:.80}.")
     folder = given["checkpoint"]
-    if folder is not None and not (
-        isinstance(folder, str | os.PathLike) and os.fspath(folder) and ":/" not in str(folder)
-    ):
+    is_local = isinstance(folder, str | os.PathLike) and os.fspath(folder) and ":/" not in str(folder)
+    if folder is not None and not is_local:
         raise InputError("checkpoint must be the name of a folder on this machine.")
     if isinstance(given["memory_limit"], str):
         given["memory_limit"] = parse_size(given["memory_limit"])

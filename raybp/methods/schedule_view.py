@@ -30,9 +30,8 @@ class ScheduleView:
             raise InputError(f"In the schedule {name}: {error}") from None
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            own = [
-                frame for frame in frames if not frame.filename.startswith(str(Path(__file__).parent))
-            ] or frames
+            ours = str(Path(__file__).parent)
+            own = [frame for frame in frames if not frame.filename.startswith(ours)] or frames
             place = [frame for frame in own if frame.filename == own[0].filename][-1]
             raise RunError(
                 f"The schedule {name} failed at {Path(place.filename).name}, line {place.lineno}: "

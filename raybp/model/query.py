@@ -72,7 +72,8 @@ class Query:
         """Yield the summed logs of the factors that are not masked, a bounded number of them at a time."""
         for group in groups:
             for start in range(0, len(group), tuning.FACTORS_AT_ONCE):
-                some = group.take(slice(start, start + tuning.FACTORS_AT_ONCE))
+                whole = len(group) <= tuning.FACTORS_AT_ONCE
+                some = group if whole else group.take(slice(start, start + tuning.FACTORS_AT_ONCE))
                 terms = some.log_values_at(states.take(some.scopes))
                 yield float((terms[~np.isin(some.ids, self.masked)] if self.masked.size else terms).sum())
 

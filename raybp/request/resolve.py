@@ -5,12 +5,12 @@ The rules are the same for every source, and for names, arrays, DataFrames and f
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
 from raybp.arrays import NO_IDS, Floats, Ints, Longs, log, starts_of
-from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError
+from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel
 from raybp.model.names import is_blank, name_text
 from raybp.model.query import EMPTY_QUERY, Query, tables_of
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from raybp.formats.evidence import EvidenceTable
 
 _MOST_NAMED, _MOST_FACTORS_BLAMED = 6, 2000
+_DO_NEEDS_STATES = "do needs a state for each variable. Leave out those that are not to be set."
 
 
 class Conditions(TypedDict, total=False):
@@ -35,10 +36,12 @@ class AllOf(list[Any]):
     """Several forms of `evidence`, or of `do`, that hold together."""
 
 
-def resolve(
-    source: Source, evidence: Any = None, likelihood: Any = None, do: Any = None, encoding: str | None = None
-) -> Query:
+def resolve(source: Source, **conditions: Unpack[Conditions]) -> Query:
     """Return the query that these conditions stand for. A Query that is given as the evidence is already that."""
+    for wrong in conditions.keys() - Conditions.__annotations__:
+        raise TypeError(f"A query has no argument {wrong!r}. {suggest(wrong, Conditions.__annotations__)}")
+    evidence, likelihood = conditions.get("evidence"), conditions.get("likelihood")
+    do, encoding = conditions.get("do"), conditions.get("encoding")
     if isinstance(evidence, Query):
         return evidence
     if evidence is None and likelihood is None and do is None:
@@ -91,9 +94,8 @@ def _zero_factor(model: FrozenModel, query: Query) -> str:
         for row in np.flatnonzero(touched)[: 0 if group.rule else _MOST_FACTORS_BLAMED]:
             scope = group.scopes[row].tolist()
             where = tuple(slice(None) if states[v] < 0 else states[v] for v in scope)
-            if np.max(group.values[0 if group.shared else row][where]) == (
-                -np.inf if group.logarithmic else 0
-            ):
+            zero = -np.inf if group.logarithmic else 0
+            if np.max(group.values[0 if group.shared else row][where]) == zero:
                 given = " with ".join(
                     f"{name(v)}={model.states(v)[states[v]]}" for v in scope if states[v] >= 0
                 )
@@ -118,9 +120,9 @@ def _assignments(
         names, states = _items(given, what)
         ids, model, rows = _find_each(source, names)
         # Unknown is a kind of evidence, but no kind of intervention.
-        known = [i for i, state in enumerate(states) if not is_blank(state)]
+        known = [i for i, state in enumerate(states) if isinstance(state, str) or not is_blank(state)]
         if what == "do" and len(known) < len(states):
-            raise InputError("do needs a state for each variable. Leave out those that are not to be set.")
+            raise InputError(_DO_NEEDS_STATES)
         chosen = [model.state_of(rows[i], states[i]) for i in known]
         yield Lookup(ids[known], model, rows[known]), np.array(chosen, np.int32)
 
@@ -159,13 +161,13 @@ def _from_arrays(source: Source, given: Any, what: str) -> tuple[Lookup, Ints]:
     if states.ndim and states.shape != ids.shape:
         raise InputError(f"{what} has variables of shape {ids.shape} but states of shape {states.shape}.")
     ids, rows, states = ids.ravel(), rows.ravel(), np.broadcast_to(states.ravel(), ids.size)
-    if states.dtype.kind in "fO" and what == "evidence":
+    has_text = states.dtype.kind == "O" and any(isinstance(state, str | bytes) for state in states)
+    if states.dtype.kind in "fO" and what == "evidence" and not has_text:
         states = _array(states, "The states of evidence", np.float64)
         known = ~np.isnan(states)
         ids, rows, states = ids[known], rows[known], states[known]
-    if states.size and (
-        states.dtype.kind not in "iubf" or (states.dtype.kind == "f" and (states != np.floor(states)).any())
-    ):
+    fractional = states.dtype.kind == "f" and (states != np.floor(states)).any()
+    if states.size and (states.dtype.kind not in "iubf" or fractional):
         raise InputError(f"{what} as arrays needs integer states, not {states.dtype}.")
     for wrong in np.flatnonzero((states < 0) | (states >= model.cardinalities[rows]))[:1]:
         raise InputError(
@@ -181,15 +183,18 @@ def _from_file(source: Source, given: Any, what: str, encoding: str | None) -> t
     from raybp.formats.uai_queries import read_evidence
 
     if hasattr(given, "itertuples") or is_evidence_table(given):
-        return _from_table(source, read_evidence_table(given, encoding))
+        table = read_evidence_table(given, encoding)
+        found, states = _from_table(source, table)
+        if what == "do" and (table.blank_lines or states.size < len(table.states)):
+            raise InputError(f"{table.shown}: {_DO_NEEDS_STATES}")
+        return found, states
     observed = read_evidence(given, encoding=encoding)
     if observed and max(observed) >= source.variable_count and not source.has_integer_ids:
         raise InputError(
             f"{without_secrets(given)} observes variable {max(observed)}, but the model has {source.variable_count}."
         )
-    return _from_arrays(
-        source, (np.array(list(observed), np.int64), list(observed.values())), without_secrets(given)
-    )
+    arrays = np.array(list(observed), np.int64), list(observed.values())
+    return _from_arrays(source, arrays, without_secrets(given))
 
 
 def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
@@ -198,9 +203,8 @@ def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
     try:
         found = source.find(table.variables, loosely=True)
     except UnknownNameError as error:
-        wrong = next(
-            (i for i, name in enumerate(table.variables) if repr(name) in str(error).split(". ")[0]), None
-        )
+        named = str(error).split(". ")[0]
+        wrong = next((i for i, name in enumerate(table.variables) if repr(name) in named), None)
         raise UnknownNameError(f"{table.shown if wrong is None else table.where(wrong)}: {error}") from None
     (ids, model, rows), states = found, np.empty(found.ids.size, np.int32)
     # Each distinct cell is read once, unless the variables may name their states differently.
@@ -224,11 +228,14 @@ def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
 def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
     if given is None:
         return NO_IDS, EMPTY_QUERY.weight_starts, EMPTY_QUERY.log_weights
-    if _is_pair(given):
-        (ids, model, rows), weights = (
-            _find_ids(source, given[0], "likelihood"),
-            _weights(given[1], "Likelihoods"),
-        )
+    if _is_pair(given) and hasattr(given[1], "columns") and type(given[1].columns).__name__ != "RangeIndex":
+        (ids, model, rows), records = _find_ids(source, given[0], "likelihood"), given[1].to_dict("records")
+        if ids.size != len(records):
+            raise InputError(f"likelihood has {ids.size:,} variables but {len(records):,} rows of weights.")
+        weights = _likelihood_rows(model, rows, records)  # Labelled columns go by their labels.
+    elif _is_pair(given):
+        ids, model, rows = _find_ids(source, given[0], "likelihood")
+        weights = _weights(given[1], "Likelihoods")
         if (
             not weights.ndim
             or weights.shape[:-1] != ids.shape
@@ -240,12 +247,15 @@ def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
     else:
         names, lists = _items(given, "likelihood")
         ids, model, rows = _find_each(source, names)
-        weights = np.concatenate(
-            [np.empty(0), *(_likelihood_row(model, *each) for each in zip(rows.tolist(), lists, strict=True))]
-        )
+        weights = _likelihood_rows(model, rows, lists)
     if np.unique(ids).size < ids.size:
         raise InputError("likelihood names a variable twice. Multiply its weights into one row.")
     return ids.ravel(), starts_of(model.cardinalities[rows.ravel()]), log(weights.ravel())
+
+
+def _likelihood_rows(model: FrozenModel, variables: Ints, rows: list[Any]) -> Floats:
+    pairs = zip(variables.ravel().tolist(), rows, strict=True)
+    return np.concatenate([np.empty(0), *(_likelihood_row(model, *each) for each in pairs)])
 
 
 def _likelihood_row(model: FrozenModel, variable: int, row: Any) -> Floats:

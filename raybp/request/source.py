@@ -89,11 +89,8 @@ class Source(ABC):
             text = str(wanted)
             found[wanted] = named.get(text, int(text) if text.isdecimal() and len(text) < 19 else -1)
             if not 0 <= found[wanted] < self.factor_count:
-                hint = (
-                    suggest(wanted, names.values())
-                    if names
-                    else f"They are numbered 0 to {self.factor_count - 1}."
-                )
+                numbered = f"They are numbered 0 to {self.factor_count - 1}."
+                hint = suggest(wanted, names.values()) if names else numbered
                 raise UnknownNameError(f"There is no single factor {wanted!r}. {hint}")
         return found
 

@@ -59,13 +59,8 @@ class Result:
 
     def claims(self) -> dict[str, Any]:
         """Return the JSON fields that every result has."""
-        claims = {
-            "exact": self.exact,
-            "converged": self.converged,
-            "note": self.note,
-            "stats": asdict(self.stats),
-        }
-        return claims | {"format_version": RESULT_FORMAT_VERSION}
+        claims = {"exact": self.exact, "converged": self.converged, "note": self.note}
+        return claims | {"stats": asdict(self.stats), "format_version": RESULT_FORMAT_VERSION}
 
     def _fields(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -112,11 +107,8 @@ class LogZ(Result):
         yield (self.value,)
 
     def _fields(self) -> dict[str, Any]:
-        return {
-            "log_z": self.value,
-            "log_z_upper_bound": self.upper_bound,
-            "log_z_lower_bound": self.lower_bound,
-        }
+        bounds = {"log_z_upper_bound": self.upper_bound, "log_z_lower_bound": self.lower_bound}
+        return {"log_z": self.value} | bounds
 
     def _row_count(self) -> int:
         return 1

@@ -46,20 +46,16 @@ class BatchMarginals(Result):
 
     @property
     def columns(self) -> list[Any]:
-        names = [
-            f"{self.model.names.variable(v)}={state}"
-            for v in self.ids.tolist()
-            for state in self.model.states(v)
-        ]
+        name, states = self.model.names.variable, self.model.states
+        names = [f"{name(v)}={state}" for v in self.ids.tolist() for state in states(v)]
         return [*self.kept, *names, "log_z", "error"]
 
     def rows(self) -> Iterator[Sequence[Any]]:
         """An unanswered case has None for its numbers."""
         blank = [None] * (self.table.shape[1] + 1)
         for case, error in enumerate(self.errors):
-            numbers = (
-                [*self.table[case].tolist(), float(self.log_z[case])] if self.log_z[case] > -np.inf else blank
-            )
+            possible = self.log_z[case] > -np.inf
+            numbers = [*self.table[case].tolist(), float(self.log_z[case])] if possible else blank
             yield [*(column[case] for column in self.kept.values()), *numbers, error]
 
     def to_pandas(self) -> "pandas.DataFrame":

@@ -56,9 +56,8 @@ class PerVariable(Result):
         if staged:
             claims, store = self.claims(), self.source.store
             del claims["format_version"]  # The folder has its own.
-            self.content.commit(
-                staged, self.json_entries()[2] | claims | {"model": store and store.fingerprint}
-            )
+            summary = self.json_entries()[2] | claims | {"model": store and store.fingerprint}
+            self.content.commit(staged, summary)
         return self
 
     @property

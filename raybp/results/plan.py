@@ -36,13 +36,9 @@ class Plan:
     slices: int = 1  # Times that the tree is run, each with a few more variables fixed.
 
     def lines(self) -> list[tuple[str, str]]:
-        lines = [
-            ("model", f"{self.variables:,} variables, {self.factors:,} factors"),
-            (
-                "method",
-                f"{self.method} ({'exact' if self.exact else 'approximate'}){'' if self.fits else ', does not fit'}",
-            ),
-        ]
+        quality = "exact" if self.exact else "approximate"
+        lines = [("model", f"{self.variables:,} variables, {self.factors:,} factors")]
+        lines.append(("method", f"{self.method} ({quality}){'' if self.fits else ', does not fit'}"))
         if self.width is not None:
             lines += [
                 ("width", str(self.width)),

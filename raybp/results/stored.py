@@ -102,9 +102,8 @@ class StoredValues(Values):
         elif manifest.named_states:
             known = self._store.find(rows["variable"].to_pylist())["states"].to_pylist()
             pairs = zip(known, chosen.to_pylist(), strict=True)
-            chosen = pa.array(
-                [names.index(state) if names else int(state) for names, state in pairs], pa.int32()
-            )
+            indexes = [names.index(state) if names else int(state) for names, state in pairs]
+            chosen = pa.array(indexes, pa.int32())
         return numbers(chosen).astype(np.int32)
 
 

@@ -31,13 +31,9 @@ def by_shape(groups: Iterable[TableGroup]) -> list[TableGroup]:
         alike[group.probabilities.shape[1:]].append(group)
     joined = [TableGroup(*map(np.concatenate, zip(*each, strict=True))) for each in alike.values()]
     orders = [np.argsort(group.factors, kind="stable") for group in joined]
-    return sorted(
-        (
-            TableGroup._make(column[order] for column in group)
-            for group, order in zip(joined, orders, strict=True)
-        ),
-        key=lambda group: group.factors[0],
-    )
+    pairs = zip(joined, orders, strict=True)
+    ordered = [TableGroup._make(column[order] for column in group) for group, order in pairs]
+    return sorted(ordered, key=lambda group: group.factors[0])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -117,9 +113,8 @@ class _Joints(Result):
 class FactorBeliefs(_Joints, Mapping[Name, Joint]):
     """The joint of each factor's variables, by factor name or id; in a belief network, by the child's name."""
 
-    groups: list[
-        TableGroup
-    ]  # The same beliefs as arrays: a group per shape, in the order of the factors' ids.
+    # The same beliefs as arrays: a group per shape, in the order of the factors' ids.
+    groups: list[TableGroup]
     asked: dict[Name, int] | None  # The ids of the factors asked about. None: all.
 
     def __getitem__(self, factor: Name) -> Joint:

@@ -81,11 +81,8 @@ class Trace:
     @property
     def staleness(self) -> float:
         """The mean age, in seconds, of what a shard hears."""
-        return (
-            float(np.mean([each.received - each.sent for each in self.deliveries]))
-            if self.deliveries
-            else 0.0
-        )
+        ages = [each.received - each.sent for each in self.deliveries]
+        return float(np.mean(ages)) if ages else 0.0
 
     def __repr__(self) -> str:
         counts = f"{len(self.rounds):,} rounds, {len(self.deliveries):,} envelopes, {len(self.messages):,} messages"
@@ -95,11 +92,8 @@ class Trace:
         if table not in _COLUMNS:
             raise UnknownNameError(f"A trace has no table {table!r}. {suggest(table, _COLUMNS)}")
         shards = range(self._shard_count if table == "rounds" else 0)
-        return [
-            *_COLUMNS[table],
-            *(f"{name}_{s}" for s in shards for name in ("busy", "waiting")),
-            "simulated",
-        ]
+        per_shard = [f"{name}_{shard}" for shard in shards for name in ("busy", "waiting")]
+        return [*_COLUMNS[table], *per_shard, "simulated"]
 
     def rows(self, table: str = "rounds") -> list[dict[str, Any]]:
         """Return the "rounds", the "deliveries" of envelopes, or the "messages" with a row per state."""
@@ -158,9 +152,8 @@ class Trace:
             ]
         for sent in self.messages:
             values = {"probabilities": sent.probabilities.tolist()}
-            events.append(
-                event(f"{sent.source} -> {sent.target}", "i", sent.shard, sent.time, s="t", args=values)
-            )
+            name = f"{sent.source} -> {sent.target}"
+            events.append(event(name, "i", sent.shard, sent.time, s="t", args=values))
         return {
             "traceEvents": events,
             "otherData": {"format_version": TRACE_FORMAT_VERSION, "simulated": self.simulated},

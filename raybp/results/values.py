@@ -104,9 +104,8 @@ class Values:
         variables = store.all_variables() if store else variables_table(model)
         if ids is not None:
             variables = variables.take(ids)
-            values = (
-                values[ids] if values.dtype.kind == "i" else take_rows(model.state_starts, values, ids)[1]
-            )
+            are_states = values.dtype.kind == "i"
+            values = values[ids] if are_states else take_rows(model.state_starts, values, ids)[1]
         piece, content = encode_piece(variables, values, store.manifest.states if store else None)
         return [piece.written_to(staged, content)]
 

@@ -58,6 +58,5 @@ class Observer:
         for shard, report in enumerate(running):
             busy[shard], sent = busy[shard] + report.busy, sent + report.status.bytes_sent
         waiting = tuple(max(time - each, 0.0) for each in busy)
-        self.trace.rounds.append(
-            TracedRound(time=time, bytes=sent, busy=tuple(busy), waiting=waiting, **fields)
-        )
+        row = TracedRound(time=time, bytes=sent, busy=tuple(busy), waiting=waiting, **fields)
+        self.trace.rounds.append(row)

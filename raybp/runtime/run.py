@@ -40,7 +40,7 @@ class Run:
         self.updates = self.bytes = self.recoveries = self.losses_in_a_row = 0
         self.snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
         # Of the query in progress, which may be one of several that share the call's time:
-        self.share = 1.0
+        self.share, self._compiling = 1.0, 0.0
         self.allowed = self._deadline = self.options.time_limit or math.inf
         shards.runner.begin_query()
         self._start, self._closings = shards.runner.now(), shards.closings
@@ -51,7 +51,7 @@ class Run:
 
     @property
     def seconds_left(self) -> float:
-        return self._deadline - self.seconds
+        return self._deadline + self._compiling - self.seconds if self._deadline < math.inf else math.inf
 
     @property
     def is_over(self) -> bool:
@@ -60,17 +60,21 @@ class Run:
     @property
     def limits(self) -> Limits:
         """For work that goes by the real clock, which says nothing of a simulated run."""
-        real = not self.simulated
-        return Limits(
-            self.shards.memory_limit, lambda: 0.0 if self.stopped else self.seconds_left if real else math.inf
-        )
+
+        def seconds_left() -> float:
+            return 0.0 if self.stopped else math.inf if self.simulated else self.seconds_left
+
+        def extend(seconds: float) -> None:
+            self._compiling += 0.0 if self.simulated else seconds
+
+        return Limits(self.shards.memory_limit, seconds_left, extend)
 
     @contextmanager
     def one_of(self, left: float, count: int) -> Iterator[None]:
         """Give the block its share of the time, as one of `count` queries of which `left` are still to run."""
         before = self.share, self.allowed, self._deadline
         self.share, self.allowed = self.share / count, max(self.seconds_left, 1e-3) / left
-        self._deadline = self.seconds + self.allowed
+        self._deadline = self.seconds + self.allowed - self._compiling
         try:
             yield
         finally:
@@ -134,9 +138,8 @@ class Run:
             observer.record(reports, self._start, False)
             return bool(observe and observe(reports))
 
-        reports = self._run(
-            commands, Watch(watch, closely or observer.records_messages, self.trace is not None)
-        )
+        closely = closely or observer.records_messages
+        reports = self._run(commands, Watch(watch, closely, self.trace is not None))
         observer.record(reports, self._start, True)
         self.updates += sum(report.status.updates for report in reports)
         self.bytes += sum(report.status.bytes_sent for report in reports)
@@ -175,9 +178,10 @@ class Run:
         fraction: float | None = None,
     ) -> bool:
         """Call the callback. Return whether the run should stop, at its wish or at the time limit."""
-        progress = Progress(method, self.seconds, rounds, updates, residual, fraction, [])
-        if self.options.callback and self.observer.wants_stop(progress):
-            self.stopped = True  # Never assigned False here: Ctrl-C may have set it meanwhile.
+        if self.options.callback:
+            progress = Progress(method, self.seconds, rounds, updates, residual, fraction, [])
+            if self.observer.wants_stop(progress):
+                self.stopped = True  # Never assigned False here: Ctrl-C may have set it meanwhile.
         return self.is_over
 
     def trace_round(self, running: Sequence[Report] = (), **fields: Any) -> None:
@@ -207,9 +211,8 @@ class Run:
         self._check_open()
         shards = self.shards
         try:
-            reports = shards.runner.run(
-                commands if isinstance(commands, list) else [commands] * shards.count, watch
-            )
+            each = commands if isinstance(commands, list) else [commands] * shards.count
+            reports = shards.runner.run(each, watch)
         except BaseException:
             shards.loaded = None  # A command that was cut off may have left its arrays half written.
             raise

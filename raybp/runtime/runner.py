@@ -24,9 +24,8 @@ class Report:
     snapshot: Any = None
     messages: list[tuple[float, SentMessage]] = field(default_factory=list)
     spans: list[tuple[float, float]] = field(default_factory=list)
-    deliveries: list[tuple[int, float, float, int]] = field(
-        default_factory=list
-    )  # Source, sent, taken, bytes.
+    # Each is (source, sent, taken, bytes).
+    deliveries: list[tuple[int, float, float, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

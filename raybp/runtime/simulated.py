@@ -176,9 +176,8 @@ class _Simulation:
         self._meters[index].stepped(start, end)
         for envelope in outgoing:
             arrival = end + self._delay() + envelope.size / network.bandwidth
-            self._add(
-                arrival, _ARRIVE, envelope.target, (Envelope.open(envelope.header(), envelope.arrays), end)
-            )
+            received = Envelope.open(envelope.header(), envelope.arrays)
+            self._add(arrival, _ARRIVE, envelope.target, (received, end))
         self._step_due[index] = False
         self._running -= shard.done
         if shard.ready:

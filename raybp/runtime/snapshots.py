@@ -32,9 +32,8 @@ class Snapshots:
             return False
         now = time.monotonic()
         pause = min((now - self._began) * tuning.SNAPSHOT_SHARE, tuning.MOST_SNAPSHOT_SECONDS)
-        return now - self._last >= max(
-            tuning.LEAST_SNAPSHOT_SECONDS, pause, self._cost / tuning.SNAPSHOT_SHARE
-        )
+        affordable = self._cost / tuning.SNAPSHOT_SHARE
+        return now - self._last >= max(tuning.LEAST_SNAPSHOT_SECONDS, pause, affordable)
 
     def resume(self) -> Counters | None:
         """Put saved messages into the shards, if there are any, and return the counters saved with them."""
@@ -52,9 +51,8 @@ class Snapshots:
     def save(self, counters: Counters) -> None:
         run, start, sizes = self._run, time.monotonic(), self._sizes
         if self._file:
-            pieces = (
-                run.call_untraced(command(ResumableShard.read_messages, *piece)) for piece in pieces_of(sizes)
-            )
+            commands = (command(ResumableShard.read_messages, *piece) for piece in pieces_of(sizes))
+            pieces = map(run.call_untraced, commands)
             self._file.write({"identity": self._identity, "sizes": sizes, "counters": counters}, pieces)
             self._on_disk = saved = True
         else:
@@ -67,9 +65,8 @@ class Snapshots:
 
     def save_last(self, counters: Counters, cut_short: bool) -> None:
         """Leave a checkpoint from which a later run goes on, or has the answer at once."""
-        cheap = self._cost <= max(
-            tuning.SECONDS_UNNOTICED, (time.monotonic() - self._began) * tuning.SNAPSHOT_SHARE
-        )
+        share = (time.monotonic() - self._began) * tuning.SNAPSHOT_SHARE
+        cheap = self._cost <= max(tuning.SECONDS_UNNOTICED, share)
         wanted = self._on_disk and (cheap or not counters["converged"])
         if self._file and (cut_short or wanted):
             self.save(counters)
@@ -120,9 +117,8 @@ class Snapshots:
                     "To go on from it, raise max_rounds. ",
                 )
             for offset, shards in checkpoint.read_pieces(file, header["sizes"]):
-                self._run.call_untraced(
-                    [command(ResumableShard.write_messages, offset, own) for own in shards]
-                )
+                writes = [command(ResumableShard.write_messages, offset, own) for own in shards]
+                self._run.call_untraced(writes)
         self._on_disk = True
         return counters
 

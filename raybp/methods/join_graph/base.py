@@ -31,9 +31,8 @@ class AnytimeMethod(Method):
         if named and options.trace == "messages":
             return "method='join-graph' does not trace messages. Use trace=True, or method='bp'."
         schedule = options.schedule
-        if isinstance(schedule, str) or (
-            schedule and name_of(schedule) in ("splash", "spanning-tree", "asynchronous")
-        ):
+        needs_factor_graph = schedule and name_of(schedule) in ("splash", "spanning-tree", "asynchronous")
+        if isinstance(schedule, str) or needs_factor_graph:
             return f"method='join-graph' takes the schedule {', '.join(_SCHEDULES)} or one of your own."
         return None if options.tolerance or named else "tolerance=0 asks for rounds of plain propagation."
 
@@ -65,9 +64,8 @@ class AnytimeMethod(Method):
                 more = f" A time limit of {duration_text(max(2 * search.found.exact_seconds, 1))} should make it exact."
             return replace(solution, advice=solution.advice + more)
 
-        return MethodPlan(
-            solve, describe, exceeded_limit(self.title, memory), "Raise the limit, or use method='bp'."
-        )
+        reason = exceeded_limit(self.title, memory)
+        return MethodPlan(solve, describe, reason, "Raise the limit, or use method='bp'.")
 
     def start(self, search: Search, order: Ints) -> tuple[float, float, Callable[[Budget], Solution]]:
         """Return the bytes per worker that the method starts with, its work in a round, and the method itself."""

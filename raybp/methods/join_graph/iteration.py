@@ -60,12 +60,8 @@ class JoinIteration(FixedPoint):
 
     def __init__(self, problem: Problem, graph: JoinGraph, budget: Budget, essential: bool) -> None:
         run, options, shards = problem.run, problem.options, problem.run.shards.workers
-        self.graph, self._budget, self._essential, self._cost = (
-            graph,
-            budget,
-            essential,
-            round_cost(graph, shards),
-        )
+        self.graph, self._budget, self._essential = graph, budget, essential
+        self._cost = round_cost(graph, shards)
         run.load(object(), JoinShard, lambda: join_parts(problem.model, graph, shards))
         self.upper_bound = math.inf
         self._name = name_of(options.schedule) if options.schedule else "sequential"
@@ -108,9 +104,8 @@ class JoinIteration(FixedPoint):
 
         results = [] if observe(None) else self.run.call(commands, observe)
         name = (commands[0] if isinstance(commands, list) else commands).function.__name__
-        self._budget.count(
-            self._cost * {"set_schedule": 0, "beliefs": 0.5, "check": 1.5, "bound": len(results)}.get(name, 1)
-        )
+        rounds = {"set_schedule": 0, "beliefs": 0.5, "check": 1.5, "bound": len(results)}.get(name, 1)
+        self._budget.count(self._cost * rounds)
         if interrupted:
             raise OutOfTime
         return results

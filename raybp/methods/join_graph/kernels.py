@@ -94,10 +94,8 @@ def _compute_belief(graph: Clusters, cluster: int, power: float) -> tuple[int, f
     for i in range(graph.input_starts[cluster], graph.input_starts[cluster + 1]):
         rows, columns = _map(graph, cluster, graph.inputs[i])
         for row in range(rows):
-            to, table = (
-                belief[row * columns :],
-                graph.values[graph.table_starts[graph.inputs[i]] + graph.outer[row] :],
-            )
+            to = belief[row * columns :]
+            table = graph.values[graph.table_starts[graph.inputs[i]] + graph.outer[row] :]
             for j in range(columns):
                 to[j] += table[inner[j]]
     top, bottom = -np.inf, np.inf
@@ -114,11 +112,8 @@ def _compute_belief(graph: Clusters, cluster: int, power: float) -> tuple[int, f
 def _project(graph: Clusters, cluster: int, table: int, power: float, top: float, linear: bool) -> None:
     """Write power * log(sum(exp(belief / power))) on a table's variables to `fresh`. Power 0 maximises."""
     rows, columns = _map(graph, cluster, table)
-    fresh, sums, inner = (
-        graph.fresh[: graph.table_sizes[table]],
-        graph.sums[: graph.table_sizes[table]],
-        graph.inner,
-    )
+    fresh, sums = graph.fresh[: graph.table_sizes[table]], graph.sums[: graph.table_sizes[table]]
+    inner = graph.inner
     fill(fresh, top if linear else -np.inf)
     fill(sums, 0.0)
     if not linear:
@@ -226,10 +221,8 @@ def read_beliefs(graph: Clusters, clusters: ReadInts, pairs: ReadInts, out: Floa
             out[at + i] = np.exp(fresh[i] - total)
         log_z, at = log_z + total, at + fresh.size
     for message in pairs:
-        there, back = (
-            _table(graph, graph.values, message),
-            _table(graph, graph.values, graph.opposites[message]),
-        )
+        there = _table(graph, graph.values, message)
+        back = _table(graph, graph.values, graph.opposites[message])
         for i in range(there.size):
             graph.fresh[i] = there[i] + back[i]
         total = _log_total(graph.fresh[: there.size], 1.0)
@@ -254,9 +247,8 @@ def _match(graph: Clusters, first: int, last: int, power: float, step: float) ->
             mean += graph.matched[part * states + s] / parts
         for part in range(parts):
             place = graph.table_starts[_shift_of(graph, first + part)] + s
-            graph.values[place] += (
-                step * (mean - graph.matched[part * states + s]) if mean > -np.inf else mean
-            )
+            shift = step * (mean - graph.matched[part * states + s])
+            graph.values[place] += shift if mean > -np.inf else mean
 
 
 @kernel

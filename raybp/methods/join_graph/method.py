@@ -29,27 +29,18 @@ class JoinGraphPropagation(AnytimeMethod):
     def start(self, search: Search, order: Ints) -> tuple[float, float, Callable[[Budget], Solution]]:
         graphs = GrowingGraphs(search.problem, order)
         memory = graphs.first.memory(search.problem.model, search.problem.run.shards.workers)
-        return (
-            memory,
-            graphs.first.work,
-            lambda budget: search.problem.restore(_approximate(search, graphs, budget)),
-        )
+        restore = search.problem.restore
+        return memory, graphs.first.work, lambda budget: restore(_approximate(search, graphs, budget))
 
 
 class GrowingGraphs:
     """Propagation on one join graph after another, each with larger clusters. `best` is the run to trust."""
 
     def __init__(self, problem: Problem, order: Ints) -> None:
-        self._problem, self._model, self._order, self._shards = (
-            problem,
-            problem.model,
-            order,
-            problem.run.shards,
-        )
-        self._bound, self.first = (
-            tuning.FIRST_BOUND,
-            mini_buckets.join_graph(self._model, order, tuning.FIRST_BOUND),
-        )
+        self._problem, self._model, self._order = problem, problem.model, order
+        self._shards = problem.run.shards
+        self._bound = tuning.FIRST_BOUND
+        self.first = mini_buckets.join_graph(self._model, order, tuning.FIRST_BOUND)
         if not self._fits(self.first):
             self._bound, self.first = 1, mini_buckets.join_graph(self._model, order, 1)
         self._upper, self._limited_by = math.inf, "time"
@@ -77,9 +68,8 @@ class GrowingGraphs:
             self._bound, self._last = bound, last
             self._change = float(np.abs(last.probabilities - self._best.probabilities).max(initial=0))
             self.error = max(self._change, self.error / tuning.FORGETTING)
-            if last.converged or last.counters.residual < max(
-                tuning.NEARLY_SETTLED, self._best.counters.residual
-            ):
+            good_enough = max(tuning.NEARLY_SETTLED, self._best.counters.residual)
+            if last.converged or last.counters.residual < good_enough:
                 self._best = last
         if self._last.graph.is_tree:
             self.error = 0.0
@@ -119,9 +109,8 @@ class GrowingGraphs:
         self._limited_by, building = "", tuning.JOIN_SECONDS_PER_FACTOR * self._model.factor_count
         # A bound below the largest factor's size splits as a bound of 1 does.
         base = max(self._bound, min(int(last.graph.sizes.max()), tuning.LARGEST_BOUND) // 2)
-        for bound in (
-            base * growth for growth in tuning.BOUND_GROWTHS if base * growth <= tuning.LARGEST_BOUND
-        ):
+        bounds = (base * growth for growth in tuning.BOUND_GROWTHS)
+        for bound in (each for each in bounds if each <= tuning.LARGEST_BOUND):
             if budget.left < 3 * building * budget.pace:
                 self._limited_by = "time"
                 break
@@ -153,9 +142,8 @@ def _approximate(search: Search, graphs: GrowingGraphs, budget: Budget) -> Solut
                 spent = (budget.used - start) / (budget.seconds - start)
                 finishes_half = sample.done > spent * plan.slices / 2
                 promising = sample.error * spent**0.5 < min(graphs.error, tuning.USELESS_SAMPLING_ERROR)
-                return (
-                    spent < tuning.SHARE_TO_JUDGE_SAMPLING or finishes_half or promising
-                ) and budget.left > 0
+                too_early = spent < tuning.SHARE_TO_JUDGE_SAMPLING
+                return (too_early or finishes_half or promising) and budget.left > 0
 
             sample.work(goes_on, lambda: budget.left > 0)
     slices = search.slices

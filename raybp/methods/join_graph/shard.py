@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from raybp import tuning
 from raybp._numba.compiling import preload
-from raybp.arrays import NO_FLOATS, Floats, Ints, row_of_each, spans, starts_of
+from raybp.arrays import NO_FLOATS, Floats, Ints, batches, row_of_each, spans, starts_of
 from raybp.methods.iterative import Beliefs, Check, IterativeShard, Round
 from raybp.methods.join_graph import kernels
 from raybp.methods.join_graph.part import JoinPart
@@ -125,9 +124,8 @@ class JoinShard(IterativeShard):
         if mail.interrupted:
             return Beliefs(0.0)
         homes = np.isin(own + 1, layout.bucket_starts)
-        self._beliefs = Beliefs(
-            log_z, layout.variables[own[homes]], np.concatenate(pieces)[np.repeat(homes, sizes)]
-        )
+        probabilities = np.concatenate(pieces)[np.repeat(homes, sizes)]
+        self._beliefs = Beliefs(log_z, layout.variables[own[homes]], probabilities)
         return self._beliefs
 
     def bound(self, mail: Mailbox, power: float, number: int) -> Steps[float]:
@@ -162,18 +160,13 @@ class JoinShard(IterativeShard):
         starts = graph.table_starts[: count + graph.upward.size + 1]
         graph.values[: starts[-1]] = 0.0
         if uniform:
-            graph.values[: starts[count]] = np.repeat(
-                -np.log(graph.table_sizes[:count]), np.diff(starts)[:count]
-            )
+            logs = -np.log(graph.table_sizes[:count])
+            graph.values[: starts[count]] = np.repeat(logs, np.diff(starts)[:count])
 
     def _batches(self, mail: Mailbox, used: np.ndarray, work: Floats | None = None) -> Iterator[slice]:
         """Cut a list of clusters, or of whatever has this `work`, into steps, until the command is interrupted."""
         work = self._part.graph.cluster_work if work is None else work
-        steps = np.cumsum(work[used]) // tuning.CLUSTER_WORK_PER_STEP
-        edges = [0, *(np.flatnonzero(np.diff(steps)) + 1).tolist(), used.size]
-        for first, last in pairwise(edges):
-            if last > first and not mail.interrupted:
-                yield slice(first, last)
+        return (some for some in batches(work[used], tuning.CLUSTER_WORK_PER_STEP) if not mail.interrupted)
 
     def _work(self, used: np.ndarray) -> float:
         return float(self._part.graph.cluster_work[np.unique(used)].sum()) / 2 / tuning.WORK_PER_UPDATE

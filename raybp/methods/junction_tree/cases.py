@@ -13,13 +13,8 @@ from raybp.runtime.shard import command
 
 def solve_on_one_tree(problem: Problem, plan: TreePlan, variables: Ints, states: Ints) -> CaseSolutions:
     """`states` has a row per case and a column per variable, negative for unknown."""
-    run, model, query, wanted, count = (
-        problem.run,
-        problem.model,
-        problem.query,
-        problem.request.ids,
-        len(states),
-    )
+    run, model, query = problem.run, problem.model, problem.query
+    wanted, count = problem.request.ids, len(states)
     assert wanted is not None
     load_tree(problem, plan)
     sizes, free = model.cardinalities[wanted], plan.layout.homes[wanted] >= 0
@@ -30,13 +25,10 @@ def solve_on_one_tree(problem: Problem, plan: TreePlan, variables: Ints, states:
     for first in range(0, count, step):
         rows, done = slice(first, first + step), min(first + step, count)
         shares = np.array_split(np.ascontiguousarray(states[rows]), plan.copies)
-        totals, marginals = zip(
-            *run.call([command(TreeShard.answer_cases, *arguments, each) for each in shares]), strict=True
-        )
-        log_z[rows], table[rows, columns] = (
-            np.concatenate(totals) + query.log_constant,
-            np.concatenate(marginals),
-        )
+        commands = [command(TreeShard.answer_cases, *arguments, each) for each in shares]
+        totals, marginals = zip(*run.call(commands), strict=True)
+        log_z[rows] = np.concatenate(totals) + query.log_constant
+        table[rows, columns] = np.concatenate(marginals)
         fields = {"residual": 0.0, "free_energy": None, "schedule": "collect-distribute", "damping": 0.0}
         run.trace_round((), round=float(done), updates=run.updates, **fields)
         if run.report_progress(plan.method, run.updates, fraction=done / count) and done < count:

@@ -56,9 +56,8 @@ def build_layout(
         factor_nodes[subgraph.factors] = 0
         empty, root = (np.zeros(2, np.int64), NO_IDS), np.full(1, -1, np.int32)
         homes = np.full(model.variable_count, -1, np.int32)
-        return TreeLayout(
-            model.cardinalities, *empty, *empty, root, factor_nodes, homes, np.zeros(1, np.bool_)
-        )
+        maximises = np.zeros(1, np.bool_)
+        return TreeLayout(model.cardinalities, *empty, *empty, root, factor_nodes, homes, maximises)
     steps, step_of = np.arange(count, dtype=np.int32), inverse(elimination.order)
     ids = np.flatnonzero(subgraph.variables).astype(np.int32)[elimination.order]
     starts = elimination.neighbour_starts
@@ -68,9 +67,8 @@ def build_layout(
     maximises = np.isin(ids, subgraph.maximised)
 
     # A step's clique is not maximal when it is exactly the separator of one of its children.
-    absorbs = (
-        (parent_step >= 0) & (degrees == degrees[parent_step] + 1) & (maximises == maximises[parent_step])
-    )
+    absorbs = (parent_step >= 0) & (degrees == degrees[parent_step] + 1)
+    absorbs &= maximises == maximises[parent_step]
     absorbed_by, first = np.full(count, -1, np.int32), np.empty(count, np.int32)
     np.maximum.at(absorbed_by, parent_step[absorbs], steps[absorbs])
     traversal.follow_chains(absorbed_by, first)
@@ -86,25 +84,14 @@ def build_layout(
     assert walked is not None
     cliques, parents = walked
 
-    scope_starts, scopes = take_rows(
-        starts_of(degrees + 1), np.insert(later, starts[:-1], steps), firsts[cliques]
-    )
+    members = np.insert(later, starts[:-1], steps)
+    scope_starts, scopes = take_rows(starts_of(degrees + 1), members, firsts[cliques])
     separator_starts, separators = take_rows(starts, later, lasts[cliques])
     factor_steps = _first_in_rows(incidence.scope_starts, step_of[incidence.scopes])[:-1]
-    factor_nodes[subgraph.factors] = inverse(cliques)[
-        clique_of[factor_steps]
-    ]  # Constants join the last step.
+    # Constants join the last step.
+    factor_nodes[subgraph.factors] = inverse(cliques)[clique_of[factor_steps]]
     scopes = ids[scopes]
     sizes = table_sizes(model.cardinalities, scope_starts, scopes)
     homes = smallest_nodes(scope_starts, scopes, sizes, model.variable_count)
-    return TreeLayout(
-        model.cardinalities,
-        scope_starts,
-        scopes,
-        separator_starts,
-        ids[separators],
-        parents,
-        factor_nodes,
-        homes,
-        maximises[firsts[cliques]],
-    )
+    rows = scope_starts, scopes, separator_starts, ids[separators]
+    return TreeLayout(model.cardinalities, *rows, parents, factor_nodes, homes, maximises[firsts[cliques]])

@@ -67,10 +67,8 @@ class CutsetConditioning:
             for _, summed in results:
                 self._sum.add(summed)
             ran = ~np.isnan(totals)
-            self._slices, self._totals = (
-                np.vstack([self._slices, slices[ran]]),
-                np.append(self._totals, totals[ran]),
-            )
+            self._slices = np.vstack([self._slices, slices[ran]])
+            self._totals = np.append(self._totals, totals[ran])
             if self._sum.log_total > -np.inf:
                 trace_pass(self._problem, self._log_total, "collect-distribute", self.done)
             stops = self._report(self.done, self._run.updates) or not in_time()
@@ -99,15 +97,8 @@ class CutsetConditioning:
         if self._problem.task is Task.MARGINALS:
             pieces = [(summed.variables, marginals), (self._variables, self._sliced_marginals())]
             probabilities = all_probabilities(model, query, pieces)
-        return Solution(
-            self._log_total,
-            stats,
-            exact,
-            True,
-            probabilities,
-            None,
-            requested_tables(self._problem, plan, requested),
-        )
+        tables = requested_tables(self._problem, plan, requested)
+        return Solution(self._log_total, stats, exact, probabilities=probabilities, tables=tables)
 
     @property
     def _log_total(self) -> float:
@@ -117,9 +108,8 @@ class CutsetConditioning:
     def _sliced_marginals(self) -> Floats:
         weights = np.exp(self._totals - self._sum.log_total)
         columns = zip(self._slices.T, self._sizes.tolist(), strict=True)
-        return (
-            np.concatenate([np.bincount(states, weights, size) for states, size in columns]) / weights.sum()
-        )
+        sums = [np.bincount(states, weights, size) for states, size in columns]
+        return np.concatenate(sums) / weights.sum()
 
     def _report(self, done: float, updates: int) -> bool:
         return self._run.report_progress(self._plan.method, updates, fraction=done / self._plan.slices)

@@ -24,11 +24,8 @@ def best_to_slice(layout: TreeLayout) -> int | None:
 
 def without(layout: TreeLayout, variable: int) -> TreeLayout:
     """Return the same tree for queries that fix this variable."""
-    in_scope, in_separator, homes = (
-        layout.scopes != variable,
-        layout.separators != variable,
-        layout.homes.copy(),
-    )
+    in_scope, in_separator = layout.scopes != variable, layout.separators != variable
+    homes = layout.homes.copy()
     homes[variable] = -1
     return replace(
         layout,

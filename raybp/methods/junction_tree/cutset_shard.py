@@ -75,11 +75,8 @@ class SliceShard(Shard):
                 elif total > summed.log_total:
                     best = yield from tree.choose(own, range(1), 0, (NO_IDS, NO_IDS), False)
                     chosen = np.concatenate([best.variables, variables])
-                    summed.add(
-                        SliceAccumulator(
-                            True, total, chosen, np.concatenate([best.states[:, 0], slices[row]])
-                        )
-                    )
+                    states = np.concatenate([best.states[:, 0], slices[row]])
+                    summed.add(SliceAccumulator(True, total, chosen, states))
                 totals[row], finished[lane] = total, finished[lane] + 1
 
         updates, finished = [0] * lanes, [0] * lanes

@@ -36,9 +36,8 @@ class JunctionTreeMethod(Method):
             return _plan(problem, None, reason, None)
         tree = TreePlanner(problem).plan()
         reason = tree.infeasible_reason(run.shards.memory_limit, exact_seconds(problem)) if tree else NO_TREE
-        good = tree and (
-            (not reason and tree.seconds < tuning.QUICK_SECONDS) or tree.layout.origins is not None
-        )
+        quick = tree and not reason and tree.seconds < tuning.QUICK_SECONDS
+        good = quick or (tree and tree.layout.origins is not None)  # A forest cannot be improved on.
         if not good and problem.options.order is None and task is not Task.CLIQUES:
             from raybp.methods.junction_tree.search import Search, is_worth_searching
 
@@ -91,12 +90,10 @@ class VariableElimination(JunctionTreeMethod):
 
         def describe() -> dict[str, Any]:
             trees = [plan.describe() for plan in plans]
-            totals = (
-                {name: sum(tree[name] for tree in trees) for name in ("work", "seconds")}
-                if all(trees)
-                else {}
-            )
-            return totals and max(trees, key=lambda tree: tree["memory"]) | totals
+            if not all(trees):
+                return {}
+            totals = {name: sum(tree[name] for tree in trees) for name in ("work", "seconds")}
+            return max(trees, key=lambda tree: tree["memory"]) | totals
 
         return replace(max(plans, key=lambda plan: plan.infeasible is not None), run=solve, describe=describe)
 

@@ -49,11 +49,8 @@ class OrderSearch:
     def __init__(self, run: Run, seconds: float) -> None:
         options = run.options
         self._run, self._seed, self.limit, self.timed = run, options.seed, seconds, options.timed
-        self._most = (
-            seconds * tuning.SEARCH_SHARE_OF_LIMIT
-            if self.timed
-            else min(tuning.UNTIMED_SEARCH_SECONDS, seconds / 10)
-        )
+        untimed = min(tuning.UNTIMED_SEARCH_SECONDS, seconds / 10)
+        self._most = seconds * tuning.SEARCH_SHARE_OF_LIMIT if self.timed else untimed
         if options.method == "join-graph":  # It needs a fair order, not the best.
             self._most = min(self._most / 4, 1.0)
         self._approximates = options.method in ("auto", "join-graph")
@@ -74,9 +71,8 @@ class OrderSearch:
         incidence, stages = graph_of(model, subgraph)
         reachable = finite(self.limit)
         affordable = reachable / tuning.CLIQUE_SECONDS_PER_ENTRY
-        greedy = search_order(
-            incidence, stages, affordable, self._seed, min(tuning.GREEDY_SECONDS, self._most / 20)
-        )
+        effort = min(tuning.GREEDY_SECONDS, self._most / 20)
+        greedy = search_order(incidence, stages, affordable, self._seed, effort)
         if greedy is None:
             return None
         eliminator = Eliminator(incidence, stages)
@@ -99,13 +95,11 @@ class OrderSearch:
             sliced = np.searchsorted(ids, best.fitting.sliced if best.fitting else ())
             left_out = [last, np.union1d(last, sliced).astype(np.int32)] if sliced.size else [last]
             annealers = [Annealer(incidence, best.elimination, each) for each in left_out]
-            orders = self._anneal(
-                annealers, number, length, random.integers(2**62, size=self._chains).tolist()
-            )
+            seeds = random.integers(2**62, size=self._chains).tolist()
+            orders = self._anneal(annealers, number, length, seeds)
             found += [eliminator.follow(order) for order in orders]
-            best = min(
-                [best, *(price(eliminator, each) for each in found if each)], key=lambda each: each.rank
-            )
+            candidates = [price(eliminator, each) for each in found if each]
+            best = min([best, *candidates], key=lambda each: each.rank)
             self._counted += length + 2e-5 * incidence.factor_count
             length = min(length * tuning.ANNEALING_GROWTH, max(self._most - self.spent, length / 2))
         return best

@@ -24,15 +24,13 @@ def contract_in_pieces(
     """Contract the firing that scratches[0] holds the operands of."""
     main, cardinalities = scratches[0], tables.cardinalities
     outputs = main.operands[firing.inputs : firing.operands].tolist()
-    scopes = [
-        set(tables.variables[tables.scope_starts[t] : tables.scope_starts[t + 1]].tolist()) for t in outputs
-    ]
+    starts = tables.scope_starts
+    scopes = [set(tables.variables[starts[t] : starts[t + 1]].tolist()) for t in outputs]
     free = [v for v in scope.tolist() if main.states[v] == FREE]
     # Late variables lie close together in memory, where threads would fight over cache lines.
     early = free[: max(1, len(free) - 4)]
-    by_worth = sorted(
-        early, key=lambda v: -sum(sizes[t] for t, held in zip(outputs, scopes, strict=True) if v in held)
-    )
+    worth = {v: sum(sizes[t] for t, held in zip(outputs, scopes, strict=True) if v in held) for v in early}
+    by_worth = sorted(early, key=lambda v: -worth[v])
     across, shares = [], 1
     for variable in by_worth:
         if shares % len(scratches) == 0 or shares >= 4 * len(scratches):
@@ -62,9 +60,8 @@ def contract_in_pieces(
         scratch.operands[: firing.operands] = main.operands[: firing.operands]
         scratch.addresses[: firing.operands] = main.addresses[: firing.operands]
         scratch.addresses[firing.inputs + np.array(copied, np.int64)] = ~copy_starts[:-1]
-        workers.append(
-            scratch._replace(private=np.full(copy_starts[-1], -np.inf if firing.logarithmic else 0.0))
-        )
+        private = np.full(copy_starts[-1], -np.inf if firing.logarithmic else 0.0)
+        workers.append(scratch._replace(private=private))
     splits = list(itertools.product(*map(range, cardinalities[across])))
 
     def contract_share(thread: int) -> None:

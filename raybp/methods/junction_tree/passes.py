@@ -4,6 +4,7 @@ import heapq
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -36,16 +37,14 @@ def pass_settings(problem: Problem, plan: TreePlan) -> PassSettings:
 def load_tree(problem: Problem, plan: TreePlan) -> None:
     run = problem.run
     if run.options.actor_per_node:
-        run.shards.check_room_for_actors(
-            plan.shards, "clique" if plan.layout.origins is None else "variable and factor"
-        )
+        node = "clique" if plan.layout.origins is None else "variable and factor"
+        run.shards.check_room_for_actors(plan.shards, node)
 
     def make_parts() -> list[TreePart]:
         threads = run.shards.threads(plan.shards * plan.copies)
         part = partial(tree_part, plan.model, plan.layout, plan.owners)
-        return [
-            part(shard, plan.requested, plan.frees_messages, threads) for shard in range(plan.shards)
-        ] * plan.copies
+        parts = [part(shard, plan.requested, plan.frees_messages, threads) for shard in range(plan.shards)]
+        return parts * plan.copies
 
     run.load(plan.key, TreeShard, make_parts, plan.model)
     run.observer.label = partial(plan.layout.label, plan.model)
@@ -54,11 +53,8 @@ def load_tree(problem: Problem, plan: TreePlan) -> None:
 def requested_tables(problem: Problem, plan: TreePlan, values: Sequence[Floats]) -> list[TableGroup]:
     """Return a group for each table that the plan was asked for, given their entries."""
     asked, sizes = problem.request.ids, plan.model.cardinalities
-    ids = (
-        asked
-        if problem.task is Task.FACTORS and asked is not None
-        else np.arange(len(values), dtype=np.int32)
-    )
+    is_named = problem.task is Task.FACTORS and asked is not None
+    ids: Any = asked if is_named else np.arange(len(values), dtype=np.int32)
     return [
         TableGroup(ids[i : i + 1], scope[None], values[i].reshape(1, *sizes[scope].tolist()))
         for i, (_, scope) in enumerate(plan.requested)
@@ -94,9 +90,8 @@ def solve_on_tree(problem: Problem, plan: TreePlan) -> Solution:
     trace_pass(problem, log_total, name)
     tables = requested_tables(problem, plan, [requested[index] for index in sorted(requested)])
     stats = problem.run.stats(plan.method, name, rounds=1)
-    return Solution(
-        log_total, stats, True, True, probabilities, states, tables, scored=task is Task.MARGINAL_MAP
-    )
+    scored = task is Task.MARGINAL_MAP
+    return Solution(log_total, stats, True, True, probabilities, states, tables, scored=scored)
 
 
 def _pass_messages(problem: Problem, plan: TreePlan, settings: PassSettings) -> list[PassResult]:
@@ -104,10 +99,8 @@ def _pass_messages(problem: Problem, plan: TreePlan, settings: PassSettings) -> 
 
     def observe(reports: list[Report]) -> bool:
         nonlocal interrupted
-        updates, work = (
-            sum(each.status.updates for each in reports),
-            sum(each.status.work for each in reports),
-        )
+        updates = sum(each.status.updates for each in reports)
+        work = sum(each.status.work for each in reports)
         over = run.report_progress(plan.method, updates, fraction=min(work / plan.work, 0.99))
         interrupted |= over and (run.stopped or work < plan.work)
         return interrupted
@@ -174,9 +167,8 @@ def _k_best(problem: Problem) -> Ints:
                 place = int(places[entry])
                 step = (prefix.size + place, int(entry - starts[place]))
                 heapq.heappush(frontier, (shortfall + regrets[entry], next(tiebreak), states, order, *step))
-        size = _BYTES_PER_CANDIDATE * len(frontier) + (16 * cardinalities.size + _BYTES_PER_RESULT) * len(
-            found
-        )
+        per_result = 16 * cardinalities.size + _BYTES_PER_RESULT
+        size = _BYTES_PER_CANDIDATE * len(frontier) + per_result * len(found)
         check_limits(f"Listing the {count:,} best assignments", size, remedy="Ask for fewer.")
         if len(frontier) > 4 * count:
             frontier = heapq.nsmallest(count, frontier)

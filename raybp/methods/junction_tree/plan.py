@@ -70,15 +70,13 @@ class TreePlan:
         if work.sum() > tuning.TREE_WORK_FOR_THREADS:
             work = work * np.where(self._in_logs(), tuning.SLOWDOWN_IN_LOGS, 1)
         spared = tuning.THREADED_SHARE * (1 - 1 / max(self.threads // self.lanes, 1))
-        products = float(work.sum() - spared * work[work > tuning.TREE_WORK_FOR_THREADS].sum()) * (
-            2 * passes - 1
-        )
+        threaded = work[work > tuning.TREE_WORK_FOR_THREADS].sum()
+        products = float(work.sum() - spared * threaded) * (2 * passes - 1)
         messages = float(self.layout.message_sizes.sum()) * passes
         one = products * tuning.TREE_SECONDS_PER_WORK + messages * tuning.TREE_SECONDS_PER_MESSAGE_ENTRY
         one += tuning.SECONDS_PER_SLICE * self.lanes if self.sliced else 0.0
-        return (
-            one * -(-self.slices // (self.copies * self.lanes)) + self.memory * tuning.TREE_SECONDS_PER_BYTE
-        )
+        in_turn = -(-self.slices // (self.copies * self.lanes))
+        return one * in_turn + self.memory * tuning.TREE_SECONDS_PER_BYTE
 
     @cached_property
     def memory(self) -> float:
@@ -96,9 +94,8 @@ class TreePlan:
         else:
             entries = (entries + np.bincount(owners, sizes, self.shards)) * (2 if self.distributes else 1)
         # A table that was asked for is read out, and slices are then added to running sums.
-        extra = (7 if self.sliced else 3) * sum(
-            math.prod(map(float, layout.cardinalities[scope])) for _, scope in self.requested
-        )
+        requested = sum(math.prod(map(float, layout.cardinalities[scope])) for _, scope in self.requested)
+        extra = (7 if self.sliced else 3) * requested
         # Each variable has a table for a likelihood and one for its marginal, which is then read out.
         states, most = layout.cardinalities.sum(dtype=float), layout.cardinalities.max(initial=0)
         blocks = self.threads * (2 * np.diff(layout.scope_starts).max() + 5) * max(most - BLOCK, 0)
@@ -126,9 +123,8 @@ class TreePlan:
         for group in self.model.groups:
             log_ranges[group.ids] = group.log_ranges
         log_ranges[log_ranges > LINEAR_RANGE] = np.inf
-        return (
-            np.bincount(nodes[nodes >= 0], log_ranges[nodes >= 0], self.layout.node_count) > 2 * LINEAR_RANGE
-        )
+        totals = np.bincount(nodes[nodes >= 0], log_ranges[nodes >= 0], self.layout.node_count)
+        return totals > 2 * LINEAR_RANGE
 
     def infeasible_reason(self, memory_limit: float, seconds: float) -> str | None:
         """Return why this plan cannot run within the limits, if it cannot."""
@@ -189,15 +185,17 @@ class TreePlanner:
     @property
     def full_tree(self) -> TreeLayout | None:
         """The junction tree of the whole model, one-state variables included."""
-        everything = replace(
-            whole_model(self._model), variables=np.ones(self._model.variable_count, np.bool_)
-        )
+        variables = np.ones(self._model.variable_count, np.bool_)
+        everything = replace(whole_model(self._model), variables=variables)
         return self._kept("full", lambda: self._triangulate(everything, tuning.GREEDY_SECONDS_ALONE))
 
     def plan(self) -> TreePlan | None:
         """Return the plan, or None if the graph has no usable tree."""
-        layout = self._layout()
-        return self.plan_on(self._model, layout) if layout else None
+        layout, model = self._layout(), self._model
+        if layout is None:
+            return None
+        key = layout, model, self._task, self._ids is None or self._ids.tobytes()
+        return self._problem.run.cache.get("plan", key, lambda: self.plan_on(model, layout))
 
     def plan_on(self, model: FrozenModel, layout: TreeLayout) -> TreePlan:
         """Return the plan that runs this layout, of this model or of a simplified one."""
@@ -213,9 +211,8 @@ class TreePlanner:
         method = (
             "bp" if layout.origins is not None else "elimination" if self._eliminates else "junction-tree"
         )
-        return TreePlan(
-            model, method, layout, owners, count, requested, distributes, frees, shards.threads(count)
-        )
+        threads = shards.threads(count)
+        return TreePlan(model, method, layout, owners, count, requested, distributes, frees, threads)
 
     def plan_cases(self, variables: Ints) -> TreePlan | None:
         """Return one tree, whole on every worker, for cases that observe or ask about only these variables."""
@@ -254,9 +251,8 @@ class TreePlanner:
     def _cheap_tree(self) -> TreeLayout | None:
         """Return a tree of the whole model, if it costs less to run than planning for each query would."""
         cheap = tuning.CHEAP_ENTRIES + tuning.CHEAP_ENTRIES_PER_VARIABLE * self._model.variable_count
-        return junction_layout(
-            self._model, whole_model(self._model), cheap, self._options.seed, 0.0, self._order
-        )
+        whole = whole_model(self._model)
+        return junction_layout(self._model, whole, cheap, self._options.seed, 0.0, self._order)
 
     def _for_subgraph(self, subgraph: RelevantSubgraph) -> TreeLayout | None:
         key, cache = (self._problem.source.structure, subgraph.key), self._problem.run.cache
@@ -276,9 +272,8 @@ class TreePlanner:
         """Return the tables to compute beside the marginals, each with the node whose belief gives it."""
         ids = self._ids
         if self._task is Task.CLIQUES:
-            separators = [
-                (node, layout.separator(node)) for node in np.flatnonzero(layout.parents >= 0).tolist()
-            ]
+            children = np.flatnonzero(layout.parents >= 0).tolist()
+            separators = [(node, layout.separator(node)) for node in children]
             return [(node, layout.scope(node)) for node in range(layout.node_count)] + separators
         if self._task is Task.FACTORS:
             factors = range(self._model.factor_count) if ids is None else ids.tolist()

@@ -45,9 +45,8 @@ def setup_costs(problem: Problem) -> tuple[float, float]:
     per_factor = tuning.SETUP_SECONDS_PER_FACTOR / (4 if problem.task is Task.MAP else 1)
     entries = model.entry_count + int(model.state_starts[-1])
     size = tuning.SETUP_BYTES_PER_ENTRY * entries
-    return size * (
-        size > tuning.UNNOTICED_BYTES
-    ), per_factor * model.factor_count + tuning.SETUP_SECONDS_PER_ENTRY * entries
+    seconds = per_factor * model.factor_count + tuning.SETUP_SECONDS_PER_ENTRY * entries
+    return size * (size > tuning.UNNOTICED_BYTES), seconds
 
 
 def is_worth_searching(problem: Problem) -> bool:
@@ -66,20 +65,14 @@ class Search:
         run, options, query, ids = problem.run, problem.options, problem.query, problem.request.ids
         self._asked, self._run, self._planner = problem, run, TreePlanner(problem)
         # Whoever names a tree's schedule or placement is shown one tree, of the model as it was given.
-        self._one_tree = (
-            options.method == "elimination" or options.actor_per_node or isinstance(options.schedule, str)
-        )
+        names_tree = options.method == "elimination" or isinstance(options.schedule, str)
+        self._one_tree = names_tree or options.actor_per_node
         if problem.may_approximate or options.method == "join-graph":
             run.become_anytime()
         subgraph = self._planner.subgraph()
         arrays = (query.states, query.weighted, query.log_weights, query.fixed, np.array(query.log_constant))
-        key = (
-            problem.model,
-            problem.task,
-            ids is None or ids.tobytes(),
-            subgraph.key,
-            *(each.tobytes() for each in arrays),
-        )
+        conditions = tuple(each.tobytes() for each in arrays)
+        key = problem.model, problem.task, ids is None or ids.tobytes(), subgraph.key, conditions
         self.found = run.cache.get("search", key, partial(self._search, subgraph), tuning.SEARCHES_KEPT)
         if run.is_over:
             run.cache.forget("search", key)  # It may have been cut short.
@@ -121,14 +114,11 @@ class Search:
         if search.timed and problem.may_approximate and simplified:
             seconds *= tuning.OPTIMISM_IN_SLICES if tree.slices >= tuning.MANY_SLICES else tuning.OPTIMISM
         seconds = finite(seconds) if tree.sliced else seconds
-        reason = tree.infeasible_reason(
-            memory, math.inf if tree.seconds <= seconds else min(seconds, search.limit)
-        )
+        allowed = math.inf if tree.seconds <= seconds else min(seconds, search.limit)
+        reason = tree.infeasible_reason(memory, allowed)
         if reason and tree.sliced and best.whole.memory > memory:
-            whole, limit = (
-                best.whole.infeasible_reason(memory, math.inf),
-                duration_text(min(seconds, search.limit)),
-            )
+            whole = best.whole.infeasible_reason(memory, math.inf)
+            limit = duration_text(min(seconds, search.limit))
             reason = (
                 f"{whole} Cut into {tree.slices:,} slices that fit, it would take about "
                 f"{duration_text(tree.seconds)}, but the limit is {limit}."

@@ -12,7 +12,14 @@ from raybp._numba.arithmetic import LINEAR_RANGE
 from raybp._numba.compiling import preload
 from raybp.arrays import Floats, Ints, Longs, find_sorted, log, row_of_each, spans, take_rows
 from raybp.methods.junction_tree.kernels import collect_distribute
-from raybp.methods.junction_tree.kernels.collect_distribute import REMOTE, Nodes, Pass
+from raybp.methods.junction_tree.kernels.collect_distribute import (
+    OUTGOING,
+    REMOTE,
+    UPDATES,
+    WORK,
+    Nodes,
+    Pass,
+)
 from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, new_scratch
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
 from raybp.methods.junction_tree.parallel_contraction import contract_in_pieces
@@ -58,13 +65,8 @@ class TreeShard(Shard):
 
     @classmethod
     def preload(cls) -> None:
-        preload(
-            write_tables,
-            collect_distribute.begin,
-            collect_distribute.hear,
-            collect_distribute.advance,
-            collect_distribute.read_probabilities,
-        )
+        preload(write_tables, collect_distribute.read_probabilities)
+        preload(collect_distribute.begin, collect_distribute.hear, collect_distribute.advance)
 
     def __init__(self, index: int, part: TreePart) -> None:
         super().__init__(index, part)
@@ -76,13 +78,8 @@ class TreeShard(Shard):
         self.set_tables(self.mail, part.groups)
         self._first = part.first_table
         self._remote_ports = np.flatnonzero(nodes.port_node == REMOTE)
-        self._port_of_edge = dict(
-            zip(
-                part.edge_ids[part.port_edges[self._remote_ports]].tolist(),
-                self._remote_ports.tolist(),
-                strict=True,
-            )
-        )
+        edges = part.edge_ids[part.port_edges[self._remote_ports]]
+        self._port_of_edge = dict(zip(edges.tolist(), self._remote_ports.tolist(), strict=True))
         self._run = self._new_pass()
         self._scratches = [self._new_scratch() for _ in range(part.threads)]
         self._states = np.full(part.variable_ids.size, FREE, np.int32)
@@ -105,35 +102,28 @@ class TreeShard(Shard):
         firing, posted, reported = collect_distribute.NO_FIRING, 0, 0
         while counters[collect_distribute.FINISHED] < part.node_ids.size and not mail.interrupted:
             self._read_mail(mail, schedule)
-            before, scratch = counters[collect_distribute.WORK], self._scratches[0]
-            firing = collect_distribute.Firing(
-                *collect_distribute.advance(
-                    self._tables, nodes, run, scratch, schedule, in_order, budget, large, firing
-                )
-            )
-            self._post(
-                mail, run.outgoing[posted : counters[collect_distribute.OUTGOING]], settings.records_messages
-            )
-            posted, mail.status.updates = (
-                counters[collect_distribute.OUTGOING],
-                int(counters[collect_distribute.UPDATES]),
-            )
-            mail.status.work = float(counters[collect_distribute.WORK])
+            before, scratch = counters[WORK], self._scratches[0]
+            arguments = self._tables, nodes, run, scratch, schedule, in_order, budget, large, firing
+            firing = collect_distribute.Firing(*collect_distribute.advance(*arguments))
+            sent = run.outgoing[posted : counters[OUTGOING]]
+            self._post(mail, sent, settings.records_messages)
+            posted = counters[OUTGOING]
+            mail.status.updates = int(counters[UPDATES])
+            mail.status.work = float(counters[WORK])
             if firing.node >= 0:
-                if mail.outbox or counters[collect_distribute.WORK] > reported + tuning.TREE_WORK_PER_STEP:
-                    yield float(counters[collect_distribute.WORK] - reported) / tuning.WORK_PER_UPDATE
-                    reported = counters[collect_distribute.WORK]
+                if mail.outbox or counters[WORK] > reported + tuning.TREE_WORK_PER_STEP:
+                    yield float(counters[WORK] - reported) / tuning.WORK_PER_UPDATE
+                    reported = counters[WORK]
                 scope = nodes.scopes[nodes.scope_starts[firing.node] : nodes.scope_starts[firing.node + 1]]
                 maximise = bool(run.maximises[firing.node])
-                for pause in contract_in_pieces(
-                    self._tables, part.table_sizes, self._scratches, scope, firing, maximise
-                ):
+                tables, sizes = self._tables, part.table_sizes
+                for pause in contract_in_pieces(tables, sizes, self._scratches, scope, firing, maximise):
                     yield pause
                     if mail.interrupted:
                         break
-            elif counters[collect_distribute.WORK] > before:
-                yield float(counters[collect_distribute.WORK] - reported) / tuning.WORK_PER_UPDATE
-                reported = counters[collect_distribute.WORK]
+            elif counters[WORK] > before:
+                yield float(counters[WORK] - reported) / tuning.WORK_PER_UPDATE
+                reported = counters[WORK]
             else:
                 yield None
         totals = self._tables.arena[part.table_starts[self._first["totals"] : self._first["requested"]]]
@@ -186,17 +176,15 @@ class TreeShard(Shard):
                 continue
             order = np.arange(top - 1, bottom - 1, -1, dtype=np.int32)
             scratch = self._scratches[0]
-            backtracking.choose(
-                self._tables, nodes, self._run, scratch, draws, order[active[order]], seed, numbers.start
-            )
+            visited = order[active[order]]
+            backtracking.choose(self._tables, nodes, self._run, scratch, draws, visited, seed, numbers.start)
             by_shard = defaultdict(list)
             while below and below[-1][0] >= bottom:
                 port = below.pop()[1]
                 by_shard[part.port_shards[port]].append(port)
             for shard, ports in by_shard.items():
-                mail.send(
-                    shard, "states", part.edge_ids[part.port_edges[ports]], states[self._separators(ports)]
-                )
+                edges = part.edge_ids[part.port_edges[ports]]
+                mail.send(shard, "states", edges, states[self._separators(ports)])
             yield float(order.size * rows)
             top = bottom
         self._scratches[0].states[:] = self._states
@@ -217,18 +205,10 @@ class TreeShard(Shard):
         bounds = np.linspace(0, len(cases), threads + 1).astype(int)
 
         def answer(thread: int, share: slice) -> None:
-            scratch = self._scratches[thread]
+            (own, run), rows = workers[thread], cases[share].reshape(-1)
+            state = own, part.nodes, run, self._scratches[thread]
             collect_distribute.answer_cases(
-                workers[thread][0],
-                part.nodes,
-                workers[thread][1],
-                scratch,
-                local,
-                cases[share].reshape(-1),
-                totals,
-                tables,
-                log_z[share],
-                out[share].reshape(-1),
+                *state, local, rows, totals, tables, log_z[share], out[share].ravel()
             )
 
         workers = [(self._tables, self._run)]
@@ -237,10 +217,10 @@ class TreeShard(Shard):
             workers.append((self._tables._replace(arena=self._tables.arena.copy()), deepcopy(self._run)))
         for case in range(len(cases) if records_messages else 0):
             answer(0, slice(case, case + 1))
-            self._post(mail, self._run.outgoing[: self._run.counters[collect_distribute.OUTGOING]], True)
+            self._post(mail, self._run.outgoing[: self._run.counters[OUTGOING]], True)
         if len(cases) and not records_messages:
             on_threads(lambda thread: answer(thread, slice(*bounds[thread : thread + 2])), threads)
-        mail.status.updates = len(cases) * int(self._run.counters[collect_distribute.UPDATES])
+        mail.status.updates = len(cases) * int(self._run.counters[UPDATES])
         return log_z, out
 
     def _new_pass(self) -> Pass:
@@ -279,16 +259,14 @@ class TreeShard(Shard):
         self._forget_messages(states, unmasked, weighted, settings)
         self._states, self._weighted, self._reduction = states, weighted, settings.reduction
         self._scratches[0].states[:] = states
-        self._run.maximises[:] = (
-            part.maximises if settings.reduction == "mixed" else settings.reduction == "max"
-        )
+        mixed = settings.reduction == "mixed"
+        self._run.maximises[:] = part.maximises if mixed else settings.reduction == "max"
 
         for size in np.unique(part.cardinalities[weighted]).tolist():
             alike = part.cardinalities[weighted] == size
             _, rows = take_rows(query.weight_starts, query.log_weights, found[alike])
-            write_tables(
-                self._tables.arena, part.table_starts[first["likelihoods"] + weighted[alike]], rows, True
-            )
+            places = part.table_starts[first["likelihoods"] + weighted[alike]]
+            write_tables(self._tables.arena, places, rows, True)
         asked = part.is_home & (states == FREE)
         if settings.wanted is not None:
             asked &= np.isin(part.variable_ids, settings.wanted)

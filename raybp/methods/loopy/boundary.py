@@ -142,18 +142,16 @@ class Pusher:
         self._unacknowledged.difference_update(envelope.source for envelope in mail.take("taken"))
         envelopes = mail.take("push")
         for envelope in envelopes:
-            for values, store in zip(
-                envelope.arrays, (boundary.from_mirrors, boundary.from_home), strict=True
-            ):
+            stores = boundary.from_mirrors, boundary.from_home
+            for values, store in zip(envelope.arrays, stores, strict=True):
                 if values.size:
                     store[envelope.source] = values
             mail.send(envelope.source, "taken")
         return boundary.apply() if envelopes else boundary.variables[:0]
 
     def push(self) -> None:
-        for shard, arrays in self._outgoing(
-            [p for p in self._peers if p not in self._unacknowledged]
-        ).items():
+        free = [peer for peer in self._peers if peer not in self._unacknowledged]
+        for shard, arrays in self._outgoing(free).items():
             if not all(map(_unchanged, arrays, self._last_sent[shard])):
                 self._mail.send(shard, "push", *arrays)
                 self._last_sent[shard] = arrays
@@ -173,9 +171,8 @@ class Pusher:
 def _unchanged(new: Floats, old: Floats) -> bool:
     """Taking a mirror's share out of a sum leaves rounding noise, which is not worth an envelope."""
     with np.errstate(invalid="ignore"):
-        return bool(
-            ((new == old) | (np.abs(new - old) <= 1e-15 * np.minimum(np.abs(new), np.abs(old)))).all()
-        )
+        noise = 1e-15 * np.minimum(np.abs(new), np.abs(old))
+        return bool(((new == old) | (np.abs(new - old) <= noise)).all())
 
 
 class Stage(NamedTuple):

@@ -74,10 +74,8 @@ class LoopyIteration(FixedPoint):
             nonlocal noted
             statuses = [report.status for report in reports]
             latest.update((shard, report.snapshot) for shard, report in enumerate(reports) if report.snapshot)
-            updates, residual = (
-                counters.updates + sum(s.updates for s in statuses),
-                max(s.residual for s in statuses),
-            )
+            updates = counters.updates + sum(s.updates for s in statuses)
+            residual = max(s.residual for s in statuses)
             if updates >= noted + self.total / 4 and residual:
                 noted = updates
                 counters.history.append((updates / self.total, residual))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,14 +25,6 @@ class Schedule(Protocol):
         """Return the messages to update, in order. Return none when nothing here needs updating."""
 
 
-@runtime_checkable
-class CompiledSchedule(Protocol):
-    """A built-in schedule whose inner loop both chooses and updates."""
-
-    def advance(self, messages: "Messages", budget: int) -> None:
-        """Make at most `budget` updates, through `messages.run_loop`."""
-
-
 def _read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
@@ -49,6 +41,7 @@ class Messages(ScheduleView):
         super().__init__(state.message_count, tolerance, random)
         self.state = state
         self.damping = 0.0
+        self.threshold = tolerance  # The least residual that a queue keeps.
         self.updates = 0
         self.largest_residual = 0.0  # Among updates since the program last cleared it.
         self.visits: np.ndarray | None = None  # Updates per message, while tracing.
@@ -120,9 +113,7 @@ class Messages(ScheduleView):
     def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> None:
         """Run a kernel that updates messages and lists them in the array that it is given."""
         graph, updated = self.state.graph, np.empty(budget, np.int32)
-        changing: list[np.ndarray] = (
-            [] if self.journal is None else [graph.messages, graph.product, graph.zeros]
-        )
+        changing: Any = () if self.journal is None else (graph.messages, graph.product, graph.zeros)
         before = [array.copy() for array in changing]
         count, residual = loop(updated)
         if self.journal is None:
@@ -152,14 +143,12 @@ class Messages(ScheduleView):
     def _note(self, messages: np.ndarray, to_factor: bool) -> None:
         assert self.journal is not None
         starts = starts_of(self.state.part.cardinalities[self.state.targets[messages]])
-        for message, logs in zip(
-            messages, np.split(self.state.read(messages, to_factor), starts[1:-1]), strict=False
-        ):
+        rows = np.split(self.state.read(messages, to_factor), starts[1:-1])
+        for message, logs in zip(messages, rows, strict=False):
             weights = np.exp(logs - logs.max()) if logs.max() > -np.inf else np.zeros(logs.size)
             ends = int(self.variables[message]), ~int(self.factors[message])
-            self.journal.append(
-                SentMessage(*(ends if to_factor else ends[::-1]), weights / max(weights.sum(), 1.0))
-            )
+            source, target = ends if to_factor else ends[::-1]
+            self.journal.append(SentMessage(source, target, weights / max(weights.sum(), 1.0)))
 
     @cached_property
     def _factor_of(self) -> Ints:

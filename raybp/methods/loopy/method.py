@@ -56,9 +56,8 @@ def _memory(partition: Partition, schedule: str) -> Any:
     """Return the bytes of each shard's tables, messages, beliefs and queues."""
     sizes = partition.sizes
     states = np.sum(sizes.states) / max(np.sum(sizes.variables), 1e-9)  # Of the average variable.
-    per_message = _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + _DECODING_BYTES * (
-        partition.problem.task is Task.MAP
-    )
+    decoding = _DECODING_BYTES if partition.problem.task is Task.MAP else 0
+    per_message = _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + decoding
     return (
         8 * (sizes.table_values + sizes.message_values)
         + 16 * sizes.factors * (sizes.table_values > 0)
@@ -76,9 +75,8 @@ def _settings(partition: Partition, messages: int, vectorises: bool) -> Iterator
         return
     quick = [Setting("synchronous", 0.0, 20)]
     if messages >= tuning.MANY_MESSAGES:
-        quick = [Setting("synchronous", 0.0, 30, tuning.VECTORISED_ROUNDS)] * vectorises + [
-            Setting("active-set", 0.0, 20)
-        ]
+        quick = [Setting("synchronous", 0.0, 30, tuning.VECTORISED_ROUNDS)] if vectorises else []
+        quick.append(Setting("active-set", 0.0, 20))
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
         fits = np.max(partition.held + _memory(partition, name)) <= partition.run.shards.memory_limit
@@ -115,19 +113,12 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
     log_total = _decode(problem, partition.count) if maximise else log_total
     tables = []
     if problem.task is Task.FACTORS:
-        shards = run.call(command(readout.factor_beliefs, query, problem.request.ids))
+        held = float(np.max(partition.held + _memory(partition, "synchronous")))
+        shards = run.call(command(readout.factor_beliefs, query, problem.request.ids, held))
         tables = [group for groups in shards for group in groups]
     found = partition.fetch()
-    return Solution(
-        log_total,
-        iteration.stats(),
-        False,
-        iteration.converged,
-        tables=tables,
-        scored=True,
-        origin="loopy propagation",
-        **found,
-    )
+    found |= {"tables": tables, "scored": True, "origin": "loopy propagation"}
+    return Solution(log_total, iteration.stats(), converged=iteration.converged, **found)
 
 
 def _is_forest(problem: Problem) -> bool:

@@ -1,12 +1,12 @@
 """Commands that read more than beliefs off a loopy shard's messages: an assignment, and factor beliefs."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from raybp import tuning
 from raybp.arrays import NO_IDS, Ints, along, find_sorted
-from raybp.graph.incidence import Incidence
 from raybp.limits import check_limits
 from raybp.methods.loopy.kernels import sweeps
 from raybp.methods.loopy.shard import LoopyShard
@@ -20,24 +20,22 @@ class Decoder:
 
     def __init__(self, shard: LoopyShard, query: Query) -> None:
         self._state, sizes = shard.backend.host, shard.part.cardinalities
-        self._graph = Incidence(sizes, self._state.factor_starts, self._state.targets)
+        self._graph = self._state.incidence
         self.decided, self.distances = np.full((2, sizes.size), -1, np.int32)
         self._order = np.empty(sizes.size, np.int32)
         found, local = find_sorted(shard.part.variable_ids, query.fixed)
         self.decided[local] = query.states[found]
 
-    def decide_from(self, sources: Ints) -> Steps[None]:
-        """Decide, breadth first, every variable that the sources lead to."""
+    def decide_from(self, sources: Any) -> Steps[None]:
+        """Decide, breadth first, every variable that the sources lead to. None stands for all."""
         state, graph = self._state, self._graph
-        reached = graph.reach(sources, self.distances, self._order)
+        alone = sources is None
+        reached = graph.breadth_first_order if alone else graph.reach(sources, self.distances, self._order)
         left, scores = reached[self.decided[reached] < 0], np.empty(graph.cardinalities.max(initial=1))
         while left.size:
             deciding = state.graph._replace(decided=self.decided)
-            left = left[
-                sweeps.decode(
-                    deciding, left[: tuning.UPDATES_PER_STEP], *state.messages_by_variable, scores
-                ) :
-            ]
+            some = left[: tuning.UPDATES_PER_STEP]
+            left = left[sweeps.decode(deciding, some, *state.messages_by_variable, scores) :]
             state.raise_any_error()
             yield 0.0
 
@@ -58,11 +56,10 @@ def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> S
         yield from decoder.decide_from(shared[decided[shared] >= 0])
         yield from decoder.decide_from(shared[decided[shared] < 0][:roots])
         if (decided[shared] >= 0).all():  # What is left touches no other shard.
-            yield from decoder.decide_from(np.arange(decided.size, dtype=np.int32))
+            yield from decoder.decide_from(np.arange(decided.size, dtype=np.int32) if shared.size else None)
     for phase, outgoing, incoming in (("up", part.homes, part.mirrors), ("down", part.mirrors, part.homes)):
-        heard = yield from mail.exchange(
-            phase, 0, {peer: decided[own] for peer, own in outgoing.items()}, incoming
-        )
+        going = {peer: decided[own] for peer, own in outgoing.items()}
+        heard = yield from mail.exchange(phase, 0, going, incoming)
         for peer, states in heard.items():
             decided[incoming[peer]] = np.maximum(decided[incoming[peer]], states)
     undecided = int((decided < 0).sum())
@@ -81,22 +78,25 @@ def end_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[float]
 
 
 def factor_beliefs(
-    shard: LoopyShard, mail: Mailbox, query: Query, wanted: Ints | None
+    shard: LoopyShard, mail: Mailbox, query: Query, wanted: Ints | None, held: float
 ) -> Steps[list[TableGroup]]:
-    """Return the beliefs of the wanted factors here: each table times its variables' messages to it, normalised."""
+    """Return the beliefs of the wanted factors here: each table times its variables' messages to it, normalised.
+
+    held: the bytes that the shard already takes.
+    """
     part, state, found = shard.part, shard.backend.host, list[TableGroup]()
     chosen = [
         np.arange(len(g)) if wanted is None else np.flatnonzero(np.isin(g.ids, wanted)) for g in part.groups
     ]
-    entries = sum(
-        rows.size * math.prod(map(float, g.shape)) for g, rows in zip(part.groups, chosen, strict=True)
-    )
+    sizes = (math.prod(map(float, group.shape)) for group in part.groups)
+    entries = sum(rows.size * size for rows, size in zip(chosen, sizes, strict=True))
     check_limits(
-        "The beliefs of these factors", 32 * entries, remedy="Raise the limit, or ask about fewer factors."
+        "The beliefs of these factors",
+        held + 40 * entries,
+        remedy="Raise the limit, or ask about fewer factors.",
     )
-    for group, rows, number in zip(
-        part.groups, chosen, np.cumsum([g.arity > 1 for g in part.groups]) - 1, strict=True
-    ):
+    numbers = np.cumsum([group.arity > 1 for group in part.groups]) - 1  # Among groups with messages.
+    for group, rows, number in zip(part.groups, chosen, numbers, strict=True):
         if not rows.size:
             continue
         some, shape = group.take(rows), (rows.size, *group.shape)
@@ -106,9 +106,8 @@ def factor_beliefs(
             cavities = np.empty((rows[-1] + 1 - rows[0], sum(group.shape)))
             sweeps.read_cavities(state.graph, number, rows[0], cavities.reshape(-1))
             logs = np.where(np.isin(some.ids, query.masked)[:, None], 0.0, some.log_rows()).reshape(shape)
-            for axis, cavity in enumerate(
-                np.split(cavities[rows - rows[0]], np.cumsum(group.shape[:-1]), axis=1)
-            ):
+            by_position = np.split(cavities[rows - rows[0]], np.cumsum(group.shape[:-1]), axis=1)
+            for axis, cavity in enumerate(by_position):
                 logs += along(cavity, axis, group.arity)
             beliefs = logs.reshape(rows.size, -1)
             np.exp(beliefs - beliefs.max(axis=1, keepdims=True), out=beliefs)

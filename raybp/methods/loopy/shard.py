@@ -15,7 +15,7 @@ from raybp.methods.loopy.backends import Backend
 from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
 from raybp.methods.loopy.kernels import sweeps
-from raybp.methods.loopy.messages import CompiledSchedule, Messages
+from raybp.methods.loopy.messages import Messages
 from raybp.methods.loopy.schedules.synchronous import Synchronous
 from raybp.methods.sharding.kernels import add_unary
 from raybp.methods.sharding.shard import GraphShard
@@ -99,10 +99,8 @@ class LoopyShard(GraphShard):
         return self.backend.vectorises
 
     def set_schedule(self, mail: Mailbox, schedule: Any, stages: list[Stage] | None = None) -> None:
-        self._schedule, self._selected = (
-            None if isinstance(schedule, Synchronous) else deepcopy(schedule),
-            NO_IDS,
-        )
+        self._schedule = None if isinstance(schedule, Synchronous) else deepcopy(schedule)
+        self._selected = NO_IDS
         self._messages.touch(None)
         self._stages = [
             (number, np.flatnonzero(np.isin(self._messages.factors, factors)).astype(np.int32), links)
@@ -176,6 +174,10 @@ class LoopyShard(GraphShard):
         messages = self._attach(mail, damping)
         ids = np.flatnonzero(self._unsettled[self.backend.host.targets])[:most].astype(np.int32)
         messages.largest_residual = 0.0
+        # Or the neighbours would stop just short of the tolerance, and unsettle their own variables in turn.
+        messages.threshold = max(
+            messages.threshold * tuning.TIGHTENING, messages.tolerance * tuning.SETTLING_MARGIN
+        )
         yield from self._update(ids)
         yield from self.flush(mail)
         return [Round(ids.size, messages.largest_residual)]
@@ -228,9 +230,8 @@ class LoopyShard(GraphShard):
         if journalled.size:
             messages.note_cavities(journalled)
         measure = bool(tolerance) or left == 1
-        residuals = yield from self.backend.synchronous_rounds(
-            messages.damping, left if alone else 1, measure, tolerance
-        )
+        most = left if alone else 1
+        residuals = yield from self.backend.synchronous_rounds(messages.damping, most, measure, tolerance)
         if journalled.size:
             messages.state = self.backend.host
             messages.note_messages(journalled)
@@ -271,7 +272,7 @@ class LoopyShard(GraphShard):
         messages, before = self._messages, self._messages.updates
         if budget <= 0 or not messages.count:
             return 0
-        if isinstance(self._schedule, CompiledSchedule):
+        if not hasattr(self._schedule, "select"):  # A built-in one, whose kernel both chooses and updates.
             self._schedule.advance(messages, budget)
         else:
             if not self._selected.size:
@@ -286,6 +287,5 @@ def _decoding_seconds(group: FactorGroup) -> float:
     sample = group.scopes[:: len(group) // 100 + 1]
     scattered = float(np.mean(np.ptp(sample, axis=1) > tuning.CACHED_VARIABLES)) if sample.size else 0.0
     states = group.arity * sum(group.shape) if group.rule else 0
-    return len(group) * (
-        tuning.DECODING_SECONDS_PER_STATE * states + tuning.SECONDS_PER_SCATTERED_FACTOR * scattered
-    )
+    each = tuning.DECODING_SECONDS_PER_STATE * states + tuning.SECONDS_PER_SCATTERED_FACTOR * scattered
+    return len(group) * each

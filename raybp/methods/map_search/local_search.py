@@ -58,10 +58,8 @@ class LocalSearch:
         spent, began, tries = [0.0] * len(kinds), 0.0, 0
         while True:
             kind, tries = spent.index(min(spent)), tries + 1
-            idle, patience = (
-                self._seconds - self._gained_at,
-                self._gained_at - began + tuning.RESTART_PATIENCE * self._seconds,
-            )
+            idle = self._seconds - self._gained_at
+            patience = self._gained_at - began + tuning.RESTART_PATIENCE * self._seconds
             if idle > patience and tries > 3 * len(kinds):
                 yield from self.polish_and_cross(self.best_states.copy())
                 self.score, began, tries, kind = -math.inf, self._seconds, 0, int(self._random.integers(2))
@@ -130,13 +128,10 @@ class LocalSearch:
             yield seconds
 
     def _anneal_from_random(self) -> CountedSteps:
-        scale, states = (
-            self._scale(),
-            self._random.integers(self._model.scores.cardinalities, dtype=np.int32),
-        )
-        yield from self._anneal(
-            states, scale, scale / self._random.choice([5, 20, 100]), self._random.random()
-        )
+        scale = self._scale()
+        states = self._random.integers(self._model.scores.cardinalities, dtype=np.int32)
+        coldest = scale / self._random.choice([5, 20, 100])
+        yield from self._anneal(states, scale, coldest, self._random.random())
         yield from self.polish_and_cross(states, scale)
 
     def _anneal_from_current(self) -> CountedSteps:
@@ -165,11 +160,8 @@ class LocalSearch:
         guidance = moves.Guidance(losses, losses.copy(), scale, states.copy(), np.full(1, np.inf))
         if self._random.random() < 0.5:
             states = self._random.integers(model.scores.cardinalities, dtype=np.int32)
-        rounds = 1 + int(
-            tuning.MOVE_SECONDS_PER_STEP
-            / tuning.MOVE_SECONDS_PER_OFFER
-            / (unary.size + model.scores.strides.size)
-        )
+        offers = tuning.MOVE_SECONDS_PER_STEP / tuning.MOVE_SECONDS_PER_OFFER
+        rounds = 1 + int(offers / (unary.size + model.scores.strides.size))
         left = self._random.random() * tuning.SHARE_PER_PROPOSAL * self._seconds
         while left >= 0:
             work = moves.guided_local_search(lowered, self._moves, unary, states, guidance, 4 * rounds)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -56,31 +57,22 @@ def _maximise(search: Search, order: Ints, budget: Budget) -> Solution:
     if not smaller.steps or 2 * search_memory(smaller.model, 1, 4) > problem.run.shards.memory_limit:
         return _search(problem, order, budget, start)
     left = smaller.model.cardinalities > 1
-    return _search(
-        problem.rewritten(smaller), order[left[order]], budget, None if start is None else start * left
-    )
+    start = None if start is None else start * left
+    return _search(problem.rewritten(smaller), order[left[order]], budget, start)
 
 
 def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -> Solution:
     """Let the workers search in turns, and share the best assignment between turns."""
     run, options, model, key = problem.run, problem.options, problem.model, object()
     shards, budget = run.shards, budget.part(1.0)
-    settings = (
-        _lanes(run, model),
-        shards.threads(shards.workers),
-        shards.memory_limit,
-        options.tolerance,
-        options.max_rounds,
-    )
+    resources = _lanes(run, model), shards.threads(shards.workers), shards.memory_limit
+    settings = *resources, options.tolerance, options.max_rounds
     seeds = np.random.default_rng(options.seed).integers(2**62, size=shards.workers).tolist()
     best: Incumbent | None = None
 
     def take_turn() -> list[Incumbent]:
-        run.load(
-            key,
-            SearchShard,
-            lambda: [SearchPart(model, order, not i, seed, *settings) for i, seed in enumerate(seeds)],
-        )
+        parts = [SearchPart(model, order, not i, seed, *settings) for i, seed in enumerate(seeds)]
+        run.load(key, SearchShard, lambda: parts)
         known, in_all = start if best is None else best.states, counted + max(budget.left, 0.0) / budget.pace
         return run.call(command(SearchShard.search, known, turn, in_all), lambda _: budget.left <= 0)
 
@@ -99,9 +91,8 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
         fields = {"residual": progress[1], "free_energy": None, "schedule": "trw-s", "damping": 0.0}
         run.trace_round((), round=float(progress[0]), updates=run.updates, **fields)
         run.report_progress("join-graph", run.updates, *progress)
-        stale = (
-            not budget.timed and best.score > -math.inf and budget.used > 2 * gained_at + tuning.MAP_PATIENCE
-        )
+        patience = 2 * gained_at + tuning.MAP_PATIENCE
+        stale = not budget.timed and best.score > -math.inf and budget.used > patience
         if optimal or (upper < math.inf and (stale or budget.left <= 0)):
             break
         turn = max(min(1.5 * turn, tuning.LONGEST_TURN, budget.left / 2), tuning.FIRST_TURN)
@@ -120,9 +111,8 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
     advice += f", and this one was found after {duration_text(gained_at)} of search" * budget.timed
     advice += ". More time may find a better one, and narrow that gap."
     words: dict[str, Any] = {"origin": "dual message passing and local search", "advice": advice}
-    return problem.restore(
-        Solution(best.score, stats, optimal, converged, None, best.states[None], upper_bound=upper, **words)
-    )
+    solution = Solution(best.score, stats, optimal, converged, states=best.states[None], **words)
+    return problem.restore(replace(solution, upper_bound=upper))
 
 
 def _rounding(score: float) -> float:

@@ -182,9 +182,8 @@ def guided_local_search(
             entry = moves.positions[worst]
             model.logs[entry] -= step
             for slot in range(model.slot_starts[worst], model.slot_starts[worst + 1]):
-                moves.fields[
-                    model.state_starts[model.slot_variables[slot]] + states[model.slot_variables[slot]]
-                ] -= step
+                member = model.slot_variables[slot]
+                moves.fields[model.state_starts[member] + states[member]] -= step
         else:
             entry = model.state_starts[worst - factors] + states[worst - factors]
             unary[entry] -= step
@@ -279,11 +278,8 @@ def _plan(model: LogPotentials, moves: Workspace, limit: int, waiting: int, draw
                     drawn = random_bits(moves.random) % kept
                     tables = _tables_of(model, moves, np.int64(moves.waiting[drawn]))
                     i, most = drawn if tables > most else i, max(most, tables)
-                moves.status[moves.waiting[i]], moves.waiting[i], kept = (
-                    _FIXED,
-                    moves.waiting[kept - 1],
-                    kept - 1,
-                )
+                moves.status[moves.waiting[i]], moves.waiting[i] = _FIXED, moves.waiting[kept - 1]
+                kept = kept - 1
         waiting = kept
     return done, stamp
 
@@ -301,10 +297,8 @@ def _add_table(
         other = variable if i == moves.widths[variable] else moves.members[variable * WIDEST + i]
         choices = moves.choices[model.state_starts[other] :]
         for c in range(1, moves.counts[other]):
-            shift, copy = (
-                np.uint32(moves.steps[other] * (choices[c] - choices[0] if is_factor else c)),
-                offsets[c * known :],
-            )
+            shift = np.uint32(moves.steps[other] * (choices[c] - choices[0] if is_factor else c))
+            copy = offsets[c * known :]
             for j in range(known):
                 copy[j] = offsets[j] + shift
         known, moves.steps[other] = known * moves.counts[other], 0
@@ -335,9 +329,8 @@ def _eliminate(
                 if moves.status[model.slot_variables[slot]] == _ELIMINATED:
                     moves.steps[model.slot_variables[slot]] = model.strides[slot]
             start = model.table_starts[factor]
-            work += _add_table(
-                model, moves, variable, model.logs[start:], moves.positions[factor] - start, np.bool_(True)
-            )
+            offset = moves.positions[factor] - start
+            work += _add_table(model, moves, variable, model.logs[start:], offset, np.bool_(True))
     place = moves.first_member[variable]
     while place >= 0:
         sender, stride = place // WIDEST, 1

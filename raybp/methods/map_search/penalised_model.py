@@ -57,9 +57,8 @@ class PenalisedModel:
     def losses(self) -> Floats:
         """How far each of the logs, and then each state, falls short of the best in its table."""
         logs = np.concatenate([self.scores.logs, self.unary])
-        starts = np.concatenate(
-            [self.scores.table_starts[:-1], self.scores.logs.size + self.scores.state_starts]
-        )
+        unary_starts = self.scores.logs.size + self.scores.state_starts
+        starts = np.concatenate([self.scores.table_starts[:-1], unary_starts])
         return (
             np.repeat(np.maximum.reduceat(logs, starts[:-1]), np.diff(starts)) - logs if logs.size else logs
         )
@@ -67,9 +66,8 @@ class PenalisedModel:
     def softened(self, cost: float) -> LogPotentials:
         """Return a copy in which a zero costs only so much more than its table's worst, to let a search through."""
         logs = self.scores.logs
-        return self.scores._replace(
-            logs=np.where(self._zeros[0], np.maximum(logs, self._zeros[1] - cost), logs)
-        )
+        zeros, worst = self._zeros
+        return self.scores._replace(logs=np.where(zeros, np.maximum(logs, worst - cost), logs))
 
     @cached_property
     def _zeros(self) -> tuple[Flags, Floats]:
@@ -89,9 +87,8 @@ class PenalisedModel:
         """`limit` is the largest that a bucket will be allowed."""
         count, factors = self.scores.cardinalities.size, self.scores.slot_starts.size - 1
         bucket, entries = max(limit, self.most_states), count * (limit // 2 + 1)
-        per_variable = {
-            name: np.empty(count, np.int32) for name in ("counts", "status", "waiting", "order", "widths")
-        }
+        names = ("counts", "status", "waiting", "order", "widths")
+        per_variable = {name: np.empty(count, np.int32) for name in names}
         return Workspace(
             random=np.array([seed], np.int64),
             positions=np.empty(factors, np.int64),

@@ -57,12 +57,8 @@ class SearchShard(Shard):
     @classmethod
     def preload(cls) -> None:
         preload(trws.sweep, trws.upper_bound, moves.score, moves.anneal, moves.optimise)
-        preload(
-            moves.guided_local_search,
-            join_kernels.bound_upward,
-            join_kernels.bound_downward,
-            join_kernels.decode,
-        )
+        preload(moves.guided_local_search)
+        preload(join_kernels.bound_upward, join_kernels.bound_downward, join_kernels.decode)
 
     def __init__(self, index: int, part: SearchPart) -> None:
         super().__init__(index, part)
@@ -113,9 +109,8 @@ class SearchShard(Shard):
         count, arities = scores.cardinalities.size, np.diff(scores.slot_starts)
         cost = float(np.diff(scores.table_starts) @ arities**2) * tuning.TRWS_SECONDS_PER_ENTRY
         cost += scores.strides.size * tuning.TRWS_SECONDS_PER_SLOT + 2e-5
-        edges = (
-            np.linspace(0, count, math.ceil(cost / tuning.SEARCH_SECONDS_PER_STEP) + 1).astype(int).tolist()
-        )
+        steps = math.ceil(cost / tuning.SEARCH_SECONDS_PER_STEP)
+        edges = np.linspace(0, count, steps + 1).astype(int).tolist()
         forward = [(first, last, 1) for first, last in pairwise(edges)]
         backward = [(last - 1, first - 1, -1) for first, last, _ in forward[::-1]]
         spent = 0.0
@@ -168,14 +163,11 @@ class SearchShard(Shard):
                 yield from self._lanes[0].polish_and_cross(self._lanes[0].decoded(buckets.graph, 0.0))
             self._buckets = buckets.graph
             gain, gap = before - self._upper, before - self._lanes[0].best_score
-            if graph.is_tree or (
-                cost > tuning.STEP_SHARE * self._seconds / 2 and gain < tuning.WORTHWHILE_GAIN * gap
-            ):
+            costly = cost > tuning.STEP_SHARE * self._seconds / 2
+            if graph.is_tree or (costly and gain < tuning.WORTHWHILE_GAIN * gap):
                 return
-            spent, bound = (
-                spent + passes * cost,
-                max(bound, int(graph.sizes.max()) // 2) * tuning.MAP_BOUND_GROWTH,
-            )
+            spent = spent + passes * cost
+            bound = max(bound, int(graph.sizes.max()) // 2) * tuning.MAP_BOUND_GROWTH
 
 
 def _with_messages(model: FrozenModel, state: trws.Dual) -> FrozenModel:

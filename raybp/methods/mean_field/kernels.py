@@ -10,9 +10,10 @@ import numpy as np
 
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, kernel
-from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts
+from raybp.arrays import Floats, Ints, Longs, ReadInts
 
-_TINY = 1e-300
+RULED_OUT = 1e100  # The violation of a state that a unary factor or the evidence forbids.
+_TINY, _JUMPING, _WAITING = 1e-300, 0.15, 0.5
 
 
 @by_reference
@@ -43,10 +44,8 @@ def _add_expectations(field: Field, slot: int, energies: Floats, violations: Flo
     for entry in range(size if table >= 0 else 0):
         rest, weight, state = entry, 1.0, 0
         for other in range(last - 1, first - 1, -1):
-            start, end = (
-                field.state_starts[field.slot_variables[other]],
-                field.state_starts[field.slot_variables[other] + 1],
-            )
+            start = field.state_starts[field.slot_variables[other]]
+            end = field.state_starts[field.slot_variables[other] + 1]
             rest, own = divmod(rest, end - start)
             if other == slot:
                 state = own
@@ -75,12 +74,14 @@ def expectations(field: Field, variables: ReadInts, energies: Floats, violations
 
 @kernel
 def sweep(
-    field: Field, variables: ReadInts, waiting: Flags, damping: float, store: bool, scratch: Floats
+    field: Field, variables: ReadInts, draws: Floats, damping: float, store: bool, scratch: Floats
 ) -> float:
     """Set q(x) proportional to exp(E_q[log p | x]) for each variable in turn. Return the largest L1 move.
 
     `energies` and `violations` hold what comes from unary factors, the query and other shards. If every state
-    violates, only the best is kept, and not even that if the variable is `waiting`.
+    violates, one is chosen as in a min-conflicts search, by the variable's uniform draw. It is mostly the best, but
+    sometimes any, to leave a local minimum. Half the time a variable waits before it takes on a new state, or
+    neighbours on two shards could move at once and clash for ever.
     """
     largest = 0.0
     for variable in variables:
@@ -91,21 +92,27 @@ def sweep(
             energies[s], violations[s] = field.energies[start + s], field.violations[start + s]
         _gather(field, np.int64(variable), energies, violations)
         for s in range(size):
-            if violations[s] < violations[best] or (
-                violations[s] == violations[best] and energies[s] > energies[best]
-            ):
+            tied = violations[s] == violations[best]
+            if violations[s] < violations[best] or (tied and energies[s] > energies[best]):
                 best = s
-        top, least, mass, moved, kept = energies[best], violations[best], 0.0, 0.0, 0.0
+        waits, grows = draws[variable] > 1.0 - _WAITING, False
+        if violations[best] > 0.0:
+            drawn = int(draws[variable] / _JUMPING * size)
+            best = drawn if drawn < size and violations[drawn] < RULED_OUT else best
+            for s in range(size if store and not waits else 0):
+                q[s] = s == best
+            largest = 2.0
+            continue
+        top, mass, moved, kept = energies[best], 0.0, 0.0, 0.0
         for s in range(size):
-            energies[s] = 1.0 if s == best else np.exp(energies[s] - top) if violations[s] == 0.0 else 0.0
-            mass += energies[s]
+            energies[s] = np.exp(energies[s] - top) if violations[s] == 0.0 else 0.0
+            mass, grows = mass + energies[s], grows or (q[s] == 0.0 and energies[s] > 0.0)
         for s in range(size):
             moved += abs(energies[s] / mass - q[s])
-            energies[s] = (1.0 - damping) * energies[s] / mass + (
-                damping * q[s] if energies[s] > 0.0 else 0.0
-            )
+            old_share = damping * q[s] if energies[s] > 0.0 else 0.0
+            energies[s] = (1.0 - damping) * energies[s] / mass + old_share
             kept += energies[s]
-        for s in range(size if store and not (least > 0.0 and waiting[variable]) else 0):
+        for s in range(size if store and not (grows and waits) else 0):
             q[s] = energies[s] / kept
         largest = max(largest, moved)
     return largest

@@ -1,21 +1,23 @@
 """A shard of mean field. Homes update their variables in turn, and hear from the mirrors between sweeps."""
 
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from raybp._numba.compiling import preload
-from raybp.arrays import Floats, Ints, log, row_of_each, starts_of
+from raybp.arrays import Floats, batches, log, row_of_each, starts_of
 from raybp.graph.incidence import positions_by_key
 from raybp.methods.iterative import Beliefs, Check, Round
 from raybp.methods.mean_field import kernels
 from raybp.methods.sharding.shard import GraphShard
+from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.runtime.shard import Mailbox, Steps
 
 _WORK_PER_STEP = 2**23
-_RULED_OUT = 1e100  # The violation of a state that a unary factor or the evidence forbids.
+_SECONDS_PER_WORK, _BYTES_PER_ENTRY = 5e-9, 24
 
 
 class MeanFieldShard(GraphShard):
@@ -24,6 +26,9 @@ class MeanFieldShard(GraphShard):
     @classmethod
     def preload(cls) -> None:
         preload(kernels.sweep, kernels.expectations, kernels.expected_log)
+
+    def measure(self, mail: Mailbox) -> tuple[float, float]:
+        return sweep_costs(self.part.groups)
 
     def begin(self, mail: Mailbox, query: Query, seed: int) -> Steps[int]:
         """Start from each variable's own factors and evidence.
@@ -59,24 +64,20 @@ class MeanFieldShard(GraphShard):
             energies,
             violations,
         )
-        self._factor_work = np.repeat(
-            [float(rows.shape[1] * g.arity) for g, rows in zip(groups, tables, strict=True)], counts
-        )
-        self._work = 1 + np.bincount(
-            slots, self._factor_work[self._field.slot_factors], part.cardinalities.size
-        )
+        work = [float(rows.shape[1] * group.arity) for group, rows in zip(groups, tables, strict=True)]
+        self._factor_work = np.repeat(work, counts)
+        slot_work = self._factor_work[self._field.slot_factors]
+        self._work = 1 + np.bincount(slots, slot_work, part.cardinalities.size)
         self._own = np.flatnonzero(part.is_home).astype(np.int32)
         self._scratch = np.empty(2 * part.cardinalities.max(initial=1))
         self._random = np.random.default_rng([seed, mail.shard])
-        self._shared = np.zeros(part.cardinalities.size, np.bool_)
-        for variables in (*part.mirrors.values(), *([self._near_mirrors()] if part.homes else [])):
-            self._shared[variables] = True
         # With q at zero no factor adds anything, so this sweep hears the unary factors alone.
         yield from self._gather(mail, 0)
         least = np.minimum.reduceat(violations, part.state_starts[:-1]) if violations.size else violations
-        possible = (least[self._own] < _RULED_OUT).all()
+        possible = (least[self._own] < kernels.RULED_OUT).all()
         alone = self._field._replace(variable_starts=np.zeros_like(self._field.variable_starts))
-        kernels.sweep(alone, self._own, self._shared, 0.0, True, self._scratch)
+        energies[part.state_starts[:-1]] += 0.01  # A symmetric start can be a saddle point.
+        kernels.sweep(alone, self._own, np.zeros(part.cardinalities.size), 0.0, True, self._scratch)
         yield from self.resume(mail)
         return self._own.size if possible else -1
 
@@ -93,7 +94,7 @@ class MeanFieldShard(GraphShard):
     def beliefs(self, mail: Mailbox, listed: bool) -> Steps[Beliefs]:
         """The estimate of log Z is the bound."""
         q, total = self._field.q, self._constant
-        for some in self._steps(self._factor_work):
+        for some in batches(self._factor_work, _WORK_PER_STEP):
             total += kernels.expected_log(self._field, some.start, some.stop, self._scratch)
             yield 0.0
         entropy = np.where(np.repeat(self.part.is_home, self.part.cardinalities), -log(q), 0.0)
@@ -125,7 +126,7 @@ class MeanFieldShard(GraphShard):
     def _gather(self, mail: Mailbox, number: int) -> Steps[None]:
         """Set each variable's energies and violations from all but the other factors here."""
         part, field, going = self.part, self._field, {}
-        field.violations[:] = _RULED_OUT * (self._unary == -np.inf)
+        field.violations[:] = kernels.RULED_OUT * (self._unary == -np.inf)
         field.energies[:] = np.where(self._unary > -np.inf, self._unary, 0.0)
         for peer, variables in part.homes.items():
             states = part.states_of(variables)
@@ -137,22 +138,19 @@ class MeanFieldShard(GraphShard):
             field.violations[part.states_of(part.mirrors[peer])] += violations
 
     def _sweep(self, damping: float, store: bool) -> Steps[float]:
-        # Neighbours on two shards that both left a zero at once could swap places for ever.
-        waiting, residual = self._shared & (self._random.random(self._shared.size) < 0.5), 0.0
-        for some in self._steps(self._work[self._own]):
-            residual = max(
-                residual, kernels.sweep(self._field, self._own[some], waiting, damping, store, self._scratch)
-            )
+        draws, residual = self._random.random(self.part.cardinalities.size), 0.0
+        for some in batches(self._work[self._own], _WORK_PER_STEP):
+            moved = kernels.sweep(self._field, self._own[some], draws, damping, store, self._scratch)
+            residual = max(residual, moved)
             yield float(some.stop - some.start)
         return residual
 
-    def _near_mirrors(self) -> Ints:
-        """Return the variables that share a factor here with a mirror."""
-        field = self._field
-        cut = np.unique(field.slot_factors[~self.part.is_home[field.slot_variables]])
-        return field.slot_variables[np.isin(field.slot_factors, cut)]
 
-    @staticmethod
-    def _steps(work: np.ndarray) -> Iterator[slice]:
-        edges = [0, *(np.flatnonzero(np.diff(np.cumsum(work) // _WORK_PER_STEP)) + 1).tolist(), work.size]
-        return map(slice, edges, edges[1:])
+def sweep_costs(groups: Iterable[FactorGroup]) -> tuple[float, float]:
+    """Return the bytes of these factors as tables, and the seconds of a sweep over them."""
+    size = seconds = 0.0
+    for group in groups:
+        entries = math.prod(map(float, group.shape))
+        size += _BYTES_PER_ENTRY * entries * len(group.values)
+        seconds += _SECONDS_PER_WORK * entries * len(group) * group.arity**2
+    return size, seconds

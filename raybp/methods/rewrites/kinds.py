@@ -36,10 +36,8 @@ def expand_kinds(problem: Problem) -> Problem | str:
     """Return the problem on a model of tables, or why that model would be too large."""
     model = problem.model
     sums = any(group.rule and group.rule.sums_hidden_states for group in model.groups)
-    maximise, hidden = (
-        sums and problem.task in (Task.MAP, Task.K_BEST),
-        problem.task not in (Task.FACTORS, Task.CLIQUES),
-    )
+    maximise = sums and problem.task in (Task.MAP, Task.K_BEST)
+    hidden = problem.task not in (Task.FACTORS, Task.CLIQUES)
     try:
         tables = problem.run.cache.get(
             "kinds", (model, maximise, hidden), lambda: _expanded(model, maximise, hidden)
@@ -62,12 +60,8 @@ def _expanded(model: FrozenModel, maximise: bool, hidden: bool) -> FrozenModel:
     check_limits("Writing the factor kinds as tables", seconds=tuning.SECONDS_PER_PIECE * pieces_made)
     for group in model.groups:
         rule, count = group.rule, len(group)
-        splits = (
-            rule
-            and hidden
-            and math.prod(group.shape) > tuning.SMALL_TABLE
-            and not (maximise and rule.sums_hidden_states)
-        )
+        is_large = math.prod(group.shape) > tuning.SMALL_TABLE
+        splits = rule and hidden and is_large and not (maximise and rule.sums_hidden_states)
         parts = rule.decompose(group.values, group.shape) if rule and splits else None
         if parts is None:
             groups.append(group.as_tables())
@@ -79,11 +73,8 @@ def _expanded(model: FrozenModel, maximise: bool, hidden: bool) -> FrozenModel:
         columns = np.concatenate([group.scopes.T, added])
         ids = np.arange(factors, factors + count * (len(pieces) - 1), dtype=np.int32).reshape(-1, count)
         for piece, own in zip(pieces, [*ids, group.ids], strict=True):
-            groups.append(
-                FactorGroup(
-                    own, columns[list(piece.positions)].T.copy(), np.ascontiguousarray(piece.log_tables), True
-                )
-            )
+            scopes = columns[list(piece.positions)].T.copy()
+            groups.append(FactorGroup(own, scopes, np.ascontiguousarray(piece.log_tables), True))
         cardinalities.append(np.repeat(np.array(sizes, np.int32), count))
         table_of.append(ids.ravel())
         variables, factors = variables + added.size, factors + ids.size

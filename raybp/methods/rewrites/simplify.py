@@ -38,9 +38,8 @@ class Simplified:
     original: FrozenModel
 
     def request(self, original: Request) -> Request:
-        return replace(
-            original, query=EMPTY_QUERY, ids=None if original.ids is None else self.leaders[original.ids]
-        )
+        ids = None if original.ids is None else self.leaders[original.ids]
+        return replace(original, query=EMPTY_QUERY, ids=ids)
 
     def restore_states(self, states: Ints) -> Ints:
         return self.originals[self.starts[:-1] + states[..., self.leaders]]

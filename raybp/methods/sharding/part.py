@@ -5,17 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from raybp.arrays import (
-    Flags,
-    Floats,
-    Ints,
-    Longs,
-    find_sorted,
-    row_of_each,
-    spans,
-    starts_of,
-    take_rows,
-)
+from raybp.arrays import Flags, Floats, Ints, Longs, find_sorted, row_of_each, spans, starts_of, take_rows
 from raybp.graph.partition import Cut
 from raybp.methods.sharding.kernels import add_unary
 from raybp.model import FactorGroup, FrozenModel

@@ -51,9 +51,8 @@ class Partition(ABC):
         """Return the least time that one pass over the fullest shard takes."""
         sizes = self.sizes
         items = np.max(sizes.messages + sizes.states)
-        return float(
-            tuning.LOOPY_SECONDS_PER_MESSAGE * items + tuning.LOOPY_SECONDS_PER_WORK * np.max(sizes.work)
-        )
+        work = np.max(sizes.work)
+        return float(tuning.LOOPY_SECONDS_PER_MESSAGE * items + tuning.LOOPY_SECONDS_PER_WORK * work)
 
     def plan(self, method: str, title: str, memory: Any, solve: Callable[[], Solution]) -> MethodPlan:
         """Return the plan of a method that needs this `memory` on each shard, beyond its part."""
@@ -63,7 +62,9 @@ class Partition(ABC):
             reason = f"A worker would hold {fullest:,} messages, past the limit of {MAX_MESSAGES:,}."
         enough = math.ceil(self.count * needed / limit)
         workers = (
-            f"at least {enough:,} workers with this much each" if enough > self.count else "more workers"
+            f"at least {enough:,} workers with this much each"
+            if self.count < enough < 10**6
+            else "more workers"
         )
 
         def describe() -> dict[str, Any]:
@@ -71,17 +72,11 @@ class Partition(ABC):
             balance = float(messages.max() / messages.mean()) if messages.any() else 1.0
             work = float(np.broadcast_to(self.sizes.work, self.count).sum())
             costs = {"memory": needed, "work": work, "seconds": None, "shards": self.count}
-            return {
-                "method": method,
-                "exact": False,
-                "balance": balance,
-                "cut": cut / max(passing, 1),
-                "mirrors": mirrors,
-            } | costs
+            split = {"balance": balance, "cut": cut / max(passing, 1), "mirrors": mirrors}
+            return {"method": method, "exact": False} | split | costs
 
-        return MethodPlan(
-            partial(self.run.attempt, solve), describe, reason, f"Raise the limit, or use {workers}."
-        )
+        remedy = f"Raise the limit, or use {workers}."
+        return MethodPlan(partial(self.run.attempt, solve), describe, reason, remedy)
 
 
 class MemoryPartition(Partition):
@@ -109,11 +104,8 @@ class MemoryPartition(Partition):
         model, options = self.problem.model, self.problem.options
         if self.count == 1 and not options.actor_per_node:
             return None
-        make = (
-            partial(node_per_shard, model)
-            if options.actor_per_node
-            else partial(cut_graph, model, self.count, options.seed)
-        )
+        per_node, seed = options.actor_per_node, options.seed
+        make = partial(node_per_shard, model) if per_node else partial(cut_graph, model, self.count, seed)
         return self.run.cache.get("cut", self.problem.source.structure, make)
 
     def load(self, kind: type[GraphShard]) -> None:
@@ -126,9 +118,8 @@ class MemoryPartition(Partition):
             return graph_parts(model, cut, threads) if cut else [whole_graph(model, threads)]
 
         run.load(self.problem.source.structure, kind, make_parts, model)
-        run.observer.label = lambda end: (
-            str(model.names.variable(end)) if end >= 0 else model.factor_label(~end)
-        )
+        name = model.names.variable
+        run.observer.label = lambda end: str(name(end)) if end >= 0 else model.factor_label(~end)
 
     def fetch(self) -> dict[str, Any]:
         problem, pieces = self.problem, self.run.call(command(GraphShard.deliver))

@@ -44,9 +44,8 @@ class StoredPartition(Partition):
         # Scopes are copied for the kernels, unless all messages belong to one group.
         copies = len({series for part in manifest.parts for series, _ in part.series}) > 3
         indexes = sizes.factors + sizes.ends + copies * sizes.messages
-        self.held = (
-            tuning.BYTES_PER_PROCESS + names + 4 * indexes + 8 * (sizes.table_values + 2 * shared_values)
-        )
+        values = sizes.table_values + 2 * shared_values
+        self.held = tuning.BYTES_PER_PROCESS + names + 4 * indexes + 8 * values
 
     def load(self, kind: type[GraphShard]) -> None:
         def empty_parts() -> list[stored_shard.StoredPart]:
@@ -114,9 +113,8 @@ class StoredPartition(Partition):
         manifest = self._store.manifest
         starts, found = manifest.starts.tolist(), 0
         for part in self._parts[shard]:
-            found += (
-                manifest.parts[part].outsiders + max(low - starts[part], 0) + max(starts[part + 1] - high, 0)
-            )
+            outside = max(low - starts[part], 0) + max(starts[part + 1] - high, 0)
+            found += manifest.parts[part].outsiders + outside
         return min(found, starts[-1] - (high - low), int(self.sizes.messages[shard]))
 
 

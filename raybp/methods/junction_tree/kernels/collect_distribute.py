@@ -111,9 +111,8 @@ def scope_of(nodes: Nodes, node: int) -> Ints:
 
 @inlined
 def _may_fire(nodes: Nodes, run: Pass, node: int, schedule: int) -> bool:
-    return run.pending_count[node] == 0 or (
-        run.pending_count[node] == 1 and (nodes.has_parent[node] or schedule == DATAFLOW)
-    )
+    pending = run.pending_count[node]
+    return pending == 0 or (pending == 1 and (nodes.has_parent[node] or schedule == DATAFLOW))
 
 
 @inlined
@@ -180,9 +179,8 @@ def _prepare(tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, node: in
         if run.reusable[node]:
             return Firing(node, port, 0, 0, 0, 0.0, 0.0, False, 0)
     inputs, log_scale, scale, logarithmic = gather_inputs(tables, nodes, run.enabled, scratch, node, port)
-    count = (
-        distribute(tables, nodes, run, scratch, node, inputs) if port < 0 and schedule != COLLECT else inputs
-    )
+    distributes = port < 0 and schedule != COLLECT
+    count = distribute(tables, nodes, run, scratch, node, inputs) if distributes else inputs
     replies = count - inputs
     if port >= 0:
         count = collect(tables, nodes, scratch, port, count)
@@ -319,9 +317,8 @@ def advance(
 @kernel
 def contract_piece(tables: Tables, scratch: Scratch, scope: Ints, firing: Firing, maximise: bool) -> None:
     """Contract the part of a large firing that the fixed variables of scratch.states select."""
-    contract(
-        tables, scratch, scope, firing.inputs, firing.operands, firing.scale, maximise, firing.logarithmic
-    )
+    inputs, operands = firing.inputs, firing.operands
+    contract(tables, scratch, scope, inputs, operands, firing.scale, maximise, firing.logarithmic)
 
 
 @inlined

@@ -307,10 +307,8 @@ def contract(
             if carrying:
                 for row in range(starts[levels + level], starts[levels + level + 1]):
                     operand = scratch.by_level[row]
-                    entries, offsets = (
-                        _entries_here(tables, scratch, operand),
-                        scratch.offsets[operand * size :],
-                    )
+                    entries = _entries_here(tables, scratch, operand)
+                    offsets = scratch.offsets[operand * size :]
                     _marginalise(entries, carried, offsets, scratch.runs[operand], maximise, logarithmic)
         if partial:
             fill(carried, nothing)

@@ -18,11 +18,8 @@ class CpuBackend:
 
     def __init__(self, part: GraphPart, maximise: bool) -> None:
         self._state = state = LoopyState(part, maximise)
-        self.message_count, self.log_bound, self.log_base = (
-            state.message_count,
-            state.log_bound,
-            state.log_base,
-        )
+        self.message_count, self.log_bound = state.message_count, state.log_bound
+        self.log_base = state.log_base
         self._vector: pairwise.PairRounds | None = None
         self._may_vectorise, self._has_messages = True, False
 
@@ -39,11 +36,9 @@ class CpuBackend:
 
     def begin(self, query: Query, log_bound: float, warm: bool) -> None:
         # The last query's zeros may not hold for this one.
-        start = (
-            np.nan_to_num(self.host.log_messages(), posinf=0.0, neginf=0.0)
-            if warm and self._has_messages
-            else None
-        )
+        start = None
+        if warm and self._has_messages:
+            start = np.nan_to_num(self.host.log_messages(), posinf=0.0, neginf=0.0)
         self._vector, self._may_vectorise, self._has_messages = None, True, True
         self._state.reset(query, log_bound)
         if start is not None:

@@ -9,17 +9,8 @@ import numpy as np
 
 from raybp import tuning
 from raybp._numba.arithmetic import LINEAR_RANGE
-from raybp.arrays import (
-    NO_FLAGS,
-    NO_FLOATS,
-    NO_IDS,
-    Floats,
-    Ints,
-    Longs,
-    log,
-    starts_of,
-)
-from raybp.graph.incidence import positions_by_key
+from raybp.arrays import NO_FLAGS, NO_FLOATS, NO_IDS, Floats, Ints, Longs, log, starts_of
+from raybp.graph.incidence import Incidence, positions_by_key
 from raybp.methods.loopy.backends import kind_encoding
 from raybp.methods.loopy.kernels import kinds, sum_product, sweeps
 from raybp.methods.loopy.kernels.sum_product import Graph
@@ -50,9 +41,8 @@ class LoopyState:
         self.log_constant = 0.0
         self.log_bound = 0.0  # This shard's share of the bound at which messages saturate.
         self.all_positive = True
-        self._loads = np.zeros(
-            part.cardinalities.size
-        )  # Per variable: how far its product can stray, in logs.
+        # Per variable: how far its product can stray, in logs.
+        self._loads = np.zeros(part.cardinalities.size)
         self._log_scales: list[Floats] = []
         self._log_scale = 0.0
         self._callbacks: kind_encoding.Callbacks | None = None
@@ -73,6 +63,10 @@ class LoopyState:
         return starts_of(np.repeat([g.arity for g in self.groups], [len(g) for g in self.groups]))
 
     @cached_property
+    def incidence(self) -> Incidence:
+        return Incidence(self.part.cardinalities, self.factor_starts, self.targets)
+
+    @cached_property
     def sibling_starts(self) -> Ints:
         """For each entry of `messages_by_variable`, the first message of its factor."""
         starts = self.factor_starts
@@ -80,9 +74,8 @@ class LoopyState:
 
     def per_message(self, per_group: list[np.ndarray], dtype: type) -> np.ndarray:
         """Spread a value per factor over the factor's messages."""
-        return _joined(
-            [np.repeat(each, g.arity) for each, g in zip(per_group, self.groups, strict=True)], dtype
-        )
+        pairs = zip(per_group, self.groups, strict=True)
+        return _joined([np.repeat(each, group.arity) for each, group in pairs], dtype)
 
     def variables_in_lots(self) -> Iterator[Ints]:
         """Yield all variables, few enough at a time that a large shard's temporary arrays stay small."""
@@ -139,9 +132,8 @@ class LoopyState:
     def clear_next(self) -> None:
         graph = self.graph
         if graph.next_product.size != graph.product.size:
-            graph = self.graph = graph._replace(
-                next_product=np.empty_like(graph.product), next_zeros=np.empty_like(graph.zeros)
-            )
+            product, zeros = np.empty_like(graph.product), np.empty_like(graph.zeros)
+            graph = self.graph = graph._replace(next_product=product, next_zeros=zeros)
         graph.next_product[:], graph.next_zeros[:] = 1.0 if graph.linear else 0.0, 0
 
     def swap_products(self) -> None:
@@ -165,9 +157,8 @@ class LoopyState:
         log_z = self.log_constant + self._log_scale + float(log_masses.sum(where=is_home))
         if self.graph.linear:
             for some in self.variables_in_lots():
-                log_z += sweeps.exponentiate(
-                    self.log_base, self.state_starts, some[is_home[some]], self.graph.base
-                )
+                homes = some[is_home[some]]
+                log_z += sweeps.exponentiate(self.log_base, self.state_starts, homes, self.graph.base)
         with self.batched():
             return beliefs, log_z + sweeps.bethe_factor_terms(self.graph, log_masses)
 
@@ -246,23 +237,12 @@ class LoopyState:
                 widest[index], holds_logs = self._write_parameters(group, kind, out)
             positions = starts_of([1 if states == 2 else states for states in group.shape])
             table = (table_starts[index], size, 0 if group.shared else size)
-            rows[index] = (
-                group.arity,
-                len(offsets),
-                *table,
-                value_count,
-                positions[-1],
-                holds_logs,
-                kind,
-                program_size,
-                _work_of(group, kind, needed),
-            )
+            values, rule = (value_count, positions[-1]), (kind, program_size, _work_of(group, kind, needed))
+            rows[index] = (group.arity, len(offsets), *table, *values, holds_logs, *rule)
             offsets += positions[:-1].tolist()
             programs.append(program)
-            value_count, program_size = (
-                value_count + len(group) * int(positions[-1]),
-                program_size + program.size,
-            )
+            value_count = value_count + len(group) * int(positions[-1])
+            program_size = program_size + program.size
             room = max(room, needed, sum(group.shape), 2 * group.arity)
         if kinds.CALLBACK in rows[:, sum_product.KIND]:
             self._callbacks = kind_encoding.Callbacks(self)
@@ -302,13 +282,7 @@ class LoopyState:
 
 def _work_of(group: FactorGroup, kind: int, room: int) -> int:
     """Return the cost of one message, in table entries. A kind computes all of a factor's messages at once."""
-    own = (
-        group.values[0].size
-        if kind == kinds.TABLE
-        else tuning.CALLBACK_WORK
-        if kind == kinds.CALLBACK
-        else 8 * room
-    )
+    own = {kinds.TABLE: group.values[0].size, kinds.CALLBACK: tuning.CALLBACK_WORK}.get(kind, 8 * room)
     return own + 4 * sum(group.shape)
 
 

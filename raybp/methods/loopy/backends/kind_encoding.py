@@ -80,22 +80,18 @@ class Callbacks:
             raise
         except Exception as error:
             raise RunError(f"The kind {rule.__name__} failed: {type(error).__name__}: {error}") from error
-        return np.concatenate(
-            [checked_logs(rule, message, cavity.shape) for message, cavity in pairs], axis=1
-        )
+        checked = [checked_logs(rule, message, cavity.shape) for message, cavity in pairs]
+        return np.concatenate(checked, axis=1)
 
     def _one_factor(self, index: int, factor: int) -> None:
-        group, scratch = (
-            self._state.groups[index],
-            self._state.graph.scratch.reshape(sum_product.SCRATCH_ROWS, -1),
-        )
+        group = self._state.groups[index]
+        scratch = self._state.graph.scratch.reshape(sum_product.SCRATCH_ROWS, -1)
         size, row = sum(group.shape), 0 if group.shared else factor
         scratch[sum_product.FRESH, :size] = 0.0
         try:
             if self._error is None:
                 cavities = scratch[None, sum_product.CAVITIES, :size].copy()
-                scratch[sum_product.FRESH, :size] = self._messages(
-                    group, group.values[row : row + 1], cavities
-                )[0]
+                messages = self._messages(group, group.values[row : row + 1], cavities)
+                scratch[sum_product.FRESH, :size] = messages[0]
         except BaseException as error:
             self._error = error

@@ -1,5 +1,6 @@
 """The fast path for synchronous rounds: large graphs of pairwise tables without zeros, or of parity checks."""
 
+import math
 import time
 
 import numpy as np
@@ -12,7 +13,7 @@ from raybp.runtime.threads import on_threads
 
 _MOST_STATES, _LONGEST_CHECK = 128, 32
 _WIDEST_BINARY_RANGE = 100.0  # Capping odds at ODDS_CAP then changes a message by less than exp(-140).
-_ALONE = barrier.Team(0, 0, 1, 0.0, np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
+_ALONE = barrier.Team(0, 0, 1, 0, 0.0, np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.int64))
 
 
 def _only_parity(state: LoopyState) -> bool:
@@ -62,10 +63,9 @@ class PairRounds:
         counts = [state.message_count // 2] if joined else [len(group) for group in state.groups]
         self._can_fuse = len(counts) == 1 and not self.rescales and barrier.CAN_YIELD
         self._rounds_per_step = max(1, tuning.VECTORISED_WORK_PER_STEP // (2 * entries))
-        self._rounds_alone, self._backoff = 0, 1
-        for group, size, row, first in zip(
-            state.groups, counts, rows, graph.message_starts.tolist(), strict=False
-        ):
+        self._rounds_alone, self._backoff, self._share_of_step = 0, 2, 1 / 8
+        firsts = graph.message_starts.tolist()
+        for group, size, row, first in zip(state.groups, counts, rows, firsts, strict=False):
             if self._widest_odds:
                 sweep = parity_sweep(group.arity, group.shared)
             else:
@@ -74,9 +74,8 @@ class PairRounds:
                 low, high = size * thread // threads, size * (thread + 1) // threads
                 tables = graph.tables[row[sum_product.TABLE_START] + low * row[sum_product.TABLE_STEP] :]
                 start, end = first + group.arity * low, first + group.arity * high
-                share.append(
-                    (sweep, tables, graph.targets[start:end], graph.messages[start * width : end * width])
-                )
+                messages = graph.messages[start * width : end * width]
+                share.append((sweep, tables, graph.targets[start:end], messages))
 
         products = graph.product[1::2] if self._binary else graph.product
         if self.rescales:
@@ -113,13 +112,13 @@ class PairRounds:
         return logs * (states % 2) if self._binary else logs
 
     def rounds(self, damping: float, measure: bool, most: int, settled_at: float) -> list[float]:
-        """Run from one to `most` rounds and return their residuals. Of several, the last is always measured.
+        """Run from one to `most` rounds and return their residuals. Of several, round `most` is always measured.
 
         Parity checks bound no odds. Once these outgrow the kernel, do nothing and return no residual.
         """
         self._rounds_alone -= 1
         if self._can_fuse and self._rounds_alone < 0:
-            return self._fused_rounds(damping, measure, min(most, self._rounds_per_step), settled_at)
+            return self._fused_rounds(damping, measure, most, settled_at)
         self._compute_beliefs()
         if widest := self._widest_odds:
             odds = (self._beliefs, self._state.graph.messages)
@@ -138,33 +137,26 @@ class PairRounds:
             return residual
 
         shares = range(len(self._shares))
-        return [
-            max(map(sweep_share, shares) if self._rounds_alone >= 0 else on_threads(sweep_share, len(shares)))
-        ]
+        alone = self._rounds_alone >= 0
+        return [max(map(sweep_share, shares) if alone else on_threads(sweep_share, len(shares)))]
 
     def _fused_rounds(self, damping: float, measure: bool, most: int, settled_at: float) -> list[float]:
         """Run rounds inside one kernel call on each thread.
 
-        On a busy machine they wait for each other more than they work, so one thread then does all the shares
-        for a while. The numbers are the same to the last bit.
+        On a busy machine they wait for each other more than they work, so calls start short, and after a
+        slow one a single thread does all the shares for a while. The numbers are the same to the last bit.
         """
+        asked, most = most, min(most, math.ceil(self._share_of_step * self._rounds_per_step))
         threads, counters = len(self._shares), np.zeros(barrier.ROUNDS_DONE + 1, np.int64)
         residuals = np.zeros((most, threads))
 
         def run_share(thread: int) -> float:
             ((sweep, *arrays),), before = self._shares[thread], time.thread_time()
             shared = (self._base, self._products.reshape(-1), residuals.reshape(-1), counters)
-            member = barrier.Team(thread, threads, most, float(settled_at), *shared)
+            member = barrier.Team(thread, threads, most, asked - 1, float(settled_at), *shared)
             try:
-                sweep(
-                    *arrays,
-                    self._beliefs,
-                    self._products[thread],
-                    self._exponents[thread],
-                    damping,
-                    measure,
-                    member,
-                )
+                products, exponents = self._products[thread], self._exponents[thread]
+                sweep(*arrays, self._beliefs, products, exponents, damping, measure, member)
             except BaseException:
                 counters[barrier.ABANDONED] = 1  # Or the others would wait for this thread for ever.
                 raise
@@ -180,8 +172,9 @@ class PairRounds:
             and least_run < tuning.BUSY_CPU_SHARE * (time.perf_counter() - start) - tuning.WAKING_SECONDS
         ):
             self._rounds_alone, self._backoff = self._backoff * most, 4 * self._backoff
+            self._share_of_step = 1 / 8
         else:
-            self._backoff = 1
+            self._backoff, self._share_of_step = 2, min(4 * self._share_of_step, 1.0)
         return residuals[: counters[barrier.ROUNDS_DONE]].max(axis=1).tolist()
 
     def _log_products(self, at: np.ndarray | slice) -> Floats:

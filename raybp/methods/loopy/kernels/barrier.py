@@ -23,6 +23,7 @@ class Team(NamedTuple):
     thread: int
     threads: int
     rounds: int
+    measured: int  # A round whose residual is wanted in any case.
     settled_at: float  # Stop after a round with a smaller residual.
     base: Floats
     products: Floats  # A row per thread.

@@ -52,13 +52,11 @@ def automaton_messages(
             state, weight = at + arcs[arc + 1], parameters[arcs[arc + 3]] if arcs[arc + 3] >= 0 else 0.0
             if returning:
                 out[state] = _plus(out[state], forward[before] + weight + backward[after], maximise, True)
-                backward[before] = _plus(
-                    backward[before], weight + cavities[state] + backward[after], maximise, True
-                )
+                path = weight + cavities[state] + backward[after]
+                backward[before] = _plus(backward[before], path, maximise, True)
             else:
-                forward[after] = _plus(
-                    forward[after], forward[before] + weight + cavities[state], maximise, True
-                )
+                path = forward[before] + weight + cavities[state]
+                forward[after] = _plus(forward[after], path, maximise, True)
         if not returning:
             at += shape[position]
 
@@ -104,16 +102,14 @@ def distance_message(
         beyond = nothing
         for t in range(reach + 1, size):
             beyond = _plus(beyond, cavity[first + step * (t - reach - 1)], maximise, logarithmic)
-            out[first + step * t] = _plus(
-                out[first + step * t], _times(far, beyond, logarithmic), maximise, logarithmic
-            )
+            at = first + step * t
+            out[at] = _plus(out[at], _times(far, beyond, logarithmic), maximise, logarithmic)
         for block in range(0, size - 1 if reach else 0, reach if reach else 1):
             head, power, length = nothing, unit, min(reach, size - 1 - block)
             for i in range(length):
                 power = _times(power, decay, logarithmic)
-                head = _times(
-                    _plus(head, cavity[first + step * (block + i)], maximise, logarithmic), decay, logarithmic
-                )
+                head = _plus(head, cavity[first + step * (block + i)], maximise, logarithmic)
+                head = _times(head, decay, logarithmic)
                 window = head
                 if block and i + 1 < reach:
                     window = _plus(head, _times(tails[i + 1], power, logarithmic), maximise, logarithmic)
@@ -122,12 +118,8 @@ def distance_message(
             tail, power = nothing, unit
             for i in range(length - 1, -1, -1):
                 power = _times(power, decay, logarithmic)
-                tail = _plus(
-                    tail,
-                    _times(cavity[first + step * (block + i)], power, logarithmic),
-                    maximise,
-                    logarithmic,
-                )
+                term = _times(cavity[first + step * (block + i)], power, logarithmic)
+                tail = _plus(tail, term, maximise, logarithmic)
                 tails[i] = tail
     if not logarithmic:
         for s in range(size):

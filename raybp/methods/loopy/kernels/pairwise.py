@@ -84,19 +84,15 @@ def _binary(maximise: bool, shared: bool, rescales: bool) -> PairSweep:
         largest = 0.0
         for number in range(team.rounds):
             begin_round(team, number, beliefs, maximise, np.inf if maximise else ODDS_CAP)
-            largest, measure = 0.0, always_measure or 0 < number == team.rounds - 1
+            largest, measure = 0.0, always_measure or 0 < number == team.measured
             for first in range(0, messages.size, _BLOCK):
                 ends, values = targets[first : first + _BLOCK], messages[first : first + _BLOCK]
                 table = tables[first // 2 * step :]
                 for i in range(ends.size):
                     heard[i] = beliefs[np.uint32(ends[i])]
                 for f in range(ends.size // 2):
-                    t00, t01, t10, t11 = (
-                        table[f * step],
-                        table[f * step + 1],
-                        table[f * step + 2],
-                        table[f * step + 3],
-                    )
+                    t00, t01, t10 = table[f * step], table[f * step + 1], table[f * step + 2]
+                    t11 = table[f * step + 3]
                     old_a, old_b, a, b = values[2 * f], values[2 * f + 1], heard[2 * f], heard[2 * f + 1]
                     if maximise:
                         # Both logs of a cavity are at most 0, so that certainty does not swamp the table.
@@ -152,7 +148,7 @@ def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
         largest = 0.0
         for number in range(team.rounds):
             begin_round(team, number, beliefs, maximise, np.inf)
-            largest, measure = 0.0, always_measure or 0 < number == team.rounds - 1
+            largest, measure = 0.0, always_measure or 0 < number == team.measured
             for f in range(targets.size // 2):
                 a, b, own = targets[2 * f] * states, targets[2 * f + 1] * states, 2 * f * states
                 old_a, old_b = load(messages, own, states), load(messages, own + states, states)
@@ -164,10 +160,8 @@ def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
                 for s in range(states):
                     row = load(tables, f * step + s * states, states)
                     if maximise:
-                        to_a, to_b = (
-                            with_lane(to_a, lane_max(row + from_b), s),
-                            larger(to_b, row + lane(from_a, s)),
-                        )
+                        to_a = with_lane(to_a, lane_max(row + from_b), s)
+                        to_b = larger(to_b, row + lane(from_a, s))
                     else:
                         to_a, to_b = with_lane(to_a, lane_sum(row * from_b), s), to_b + row * lane(from_a, s)
                 if maximise:
@@ -181,22 +175,14 @@ def _general(states: int, maximise: bool, shared: bool) -> PairSweep:
                 else:
                     to_a, to_b = to_a * (1.0 / lane_sum(to_a)), to_b * (1.0 / lane_sum(to_b))
                     largest = larger(largest, larger(_distance(to_a, old_a), _distance(to_b, old_b)))
-                to_a, to_b = (
-                    (1.0 - damping) * to_a + damping * old_a,
-                    (1.0 - damping) * to_b + damping * old_b,
-                )
+                to_a = (1.0 - damping) * to_a + damping * old_a
+                to_b = (1.0 - damping) * to_b + damping * old_b
                 store(messages, own, to_a)
                 store(messages, own + states, to_b)
-                store(
-                    products,
-                    a,
-                    load(products, a, states) + to_a if maximise else load(products, a, states) * to_a,
-                )
-                store(
-                    products,
-                    b,
-                    load(products, b, states) + to_b if maximise else load(products, b, states) * to_b,
-                )
+                so_far = load(products, a, states)
+                store(products, a, so_far + to_a if maximise else so_far * to_a)
+                so_far = load(products, b, states)
+                store(products, b, so_far + to_b if maximise else so_far * to_b)
             if is_last_round(team, number, largest):
                 break
         return largest
@@ -250,12 +236,8 @@ def parity_sweep(arity: int, shared: bool) -> PairSweep:
             for f in range(count):
                 for position in range(arity):
                     values[f * arity + position] = old[position * _CHECKS + f]
-                    _multiply_odds(
-                        products,
-                        exponents,
-                        np.uint32(ends[f * arity + position]),
-                        old[position * _CHECKS + f],
-                    )
+                    target = np.uint32(ends[f * arity + position])
+                    _multiply_odds(products, exponents, target, old[position * _CHECKS + f])
         return largest
 
     return parity_checks

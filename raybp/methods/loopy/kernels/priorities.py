@@ -232,9 +232,8 @@ def update_largest(
     for variable in touched:
         _requeue_dependents(graph, near, queue, variable, np.int64(_TOUCHED), least)
     for variable in touched:
-        for incoming in near.messages[
-            near.starts[variable] : near.starts[variable + 1] if queue.seen.size else 0
-        ]:
+        end = near.starts[variable + 1] if queue.seen.size else 0
+        for incoming in near.messages[near.starts[variable] : end]:
             queue.seen[site_of(graph, np.int64(incoming)).first] = False
     count, largest, graph.work[0] = 0, 0.0, 0
     while count < updated.size and not step_is_over(graph):
@@ -244,11 +243,8 @@ def update_largest(
         size = _grow_splash(graph, near, queue, splash, top) if splash.inward.size else 1
         for step in range(2 * size if splash.inward.size else 1):
             outward = step >= size
-            inward = (
-                np.int64(splash.inward[step - size if outward else size - 1 - step])
-                if splash.inward.size
-                else top
-            )
+            place = step - size if outward else size - 1 - step
+            inward = np.int64(splash.inward[place]) if splash.inward.size else top
             site = site_of(graph, inward)
             for message in range(site.first, site.first + site.arity):
                 if (
@@ -261,17 +257,15 @@ def update_largest(
                 residual = visit_message(graph, site, message, UPDATE, damping)
                 updated[count], largest = message, max(largest, residual)
                 count += 1
-                _requeue(
-                    queue, message, visit_message(graph, site, message, PEEK, 0.0) if damping else 0.0, least
-                )
+                left = visit_message(graph, site, message, PEEK, 0.0) if damping else 0.0
+                _requeue(queue, message, left, least)
                 # Recomputing all that depends on a hub after each update would cost its degree squared.
                 variable = graph.targets[message]
                 degree = near.starts[variable + 1] - near.starts[variable]
                 queue.owed[variable] += 1
                 if degree <= _HUB_DEGREE or queue.owed[variable] * _HUB_PATIENCE >= degree:
-                    _requeue_dependents(
-                        graph, near, queue, variable, message if degree <= _HUB_DEGREE else NOWHERE, least
-                    )
+                    skipped = message if degree <= _HUB_DEGREE else NOWHERE
+                    _requeue_dependents(graph, near, queue, variable, skipped, least)
     return count, largest
 
 

@@ -178,7 +178,8 @@ def _visit_binary(graph: Graph, site: Site, position: int, mode: int, damping: f
         graph.product[target] *= new / old
     elif mode == TRIAL:
         graph.next_product[target] *= on / off
-        if min(graph.base[target - 1], graph.base[target]) > 0.0:
+        # A message that changes by a ratio within `least` of 1 miscalibrates by less than that.
+        if abs(on - off * old) >= least * off * old and min(graph.base[target - 1], graph.base[target]) > 0.0:
             ratio, before_on = on / (off * old), graph.beliefs[target]
             mass = graph.beliefs[target - 1] + before_on * ratio
             moved, rise = 2.0 * before_on * abs(ratio / mass - 1.0), max(ratio, 1.0) / mass - 1.0
@@ -209,9 +210,8 @@ def variable_to_factor(graph: Graph, site: Site) -> tuple[float, float, float, i
             if graph.decided.size and graph.decided[variable] >= 0:
                 entry = 0.0 if graph.decided[variable] == state else entry
             elif graph.zeros[start + state] == (own == -np.inf):
-                entry = graph.base[start + state] + (
-                    graph.product[start + state] - (own if own > -np.inf else 0.0)
-                )
+                others = graph.product[start + state] - (own if own > -np.inf else 0.0)
+                entry = graph.base[start + state] + others
             cavities[at + state] = entry
             if entry > -np.inf:
                 high, low = max(high, entry), min(low, entry)
@@ -325,9 +325,8 @@ def factor_to_variable(graph: Graph, site: Site, low: int, high: int) -> float:
     kind = graph.groups[site.group * GROUP_FIELDS + KIND]
     graph.work[0] += graph.groups[site.group * GROUP_FIELDS + WORK] * (high - low if kind == TABLE else 1)
     holds_logs = graph.groups[site.group * GROUP_FIELDS + HOLDS_LOGS] != 0
-    logarithmic = (
-        holds_logs or (total_range if kind == TABLE else widest) + graph.log_ranges[site.group] > LINEAR_RANGE
-    )
+    log_range = (total_range if kind == TABLE else widest) + graph.log_ranges[site.group]
+    logarithmic = holds_logs or log_range > LINEAR_RANGE
     if not (graph.linear or logarithmic):
         cavities, vectors = vectors, scratch_row(graph, WEIGHTS)
         for i in range(states):
@@ -373,9 +372,8 @@ def normalise(entries: Floats, linear: bool, log_bound: float, quick: bool, prob
             entry = entries[state]
             entries[state] = max(entry - high, -log_bound) if entry > -np.inf else entry
     for state in range(entries.size):
-        probabilities[state] = (
-            entries[state] if linear else quick_exp(entries[state]) if quick else np.exp(entries[state])
-        )
+        entry = entries[state]
+        probabilities[state] = entry if linear else quick_exp(entry) if quick else np.exp(entry)
     mass = total(probabilities)
     for state in range(entries.size):
         probabilities[state] /= mass
@@ -467,9 +465,8 @@ def _visit_any(
             _damp(graph, fresh, old, fresh_mass, old_mass, damping)
         if mode == UPDATE:
             for state in range(size):
-                multiply_into(
-                    linear, graph.product, graph.zeros, start + state, stored(graph, value, size, state), -1
-                )
+                entry = stored(graph, value, size, state)
+                multiply_into(linear, graph.product, graph.zeros, start + state, entry, -1)
         if mode != TRIAL:
             if size == 2:
                 graph.messages[value] = fresh[1] / fresh[0] if linear else fresh[1] - fresh[0]
@@ -477,9 +474,8 @@ def _visit_any(
                 if size != 2:
                     graph.messages[value + state] = fresh[state]
                 fresh[state] = stored(graph, value, size, state)
-        product, zeros = (
-            (graph.product, graph.zeros) if mode == UPDATE else (graph.next_product, graph.next_zeros)
-        )
+        product = graph.product if mode == UPDATE else graph.next_product
+        zeros = graph.zeros if mode == UPDATE else graph.next_zeros
         for state in range(size):
             multiply_into(linear, product, zeros, start + state, fresh[state], 1)
 
@@ -492,9 +488,8 @@ def visit_factor(graph: Graph, site: Site, mode: int, damping: float, least: flo
     """
     if graph.binary and mode != SYNCHRONOUS:
         for position in range(2):
-            scratch_row(graph, RESIDUALS)[position] = _visit_binary(
-                graph, site, position, mode, damping, least
-            )
+            residual = _visit_binary(graph, site, position, mode, damping, least)
+            scratch_row(graph, RESIDUALS)[position] = residual
     else:
         _visit_any(graph, site, np.int64(0), site.arity, np.int64(mode), damping, least)
 

@@ -45,14 +45,12 @@ def sweep(
     graph.work[0] = 0
     while message < last and not step_is_over(graph):
         site = site_of(graph, message)
-        visit_factor(graph, site, mode, damping, 0.0)
+        visit_factor(graph, site, mode, damping, min(tolerance, 0.1) if mode == TRIAL else 0.0)
         for position in range(site.arity):
             largest = max(largest, residuals[position])
             if mode == TRIAL and residuals[site.arity + position] >= tolerance:
-                worst, unsettled[graph.targets[message + position]] = (
-                    max(worst, residuals[site.arity + position]),
-                    True,
-                )
+                worst = max(worst, residuals[site.arity + position])
+                unsettled[graph.targets[message + position]] = True
         message += site.arity
     return largest, min(worst, 2.0), message
 
@@ -94,9 +92,8 @@ def multiply_out(graph: Graph) -> None:
         start = graph.state_starts[variable]
         size = graph.state_starts[variable + 1] - start
         for state in range(size):
-            multiply_into(
-                graph.linear, graph.product, graph.zeros, start + state, stored(graph, at, size, state), 1
-            )
+            entry = stored(graph, at, size, state)
+            multiply_into(graph.linear, graph.product, graph.zeros, start + state, entry, 1)
         at += 1 if size == 2 else size
 
 
@@ -132,9 +129,8 @@ def beliefs(graph: Graph, tolerance: float, out: Floats, log_masses: Floats, uns
                 entries[state] = graph.base[start + state] * graph.product[start + state]
             else:
                 possible = graph.zeros[start + state] == 0
-                entries[state] = (
-                    graph.base[start + state] + graph.product[start + state] if possible else -np.inf
-                )
+                belief = graph.base[start + state] + graph.product[start + state]
+                entries[state] = belief if possible else -np.inf
                 high = max(high, entries[state])
         if graph.binary:
             mass, move = entries[0] + entries[1], 0.0
@@ -166,11 +162,10 @@ def _log_factor_mass(graph: Graph, site: Site) -> float:
     cavity, fresh = scratch_row(graph, CAVITIES), scratch_row(graph, FRESH)
     mass = 0.0 if graph.linear else -np.inf
     for state in range(graph.shapes[site.shape]):
-        mass = (
-            mass + cavity[state] * fresh[state]
-            if graph.linear
-            else log_add(mass, cavity[state] + fresh[state])
-        )
+        if graph.linear:
+            mass += cavity[state] * fresh[state]
+        else:
+            mass = log_add(mass, cavity[state] + fresh[state])
     return np.log(mass) if graph.linear else mass + log_scale
 
 
@@ -183,10 +178,8 @@ def bethe_factor_terms(graph: Graph, log_masses: Floats) -> float:
         term = 0.0 if masked else _log_factor_mass(graph, site)
         for position in range(site.arity):
             if masked:  # Its messages are flat, but have scaled its variables' masses.
-                at, size = (
-                    site.value + graph.offsets[site.shape + position],
-                    graph.shapes[site.shape + position],
-                )
+                at = site.value + graph.offsets[site.shape + position]
+                size = graph.shapes[site.shape + position]
                 term -= np.log(stored(graph, at, size, 0)) if graph.linear else stored(graph, at, size, 0)
             else:
                 term -= log_masses[graph.targets[message + position]]
@@ -207,11 +200,8 @@ def read_messages(graph: Graph, messages: ReadInts, to_factor: bool, out: Floats
             for earlier in range(site.shape, position):
                 at += graph.shapes[earlier]
         for state in range(size):
-            entry = (
-                cavities[at + state]
-                if to_factor
-                else stored(graph, site.value + graph.offsets[position], size, state)
-            )
+            value = site.value + graph.offsets[position]
+            entry = cavities[at + state] if to_factor else stored(graph, value, size, state)
             out[written + state] = np.log(entry) if graph.linear else entry
         written += size
 
@@ -248,18 +238,15 @@ def decode(
             site, at = site_of(graph, np.int64(message)), 0
             position, row = message - site.first, site.group * GROUP_FIELDS
             if site.arity == 2 and graph.groups[row + KIND] == TABLE and not graph.masked.size:
-                other, width = (
-                    graph.decided[graph.targets[site.first + 1 - position]],
-                    graph.shapes[site.shape + 1],
-                )
+                other = graph.decided[graph.targets[site.first + 1 - position]]
+                width = graph.shapes[site.shape + 1]
                 at = site.value + graph.offsets[site.shape + position]
                 first, step = (other * width, 1) if position else (other, width)
                 for state in range(size):
-                    scores[state] += (
-                        graph.tables[site.table + first + state * step]
-                        if other >= 0
-                        else stored(graph, at, size, state)
-                    )
+                    if other >= 0:
+                        scores[state] += graph.tables[site.table + first + state * step]
+                    else:
+                        scores[state] += stored(graph, at, size, state)
                 continue
             factor_to_variable(graph, site, position, position + 1)
             for earlier in range(position):

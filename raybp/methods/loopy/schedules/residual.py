@@ -4,6 +4,7 @@ Residuals within 9% of each other count as equal, which lets buckets replace a h
 """
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +18,7 @@ class Residual:
     factors_per_splash = 0
 
     def __init__(self) -> None:
-        self._memory: tuple[priorities.Neighbours, priorities.Queue, priorities.Splash, np.ndarray] | None = (
-            None
-        )
+        self._memory: Any = None  # What the kernel keeps between calls.
 
     def advance(self, messages: Messages, budget: int) -> None:
         if self._memory is None:
@@ -41,17 +40,6 @@ class Residual:
                 np.zeros(1, np.int64),
             )
             self._memory = near, queue, splash, priorities.hubs_of(near)
-        graph, touched = messages.state.graph, messages.take_touched()
-        near, queue, splash, hubs = self._memory
-        loop = partial(
-            priorities.update_largest,
-            graph,
-            near,
-            queue,
-            splash,
-            hubs,
-            touched,
-            messages.damping,
-            messages.tolerance,
-        )
+        settings: Any = messages.take_touched(), messages.damping, messages.threshold
+        loop = partial(priorities.update_largest, messages.state.graph, *self._memory, *settings)
         messages.run_loop(loop, budget)

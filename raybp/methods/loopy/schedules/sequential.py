@@ -27,9 +27,8 @@ def stages_across(model: FrozenModel, cut: Cut) -> list[list[Stage]]:
     order = np.concatenate([np.empty(0, np.int32), *(group.ids for group in model.groups if group.arity > 1)])
     swept, shards = Incidence.of(model).with_factors(order), cut.factor_shards[order]
     stages = np.empty(order.size, np.int32)
-    sweeps.stage_factors(
-        swept.scope_starts, swept.scopes, shards, np.full(model.variable_count, -1, np.int32), stages
-    )
+    last = np.full(model.variable_count, -1, np.int32)
+    sweeps.stage_factors(swept.scope_starts, swept.scopes, shards, last, stages)
     if stages.max(initial=0) >= tuning.MOST_STAGES:
         return [[] for _ in range(cut.count)]
 
@@ -48,7 +47,5 @@ def stages_across(model: FrozenModel, cut: Cut) -> list[list[Stage]]:
     for shard, own_links in enumerate(links):
         ids, own_stages = order[shards == shard], stages[shards == shard]
         numbers = sorted({*own_links, *np.unique(own_stages).tolist()})
-        plans.append(
-            [Stage(number, ids[own_stages == number], Links(*own_links[number])) for number in numbers]
-        )
+        plans.append([Stage(n, ids[own_stages == n], Links(*own_links[n])) for n in numbers])
     return plans

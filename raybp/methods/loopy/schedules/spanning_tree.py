@@ -17,8 +17,7 @@ class SpanningTree:
 
     def select(self, messages: Messages) -> Ints:
         if self._cycle is None:
-            state = messages.state
-            graph = Incidence(state.part.cardinalities, state.factor_starts, state.targets)
+            graph = messages.state.incidence
             covered = np.zeros(graph.factor_count, np.bool_)
             passes: list[np.ndarray] = []
             while not covered.all() and len(passes) < tuning.MOST_FORESTS:
