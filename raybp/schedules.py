@@ -12,17 +12,17 @@ from raybp.model.fingerprints import digest, settings_of
 TREE_SCHEDULES = ("collect-distribute", "dataflow")
 
 _BUILT_IN = "raybp.methods.loopy.schedules"
-# Each is the class named here, in the module of the schedule's name.
 _LOOPY = {
-    "synchronous": "Synchronous",
-    "sequential": "Sequential",
-    "random": "Random",
-    "active-set": "ActiveSet",
-    "residual": "Residual",
-    "splash": "Splash",
-    "spanning-tree": "SpanningTree",
-    "asynchronous": "Asynchronous",
+    "synchronous": ("sweeps", "Synchronous"),
+    "sequential": ("sweeps", "Sequential"),
+    "random": ("sweeps", "Random"),
+    "active-set": ("active_set", "ActiveSet"),
+    "residual": ("residual", "Residual"),
+    "splash": ("residual", "Splash"),
+    "spanning-tree": ("spanning_tree", "SpanningTree"),
+    "asynchronous": ("active_set", "Asynchronous"),
 }
+_NAMES = {(f"{_BUILT_IN}.{module}", kind): name for name, (module, kind) in _LOOPY.items()}
 LOOPY_SCHEDULES = tuple(_LOOPY)
 
 
@@ -30,8 +30,8 @@ def find_schedule(schedule: Any) -> Any:
     """Return a loopy schedule given by name, as `module:Class` or `file.py:Class`, as a class or as an object."""
     if isinstance(schedule, str):
         if schedule in _LOOPY:
-            module = importlib.import_module(f"{_BUILT_IN}.{schedule.replace('-', '_')}")
-            return getattr(module, _LOOPY[schedule])()
+            module, kind = _LOOPY[schedule]
+            return getattr(importlib.import_module(f"{_BUILT_IN}.{module}"), kind)()
         schedule = _import_class(schedule)
     if isinstance(schedule, type) and hasattr(schedule, "select"):
         try:
@@ -49,8 +49,7 @@ def find_schedule(schedule: Any) -> Any:
 def name_of(schedule: Any) -> str:
     """Return a built-in schedule's public name, or the class name of any other."""
     kind = type(schedule)
-    built_in = kind.__module__.startswith(_BUILT_IN)
-    return kind.__module__.rpartition(".")[2].replace("_", "-") if built_in else kind.__name__
+    return _NAMES.get((kind.__module__, kind.__name__), kind.__name__)
 
 
 def fingerprint_of(schedule: Any) -> str | None:

@@ -15,8 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import raybp
 from raybp.errors import ActorLostError, CheckpointError
 from raybp.runtime import checkpoint, runner
-from raybp.runtime.envelope import Envelope
-from raybp.runtime.shard import Command, Shard
+from raybp.runtime.shard import Command, Envelope, Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 

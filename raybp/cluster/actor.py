@@ -13,9 +13,8 @@ import numpy as np
 import ray
 
 from raybp.limits import Limits, limited
-from raybp.runtime.envelope import Envelope
 from raybp.runtime.runner import Meter, Report
-from raybp.runtime.shard import Command, Shard
+from raybp.runtime.shard import Command, Envelope, Shard
 from raybp.version import __version__
 
 CONCURRENT_CALLS = 8

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raybp.draw.boxes import Annotations, Box, Entry, Look
-from raybp.draw.layers import Edge
+from raybp.draw.layout import Edge
 from raybp.draw.text import Label, drawable
 from raybp.errors import InputError, TooLargeError, UnknownNameError, suggest
 from raybp.model import BayesianNetwork, Model, Name

@@ -15,9 +15,8 @@ import numpy as np
 
 from raybp.errors import InputError
 from raybp.quantities import check_count, check_number, free_memory
-from raybp.runtime.envelope import Envelope
 from raybp.runtime.runner import Meter, Report, Watch
-from raybp.runtime.shard import Command, Shard
+from raybp.runtime.shard import Command, Envelope, Shard
 
 MAX_SHARDS = 5000
 _STEP, _ARRIVE, _LOOK, _INTERRUPT = range(4)

@@ -11,7 +11,7 @@ from raybp.arrays import Ints
 from raybp.errors import TooLargeError
 from raybp.limits import exceeded_limit
 from raybp.methods.base import APPROXIMABLE, CaseSolutions, Method, MethodPlan, Problem, Solution
-from raybp.methods.junction_tree.passes import solve_on_tree
+from raybp.methods.junction_tree.passes import solve_on_one_tree, solve_on_tree
 from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, exact_seconds
 from raybp.model import Name
 from raybp.request.tasks import Task
@@ -54,8 +54,6 @@ class JunctionTreeMethod(Method):
         return _plan(problem, tree, reason, solve)
 
     def answer_cases(self, problem: Problem, variables: Ints, states: Ints) -> CaseSolutions | None:
-        from raybp.methods.junction_tree.cases import solve_on_one_tree
-
         assert problem.request.ids is not None
         if problem.options.actor_per_node or _too_large_to_plan(problem):
             return None

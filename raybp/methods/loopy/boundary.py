@@ -11,7 +11,7 @@ import numpy as np
 
 from raybp.arrays import Floats, Ints, Longs, distinct, row_of_each, spans, starts_of
 from raybp.methods.loopy.backends import Backend
-from raybp.methods.sharding.part import GraphPart
+from raybp.methods.sharding.shard import GraphPart
 from raybp.runtime.shard import Mailbox, Steps
 
 _LEAST_SLICED = 16

@@ -16,7 +16,7 @@ from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
 from raybp.methods.loopy.kernels import sweeps
 from raybp.methods.loopy.messages import Messages
-from raybp.methods.loopy.schedules.synchronous import Synchronous
+from raybp.methods.loopy.schedules.sweeps import Synchronous
 from raybp.methods.sharding.kernels import add_unary
 from raybp.methods.sharding.shard import GraphShard
 from raybp.model import FactorGroup

@@ -13,8 +13,7 @@ from raybp.arrays import row_of_each
 from raybp.graph.partition import Cut, cut_graph, node_per_shard
 from raybp.limits import exceeded_limit
 from raybp.methods.base import MethodPlan, Problem, Solution, all_probabilities
-from raybp.methods.sharding.part import GraphPart, graph_parts, whole_graph
-from raybp.methods.sharding.shard import GraphShard
+from raybp.methods.sharding.shard import GraphPart, GraphShard, graph_parts, whole_graph
 from raybp.model.factors import Sizes
 from raybp.request.tasks import Task
 from raybp.runtime.shard import command

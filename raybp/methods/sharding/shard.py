@@ -1,15 +1,118 @@
-"""The base of shards that hold a share of the factor graph itself."""
+"""One shard's share of the factor graph itself, and the base of the shards that hold one."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from raybp.arrays import NO_FLAGS, NO_IDS
+from raybp.arrays import (
+    NO_FLAGS,
+    NO_IDS,
+    Flags,
+    Floats,
+    Ints,
+    Longs,
+    find_sorted,
+    row_of_each,
+    spans,
+    starts_of,
+    take_rows,
+)
+from raybp.graph.partition import Cut
 from raybp.methods.iterative import Beliefs, IterativeShard
-from raybp.methods.sharding.part import GraphPart
-from raybp.model import FactorGroup
+from raybp.methods.sharding.kernels import add_unary
+from raybp.model import FactorGroup, FrozenModel
+from raybp.model.query import Query
 from raybp.runtime.shard import Mailbox
+
+
+@dataclass(frozen=True, eq=False)
+class GraphPart:
+    """Variables keep the order of their ids in the model, so both ends of a link list them alike."""
+
+    variable_ids: np.ndarray
+    cardinalities: Ints
+    is_home: Flags
+    groups: list[FactorGroup]  # Scopes are local; ids are the model's.
+    homes: dict[int, Ints]  # Per shard: the variables mirrored here whose home it is.
+    mirrors: dict[int, Ints]  # Per shard: the variables at home here that it mirrors.
+    threads: int
+
+    @cached_property
+    def state_starts(self) -> Longs:
+        return starts_of(self.cardinalities)
+
+    def states_of(self, variables: np.ndarray) -> Longs:
+        """Return where these variables' states lie in an array of all the local states."""
+        return spans(self.state_starts[variables], self.cardinalities[variables])
+
+    def at_home(self, variables: Ints) -> tuple[Longs, Longs]:
+        """Return the positions in `variables` of those at home here, and their local ids."""
+        found, local = find_sorted(self.variable_ids, variables)
+        return found[self.is_home[local]], local[self.is_home[local]]
+
+    def local_potentials(self, query: Query, logs: Floats) -> float:
+        """Write each state's log weight from the unary factors here and, at home, from the query.
+
+        Return the log of the product of the constant factors here.
+        """
+        starts, constant = self.state_starts, 0.0
+        logs[:] = 0.0
+        for group in (group for group in self.groups if group.arity < 2):
+            if query.masked.size:
+                group = group.take(np.flatnonzero(~np.isin(group.ids, query.masked)))
+            rows = group.log_rows()
+            if group.arity:
+                add_unary(logs, starts, group.scopes.ravel(), rows.ravel(), rows.shape[1])
+            else:
+                constant += float(np.broadcast_to(rows, (len(group), 1)).sum())
+        found, weighted = self.at_home(query.weighted)
+        logs[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
+        found, fixed = self.at_home(query.fixed)
+        kept = logs[starts[fixed] + query.states[found]]
+        logs[self.states_of(fixed)] = -np.inf
+        logs[starts[fixed] + query.states[found]] = kept
+        return constant
+
+
+def whole_graph(model: FrozenModel, threads: int) -> GraphPart:
+    ids, is_home = np.arange(model.variable_count, dtype=np.int32), np.ones(model.variable_count, np.bool_)
+    return GraphPart(ids, model.cardinalities, is_home, list(model.groups), {}, {}, threads)
+
+
+def graph_parts(model: FrozenModel, cut: Cut, threads: int) -> list[GraphPart]:
+    starts, scopes = model.scopes
+    users = cut.factor_shards[row_of_each(starts)]
+    away = users != cut.homes[scopes]
+    mirror_shards, mirrored = np.divmod(
+        np.unique(users[away].astype(np.int64) * model.variable_count + scopes[away]),
+        max(model.variable_count, 1),
+    )
+    home_shards = cut.homes[mirrored]
+    parts = []
+    for shard in range(cut.count):
+        here, there = mirror_shards == shard, home_shards == shard
+        used = cut.homes == shard
+        used[mirrored[here]] = True
+        ids, local = np.flatnonzero(used).astype(np.int32), np.cumsum(used, dtype=np.int32) - 1
+        own = (group.take(np.flatnonzero(cut.factor_shards[group.ids] == shard)) for group in model.groups)
+        parts.append(
+            GraphPart(
+                ids,
+                model.cardinalities[ids],
+                cut.homes[ids] == shard,
+                [replace(g, scopes=local[g.scopes]) for g in own if len(g)],
+                by_shard(home_shards[here], local[mirrored[here]]),
+                by_shard(mirror_shards[there], local[mirrored[there]]),
+                threads,
+            )
+        )
+    return parts
+
+
+def by_shard(shards: np.ndarray, variables: Ints) -> dict[int, Ints]:
+    return {shard: variables[shards == shard] for shard in np.unique(shards).tolist()}
 
 
 class GraphShard(IterativeShard):

@@ -10,8 +10,7 @@ import pyarrow as pa
 from raybp.arrays import NO_IDS, Ints, distinct, find_sorted, take_rows
 from raybp.errors import FormatError
 from raybp.files.staging import StagedWrite
-from raybp.methods.sharding.part import GraphPart
-from raybp.methods.sharding.shard import GraphShard
+from raybp.methods.sharding.shard import GraphPart, GraphShard
 from raybp.model import FactorGroup
 from raybp.runtime.shard import Mailbox, Steps
 from raybp.store.labels import numbers

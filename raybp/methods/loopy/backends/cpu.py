@@ -8,7 +8,7 @@ from raybp.methods.loopy.backends import pairwise
 from raybp.methods.loopy.backends.general import LoopyState
 from raybp.methods.loopy.kernels import sweeps
 from raybp.methods.loopy.kernels.sum_product import SYNCHRONOUS, TRIAL
-from raybp.methods.sharding.part import GraphPart
+from raybp.methods.sharding.shard import GraphPart
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
 

@@ -14,7 +14,7 @@ from raybp.graph.incidence import Incidence, positions_by_key
 from raybp.methods.loopy.backends import kind_encoding
 from raybp.methods.loopy.kernels import kinds, sum_product, sweeps
 from raybp.methods.loopy.kernels.sum_product import Graph
-from raybp.methods.sharding.part import GraphPart
+from raybp.methods.sharding.shard import GraphPart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 

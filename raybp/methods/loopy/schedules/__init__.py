@@ -1,1 +1,1 @@
-"""The built-in schedules, a module each. raybp.schedules lists them by name."""
+"""The built-in schedules. raybp.schedules lists them by name."""

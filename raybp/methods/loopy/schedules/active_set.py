@@ -25,3 +25,9 @@ class ActiveSet:
         arguments = (state.graph, near, self._active, messages.take_touched(), messages.damping, least)
         room = max(budget, *(group.arity for group in state.groups))
         messages.run_loop(lambda updated: priorities.sweep_active(*arguments, budget, updated), room)
+
+
+class Asynchronous(ActiveSet):
+    """Active-set sweeps with no barrier: each shard works at its own pace and pushes to its peers."""
+
+    asynchronous = True

@@ -43,3 +43,9 @@ class Residual:
         settings: Any = messages.take_touched(), messages.damping, messages.threshold
         loop = partial(priorities.update_largest, messages.state.graph, *self._memory, *settings)
         messages.run_loop(loop, budget)
+
+
+class Splash(Residual):
+    """Grow a small tree around the largest residual, and pass to its root and back (Gonzalez et al., 2009)."""
+
+    factors_per_splash = 16

@@ -6,23 +6,140 @@ actor costs one batch. They are taken in a scattered order, so that those done a
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Floats, Ints, starts_of
+from raybp.arrays import NO_IDS, Floats, Ints, Longs, row_of_each, starts_of
 from raybp.errors import Contradiction
 from raybp.methods.base import Problem, Solution, all_probabilities
-from raybp.methods.junction_tree.cutset_shard import SliceAccumulator, SlicePart, SliceShard
-from raybp.methods.junction_tree.part import tree_part
+from raybp.methods.junction_tree.layout import TreeLayout
+from raybp.methods.junction_tree.part import TreePart, tree_part
 from raybp.methods.junction_tree.passes import pass_settings, requested_tables, trace_pass
 from raybp.methods.junction_tree.plan import TreePlan
+from raybp.methods.junction_tree.shard import PassSettings, TreeShard
+from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.runtime.runner import Report
-from raybp.runtime.shard import command
+from raybp.runtime.shard import Mailbox, Shard, Steps, command
+from raybp.runtime.threads import on_threads
 
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+def best_to_slice(layout: TreeLayout) -> int | None:
+    """Return the variable whose slicing adds the least work for the memory that it frees."""
+    states = layout.cardinalities.astype(np.float64)
+
+    def share_left(starts: Longs, variables: Ints, amounts: Floats) -> Floats:
+        held = np.bincount(variables, amounts[row_of_each(starts)], states.size) / max(amounts.sum(), 1.0)
+        return 1 - held * (1 - 1 / states)
+
+    freed = -np.log(share_left(layout.separator_starts, layout.separators, layout.message_sizes))
+    added = np.log(states * share_left(layout.scope_starts, layout.scopes, layout.node_work))
+    useful = np.flatnonzero(freed > 0)
+    return int(useful[np.argmin((added[useful] + 1e-3) / freed[useful])]) if useful.size else None
+
+
+def without(layout: TreeLayout, variable: int) -> TreeLayout:
+    """Return the same tree for queries that fix this variable."""
+    in_scope, in_separator = layout.scopes != variable, layout.separators != variable
+    homes = layout.homes.copy()
+    homes[variable] = -1
+    return replace(
+        layout,
+        scope_starts=starts_of(in_scope)[layout.scope_starts],
+        scopes=layout.scopes[in_scope],
+        separator_starts=starts_of(in_separator)[layout.separator_starts],
+        separators=layout.separators[in_separator],
+        homes=homes,
+    )
+
+
+@dataclass
+class SliceAccumulator:
+    """Slices put together: the weighted mean of their `values` or, when maximising, those of the best."""
+
+    maximises: bool
+    log_total: float = -np.inf
+    variables: Ints = field(default_factory=lambda: NO_IDS)
+    values: Any = 0.0  # The variables' marginals and then the extra tables, or the variables' states.
+
+    def add(self, other: "SliceAccumulator") -> None:
+        if self.maximises:
+            if other.log_total > self.log_total:
+                self.log_total, self.variables, self.values = other.log_total, other.variables, other.values
+        elif other.log_total > -np.inf:
+            total = float(np.logaddexp(self.log_total, other.log_total))
+            share = np.exp(other.log_total - total), np.exp(self.log_total - total)
+            self.values = (share[0] * other.values + share[1] * self.values) / sum(share)
+            self.log_total, self.variables = total, other.variables
+
+
+@dataclass(frozen=True, eq=False)
+class SlicePart:
+    tree: TreePart
+    lanes: int  # Slices run at a time, each on a tree of its own.
+
+
+class SliceShard(Shard):
+    """Runs slices of a cutset on copies of one tree."""
+
+    @classmethod
+    def preload(cls) -> None:
+        TreeShard.preload()
+
+    def __init__(self, index: int, part: SlicePart) -> None:
+        super().__init__(index, part)
+        self._trees = [TreeShard(0, part.tree) for _ in range(part.lanes)]
+
+    def run_slices(
+        self, mail: Mailbox, query: Query, settings: PassSettings, variables: Ints, slices: Ints
+    ) -> Steps[tuple[Floats, SliceAccumulator]]:
+        """Return the log total of each row of `slices`, which are states of `variables`, and their sum.
+
+        A slice that an interruption left undone has a total of NaN.
+        """
+        totals, lanes = np.full(len(slices), np.nan), len(self._trees)
+        sums = [SliceAccumulator(settings.reduction == "max") for _ in range(lanes)]
+
+        def run_lane(lane: int) -> Steps[None]:
+            tree, summed = self._trees[lane], sums[lane]
+            # Neighbouring slices differ in few variables, so a lane's tree keeps many of its messages.
+            for row in np.array_split(np.arange(len(slices)), lanes)[lane].tolist():
+                own, sliced = Mailbox(0, mail.run), query.with_fixed(variables, slices[row])
+                result = yield from tree.pass_messages(own, sliced, settings)
+                total = result.log_total + sliced.log_constant
+                updates[lane] += own.status.updates
+                mail.messages += own.messages
+                if not summed.maximises:
+                    values = np.concatenate([result.probabilities, *result.requested.values()])
+                    summed.add(SliceAccumulator(False, total, result.variables, values))
+                elif total > summed.log_total:
+                    best = yield from tree.choose(own, range(1), 0, (NO_IDS, NO_IDS), False)
+                    chosen = np.concatenate([best.variables, variables])
+                    states = np.concatenate([best.states[:, 0], slices[row]])
+                    summed.add(SliceAccumulator(True, total, chosen, states))
+                totals[row], finished[lane] = total, finished[lane] + 1
+
+        updates, finished = [0] * lanes, [0] * lanes
+        jobs = [run_lane(lane) for lane in range(lanes)]
+        while jobs and not mail.interrupted:
+            steps = _step_each(jobs)
+            jobs = [job for job, work in zip(jobs, steps, strict=True) if work is not None]
+            mail.status.updates, mail.status.work = sum(updates), sum(finished)
+            yield max(work or 0.0 for work in steps)
+        for other in sums[1:]:
+            sums[0].add(other)
+        return totals, sums[0]
+
+
+def _step_each(jobs: list[Steps[None]]) -> list[float | None]:
+    """Take a step of each job at the same time. A tree with no peers never sleeps, so None means finished."""
+    return on_threads(lambda lane: next(jobs[lane], None), len(jobs))
 
 
 class CutsetConditioning:

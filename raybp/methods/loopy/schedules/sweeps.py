@@ -1,4 +1,4 @@
-"""Factors in memory order, each seeing the updates of those before it."""
+"""Schedules that update every message once a round."""
 
 from collections import defaultdict
 
@@ -14,7 +14,20 @@ from raybp.methods.loopy.messages import Messages
 from raybp.model import FrozenModel
 
 
+class Synchronous:
+    """Every message from the same old state. A shard runs these rounds itself, on kernels that vectorise."""
+
+
+class Random:
+    """Every message once a round, in a new random order."""
+
+    def select(self, messages: Messages) -> np.ndarray:
+        return messages.random.permutation(messages.count)
+
+
 class Sequential:
+    """Factors in memory order, each seeing the updates of those before it."""
+
     def select(self, messages: Messages) -> np.ndarray:
         return np.arange(messages.count, dtype=np.int32)
 
