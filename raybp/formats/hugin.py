@@ -62,6 +62,7 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
     network = builder.finish()
     if unseen:
         _check_empty_rows(builder, unseen)
+        return network.copy()  # It is frozen again, now with its guards.
     return network
 
 
@@ -146,6 +147,11 @@ def _check_empty_rows(builder: NetworkBuilder, unseen: list[tuple[Family, int, F
                 f"{_weights_of(builder, family, needed)} sum to 0, and the other tables were not found to rule "
                 "that case out. Give the row weights, such as a count of 1 for each state.",
             )
+        ancestors = [variable for variable in parents if variable in zeros]
+        while ancestors:
+            if (variable := ancestors.pop()) not in network.guards:
+                network.guards[variable] = family.child
+                ancestors += [parent for parent in zeros[variable][0] if parent in zeros]
 
 
 def _weights_of(builder: NetworkBuilder, family: Family, rows: Flags) -> str:

@@ -13,7 +13,7 @@ from raybp.errors import ModelError
 from raybp.model.base import Model
 from raybp.model.factors import Factor, FactorGroup, FrozenModel
 from raybp.model.kind import Kind, Shape
-from raybp.model.names import Name
+from raybp.model.names import Name, Names
 
 # How far a row may sum from 1 and still count as rounded, such as 0.33 three times.
 ROUNDING = 0.0101
@@ -30,6 +30,8 @@ class BayesianNetwork(Model):
         self._has_table = bytearray()
         self._rows: dict[int, tuple[FactorGroup, int]] = {}
         self._groups_indexed = 0
+        # Variables whose zeros keep a row that the file left undefined from being used, each with that row's child.
+        self.guards: dict[int, Name] = {}
 
     def add_table(
         self,
@@ -103,6 +105,11 @@ class BayesianNetwork(Model):
         other.freeze()
         return other
 
+    def copy(self) -> Self:
+        other = super().copy()
+        other.guards = dict(self.guards)
+        return other
+
     def _summary_of(self, variable: int) -> tuple[str, ...]:
         # A search of the arrays: `parents` would index every table of a huge network to show a few.
         scopes = (scope for g in self._groups for scope in g.scopes[g.scopes[:, -1] == variable].tolist())
@@ -111,10 +118,13 @@ class BayesianNetwork(Model):
         return (*super()._summary_of(variable), parents)
 
     def _without_tables(self, variables: list[int]) -> Self:
+        check_unguarded(self.guards, variables, self._names)
         kept = (
             group.take(np.flatnonzero(~np.isin(group.scopes[:, -1], variables))) for group in self._groups
         )
-        return self.from_groups(self.name, self._names.copy(), self.cardinalities, kept, {})
+        other = self.from_groups(self.name, self._names.copy(), self.cardinalities, kept, {})
+        other.guards = dict(self.guards)
+        return other
 
     def _table_flags(self) -> np.ndarray:
         self._has_table.extend(bytes(self.variable_count - len(self._has_table)))
@@ -172,10 +182,19 @@ class BayesianNetwork(Model):
             misses = np.abs(group.values.sum(axis=-1) - 1).reshape(len(group.values), -1)
             normalised[children] = group.rule is not None or misses.max(axis=1) <= _SUMS_TO_ONE
             parents_come_first &= bool((group.scopes[:, :-1] < children[:, None]).all())
-        frozen = replace(frozen, table_of=table_of, normalised=normalised)
+        frozen = replace(frozen, table_of=table_of, normalised=normalised, guards=dict(self.guards))
         if not parents_come_first:
             _refuse_cycle(frozen, table_of)
         return frozen
+
+
+def check_unguarded(guards: Mapping[int, Name], replaced: list[int], names: Names) -> None:
+    """Refuse to replace a table if that could bring an undefined row into use."""
+    for variable in guards.keys() & replaced:
+        raise ModelError(
+            f"Setting {names.variable(variable)} could reach a row of {guards[variable]} that is all zeros in the "
+            "file, so the answer is not defined. Give that row weights, such as a count of 1 for each state."
+        )
 
 
 def _refuse_cycle(model: FrozenModel, table_of: Ints) -> None:

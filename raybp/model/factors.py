@@ -171,6 +171,7 @@ class FrozenModel:
     factor_names: dict[int, str]
     table_of: Ints | None = None
     normalised: Flags | None = None
+    guards: dict[int, Name] = field(default_factory=dict)  # As in BayesianNetwork.
 
     @property
     def variable_count(self) -> int:

@@ -10,6 +10,7 @@ from raybp import tuning
 from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, find_sorted, take_rows
 from raybp.errors import InputError
 from raybp.model import FactorGroup, FrozenModel
+from raybp.model.bayesian import check_unguarded
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,4 +101,5 @@ def tables_of(model: FrozenModel, variables: np.ndarray) -> Ints:
             "do needs a belief network: this model is undirected, so it does not say what causes what. "
             "To condition on a state, give it as evidence."
         )
+    check_unguarded(model.guards, variables.ravel().tolist() if model.guards else [], model.names)
     return model.table_of[variables]

@@ -97,6 +97,19 @@ def test_a_row_of_zero_counts_loads_only_if_it_cannot_occur(tmp_path, seed):
         assert_allclose(joint(load(path)), weights / weights.sum())
 
 
+def test_no_intervention_reaches_a_row_of_zero_counts(cases):
+    net = load(cases / "net_zero_row.net")
+    engine = raybp.Engine(net.copy())
+    assert engine.marginals(do={"Ferry": "runs"})["Wind"]["calm"] == pytest.approx(0.6)
+    for ask in (
+        lambda: engine.marginals(do={"Wind": "gale"}),
+        lambda: engine.effect("Wind", "Ferry"),
+        lambda: net.intervene({"Wind": "gale"}),
+    ):
+        with pytest.raises(raybp.ModelError, match="could reach a row of Ferry"):
+            ask()
+
+
 def test_a_wide_noisy_max_keeps_its_states_in_order_as_a_kind(tmp_path):
     def noisy_max(count):
         states = '<state id="on"/><state id="off"/>'
