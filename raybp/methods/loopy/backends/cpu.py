@@ -7,7 +7,7 @@ from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints, Longs
 from raybp.methods.loopy.backends import pairwise
 from raybp.methods.loopy.backends.general import LoopyState
 from raybp.methods.loopy.kernels import sweeps
-from raybp.methods.loopy.kernels.sum_product import SYNCHRONOUS, TRIAL
+from raybp.methods.loopy.kernels.updates import SYNCHRONOUS, TRIAL
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps

@@ -16,7 +16,7 @@ from raybp._numba.compiling import inlined, kernel
 from raybp._numba.vectors import lane, lane_max, lane_sum, larger, load, quick_exp, store, with_lane
 from raybp.arrays import Floats, Ints, ReadInts
 from raybp.methods.loopy.kernels.barrier import Team, begin_round, is_last_round
-from raybp.methods.loopy.kernels.sum_product import binary_update
+from raybp.methods.loopy.kernels.updates import binary_update
 
 _BLOCK, _CHECKS = 256, 64
 PARITY_ODDS = 2.0**200  # A step multiplies two cavities and a message: five such odds stay finite.

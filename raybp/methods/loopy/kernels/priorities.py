@@ -11,17 +11,8 @@ import numpy as np
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined, kernel
 from raybp.arrays import Flags, Ints, Longs, ReadInts, ReadLongs
-from raybp.methods.loopy.kernels.sum_product import (
-    PEEK,
-    RESIDUALS,
-    UPDATE,
-    Graph,
-    scratch_row,
-    site_of,
-    step_is_over,
-    visit_factor,
-    visit_message,
-)
+from raybp.methods.loopy.kernels.sum_product import RESIDUALS, Graph, scratch_row, site_of, step_is_over
+from raybp.methods.loopy.kernels.updates import PEEK, UPDATE, visit_factor, visit_message
 
 # A float's top bits are its exponent and three of its mantissa: eight buckets an octave, up to 4.
 _BUCKET_SHIFT = 49

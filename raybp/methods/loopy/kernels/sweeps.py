@@ -12,24 +12,19 @@ from raybp.methods.loopy.kernels.sum_product import (
     GROUP_FIELDS,
     KIND,
     OLD,
-    PEEK,
     RESIDUALS,
-    TRIAL,
-    UPDATE,
     Graph,
     Site,
     factor_to_variable,
     multiply_into,
-    normalise,
     scratch_row,
     site_in,
     site_of,
     step_is_over,
     stored,
     variable_to_factor,
-    visit_factor,
-    visit_positions,
 )
+from raybp.methods.loopy.kernels.updates import PEEK, TRIAL, UPDATE, normalise, visit_factor, visit_positions
 
 
 @kernel
