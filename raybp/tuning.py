@@ -55,7 +55,8 @@ SHARE_FOR_EXPANDING = 0.3  # Of the time and the memory, so that some is left to
 # Greedy orders.
 GREEDY_SECONDS, GREEDY_SECONDS_ALONE = 0.05, 2.0  # When a better search may follow, and when none does.
 SEARCH_SHARE_OF_RUN = 0.3  # Searching longer than this share of the run rarely pays.
-PROBES_PER_STEP, SECONDS_PER_PROBE = 2**22, 1e-8  # Of the moral graph's edges.
+GREEDY_SHARE_OF_LIMIT = 0.25  # Of the time left. Up to three such searches come before an approximate method.
+PROBES_PER_STEP, SECONDS_PER_PROBE = 2**20, 1e-8  # Of the moral graph's edges.
 HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
 LARGE_GRAPH, SAMPLED_VARIABLES = 20_000, 5_000  # One region of a larger graph is tried first.
 
@@ -129,6 +130,7 @@ LOOPY_SECONDS_PER_MESSAGE, LOOPY_SECONDS_PER_WORK = 2e-8, 5e-10  # Of a pass on 
 DECODING_SECONDS_PER_STATE = 1e-8  # Of a kind, each time that its messages are computed.
 # A factor whose ids lie further apart misses the cache.
 CACHED_VARIABLES, SECONDS_PER_SCATTERED_FACTOR = 2**17, 6e-7
+SECONDS_PER_SLOW_MESSAGE = 2e-7  # Of a kind or of such a factor, on the general kernel.
 LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and of the work after the last.
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 # A smaller graph stays with synchronous rounds, which give the same numbers in every placement. On a large

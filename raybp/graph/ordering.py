@@ -17,6 +17,7 @@ from raybp.arrays import Floats, Ints, Longs, inverse, row_of_each, starts_of, t
 from raybp.graph import triangulation
 from raybp.graph.incidence import Incidence
 from raybp.graph.triangulation import Rule
+from raybp.limits import current_limits
 
 _ASTRONOMICAL = 1e60
 _PLAIN_RULES = 5
@@ -36,13 +37,16 @@ class Eliminator:
     """Runs greedy rules on one graph, reusing its working memory.
 
     Large cliques are slow to eliminate. Orders that have passed `hopeless` entries get `patience` seconds in all.
+    With such a bound, long eliminations are also given up once they have taken a share of a time limit.
     """
 
     def __init__(
         self, incidence: Incidence, stages: Ints, hopeless: float = math.inf, patience: float = 0.0
     ) -> None:
         self.incidence, self.stages, self._hopeless, self.patience = incidence, stages, hopeless, patience
-        self.seconds_spent = 0.0
+        self.seconds_spent, self._seconds_left = 0.0, current_limits().seconds_left
+        spared = (1 - tuning.GREEDY_SHARE_OF_LIMIT) * self._seconds_left()
+        self._spared = min(spared, 1e9) if hopeless < math.inf else -math.inf
         self._log_states = np.log(incidence.cardinalities.astype(np.float64))
         arities = np.diff(incidence.scope_starts)
         pairs = int((arities * (arities - 1) // 2).sum())
@@ -61,10 +65,8 @@ class Eliminator:
             if status == triangulation.OUT_OF_ROOM:
                 graph = self._graph
                 graph.counters[:] = 0
-            elif graph.entries[0] > self._hopeless:
-                self.patience -= tuning.PROBES_PER_STEP * tuning.SECONDS_PER_PROBE
-                if self.patience < 0:
-                    break
+            elif self._gives_up(float(graph.entries[0])):
+                break
             probes = graph.counters[triangulation.PROBES] + tuning.PROBES_PER_STEP
             inputs = graph, rule, incidence.scope_starts, incidence.scopes
             status = triangulation.eliminate(*inputs, bound, probes, order, starts, self._neighbours)
@@ -74,6 +76,13 @@ class Eliminator:
         if status != triangulation.DONE:
             return None
         return Elimination(order, starts, self._neighbours[: starts[-1]].copy(), float(graph.entries[0]))
+
+    def _gives_up(self, entries: float) -> bool:
+        if entries > self._hopeless:
+            self.patience -= tuning.PROBES_PER_STEP * tuning.SECONDS_PER_PROBE
+        if self._seconds_left() <= self._spared:
+            self.patience = -math.inf
+        return self.patience < 0
 
     def follow(self, order: Ints, bound: float = _ASTRONOMICAL) -> Elimination | None:
         """Eliminate in the order given."""
@@ -147,7 +156,7 @@ def search_order(
         if best is None or best.entries > affordable * tuning.HOPELESS:
             if trial >= _PLAIN_RULES or eliminator.seconds_spent > 10 * seconds or eliminator.patience < 0:
                 return best
-        elif eliminator.seconds_spent > min(
+        elif eliminator.patience < 0 or eliminator.seconds_spent > min(
             best.entries * tuning.CLIQUE_SECONDS_PER_ENTRY * tuning.SEARCH_SHARE_OF_RUN,
             seconds if trial >= _PLAIN_RULES else 10 * seconds or math.inf,
         ):

@@ -171,7 +171,7 @@ def _settings(partition: Partition, messages: int, vectorises: bool) -> Iterator
 def _propagate(problem: Problem, partition: Partition) -> Solution:
     run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
     partition.load(LoopyShard)
-    counts, bounds, decoding = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
+    counts, bounds, slow, decoding = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
     decoding_seconds = sum(decoding)
     check_limits("Decoding the best assignment", seconds=decoding_seconds)
     log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
@@ -181,7 +181,7 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
     vectorises = any(run.call(command(LoopyShard.begin, query, settings)))
 
     ladder = Ladder(_settings(partition, sum(counts), vectorises))
-    finishing = tuning.FINISHING_PASSES * partition.pass_seconds() + 2 * decoding_seconds
+    finishing = tuning.FINISHING_PASSES * partition.pass_seconds() + 2 * (max(slow) + decoding_seconds)
     iteration = LoopyIteration(problem, "bp", counts, ladder, finishing)
     iteration.cut, iteration.is_forest = partition.cut, partial(_is_forest, problem)
     iteration.resume("map" if maximise else "marginals", warm)

@@ -77,14 +77,15 @@ class LoopyShard(GraphShard):
         super().set_tables(mail, groups)
         self._laid = None
 
-    def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float, float]:
-        """Lay out the tables. Return the messages here, their share of the saturation bound, and decoding's time."""
+    def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float, float, float]:
+        """Lay out the tables. Return the messages here, their share of the saturation bound, and `_extra_seconds`."""
         if self._laid is None or maximise != self._laid.maximise:
             self._laid = self._messages = None  # type: ignore[assignment]  # Frees the old arrays first.
             backend = CpuBackend(self.part, maximise)
             self._laid = _Laid(maximise, backend, Boundary(self.part, backend))
-        decoding = sum(map(_decoding_seconds, self.part.groups)) if maximise else 0.0
-        return self.backend.message_count, self.backend.log_bound, decoding
+        extra = [_extra_seconds(group, maximise) for group in self.part.groups if group.arity > 1]
+        slow, decoding = map(sum, zip((0.0, 0.0), *extra, strict=True))
+        return self.backend.message_count, self.backend.log_bound, slow, decoding
 
     def begin(self, mail: Mailbox, query: Query, settings: RunSettings) -> Steps[bool]:
         """Start a query. Return whether synchronous rounds vectorise here."""
@@ -282,10 +283,12 @@ class LoopyShard(GraphShard):
         return messages.updates - before
 
 
-def _decoding_seconds(group: FactorGroup) -> float:
-    """Return what decoding costs beyond a pass: a kind's messages again for each variable, and cache misses."""
+def _extra_seconds(group: FactorGroup, maximise: bool) -> tuple[float, float]:
+    """Return what kinds and cache misses add to a pass on the general kernel, and to decoding."""
     sample = group.scopes[:: len(group) // 100 + 1]
     scattered = float(np.mean(np.ptp(sample, axis=1) > tuning.CACHED_VARIABLES)) if sample.size else 0.0
+    slow = tuning.SECONDS_PER_SLOW_MESSAGE * group.scopes.size * (1.0 if group.rule else scattered)
+    # Decoding each variable of a kind computes all of the factor's messages again.
     states = group.arity * sum(group.shape) if group.rule else 0
     each = tuning.DECODING_SECONDS_PER_STATE * states + tuning.SECONDS_PER_SCATTERED_FACTOR * scattered
-    return len(group) * each
+    return slow, len(group) * each * maximise
