@@ -430,8 +430,7 @@ class Engine:
                 count, chunk = sum(len(each.errors) for each in ahead), ahead.popleft()
                 if solver.source is not source:
                     raise RunError("The engine's model was replaced while it was streaming cases.")
-                if run.seconds_left < -LEEWAY / 2:
-                    raise run.unfinished("all cases were answered")
+                run.check_time("all cases were answered")
                 share = max(count, 1) / max(len(chunk.errors), 1)
                 with (
                     solver.running(run),
@@ -455,8 +454,7 @@ class Engine:
 
 def _in_time(run: Run, chunks: Iterator["CaseChunk"]) -> Iterator["CaseChunk"]:
     for chunk in chunks:
-        if run.seconds_left < -LEEWAY / 2:
-            raise run.unfinished("all cases were read")
+        run.check_time("all cases were read")
         yield chunk
 
 

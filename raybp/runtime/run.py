@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from raybp import tuning
 from raybp.errors import ActorLostError, ClusterError, RunError
-from raybp.limits import Limits
+from raybp.limits import LEEWAY, Limits
 from raybp.results.stats import Progress, Stats
 from raybp.runtime.group import ShardGroup
 from raybp.runtime.observer import Observer
@@ -97,6 +97,11 @@ class Run:
     def unfinished(self, what: str = "the exact method had an answer") -> Unfinished:
         cause = "The callback stopped the run" if self.stopped else "The time limit passed"
         return Unfinished(f"{cause} before {what}.")
+
+    def check_time(self, what: str) -> None:
+        """Give up work that has no partial answer, once the time limit has plainly passed before `what`."""
+        if self.seconds_left < -LEEWAY / 2:
+            raise self.unfinished(what)
 
     def load(
         self,

@@ -11,7 +11,7 @@ import numpy as np
 from raybp import tuning
 from raybp.arrays import NO_IDS, Floats, Ints, row_of_each, spans, starts_of
 from raybp.errors import Contradiction
-from raybp.limits import LEEWAY, check_limits
+from raybp.limits import check_limits
 from raybp.methods.base import CaseSolutions, Problem, Solution, all_probabilities
 from raybp.methods.junction_tree.kernels.collect_distribute import COLLECT, COLLECT_DISTRIBUTE, DATAFLOW
 from raybp.methods.junction_tree.part import TreePart, tree_part
@@ -127,8 +127,8 @@ def _choose(problem: Problem, rows: range, forced: tuple[Ints, Ints], states: In
     run, query, lists = problem.run, problem.query, problem.task is Task.K_BEST
 
     def observe(_: object) -> bool:
-        if problem.request.count > 1 and run.seconds_left < -LEEWAY / 2:
-            raise run.unfinished(f"{problem.request.count:,} assignments were found")
+        if problem.request.count > 1:
+            run.check_time(f"{problem.request.count:,} assignments were found")
         return False
 
     shards = run.call(command(TreeShard.choose, rows, problem.request.seed, forced, lists), observe)
