@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def data_folder() -> Path:
@@ -43,3 +43,24 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
+
+
+class Row(NamedTuple):
+    """One comparison, made in one run. `ours` and `theirs` are seconds or GiB, so less is better."""
+
+    work: str
+    peer: str
+    ours: float
+    theirs: float
+    aim: float = 1.0  # The ratio aimed at.
+    agrees: bool = True  # Whether the two gave the same answer.
+    unit: str = "s"
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+    def __str__(self) -> str:
+        outcome = verdict(self.ratio >= self.aim) if self.agrees else "ANSWERS DIFFER"
+        figures = f"{self.ours:9.3g} {self.unit}, {self.peer} {self.theirs:.3g} {self.unit}"
+        return f"{self.ratio:7.2f} times (aim {self.aim:g}: {outcome})  {self.work:58} {figures}"
