@@ -3,27 +3,25 @@
 import math
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from raybp import tuning
+from raybp import batches
 from raybp.arrays import Ints
-from raybp.errors import Contradiction, InputError, RunError, UnknownNameError, suggest
-from raybp.limits import LEEWAY, check_limits, limited
+from raybp.errors import Contradiction, InputError, UnknownNameError, suggest
+from raybp.limits import LEEWAY
 from raybp.methods.auto import check_methods, describe
 from raybp.methods.base import Solution
-from raybp.methods.cases import solve_cases, solve_each
+from raybp.methods.cases import solve_each
 from raybp.methods.options import checked_options
 from raybp.model import Model, Name
-from raybp.model.base import MAX_ARITY, as_name_list
+from raybp.model.base import MAX_ARITY
 from raybp.model.query import EMPTY_QUERY, Query
 from raybp.quantities import check_count
 from raybp.request.resolve import Conditions, resolve
@@ -42,7 +40,6 @@ from raybp.results import (
     Plan,
     Samples,
 )
-from raybp.results.base import joint_claims
 from raybp.results.stats import Progress
 from raybp.results.tables import by_shape
 from raybp.results.values import Values
@@ -53,7 +50,6 @@ from raybp.solver import LazyLogZ, Solver, source_of
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from raybp.formats.cases import CaseChunk
     from raybp.store.model import StoredModel
 
 # One name, several, or a numpy array of ids.
@@ -265,16 +261,7 @@ class Engine:
         `variables` is the held-out truth, and is not observed. An impossible case is marked in `errors`; a
         cell that names no state is an error.
         """
-        chunks = list(self._batches(cases, variables, keep, conditions, whole=True))
-        return replace(
-            chunks[-1],
-            table=np.concatenate([chunk.table for chunk in chunks]),
-            log_z=np.concatenate([chunk.log_z for chunk in chunks]),
-            errors=[error for chunk in chunks for error in chunk.errors],
-            kept={name: [cell for chunk in chunks for cell in chunk.kept[name]] for name in chunks[0].kept},
-            index=cases.index if hasattr(cases, "itertuples") else None,
-            **joint_claims(chunks),
-        )
+        return batches.whole(self._solver, cases, variables, keep, conditions)
 
     def stream_marginals(
         self,
@@ -285,7 +272,7 @@ class Engine:
         **conditions: Unpack[Conditions],
     ) -> Iterator[BatchMarginals]:
         """Yield `batch_marginals` in chunks, in bounded memory. A cell that names no state marks its row."""
-        return self._batches(cases, variables, keep, conditions, whole=False)
+        return batches.stream(self._solver, cases, variables, keep, conditions)
 
     def plan(
         self, variables: Variables | None = None, *, task: str = "marginals", **conditions: Unpack[Conditions]
@@ -406,63 +393,3 @@ class Engine:
         fields: dict[str, Any] = claims | {"log_z": solution.log_total}
         joints = [Joint(ids=g.variables[0], table=g.probabilities[0, ...], **fields) for g in solution.tables]
         return joints, fields
-
-    def _batches(
-        self, cases: Any, variables: Variables | None, keep: Any, conditions: Conditions, whole: bool
-    ) -> Iterator[BatchMarginals]:
-        """Yield the answers chunk by chunk, all within one time limit. `whole`: read and check all cases first."""
-        from raybp.formats.cases import open_cases
-
-        solver, source, model = self._solver, self._source, self._source.in_memory("A table of cases")
-        with solver.running() as run:
-            query, asked = resolve(self._source, **conditions), self._source.sorted_ids(variables)
-        ids = np.arange(model.variable_count, dtype=np.int32) if asked is None else asked
-        width, encoding = int(model.cardinalities[ids].sum()), conditions.get("encoding")
-        keep = as_name_list(keep, model.names)
-        with open_cases(model, cases, keep, width, asked=asked, encoding=encoding) as reader:
-            reader = _in_time(run, reader)
-            at_first = tuning.CHUNKS_READ_AHEAD if run.options.timed else 1
-            ahead = deque(islice(reader, None if whole else at_first))
-            if whole:
-                _check_whole_table(run, ahead, width)
-            while ahead:
-                # The time left must do for all the cases that have been read.
-                count, chunk = sum(len(each.errors) for each in ahead), ahead.popleft()
-                if solver.source is not source:
-                    raise RunError("The engine's model was replaced while it was streaming cases.")
-                run.check_time("all cases were answered")
-                share = max(count, 1) / max(len(chunk.errors), 1)
-                with (
-                    solver.running(run),
-                    run.one_of(share, 1),
-                    solver.posing(run, Request(Task.MARGINALS, query, ids)) as problem,
-                ):
-                    found = solve_cases(problem, chunk.variables, chunk.states)
-                unread = np.array([error is not None for error in chunk.errors], np.bool_)
-                found.log_z[unread], found.table[unread], found.unconverged[unread] = -np.inf, 0.0, False
-                errors = list(chunk.errors)
-                for case in np.flatnonzero(found.log_z == -np.inf).tolist():
-                    errors[case] = errors[case] or "Impossible: the evidence has probability zero."
-                for case in np.flatnonzero(found.unconverged).tolist():
-                    errors[case] = "Propagation did not converge."
-                claims = solver.claims(run, replace(found.weakest, converged=not found.unconverged.any()))
-                yield BatchMarginals(
-                    ids=ids, table=found.table, log_z=found.log_z, errors=errors, kept=chunk.kept, **claims
-                )
-                ahead.extend(islice(reader, 1))
-
-
-def _in_time(run: Run, chunks: Iterator["CaseChunk"]) -> Iterator["CaseChunk"]:
-    for chunk in chunks:
-        run.check_time("all cases were read")
-        yield chunk
-
-
-def _check_whole_table(run: Run, chunks: Iterable["CaseChunk"], width: int) -> None:
-    """Refuse a table of cases with a cell that names no state, or whose answers would not fit."""
-    errors = [error for chunk in chunks for error in chunk.errors]
-    if any(errors):
-        raise UnknownNameError(next(filter(None, errors)))
-    with limited(run.limits):  # The answers are held twice while their chunks are joined.
-        remedy = "Use stream_marginals, or ask about fewer variables."
-        check_limits(f"Answering {len(errors):,} cases at once", 16 * width * len(errors), remedy=remedy)

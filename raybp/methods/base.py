@@ -57,13 +57,34 @@ class Solution:
         return (self.log_total,) * 2 if self.exact else (self.lower_bound, self.upper_bound)
 
 
+class Cases(NamedTuple):
+    """What each case of a table adds to the query that they share.
+
+    A method is given only variables that have several states and that the query leaves free. None of
+    `weighted` is among `variables`, or has a likelihood in the query.
+    """
+
+    variables: Ints
+    states: Ints  # (cases, variables); negative is unknown.
+    weighted: Ints  # Sorted.
+    log_weights: Floats  # (cases, the states of `weighted` end to end); may be -inf, even for every state.
+
+    @property
+    def size(self) -> int:
+        return len(self.states)
+
+    def take(self, rows: slice | np.ndarray) -> "Cases":
+        return self._replace(states=self.states[rows], log_weights=self.log_weights[rows])
+
+
 class CaseSolutions(NamedTuple):
     """Marginals for a table of cases."""
 
     log_z: Floats  # -inf for a case that is impossible.
     table: Floats  # (cases, the states of the variables asked about)
-    unconverged: Flags
+    unconverged: Flags  # From a method, these are handed back, to be answered one by one.
     weakest: Solution  # Has the claims that hold for all the cases.
+    final: bool = False  # Whether one by one would do no better, so that no case is handed back.
 
 
 class Rewrite(Protocol):
@@ -189,8 +210,11 @@ class Method:
         """Return a plan, or None to leave the problem to the next method without comment."""
         raise NotImplementedError
 
-    def answer_cases(self, problem: Problem, variables: Ints, states: Ints) -> CaseSolutions | None:
-        """Answer a table of cases, if the method has a quicker way than a plan for each."""
+    def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
+        """Answer a table of cases, if the method has a quicker way than a plan for each.
+
+        It is asked only if no earlier method in the list would answer. It checks the limits itself.
+        """
         return None
 
 

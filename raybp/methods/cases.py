@@ -5,31 +5,129 @@ from dataclasses import replace
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, find_sorted, spans
+from raybp.arrays import Floats, find_sorted, spans, starts_of, take_rows
 from raybp.errors import Contradiction
 from raybp.methods.auto import methods_for, prepared, solve
-from raybp.methods.base import CaseSolutions, NoAnswer, Problem, Solution
+from raybp.methods.base import Cases, CaseSolutions, NoAnswer, Problem, Solution
+from raybp.model import FrozenModel
 from raybp.model.query import Query
 
 
-def solve_cases(problem: Problem, variables: Ints, states: Ints) -> CaseSolutions:
-    """Return the marginals of the request's ids per row of `states`, where a negative state is unknown."""
-    query = problem.query
+def solve_cases(problem: Problem, cases: Cases) -> CaseSolutions:
+    """Return the marginals of the request's ids for each case."""
+    query, cases, log_constants = _separated(problem.model, problem.query, cases)
+    problem = problem if query is problem.query else problem.asking(query=query)
+    found = _in_bulk(problem, cases)
+    if found is None:
+        found = _one_by_one(problem, cases)
+    elif found.unconverged.any() and not found.final:
+        rows = np.flatnonzero(found.unconverged)
+        again = _one_by_one(problem, cases.take(rows))
+        found.log_z[rows], found.table[rows], found.unconverged[rows] = again[:3]
+        settled = [replace(found.weakest, converged=True)] * (rows.size < cases.size)
+        found = found._replace(weakest=_weakest(problem, [again.weakest, *settled]))
+    found.log_z[:] += log_constants
+    impossible = found.log_z == -np.inf
+    found.table[impossible], found.unconverged[log_constants == -np.inf] = 0.0, False
+    return found
+
+
+def _separated(model: FrozenModel, query: Query, cases: Cases) -> tuple[Query, Cases, Floats]:
+    """Return the query and the cases in the form that `Cases` promises, and what that takes from each log Z."""
+    (variables, states, weighted, log_weights), sizes = cases, model.cardinalities
     found, fixed = find_sorted(query.fixed, variables)
     clashes = ((states[:, found] >= 0) & (states[:, found] != query.states[fixed])).any(axis=1)
-    varying = problem.model.cardinalities[variables] > 1
-    varying[found] = False
-    variables, states = variables[varying], states[:, varying]
+    log_constants = np.where(clashes, -np.inf, 0.0)
+    kept = sizes[variables] > 1
+    kept[found] = False
+    if weighted.size:
+        starts = starts_of(sizes[weighted])
+        observed, places = find_sorted(weighted, variables)
+        twice, own = find_sorted(weighted, query.weighted)
+        if places.size or own.size:
+            log_weights = log_weights.copy()
+        for column, place in zip(np.arange(variables.size)[observed], places, strict=True):
+            state, weights = states[:, column, None], log_weights[:, starts[place] : starts[place + 1]]
+            weights[(state >= 0) & (state != np.arange(weights.shape[1]))] = -np.inf
+        kept[observed] = False
+        if own.size:
+            rows = np.arange(query.weighted.size)
+            both = take_rows(query.weight_starts, query.log_weights, rows[twice])[1]
+            log_weights[:, spans(starts[own], sizes[weighted[own]])] += both
+            rows = np.delete(rows, twice)
+            rest = take_rows(query.weight_starts, query.log_weights, rows)
+            query = replace(query, weighted=query.weighted[rows], weight_starts=rest[0], log_weights=rest[1])
+        known = np.where(sizes[weighted] == 1, 0, -1)
+        found, fixed = find_sorted(query.fixed, weighted)
+        known[found] = query.states[fixed]
+        if not (free := known < 0).all():
+            log_constants += log_weights[:, (starts[:-1] + known)[~free]].sum(axis=1)
+            log_weights = log_weights.compress(np.repeat(free, sizes[weighted]), axis=1)
+            weighted = weighted[free]
+    if not kept.all():
+        variables, states = variables[kept], states.compress(kept, axis=1)
+    return query, Cases(variables, states, weighted, log_weights), log_constants
 
-    method = next(methods_for(problem.options))
-    own = prepared(method, problem)
-    solutions = method.answer_cases(own, variables, states) if isinstance(own, Problem) else None
-    if solutions is None:
-        queries = [query.with_fixed(variables[row >= 0], row[row >= 0]) for row in states]
-        solutions = solve_each(problem, queries, marks_failures=True)
-    solutions.log_z[clashes] = -np.inf
-    solutions.table[solutions.log_z == -np.inf] = 0.0
-    return solutions
+
+def _query_of(problem: Problem, cases: Cases, case: int) -> Query:
+    query, states = problem.query, cases.states[case]
+    if cases.weighted.size:
+        weighted = np.concatenate([query.weighted, cases.weighted])
+        query = replace(
+            query,
+            weighted=weighted,
+            weight_starts=starts_of(problem.model.cardinalities[weighted]),
+            log_weights=np.concatenate([query.log_weights, cases.log_weights[case]]),
+        )
+    return query.with_fixed(cases.variables[states >= 0], states[states >= 0])
+
+
+def _in_bulk(problem: Problem, cases: Cases) -> CaseSolutions | None:
+    """Go down the list to the method that would answer, and return its answers if it gives them in bulk.
+
+    The best observed case stands for all, since it is the one that an exact method is likeliest to manage.
+    """
+    run, easiest, reasons = problem.run, None, list[str]()
+    for method in methods_for(problem.options):
+        own = prepared(method, problem)
+        if not isinstance(own, Problem):
+            reasons += [own] if own else []
+            continue
+        if found := method.answer_cases(own, cases):
+            return found._replace(weakest=replace(found.weakest, reason=reasons[0])) if reasons else found
+        if not cases.size:
+            return None
+        if easiest is None:
+            case = int((cases.states >= 0).sum(axis=1).argmax())
+            easiest = problem.asking(query=_query_of(problem, cases, case))
+        try:
+            with run.one_of(cases.size, cases.size):
+                own = prepared(method, easiest)
+                plan = method.plan(own) if isinstance(own, Problem) else None
+        except Contradiction:
+            return None
+        finally:
+            run.end_anytime()
+        if run.interrupted:
+            raise KeyboardInterrupt
+        if plan and not plan.infeasible:
+            return None
+        reasons += [plan.infeasible] if plan and plan.infeasible else []
+    return None
+
+
+def _one_by_one(problem: Problem, cases: Cases) -> CaseSolutions:
+    queries = [_query_of(problem, cases, case) for case in range(cases.size)]
+    return solve_each(problem, queries, marks_failures=True)
+
+
+def _weakest(problem: Problem, solutions: list[Solution]) -> Solution:
+    """Return the solution that claims least, with the totals of the whole call."""
+    weakest, totals = min(solutions, key=lambda each: (each.converged, each.exact)), problem.run.stats("", "")
+    counts = {name: getattr(totals, name) for name in ("updates", "seconds", "bytes", "recoveries")}
+    return replace(
+        weakest, exact=all(each.exact for each in solutions), stats=replace(weakest.stats, **counts)
+    )
 
 
 def solve_each(problem: Problem, queries: list[Query], marks_failures: bool = False) -> CaseSolutions:
@@ -60,7 +158,4 @@ def solve_each(problem: Problem, queries: list[Query], marks_failures: bool = Fa
             and case + 1 < count
         ):
             raise run.unfinished("all cases were answered")
-    totals = run.stats("", "")
-    counts = {name: getattr(totals, name) for name in ("updates", "seconds", "bytes", "recoveries")}
-    stats = replace(weakest.stats, **counts)
-    return CaseSolutions(log_z, table, unconverged, replace(weakest, stats=stats))
+    return CaseSolutions(log_z, table, unconverged, _weakest(problem, [weakest]))

@@ -10,7 +10,7 @@ from raybp import tuning
 from raybp.arrays import Ints
 from raybp.errors import TooLargeError
 from raybp.limits import exceeded_limit
-from raybp.methods.base import APPROXIMABLE, CaseSolutions, Method, MethodPlan, Problem, Solution
+from raybp.methods.base import APPROXIMABLE, Cases, CaseSolutions, Method, MethodPlan, Problem, Solution
 from raybp.methods.junction_tree.passes import solve_on_one_tree, solve_on_tree
 from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, exact_seconds
 from raybp.model import Name
@@ -53,10 +53,11 @@ class JunctionTreeMethod(Method):
 
         return _plan(problem, tree, reason, solve)
 
-    def answer_cases(self, problem: Problem, variables: Ints, states: Ints) -> CaseSolutions | None:
+    def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
         assert problem.request.ids is not None
-        if problem.options.actor_per_node or _too_large_to_plan(problem):
+        if cases.weighted.size or problem.options.actor_per_node or _too_large_to_plan(problem):
             return None
+        variables, states = cases.variables, cases.states
         plan = TreePlanner(problem).plan_cases(np.union1d(variables, problem.request.ids).astype(np.int32))
         limits = (
             problem.run.shards.memory_limit,
