@@ -15,6 +15,7 @@ import pytest
 
 import raybp
 from raybp._numba import compat, compiling
+from raybp.graph import triangulation
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -183,6 +184,17 @@ def test_a_kernel_is_compiled_again_when_any_module_that_it_imports_changes(tmp_
                 file.write("# changed\n")
             digests.append(digest())
     assert digest() == digests[0] == digests[1] and len(set(digests)) == 3
+
+
+def test_a_kernel_that_has_accepted_a_tuple_still_refuses_arrays_of_other_types():
+    ones, ids, starts = np.ones(1), np.zeros(1, np.int32), np.zeros(2, np.int64)
+    graph, rule = triangulation.new_graph(ones, 4), triangulation.Rule(ones, ids, ones, ones, 0.0, 0.0)
+    rest = starts[:1], ids[:0], 9.0, 99, ids.copy(), starts.copy()
+    for each in (graph, graph, pickle.loads(pickle.dumps(graph))):
+        assert triangulation.eliminate(each, rule, *rest, ids.copy()) == triangulation.DONE
+    for each, last in ((graph._replace(fill=starts), ids), (graph, ids.view(np.float32))):
+        with pytest.raises(TypeError, match="No matching definition"):
+            triangulation.eliminate(each, rule, *rest, last)
 
 
 def test_numba_still_has_the_private_hooks_and_one_that_lacks_them_is_refused():

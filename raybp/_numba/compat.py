@@ -9,8 +9,9 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
@@ -29,6 +30,7 @@ from numba.extending import (
 from raybp.errors import RunError
 
 try:
+    from numba._dispatcher import compute_fingerprint
     from numba.core import cgutils
     from numba.core.caching import FunctionCache
     from numba.core.codegen import JITCodeLibrary
@@ -144,7 +146,35 @@ def compile_kernel(
         cache._cache_file = _CheckedFiles(cache.cache_path, f"{name}-{sys.implementation.cache_tag}")
     dispatcher.compile(signature)
     dispatcher.disable_compile()
-    return dispatcher
+    return _typing_tuples_once(dispatcher, signature)
+
+
+def _typing_tuples_once(dispatcher: Any, signature: tuple[Any, ...]) -> Any:
+    """Go past the dispatcher with arguments of types that it has accepted before.
+
+    It types every field of a tuple on every call, which costs far more than the call itself.
+    """
+    positions = [i for i, each in enumerate(signature) if isinstance(each, Reference)]
+    if not positions:
+        return dispatcher
+    compiled, accepted = dispatcher.overloads[signature].entry_point, set()
+
+    def call(*arguments: Any) -> Any:
+        others, key = list(arguments), b""
+        try:
+            for i in positions:
+                key += others[i].fingerprint
+                others[i] = None
+            key += compute_fingerprint(tuple(others))
+        except NotImplementedError:  # A value of an unusual type, such as an enum.
+            return dispatcher(*arguments)
+        if key in accepted:
+            return compiled(*arguments)
+        result = dispatcher(*arguments)
+        accepted.add(key)
+        return result
+
+    return call
 
 
 class Reference(types.Type):
@@ -161,13 +191,16 @@ class Reference(types.Type):
 
 def by_reference(named_tuple: Class) -> Class:
     """Make kernels take this NamedTuple as a pointer. They can read its fields, but not build one."""
+    # Instances of a subclass can remember the fingerprint of their types. Copies find their own.
+    members = {name: getattr(named_tuple, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"fingerprint": cached_property(compute_fingerprint), "__getstate__": lambda _: None}
+    subclass = type(named_tuple.__name__, (named_tuple,), members | {"by_reference": True})
 
-    @typeof_impl.register(named_tuple)
+    @typeof_impl.register(subclass)
     def _type_of(value: Any, _: Any) -> Reference:
-        return Reference(types.BaseTuple.from_types([typeof(field) for field in value], named_tuple))
+        return Reference(types.BaseTuple.from_types([typeof(field) for field in value], subclass))
 
-    named_tuple.by_reference = True  # type: ignore[attr-defined]
-    return named_tuple
+    return cast(Class, subclass)
 
 
 @register_model(Reference)
