@@ -16,7 +16,7 @@ CALLBACK_WORK = 5000  # What calling a kind that is written in numpy counts as.
 UPDATES_PER_FREE_STEP = 20_000  # Between pushes to peers in an asynchronous run.
 UPDATES_PER_COMMAND = 2e7
 SHARED_ROUNDS_PER_COMMAND = 100  # Snapshots are taken between commands.
-CASE_SECONDS_PER_COMMAND = 0.2
+CASE_WORK_PER_STEP = 2**26
 SLICE_SECONDS_PER_BATCH = 2.0  # What a lost actor costs.
 SEARCH_SECONDS_PER_STEP, MOVE_SECONDS_PER_STEP = 0.02, 0.005
 VARIABLES_AT_ONCE = FACTORS_AT_ONCE = 2**20  # Keeps a large shard's temporary arrays small.
@@ -42,10 +42,15 @@ BYTES_PER_NODE = 400
 # Running such a tree costs less than planning a smaller.
 CHEAP_ENTRIES, CHEAP_ENTRIES_PER_VARIABLE = 2e5, 200
 QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improving.
-CASE_SECONDS_WORTH_PLANNING = 0.2  # A case this slow gains more from a tree of its own.
 CHUNKS_READ_AHEAD = 8  # Of a stream of cases, so that the first do not use up a time limit.
 MOST_ELIMINATIONS = 8  # For more variables, passing back down the tree is quicker.
 LAYOUTS_KEPT, SEARCHES_KEPT = 16, 4
+
+# Trees that a kernel plans for each case. It cannot pause within a case, and a larger one gains from threads.
+MOST_BUCKET_ENTRIES, MOST_BUCKET_WORK, MOST_BUCKET_ENDS = 2**25, 2**27, 200_000
+GREEDY_ENTRIES_PER_END = 200  # Trying a greedy rule takes as long as so many entries do.
+GREEDY_SECONDS_FOR_BUCKETS = 0.01  # For the order of the whole model, which each case starts from.
+BUCKET_WORK_PER_END, BUCKET_BYTES_PER_END = 300, 600
 
 # Factor kinds.
 SMALL_TABLE = 64  # A kind with no more entries is written out whole, with no hidden variables.

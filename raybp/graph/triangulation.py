@@ -18,7 +18,6 @@ EDGES, _CHANGED, PROBES, PROGRESS = range(4)
 _GONE = -1
 
 
-@by_reference
 class Rule(NamedTuple):
     """The variable with the least (stage, score) goes next. One that adds no edge scores least; others
 
@@ -173,8 +172,8 @@ def _score(graph: Graph, rule: Rule, variable: int) -> float:
     return rule.bias[variable] + rule.noise[variable] * (fill + rule.size_weight * log_size)
 
 
-@kernel
-def eliminate(
+@inlined
+def eliminate_greedily(
     graph: Graph,
     rule: Rule,
     scope_starts: ReadLongs,
@@ -244,3 +243,21 @@ def eliminate(
         counters[PROBES] += 8 * counters[_CHANGED] + 8
         counters[_CHANGED], counters[PROGRESS] = 0, factors + step + 1
     return DONE
+
+
+@kernel
+def eliminate(
+    graph: Graph,
+    rule: Rule,
+    scope_starts: ReadLongs,
+    scopes: ReadInts,
+    bound: float,
+    probes: int,
+    order: Ints,
+    neighbour_starts: Longs,
+    neighbours: Ints,
+) -> int:
+    """Call `eliminate_greedily` from Python."""
+    return eliminate_greedily(
+        graph, rule, scope_starts, scopes, bound, probes, order, neighbour_starts, neighbours
+    )

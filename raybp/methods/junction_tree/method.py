@@ -11,7 +11,8 @@ from raybp.arrays import Ints
 from raybp.errors import TooLargeError
 from raybp.limits import exceeded_limit
 from raybp.methods.base import APPROXIMABLE, Cases, CaseSolutions, Method, MethodPlan, Problem, Solution
-from raybp.methods.junction_tree.passes import solve_on_one_tree, solve_on_tree
+from raybp.methods.junction_tree import buckets
+from raybp.methods.junction_tree.passes import solve_on_tree
 from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, exact_seconds
 from raybp.model import Name
 from raybp.request.tasks import Task
@@ -31,6 +32,18 @@ class JunctionTreeMethod(Method):
         return f"method={options.method!r} takes the schedule {' or '.join(TREE_SCHEDULES)}. Others need method='bp'."
 
     def plan(self, problem: Problem) -> MethodPlan:
+        # Actors and a named schedule say how a whole tree is to be run.
+        if (
+            problem.task is Task.MARGINALS
+            and problem.request.ids is not None
+            and not (problem.run.shards.placement or problem.options.schedule)
+            and (shard := buckets.local_shard(problem))
+            and (run := buckets.answered_query(problem, shard))
+        ):
+            return MethodPlan(run, lambda: self._plan_tree(problem).describe())
+        return self._plan_tree(problem)
+
+    def _plan_tree(self, problem: Problem) -> MethodPlan:
         run, task = problem.run, problem.task
         if reason := _too_large_to_plan(problem):
             return _plan(problem, None, reason, None)
@@ -54,18 +67,10 @@ class JunctionTreeMethod(Method):
         return _plan(problem, tree, reason, solve)
 
     def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
-        assert problem.request.ids is not None
-        if cases.weighted.size or problem.options.actor_per_node or _too_large_to_plan(problem):
+        shard = buckets.local_shard(problem)
+        if shard is None:
             return None
-        variables, states = cases.variables, cases.states
-        plan = TreePlanner(problem).plan_cases(np.union1d(variables, problem.request.ids).astype(np.int32))
-        limits = (
-            problem.run.shards.memory_limit,
-            min(exact_seconds(problem), tuning.CASE_SECONDS_WORTH_PLANNING),
-        )
-        if plan is None or plan.infeasible_reason(*limits):
-            return None
-        return problem.run.attempt(partial(solve_on_one_tree, problem, plan, variables, states))
+        return problem.run.attempt(partial(buckets.solve_cases, problem, shard.part, cases))
 
 
 class VariableElimination(JunctionTreeMethod):

@@ -208,19 +208,17 @@ class TreePlanner:
             owners, count = np.arange(layout.node_count, dtype=np.int32), layout.node_count
         else:
             owners, count = split_tree(layout, shards.workers), shards.workers
-        method = (
-            "bp" if layout.origins is not None else "elimination" if self._eliminates else "junction-tree"
-        )
-        threads = shards.threads(count)
+        method, threads = self.method_name(layout.origins is not None), shards.threads(count)
         return TreePlan(model, method, layout, owners, count, requested, distributes, frees, threads)
 
-    def plan_cases(self, variables: Ints) -> TreePlan | None:
-        """Return one tree, whole on every worker, for cases that observe or ask about only these variables."""
-        layout = self._for_subgraph(relevant_subgraph(self._model, self._problem.query, variables))
-        if layout is None:
-            return None
-        owners, workers = np.zeros(layout.node_count, np.int32), self._problem.run.shards.workers
-        return TreePlan(self._model, "junction-tree", layout, owners, 1, [], True, False, 1, copies=workers)
+    @property
+    def uses_forest(self) -> bool:
+        """Whether the factor graph itself is the tree."""
+        chosen = self._eliminates or self._options.method == "junction-tree" or self._order is not None
+        return not chosen and self.forest is not None
+
+    def method_name(self, is_factor_graph: bool) -> str:
+        return "bp" if is_factor_graph else "elimination" if self._eliminates else "junction-tree"
 
     def subgraph(self) -> RelevantSubgraph:
         """Return the part of the model that the tree must hold."""
@@ -242,7 +240,7 @@ class TreePlanner:
         if self._task is Task.CLIQUES:
             return self.full_tree
         if self._task not in (Task.JOINT, Task.MARGINAL_MAP) and not self._eliminates:
-            if self._options.method != "junction-tree" and self._order is None and self.forest:
+            if self.uses_forest:
                 return self.forest
             if cheap := self._kept("cheap", self._cheap_tree):
                 return cheap

@@ -1,7 +1,6 @@
 """The commands of a shard that holds part of a tree."""
 
 from collections import defaultdict
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from raybp.methods.junction_tree.kernels.collect_distribute import (
     UPDATES,
     WORK,
     Nodes,
-    Pass,
+    new_pass,
 )
 from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, new_scratch
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
@@ -27,7 +26,6 @@ from raybp.methods.junction_tree.part import TreePart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.runtime.shard import Mailbox, SentMessage, Shard, Steps
-from raybp.runtime.threads import on_threads
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class TreeShard(Shard):
         self._remote_ports = np.flatnonzero(nodes.port_node == REMOTE)
         edges = part.edge_ids[part.port_edges[self._remote_ports]]
         self._port_of_edge = dict(zip(edges.tolist(), self._remote_ports.tolist(), strict=True))
-        self._run = self._new_pass()
+        self._run = new_pass(part.table_sizes.size, part.node_ids.size, part.port_edges.size)
         self._scratches = [self._new_scratch() for _ in range(part.threads)]
         self._states = np.full(part.variable_ids.size, FREE, np.int32)
         self._weighted = np.empty(0, np.int64)
@@ -189,52 +187,6 @@ class TreeShard(Shard):
             top = bottom
         self._scratches[0].states[:] = self._states
         return self._choices(states, start, upward, regrets)
-
-    def answer_cases(
-        self, mail: Mailbox, query: Query, columns: Ints, wanted: Ints, records_messages: bool, cases: Ints
-    ) -> tuple[Floats, Floats]:
-        """On a whole tree, return log Z and the wanted marginals per row of `cases`, states of `columns`."""
-        part = self._part
-        self._apply(query, PassSettings(collect_distribute.COLLECT_DISTRIBUTE, wanted=wanted))
-        self._reduction = ""  # The messages left behind are the last case's.
-        local = np.searchsorted(part.variable_ids, columns).astype(np.int32)
-        tables = (self._first["marginals"] + np.searchsorted(part.variable_ids, wanted)).astype(np.int32)
-        totals = np.arange(self._first["totals"], self._first["requested"], dtype=np.int32)
-        log_z, out = np.empty(len(cases)), np.empty((len(cases), part.table_sizes[tables].sum()))
-        threads = min(part.threads, len(cases) // 16 + 1) if part.arena_size < 2**24 else 1
-        bounds = np.linspace(0, len(cases), threads + 1).astype(int)
-
-        def answer(thread: int, share: slice) -> None:
-            (own, run), rows = workers[thread], cases[share].reshape(-1)
-            state = own, part.nodes, run, self._scratches[thread]
-            collect_distribute.answer_cases(
-                *state, local, rows, totals, tables, log_z[share], out[share].ravel()
-            )
-
-        workers = [(self._tables, self._run)]
-        for scratch in self._scratches[1:threads]:
-            scratch.states[:] = self._states
-            workers.append((self._tables._replace(arena=self._tables.arena.copy()), deepcopy(self._run)))
-        for case in range(len(cases) if records_messages else 0):
-            answer(0, slice(case, case + 1))
-            self._post(mail, self._run.outgoing[: self._run.counters[OUTGOING]], True)
-        if len(cases) and not records_messages:
-            on_threads(lambda thread: answer(thread, slice(*bounds[thread : thread + 2])), threads)
-        mail.status.updates = len(cases) * int(self._run.counters[UPDATES])
-        return log_z, out
-
-    def _new_pass(self) -> Pass:
-        count = self._part.node_ids.size
-        return Pass(
-            enabled=np.zeros(self._part.table_sizes.size, np.bool_),
-            maximises=np.zeros(count, np.bool_),
-            pending_count=np.empty(count, np.int32),
-            finished=np.empty(count, np.bool_),
-            reusable=np.zeros(count, np.bool_),
-            queue=np.empty(2 * count, np.int32),
-            outgoing=np.empty(self._part.port_edges.size, np.int32),
-            counters=np.zeros(6, np.int64),
-        )
 
     def _new_scratch(self) -> Scratch:
         part, nodes = self._part, self._part.nodes

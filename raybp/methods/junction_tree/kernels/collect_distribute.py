@@ -66,6 +66,19 @@ class Pass(NamedTuple):
     counters: Longs
 
 
+def new_pass(tables: int, nodes: int, ports: int) -> Pass:
+    return Pass(
+        enabled=np.zeros(tables, np.bool_),
+        maximises=np.zeros(nodes, np.bool_),
+        pending_count=np.empty(nodes, np.int32),
+        finished=np.empty(nodes, np.bool_),
+        reusable=np.zeros(nodes, np.bool_),
+        queue=np.empty(2 * nodes, np.int32),
+        outgoing=np.empty(ports, np.int32),
+        counters=np.zeros(6, np.int64),
+    )
+
+
 class Firing(NamedTuple):
     """One node's contraction: `inputs` operands are read, the rest written, `replies` by division."""
 
@@ -133,12 +146,12 @@ def _send(nodes: Nodes, run: Pass, port: int, schedule: int, in_order: bool) -> 
 
 
 @inlined
-def _begin(nodes: Nodes, run: Pass, schedule: int, in_order: bool) -> None:
+def _begin(nodes: Nodes, run: Pass, count: int, schedule: int, in_order: bool) -> None:
     for i in range(run.counters.size):
         run.counters[i] = 0
-    for port in range(nodes.port_in.size):
+    for port in range(nodes.port_starts[count]):
         run.enabled[nodes.port_in[port]] = run.enabled[nodes.port_out[port]] = False
-    for node in range(run.pending_count.size):
+    for node in range(count):
         run.pending_count[node] = nodes.port_starts[node + 1] - nodes.port_starts[node]
         run.finished[node] = False
         if in_order or _may_fire(nodes, run, node, schedule):
@@ -285,7 +298,7 @@ NO_FIRING = Firing(-1, 0, 0, 0, 0, 0.0, 0.0, False, 0)
 @kernel
 def begin(nodes: Nodes, run: Pass, schedule: int, in_order: bool) -> None:
     """Start a pass. `in_order` fires nodes strictly by number, which lets messages share memory."""
-    _begin(nodes, run, schedule, in_order)
+    _begin(nodes, run, run.pending_count.size, schedule, in_order)
 
 
 @kernel
@@ -321,8 +334,9 @@ def contract_piece(tables: Tables, scratch: Scratch, scope: Ints, firing: Firing
     contract(tables, scratch, scope, inputs, operands, firing.scale, maximise, firing.logarithmic)
 
 
-@inlined
-def _read(tables: Tables, wanted: ReadInts, out: Floats) -> None:
+@kernel
+def read_probabilities(tables: Tables, wanted: ReadInts, out: Floats) -> None:
+    """Write the wanted tables, normalised, one after another."""
     at = 0
     for table in wanted:
         entries = entries_of(tables, table)
@@ -330,40 +344,19 @@ def _read(tables: Tables, wanted: ReadInts, out: Floats) -> None:
         at += entries.size
 
 
-@kernel
-def read_probabilities(tables: Tables, wanted: ReadInts, out: Floats) -> None:
-    """Write the wanted tables, normalised, one after another."""
-    _read(tables, wanted, out)
+@inlined
+def pass_whole_tree(
+    tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, count: int, unsent: int, budget: int
+) -> bool:
+    """Collect and distribute on the first `count` nodes, and return whether `budget` work was enough.
 
-
-@kernel
-def answer_cases(
-    tables: Tables,
-    nodes: Nodes,
-    run: Pass,
-    scratch: Scratch,
-    columns: ReadInts,
-    cases: ReadInts,
-    totals: ReadInts,
-    wanted: ReadInts,
-    log_z: Floats,
-    out: Floats,
-) -> None:
-    """Pass messages on a whole tree once per case.
-
-    cases: (log_z.size, columns.size) states, or FREE. out: a row of the wanted tables per case.
+    A port whose outgoing table is `unsent` gets no reply.
     """
-    width, endless = out.size // log_z.size, np.int64(2**62)
     schedule, in_order = np.int64(COLLECT_DISTRIBUTE), np.bool_(False)
-    for case in range(log_z.size):
-        for i in range(columns.size):
-            scratch.states[columns[i]] = cases[case * columns.size + i]
-        for node in range(run.reusable.size):
-            run.reusable[node] = False
-        _begin(nodes, run, schedule, in_order)
-        idle = Firing(-1, 0, 0, 0, 0, 0.0, 0.0, False, 0)
-        _advance(tables, nodes, run, scratch, schedule, in_order, endless, endless, idle)
-        log_z[case] = 0.0
-        for table in totals:
-            log_z[case] += tables.arena[tables.starts[table]]
-        _read(tables, wanted, out[case * width :])
+    for node in range(count):
+        run.reusable[node] = False
+    _begin(nodes, run, count, schedule, in_order)
+    run.enabled[unsent] = True
+    idle = Firing(-1, 0, 0, 0, 0, 0.0, 0.0, False, 0)
+    left = _advance(tables, nodes, run, scratch, schedule, in_order, budget, budget, idle)
+    return left.node < 0 and run.counters[HEAD] == run.counters[TAIL]

@@ -203,7 +203,7 @@ def _sort_by_level(scratch: Scratch, inputs: int, operands: int, levels: int) ->
 
 
 @inlined
-def _offset_here(tables: Tables, scratch: Scratch, table: int) -> int:
+def offset_here(tables: Tables, scratch: Scratch, table: int) -> int:
     offset = 0
     for i in range(tables.scope_starts[table], tables.scope_starts[table + 1]):
         variable = tables.variables[i]
@@ -214,7 +214,7 @@ def _offset_here(tables: Tables, scratch: Scratch, table: int) -> int:
 @view
 def _entries_here(tables: Tables, scratch: Scratch, operand: int) -> Floats:
     """Return an operand's entries from where the fixed variables and the odometer point."""
-    address, offset = scratch.addresses[operand], _offset_here(tables, scratch, scratch.operands[operand])
+    address, offset = scratch.addresses[operand], offset_here(tables, scratch, scratch.operands[operand])
     return tables.arena[address + offset :] if address >= 0 else scratch.private[~address + offset :]
 
 

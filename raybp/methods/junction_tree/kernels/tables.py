@@ -88,17 +88,20 @@ def normalise_table(header: Floats, entries: Floats, log_scale: float, logarithm
             entries[i] /= high
 
 
+@inlined
+def write_table(arena: Floats, start: int, row: ReadFloats, logarithmic: bool) -> None:
+    entries = arena[start + HEADER : start + HEADER + row.size]
+    for i in range(row.size):
+        entries[i] = row[i] + 0.0  # Turns -0.0 into 0.0, whose bits order rightly.
+    normalise_table(arena[start : start + HEADER], entries, 0.0, logarithmic)
+
+
 @kernel
 def write_tables(arena: Floats, starts: ReadLongs, rows: ReadFloats, logarithmic: bool) -> None:
     """Store equal rows of weights or logs as tables at `starts`."""
     size = rows.size // starts.size
     for t in range(starts.size):
-        header = arena[starts[t] : starts[t] + HEADER]
-        entries = arena[starts[t] + HEADER : starts[t] + HEADER + size]
-        row = rows[t * size : (t + 1) * size]
-        for i in range(size):
-            entries[i] = row[i] + 0.0  # Turns -0.0 into 0.0, whose bits order rightly.
-        normalise_table(header, entries, 0.0, logarithmic)
+        write_table(arena, starts[t], rows[t * size : (t + 1) * size], logarithmic)
 
 
 @helper

@@ -1,0 +1,296 @@
+"""Marginals of some variables, for one query or a table of cases, on a tree that a kernel plans for each.
+
+Planning in numpy costs more than a small tree takes to run. A case that turns out to be large is left to
+`TreePlanner`, whose trees are searched for, cut into pieces and shared among threads and actors.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybp import tuning
+from raybp._numba.compiling import preload
+from raybp.arrays import Floats, Ints, Longs, starts_of, table_sizes
+from raybp.errors import Contradiction
+from raybp.graph.ordering import search_order
+from raybp.graph.relevance import whole_model
+from raybp.graph.triangulation import new_graph
+from raybp.methods.base import Cases, CaseSolutions, Problem, Solution
+from raybp.methods.junction_tree.cliques import graph_of
+from raybp.methods.junction_tree.kernels.buckets import MOST_AXES, Buckets, answer_cases
+from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, new_pass
+from raybp.methods.junction_tree.kernels.contraction import BLOCK, new_scratch
+from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
+from raybp.methods.junction_tree.passes import trace_pass
+from raybp.methods.junction_tree.plan import TreePlanner, elimination_order
+from raybp.model import FrozenModel
+from raybp.model.query import Query
+from raybp.runtime.runner import Report
+from raybp.runtime.shard import Mailbox, Shard, Steps, command
+from raybp.runtime.threads import on_threads
+
+_SCHEDULE = "collect-distribute"
+
+
+@dataclass(frozen=True, eq=False)
+class BucketPart:
+    """A whole model. Each case follows `order`, unless it `improves` on that with a greedy one."""
+
+    model: FrozenModel
+    method: str
+    order: Ints
+    improves: bool
+    edges: int  # Room for a greedy rule's graph.
+    room: int  # For messages, in entries.
+    threads: int
+
+
+def _new_buckets(part: BucketPart) -> Buckets:
+    model, sizes = part.model, part.model.cardinalities
+    count, factors, (starts, scopes) = model.variable_count, model.factor_count, model.scopes
+    every, first_message = np.arange(count, dtype=np.int32), factors + 3 * count
+
+    def ints(size: int) -> Ints:
+        return np.zeros(size, np.int32)
+
+    def longs(size: int) -> Longs:
+        return np.zeros(size, np.int64)
+
+    arities = np.concatenate([np.diff(starts), np.ones(2 * count, np.int64), longs(3 * count)])
+    scope_starts = starts_of(arities)
+    variables = np.concatenate([scopes, every, every, ints(2 * MOST_AXES * count)])
+    room = table_sizes(sizes, scope_starts, variables[: scope_starts[-1]]).astype(np.int64) + HEADER
+    for group in model.groups:
+        room[group.ids[len(group.values) :]] = 0
+    table_starts = starts_of(room)
+    first_entry = int(table_starts[first_message])
+    tables = Tables(np.empty(first_entry + part.room), table_starts, scope_starts, variables, sizes.copy())
+    for group in model.groups:
+        own = table_starts[group.ids[: len(group.values)]]
+        table_starts[group.ids] = own
+        write_tables(tables.arena, own, group.values.reshape(-1), group.logarithmic)
+
+    nodes = Nodes(
+        scope_starts=longs(count + 1),
+        scopes=ints(MOST_AXES * count),
+        local_starts=longs(count + 3),
+        local_tables=ints(factors + count),
+        report_starts=2 * np.arange(count + 1),
+        report_tables=np.repeat(factors + 2 * count + every, 2),
+        port_starts=longs(count + 1),
+        port_in=ints(2 * count),
+        port_out=ints(2 * count),
+        port_node=ints(2 * count),
+        has_parent=np.zeros(count, np.bool_),
+        counts_updates=np.ones(count, np.bool_),
+    )
+    run = new_pass(arities.size, count, 2 * count)
+    run.enabled[: factors + count] = True
+    # Only a table whose rows sum to 1 can be pruned with its variable.
+    table_of, kept = np.full(count, -1, np.int32), every
+    if model.table_of is not None and model.normalised is not None:
+        table_of, kept = model.table_of.astype(np.int32), every[~model.normalised]
+    return Buckets(
+        tables=tables,
+        nodes=nodes,
+        run=run,
+        scratch=new_scratch(ints(count), factors + 2 * count + 3, MOST_AXES, int(sizes.max())),
+        graph=new_graph(np.zeros(count), part.edges),
+        whole_order=part.order.copy(),
+        table_of=table_of,
+        kept_variables=kept,
+        kept_factors=np.setdiff1d(np.arange(factors, dtype=np.int32), table_of),
+        first_likelihood=factors,
+        first_entry=first_entry,
+        most_entries=float(tuning.MOST_BUCKET_ENTRIES),
+        entries_per_end=float(tuning.GREEDY_ENTRIES_PER_END) if part.improves else math.inf,
+        work_per_end=tuning.BUCKET_WORK_PER_END,
+        needed=np.zeros(count, np.bool_),
+        masked=np.zeros(factors, np.bool_),
+        factors=ints(factors + count),
+        orders=ints(3 * count),
+        **{name: ints(count) for name in ("step_of", "marks", "parents", "first_child", "next_child")},
+        toward=ints(count),
+        replied=np.zeros(count, np.bool_),
+        free_starts=longs(factors + count + 1),
+        free_scopes=ints(scopes.size + count),
+        neighbour_starts=longs(count + 1),
+        neighbours=ints(part.edges),
+        weights=np.zeros(count),
+        zeros=np.zeros(count),
+        ones=np.ones(count),
+        stages=ints(count),
+    )
+
+
+class BucketShard(Shard):
+    """Holds the whole model once for each thread that has had work."""
+
+    @classmethod
+    def preload(cls) -> None:
+        preload(write_tables, answer_cases)
+
+    def __init__(self, index: int, part: BucketPart) -> None:
+        super().__init__(index, part)
+        self.part, self.buckets = part, [_new_buckets(part)]
+
+    def answer_query(self, query: Query, wanted: Ints) -> tuple[float, Floats, int]:
+        """Return log Z or NaN, every state's probability or zero, and the messages sent."""
+        places = self.part.model.state_starts
+        log_z, out = np.empty(1), np.zeros(places[-1])
+        _, updates, _ = answer_cases(
+            self.buckets[0],
+            query.fixed,
+            query.states,
+            query.weighted,
+            query.log_weights,
+            query.masked,
+            wanted,
+            places,
+            log_z,
+            out,
+            1,
+            tuning.MOST_BUCKET_WORK,
+        )
+        return log_z.item(), out, updates
+
+    def answer_cases(
+        self, mail: Mailbox, masked: Ints, wanted: Ints, cases: Cases
+    ) -> Steps[tuple[Floats, Floats]]:
+        """Return each case's log Z, or NaN if it is too large, and its wanted marginals."""
+        sizes = self.part.model.cardinalities
+        places, starts = np.full(sizes.size, -1), starts_of(sizes[wanted])
+        places[wanted] = starts[:-1]
+        log_z, out = np.empty(cases.size), np.zeros((cases.size, starts[-1]))
+        shares, budget = [range(cases.size)] * (cases.size > 0), tuning.TREE_WORK_FOR_THREADS
+
+        def answer(thread: int) -> tuple[int, int, int]:
+            rows = slice(shares[thread].start, shares[thread].stop)
+            given = (
+                cases.variables,
+                cases.states[rows].ravel(),
+                cases.weighted,
+                cases.log_weights[rows].ravel(),
+            )
+            found = log_z[rows], out[rows].reshape(-1)
+            limits = budget, tuning.MOST_BUCKET_WORK
+            return answer_cases(self.buckets[thread], *given, masked, wanted, places, *found, *limits)
+
+        while shares and not mail.interrupted:
+            self.buckets += [_new_buckets(self.part) for _ in range(len(shares) - len(self.buckets))]
+            done, updates, work = np.array(on_threads(answer, len(shares))).T
+            shares = [left for share, count in zip(shares, done, strict=True) if (left := share[count:])]
+            while 0 < len(shares) < self.part.threads and len(longest := max(shares, key=len)) > 1:
+                shares.remove(longest)
+                shares += [longest[: len(longest) // 2], longest[len(longest) // 2 :]]
+            budget = tuning.CASE_WORK_PER_STEP
+            mail.status.updates += int(updates.sum())
+            mail.status.work += int(done.sum())
+            yield float(work.sum()) / tuning.WORK_PER_UPDATE
+        return log_z, out
+
+
+def local_shard(problem: Problem) -> BucketShard | None:
+    """Return the model's shard in this process, or None if the model is too large or the options need a kept tree."""
+    return problem.run.cache.get("buckets", problem.source.model, lambda: _new_shard(problem), 1)
+
+
+def _new_shard(problem: Problem) -> BucketShard | None:
+    model, options, shards = problem.model, problem.options, problem.run.shards
+    count, ends = model.variable_count, model.end_count + model.variable_count + model.factor_count
+    if not count or ends > tuning.MOST_BUCKET_ENDS or options.actor_per_node or options.trace == "messages":
+        return None
+    given = elimination_order(model, options.order)
+
+    def find_order() -> tuple[Ints, int, float]:
+        whole = whole_model(model)
+        varying = np.flatnonzero(whole.variables).astype(np.int32)
+        limits = tuning.MOST_BUCKET_ENTRIES, options.seed, tuning.GREEDY_SECONDS_FOR_BUCKETS
+        found = search_order(*graph_of(model, whole, given), *limits)
+        if found is None:
+            return varying, 4 * ends, math.inf
+        return varying[found.order], min(2 * found.neighbours.size, 4 * ends), found.entries
+
+    order, edges, entries = problem.run.cache.get("order", problem.source.structure, find_order)
+    tables = sum(group.values.nbytes for group in model.groups)
+    blocks = 8 * (2 * MOST_AXES + 5) * max(int(model.cardinalities.max()) - BLOCK, 0)
+    held = tables + blocks + 16 * int(model.state_starts[-1]) + tuning.BUCKET_BYTES_PER_END * ends
+    # Half the limit is left for the tree of a case that is too large for this.
+    spare, wished = (
+        shards.memory_limit // 2,
+        8 * (min(entries, tuning.MOST_BUCKET_ENTRIES) + 2 * HEADER * count),
+    )
+    if held > spare or tables > tuning.MOST_BUCKET_ENTRIES * 8:
+        return None
+    room = int(min(wished, spare - held))
+    threads = min(shards.threads(shards.workers), spare // (held + room))
+    planner = TreePlanner(problem)
+    method = planner.method_name(planner.uses_forest)
+    return BucketShard(0, BucketPart(model, method, order, given is None, edges + 1, room // 8, threads))
+
+
+def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solution] | None:
+    """Return the run of a plan for the marginals asked for, or None if they would take more than a moment.
+
+    To find that out is to find them, so the run only reports.
+    """
+    run, query, method = problem.run, problem.query, shard.part.method
+    assert problem.request.ids is not None
+    log_total, probabilities, updates = shard.answer_query(query, problem.request.ids)
+    log_total += query.log_constant
+
+    def report() -> Solution:
+        if log_total == -math.inf:
+            raise Contradiction
+        run.updates += updates
+        trace_pass(problem, log_total, _SCHEDULE)
+        run.report_progress(method, run.updates, 1.0, fraction=1.0)
+        stats = run.stats(method, _SCHEDULE, rounds=1)
+        return problem.restore(Solution(log_total, stats, True, True, probabilities))
+
+    return None if math.isnan(log_total) else report
+
+
+def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutions:
+    """Share the cases among the workers. Those that are too large are handed back."""
+    run, query, wanted, count = problem.run, problem.query, problem.request.ids, cases.size
+    assert wanted is not None
+    run.load(part, BucketShard, lambda: [part] * run.shards.workers)
+    cases, interrupted = _with_query(cases, query), False
+
+    def observe(reports: list[Report]) -> bool:
+        nonlocal interrupted
+        updates, done = (sum(getattr(each.status, name) for each in reports) for name in ("updates", "work"))
+        over = run.report_progress(part.method, run.updates + updates, fraction=done / count)
+        interrupted |= over and done < count
+        return interrupted
+
+    bounds = [count * worker // run.shards.workers for worker in range(run.shards.workers + 1)]
+    shares = map(cases.take, map(slice, bounds, bounds[1:]))
+    commands = [command(BucketShard.answer_cases, query.masked, wanted, share) for share in shares]
+    results = run.call(commands, observe if count else None)
+    if interrupted:
+        raise run.unfinished("all cases were answered")
+    log_z, table = map(np.concatenate, zip(*results, strict=True))
+    large = np.isnan(log_z)
+    log_z[large] = 0.0
+    fields = {"residual": 0.0, "free_energy": None, "schedule": _SCHEDULE, "damping": 0.0}
+    run.trace_round((), round=float(count), updates=run.updates, **fields)
+    stats = run.stats(part.method, _SCHEDULE, rounds=1)
+    return CaseSolutions(log_z + query.log_constant, table, large, Solution(0.0, stats, exact=True))
+
+
+def _with_query(cases: Cases, query: Query) -> Cases:
+    """Return the cases with the query's evidence and likelihoods as more columns."""
+
+    def joined(own: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        if shared.size:
+            own = np.concatenate([own, np.broadcast_to(shared, (*own.shape[:-1], shared.size))], axis=-1)
+        return np.ascontiguousarray(own, shared.dtype)
+
+    evidence = joined(cases.variables, query.fixed), joined(cases.states, query.states)
+    return Cases(
+        *evidence, joined(cases.weighted, query.weighted), joined(cases.log_weights, query.log_weights)
+    )
