@@ -42,6 +42,9 @@ BYTES_PER_NODE = 400
 # Running such a tree costs less than planning a smaller.
 CHEAP_ENTRIES, CHEAP_ENTRIES_PER_VARIABLE = 2e5, 200
 QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improving.
+# A chunk of cases: enough that its planning costs nothing, and few enough to stream in little memory.
+CASES_PER_CHUNK, CELLS_PER_CHUNK = 2**14, 2**21
+BYTES_PER_CASE_CELL = 256  # Its copies on the way to a file take about half of this.
 CHUNKS_READ_AHEAD = 8  # Of a stream of cases, so that the first do not use up a time limit.
 MOST_ELIMINATIONS = 8  # For more variables, passing back down the tree is quicker.
 LAYOUTS_KEPT, SEARCHES_KEPT = 16, 4

@@ -11,6 +11,7 @@ import sys
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -146,6 +147,18 @@ def test_cases_give_a_row_each_and_mark_those_without_an_answer(run, tmp_path):
     assert pd.read_parquet(tmp_path / "out.parquet")["Power=yes"][2] == float(rows[2][1])
     assert "Did you mean" in run(*arguments[:-2], "--keep", "idd").err
     assert run(*arguments[:-2]).status == 2
+
+
+def test_likelihoods_for_each_case(run, tmp_path):
+    np.savez(tmp_path / "w.npz", ids=["Power"], weights=[[[2, 0]], [[0, 0]]])
+    given = ("--likelihoods", tmp_path / "w.npz", "--format", "json")
+    outcome = run("marginals", "lamp.bif", "Power", *given)
+    first, second = json.loads(outcome.out)["cases"]
+    assert outcome.status == 4 and first["marginals"] == {"Power": {"yes": 1, "no": 0}} and second["error"]
+    alone = json.loads(run("logz", "lamp.bif", "--likelihood", "Power=2,0", "--format", "json").out)
+    assert json.loads(run("logz", "lamp.bif", *given).out)["cases"][0]["log_z"] == pytest.approx(
+        alone["log_z"]
+    )
 
 
 def test_cases_as_people_save_them(run, tmp_path):

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -18,13 +18,14 @@ from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.files.paths import local_path, suffix_of, without_secrets
 
 if TYPE_CHECKING:
+    from raybp.formats.tables import TableWriter
     from raybp.results import BatchMarginals, Result
 
 FORMATS = ("table", "json", "csv", "tsv", "parquet", "xlsx", "uai")
 _BY_SUFFIX = {"txt": "table", "mar": "uai", "map": "uai", "mmap": "uai", "mpe": "uai", "pr": "uai"}
 _MOST_ROWS_FOR_RICH = 400  # Past this, rich takes longer than the inference.
 _BAR_WIDTH = 20
-_ROWS_PER_WRITE = 10_000
+_RECORDS_PER_WRITE = 64
 _as_json = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -77,29 +78,24 @@ class Output:
         with self.stream() as stream:
             print(_as_json(document), file=stream)
 
-    def write_rows(
-        self,
-        columns: Sequence[Any],
-        rows: Iterable[Sequence[Any]],
-        footer: str = "",
-        types: list[type] | None = None,
-    ) -> None:
+    def write_rows(self, columns: Sequence[Any], rows: Iterable[Sequence[Any]], footer: str = "") -> None:
         """Write a table in the chosen format. Only the format for people shows the footer."""
-        from raybp.formats.tables import CsvWriter, table_output
-
-        names, rows = list(map(str, columns)), iter(rows)
         if self.format == "table":
             with self.stream() as stream:
-                _print_table(stream, names, rows, footer)
-            return
-        separator = "\t" if self.format == "tsv" else ","
-        with (
-            table_output(self._path, names, self.format, types=types)
-            if self._path
-            else nullcontext(CsvWriter(sys.stdout, names, separator=separator)) as writer,
-        ):
-            while chunk := list(itertools.islice(rows, max(1, _ROWS_PER_WRITE * 10 // (len(names) + 10)))):
-                writer.write(chunk)
+                _print_table(stream, list(map(str, columns)), iter(rows), footer)
+        else:
+            with self._writer(columns) as writer:
+                writer.write(rows)
+
+    def _writer(
+        self, columns: Sequence[Any], types: list[type] | None = None
+    ) -> AbstractContextManager["TableWriter"]:
+        from raybp.formats.tables import CsvWriter, table_output
+
+        names = list(map(str, columns))
+        if self._path:
+            return table_output(self._path, names, self.format, types=types)
+        return nullcontext(CsvWriter(sys.stdout, names, "\t" if self.format == "tsv" else ","))
 
     def write(self, result: "Result", footer: str = "", uai: str = "", **more: Any) -> None:
         """Write a result, and say how it ended."""
@@ -138,12 +134,18 @@ class Output:
         if self.format == "json":
             with self.stream() as stream:
                 stream.write('{"cases": [')
-                for number, record in enumerate(record for chunk in counted() for record in chunk.records()):
-                    stream.write(",\n" * bool(number) + _as_json(record))
+                records, between = (record for chunk in counted() for record in chunk.json_records()), ""
+                while some := list(itertools.islice(records, _RECORDS_PER_WRITE)):
+                    stream.write(between + ",\n".join(some))
+                    between = ",\n"
                 print("], " + json.dumps(summary.claims())[1:], file=stream)
+        elif self.format == "table":
+            self.write_rows(first.columns, (row for chunk in counted() for row in chunk.rows()))
         else:
             types: list[Any] = [str] * len(first.kept) + [float] * (first.table.shape[1] + 1) + [str]
-            self.write_rows(first.columns, (row for chunk in counted() for row in chunk.rows()), types=types)
+            with self._writer(first.columns, types) as writer:
+                for chunk in counted():
+                    writer.write_columns(chunk.by_column())
         if failed:
             note(f"{failed:,} of {count:,} cases could not be answered. Their rows say why.")
         self.finish(summary, SOME_CASES_FAILED if failed else 0)

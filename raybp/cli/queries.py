@@ -23,6 +23,15 @@ Cases = Annotated[
     option("Query", "A CSV, xlsx or Parquet table with a row per case; blank means unknown.", metavar="FILE"),
     Role.INPUT,
 ]
+Likelihoods = Annotated[
+    str | None,
+    option(
+        "Query",
+        "Soft evidence per case: a .npz file with ids, and weights of shape (cases, ids, states).",
+        metavar="FILE",
+    ),
+    Role.INPUT,
+]
 Keep = Annotated[
     list[str] | None, option("Query", "Carry this column of --cases through, as for an id.", metavar="COLUMN")
 ]
@@ -52,6 +61,7 @@ def marginals(
     query: QueryOptions,
     query_file: QueryFile = None,
     cases: Cases = None,
+    likelihoods: Likelihoods = None,
     keep: Keep = None,
     settings: EngineOptions,
     where: OutputOptions,
@@ -62,13 +72,14 @@ def marginals(
     """
     from raybp.formats.uai_queries import marginals_text
 
-    out, net = _open(model, query, where, single=cases is None)
+    out, net = _open(model, query, where, single=not (cases or likelihoods))
     _check_keep(cases, keep)
     wanted = read_variables(net, variables, query_file, query.encoding)
     given = read_query(net, query, wanted)
     with open_engine(net, settings, out.trace) as engine:
-        if cases:
-            return out.write_cases(engine.stream_marginals(cases, wanted or None, keep=keep or (), **given))
+        if cases or likelihoods:
+            given |= {"likelihoods": likelihoods, "keep": keep or ()}
+            return out.write_cases(engine.stream_marginals(cases or None, wanted or None, **given))
         post = engine.marginals(wanted or None, output=out.folder, **given)
     uai = marginals_text([list(each.values()) for each in post.values()]) if out.format == "uai" else ""
     out.write(post, uai=uai)
@@ -138,6 +149,7 @@ def log_z(
     *,
     query: QueryOptions,
     cases: Cases = None,
+    likelihoods: Likelihoods = None,
     keep: Keep = None,
     settings: EngineOptions,
     where: OutputOptions,
@@ -145,12 +157,13 @@ def log_z(
     """Print the natural log of Z, which in a belief network is log P(evidence). The UAI format holds log10."""
     from raybp.formats.uai_queries import log_z_text
 
-    out, net = Output(where, uai=cases is None), raybp.load(model, encoding=query.encoding)
+    out, net = Output(where, uai=not (cases or likelihoods)), raybp.load(model, encoding=query.encoding)
     _check_keep(cases, keep)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
-        if cases:
-            return out.write_cases(engine.stream_marginals(cases, [], keep=keep or (), **given))
+        if cases or likelihoods:
+            given |= {"likelihoods": likelihoods, "keep": keep or ()}
+            return out.write_cases(engine.stream_marginals(cases or None, [], **given))
         result = engine.log_z(**given)
     out.write(result, uai=log_z_text(result.value))
 

@@ -1,30 +1,29 @@
 """Tables of cases, from files, DataFrames or dicts, turned into arrays of states."""
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from numbers import Real
+from itertools import chain, repeat
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybp.arrays import Ints
 from raybp.errors import InputError, UnknownNameError, suggest
-from raybp.formats.tables.read import MISSING, open_table
+from raybp.formats.tables.cells import cell_list, coded
+from raybp.formats.tables.read import MISSING, Block, open_table
 from raybp.model import FrozenModel
 from raybp.model.names import fold, is_blank
 
-UNKNOWN = -1
-_CELLS_PER_CHUNK = 200_000
+UNKNOWN, _NO_STATE = -1, -2
+_RECORDS_PER_BLOCK = 512  # Each is looked into once per column, so they should stay in the cache.
+_MOST_SPELLINGS_KEPT = 1000
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")  # 1,500 could be thousands.
 
 
-@dataclass(frozen=True)
-class CaseChunk:
+class CaseChunk(NamedTuple):
     """Some rows of a table. A row with a cell that names no state has the reason in `errors`."""
 
     variables: Ints
@@ -32,21 +31,16 @@ class CaseChunk:
     errors: list[str | None]
     kept: dict[Any, list[Any]]
 
+    def take(self, rows: slice) -> "CaseChunk":
+        kept = {name: cells[rows] for name, cells in self.kept.items()}
+        return CaseChunk(self.variables, self.states[rows], self.errors[rows], kept)
+
 
 @contextmanager
 def open_cases(
-    model: FrozenModel,
-    cases: Any,
-    keep: Sequence[Any],
-    width: int = 0,
-    *,
-    asked: Ints | None = None,
-    encoding: str | None = None,
-) -> Iterator[Iterator[CaseChunk]]:
-    """Read cases in chunks of bounded size, at least one.
-
-    width: the cells that each row's answer adds. asked: the ids of the variables that were asked for by name.
-    """
+    model: FrozenModel, cases: Any, keep: Sequence[Any], asked: Ints | None, encoding: str | None
+) -> Iterator["CaseReader"]:
+    """Open a table of cases. asked: the ids of the variables that were asked for by name."""
     held_out = set() if asked is None else set(asked.tolist())
     if isinstance(cases, str | PathLike) or hasattr(cases, "itertuples"):
         known = {fold(str(name)) for name in keep} | {
@@ -55,26 +49,41 @@ def open_cases(
         with open_table(
             cases, lambda cell: fold(cell) in known or model.names.find(cell.strip()) is not None, encoding
         ) as table:
-            columns = _Columns(model, table.header, keep, held_out, table.shown and f"{table.shown}: ")
-            yield columns.chunks(table.rows, table.unit if table.shown else "Case", width)
+            where, unit = (f"{table.shown}: ", table.unit) if table.shown else ("", "Case")
+            yield CaseReader(model, table.header, table.blocks, keep, held_out, where, unit)
     else:
         records = list(cases) if isinstance(cases, Iterable) else [cases]
-        if not all(isinstance(record, Mapping) for record in records):
+        types = set(map(type, records))
+        if not all(issubclass(each, Mapping) for each in types):
             raise InputError(
                 "cases must be a list of dicts, a DataFrame, or the path of a CSV, xlsx or Parquet file."
             )
-        header = list(dict.fromkeys(itertools.chain(*records, [] if records else keep)))
-        cells = (list(map(record.get, header)) for record in records)
-        yield _Columns(model, header, keep, held_out, "").chunks(enumerate(cells), "Case", width)
+        records = records if types <= {dict} else list(map(dict, records))
+        header = list(dict.fromkeys(chain.from_iterable(records or [keep])))
+        yield CaseReader(model, header, _record_blocks(records, header), keep, held_out, "", "Case")
 
 
-class _Columns:
-    """A header matched to a model. A kept variable is observed too, unless it is among the `held_out`."""
+def _record_blocks(records: list[dict[Any, Any]], header: list[Any]) -> Iterator[Block]:
+    for first in range(0, len(records), _RECORDS_PER_BLOCK):
+        some = records[first : first + _RECORDS_PER_BLOCK]
+        columns = [list(map(dict.get, some, repeat(name))) for name in header]
+        yield Block(range(first, first + len(some)), columns)
+
+
+class CaseReader:
+    """A table whose header is matched to a model. A kept variable is observed too, unless it is `held_out`."""
 
     def __init__(
-        self, model: FrozenModel, header: list[Any], keep: Sequence[Any], held_out: set[int], where: str
+        self,
+        model: FrozenModel,
+        header: list[Any],
+        blocks: Iterator[Block],
+        keep: Sequence[Any],
+        held_out: set[int],
+        where: str,
+        unit: str,
     ) -> None:
-        self._model, self._kept = model, {}
+        self._model, self._blocks, self._unit, self._kept = model, blocks, unit, {}
         for name in keep:
             if name in ("log_z", "error"):
                 raise InputError(
@@ -104,45 +113,61 @@ class _Columns:
         for variable in held_out.intersection(self._columns):
             if self._columns[variable] in self._kept.values():
                 del self._columns[variable]
-        self._width = len(header)
+        self.width, self._variables = len(header), np.array(list(self._columns), np.int32)
+        self._spellings: dict[int, dict[str, int]] = {variable: {} for variable in self._columns}
 
-    def chunks(self, rows: Iterable[tuple[int, Sequence[Any]]], unit: str, width: int) -> Iterator[CaseChunk]:
-        rows, size = iter(rows), max(1, _CELLS_PER_CHUNK // (self._width + width + 1))
-        yield self._encode(list(itertools.islice(rows, size)), unit)  # Even if there are no rows.
-        while chunk := list(itertools.islice(rows, size)):
-            yield self._encode(chunk, unit)
+    def chunks(self, size: int) -> Iterator[CaseChunk]:
+        """Yield chunks of `size` rows, and a last one of fewer. Without rows, yield an empty one."""
+        held, count, is_first = [self._encode(Block([], [[]] * self.width))], 0, True
+        for block in self._blocks:
+            held.append(self._encode(block))
+            count += len(block.numbers)
+            if count >= size:
+                joined, rest = _joined(held), count % size
+                yield from (joined.take(slice(at, at + size)) for at in range(0, count - rest, size))
+                held, count, is_first = [joined.take(slice(count - rest, None))], rest, False
+        if count or is_first:
+            yield _joined(held)
 
-    def _encode(self, chunk: list[tuple[int, Sequence[Any]]], unit: str) -> CaseChunk:
-        columns = list(zip(*(cells for _, cells in chunk), strict=True)) or [()] * self._width
-        states = np.empty((len(chunk), len(self._columns)), np.int32)
-        errors: list[str | None] = [None] * len(chunk)
-        for position, (variable, column) in enumerate(self._columns.items()):
-            cells = columns[column]
-            if not set(map(type, cells)) <= {str, type(None)}:
-                cells = tuple(map(_typed, cells))
-            codes, reasons = dict.fromkeys(cells, UNKNOWN), {}
-            for cell in codes:
-                value = cell[1] if type(cell) is tuple else cell
+    def _encode(self, block: Block) -> CaseChunk:
+        count = len(block.numbers)
+        states = np.empty((len(self._columns), count), np.int32)
+        errors: list[str | None] = [None] * count
+        for out, (variable, column) in zip(states, self._columns.items() if count else (), strict=False):
+            cells, codes = coded(block.columns[column])
+            found, reasons = self._states_of(variable, cells)
+            found.take(codes, out=out, mode="wrap")
+            for row in np.flatnonzero(out == _NO_STATE).tolist() if reasons else ():
+                errors[row] = errors[row] or f"{self._unit} {block.numbers[row]}: {reasons[codes[row]]}"
+                out[row] = UNKNOWN
+        kept = {name: cell_list(block.columns[column]) for name, column in self._kept.items()}
+        for name, cells in kept.items():  # A number that a sheet shows rounded is kept with all its digits.
+            if any(issubclass(each, str) for each in set(map(type, cells)) - {str}):
+                kept[name] = [getattr(cell, "exact", cell) for cell in cells]
+        return CaseChunk(self._variables, states.T, errors, kept)
+
+    def _states_of(self, variable: int, cells: list[Any]) -> tuple[Ints, dict[int, UnknownNameError]]:
+        """Return the state that each cell names, and by position why some name none."""
+        spellings, states, reasons = self._spellings[variable], [], {}
+        for position, cell in enumerate(cells):
+            is_text = type(cell) is str
+            if (state := spellings.get(cell) if is_text else None) is None:
                 try:
-                    codes[cell] = state_in_cell(self._model, variable, value)
+                    state = state_in_cell(self._model, variable, cell)
                 except UnknownNameError as error:
-                    reasons[cell] = error
-            states[:, position] = np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells))
-            for row, cell in enumerate(cells if reasons else ()):
-                if cell in reasons and errors[row] is None:
-                    errors[row] = f"{unit} {chunk[row][0]}: {reasons[cell]}"
-        kept = {  # A number that a sheet shows rounded is kept with all its digits.
-            name: [getattr(cell, "exact", cell) for cell in columns[column]]
-            for name, column in self._kept.items()
-        }
-        return CaseChunk(np.array(list(self._columns), np.int32), states, errors, kept)
+                    state, reasons[position] = _NO_STATE, error
+                if is_text and state != _NO_STATE and len(spellings) < _MOST_SPELLINGS_KEPT:
+                    spellings[cell] = state
+            states.append(state)
+        return np.array(states, np.int32), reasons
 
 
-def _typed(cell: Any) -> tuple[type, Any] | None:
-    """Return a key that tells True from 1, though Python calls them equal."""
-    if is_blank(cell):
-        return None
-    return type(cell), cell if isinstance(cell, str | Real | np.bool_) else str(cell)
+def _joined(chunks: list[CaseChunk]) -> CaseChunk:
+    first, errors = chunks[0], list(chain.from_iterable(each.errors for each in chunks))
+    states = np.empty((len(errors), first.variables.size), np.int32)
+    np.concatenate([each.states for each in chunks], out=states)
+    kept = {name: list(chain.from_iterable(each.kept[name] for each in chunks)) for name in first.kept}
+    return CaseChunk(first.variables, states, errors, kept)
 
 
 def state_in_cell(model: FrozenModel, variable: int, cell: Any) -> int:

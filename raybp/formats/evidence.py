@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from itertools import compress
 from numbers import Real
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from raybp.errors import FormatError
 from raybp.files.paths import AnyPath, is_uri, suffix_of
+from raybp.formats.tables.cells import cell_list, coded
 from raybp.formats.tables.read import open_table
 from raybp.formats.tables.sniff import named_columns, plain_name
 from raybp.model.names import is_blank, name_text
@@ -22,10 +24,11 @@ class EvidenceTable:
     """The rows that give a state. Names are not yet matched to any model."""
 
     variables: list[str]
-    states: list[Any]  # Text, or a DataFrame's or Parquet file's own numbers and booleans.
-    lines: list[int]
+    cells: list[Any]  # Those that give states: text, or a DataFrame's or Parquet file's numbers and booleans.
+    codes: np.ndarray  # The position of each row's state among the cells.
+    lines: np.ndarray
+    has_blanks: bool  # Whether some row names a variable but no state.
     shown: str  # The path without secrets, or "The table of evidence".
-    blank_lines: list[int]  # Those that name a variable but no state.
     unit: str  # What `lines` count: "line" or "row".
 
     def where(self, position: int) -> str:
@@ -51,27 +54,45 @@ def read_evidence_table(source: Any, encoding: str | None = None) -> EvidenceTab
     """
     known = {name for header in _HEADERS for name in header}
     with open_table(source, lambda cell: plain_name(cell) in known, encoding) as table:
-        found = EvidenceTable([], [], [], table.shown or "The table of evidence", [], table.unit.lower())
-        columns = named_columns(list(map(str, table.header)), *_HEADERS)
-        if columns is None:
+        shown, unit = table.shown or "The table of evidence", table.unit.lower()
+        picked = named_columns(list(map(str, table.header)), *_HEADERS)
+        if picked is None:
             raise FormatError(
-                f"{found.shown} needs the columns variable and state, not {table.header!r:.200}. "
+                f"{shown} needs the columns variable and state, not {table.header!r:.200}. "
                 "For a row per case, use --cases."
             )
-        for line, cells in table.rows:
-            variable, state = cells[columns[0]], cells[columns[1]]
-            if not is_blank(state):
-                found.lines.append(line)
-                if is_blank(variable):
-                    raise FormatError(f"{found.where(-1)}: The row has a state, but names no variable.")
-                found.variables.append(_text(variable, table.unit))
-                found.states.append(state if isinstance(state, Real | np.bool_) else _text(state, table.unit))
-            elif not is_blank(variable):
-                found.blank_lines.append(line)
-    return found
+        variables, cells, has_blanks = list[str](), dict[tuple[type, Any], int](), False
+        codes, lines = [np.empty(0, np.intp)], [np.empty(0, np.intp)]
+        for numbers, columns in table.blocks:
+            names, (states, own) = _texts(cell_list(columns[picked[0]]), unit), coded(columns[picked[1]])
+            states = [
+                each if isinstance(each, Real | np.bool_) else _texts([each], unit)[0] for each in states
+            ]
+            places = [
+                -1 if is_blank(each) else cells.setdefault((type(each), each), len(cells)) for each in states
+            ]
+            own = np.array(places)[own]
+            line = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else np.array(numbers)
+            if not (given := own >= 0).all():
+                has_blanks = has_blanks or any(map(str.strip, compress(names, ~given)))
+                names, own, line = list(compress(names, given.tolist())), own[given], line[given]
+            if not all(map(str.strip, names)):
+                wrong = line[list(map(str.strip, names)).index("")]
+                raise FormatError(f"{shown}, {unit} {wrong}: The row has a state, but names no variable.")
+            variables += names
+            codes.append(own)
+            lines.append(line)
+    distinct = [cell for _, cell in cells]
+    return EvidenceTable(
+        variables, distinct, np.concatenate(codes), np.concatenate(lines), has_blanks, shown, unit
+    )
 
 
-def _text(cell: Any, unit: str) -> str:
-    if not isinstance(cell, str):
-        return name_text(cell)
-    return cell.strip() if unit == "Line" else cell  # Only text files and sheets are padded.
+def _texts(cells: list[Any], unit: str) -> list[str]:
+    """Return cells as names. A blank one is empty, or has only spaces."""
+    if unit == "line":  # Text files and sheets have only text, and only they are padded.
+        return list(map(str.strip, cells))
+    types = set(map(type, cells))
+    if types <= {str, int}:
+        return list(map(str, cells)) if int in types else cells
+    return ["" if is_blank(cell) else name_text(cell) for cell in cells]

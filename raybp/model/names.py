@@ -5,7 +5,9 @@ position: the integer 1 finds a state called "1", but not the second of ("low", 
 such as pgmpy's ("Rain", 0), stands for its text.
 """
 
+import itertools
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -59,8 +61,6 @@ def _number(text: str) -> float | None:
 
 class Names:
     """Finds variables and states by name. Holds nothing for variables that have no names."""
-
-    shares_states = False  # Whether variables with as many states are known to name them alike.
 
     def __init__(self) -> None:
         self.count = 0
@@ -151,6 +151,32 @@ class Names:
         if isinstance(names, np.ndarray):
             names = names.tolist()
         return self.id_of(names) if self.is_one(names) else [self.ids_of(each) for each in names]
+
+    def ids_of_cells(self, texts: list[str]) -> list[int]:
+        """Return the id of each text, as `id_of` does loosely."""
+        digits = "" if self._ids or not all(texts) else "".join(texts)
+        if digits.isascii() and digits.isdigit() and max(map(len, texts)) < 19:
+            numbers = list(map(int, texts))
+            if max(numbers) < self.count:
+                return numbers
+        found: list[Any] = list(map(self._ids.get, texts))
+        if None not in found:
+            return found
+        return [
+            self.id_of(text, loosely=True) if at is None else at
+            for text, at in zip(texts, found, strict=True)
+        ]
+
+    def state_kinds(self, variables: np.ndarray, cardinalities: np.ndarray) -> np.ndarray:
+        """Return a number for each variable, which is the same only for those whose states are."""
+        if not self._states:
+            return cardinalities[variables].astype(np.int64)
+        named = list(self._states.values()) if 64 * variables.size > self.count else []
+        if len(named) == self.count and named.count(named[0]) == self.count:  # As in an imported graph.
+            return np.zeros(variables.size, np.int64)
+        kinds: dict[Any, int] = defaultdict(itertools.count().__next__)
+        states = map(self._states.get, variables.tolist(), cardinalities[variables].tolist())
+        return np.fromiter(map(kinds.__getitem__, states), np.int64, variables.size)
 
     def _by_folded_name(self) -> dict[str, list[str]]:
         if self._folded is None:

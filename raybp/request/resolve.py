@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Floats, Ints, Longs, log, starts_of
+from raybp.arrays import NO_IDS, Floats, Ints, Longs, distinct, log, starts_of
 from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel
 from raybp.model.names import is_blank, name_text
@@ -185,7 +185,7 @@ def _from_file(source: Source, given: Any, what: str, encoding: str | None) -> t
     if hasattr(given, "itertuples") or is_evidence_table(given):
         table = read_evidence_table(given, encoding)
         found, states = _from_table(source, table)
-        if what == "do" and (table.blank_lines or states.size < len(table.states)):
+        if what == "do" and (table.has_blanks or states.size < table.codes.size):
             raise InputError(f"{table.shown}: {_DO_NEEDS_STATES}")
         return found, states
     observed = read_evidence(given, encoding=encoding)
@@ -206,22 +206,25 @@ def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
         named = str(error).split(". ")[0]
         wrong = next((i for i, name in enumerate(table.variables) if repr(name) in named), None)
         raise UnknownNameError(f"{table.shown if wrong is None else table.where(wrong)}: {error}") from None
-    (ids, model, rows), states = found, np.empty(found.ids.size, np.int32)
+    ids, model, rows = found
     # Each distinct cell is read once, unless the variables may name their states differently.
-    alike, seen = model.cardinalities[rows] if model.names.shares_states else rows, dict[Any, int]()
-    for i, key in enumerate(zip(alike.tolist(), table.states, map(type, table.states), strict=True)):
-        if key not in seen:
-            try:
-                seen[key] = state_in_cell(model, rows[i], key[1])
-            except UnknownNameError as error:
-                raise UnknownNameError(f"{table.where(i)}: {error}") from None
-        states[i] = seen[key]
+    pairs = model.names.state_kinds(rows, model.cardinalities) * len(table.cells) + table.codes
+    kinds = distinct([pairs])
+    pairs, firsts, states = np.searchsorted(kinds, pairs), np.empty(kinds.size, np.intp), np.empty_like(kinds)
+    firsts[pairs[::-1]] = np.arange(pairs.size)[::-1]
+    for first in np.sort(firsts).tolist():
+        try:
+            states[pairs[first]] = state_in_cell(model, rows[first], table.cells[table.codes[first]])
+        except UnknownNameError as error:
+            raise UnknownNameError(f"{table.where(first)}: {error}") from None
+    states = states.astype(np.int32)[pairs]
     known = np.flatnonzero(states != UNKNOWN)
-    _, first, inverse = np.unique(ids[known], return_index=True, return_inverse=True)
-    for clash in known[states[known] != states[known[first]][inverse]][:1]:
-        raise ImpossibleEvidenceError(
-            f"{table.where(clash)}: {table.variables[clash]} was already given another state."
-        )
+    if distinct([ids]).size < ids.size:
+        _, earliest, inverse = np.unique(ids[known], return_index=True, return_inverse=True)
+        for clash in known[states[known] != states[known[earliest]][inverse]][:1]:
+            raise ImpossibleEvidenceError(
+                f"{table.where(clash)}: {table.variables[clash]} was already given another state."
+            )
     return Lookup(ids[known], model, rows[known]), states[known]
 
 

@@ -38,7 +38,7 @@ class Source(ABC):
     def find(self, variables: Any, loosely: bool = False) -> Lookup:
         """Look up a name, nested lists of names or a numpy array of ids, and keep their shape.
 
-        loosely: also accept one match that ignores case and spaces, as the cells of a table need.
+        loosely: they are a list of a table's cells, as text. One match that ignores case and spaces will do.
         """
 
     @abstractmethod
@@ -116,9 +116,7 @@ class MemorySource(Source):
                 )
             return self.at(variables.astype(np.int32))
         names = self.model.names
-        found = (
-            [names.id_of(name, loosely=True) for name in variables] if loosely else names.ids_of(variables)
-        )
+        found = names.ids_of_cells(variables) if loosely else names.ids_of(variables)
         try:
             return self.at(np.array(found, np.int32))
         except ValueError:

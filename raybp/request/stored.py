@@ -23,14 +23,17 @@ class _NamesByRow(Names):
     def __init__(self, rows: Any, common_states: list[str] | None) -> None:
         super().__init__()
         self.count, self._rows, self._common = len(rows), rows, common_states and tuple(common_states)
-        self.shares_states = "states" not in rows.column_names
+        self._shares_states = "states" not in rows.column_names
 
     def variable(self, variable: int) -> Name:
         return self._rows["label"][int(variable)].as_py()
 
     def state_names(self, variable: int) -> tuple[str, ...] | None:
-        own = self._common if self.shares_states else self._rows["states"][int(variable)].as_py()
+        own = self._common if self._shares_states else self._rows["states"][int(variable)].as_py()
         return tuple(own) if own else None
+
+    def state_kinds(self, variables: np.ndarray, cardinalities: np.ndarray) -> np.ndarray:
+        return (cardinalities[variables] if self._shares_states else variables).astype(np.int64)
 
 
 class StoredSource(Source):
@@ -54,8 +57,10 @@ class StoredSource(Source):
         return model
 
     def find(self, variables: Any, loosely: bool = False) -> Lookup:
+        if loosely:
+            return self._lookup(self.store.find_cells(variables))
         names = self.store.as_array(variables)
-        ids, model, rows = self._lookup(self.store.find(names, loosely))
+        ids, model, rows = self._lookup(self.store.find(names))
         return Lookup(ids.reshape(names.shape), model, rows.reshape(names.shape))
 
     def at(self, ids: Ints) -> Lookup:

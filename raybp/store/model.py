@@ -150,7 +150,7 @@ class StoredModel:
             return variables
         if isinstance(variables, tuple) and self.manifest.labels == "text":
             text = name_text(variables)
-            variables = text if len(self._rows_with("label", pa.array([text]))) else variables
+            variables = text if len(self._rows_with("label", pa.array([text]))[0]) else variables
         if isinstance(variables, str) or not isinstance(variables, Iterable):
             return np.array(variables, object)
         return np.array(
@@ -168,31 +168,39 @@ class StoredModel:
         texts = [name if type(name) is str else name_text(name) for name in variables.ravel().tolist()]
         return "label", as_labels(pa.array(texts, pa.string()), self.manifest.labels)
 
-    def find(self, variables: Any, loosely: bool = False) -> Any:
-        """Return a row of `variables_of` for each of some names or ids. `loosely` is as for a model in memory."""
+    def find(self, variables: Any) -> Any:
+        """Return a row of `variables_of` for each of some names or ids."""
         variables = self.as_array(variables).ravel()
-        column, keys = self.keys(variables)
-        rows = self._rows_with(column, keys)
-        places = pc.index_in(keys, rows[column].cast(keys.type))
-        if not places.null_count:
-            return rows.take(places)
-        missing = np.flatnonzero(numbers(places.is_null()))
-        if not loosely:
+        rows, missing = self._rows_with(*self.keys(variables))
+        if missing.size:
             raise self._unknown(variables[missing[0]])
-        variables = variables.copy()
+        return rows
+
+    def find_cells(self, texts: list[str]) -> Any:
+        """As `find`, for a table's cells. One match that ignores case and spaces will do."""
+        rows, missing = self._rows_with(
+            "label", as_labels(pa.array(texts, pa.string()), self.manifest.labels)
+        )
+        if not missing.size:
+            return rows
+        variables = np.array(texts, object)
         variables[missing] = self._loose_matches(variables[missing].tolist())
         return self.find(variables)
 
-    def _rows_with(self, column: str, keys: Any) -> Any:
-        """Search the parts one at a time, until all the keys have been found."""
-        wanted, ranges = keys.drop_null().unique(), [(part.low, part.high) for part in self.manifest.parts]
-        found, missing = [], len(wanted)
+    def _rows_with(self, column: str, keys: Any) -> tuple[Any, np.ndarray]:
+        """Return the row of each key and the positions of keys that have none, searching one part at a time."""
+        coded, ranges = keys.dictionary_encode(), [(part.low, part.high) for part in self.manifest.parts]
+        wanted, found, count = coded.dictionary, [], 0
+        places = np.full(len(wanted) + 1, -1)  # The last is for a key that is null.
         for part in range(self.part_count) if column == "position" else candidates(ranges, wanted):
-            if missing:
+            if count < len(wanted):
                 table = self.variables_of(part)
-                found.append(table.filter(pc.is_in(table[column].cast(wanted.type), wanted)))
-                missing -= len(found[-1])
-        return pa.concat_tables(found or [self.variables_of(0).slice(0, 0)])
+                matches = pc.index_in(table[column].cast(wanted.type), wanted)
+                found.append(table.filter(matches.is_valid()))
+                places[numbers(matches.drop_null())] = np.arange(count, count := count + len(found[-1]))
+        places = places[numbers(coded.indices.fill_null(-1))]
+        rows = pa.concat_tables(found or [self.variables_of(0).slice(0, 0)])
+        return rows.take(places[places >= 0]), np.flatnonzero(places < 0)
 
     def _loose_matches(self, texts: list[str]) -> list[Name]:
         """Return the label that each text stands for. Arrow finds the near ones, and Names chooses among them."""

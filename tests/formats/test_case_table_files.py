@@ -23,7 +23,11 @@ CASES = [["1", "LOW", "TRUE"], ["", "", ""], ["3", "None", "NA"]]
 
 def read(path):
     with open_table(path, lambda cell: cell.strip().lower() in {"id", "bp", "âge", "0", "1", "2"}) as table:
-        return table.header, list(table.rows)
+        rows = (
+            zip(numbers, map(list, zip(*columns, strict=True)), strict=True)
+            for numbers, columns in table.blocks
+        )
+        return table.header, [row for block in rows for row in block]
 
 
 def workbook(folder, **sheets):
@@ -106,7 +110,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
     tracemalloc.start()
     try:
         with open_table(path, HEADER.__contains__) as table:
-            assert sum(1 for _ in table.rows) == 20_000
+            assert sum(len(block.numbers) for block in table.blocks) == 20_000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
     finally:
         tracemalloc.stop()
@@ -162,6 +166,33 @@ def test_a_mutated_table_gives_even_rows_or_a_format_error(tmp_path, suffix):
     assert refused
 
 
+def test_text_reads_alike_by_column_and_by_row(tmp_path, monkeypatch):
+    def outcome(path):
+        try:
+            return read(path)
+        except FormatError as error:
+            return str(error)
+
+    generator, refused = random.Random(0), 0
+    cells = ["a", "bc", "", "NA", '"q"', '"x,y"', " s", "'=f", "é"] * 8
+    cells += ['"a\nb"', '"\r\n"', '"', '"a"b', ' "p"', "\t", " ", "a,b", "\0", "\n", '""', "\x1a"]
+    monkeypatch.setattr("raybp.formats.tables.sniff.SEARCHED_ROWS", 2)
+    for _ in range(600):
+        header = generator.choice(["id,BP", "BP", '"id","BP"', ",id,BP,"])
+        rows = [generator.choices(cells, k=header.count(",") + 1) for _ in range(8)]
+        rows = [[*row[:-1], ""] if header[-1] == "," and generator.random() < 0.95 else row for row in rows]
+        end = generator.choice(["\n", "\r\n", "\r"])
+        path = written(tmp_path, "t.csv", (end.join([header, *map(",".join, rows)]) + end[:-1]).encode())
+        with monkeypatch.context() as patch:
+            patch.setattr("raybp.formats.tables.read.split_columns", lambda *_: None)
+            expected = outcome(path)
+        with monkeypatch.context() as patch:
+            patch.setattr("raybp.formats.tables.read._MOST_CHARACTERS", generator.choice([1, 9, 999]))
+            assert outcome(path) == expected
+        refused += isinstance(expected, str)
+    assert 50 < refused < 400
+
+
 COLUMNS = ["id", "=x", "error"]
 RESULTS = [["=1+1", 0.1 + 0.2, None], ["-5", np.float64("nan"), None], ["A-1", -np.inf, "@bad"]]
 
@@ -179,7 +210,8 @@ def test_csv_output_is_exact_and_inert():
 def test_parquet_output_keeps_its_types_across_row_groups(tmp_path, monkeypatch, types):
     monkeypatch.setattr(output_module, "_ROW_GROUP_CELLS", 3)
     with table_output(tmp_path / "t.parquet", COLUMNS, types=types) as writer:
-        writer.write(RESULTS)
+        for row in RESULTS:
+            writer.write([row])
     assert pyarrow.parquet.read_table(tmp_path / "t.parquet").to_pydict() == {
         "id": ["=1+1", "-5", "A-1"],
         "=x": [0.1 + 0.2, None, -np.inf],

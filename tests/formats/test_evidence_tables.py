@@ -25,7 +25,7 @@ def test_every_kind_of_table_gives_the_same_evidence(tmp_path, name):
     assert is_evidence_table(tmp_path / name) and is_evidence_table((tmp_path / name).as_uri())
     for source in (tmp_path / name, (tmp_path / name).as_uri(), SEEN):
         found = read_evidence_table(source)
-        assert (found.variables, list(map(int, found.states))) == (["ann", "Zoë"], [1, 0])
+        assert (found.variables, [int(found.cells[code]) for code in found.codes]) == (["ann", "Zoë"], [1, 0])
         assert found.lines[1] - found.lines[0] == 2
 
 
@@ -39,7 +39,7 @@ def test_guarded_output_is_announced_once_and_read_back(tmp_path, caplog):
     with table_output(tmp_path / "t.csv", ["variable", "state"]) as writer:
         writer.write([name, "+ve"] for name in names)
     found = read_evidence_table(tmp_path / "t.csv")
-    assert (found.variables, set(found.states)) == (names, {"+ve"})
+    assert (found.variables, set(found.cells)) == (names, {"+ve"})
     assert len(caplog.messages) == 1 and "t.csv" in caplog.text and "'@ann'" in caplog.text
 
 

@@ -20,7 +20,7 @@ from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath, error_at, excerpt, is_uri
 from raybp.files.reading import open_bytes, reading
 from raybp.formats.tables.columns import NUMBER, as_text, decimal_points, whole_numbers, without_guards
-from raybp.formats.tables.delimited import ALIGNED, decoded, text_lines
+from raybp.formats.tables.delimited import ALIGNED, Lines, decoded
 from raybp.formats.tables.parts import Part, table_parts
 from raybp.formats.tables.read import MISSING, PARQUET_MAGIC, ZIP_MAGIC
 from raybp.formats.tables.sniff import COMMENT, Expected, first_lines, sniff
@@ -120,7 +120,7 @@ class Chunk:
                     yield _CsvBlock(file, text).read()
         except UnicodeError:
             with open_bytes(file.path) as stream:
-                deque(text_lines(file.path, stream, file.encoding), 0)  # Finds the line, and raises.
+                deque(Lines(file.path, stream, file.encoding), 0)  # Finds the line, and raises.
             raise FormatError(f"{file.shown}: The text cannot be decoded.") from None
         except FormatError:
             raise
@@ -353,7 +353,7 @@ def _open_file(part: Part, columns: Columns, encoding: str | None) -> TableFile 
         with open_bytes(part.path) as stream:
             with reading(part.path):
                 is_streamed = bool(encoding) or stream.peek(5)[:5] != magic
-            lines = first_lines(part.path, text_lines(part.path, stream, encoding))
+            lines = first_lines(part.path, Lines(part.path, stream, encoding))
         if not (layout := sniff(part.path, lines, columns.expected)):
             return None
         line, header = layout.line, layout.header and [cell.strip() for cell in layout.header]

@@ -3,7 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
+from typing import Self
 
 from raybp.files import limits
 from raybp.files.paths import AnyPath, error_at
@@ -12,6 +15,7 @@ from raybp.files.reading import checked_encoding, not_utf8, reading
 Row = tuple[int, list[str]]  # A line number and the cells. An empty line has no cells.
 
 ALIGNED = " "  # As a separator, it stands for any run of spaces and tabs.
+_EMPTY_LINE = re.compile("^[ \t\x1a]*$", re.MULTILINE)
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -22,20 +26,76 @@ def decoded(stream: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper
     return io.TextIOWrapper(stream, encoding=codec, errors="surrogateescape", newline="")
 
 
-def text_lines(path: AnyPath, stream: io.BufferedReader, encoding: str | None) -> Iterator[str]:
-    number = 0
-    with decoded(stream, encoding) as text, reading(path):
+class Lines:
+    """The lines of a stream, taken one by one and checked, or looked at many at a time."""
+
+    def __init__(self, path: AnyPath, stream: io.BufferedReader, encoding: str | None) -> None:
+        self._path, self._encoding, self._text = path, encoding, decoded(stream, encoding)
+        weakref.finalize(self, self._text.close)
+        self.put_back("", 0)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        line = self._ahead.readline() or self._read(self._text.readline, limits.MAX_LINE_CHARACTERS + 1)
+        if not line:
+            raise StopIteration
+        self.number += 1
+        if _UNDECODED.search(line):
+            raise not_utf8(self._path, self.number, self._encoding)
+        if len(line) > limits.MAX_LINE_CHARACTERS:
+            cause = f"The line is past the limit of {limits.MAX_LINE_CHARACTERS:,} characters."
+            raise error_at(self._path, self.number, cause)
+        return line
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether some lines that were put back have not been taken again."""
+        return self._ahead.tell() < self._put_back
+
+    def take_text(self, size: int) -> str:
+        """Return whole lines, of about so many characters. They are not checked or counted."""
+        text = self._ahead.read() + self._read(self._text.read, size)
+        return text + self._read(self._text.readline, limits.MAX_LINE_CHARACTERS + 1)
+
+    def put_back(self, text: str, number: int) -> None:
+        """Go on with this text, which follows the line `number`."""
+        self._ahead, self._put_back, self.number = io.StringIO(text, newline=""), len(text), number
+
+    def _read(self, read: Callable[[int], str], size: int) -> str:
         try:
-            while line := text.readline(limits.MAX_LINE_CHARACTERS + 1):
-                number += 1
-                if _UNDECODED.search(line):
-                    raise not_utf8(path, number, encoding)
-                if len(line) > limits.MAX_LINE_CHARACTERS:
-                    cause = f"The line is past the limit of {limits.MAX_LINE_CHARACTERS:,} characters."
-                    raise error_at(path, number, cause)
-                yield line
+            with reading(self._path):
+                return read(size)
         except UnicodeError:
-            raise not_utf8(path, number + 1, encoding) from None
+            raise not_utf8(self._path, self.number + 1, self._encoding) from None
+
+
+def split_columns(text: str, separator: str, width: int) -> list[list[str]] | None:
+    """Return the columns of some lines as `split_rows` would cut them, if each line is one row of `width` cells.
+
+    Otherwise, and if the text has any fault, return None: it then has to be read line by line.
+    """
+    undecoded = "\0" in text or (not text.isascii() and _UNDECODED.search(text))
+    if undecoded or len(text) > limits.MAX_LINE_CHARACTERS or separator == ALIGNED:
+        return None
+    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    text = text.removesuffix("\n")
+    count = text.count("\n") + 1
+    if width == 1 and _EMPTY_LINE.search(text):
+        return None
+    # A cell of a line end follows each row but the last, which shows whether all are equally wide.
+    if '"' in text or (" " in text and (f"{separator} " in text or "\n " in text or text[0] == " ")):
+        reader = csv.reader(text.split("\n"), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            cells = list(chain.from_iterable(chain.from_iterable(zip(reader, repeat("\n")))))[:-1]
+        except csv.Error:
+            return None
+    else:
+        cells = text.replace("\n", f"{separator}\n{separator}").split(separator)
+    if len(cells) != count * (width + 1) - 1 or cells[width :: width + 1].count("\n") != count - 1:
+        return None
+    return [cells[column :: width + 1] for column in range(width)]
 
 
 def split_rows(

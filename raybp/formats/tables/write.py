@@ -1,6 +1,5 @@
 """Writes a table a chunk of rows at a time, as CSV, Parquet or xlsx. Text stays text, and floats exact."""
 
-import csv
 import logging
 import math
 import re
@@ -9,7 +8,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import IO, Any, Protocol, TextIO
+from itertools import chain, islice
+from typing import IO, Any, TextIO
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from raybp.files.paths import AnyPath, excerpt, suffix_of, without_secrets
 from raybp.files.writing import binary_output, text_output
 
 Rows = Iterable[Sequence[object]]
+Cells = Sequence[Any] | np.ndarray  # Of one column. An array holds floats.
 
 TABLE_FORMATS = ("csv", "tsv", "parquet", "xlsx")
 
@@ -28,11 +29,29 @@ _NUMBER = re.compile(r"\s*[-+](?:[0-9]+(?:[.,][0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _MAX_CELL_CHARACTERS = 32_767
 _ROW_GROUP_CELLS = 2**20
+_CELLS_AT_ONCE = 2**16
 
 
-class TableWriter(Protocol):
+class TableWriter:
+    """Cells are text, numbers and booleans. None and NaN are empty."""
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        self._rows_at_once = max(_CELLS_AT_ONCE // (len(columns) + 10), 64)
+
     def write(self, rows: Rows) -> None:
-        """Add rows of text, numbers and booleans, one per column. None and NaN are empty cells."""
+        """Add rows, of one cell per column."""
+        rows = iter(rows)
+        while some := list(islice(rows, self._rows_at_once)):
+            self._add(list(zip(*some, strict=True)))
+
+    def write_columns(self, columns: Sequence[Cells]) -> None:
+        """Add rows that are given by column, which is quicker."""
+        step = self._rows_at_once
+        for first in range(0, len(columns[0]), step):
+            self._add([cells[first : first + step] for cells in columns])
+
+    def _add(self, columns: list[Cells]) -> None:
+        raise NotImplementedError
 
 
 @contextmanager
@@ -67,25 +86,49 @@ def _plain(value: object) -> object:
     return None if value != value else value
 
 
-class CsvWriter:
+def float_texts(values: np.ndarray, for_nan: str = "") -> list[str]:
+    """Return the shortest text that gives each float back. That is slow, so equal values share it."""
+    distinct, places = np.unique(np.ascontiguousarray(values, np.float64).view(np.int64), return_inverse=True)
+    texts = np.array(list(map(repr, distinct.view(np.float64).tolist())), object)
+    texts[np.isnan(distinct.view(np.float64))] = for_nan
+    return texts[places].tolist()
+
+
+class CsvWriter(TableWriter):
     """Writes the header at once. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def __init__(
         self, stream: TextIO, columns: Sequence[str], separator: str = ",", shown: str = "Output"
     ) -> None:
-        self._shown, self._has_guarded = shown, False
-        self._writer = csv.writer(stream, delimiter=separator, lineterminator="\n")
-        # Before Python 3.13, csv leaves a lone carriage return unquoted unless it also ends the lines.
-        self._quoting_writer = csv.writer(
-            stream, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC
-        )
+        super().__init__(columns)
+        self._stream, self._separator, self._shown, self._has_guarded = stream, separator, shown, False
+        self._needs_quotes = re.compile(f'["\r\n{separator}]').search
+        self._may_need_care = re.compile(f'[-+=@"\t\r\n{separator}]').search
         self.write([columns])
 
-    def write(self, rows: Rows) -> None:
-        for row in rows:
-            cells = [self._guarded(cell) if isinstance(cell, str) else _plain(cell) for cell in row]
-            has_return = any("\r" in cell for cell in cells if isinstance(cell, str))
-            (self._quoting_writer if has_return else self._writer).writerow(cells)
+    def _add(self, columns: list[Cells]) -> None:
+        lines: Iterable[str] = map(self._separator.join, zip(*map(self._texts, columns), strict=True))
+        if len(columns) == 1:  # An empty line would be no row.
+            lines = (line or '""' for line in lines)
+        self._stream.write("\n".join(lines) + "\n")
+
+    def _texts(self, cells: Cells) -> Sequence[str]:
+        types = {float} if isinstance(cells, np.ndarray) else set(map(type, cells))
+        if types == {float}:
+            return float_texts(np.asarray(cells))
+        if types == {int}:
+            return list(map(str, cells))
+        if types == {str} and not self._may_need_care("".join(cells)):
+            return list(cells)
+        if types <= {str, type(None)}:
+            texts = {cell: self._text(cell) for cell in dict.fromkeys(cells)}
+            return list(map(texts.__getitem__, cells))
+        return list(map(self._text, cells))
+
+    def _text(self, cell: object) -> str:
+        cell = self._guarded(cell) if isinstance(cell, str) else _plain(cell)
+        text = "" if cell is None else str(cell)
+        return '"' + text.replace('"', '""') + '"' if self._needs_quotes(text) else text
 
     def _guarded(self, text: str) -> str:
         if not _needs_guard(text):
@@ -108,7 +151,7 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell
 
 
-class _ParquetWriter:
+class _ParquetWriter(TableWriter):
     """Gathers small chunks into row groups, since the file's footer grows with their number."""
 
     def __init__(
@@ -117,6 +160,7 @@ class _ParquetWriter:
         import pyarrow
         import pyarrow.parquet
 
+        super().__init__(columns)
         for name, count in Counter(columns).items():
             if count > 1:
                 raise FormatError(f"{path}: Parquet cannot hold two columns named {name!r}.")
@@ -124,14 +168,15 @@ class _ParquetWriter:
         known = {str: pyarrow.string(), float: pyarrow.float64(), int: pyarrow.int64(), bool: pyarrow.bool_()}
         self._types: list[Any] = [known[kind] for kind in types] if types else [None] * len(columns)
         self._declared = bool(types)
-        self._pending: list[Sequence[object]] = []
+        self._pending: list[list[Cells]] = []
+        self._pending_cells = 0
         self._writer: Any = None
 
-    def write(self, rows: Rows) -> None:
-        for row in rows:
-            self._pending.append(tuple(row))
-            if len(self._pending) * len(self._columns) >= _ROW_GROUP_CELLS:
-                self._flush()
+    def _add(self, columns: list[Cells]) -> None:
+        self._pending.append(columns)
+        self._pending_cells += sum(map(len, columns))
+        if self._pending_cells >= _ROW_GROUP_CELLS:
+            self._flush()
 
     def close(self) -> None:
         try:
@@ -142,8 +187,11 @@ class _ParquetWriter:
                 self._writer.close()
 
     def _flush(self) -> None:
-        rows, self._pending = self._pending, []
-        columns = zip(*rows, strict=True) if rows else [()] * len(self._columns)
+        pieces, self._pending, self._pending_cells = self._pending or [[()] * len(self._columns)], [], 0
+        columns = (
+            np.concatenate(own) if isinstance(own[0], np.ndarray) else list(chain.from_iterable(own))
+            for own in zip(*pieces, strict=True)
+        )
         arrays = [self._array(*column) for column in zip(self._columns, self._types, columns, strict=True)]
         table = self._arrow.table(arrays, names=self._columns)
         if self._writer is None:
@@ -151,8 +199,9 @@ class _ParquetWriter:
             self._writer = self._arrow.parquet.ParquetWriter(self._stream, table.schema)
         self._writer.write_table(table)
 
-    def _array(self, name: str, kind: Any, values: Sequence[object]) -> Any:
-        if kind == self._arrow.string() and self._declared:  # A kept column of a Parquet file may be typed.
+    def _array(self, name: str, kind: Any, values: Cells) -> Any:
+        is_text = kind == self._arrow.string() and self._declared
+        if is_text and not set(map(type, values)) <= {str, type(None)}:  # A kept column may be typed.
             values = [None if _plain(value) is None else str(value) for value in values]
         try:
             array = self._arrow.array(values, kind, from_pandas=True)
@@ -161,10 +210,11 @@ class _ParquetWriter:
         return array.cast(self._arrow.string()) if self._arrow.types.is_null(array.type) else array
 
 
-class _SheetWriter:
+class _SheetWriter(TableWriter):
     def __init__(self, path: AnyPath, stream: IO[bytes], columns: Sequence[str]) -> None:
         import openpyxl
 
+        super().__init__(columns)
         self._path, self._stream = path, stream
         if len(columns) > limits.MAX_SHEET_COLUMNS:
             raise self._too_large(f"{limits.MAX_SHEET_COLUMNS:,} columns")
@@ -174,8 +224,8 @@ class _SheetWriter:
         self._row_count = 0
         self.write([columns])
 
-    def write(self, rows: Rows) -> None:
-        for row in rows:
+    def _add(self, columns: list[Cells]) -> None:
+        for row in zip(*columns, strict=True):
             self._row_count += 1
             if self._row_count > limits.MAX_SHEET_ROWS:
                 raise self._too_large(f"{limits.MAX_SHEET_ROWS:,} rows")

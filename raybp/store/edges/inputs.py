@@ -15,7 +15,7 @@ from raybp.files.folder import Folder
 from raybp.files.reading import open_bytes
 from raybp.formats.tables.chunks import Columns
 from raybp.formats.tables.columns import NUMBER, decimal_points
-from raybp.formats.tables.delimited import text_lines
+from raybp.formats.tables.delimited import Lines
 from raybp.formats.tables.sniff import Expected, IsKnown, named_columns, plain_name, sniff
 from raybp.model import FactorGraph
 from raybp.model.base import as_floats, check_entries
@@ -138,7 +138,7 @@ def _coupling_file(path: Any, encoding: str | None) -> tuple[Any, list[str] | No
     if not folder.has(name):
         raise FormatError(f"{shown}: There is no such file. Give a CSV file, or rows as in '3,1;1,3'.")
     with open_bytes(path) as stream:
-        lines = list(islice(text_lines(path, stream, encoding), _MOST_COUPLING_LINES))
+        lines = list(islice(Lines(path, stream, encoding), _MOST_COUPLING_LINES))
     layout = sniff(path, lines, Expected(_among(()), is_data=lambda _: True, headerless=True))
     rows = [[text for text in map(str.strip, cells) if text] for _, cells in layout.rows] if layout else []
     if not (layout and (square := _square(rows))):

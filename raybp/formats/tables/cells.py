@@ -1,0 +1,65 @@
+"""A column of a table that is being read: a list, a pandas Series or an Arrow array."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from raybp.model.names import is_blank
+
+Column = Any
+
+# Cells of these types that are equal also read alike. That is not so of True and 1.
+_PLAIN = {str, np.str_, type(None), int, np.int32, np.int64, float, np.float64}
+_TRUTH = {str, type(None), bool, np.bool_}
+
+
+def cell_list(column: Column) -> list[Any]:
+    """Return the cells as Python's values. A float32 still reads as 0.1."""
+    if isinstance(column, list):
+        return column
+    if hasattr(column, "iloc"):
+        return list(column.array) if column.dtype == np.float32 else column.tolist()
+    if column.type == "float32":
+        column = column.cast("string").cast("float64")
+    if column.type in ("string", "large_string"):  # Far quicker than Arrow's own conversion.
+        return column.to_numpy(zero_copy_only=False).tolist()
+    return column.to_pylist()
+
+
+def coded(column: Column) -> tuple[list[Any], np.ndarray]:
+    """Return the distinct cells, and the position of each row's cell among them. -1 is the last."""
+    with suppress(NotImplementedError):  # Arrow does not hash lists or records.
+        # pandas would take True for 1 in a column of objects.
+        if hasattr(column, "iloc") and column.dtype != object:
+            codes, distinct = column.array.factorize()
+            return [*distinct, None], codes
+        if hasattr(column, "dictionary_encode"):
+            encoded = column.dictionary_encode()
+            codes = encoded.indices.cast("int64").fill_null(-1).to_numpy()
+            return [*cell_list(encoded.dictionary), None], codes
+    cells = cell_list(column)
+    with suppress(TypeError):
+        distinct, codes = _factorized(cells, len(cells))
+        if all(cell is None or type(cell) is str for cell in distinct):
+            return distinct, codes
+        if (types := set(map(type, cells))) <= _PLAIN or types <= _TRUTH:
+            return distinct, codes
+    typed, codes = _factorized(map(_typed, cells), len(cells))
+    return [cell for _, cell in typed], codes
+
+
+def _factorized(cells: Iterable[Any], size: int) -> tuple[list[Any], np.ndarray]:
+    positions: dict[Any, int] = defaultdict(count().__next__)
+    codes = np.fromiter(map(positions.__getitem__, cells), np.intp, size)
+    return list(positions), codes
+
+
+def _typed(cell: Any) -> tuple[type | None, Any]:
+    if is_blank(cell):
+        return None, None
+    return type(cell), cell if isinstance(cell, str | Real | np.bool_) else str(cell)

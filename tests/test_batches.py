@@ -1,0 +1,189 @@
+"""Tables of cases: likelihoods for each, chunks, and which method answers."""
+
+import csv
+import io
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from oracle import Spec, log_marginal, marginal, random_spec
+
+import raybp
+from raybp.formats import cases as reader
+from raybp.methods.base import CaseSolutions, Solution
+from raybp.methods.loopy.method import Loopy
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr("raybp.tuning.CASES_PER_CHUNK", 4)
+    monkeypatch.setattr(reader, "_RECORDS_PER_BLOCK", 3)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_likelihoods_match_enumeration_case_by_case(seed, small_chunks):
+    """They fall on variables that are also observed, set, weighted for all cases, or have one state."""
+    spec, random = random_spec(seed, most=5), np.random.default_rng(seed)
+    joint, variables = spec.log_joint(), range(len(spec.sizes))
+    if joint.max() == -np.inf:
+        return
+    chosen = random.permutation(len(variables))[: random.integers(1, 5)].tolist()
+    weights = {
+        v: random.random((9, spec.sizes[v])) * (random.random((9, spec.sizes[v])) > 0.1) for v in chosen
+    }
+    share = 0.3 * (seed % 3 > 0)
+    cases = [
+        {v: int(random.integers(spec.sizes[v])) for v in variables if random.random() < share}
+        for _ in range(9)
+    ]
+    batch = raybp.Engine(spec.build()).batch_marginals(
+        cases if share else None, likelihoods=weights, **spec.query
+    )
+    for row, case in enumerate(cases):
+        own = {v: rows[row] for v, rows in weights.items()}
+        given = joint + Spec(spec.sizes, [], evidence=case, likelihood=own).log_joint()
+        assert_allclose(batch.log_z[row], log_marginal(given, []), rtol=1e-9, atol=1e-9)
+        assert (batch.errors[row] is None) == (given.max() > -np.inf)
+        for variable in variables:
+            expected = 0 if batch.errors[row] else marginal(given, [variable])
+            assert_allclose(batch.probabilities(variable)[row], expected, atol=1e-9)
+
+
+@pytest.fixture
+def free():
+    """Without factors, a variable's marginal is its likelihood."""
+    graph = raybp.FactorGraph()
+    graph.add_variables(4, 2)
+    graph.add_variable("wide", ["a", "b", "c"])
+    return raybp.Engine(graph)
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2], [3, 0], [[2, 3], [1, 0]], 1], ids=str)
+def test_weights_and_answers_have_the_shape_of_the_ids(free, tmp_path, small_chunks, ids):
+    ids = np.array(ids)
+    weights = np.random.default_rng(0).dirichlet([1, 1], (9, *ids.shape))
+    np.savez_compressed(tmp_path / "w.npz", ids=ids.astype(str), weights=weights)
+    for given in [(ids, weights), (ids.tolist(), weights.tolist()), tmp_path / "w.npz"]:
+        assert_allclose(free.batch_marginals(likelihoods=given).probabilities(ids), weights)
+    chunks = [chunk.probabilities(ids) for chunk in free.stream_marginals(likelihoods=(ids, weights))]
+    assert len(chunks) == 3
+    assert_allclose(np.concatenate(chunks), weights)
+    assert free.batch_marginals(likelihoods=(ids, weights[:0])).probabilities(ids).shape == weights[:0].shape
+
+
+def test_labelled_weights_go_by_their_labels(free):
+    weights = pd.DataFrame({"c": [5], "a": [2], "b": [3]})
+    assert_allclose(
+        free.batch_marginals(likelihoods={"wide": weights}).probabilities("wide"), [[0.2, 0.3, 0.5]]
+    )
+
+
+ONES = np.ones((2, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({}, "Give cases, likelihoods or both"),
+        ({"likelihoods": ONES}, "must be a pair"),
+        ({"likelihoods": ([0], ONES[0])}, r"shape \(cases, 1, 2\), not \(1, 2\)"),
+        ({"likelihoods": ([0], [[[1, 1]], [[1]]])}, "rows of equal length"),
+        ({"likelihoods": ([0, "wide"], np.ones((2, 2, 2)))}, "differ in their numbers of states"),
+        ({"likelihoods": ([0, 0], np.ones((2, 2, 2)))}, "names 0 twice"),
+        ({"likelihoods": (np.array([0.5]), ONES)}, "integer ids"),
+        ({"likelihoods": ([2], [[[1, 1]], [[1, -1]]])}, "case 1 gives variable 2 the weight -1"),
+        ({"likelihoods": ([2], ONES * np.nan)}, "finite"),
+        ({"likelihoods": ([2], ONES * np.inf)}, "finite"),
+        ({"likelihoods": {0: ONES[:, 0], 1: ONES[0]}}, r"shape \(2, 2\), not \(1, 2\)"),
+        ({"likelihoods": ([0], ONES), "cases": [{}]}, "for 2 cases, but the table has 1"),
+        ({"likelihoods": ([0], ONES), "cases": [{}] * 3}, "for 2 cases, but the table has more"),
+        ({"likelihoods": ([0], ONES), "keep": "id"}, "only likelihoods were given"),
+    ],
+)
+def test_bad_likelihoods_name_their_cause(free, arguments, cause):
+    with pytest.raises(raybp.InputError, match=cause):
+        free.batch_marginals(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"ids": np.array([0], object), "weights": ONES}, "Object arrays cannot be loaded"),
+        ({"weights": ONES}, "needs the arrays ids and weights"),
+        (None, "cannot be read as .npz"),
+    ],
+)
+def test_a_bad_file_of_likelihoods_is_refused(free, tmp_path, arrays, cause):
+    with (tmp_path / "w.npz").open("wb") as file:
+        np.savez(file, **arrays) if arrays else np.save(file, ONES)
+    with pytest.raises(raybp.FormatError, match=cause):
+        free.batch_marginals(likelihoods=tmp_path / "w.npz")
+
+
+@pytest.mark.parametrize("options", [{"method": "bp"}, {"schedule": "synchronous"}], ids=str)
+@pytest.mark.parametrize("final", [False, True])
+def test_the_method_that_would_answer_is_asked_and_can_hand_cases_back(monkeypatch, options, final):
+    def answer_cases(self, problem, cases):
+        weakest = replace(Solution(0.0, problem.run.stats("bp", "synchronous")), converged=False)
+        return CaseSolutions(np.zeros(2), np.full((2, 18), 0.5), np.array([False, True]), weakest, final)
+
+    monkeypatch.setattr(Loopy, "answer_cases", answer_cases)
+    grid = raybp.generate.ising(3, spread=0.5)
+    engine = raybp.Engine(grid, **options)
+    alone = engine.marginals(evidence={0: 1}).flat
+    with pytest.warns(raybp.ApproximationWarning) if final else np.errstate():
+        batch = engine.batch_marginals([{}, {0: 1}])
+    assert_allclose(batch.table, [[0.5] * 18, [0.5] * 18 if final else alone])
+    assert batch.converged != final and not batch.exact
+    assert raybp.Engine(grid).batch_marginals([{}, {0: 1}]).exact
+
+
+@pytest.mark.parametrize("form", ["dicts", "objects", "frame", "categories", "csv", "quoted", "parquet"])
+def test_each_distinct_cell_is_read_once(cases, tmp_path, monkeypatch, form):
+    frame = pd.DataFrame({"Power": ["yes", None, "no"] * 3000, "id": np.arange(9000)})
+    frame.to_csv(tmp_path / "csv", index=False)
+    frame.to_csv(tmp_path / "quoted", quoting=csv.QUOTE_NONNUMERIC)
+    frame.to_parquet(tmp_path / "parquet")
+    forms = {"dicts": frame.to_dict("records"), "objects": frame.astype(object), "frame": frame}
+    table = (forms | {"categories": frame.astype("category")}).get(form, tmp_path / form)
+    read, state_in_cell = [], reader.state_in_cell
+    monkeypatch.setattr(reader, "state_in_cell", lambda *given: read.append(given) or state_in_cell(*given))
+    monkeypatch.setattr("raybp.formats.tables.read._NamedColumns.of_rows", None)
+    batch = raybp.Engine(raybp.load(cases / "lamp.bif")).batch_marginals(table, "Power", keep="id")
+    assert len(read) < 30 and list(map(int, batch.kept["id"])) == list(range(9000))
+    assert (batch.table[::3, 0] == 1).all() and (batch.table[2::3, 0] == 0).all()
+    assert 0 < batch.table[1::3].min() <= batch.table[1::3].max() < 1
+
+
+def test_true_is_not_taken_for_one():
+    graph = raybp.FactorGraph()
+    graph.add_variable("x", ["1", "yes"])
+    cells = [1, True, 1.0, np.True_, [1]]
+    for table in ([{"x": cell} for cell in cells], pd.DataFrame({"x": cells})):
+        (batch,) = raybp.Engine(graph).stream_marginals(table)
+        assert (
+            batch.table.tolist() == [[1, 0], [0, 1], [1, 0], [0, 1], [0, 0]] and "Case 4" in batch.errors[4]
+        )
+
+
+def test_results_by_column_are_those_by_row():
+    from raybp.formats.tables import CsvWriter
+
+    graph = raybp.FactorGraph()
+    graph.add_variable('50%s "x"', ["a,b", "%"])
+    graph.add_factor(['50%s "x"'], [0, 3])
+    rows = [{"id": "é\n%s", '50%s "x"': "a,b"}, {"id": None}, {"id": 'say "x"', '50%s "x"': "%"}]
+    batch, ours, theirs = raybp.Engine(graph).batch_marginals(rows, keep="id"), io.StringIO(), io.StringIO()
+    CsvWriter(ours, batch.columns).write_columns(batch.by_column())
+    csv.writer(theirs, lineterminator="\n").writerows([batch.columns, *batch.rows()])
+    assert ours.getvalue() == theirs.getvalue()
+    pd.testing.assert_frame_equal(batch.to_pandas(), pd.DataFrame(batch.rows(), columns=batch.columns))
+    answer = {"marginals": {'50%s "x"': {"a,b": 0.0, "%": 1.0}}, "log_z": batch.log_z[1], "error": None}
+    refusal = {"marginals": None, "log_z": None, "error": batch.errors[0]}
+    expected = [
+        {"kept": {"id": row["id"]}} | rest for row, rest in zip(rows, [refusal, answer, answer], strict=True)
+    ]
+    assert list(batch.json_records()) == list(map(json.dumps, expected))
