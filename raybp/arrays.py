@@ -36,6 +36,9 @@ def spans(first: np.ndarray, lengths: np.ndarray) -> Longs:
 def take_rows(starts: Longs, values: np.ndarray, rows: np.ndarray) -> tuple[Longs, np.ndarray]:
     """Return the given rows as a new (starts, values) pair."""
     lengths = starts[rows + 1] - starts[rows]
+    many = rows.size > 1000 and starts.size < 4 * rows.size and values.shape == (starts[-1] - starts[0],)
+    if many and values.size and (np.diff(starts) == lengths[0]).all():  # These need no index for each value.
+        return starts_of(lengths), values.reshape(-1, lengths[0]).take(rows, axis=0).reshape(-1)
     return starts_of(lengths), values[spans(starts[rows], lengths)]
 
 
@@ -50,6 +53,15 @@ def find_sorted(known: np.ndarray, wanted: np.ndarray) -> tuple[Longs, Longs]:
     found = np.flatnonzero(positions < known.size)
     found = found[known[positions[found]] == wanted[found]]
     return found, positions[found]
+
+
+def are_weights(values: Floats) -> bool:
+    """Whether all are finite and without a sign. Any other float has larger bits, so one pass tells."""
+    return bool(values.view(np.uint64).max(initial=0) < 0x7FF << 52)
+
+
+def is_increasing(values: np.ndarray) -> bool:
+    return bool((values[1:] > values[:-1]).all())
 
 
 def distinct(arrays: list[np.ndarray]) -> np.ndarray:

@@ -20,6 +20,7 @@ CASE_WORK_PER_STEP = 2**26
 SLICE_SECONDS_PER_BATCH = 2.0  # What a lost actor costs.
 SEARCH_SECONDS_PER_STEP, MOVE_SECONDS_PER_STEP = 0.02, 0.005
 VARIABLES_AT_ONCE = FACTORS_AT_ONCE = 2**20  # Keeps a large shard's temporary arrays small.
+FACTORS_WORTH_A_KERNEL = 2**14  # Fewer are scored in less time than it takes to load one.
 WORK_PER_UPDATE = 20  # Table entries that the simulator charges as one message update.
 
 # Time.
@@ -54,6 +55,16 @@ MOST_BUCKET_ENTRIES, MOST_BUCKET_WORK, MOST_BUCKET_ENDS = 2**25, 2**27, 200_000
 GREEDY_ENTRIES_PER_END = 200  # Trying a greedy rule takes as long as so many entries do.
 GREEDY_SECONDS_FOR_BUCKETS = 0.01  # For the order of the whole model, which each case starts from.
 BUCKET_WORK_PER_END, BUCKET_BYTES_PER_END = 300, 600
+# Forests.
+# Variables. The junction tree answers a smaller forest in a few milliseconds, reuses its messages in the next
+# query, and needs no more kernels compiled.
+LARGE_FOREST = 2048
+FOREST_KEPT_WHOLE = (
+    50_000  # Variables. Cutting a larger one among actors takes longer than answering it on one.
+)
+FOREST_ENTRIES_FOR_THREADS = 64  # Of the average table. Smaller ones take less time than sharing them out.
+VARIABLES_PER_CASE = 1000  # With fewer cases than this asks for, planning a tree for them does not pay.
+FOREST_SECONDS_PER_END, FOREST_BYTES_PER_END = 2e-8, 40
 
 # Factor kinds.
 SMALL_TABLE = 64  # A kind with no more entries is written out whole, with no hidden variables.

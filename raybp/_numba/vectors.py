@@ -1,6 +1,7 @@
 """Short vectors of floats held in registers. numba vectorises long loops, but not a handful of states.
 
-Vectors take + - * / with each other and with floats. Nothing here may be NaN.
+Vectors take + - * / with each other and with floats, and the lanewise functions take either. Only `if_less` and
+`all_less` may be given NaN.
 """
 
 import operator
@@ -8,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from raybp._numba.compat import cgutils
 from raybp._numba.compiling import inlined
@@ -63,11 +64,19 @@ def _lanewise(emit: Any) -> Any:
 
 
 def _overload_operator(function: Any, instruction: str) -> None:
-    operation = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
+    """Lowering directly compiles many times quicker than an overload written in Python."""
 
-    @overload(function, inline="always")
-    def _select(a, b):  # type: ignore[no-untyped-def]
-        return (lambda a, b: operation(a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
+    @type_callable(function)
+    def _type(_: Any) -> Any:
+        return lambda a, b: a if isinstance(a, Vector) else b if isinstance(b, Vector) else None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(arguments, signature.args, strict=True)
+        widened = (_widened(context, builder, *pair, signature.return_type) for pair in pairs)
+        return getattr(builder, instruction)(*widened, flags=("contract",))
+
+    for pair in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(function, *pair)(generate)
 
 
 for _function, _instruction in (
@@ -80,6 +89,50 @@ for _function, _instruction in (
 
 # The maximum of floats or vectors. On floats, a loop that reduces with it can be vectorised.
 larger = _lanewise(lambda builder, a, b: _call(builder, "llvm.maxnum", a.type, [a, b], _NO_NAN))
+smaller = _lanewise(lambda builder, a, b: _call(builder, "llvm.minnum", a.type, [a, b], _NO_NAN))
+filled = _lanewise(lambda builder, _, value: value)  # filled(like, value) is as wide as `like`.
+
+
+@intrinsic
+def square_root(_: Any, x: Any) -> Any:
+    return x(x), lambda _, builder, __, given: _call(builder, "llvm.sqrt", given[0].type, list(given), ())
+
+
+@intrinsic
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """Return, lane by lane, `then` if a < b, and else `otherwise`."""
+    result = next((each for each in (a, b, then, otherwise) if isinstance(each, Vector)), types.float64)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(arguments, signature.args, strict=True)
+        x, y, *choices = (_widened(context, builder, value, given, result) for value, given in pairs)
+        return builder.select(builder.fcmp_ordered("<", x, y), *choices)
+
+    return result(a, b, then, otherwise), generate
+
+
+@intrinsic
+def all_less(_: Any, a: Any, b: Any) -> Any:
+    kind = a if isinstance(a, Vector) else b if isinstance(b, Vector) else types.float64
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(arguments, signature.args, strict=True)
+        less = builder.fcmp_ordered("<", *(_widened(context, builder, *pair, kind) for pair in pairs))
+        bits = ir.IntType(getattr(kind, "size", 1))
+        return builder.icmp_unsigned("==", builder.bitcast(less, bits), bits(-1))
+
+    return types.boolean(a, b), generate
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, size: Any) -> Any:
+    kind = ir.VectorType(_DOUBLE, size.literal_value)
+    return Vector(size.literal_value)(size), lambda *_: ir.Constant(kind, None)
+
+
+@intrinsic
+def width(_: Any, vector: Any) -> Any:
+    return types.int64(vector), lambda *_: _LONG(vector.size)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, start: Any, size: int) -> Any:
@@ -93,6 +146,14 @@ def load(_: Any, array: Any, start: Any, size: Any) -> Any:
         return builder.load(_address(context, builder, array, *arguments[:2], size.literal_value), align=8)  # type: ignore[call-arg]
 
     return Vector(size.literal_value)(array, types.int64, size), generate
+
+
+@intrinsic
+def load_like(_: Any, array: Any, start: Any, like: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, array, *arguments[:2], like.size), align=8)  # type: ignore[call-arg]
+
+    return like(array, types.int64, like), generate
 
 
 @intrinsic
@@ -133,18 +194,26 @@ def lane_max(_: Any, vector: Any) -> Any:
     return types.float64(vector), generate
 
 
-@intrinsic
-def _power_of_two(_: Any, rounded: Any) -> Any:
-    """Return 2**n, given a float whose lowest bits hold n + 1023."""
+def on_bits(emit: Any) -> Any:
+    """Return a lanewise function of one argument. emit(builder, bits, constant) maps its bits to the result's."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits = ir.VectorType(_LONG, rounded.size) if isinstance(rounded, Vector) else _LONG
-        shift = ir.Constant(bits, [52] * rounded.size if isinstance(rounded, Vector) else 52)
-        return builder.bitcast(builder.shl(builder.bitcast(arguments[0], bits), shift), arguments[0].type)
+    @intrinsic
+    def operation(_: Any, x: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            kind = ir.VectorType(_LONG, x.size) if isinstance(x, Vector) else _LONG
 
-    return rounded(rounded), generate
+            def constant(value: int) -> Any:
+                return ir.Constant(kind, [value] * x.size if isinstance(x, Vector) else value)
+
+            bits = emit(builder, builder.bitcast(arguments[0], kind), constant)
+            return builder.bitcast(bits, arguments[0].type)
+
+        return x(x), generate
+
+    return operation
 
 
+_power_of_two = on_bits(lambda b, bits, c: b.shl(bits, c(52)))
 _ROUNDER = 1.5 * 2.0**52 + 1023  # Adding this rounds to a whole number, and leaves it in the lowest bits.
 
 

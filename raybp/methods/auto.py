@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # folder here and a class in its method.py, which is imported only when its turn comes.
 METHODS = {
     "auto": [
+        "forest:LargeForest",
         "junction_tree:JunctionTreeMethod",
         "join_graph:JoinGraphPropagation",
         "map_search:MapSearch",
@@ -25,7 +26,7 @@ METHODS = {
     ],
     "junction-tree": ["junction_tree:JunctionTreeMethod"],
     "elimination": ["junction_tree:VariableElimination"],
-    "bp": ["junction_tree:Forest", "loopy:Loopy"],
+    "bp": ["forest:LargeForest", "junction_tree:Forest", "loopy:Loopy"],
     "join-graph": ["join_graph:JoinGraphPropagation", "map_search:MapSearch"],
     "mean-field": ["mean_field:MeanField"],
 }

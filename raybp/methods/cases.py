@@ -55,8 +55,8 @@ def _separated(model: FrozenModel, query: Query, cases: Cases) -> tuple[Query, C
             both = take_rows(query.weight_starts, query.log_weights, rows[twice])[1]
             log_weights[:, spans(starts[own], sizes[weighted[own]])] += both
             rows = np.delete(rows, twice)
-            rest = take_rows(query.weight_starts, query.log_weights, rows)
-            query = replace(query, weighted=query.weighted[rows], weight_starts=rest[0], log_weights=rest[1])
+            rest = take_rows(query.weight_starts, query.weights, rows)
+            query = replace(query, weighted=query.weighted[rows], weight_starts=rest[0], weights=rest[1])
         known = np.where(sizes[weighted] == 1, 0, -1)
         found, fixed = find_sorted(query.fixed, weighted)
         known[found] = query.states[fixed]
@@ -77,7 +77,8 @@ def _query_of(problem: Problem, cases: Cases, case: int) -> Query:
             query,
             weighted=weighted,
             weight_starts=starts_of(problem.model.cardinalities[weighted]),
-            log_weights=np.concatenate([query.log_weights, cases.log_weights[case]]),
+            weights=np.concatenate([query.log_weights, cases.log_weights[case]]),
+            logarithmic=True,
         )
     return query.with_fixed(cases.variables[states >= 0], states[states >= 0])
 

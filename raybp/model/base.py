@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import Floats, Ints, Longs
+from raybp.arrays import Floats, Ints, Longs, are_weights
 from raybp.display import html_table, listed
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
@@ -282,18 +282,20 @@ class Model:
             raise ModelError(
                 f"A scope has the id {unknown}, but there are {self.variable_count:,} variables."
             )
+        ids = np.array(ids, dtype=np.int32, order="C")
         ordered = np.sort(ids, axis=1) if ids.shape[1] > 2 else ids
         repeats = ordered[:, 1:] == ordered[:, :-1]
         if repeats.any():
             raise ModelError(
                 f"The scope {self._describe(ids[repeats.any(axis=1).argmax()])} repeats a variable."
             )
-        return np.array(ids, dtype=np.int32, order="C")
+        return ids
 
     def _common_shape(self, scopes: Ints) -> Shape:
-        cardinalities = self._cardinalities[scopes]
-        shape = tuple(cardinalities[0].tolist())
-        differs = cardinalities != cardinalities[0]
+        shape = tuple(self._cardinalities[scopes[0]].tolist())
+        if len(scopes) == 1 or (scopes.size >= self.variable_count // 4 and not np.ptp(self.cardinalities)):
+            return shape
+        differs = self._cardinalities.take(scopes) != shape
         if differs.any():
             other = scopes[differs.any(axis=1).argmax()]
             raise ModelError(
@@ -339,6 +341,8 @@ class Model:
             )
         values = values[None] if values.ndim == arity else values
         if form == "weights":
+            if are_weights(values):
+                return values
             values = without_rounding_negatives(values)
         elif form == "energies":
             np.negative(values, out=values)

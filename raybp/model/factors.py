@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import Flags, Floats, Ints, Longs, log, starts_of
 from raybp.model.kind import Kind, checked_logs, find_kind
 from raybp.model.names import Name, Names
@@ -134,6 +135,17 @@ class FactorGroup:
             entries += column
         values = self.values.reshape(-1).take(entries)
         return values if self.logarithmic else log(values)
+
+    def log_total_at(self, states: np.ndarray) -> float:
+        """Return the sum of the factors' log values, given the state of every variable."""
+        if len(self) < tuning.FACTORS_WORTH_A_KERNEL or self.rule or not self.arity:
+            return float(self.log_values_at(states.take(self.scopes)).sum())
+        from raybp.model.scores import total_log_value
+
+        scopes, shape, states = (
+            np.ascontiguousarray(a, np.int32).ravel() for a in (self.scopes, self.shape, states)
+        )
+        return total_log_value(scopes, shape, self.values.ravel(), self.shared, self.logarithmic, states)
 
     def take(self, rows: np.ndarray | slice) -> "FactorGroup":
         values = self.values if self.shared else self.values[rows]

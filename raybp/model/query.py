@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, find_sorted, take_rows
+from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, find_sorted, is_increasing, log, take_rows
 from raybp.errors import InputError
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.bayesian import check_unguarded
@@ -23,8 +24,19 @@ class Query:
     masked: Ints  # The factors that interventions remove.
     weighted: Ints
     weight_starts: Longs
-    log_weights: Floats
+    weights: Floats  # A row for each of `weighted`.
     log_constant: float
+    logarithmic: bool = False  # Whether `weights` holds logs.
+
+    @cached_property
+    def log_weights(self) -> Floats:
+        return self.weights if self.logarithmic else log(self.weights)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint knows this query by."""
+        names = "fixed states intervened masked weighted weight_starts log_weights log_constant"
+        return {name: getattr(self, name) for name in names.split()}
 
     @property
     def is_empty(self) -> bool:
@@ -39,19 +51,23 @@ class Query:
 
     def folded(self, constant: np.ndarray | None = None) -> "Query":
         """Move likelihoods on fixed variables, and those flagged `constant` at state 0, into `log_constant`."""
+        if not (self.fixed.size or (constant is not None and constant.any())) and is_increasing(
+            self.weighted
+        ):
+            return self
         known = np.full(self.weighted.size, -1) if constant is None else np.where(constant, 0, -1)
         found, fixed = find_sorted(self.fixed, self.weighted)
         known[found] = self.states[fixed]
-        folded = float(self.log_weights[(self.weight_starts[:-1] + known)[known >= 0]].sum())
+        folded = self.weights[(self.weight_starts[:-1] + known)[known >= 0]]
         free = np.flatnonzero(known < 0)
         free = free[np.argsort(self.weighted[free])]
-        starts, log_weights = take_rows(self.weight_starts, self.log_weights, free)
+        starts, weights = take_rows(self.weight_starts, self.weights, free)
         return replace(
             self,
             weighted=self.weighted[free],
             weight_starts=starts,
-            log_weights=log_weights,
-            log_constant=self.log_constant + folded,
+            weights=weights,
+            log_constant=self.log_constant + float((folded if self.logarithmic else log(folded)).sum()),
         )
 
     def do_operator(self, model: FrozenModel, variable: int, state: int) -> "Query":
@@ -66,8 +82,15 @@ class Query:
 
     def log_score(self, model: FrozenModel, states: np.ndarray) -> float:
         """Return the log of the product of all factors and likelihoods at a full assignment."""
-        weights = self.log_weights[self.weight_starts[:-1] + states[self.weighted]]
-        return sum(self.factor_scores(model.groups, states)) + float(weights.sum()) + self.log_constant
+        total = sum(self.factor_scores(model.groups, states)) + self.log_constant
+        sizes = model.cardinalities
+        if self.weighted.size and sizes.min() == sizes.max():
+            rows = self.weights.reshape(self.weighted.size, -1)
+            return total + FactorGroup(
+                self.weighted, self.weighted[:, None], rows, self.logarithmic
+            ).log_total_at(states)
+        weights = self.weights.take(self.weight_starts[:-1] + states.take(self.weighted))
+        return total + float((weights if self.logarithmic else log(weights)).sum())
 
     def factor_scores(self, groups: Iterable[FactorGroup], states: np.ndarray) -> Iterator[float]:
         """Yield the summed logs of the factors that are not masked, a bounded number of them at a time."""
@@ -75,8 +98,9 @@ class Query:
             for start in range(0, len(group), tuning.FACTORS_AT_ONCE):
                 whole = len(group) <= tuning.FACTORS_AT_ONCE
                 some = group if whole else group.take(slice(start, start + tuning.FACTORS_AT_ONCE))
-                terms = some.log_values_at(states.take(some.scopes))
-                yield float((terms[~np.isin(some.ids, self.masked)] if self.masked.size else terms).sum())
+                if self.masked.size and (masked := np.isin(some.ids, self.masked)).any():
+                    some = some.take(np.flatnonzero(~masked))
+                yield some.log_total_at(states) if len(some) else 0.0
 
     def by_name(self, model: FrozenModel) -> dict[str, Any]:
         """Return the `evidence`, `likelihood` and `do` that give this query."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Floats, Ints, Longs, distinct, log, starts_of
+from raybp.arrays import NO_IDS, Floats, Ints, Longs, are_weights, distinct, is_increasing, starts_of
 from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel
 from raybp.model.names import is_blank, name_text
@@ -61,8 +61,8 @@ def resolve(source: Source, **conditions: Unpack[Conditions]) -> Query:
     if any(found.ids.size for found, _ in done):
         intervened = np.unique(np.concatenate([found.ids for found, _ in done]))
         masked = np.unique(np.concatenate([tables_of(found.model, found.rows) for found, _ in done]))
-    weighted, starts, log_weights = _likelihoods(source, likelihood)
-    query = Query(fixed, states[first], intervened, masked, weighted, starts, log_weights, 0.0)
+    weighted, starts, weights = _likelihoods(source, likelihood)
+    query = Query(fixed, states[first], intervened, masked, weighted, starts, weights, 0.0)
     folded = query.folded(np.diff(starts) == 1) if weighted.size else query
     if folded.log_constant == -np.inf:
         raise impossible(source, query)
@@ -230,7 +230,7 @@ def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
 
 def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
     if given is None:
-        return NO_IDS, EMPTY_QUERY.weight_starts, EMPTY_QUERY.log_weights
+        return NO_IDS, EMPTY_QUERY.weight_starts, EMPTY_QUERY.weights
     if _is_pair(given) and hasattr(given[1], "columns") and type(given[1].columns).__name__ != "RangeIndex":
         (ids, model, rows), records = _find_ids(source, given[0], "likelihood"), given[1].to_dict("records")
         if ids.size != len(records):
@@ -242,7 +242,7 @@ def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
         if (
             not weights.ndim
             or weights.shape[:-1] != ids.shape
-            or (model.cardinalities[rows] != weights.shape[-1]).any()
+            or (model.cardinalities.take(rows) != weights.shape[-1]).any()
         ):
             raise InputError(
                 f"likelihood needs a weight per state of each variable, not shape {weights.shape}."
@@ -251,9 +251,13 @@ def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
         names, lists = _items(given, "likelihood")
         ids, model, rows = _find_each(source, names)
         weights = _likelihood_rows(model, rows, lists)
-    if np.unique(ids).size < ids.size:
+    if not is_increasing(ids.ravel()) and distinct([ids.ravel()]).size < ids.size:
         raise InputError("likelihood names a variable twice. Multiply its weights into one row.")
-    return ids.ravel(), starts_of(model.cardinalities[rows.ravel()]), log(weights.ravel())
+    if weights.ndim > 1:
+        starts = np.arange(0, weights.size + 1, max(weights.shape[-1], 1))
+    else:
+        starts = starts_of(model.cardinalities[rows.ravel()])
+    return ids.ravel(), starts, weights.ravel()
 
 
 def _likelihood_rows(model: FrozenModel, variables: Ints, rows: list[Any]) -> Floats:
@@ -276,7 +280,8 @@ def _likelihood_row(model: FrozenModel, variable: int, row: Any) -> Floats:
 
 
 def _weights(given: Any, what: str) -> Floats:
-    weights = _array(given, what, np.float64)
-    if not (np.isfinite(weights) & (weights >= 0)).all():
+    # A result may read them after the caller has changed its own.
+    weights = _array(given, what, np.float64).copy()
+    if not are_weights(weights) and not (np.isfinite(weights) & (weights >= 0)).all():
         raise InputError(f"{what} must be finite and not negative.")
     return weights

@@ -129,7 +129,7 @@ class MemorySource(Source):
         return self.model
 
     def fingerprints(self, query: Query) -> tuple[str, str]:
-        return self._fingerprint, digest(["Query", vars(query)])
+        return self._fingerprint, digest(["Query", query.identity])
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -81,7 +81,7 @@ class StoredSource(Source):
 
     def fingerprints(self, query: Query) -> tuple[str, str]:
         # The checkpoint format fixes these words.
-        described = vars(query) | {"complaint": str(impossible(self, query))}
+        described = query.identity | {"complaint": str(impossible(self, query))}
         return self.store.fingerprint, digest(["StoredQuery", described])
 
     def _lookup(self, rows: Any) -> Lookup:

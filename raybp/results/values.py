@@ -75,7 +75,7 @@ class Values:
 
     def probabilities(self, variables: Any) -> Floats:
         model, ids = self.source.model, asked_ids(self.source, variables, self.ids)
-        size = common_size(model.cardinalities[ids])
+        size = common_size(model.cardinalities.take(ids))
         if self._array.size == size * model.variable_count and (model.cardinalities == size).all():
             return np.take(self._array.reshape(-1, size), ids, axis=0)
         return self._array[model.state_starts[ids][..., None] + np.arange(size)]
@@ -88,7 +88,7 @@ class Values:
         return dict(self.chosen())
 
     def states(self, variables: Any) -> np.ndarray:
-        return self._array[asked_ids(self.source, variables, self.ids)]
+        return self._array.take(asked_ids(self.source, variables, self.ids))
 
     def commit(self, staged: "StagedWrite", summary: dict[str, Any]) -> None:
         """Make the staged write a result folder that holds these values."""

@@ -1,0 +1,1 @@
+"""One pass each way on a large factor graph without loops."""

@@ -1,0 +1,1 @@
+"""The kernels of a forest: its order, its numbers and its passes."""

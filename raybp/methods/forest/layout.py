@@ -1,0 +1,96 @@
+"""The order in which a forest's factors send, and how threads share it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from raybp import tuning
+from raybp.arrays import NO_IDS, Longs, starts_of
+from raybp.graph.incidence import positions_by_key
+from raybp.methods.forest.kernels import order
+from raybp.methods.forest.kernels.order import FIELDS, PARENT, Forest
+from raybp.model import FactorGroup, FrozenModel
+
+
+@dataclass(frozen=True, eq=False)
+class ForestLayout:
+    """Factors are numbered as they stand in the `joining` groups.
+
+    Thread t takes the steps from bounds[t] to bounds[t + 1], which are whole subtrees. Those after the last
+    bound lie above them all.
+    """
+
+    forest: Forest
+    bounds: list[int]
+
+    @property
+    def step_count(self) -> int:
+        return self.forest.steps.size // FIELDS
+
+    @property
+    def threads(self) -> int:
+        return len(self.bounds) - 1
+
+
+def joining(groups: tuple[FactorGroup, ...]) -> list[FactorGroup]:
+    """Return the groups that pass messages, pairs first."""
+    return sorted((group for group in groups if group.arity > 1), key=lambda group: group.arity)
+
+
+def pieces(count: int, size: int | None = None) -> Iterator[tuple[int, int]]:
+    """Cut a long loop into calls, between which Ctrl-C is served."""
+    size = size or tuning.VARIABLES_AT_ONCE
+    return ((first, min(first + size, count)) for first in range(0, count, size))
+
+
+def order_steps(model: FrozenModel) -> Forest | None:
+    """Return the model's factors from the leaves inwards, or None if it has a loop."""
+    groups, count = joining(model.groups), model.variable_count
+    pairs, factors = sum(len(group) for group in groups if group.arity == 2), sum(map(len, groups))
+    larger = [np.full(len(group), group.arity) for group in groups if group.arity > 2]
+    forest = Forest(
+        pairs,
+        2 * pairs + starts_of(np.concatenate([NO_IDS, *larger])),
+        np.concatenate([NO_IDS, *(group.scopes.reshape(-1) for group in groups)]).view(np.uint32),
+        np.empty(FIELDS * count, np.uint32),
+        np.empty(factors, np.uint8),
+    )
+    degrees, links, queue = np.zeros(count, np.int32), np.zeros(count, np.int64), np.empty(count, np.uint32)
+    for first, last in pieces(factors):
+        order.link_variables(forest, degrees, links, first, last)
+    leaves = np.flatnonzero(degrees <= 1)
+    queue[: leaves.size] = leaves
+    state = forest, degrees, links, np.zeros(factors - pairs, np.int32), queue
+    at, queued, steps = 0, leaves.size, 0
+    while at < queued:
+        at, queued, steps = order.remove_leaves(*state, at, at + tuning.VARIABLES_AT_ONCE, queued, steps)
+    return forest._replace(steps=forest.steps[: FIELDS * steps]) if queued == count else None
+
+
+def lay_out(model: FrozenModel, forest: Forest, threads: int) -> ForestLayout:
+    """Share the steps among threads, if their tables are large enough to repay that."""
+    groups, count = joining(model.groups), forest.steps.size // FIELDS
+    entries = np.array([group.values[0].size for group in groups], np.int64)
+    total = int(entries @ np.array([len(group) for group in groups], np.int64))
+    threads = min(threads, total // tuning.TREE_WORK_FOR_THREADS)
+    if threads < 2 or total < tuning.FOREST_ENTRIES_FOR_THREADS * count:
+        return ForestLayout(forest, [0, 0])
+    work, below = np.repeat(entries, list(map(len, groups))), np.zeros(model.variable_count, np.int64)
+    for first, last in pieces(count):
+        order.weigh_subtrees(forest, work, below, first, last)
+
+    def share(most: int) -> tuple[int, np.ndarray]:
+        loads: Longs = np.zeros(threads, np.int64)
+        owners = np.full(model.variable_count + 1, threads, np.int32)
+        for first, last in reversed(list(pieces(count))):
+            order.share_subtrees(forest, below, most, loads, owners, first, last)
+        return int(total - loads.sum() + loads.max()), owners
+
+    # Small subtrees balance well, but a chain has only its two halves to offer.
+    _, owners = min(share(total // 2), share(total // (8 * threads)), key=lambda each: each[0])
+    steps = forest.steps.reshape(-1, FIELDS)
+    bounds, positions = positions_by_key(owners.take(steps[:, PARENT]), threads + 1)
+    return ForestLayout(
+        forest._replace(steps=steps.take(positions, axis=0).reshape(-1)), bounds[:-1].tolist()
+    )

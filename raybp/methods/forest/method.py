@@ -1,0 +1,146 @@
+"""Belief propagation on a large factor graph without loops, where one pass each way is exact."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raybp import tuning
+from raybp.arrays import take_rows
+from raybp.errors import Contradiction
+from raybp.limits import LEEWAY, exceeded_limit
+from raybp.methods.base import Cases, CaseSolutions, Method, MethodPlan, Problem, Solution, all_probabilities
+from raybp.request.tasks import Task
+from raybp.runtime.options import Options
+from raybp.runtime.runner import Report
+from raybp.runtime.shard import command
+
+if TYPE_CHECKING:
+    from raybp.methods.forest.layout import ForestLayout
+
+
+_MOST_BYTES = 16 * 2**32  # Past this, a place among the weights might not fit in 32 bits.
+
+
+class LargeForest(Method):
+    """Runs on one shard, since sending a forest's tables elsewhere takes longer than using them.
+
+    The junction tree takes small forests, other tasks, and options that are about its messages.
+    """
+
+    tasks = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP})
+
+    def objection(self, options: Options) -> str | None:
+        if options.schedule not in (None, "collect-distribute") or options.order is not None:
+            return "It has its own order."
+        return "It keeps no messages." if options.actor_per_node or options.trace == "messages" else None
+
+    def suits(self, problem: Problem) -> bool:
+        model, count = problem.model, problem.model.variable_count
+        if count < tuning.LARGE_FOREST or model.end_count >= count + model.factor_count:
+            return False
+        # Several workers cut a tree among them, while that is quick or a schedule says how they are to send.
+        if problem.run.shards.workers > 1 and (problem.options.schedule or count < tuning.FOREST_KEPT_WHOLE):
+            return False
+        size = model.end_count * tuning.FOREST_BYTES_PER_END
+        seconds = model.end_count * tuning.FOREST_SECONDS_PER_END
+        return not exceeded_limit("Planning", size, seconds) and _layout(problem) is not None
+
+    def plan(self, problem: Problem) -> MethodPlan | None:
+        layout = _layout(problem)  # Writing kinds as tables may have changed it.
+        fields = layout and problem.run.cache.get(
+            "forest plan", (layout, problem.task), partial(_describe, problem)
+        )
+        if not layout or not fields or fields["memory"] > _MOST_BYTES:
+            return None
+
+        def solve() -> Solution:
+            return problem.restore(problem.run.attempt(partial(_solve, problem, layout, fields["seconds"])))
+
+        return MethodPlan(
+            solve, fields.copy, exceeded_limit("The exact plan", fields["memory"], fields["seconds"])
+        )
+
+    def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
+        from raybp.methods.junction_tree.method import JunctionTreeMethod
+
+        is_worth_a_tree = cases.size * tuning.VARIABLES_PER_CASE >= problem.model.variable_count
+        return JunctionTreeMethod().answer_cases(problem, cases) if is_worth_a_tree else None
+
+
+def _layout(problem: Problem) -> "ForestLayout | None":
+    def make() -> "ForestLayout | None":
+        from raybp.methods.forest.layout import lay_out, order_steps
+
+        forest = order_steps(problem.model)
+        return forest and lay_out(problem.model, forest, problem.run.shards.threads(1))
+
+    return problem.run.cache.get("large forest", problem.source.structure, make)
+
+
+def _describe(problem: Problem) -> dict[str, Any]:
+    """Return the fields of a Plan."""
+    model, passes = problem.model, 3 if problem.task is Task.MARGINALS else 1
+    states, tables = float(model.cardinalities.sum(dtype=np.int64)), 0.0
+    for group in model.groups:
+        if group.arity > 1:  # A shared table is kept once for each axis that leads to a parent.
+            padding = max((size + 3) // 4 * 4 / size for size in group.shape)
+            tables += group.values.size * padding * (min(group.arity, len(group)) if group.shared else 1)
+    work = model.entry_count * passes
+    return {
+        "method": "bp",
+        "exact": True,
+        "width": max([1, *(group.arity for group in model.groups)]) - 1,
+        "nodes": model.variable_count + model.factor_count,
+        "entries": states + model.entry_count,
+        "shards": 1,
+        # Each number may need an exponent beside it, and the model has its own copy of each table.
+        "memory": 16 * (states + 3 * model.variable_count + tables)
+        + sum(group.values.nbytes for group in model.groups)
+        + tuning.FOREST_BYTES_PER_END * (model.variable_count + model.end_count),
+        "work": work,
+        "seconds": work * tuning.TREE_SECONDS_PER_WORK + model.end_count * tuning.FOREST_SECONDS_PER_END,
+        "slices": 1,
+    }
+
+
+def _solve(problem: Problem, layout: "ForestLayout", seconds: float) -> Solution:
+    from raybp.methods.forest.shard import ForestPart, ForestShard
+
+    run, model, query, task, ids = (
+        problem.run,
+        problem.model,
+        problem.query,
+        problem.task,
+        problem.request.ids,
+    )
+    steps, interrupted = layout.step_count * (1 if task is Task.LOG_Z else 2), False
+
+    def observe(reports: list[Report]) -> bool:
+        nonlocal interrupted
+        done = reports[0].status.work / steps
+        if run.report_progress("bp", reports[0].status.updates, fraction=min(done, 0.99)):
+            # A moment's overrun is shorter than any approximate method would take.
+            interrupted |= run.stopped or (done < 1 and (1 - done) * seconds - run.seconds_left > LEEWAY / 2)
+        return interrupted
+
+    part = ForestPart(layout, model.cardinalities, model.groups, model.table_of is not None)
+    run.load(layout, ForestShard, lambda: [part], model)
+    ((log_total, found),) = run.call(command(ForestShard.pass_messages, query, task), observe)
+    if interrupted:
+        raise run.unfinished()
+    run.report_progress("bp", run.updates, 1.0, fraction=1.0)
+    log_total += query.log_constant
+    if log_total == -np.inf:
+        raise Contradiction
+    probabilities = found if task is Task.MARGINALS else None
+    if probabilities is not None and ids is not None and ids.size < model.variable_count:
+        asked = take_rows(model.state_starts, probabilities, ids)[1]
+        probabilities = all_probabilities(model, query, [(ids, asked)])
+    energy = None if task is Task.MAP else -log_total - problem.log_constant
+    fields = {"residual": 0.0, "free_energy": energy, "schedule": "collect-distribute", "damping": 0.0}
+    run.trace_round((), round=1.0, updates=run.updates, **fields)
+    states = found[None] if found is not None and task is Task.MAP else None
+    return Solution(
+        log_total, run.stats("bp", "collect-distribute", rounds=1), True, True, probabilities, states
+    )

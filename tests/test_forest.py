@@ -1,0 +1,330 @@
+"""Large forests: against enumeration when small ones are sent the same way, and against plain recursion in logs."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import Spec, log_marginal, marginal, random_spec
+
+import raybp
+from raybp import tuning
+from raybp.methods.forest.kernels import passes
+from raybp.methods.junction_tree.shard import TreeShard
+
+
+@pytest.fixture(autouse=True)
+def no_junction_tree(request, monkeypatch):
+    """Fail a test whose forest goes to the junction tree."""
+    if "tree" not in request.fixturenames:
+        monkeypatch.setattr(tuning, "LARGE_FOREST", 1)
+        monkeypatch.setattr(tuning, "FOREST_KEPT_WHOLE", 1)
+        monkeypatch.setattr(TreeShard, "__init__", None)
+
+
+@pytest.fixture
+def tree():
+    """Asking for this allows the junction tree."""
+
+
+@pytest.fixture
+def small_steps(monkeypatch):
+    """Pause often, and share any forest among threads."""
+    for name, value in {
+        "TREE_WORK_PER_STEP": 2000,
+        "VARIABLES_AT_ONCE": 100,
+        "TREE_WORK_FOR_THREADS": 1,
+        "FOREST_ENTRIES_FOR_THREADS": 0,
+    }.items():
+        monkeypatch.setattr(tuning, name, value)
+
+
+def random_forest(seed, count, shape, sizes, strength=1.0, zeros=0.0, directed=False):
+    """Return a forest with shuffled ids, in which one assignment is surely possible, and a query on it."""
+    random = np.random.default_rng(seed)
+    states, ids = random.choice(sizes, count), random.permutation(count).tolist()
+    possible, scopes, placed = random.integers(states), [], 1
+    while placed < count:
+        new = ids[placed : placed + int(random.choice([1, 1, 1, 2, 3]) if shape == "larger factors" else 1)]
+        old = {"chain": placed - 1, "hub": 0}.get(shape, random.integers(placed))
+        if shape != "islands" or random.random() < 0.9:
+            scopes.append([ids[old], *new] if directed else random.permutation([ids[old], *new]).tolist())
+        placed += len(new)
+    if directed:
+        children = {scope[-1]: scope for scope in scopes}
+        scopes = [children.get(v, [v]) for v in range(count)]
+    else:
+        scopes += [[v] for v in random.integers(count, size=count).tolist()] + [[]]
+
+    def table(scope):
+        logs = np.array(random.normal(size=states[scope]) * strength)
+        logs[random.random(logs.shape) < zeros] = -np.inf
+        logs[(..., *possible[scope[-1:]]) if directed else tuple(possible[scope])] = (
+            random.normal() * strength
+        )
+        return logs - np.logaddexp.reduce(logs, axis=-1, keepdims=True) if directed else logs
+
+    observed, done, weighted = (
+        random.choice(count, count // 20 + 1, replace=False).tolist() for _ in range(3)
+    )
+    return Spec(
+        states.tolist(),
+        [(scope, table(scope)) for scope in scopes],
+        directed,
+        {v: int(possible[v]) for v in observed},
+        {v: random.random(states[v]) * random.choice([1, 1e-310, 1e300]) for v in weighted},
+        {v: int(possible[v]) for v in done if directed},
+    )
+
+
+def recursion(spec, reduce=np.logaddexp.reduce):
+    """Return the log total and each variable's log belief, in extended precision and without dividing."""
+    terms = [(list(scope), np.asarray(logs, np.longdouble)) for scope, logs in spec.terms()]
+    around = [[] for _ in spec.sizes]
+    for factor, (scope, _) in enumerate(terms):
+        for v in scope:
+            around[v].append(factor)
+    edges, roots, seen, sent = [], [], set(), {}
+    for root in range(len(around)):
+        roots += [root] * (root not in seen)
+        stack = [(root, None)] * (root not in seen)
+        while stack:
+            v, above = stack.pop()
+            seen.add(v)
+            for factor in set(around[v]) - {above}:
+                edges.append((factor, v))
+                stack += [(other, factor) for other in terms[factor][0] if other != v]
+
+    def product(v, without=None):
+        return sum((sent[f, v] for f in around[v] if f != without), np.zeros(spec.sizes[v]))
+
+    downward = [(f, other) for f, v in edges for other in terms[f][0] if other != v]
+    for factor, v in edges[::-1] + downward:
+        scope, logs = terms[factor]
+        for other in set(scope) - {v}:
+            logs = logs + product(other, factor).reshape([-1 if each == other else 1 for each in scope])
+        sent[factor, v] = reduce(np.moveaxis(logs, scope.index(v), 0).reshape(spec.sizes[v], -1), axis=1)
+    total = sum(reduce(product(root)) for root in roots) + sum(logs for scope, logs in terms if not scope)
+    return float(total), [(product(v) - reduce(product(v))).astype(float) for v in range(len(around))]
+
+
+def chain(count=3000, states=3, seed=0):
+    random, graph = np.random.default_rng(seed), raybp.FactorGraph()
+    ids = graph.add_variables(count, states)
+    graph.add_factors(ids[:, None], random.random((count, states)))
+    graph.add_factors(np.stack([ids[:-1], ids[1:]], axis=1), random.random((states, states)))
+    return graph
+
+
+def test_small_forests_agree_with_enumeration():
+    for seed in range(300):
+        spec = random_spec(seed, shape="forest")
+        engine, joint = raybp.Engine(spec.build(), method=("auto", "bp")[seed % 2]), spec.log_joint()
+        if joint.max() == -np.inf:
+            for ask in (engine.marginals, engine.log_z, engine.most_probable):
+                with pytest.raises(raybp.ImpossibleEvidenceError):
+                    ask(**spec.query)
+            continue
+        post, best = engine.marginals(**spec.query), engine.most_probable(**spec.query)
+        expected = np.concatenate([marginal(joint, [v]) for v in range(joint.ndim)])
+        assert_allclose(post.flat, expected, rtol=1e-9, atol=1e-300)
+        assert_allclose([post.log_z, engine.log_z(**spec.query).value], log_marginal(joint, []), atol=1e-9)
+        assert_allclose([joint[tuple(best.chosen)], best.log_score], joint.max(), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes", "strength", "zeros", "directed"),
+    [
+        ("chain", [3], 1, 0, False),
+        ("chain", [13, 24, 29], 60, 0.3, False),
+        ("tree", [1, 2, 4, 5, 17], 1, 0.3, False),
+        ("hub", [2, 6], 5, 0, False),
+        ("islands", [2, 3], 1e4, 0.2, False),
+        ("larger factors", [1, 2, 3, 5], 1, 0.2, False),
+        ("larger factors", [2, 3, 5], 100, 0.2, False),
+        ("larger factors", [2, 3, 5], 1, 0.2, True),
+        ("islands", [2, 7], 50, 0, True),
+    ],
+    ids=str,
+)
+def test_forests_agree_with_recursion_on_any_threads(small_steps, shape, sizes, strength, zeros, directed):
+    spec = random_forest(len(sizes), 300, shape, sizes, strength, zeros, directed)
+    model, (log_z, beliefs), (score, _) = spec.build(), recursion(spec), recursion(spec, np.maximum.reduce)
+    engines = [raybp.Engine(model, threads=threads) for threads in (1, 2, 3)]
+    posts = [engine.marginals(**spec.query) for engine in engines]
+    for engine, post in zip(engines, posts, strict=True):
+        assert_allclose(post.flat, np.exp(np.concatenate(beliefs)), rtol=1e-9, atol=1e-300)
+        assert_array_equal(post.flat, posts[0].flat)
+        assert_allclose(post.log_z, log_z, rtol=1e-12)
+        assert_allclose(engine.most_probable(**spec.query).log_score, score, rtol=1e-12)
+        assert all(post[v][state] == 1 for v, state in spec.evidence.items())
+
+
+def test_two_threads_take_half_of_a_chain_each(monkeypatch):
+    done, collect = {}, passes.collect
+
+    def counted(*arguments):
+        reached, taken = collect(*arguments)
+        done[arguments[5]] = done.get(arguments[5], 0) + reached - arguments[6]
+        return reached, taken
+
+    monkeypatch.setattr(passes, "collect", counted)
+    raybp.Engine(chain(10_000, 24), threads=2).log_z()
+    assert_allclose(list(done.values()), [5000, 5000], atol=5)
+
+
+def test_only_the_variables_near_a_strong_factor_get_exponents(monkeypatch):
+    seen, collect, graph = [], passes.collect, chain()
+    monkeypatch.setattr(passes, "collect", lambda *given: seen.append(given[2].wide) or collect(*given))
+    graph.add_factor([700], log_table=[0, -1e4, 1e4])
+    assert raybp.Engine(graph).marginals()[700][2] == 1
+    assert np.flatnonzero(seen[-1][:3000]).tolist() == [700]
+
+
+@pytest.mark.parametrize("strength", [2.0, 1e4, 1e12])
+def test_opposed_factors_cancel_exactly_along_a_chain_of_equal_variables(strength):
+    graph = raybp.FactorGraph()
+    ids = graph.add_variables(4000)
+    graph.add_factors(np.stack([ids[:-1], ids[1:]], axis=1), np.eye(2))
+    graph.add_factors(ids[:, None], log_tables=np.repeat([[0, strength], [strength, 0]], 2000, axis=0))
+    graph.add_factor([17], [0.3, 0.7])
+    assert_allclose(raybp.Engine(graph).marginals().probabilities(ids)[:, 1], 0.7, rtol=1e-11)
+
+
+def test_a_penalty_of_any_size_is_not_a_zero():
+    graph = raybp.FactorGraph()
+    ids = graph.add_variables(3)
+    graph.add_factors([[0, 1], [1, 2]], log_tables=[[0, -1e100], [-1e30, 0]])
+    engine = raybp.Engine(graph)
+    assert_allclose(engine.log_z(evidence={0: 1, 2: 0}).value, -1e30)
+    assert_allclose(engine.log_z(evidence={0: 0, 2: 1}).value, -1e100)
+    assert engine.marginals(evidence={0: 1}).probabilities(ids).tolist() == [[0, 1]] * 3
+
+
+def test_ties_give_one_consistent_assignment():
+    graph = raybp.FactorGraph()
+    ids = np.random.default_rng(0).permutation(graph.add_variables(1000, 3))
+    graph.add_factors(np.stack([ids[:-1], ids[1:]], axis=1), 1 - np.eye(3))
+    assert np.diff(raybp.Engine(graph).most_probable().states(ids)).all()
+
+
+@given(seed=st.integers(0, 2**32))
+def test_a_loop_is_never_taken_for_a_forest(seed):
+    from raybp.methods.forest.layout import order_steps
+
+    spec = random_spec(seed)
+    leader, has_loop = list(range(len(spec.sizes))), False
+    for scope, _ in spec.factors:
+        joined = {leader[v] for v in scope}
+        has_loop |= len(joined) < len(scope)
+        leader = [min(joined) if each in joined else each for each in leader]
+    assert (order_steps(spec.build().freeze()) is None) == has_loop
+
+
+def test_likelihoods_in_any_order_are_unary_factors_and_are_copied():
+    random, graph = np.random.default_rng(0), chain(20_000)
+    ids, rows = random.permutation(20_000), random.random((20_000, 3)) ** 200
+    engine, both = raybp.Engine(graph), graph.copy()
+    both.add_factors(ids[:, None], rows)
+    post = raybp.Engine(both).marginals()
+    assert_allclose(engine.marginals(likelihood=(ids, rows)).flat, post.flat, rtol=1e-9, atol=1e-300)
+    ordered = rows[np.argsort(ids)]
+    best = engine.most_probable(likelihood=(np.sort(ids), ordered))
+    terms = [each.log_table[tuple(best.chosen[list(each.scope)])] for each in both.factors()]
+    ordered[:] = 1
+    assert_allclose([best.log_score, best.log_z.value], [math.fsum(terms), post.log_z], rtol=1e-13)
+
+
+def test_new_numbers_keep_the_order_of_steps(monkeypatch):
+    engine, expected = raybp.Engine(chain()), raybp.Engine(chain(seed=1)).marginals()
+    engine.marginals()
+    monkeypatch.setattr("raybp.methods.forest.layout.order_steps", None)
+    engine.set_model(chain(seed=1))
+    assert_array_equal(engine.marginals().flat, expected.flat)
+
+
+def test_kinds_are_written_as_tables():
+    graphs = chain(300, 5), chain(300, 5)
+    ids = graphs[0].add_variables(1, 5), graphs[1].add_variables(1, 5)
+    graphs[0].add_factor([0, int(ids[0][0])], raybp.kinds.Potts(0.5))
+    graphs[1].add_factor([0, int(ids[1][0])], list(graphs[0].factors())[-1].table)
+    assert_allclose(*(raybp.Engine(graph).marginals().flat for graph in graphs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"trace": True},
+        {"trace": "beliefs"},
+        {"callback": lambda progress: None},
+        {"time_limit": 60},
+        {"schedule": "collect-distribute"},
+        {"cluster": raybp.SimulatedCluster(3)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_watching_a_run_leaves_it_the_same(options):
+    plain, post = (raybp.Engine(chain(), **each).marginals() for each in ({}, options))
+    assert_array_equal(post.flat, plain.flat)
+    assert (post.stats.method, post.stats.updates, post.exact) == ("bp", 2 * 2999, True)
+    assert "trace" not in options or post.trace.rounds[-1].free_energy == -post.log_z
+
+
+def test_a_callback_sees_progress_and_can_stop_the_run(small_steps):
+    seen, graph = [], chain()
+    raybp.Engine(graph, callback=lambda progress: seen.append(progress.fraction)).marginals()
+    assert seen == sorted(seen) and seen[-1] == 1 and len(set(seen)) > 10
+    for fraction in (0, 0.2, 0.7):
+        stops = [fraction]
+        engine = raybp.Engine(graph, callback=lambda progress, stops=stops: progress.fraction >= stops[0])
+        with pytest.raises(raybp.RunError, match="callback stopped"):
+            engine.marginals()
+        stops[0] = 2
+        assert_allclose(engine.marginals().flat, raybp.Engine(graph).marginals().flat)
+
+
+def test_the_junction_tree_reports_the_same_and_takes_what_needs_its_messages(tree, monkeypatch):
+    monkeypatch.setattr(tuning, "LARGE_FOREST", 1)
+    spec = random_forest(0, 400, "larger factors", [2, 3])
+    model = spec.build()
+
+    def answers(**options):
+        asks = [("marginals",), ("marginals", [3, 7]), ("log_z",), ("most_probable",)]
+        found = [getattr(raybp.Engine(model, **options), ask)(*ids, **spec.query) for ask, *ids in asks]
+        stats = [(r.exact, r.stats.method, r.stats.schedule, r.stats.rounds, r.stats.updates) for r in found]
+        plan = raybp.Engine(model, **options).plan()
+        numbers = [*found[0].flat, *found[1].flat, found[2].value, found[3].log_score]
+        return stats, (plan.method, plan.width, plan.nodes, plan.entries), numbers
+
+    ours, theirs = answers(), answers(trace="messages")
+    assert ours[:2] == theirs[:2]
+    assert_allclose(ours[2], theirs[2], rtol=1e-10)
+    assert raybp.Engine(model).sample(2).stats.method == "bp"
+    monkeypatch.setattr(TreeShard, "__init__", None)
+    assert answers()[0] == ours[0]
+
+
+def test_workers_share_a_tree_unless_it_is_large_and_no_schedule_is_named(tree, monkeypatch):
+    def shards(**options):
+        return raybp.Engine(chain(), cluster=raybp.SimulatedCluster(3), **options).log_z().stats.actors
+
+    assert shards() == 3
+    monkeypatch.setattr(tuning, "FOREST_KEPT_WHOLE", 3000)
+    assert (shards(), shards(schedule="collect-distribute")) == (1, 3)
+
+
+def test_many_cases_go_to_the_junction_tree_together(tree, monkeypatch):
+    engine, cases = raybp.Engine(chain()), [{5: state} for state in range(3)]
+    expected = [engine.marginals([6], evidence=case).probabilities([6])[0] for case in cases]
+    assert_allclose(engine.batch_marginals(cases[:1], [6]).table, expected[:1])
+    monkeypatch.setattr(passes, "collect", None)
+    assert_allclose(engine.batch_marginals(cases * 20, [6]).table, expected * 20)
+
+
+def test_a_forest_past_the_memory_limit_is_refused(tree):
+    plan = raybp.Engine(chain(100_000)).plan()
+    assert raybp.Engine(chain(100_000), memory_limit=int(plan.memory) + 1).marginals().exact
+    with pytest.raises(raybp.TooLargeError):
+        raybp.Engine(chain(100_000), memory_limit="1MB").marginals()
