@@ -55,6 +55,7 @@ if TYPE_CHECKING:
 # One name, several, or a numpy array of ids.
 Variables = Name | Iterable[Name] | np.ndarray
 Output = str | os.PathLike[str] | None
+_NO_FOLDER = nullcontext()
 
 
 class Engine:
@@ -361,7 +362,7 @@ class Engine:
         """Yield the staged write of a result's folder, if it has one. That of a store in parts may be temporary."""
         source = self._source
         if output is None and not source.in_parts:
-            return nullcontext()
+            return _NO_FOLDER
         if not isinstance(output, str | os.PathLike | None):
             raise InputError(f"output must be the path of a folder, not {output!r:.80}.")
         from raybp.store.result_files import new_result

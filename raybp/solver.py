@@ -75,8 +75,10 @@ class Solver:
 
     def solve(self, run: Run, request: Request) -> tuple[Solution, dict[str, Any]]:
         """Return the solution, and the fields that every result has."""
-        with self.posing(run, request) as problem:
-            solution = solve(problem)
+        try:  # As `posing` does, which would cost a small query a twentieth of its time.
+            solution = solve(Problem(run, self.source, request))
+        except Contradiction:
+            raise impossible(self.source, request.query) from None
         return solution, self.claims(run, solution)
 
     def log_z(self, run: Run, query: Query) -> LogZ:

@@ -20,7 +20,7 @@ from raybp.methods.loopy.method import Loopy
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr("raybp.tuning.CASES_PER_CHUNK", 4)
-    monkeypatch.setattr(reader, "_RECORDS_PER_BLOCK", 3)
+    monkeypatch.setattr(reader, "_CELLS_PER_BLOCK", 45)
 
 
 @pytest.mark.parametrize("seed", range(40))

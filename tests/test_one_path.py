@@ -81,6 +81,21 @@ def test_every_form_of_evidence_means_the_same_on_every_source(source, form, tmp
     assert post["d", 1]["on"] == pytest.approx(marginal(joint, [3])[1])
 
 
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("B,on\nc,\nno. such,on", "line 4: There is no variable 'no. such'"),
+        ("b,on\nZoë,off\n b's ,on", 'line 4: There is no variable "b\'s"'),
+        ("b,on\nZoë,on\nc,of\nb,of", "line 4: Variable 'c' has no state 'of'"),
+        ("b,on\nc,on\nB,off", "line 4: B was already given another state"),
+    ],
+)
+def test_a_fault_in_a_table_of_evidence_has_its_line_on_every_source(source, rows, cause, tmp_path):
+    engine = raybp.Engine(source(named(tree())))
+    with pytest.raises(raybp.InputError, match=f"e.csv, {cause}"):
+        engine.marginals(evidence=written(tmp_path / "e.csv", f"variable,state\n{rows}\n"))
+
+
 @pytest.mark.parametrize("state", [None, np.nan, "", "NA"])
 def test_an_unknown_state_is_no_intervention(cases, state):
     engine = raybp.Engine(raybp.load(cases / "farm.bif"))

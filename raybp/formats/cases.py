@@ -1,9 +1,10 @@
 """Tables of cases, from files, DataFrames or dicts, turned into arrays of states."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from raybp.model import FrozenModel
 from raybp.model.names import fold, is_blank
 
 UNKNOWN, _NO_STATE = -1, -2
-_RECORDS_PER_BLOCK = 512  # Each is looked into once per column, so they should stay in the cache.
-_MOST_SPELLINGS_KEPT = 1000
+_CELLS_PER_BLOCK = 2**19
+_MOST_SPELLINGS_KEPT, _SMALL_INDEX = 1000, 2**16
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")  # 1,500 could be thousands.
 
@@ -59,15 +60,28 @@ def open_cases(
                 "cases must be a list of dicts, a DataFrame, or the path of a CSV, xlsx or Parquet file."
             )
         records = records if types <= {dict} else list(map(dict, records))
-        header = list(dict.fromkeys(chain.from_iterable(records or [keep])))
-        yield CaseReader(model, header, _record_blocks(records, header), keep, held_out, "", "Case")
+        header = dict.fromkeys(() if records else keep)
+        deque(map(header.update, records), 0)
+        yield CaseReader(
+            model, list(header), _record_blocks(records, len(header)), keep, held_out, "", "Case"
+        )
 
 
-def _record_blocks(records: list[dict[Any, Any]], header: list[Any]) -> Iterator[Block]:
-    for first in range(0, len(records), _RECORDS_PER_BLOCK):
-        some = records[first : first + _RECORDS_PER_BLOCK]
-        columns = [list(map(dict.get, some, repeat(name))) for name in header]
-        yield Block(range(first, first + len(some)), columns)
+class _Records(NamedTuple):
+    """Some rows as dicts. They are read by the cells that they have, which may be few of the columns."""
+
+    numbers: range
+    records: list[dict[Any, Any]]
+
+    def column(self, name: Any) -> list[Any]:
+        return list(map(dict.get, self.records, repeat(name)))
+
+
+def _record_blocks(records: list[dict[Any, Any]], width: int) -> Iterator[_Records]:
+    step = _CELLS_PER_BLOCK // (width + 16) + 1
+    for first in range(0, len(records), step):
+        some = records[first : first + step]
+        yield _Records(range(first, first + len(some)), some)
 
 
 class CaseReader:
@@ -77,7 +91,7 @@ class CaseReader:
         self,
         model: FrozenModel,
         header: list[Any],
-        blocks: Iterator[Block],
+        blocks: Iterator[Block | _Records],
         keep: Sequence[Any],
         held_out: set[int],
         where: str,
@@ -113,14 +127,17 @@ class CaseReader:
         for variable in held_out.intersection(self._columns):
             if self._columns[variable] in self._kept.values():
                 del self._columns[variable]
+        self._header = header
         self.width, self._variables = len(header), np.array(list(self._columns), np.int32)
         self._spellings: dict[int, dict[str, int]] = {variable: {} for variable in self._columns}
 
     def chunks(self, size: int) -> Iterator[CaseChunk]:
         """Yield chunks of `size` rows, and a last one of fewer. Without rows, yield an empty one."""
-        held, count, is_first = [self._encode(Block([], [[]] * self.width))], 0, True
+        no_states = np.empty((0, self._variables.size), np.int32)
+        held = [CaseChunk(self._variables, no_states, [], {name: [] for name in self._kept})]
+        count, is_first = 0, True
         for block in self._blocks:
-            held.append(self._encode(block))
+            held.append(self._encode(block) if isinstance(block, Block) else self._encode_records(block))
             count += len(block.numbers)
             if count >= size:
                 joined, rest = _joined(held), count % size
@@ -129,11 +146,30 @@ class CaseReader:
         if count or is_first:
             yield _joined(held)
 
+    def _encode_records(self, block: _Records) -> CaseChunk:
+        (numbers, records), header, model, variables = block, self._header, self._model, self._variables
+        by_name = dict.fromkeys(header, -1) | {header[at]: i for i, at in enumerate(self._columns.values())}
+        cells = list(chain.from_iterable(map(dict.values, records)))
+        places = np.fromiter(map(by_name.__getitem__, chain.from_iterable(records)), np.intp, len(cells))
+        rows = np.repeat(np.arange(len(records)), np.fromiter(map(len, records), np.intp, len(records)))
+        if variables.size < len(header):
+            observed = places >= 0
+            cells, places, rows = list(compress(cells, observed.tolist())), places[observed], rows[observed]
+        kinds = model.names.state_kinds(variables, model.cardinalities)
+        try:
+            found = states_in_cells(model, variables.take(places), kinds.take(places), *coded(cells), str)
+        except UnknownNameError:  # By column, each row gets a reason of its own.
+            return self._encode(Block(numbers, list(map(block.column, header))))
+        states = np.full((len(records), variables.size), UNKNOWN, np.int32)
+        states.put(rows * variables.size + places, found)
+        kept = {name: block.column(header[at]) for name, at in self._kept.items()}
+        return CaseChunk(variables, states, [None] * len(records), kept)
+
     def _encode(self, block: Block) -> CaseChunk:
         count = len(block.numbers)
         states = np.empty((len(self._columns), count), np.int32)
         errors: list[str | None] = [None] * count
-        for out, (variable, column) in zip(states, self._columns.items() if count else (), strict=False):
+        for out, (variable, column) in zip(states, self._columns.items(), strict=True):
             cells, codes = coded(block.columns[column])
             found, reasons = self._states_of(variable, cells)
             found.take(codes, out=out, mode="wrap")
@@ -163,6 +199,9 @@ class CaseReader:
 
 
 def _joined(chunks: list[CaseChunk]) -> CaseChunk:
+    chunks = [each for each in chunks if each.errors] or chunks
+    if len(chunks) == 1 and chunks[0].states.flags.c_contiguous:
+        return chunks[0]
     first, errors = chunks[0], list(chain.from_iterable(each.errors for each in chunks))
     states = np.empty((len(errors), first.variables.size), np.int32)
     np.concatenate([each.states for each in chunks], out=states)
@@ -170,8 +209,38 @@ def _joined(chunks: list[CaseChunk]) -> CaseChunk:
     return CaseChunk(first.variables, states, errors, kept)
 
 
+def states_in_cells(
+    model: FrozenModel,
+    variables: Ints,
+    kinds: np.ndarray,
+    cells: list[Any],
+    codes: np.ndarray,
+    where: Callable[[int], str],
+) -> Ints:
+    """Return the state that cells[codes[i]] names for variables[i]. `where` gives the place of i for an error.
+
+    Each of the cells is read once for each of the `kinds` of variable, which are those of `Names.state_kinds`.
+    """
+    pairs = kinds * len(cells) + codes
+    if pairs.max(initial=0) > 4 * pairs.size + _SMALL_INDEX:
+        pairs = np.unique(pairs, return_inverse=True)[1]
+    firsts = np.full(pairs.max(initial=0) + 1, pairs.size)
+    np.minimum.at(firsts, pairs, np.arange(pairs.size))
+    states, firsts = np.empty(firsts.size, np.int32), np.sort(firsts[firsts < pairs.size])
+    found: list[int] = []
+    try:
+        for variable, code in zip(variables[firsts].tolist(), codes[firsts].tolist(), strict=True):
+            found.append(state_in_cell(model, variable, cells[code]))
+    except UnknownNameError as error:
+        raise UnknownNameError(f"{where(firsts[len(found)])}: {error}") from None
+    states[pairs[firsts]] = found
+    return states.take(pairs)
+
+
 def state_in_cell(model: FrozenModel, variable: int, cell: Any) -> int:
     """Return the index of the state that a table's cell names, or UNKNOWN if it is blank or marks a gap."""
+    if type(cell) is str and cell.strip() and cell in (states := model.names.state_names(variable) or ()):
+        return states.index(cell)
     if is_blank(cell):
         return UNKNOWN
     try:

@@ -29,7 +29,7 @@ class NoAnswer(RunError):
     """An approximate method found nothing possible, though the evidence is not proven impossible."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Solution:
     """What a method found. `log_total` is log Z or, after maximising, the log score of the first assignment."""
 
@@ -167,7 +167,7 @@ class Problem:
         return self._origin[0].restore_probabilities(self._origin[1].restore_probabilities(probabilities))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class MethodPlan:
     """How a method would answer. `run` returns a solution that has been through `Problem.restore`.
 

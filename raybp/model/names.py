@@ -8,7 +8,7 @@ such as pgmpy's ("Rain", 0), stands for its text.
 import itertools
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,6 +28,8 @@ def fold(text: str) -> str:
 
 def name_text(name: object) -> str:
     """Return a name as text. A whole float is its integer, as in a DataFrame column with gaps."""
+    if type(name) is str or type(name) is int:  # Asking an abstract class is slow.
+        return str(name)
     if isinstance(name, Real) and not isinstance(name, Integral) and float(name).is_integer():
         return str(int(float(name)))
     if isinstance(name, tuple):
@@ -150,22 +152,34 @@ class Names:
         """Return the id of a name, or nested lists of ids for nested lists of names."""
         if isinstance(names, np.ndarray):
             names = names.tolist()
+        if type(names) is list and self._ids:
+            try:
+                return list(map(self._ids.__getitem__, names))
+            except (KeyError, TypeError):
+                pass
         return self.id_of(names) if self.is_one(names) else [self.ids_of(each) for each in names]
 
-    def ids_of_cells(self, texts: list[str]) -> list[int]:
-        """Return the id of each text, as `id_of` does loosely."""
+    def exact_states(self, variables: list[int], states: list[Any]) -> list[int] | None:
+        """Return the index of each variable's state, if all are given by their exact names."""
+        try:
+            return list(map(tuple.index, map(self._states.__getitem__, variables), states))
+        except (KeyError, TypeError, ValueError):
+            return None
+
+    def ids_of_cells(self, texts: list[str], where: Callable[[int], str]) -> list[int]:
+        """Return the id of each text, as `id_of` does loosely. `where` gives a position's place for an error."""
         digits = "" if self._ids or not all(texts) else "".join(texts)
         if digits.isascii() and digits.isdigit() and max(map(len, texts)) < 19:
             numbers = list(map(int, texts))
             if max(numbers) < self.count:
                 return numbers
         found: list[Any] = list(map(self._ids.get, texts))
-        if None not in found:
-            return found
-        return [
-            self.id_of(text, loosely=True) if at is None else at
-            for text, at in zip(texts, found, strict=True)
-        ]
+        for position in [at for at, each in enumerate(found) if each is None] if None in found else ():
+            try:
+                found[position] = self.id_of(texts[position], loosely=True)
+            except UnknownNameError as error:
+                raise UnknownNameError(f"{where(position)}: {error}") from None
+        return found
 
     def state_kinds(self, variables: np.ndarray, cardinalities: np.ndarray) -> np.ndarray:
         """Return a number for each variable, which is the same only for those whose states are."""

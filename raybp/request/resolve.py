@@ -4,13 +4,12 @@ The rules are the same for every source, and for names, arrays, DataFrames and f
 """
 
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
 from raybp.arrays import NO_IDS, Floats, Ints, Longs, are_weights, distinct, is_increasing, starts_of
-from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError, suggest
+from raybp.errors import ImpossibleEvidenceError, InputError, suggest
 from raybp.model import FrozenModel
 from raybp.model.names import is_blank, name_text
 from raybp.model.query import EMPTY_QUERY, Query, tables_of
@@ -32,24 +31,49 @@ class Conditions(TypedDict, total=False):
     encoding: str | None
 
 
+_CONDITIONS = tuple(Conditions.__annotations__)
+
+
 class AllOf(list[Any]):
     """Several forms of `evidence`, or of `do`, that hold together."""
 
 
 def resolve(source: Source, **conditions: Unpack[Conditions]) -> Query:
     """Return the query that these conditions stand for. A Query that is given as the evidence is already that."""
-    for wrong in conditions.keys() - Conditions.__annotations__:
-        raise TypeError(f"A query has no argument {wrong!r}. {suggest(wrong, Conditions.__annotations__)}")
+    for name in conditions:
+        if name not in _CONDITIONS:
+            raise TypeError(f"A query has no argument {name!r}. {suggest(name, _CONDITIONS)}")
     evidence, likelihood = conditions.get("evidence"), conditions.get("likelihood")
     do, encoding = conditions.get("do"), conditions.get("encoding")
     if isinstance(evidence, Query):
         return evidence
     if evidence is None and likelihood is None and do is None:
         return EMPTY_QUERY
-    done = list(_assignments(source, do, "do", encoding))
-    given = done + list(_assignments(source, evidence, "evidence", encoding))
-    variables = np.concatenate([NO_IDS, *(found.ids for found, _ in given)])
-    states = np.concatenate([NO_IDS, *(states for _, states in given)])
+    done = [] if do is None else _assignments(source, do, "do", encoding)
+    fixed, states = _merged(source, done + _assignments(source, evidence, "evidence", encoding))
+    intervened = masked = NO_IDS
+    if done and any(found.ids.size for found, _ in done):
+        intervened = distinct([found.ids for found, _ in done])
+        masked = distinct([tables_of(found.model, found.rows) for found, _ in done])
+    weighted, starts, weights = _likelihoods(source, likelihood)
+    query = Query(fixed, states, intervened, masked, weighted, starts, weights, 0.0)
+    folded = query.folded(np.diff(starts) == 1) if weighted.size else query
+    if folded.log_constant == -np.inf:
+        raise impossible(source, query)
+    return folded
+
+
+def _merged(source: Source, given: list[tuple[Lookup, Ints]]) -> tuple[Ints, Ints]:
+    """Return the variables that are given states, sorted and once each, and those states."""
+    if len(given) == 1:
+        variables, states = given[0][0].ids, given[0][1]
+    else:
+        variables = np.concatenate([NO_IDS, *(found.ids for found, _ in given)])
+        states = np.concatenate([NO_IDS, *(states for _, states in given)])
+    order = variables.argsort()
+    fixed, chosen = variables[order], states[order]
+    if not np.count_nonzero(fixed[1:] == fixed[:-1]):
+        return fixed, chosen
     fixed, first, inverse = np.unique(variables, return_index=True, return_inverse=True)
     for clash in np.flatnonzero(states != states[first][inverse])[:1]:
         _, model, (row,) = source.at(variables[clash : clash + 1])
@@ -57,16 +81,7 @@ def resolve(source: Source, **conditions: Unpack[Conditions]) -> Query:
         raise ImpossibleEvidenceError(
             f"The evidence has probability zero: {model.names.variable(row)} cannot be both {one} and {other}."
         )
-    intervened = masked = NO_IDS
-    if any(found.ids.size for found, _ in done):
-        intervened = np.unique(np.concatenate([found.ids for found, _ in done]))
-        masked = np.unique(np.concatenate([tables_of(found.model, found.rows) for found, _ in done]))
-    weighted, starts, weights = _likelihoods(source, likelihood)
-    query = Query(fixed, states[first], intervened, masked, weighted, starts, weights, 0.0)
-    folded = query.folded(np.diff(starts) == 1) if weighted.size else query
-    if folded.log_constant == -np.inf:
-        raise impossible(source, query)
-    return folded
+    return fixed, states[first]
 
 
 def impossible(source: Source, query: Query) -> ImpossibleEvidenceError:
@@ -105,26 +120,28 @@ def _zero_factor(model: FrozenModel, query: Query) -> str:
     return ""
 
 
-def _assignments(
-    source: Source, given: Any, what: str, encoding: str | None
-) -> Iterator[tuple[Lookup, Ints]]:
-    """Yield variables with their states, from any form of `evidence` or `do`."""
+def _assignments(source: Source, given: Any, what: str, encoding: str | None) -> list[tuple[Lookup, Ints]]:
+    """Return variables with their states, from any form of `evidence` or `do`."""
+    if type(given) is dict:
+        return [_from_names(source, given, what)]
     if isinstance(given, AllOf):
-        for each in given:
-            yield from _assignments(source, each, what, encoding)
-    elif isinstance(given, str | os.PathLike) or hasattr(given, "itertuples"):
-        yield _from_file(source, given, what, encoding)
-    elif _is_pair(given):
-        yield _from_arrays(source, given, what)
-    elif given is not None:
-        names, states = _items(given, what)
-        ids, model, rows = _find_each(source, names)
+        return [found for each in given for found in _assignments(source, each, what, encoding)]
+    if isinstance(given, str | os.PathLike) or hasattr(given, "itertuples"):
+        return [_from_file(source, given, what, encoding)]
+    return [] if given is None else [(_from_arrays if _is_pair(given) else _from_names)(source, given, what)]
+
+
+def _from_names(source: Source, given: Any, what: str) -> tuple[Lookup, Ints]:
+    names, states = _items(given, what)
+    ids, model, rows = found = _find_each(source, names)
+    if (chosen := model.names.exact_states(variables := rows.tolist(), states)) is None:
         # Unknown is a kind of evidence, but no kind of intervention.
         known = [i for i, state in enumerate(states) if isinstance(state, str) or not is_blank(state)]
         if what == "do" and len(known) < len(states):
             raise InputError(_DO_NEEDS_STATES)
-        chosen = [model.state_of(rows[i], states[i]) for i in known]
-        yield Lookup(ids[known], model, rows[known]), np.array(chosen, np.int32)
+        chosen = [model.state_of(variables[i], states[i]) for i in known]
+        found = found if len(known) == len(states) else Lookup(ids[known], model, rows[known])
+    return found, np.array(chosen, np.int32)
 
 
 def _is_pair(given: Any) -> bool:
@@ -134,12 +151,14 @@ def _is_pair(given: Any) -> bool:
 def _items(given: Any, what: str) -> tuple[list[Any], list[Any]]:
     if not hasattr(given, "items"):
         raise InputError(f"{what} must be a dict by variable name, or a pair of arrays, not {given!r:.80}.")
+    if isinstance(given, dict):
+        return list(given), list(given.values())
     items = list(given.items())
     return [name for name, _ in items], [value for _, value in items]
 
 
 def _find_each(source: Source, names: list[Any]) -> Lookup:
-    return source.find([name_text(name) for name in names])
+    return source.find(names if {str}.issuperset(map(type, names)) else list(map(name_text, names)))
 
 
 def _array(values: Any, what: str, dtype: Any = None) -> np.ndarray:
@@ -198,26 +217,11 @@ def _from_file(source: Source, given: Any, what: str, encoding: str | None) -> t
 
 
 def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
-    from raybp.formats.cases import UNKNOWN, state_in_cell
+    from raybp.formats.cases import UNKNOWN, states_in_cells
 
-    try:
-        found = source.find(table.variables, loosely=True)
-    except UnknownNameError as error:
-        named = str(error).split(". ")[0]
-        wrong = next((i for i, name in enumerate(table.variables) if repr(name) in named), None)
-        raise UnknownNameError(f"{table.shown if wrong is None else table.where(wrong)}: {error}") from None
-    ids, model, rows = found
-    # Each distinct cell is read once, unless the variables may name their states differently.
-    pairs = model.names.state_kinds(rows, model.cardinalities) * len(table.cells) + table.codes
-    kinds = distinct([pairs])
-    pairs, firsts, states = np.searchsorted(kinds, pairs), np.empty(kinds.size, np.intp), np.empty_like(kinds)
-    firsts[pairs[::-1]] = np.arange(pairs.size)[::-1]
-    for first in np.sort(firsts).tolist():
-        try:
-            states[pairs[first]] = state_in_cell(model, rows[first], table.cells[table.codes[first]])
-        except UnknownNameError as error:
-            raise UnknownNameError(f"{table.where(first)}: {error}") from None
-    states = states.astype(np.int32)[pairs]
+    ids, model, rows = source.find_cells(table.variables, table.where)
+    kinds = model.names.state_kinds(rows, model.cardinalities)
+    states = states_in_cells(model, rows, kinds, table.cells, table.codes, table.where)
     known = np.flatnonzero(states != UNKNOWN)
     if distinct([ids]).size < ids.size:
         _, earliest, inverse = np.unique(ids[known], return_index=True, return_inverse=True)

@@ -1,13 +1,13 @@
 """Where a model lives: whole in this process, or in a store whose parts only the workers read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Ints
+from raybp.arrays import Ints, distinct
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel, Name
 from raybp.model.base import as_name_list
@@ -35,10 +35,14 @@ class Source(ABC):
     structure: Hashable  # Equal for sources that differ only in the numbers of their tables.
 
     @abstractmethod
-    def find(self, variables: Any, loosely: bool = False) -> Lookup:
-        """Look up a name, nested lists of names or a numpy array of ids, and keep their shape.
+    def find(self, variables: Any) -> Lookup:
+        """Look up a name, nested lists of names or a numpy array of ids, and keep their shape."""
 
-        loosely: they are a list of a table's cells, as text. One match that ignores case and spaces will do.
+    @abstractmethod
+    def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Lookup:
+        """Look up a table's cells. One match that ignores case and spaces will do.
+
+        where: gives the place of a position among the texts, for an error.
         """
 
     @abstractmethod
@@ -67,7 +71,10 @@ class Source(ABC):
         return self.store is not None and self.store.manifest.labels == "integer"
 
     def sorted_ids(self, variables: Any) -> Ints | None:
-        return None if variables is None else np.unique(self.find(variables).ids)
+        if variables is None:
+            return None
+        ids = self.find(variables).ids.ravel()
+        return distinct([ids]) if ids.size > 1 else ids
 
     def factor_ids(self, factors: Any) -> dict[Name, int]:
         """Return ids by name: the child's in a belief network. One whose name is missing or shared goes by its id."""
@@ -108,19 +115,21 @@ class MemorySource(Source):
         self.model, self.store, self.structure = model, store, model
         self.variable_count, self.factor_count = model.variable_count, model.factor_count
 
-    def find(self, variables: Any, loosely: bool = False) -> Lookup:
+    def find(self, variables: Any) -> Lookup:
         if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu" and not self.has_integer_ids:
             if variables.size and not 0 <= variables.min() <= variables.max() < self.variable_count:
                 raise UnknownNameError(
                     f"An array of variables needs integer ids from 0 to {self.variable_count - 1}."
                 )
             return self.at(variables.astype(np.int32))
-        names = self.model.names
-        found = names.ids_of_cells(variables) if loosely else names.ids_of(variables)
+        found = self.model.names.ids_of(variables)
         try:
             return self.at(np.array(found, np.int32))
         except ValueError:
             raise InputError("These lists of variables differ in length.") from None
+
+    def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Lookup:
+        return self.at(np.array(self.model.names.ids_of_cells(texts, where), np.int32))
 
     def at(self, ids: Ints) -> Lookup:
         return Lookup(ids, self.model, ids)

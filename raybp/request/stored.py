@@ -1,5 +1,6 @@
 """A large store as a source. Only the variables that a query names are read."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -56,12 +57,13 @@ class StoredSource(Source):
             model.factor_names.update(self.store.factors_of(part)[1])
         return model
 
-    def find(self, variables: Any, loosely: bool = False) -> Lookup:
-        if loosely:
-            return self._lookup(self.store.find_cells(variables))
+    def find(self, variables: Any) -> Lookup:
         names = self.store.as_array(variables)
         ids, model, rows = self._lookup(self.store.find(names))
         return Lookup(ids.reshape(names.shape), model, rows.reshape(names.shape))
+
+    def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Lookup:
+        return self._lookup(self.store.find_cells(texts, where))
 
     def at(self, ids: Ints) -> Lookup:
         starts = self.store.manifest.starts

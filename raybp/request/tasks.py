@@ -24,8 +24,10 @@ class Task(Enum):
     SAMPLES = "Sampling"
     K_BEST = "k best"
 
+    __hash__ = object.__hash__  # An Enum's own is written in Python, and each query is looked up in sets.
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False, slots=True)
 class Request:
     task: Task
     query: Query

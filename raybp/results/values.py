@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, take_rows
+from raybp.arrays import Floats, Ints, find_sorted, take_rows
 from raybp.errors import InputError, UnknownNameError
 from raybp.model import FrozenModel, Name
 from raybp.request.source import Source
@@ -34,7 +34,9 @@ def asked_ids(source: Source, variables: Any, among: Ints | None, one: bool = Fa
     ids = source.find(variables).ids
     if one and ids.ndim:
         raise InputError(f"Name one variable at a time here, not {variables!r:.80}.")
-    for missing in ids[~np.isin(ids, among)][:1] if among is not None else ():
+    if among is None or ids.tobytes() == among.tobytes():
+        return ids
+    for missing in np.delete(ids, find_sorted(among, ids.ravel())[0])[:1]:
         _, model, (row,) = source.at(np.array([missing]))
         raise UnknownNameError(f"The query did not ask about {model.names.variable(row)!r}.")
     return ids
@@ -71,10 +73,12 @@ class Values:
         return ((self.source.name(variable), self._distribution(variable)) for variable in self._ids())
 
     def distribution(self, variable: Name) -> Distribution:
-        return self._distribution(int(asked_ids(self.source, variable, self.ids, one=True)))
+        return self._distribution(asked_ids(self.source, variable, self.ids, one=True).item())
 
     def probabilities(self, variables: Any) -> Floats:
         model, ids = self.source.model, asked_ids(self.source, variables, self.ids)
+        if ids.size == 1:
+            return self._row(ids.item()).reshape(*ids.shape, -1).copy()
         size = common_size(model.cardinalities.take(ids))
         if self._array.size == size * model.variable_count and (model.cardinalities == size).all():
             return np.take(self._array.reshape(-1, size), ids, axis=0)
@@ -113,5 +117,8 @@ class Values:
         return range(self.source.variable_count) if self.ids is None else self.ids.tolist()
 
     def _distribution(self, variable: int) -> Distribution:
-        model = self.source.model
-        return Distribution(model, variable, self._array[slice(*model.state_starts[variable : variable + 2])])
+        return Distribution(self.source.model, variable, self._row(variable))
+
+    def _row(self, variable: int) -> Floats:
+        starts = self.source.model.state_starts
+        return self._array[starts.item(variable) : starts.item(variable + 1)]

@@ -1,7 +1,7 @@
 """A model that stays in its store until something asks for a part of it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -176,15 +176,15 @@ class StoredModel:
             raise self._unknown(variables[missing[0]])
         return rows
 
-    def find_cells(self, texts: list[str]) -> Any:
-        """As `find`, for a table's cells. One match that ignores case and spaces will do."""
+    def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Any:
+        """As `find`, for a table's cells, which `where` places. One match that ignores case and spaces will do."""
         rows, missing = self._rows_with(
             "label", as_labels(pa.array(texts, pa.string()), self.manifest.labels)
         )
         if not missing.size:
             return rows
         variables = np.array(texts, object)
-        variables[missing] = self._loose_matches(variables[missing].tolist())
+        variables[missing] = self._loose_matches(variables[missing].tolist(), lambda at: where(missing[at]))
         return self.find(variables)
 
     def _rows_with(self, column: str, keys: Any) -> tuple[Any, np.ndarray]:
@@ -202,7 +202,7 @@ class StoredModel:
         rows = pa.concat_tables(found or [self.variables_of(0).slice(0, 0)])
         return rows.take(places[places >= 0]), np.flatnonzero(places < 0)
 
-    def _loose_matches(self, texts: list[str]) -> list[Name]:
+    def _loose_matches(self, texts: list[str], where: Callable[[int], str]) -> list[Name]:
         """Return the label that each text stands for. Arrow finds the near ones, and Names chooses among them."""
 
         def rough(labels: Any) -> Any:
@@ -215,8 +215,8 @@ class StoredModel:
                 near.append(str(label), None)
         found = numbers(pc.is_in(wanted, rough(pa.array(near.variables, pa.string()))))
         for missing in np.flatnonzero(~found)[:1]:
-            raise self._unknown(texts[missing])
-        return [near.variable(near.id_of(text, loosely=True)) for text in texts]
+            raise UnknownNameError(f"{where(missing)}: {self._unknown(texts[missing])}")
+        return list(map(near.variable, near.ids_of_cells(texts, where)))
 
     def _unknown(self, name: object) -> UnknownNameError:
         if self.manifest.labels == "position":

@@ -134,14 +134,19 @@ class BucketShard(Shard):
 
     def __init__(self, index: int, part: BucketPart) -> None:
         super().__init__(index, part)
-        self.part, self.buckets = part, [_new_buckets(part)]
+        self.part, self.buckets = part, list[Buckets]()
+
+    def _copies(self, count: int) -> list[Buckets]:
+        while len(self.buckets) < count:
+            self.buckets.append(_new_buckets(self.part))
+        return self.buckets
 
     def answer_query(self, query: Query, wanted: Ints) -> tuple[float, Floats, int]:
         """Return log Z or NaN, every state's probability or zero, and the messages sent."""
         places = self.part.model.state_starts
         log_z, out = np.empty(1), np.zeros(places[-1])
         _, updates, _ = answer_cases(
-            self.buckets[0],
+            self._copies(1)[0],
             query.fixed,
             query.states,
             query.weighted,
@@ -179,10 +184,12 @@ class BucketShard(Shard):
             return answer_cases(self.buckets[thread], *given, masked, wanted, places, *found, *limits)
 
         while shares and not mail.interrupted:
-            self.buckets += [_new_buckets(self.part) for _ in range(len(shares) - len(self.buckets))]
+            self._copies(len(shares))
             done, updates, work = np.array(on_threads(answer, len(shares))).T
             shares = [left for share, count in zip(shares, done, strict=True) if (left := share[count:])]
-            while 0 < len(shares) < self.part.threads and len(longest := max(shares, key=len)) > 1:
+            work_left = sum(map(len, shares)) * work.sum() / done.sum()
+            threads = min(self.part.threads, work_left // tuning.TREE_WORK_FOR_THREADS)
+            while 0 < len(shares) < threads and len(longest := max(shares, key=len)) > 1:
                 shares.remove(longest)
                 shares += [longest[: len(longest) // 2], longest[len(longest) // 2 :]]
             budget = tuning.CASE_WORK_PER_STEP

@@ -63,6 +63,8 @@ def requested_tables(problem: Problem, plan: TreePlan, values: Sequence[Floats])
 
 def trace_pass(problem: Problem, log_total: float, schedule: str, number: int = 1) -> None:
     """Add the row of an exact pass to the trace."""
+    if not problem.run.trace:
+        return
     energy = None if problem.task in _REDUCTIONS else -log_total - problem.log_constant
     fields = {"residual": 0.0, "free_energy": energy, "schedule": schedule, "damping": 0.0}
     problem.run.trace_round((), round=float(number), updates=problem.run.updates, **fields)

@@ -1,0 +1,105 @@
+"""Trees that a kernel plans for each query or case: against enumeration, and that they are the ones used."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracle import Spec, log_marginal, marginal
+
+import raybp
+from raybp import tuning
+from raybp.methods.junction_tree import buckets, method
+
+
+def network(seed, count=10):
+    """A belief network with loops and zeros."""
+    random = np.random.default_rng(seed)
+    sizes, factors = random.choice([2, 2, 3], count).tolist(), []
+    for variable in range(count):
+        scope = [*random.permutation(variable)[: random.integers(1, 4)].tolist(), variable]
+        weights = random.random([sizes[v] for v in scope])
+        weights[..., 1:] *= weights[..., 1:] > 0.1
+        with np.errstate(divide="ignore"):
+            factors.append((scope, np.log(weights / weights.sum(axis=-1, keepdims=True))))
+    return Spec(sizes, factors, directed=True)
+
+
+def cases_of(spec, seed, count):
+    random = np.random.default_rng(seed)
+    return [
+        {v: int(random.integers(size)) for v, size in enumerate(spec.sizes) if random.random() < share}
+        for share in random.random(count) / 2
+    ]
+
+
+def expected_rows(spec, cases, wanted):
+    joint, rows = spec.log_joint(), []
+    for case in cases:
+        given = np.full_like(joint, -np.inf)
+        where = tuple(case.get(v, slice(None)) for v in range(joint.ndim))
+        given[where] = joint[where]
+        with np.errstate(invalid="ignore"):
+            marginals = np.nan_to_num(np.concatenate([marginal(given, [v]) for v in wanted]))
+        rows.append([log_marginal(given, []), *marginals])
+    return np.array(rows)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """A list that gains, for each call of the kernel, the working memory that it was given."""
+    calls, kernel = [], buckets.answer_cases
+    monkeypatch.setattr(buckets, "answer_cases", lambda *given: calls.append(id(given[0])) or kernel(*given))
+    return calls
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_query_is_one_call_of_a_kernel(seed, kernel_calls, monkeypatch):
+    monkeypatch.setattr(tuning, "GREEDY_ENTRIES_PER_END", 1e-3 if seed % 2 else 1e9)
+    monkeypatch.setattr(method.JunctionTreeMethod, "_plan_tree", None)
+    spec = network(seed)
+    engine, cases = raybp.Engine(spec.build()), cases_of(spec, seed, 30)
+    for case, (log_z, *expected) in zip(cases, expected_rows(spec, cases, [4]), strict=True):
+        if log_z == -np.inf:
+            with pytest.raises(raybp.ImpossibleEvidenceError):
+                engine.marginals(4, evidence=case)
+        else:
+            post = engine.marginals(4, evidence=case)
+            assert_allclose([post.log_z, *post[4].values()], [log_z, *expected], atol=1e-12)
+    assert len(kernel_calls) == len(cases)
+
+
+@pytest.mark.parametrize("limit", [None, "work", "entries"])
+@pytest.mark.parametrize("workers", [None, 3])
+def test_cases_are_shared_out_and_large_ones_handed_back(limit, workers, kernel_calls, monkeypatch):
+    spec, handed_back, plan_tree = network(7), [], method.JunctionTreeMethod._plan_tree
+    monkeypatch.setattr(tuning, "TREE_WORK_FOR_THREADS", 10_000)
+    monkeypatch.setattr(tuning, "CASE_WORK_PER_STEP", 30_000)
+    if limit == "work":
+        monkeypatch.setattr(tuning, "MOST_BUCKET_WORK", 1000)
+    elif limit:
+        new = buckets._new_buckets
+        monkeypatch.setattr(buckets, "_new_buckets", lambda part: new(part)._replace(most_entries=100.0))
+    monkeypatch.setattr(
+        method.JunctionTreeMethod, "_plan_tree", lambda *given: handed_back.append(1) or plan_tree(*given)
+    )
+    cases, cluster = cases_of(spec, 0, 90), workers and raybp.SimulatedCluster(workers)
+    batch = raybp.Engine(spec.build(), threads=2, cluster=cluster).batch_marginals(cases, [2, 9])
+    assert_allclose(
+        np.column_stack([batch.log_z, batch.table]), expected_rows(spec, cases, [2, 9]), atol=1e-12
+    )
+    assert batch.exact and len(set(kernel_calls)) >= 2 * (workers or 1)
+    assert 0 < len(handed_back) < len(cases) if limit else not handed_back
+
+
+def test_exact_names_are_not_looked_up_one_by_one(cases, monkeypatch):
+    engine = raybp.Engine(raybp.load(cases / "lamp.bif"))
+    monkeypatch.setattr("raybp.model.names.Names.id_of", None)
+    monkeypatch.setattr("raybp.model.names.Names.state_of", None)
+    assert engine.marginals(["Power"], evidence={"Power": "no"}).probabilities(["Power"]).tolist() == [[0, 1]]
+
+
+def test_dicts_are_read_by_the_cells_that_they_have(cases, monkeypatch):
+    monkeypatch.setattr("raybp.formats.cases.CaseReader._encode", None)
+    rows = [{"id": 1}, {"Power": "no", "id": 2}, {}, {"Power": "YES"}, {"Power": None}]
+    batch = raybp.Engine(raybp.load(cases / "lamp.bif")).batch_marginals(rows, "Power", keep="id")
+    assert batch.kept == {"id": [1, 2, None, None, None]}
+    assert batch.table[[1, 3]].tolist() == [[0, 1], [1, 0]] and (batch.table[::2] == batch.table[0]).all()
