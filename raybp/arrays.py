@@ -1,7 +1,7 @@
 """Array types, and helpers for ragged rows stored as (starts, values)."""
 
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -62,6 +62,13 @@ def are_weights(values: Floats) -> bool:
 
 def is_increasing(values: np.ndarray) -> bool:
     return bool((values[1:] > values[:-1]).all())
+
+
+def as_index(ids: np.ndarray) -> Any:
+    """Return a slice in place of many ids that follow each other. It indexes many times faster, but gives a view."""
+    if ids.size > 1000 and ids.ndim == 1 and ids[-1] - ids[0] == ids.size - 1 and is_increasing(ids):
+        return slice(int(ids[0]), int(ids[-1]) + 1)
+    return ids
 
 
 def distinct(arrays: list[np.ndarray]) -> np.ndarray:

@@ -20,7 +20,7 @@ CASE_WORK_PER_STEP = 2**26
 SLICE_SECONDS_PER_BATCH = 2.0  # What a lost actor costs.
 SEARCH_SECONDS_PER_STEP, MOVE_SECONDS_PER_STEP = 0.02, 0.005
 VARIABLES_AT_ONCE = FACTORS_AT_ONCE = 2**20  # Keeps a large shard's temporary arrays small.
-FACTORS_WORTH_A_KERNEL = 2**14  # Fewer are scored in less time than it takes to load one.
+FACTORS_WORTH_A_KERNEL = 2**14  # Fewer are scored or checked in less time than it takes to load one.
 WORK_PER_UPDATE = 20  # Table entries that the simulator charges as one message update.
 
 # Time.

@@ -1,6 +1,7 @@
 """Large forests: against enumeration when small ones are sent the same way, and against plain recursion in logs."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -132,6 +133,10 @@ def test_small_forests_agree_with_enumeration():
         assert_allclose(post.flat, expected, rtol=1e-9, atol=1e-300)
         assert_allclose([post.log_z, engine.log_z(**spec.query).value], log_marginal(joint, []), atol=1e-9)
         assert_allclose([joint[tuple(best.chosen)], best.log_score], joint.max(), atol=1e-9)
+        beliefs = engine.factor_beliefs(**spec.query)
+        assert len(beliefs) == len(spec.factors)
+        for belief in [*beliefs.values(), *engine.factor_beliefs(list(beliefs)[::2], **spec.query).values()]:
+            assert_allclose(belief.table, marginal(joint, belief.ids.tolist()), rtol=1e-9, atol=1e-300)
 
 
 @pytest.mark.parametrize(
@@ -162,12 +167,74 @@ def test_forests_agree_with_recursion_on_any_threads(small_steps, shape, sizes, 
         assert all(post[v][state] == 1 for v, state in spec.evidence.items())
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_hidden_trees_with_shared_and_stacked_tables_agree_with_recursion(small_steps, seed):
+    random, count = np.random.default_rng(seed), 120
+    (states, symbols), strength = random.choice([2, 3, 4, 6, 14], 2).tolist(), [1, 30, 1e3][seed % 3]
+    graph, factors = raybp.FactorGraph(), []
+    x, y = random.permutation(graph.add_variables(count, states)), graph.add_variables(count, symbols)
+    above = x[random.integers(np.arange(1, count)) if seed % 2 else np.arange(count - 1)]
+    for scopes in (np.c_[above, x[1:]], np.c_[x, y][:60], np.c_[y, x][60:], np.c_[x], np.c_[y][::3]):
+        logs = (
+            random.normal(size=(random.choice([1, len(scopes)]), *graph.cardinalities[scopes[0]])) * strength
+        )
+        if scopes.shape[1] == 2:
+            logs[..., -1, -1] = -np.inf
+        graph.add_factors(
+            scopes, **{"tables": np.exp(logs)} if seed % 4 == 0 and strength < 99 else {"log_tables": logs}
+        )
+        factors += zip(scopes.tolist(), np.broadcast_to(logs, (len(scopes), *logs.shape[1:])), strict=True)
+    evidence = {int(v): int(random.integers(symbols)) for v in y[random.random(count) < 0.8]}
+    spec = Spec(graph.cardinalities.tolist(), factors, evidence=evidence | {int(x[7]): 0})
+    (log_z, expected), (score, _) = recursion(spec), recursion(spec, np.maximum.reduce)
+    engine = raybp.Engine(graph, threads=1 + seed // 6)
+    post, best = engine.marginals(**spec.query), engine.most_probable(**spec.query)
+    assert_allclose(post.flat, np.exp(np.concatenate(expected)), rtol=1e-9, atol=1e-300)
+    assert_allclose([post.log_z, best.log_score], [log_z, score], rtol=1e-12)
+    assert all(best.chosen[v] == state for v, state in spec.evidence.items())
+    for belief in engine.factor_beliefs(**spec.query).values():
+        for axis, v in enumerate(belief.ids):
+            found = np.moveaxis(belief.table, axis, 0).reshape(spec.sizes[v], -1).sum(axis=1)
+            assert_allclose(found, np.exp(expected[v]), rtol=1e-9, atol=1e-300)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_small_pairs_are_taken_in_runs(monkeypatch, stacked):
+    """Outside a run, a step is also charged for its table, and so fewer fit in the budget."""
+    done, graph = {}, raybp.FactorGraph()
+    ids = graph.add_variables(3000, 4)
+    graph.add_factors(np.c_[ids[:-1], ids[1:]], log_tables=np.full((2999 if stacked else 1, 4, 4), -1.0))
+    monkeypatch.setattr(tuning, "TREE_WORK_PER_STEP", 50 * passes.STEP_WORK)
+
+    def counted(name, kernel, *arguments):
+        reached = kernel(*arguments)
+        done[name] = max(done.get(name, 0), abs(np.ravel(reached)[0] - arguments[5]))
+        return reached
+
+    for name in ("collect", "distribute", "backtrack"):
+        monkeypatch.setattr(passes, name, partial(counted, name, getattr(passes, name)))
+    raybp.Engine(graph).marginals()
+    raybp.Engine(graph).most_probable()
+    assert len(done) == 3 and min(done.values()) >= 50
+
+
+def test_tables_are_not_copied_and_observed_leaves_get_no_block(monkeypatch):
+    seen, collect, graph = [], passes.collect, raybp.FactorGraph()
+    monkeypatch.setattr(passes, "collect", lambda *given: seen.append(given) or collect(*given))
+    x, y = graph.add_variables(1000, 8), graph.add_variables(1000, 4)
+    graph.add_factors(np.c_[x[:-1], x[1:]], np.ones((999, 8, 8)))
+    graph.add_factors(np.c_[x, y], np.ones((8, 4)))
+    assert_allclose(raybp.Engine(graph, threads=1).log_z(evidence=(y, y % 4)).value, 1000 * np.log(8))
+    _, variables, blocks, *_ = seen[0]
+    assert not variables.begun[y].any() and blocks.weights.size < 13_000
+
+
 def test_two_threads_take_half_of_a_chain_each(monkeypatch):
     done, collect = {}, passes.collect
 
     def counted(*arguments):
         reached, taken = collect(*arguments)
-        done[arguments[5]] = done.get(arguments[5], 0) + reached - arguments[6]
+        done[arguments[4]] = done.get(arguments[4], 0) + reached - arguments[5]
         return reached, taken
 
     monkeypatch.setattr(passes, "collect", counted)
@@ -260,12 +327,14 @@ def test_kinds_are_written_as_tables():
         {"trace": "beliefs"},
         {"callback": lambda progress: None},
         {"time_limit": 60},
+        {"checkpoint": "unused"},
         {"schedule": "collect-distribute"},
         {"cluster": raybp.SimulatedCluster(3)},
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_watching_a_run_leaves_it_the_same(options):
+def test_watching_a_run_leaves_it_the_same(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     plain, post = (raybp.Engine(chain(), **each).marginals() for each in ({}, options))
     assert_array_equal(post.flat, plain.flat)
     assert (post.stats.method, post.stats.updates, post.exact) == ("bp", 2 * 2999, True)
@@ -328,3 +397,22 @@ def test_a_forest_past_the_memory_limit_is_refused(tree):
     assert raybp.Engine(chain(100_000), memory_limit=int(plan.memory) + 1).marginals().exact
     with pytest.raises(raybp.TooLargeError):
         raybp.Engine(chain(100_000), memory_limit="1MB").marginals()
+
+
+def test_a_large_network_in_any_order_is_checked_for_cycles_and_sums(monkeypatch):
+    ids = np.random.default_rng(0).permutation(tuning.FACTORS_WORTH_A_KERNEL)
+
+    def network(first, row=(0.2, 0.3, 0.5)):
+        model, tables = raybp.BayesianNetwork(), np.tile([0.2, 0.3, 0.5], (ids.size - 1, 3, 1))
+        model.add_variables(ids.size, 3)
+        tables[77, 1] = row
+        model.add_tables(np.c_[ids[:-1], ids[1:]], tables)
+        model.add_tables([first], np.full([3] * len(first), 1 / 3))
+        return model
+
+    with pytest.raises(raybp.ModelError, match="cycle"):
+        network(ids[[5, 0]]).freeze()
+    with pytest.raises(raybp.ModelError, match=f"table of {ids[78]} sums to 0.9"):
+        network(ids[:1], [0.3] * 3)
+    monkeypatch.setattr("graphlib.TopologicalSorter", None)
+    assert_allclose(raybp.Engine(network(ids[:1], [0.333] * 3)).log_z().value, 0, atol=1e-10)

@@ -156,9 +156,7 @@ class Problem:
         if probabilities is not None:
             changes["probabilities"] = restored = rewrite.restore_probabilities(probabilities)
             if original.request.ids is not None:
-                model = original.model
-                others = np.setdiff1d(np.arange(model.variable_count), original.request.ids)
-                restored[spans(model.state_starts[others], model.cardinalities[others])] = 0.0
+                changes["probabilities"] = only_of(original.model, restored, original.request.ids)
         return original.restore(replace(solution, **changes))
 
     def restore_probabilities(self, probabilities: Floats) -> Floats:
@@ -216,6 +214,17 @@ class Method:
         It is asked only if no earlier method in the list would answer. It checks the limits itself.
         """
         return None
+
+
+def only_of(model: FrozenModel, probabilities: Floats, ids: np.ndarray) -> Floats:
+    """Return the probabilities with zeros for all variables but these, in place if they can be written."""
+    others, probabilities = (
+        np.ones(model.variable_count, np.bool_),
+        np.require(probabilities, requirements="W"),
+    )
+    others[ids] = False
+    probabilities[np.repeat(others, model.cardinalities)] = 0.0
+    return probabilities
 
 
 def all_probabilities(

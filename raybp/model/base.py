@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import Floats, Ints, Longs, are_weights
+from raybp.arrays import Floats, Ints, Longs, are_weights, as_index
 from raybp.display import html_table, listed
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
@@ -89,6 +89,7 @@ class Model:
         self.name = name
         self._names = Names()
         self._cardinalities = np.empty(16, np.int32)  # Doubles as it fills, so adding one by one is linear.
+        self._sizes: set[int] = set()  # The fewest and the most states of each batch of variables.
         self._groups: list[FactorGroup] = []
         self._factor_count = 0
         self._factor_names: dict[int, str] = {}
@@ -245,9 +246,11 @@ class Model:
         if first + count > MAX_VARIABLES:
             raise ModelError(f"{first + count:,} variables are past the limit of {MAX_VARIABLES:,}.")
         if count:
-            for extreme in (states,) if isinstance(states, int) else (states.min(), states.max()):
+            extremes = (states,) if isinstance(states, int) else (int(states.min()), int(states.max()))
+            for extreme in extremes:
                 if not 1 <= extreme <= MAX_STATES:
                     raise ModelError(f"{what} has {extreme:,} states, but needs from 1 to {MAX_STATES:,}.")
+            self._sizes.update(extremes)
         if first + count > self._cardinalities.size:
             grown = np.empty(max(first + count, 2 * first), np.int32)
             grown[:first] = self._cardinalities[:first]
@@ -293,15 +296,15 @@ class Model:
 
     def _common_shape(self, scopes: Ints) -> Shape:
         shape = tuple(self._cardinalities[scopes[0]].tolist())
-        if len(scopes) == 1 or (scopes.size >= self.variable_count // 4 and not np.ptp(self.cardinalities)):
-            return shape
-        differs = self._cardinalities.take(scopes) != shape
-        if differs.any():
-            other = scopes[differs.any(axis=1).argmax()]
-            raise ModelError(
-                f"The scopes {self._describe(scopes[0])} and {self._describe(other)} differ in their "
-                "numbers of states. Add each shape in a call of its own."
-            )
+        for column, size in (
+            zip(scopes.T, shape, strict=True) if len(scopes) > 1 and len(self._sizes) > 1 else ()
+        ):
+            differs = self._cardinalities[as_index(column)] != size
+            if differs.any():
+                raise ModelError(
+                    f"The scopes {self._describe(scopes[0])} and {self._describe(scopes[differs.argmax()])} differ "
+                    "in their numbers of states. Add each shape in a call of its own."
+                )
         return shape
 
     def _append_kind(self, scopes: Ints, kind: Kind) -> Ints:

@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import Floats, Ints
+from raybp import tuning
+from raybp.arrays import Floats, Ints, as_index, is_increasing
 from raybp.display import listed
 from raybp.errors import ModelError
 from raybp.model.base import Model
@@ -58,9 +59,10 @@ class BayesianNetwork(Model):
             raise ModelError("A conditional table needs a variable.")
         if not len(ids):
             return
-        children = np.sort(ids[:, -1])
+        children = np.ascontiguousarray(ids[:, -1])
+        children = children if is_increasing(children) else np.sort(children)
         what = f"The table of {self._names.variable(children[0])}" if len(ids) == 1 else "The array of tables"
-        repeated = self._table_flags()[children]
+        repeated = self._table_flags()[as_index(children)].copy()
         repeated[1:] |= children[1:] == children[:-1]
         if repeated.any():
             name = self._names.variable(children[repeated.argmax()])
@@ -138,7 +140,7 @@ class BayesianNetwork(Model):
         kind: str = "table",
         states: Shape | None = None,
     ) -> Ints:
-        self._table_flags()[scopes[:, -1]] = True
+        self._table_flags()[as_index(scopes[:, -1])] = True
         if kind == "table" and logarithmic:  # A small kind that was written out.
             values, logarithmic = np.exp(values), False
         return super()._append_group(scopes, values, logarithmic, kind, states)
@@ -154,9 +156,12 @@ class BayesianNetwork(Model):
 
     def _normalised(self, scopes: Ints, values: Floats) -> Floats:
         with np.errstate(over="ignore"):
-            totals = values.sum(axis=-1, keepdims=True)
+            totals = _row_totals(values)[..., None]
+        worst = max(totals.max() - 1, 1 - totals.min())
+        if worst <= _SUMS_TO_ONE / 10:
+            return values
         misses = np.abs(totals - 1)
-        if misses.max() > ROUNDING:
+        if worst > ROUNDING:
             where = np.unravel_index(np.argmax(misses > ROUNDING), totals.shape)
             *parents, child = scopes[where[0]].tolist()
             given = ", ".join(
@@ -178,9 +183,11 @@ class BayesianNetwork(Model):
         parents_come_first = True
         for group in frozen.groups:
             children = group.scopes[:, -1]
-            table_of[children] = group.ids
-            misses = np.abs(group.values.sum(axis=-1) - 1).reshape(len(group.values), -1)
-            normalised[children] = group.rule is not None or misses.max(axis=1) <= _SUMS_TO_ONE
+            index = as_index(children)
+            table_of[index] = group.ids
+            misses = np.abs(_row_totals(group.values) - 1).reshape(len(group.values), -1)
+            all_sum_to_one = group.rule is not None or misses.max() <= _SUMS_TO_ONE
+            normalised[index] = all_sum_to_one or misses.max(axis=1) <= _SUMS_TO_ONE
             parents_come_first &= bool((group.scopes[:, :-1] < children[:, None]).all())
         frozen = replace(frozen, table_of=table_of, normalised=normalised, guards=dict(self.guards))
         if not parents_come_first:
@@ -197,9 +204,30 @@ def check_unguarded(guards: Mapping[int, Name], replaced: list[int], names: Name
         )
 
 
+def _row_totals(tables: Floats) -> Floats:
+    """Sum the last axis. numpy adds a short one in this same order, but takes ten times as long."""
+    if not 1 < tables.shape[-1] < 8 or tables.size < 1000:
+        return tables.sum(axis=-1)
+    totals = tables[..., 0] + tables[..., 1]
+    for state in range(2, tables.shape[-1]):
+        totals += tables[..., state]
+    return totals
+
+
+def _is_acyclic(model: FrozenModel, table_of: Ints) -> bool:
+    from raybp.model.kernels import count_acyclic
+
+    (starts, variables), count = model.scopes, model.variable_count
+    children = (np.bincount(variables, minlength=count) - 1).astype(np.int32)
+    rows = starts.take(table_of), starts[1:].take(table_of) - 1
+    return count_acyclic(*rows, variables, children, np.empty(count, np.int32)) == count
+
+
 def _refuse_cycle(model: FrozenModel, table_of: Ints) -> None:
     from graphlib import CycleError, TopologicalSorter
 
+    if model.factor_count >= tuning.FACTORS_WORTH_A_KERNEL and _is_acyclic(model, table_of):
+        return
     starts, variables = (array.tolist() for array in model.scopes)
     parents = {v: variables[starts[f] : starts[f + 1] - 1] for v, f in enumerate(table_of.tolist())}
     try:

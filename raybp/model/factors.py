@@ -140,7 +140,7 @@ class FactorGroup:
         """Return the sum of the factors' log values, given the state of every variable."""
         if len(self) < tuning.FACTORS_WORTH_A_KERNEL or self.rule or not self.arity:
             return float(self.log_values_at(states.take(self.scopes)).sum())
-        from raybp.model.scores import total_log_value
+        from raybp.model.kernels import total_log_value
 
         scopes, shape, states = (
             np.ascontiguousarray(a, np.int32).ravel() for a in (self.scopes, self.shape, states)
@@ -192,6 +192,10 @@ class FrozenModel:
     @cached_property
     def factor_count(self) -> int:
         return sum(map(len, self.groups))
+
+    @cached_property
+    def state_count(self) -> int:
+        return int(self.cardinalities.sum(dtype=np.int64))
 
     @cached_property
     def state_starts(self) -> Longs:

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Floats, Ints, Longs, are_weights, distinct, is_increasing, starts_of
+from raybp.arrays import (
+    NO_IDS,
+    Floats,
+    Ints,
+    Longs,
+    are_weights,
+    as_index,
+    distinct,
+    is_increasing,
+    starts_of,
+)
 from raybp.errors import ImpossibleEvidenceError, InputError, suggest
 from raybp.model import FrozenModel
 from raybp.model.names import is_blank, name_text
@@ -70,6 +80,8 @@ def _merged(source: Source, given: list[tuple[Lookup, Ints]]) -> tuple[Ints, Int
     else:
         variables = np.concatenate([NO_IDS, *(found.ids for found, _ in given)])
         states = np.concatenate([NO_IDS, *(states for _, states in given)])
+    if variables.size > 1000 and is_increasing(variables):
+        return variables, states
     order = variables.argsort()
     fixed, chosen = variables[order], states[order]
     if not np.count_nonzero(fixed[1:] == fixed[:-1]):
@@ -188,7 +200,7 @@ def _from_arrays(source: Source, given: Any, what: str) -> tuple[Lookup, Ints]:
     fractional = states.dtype.kind == "f" and (states != np.floor(states)).any()
     if states.size and (states.dtype.kind not in "iubf" or fractional):
         raise InputError(f"{what} as arrays needs integer states, not {states.dtype}.")
-    for wrong in np.flatnonzero((states < 0) | (states >= model.cardinalities[rows]))[:1]:
+    for wrong in np.flatnonzero((states < 0) | (states >= model.cardinalities[as_index(rows)]))[:1]:
         raise InputError(
             f"{what} gives variable {model.names.variable(rows[wrong])} the state {states[wrong]}, "
             f"but it has {model.cardinalities[rows[wrong]]} states."
@@ -246,7 +258,7 @@ def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
         if (
             not weights.ndim
             or weights.shape[:-1] != ids.shape
-            or (model.cardinalities.take(rows) != weights.shape[-1]).any()
+            or (model.cardinalities[as_index(rows)] != weights.shape[-1]).any()
         ):
             raise InputError(
                 f"likelihood needs a weight per state of each variable, not shape {weights.shape}."

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, find_sorted, take_rows
+from raybp.arrays import Floats, Ints, as_index, find_sorted, take_rows
 from raybp.errors import InputError, UnknownNameError
 from raybp.model import FrozenModel, Name
 from raybp.request.source import Source
@@ -79,7 +79,7 @@ class Values:
         model, ids = self.source.model, asked_ids(self.source, variables, self.ids)
         if ids.size == 1:
             return self._row(ids.item()).reshape(*ids.shape, -1).copy()
-        size = common_size(model.cardinalities.take(ids))
+        size = common_size(model.cardinalities[as_index(ids)])
         if self._array.size == size * model.variable_count and (model.cardinalities == size).all():
             return np.take(self._array.reshape(-1, size), ids, axis=0)
         return self._array[model.state_starts[ids][..., None] + np.arange(size)]

@@ -55,13 +55,14 @@ def order_steps(model: FrozenModel) -> Forest | None:
         np.concatenate([NO_IDS, *(group.scopes.reshape(-1) for group in groups)]).view(np.uint32),
         np.empty(FIELDS * count, np.uint32),
         np.empty(factors, np.uint8),
+        np.zeros(count + 1, np.bool_),
     )
     degrees, links, queue = np.zeros(count, np.int32), np.zeros(count, np.int64), np.empty(count, np.uint32)
     for first, last in pieces(factors):
         order.link_variables(forest, degrees, links, first, last)
     leaves = np.flatnonzero(degrees <= 1)
     queue[: leaves.size] = leaves
-    state = forest, degrees, links, np.zeros(factors - pairs, np.int32), queue
+    state = forest, degrees, links, np.zeros(factors - pairs, np.int32), queue, leaves.size
     at, queued, steps = 0, leaves.size, 0
     while at < queued:
         at, queued, steps = order.remove_leaves(*state, at, at + tuning.VARIABLES_AT_ONCE, queued, steps)

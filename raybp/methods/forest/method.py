@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import take_rows
 from raybp.errors import Contradiction
 from raybp.limits import LEEWAY, exceeded_limit
-from raybp.methods.base import Cases, CaseSolutions, Method, MethodPlan, Problem, Solution, all_probabilities
+from raybp.methods.base import Cases, CaseSolutions, Method, MethodPlan, Problem, Solution, only_of
 from raybp.request.tasks import Task
 from raybp.runtime.options import Options
 from raybp.runtime.runner import Report
@@ -28,7 +27,7 @@ class LargeForest(Method):
     The junction tree takes small forests, other tasks, and options that are about its messages.
     """
 
-    tasks = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP})
+    tasks = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP, Task.FACTORS})
 
     def objection(self, options: Options) -> str | None:
         if options.schedule not in (None, "collect-distribute") or options.order is not None:
@@ -48,10 +47,7 @@ class LargeForest(Method):
 
     def plan(self, problem: Problem) -> MethodPlan | None:
         layout = _layout(problem)  # Writing kinds as tables may have changed it.
-        fields = layout and problem.run.cache.get(
-            "forest plan", (layout, problem.task), partial(_describe, problem)
-        )
-        if not layout or not fields or fields["memory"] > _MOST_BYTES:
+        if not layout or (fields := _describe(problem, layout.threads))["memory"] > _MOST_BYTES:
             return None
 
         def solve() -> Solution:
@@ -78,14 +74,21 @@ def _layout(problem: Problem) -> "ForestLayout | None":
     return problem.run.cache.get("large forest", problem.source.structure, make)
 
 
-def _describe(problem: Problem) -> dict[str, Any]:
+def _describe(problem: Problem, threads: int) -> dict[str, Any]:
     """Return the fields of a Plan."""
-    model, passes = problem.model, 3 if problem.task is Task.MARGINALS else 1
-    states, tables = float(model.cardinalities.sum(dtype=np.int64)), 0.0
+    model, task, ids = problem.model, problem.task, problem.request.ids
+    passes, states = 3 if task in (Task.MARGINALS, Task.FACTORS) else 1, float(model.state_count)
+    shared = largest = beliefs = 0.0
     for group in model.groups:
+        entries = group.values[0].size
         if group.arity > 1:  # A shared table is kept once for each axis that leads to a parent.
-            padding = max((size + 3) // 4 * 4 / size for size in group.shape)
-            tables += group.values.size * padding * (min(group.arity, len(group)) if group.shared else 1)
+            room = max((entries // size + 3) * (size + 3) for size in group.shape)
+            shared, largest = shared + room * min(group.arity, len(group)) * group.shared, max(largest, room)
+        if task is Task.FACTORS:
+            beliefs += (entries + group.arity) * (
+                len(group) if ids is None else np.isin(group.ids, ids).sum()
+            )
+    tables = shared + largest * (1.25 * threads + 1) + 1.5 * beliefs
     work = model.entry_count * passes
     return {
         "method": "bp",
@@ -107,13 +110,8 @@ def _describe(problem: Problem) -> dict[str, Any]:
 def _solve(problem: Problem, layout: "ForestLayout", seconds: float) -> Solution:
     from raybp.methods.forest.shard import ForestPart, ForestShard
 
-    run, model, query, task, ids = (
-        problem.run,
-        problem.model,
-        problem.query,
-        problem.task,
-        problem.request.ids,
-    )
+    run, model, query = problem.run, problem.model, problem.query
+    task, ids = problem.task, problem.request.ids
     steps, interrupted = layout.step_count * (1 if task is Task.LOG_Z else 2), False
 
     def observe(reports: list[Report]) -> bool:
@@ -126,21 +124,23 @@ def _solve(problem: Problem, layout: "ForestLayout", seconds: float) -> Solution
 
     part = ForestPart(layout, model.cardinalities, model.groups, model.table_of is not None)
     run.load(layout, ForestShard, lambda: [part], model)
-    ((log_total, found),) = run.call(command(ForestShard.pass_messages, query, task), observe)
+    factors = ids if task is Task.FACTORS else None
+    ((log_total, probabilities, states, tables),) = run.call(
+        command(ForestShard.pass_messages, query, task, factors), observe
+    )
     if interrupted:
         raise run.unfinished()
     run.report_progress("bp", run.updates, 1.0, fraction=1.0)
     log_total += query.log_constant
     if log_total == -np.inf:
         raise Contradiction
-    probabilities = found if task is Task.MARGINALS else None
     if probabilities is not None and ids is not None and ids.size < model.variable_count:
-        asked = take_rows(model.state_starts, probabilities, ids)[1]
-        probabilities = all_probabilities(model, query, [(ids, asked)])
+        constant = np.flatnonzero(model.cardinalities == 1)
+        probabilities = only_of(model, probabilities, np.concatenate([ids, query.fixed, constant]))
     energy = None if task is Task.MAP else -log_total - problem.log_constant
     fields = {"residual": 0.0, "free_energy": energy, "schedule": "collect-distribute", "damping": 0.0}
     run.trace_round((), round=1.0, updates=run.updates, **fields)
-    states = found[None] if found is not None and task is Task.MAP else None
+    stats = run.stats("bp", "collect-distribute", rounds=1)
     return Solution(
-        log_total, run.stats("bp", "collect-distribute", rounds=1), True, True, probabilities, states
+        log_total, stats, True, True, probabilities, None if states is None else states[None], list(tables)
     )

@@ -2,31 +2,29 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.arithmetic import Offsets
 from raybp._numba.compiling import preload
-from raybp.arrays import Floats, Ints, log
-from raybp.methods.forest.kernels import passes
+from raybp.arrays import NO_IDS, Floats, Ints, Longs, as_index, log, starts_of
+from raybp.methods.forest.kernels import inputs, passes
 from raybp.methods.forest.kernels.blocks import LANES, Blocks
+from raybp.methods.forest.kernels.inputs import FREE, JOINT, MESSAGE, TABLE, Tables, Variables
 from raybp.methods.forest.kernels.order import FIELDS, Forest
-from raybp.methods.forest.kernels.passes import FREE, JOINT, MESSAGE, STEP_WORK, Variables
 from raybp.methods.forest.layout import ForestLayout, joining, pieces
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.request.tasks import Task
+from raybp.results.tables import TableGroup
 from raybp.runtime.shard import Mailbox, Shard, Steps
 from raybp.runtime.threads import on_threads
 
-Answer = tuple[float, np.ndarray | None]
-
 _SPARES = 64  # Blocks for each thread. Most are empty, and keep the threads' flags on different cache lines.
+_LINE, _HUGE_PAGE = 8, 2**18  # Floats.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,57 +35,84 @@ class ForestPart:
     directed: bool
 
 
-def _padded(sizes: Any) -> Any:
-    return (sizes + (LANES - 1)) & -LANES
+class Answer(NamedTuple):
+    log_total: float
+    probabilities: Floats | None = None
+    states: Ints | None = None
+    tables: tuple[TableGroup, ...] = ()
 
 
-def _block_starts(sizes: list[Any]) -> Offsets:
-    starts = np.concatenate([[0], *sizes], dtype=np.uint32, casting="unsafe")
-    starts += LANES - 1
-    starts //= LANES
-    return np.cumsum(starts, out=starts, dtype=np.uint32)
+def _padded(size: int) -> int:
+    return (size + LANES - 1) & -LANES
 
 
-def _new_blocks(starts: Offsets) -> Blocks:
-    size = LANES * int(starts[-1])
-    return Blocks(np.empty(size), np.empty(size), starts, np.zeros(starts.size, np.bool_))
+def _room(rows: int, columns: int) -> int:
+    """The weights of a table's block. Kernels read whole sets of rows."""
+    return _padded(rows) * _padded(columns)
+
+
+def _aligned(size: int) -> Floats:
+    """Return an empty array. No vector in it straddles cache lines, and a large one has few pages to fault in."""
+    step = _HUGE_PAGE if size > 2 * _HUGE_PAGE else _LINE
+    whole = np.empty(size + 2 * step)
+    return whole[-(whole.ctypes.data // 8) % step :][:size]
 
 
 def _at_once(work: int) -> int:
-    return max(tuning.TREE_WORK_PER_STEP // (work + STEP_WORK), 1)
+    return max(tuning.TREE_WORK_PER_STEP // (work + passes.STEP_WORK), 1)
 
 
 class ForestShard(Shard):
-    """Keeps the tables between queries. Its status counts as work the steps of each pass that are done."""
+    """Its status counts as work the steps of each pass that are done.
+
+    Its blocks are those of the variables, the roots' parent, the unit, each thread's spares, and the tables.
+    """
 
     @classmethod
     def preload(cls) -> None:
-        preload(passes.write_tables, passes.begin, passes.multiply_rows, passes.collect)
+        preload(inputs.write_shared, inputs.begin, inputs.multiply_rows, passes.collect)
         preload(passes.distribute, passes.backtrack, passes.remove_padding)
 
     def __init__(self, index: int, part: ForestPart) -> None:
         super().__init__(index, part)
         pairs, *arrays = part.layout.forest
         # A kernel's one signature cannot take read-only arrays, as Ray delivers them, inside a tuple.
-        self._forest = Forest(pairs, *(np.require(array, requirements="W") for array in arrays))
-        self._bounds, self._threads, self._directed = part.layout.bounds, part.layout.threads, part.directed
-        self._count, self._sizes = (
+        forest = self._forest = Forest(pairs, *(np.require(array, requirements="W") for array in arrays))
+        self._bounds, self._threads, self._count = (
+            part.layout.bounds,
+            part.layout.threads,
             part.cardinalities.size,
-            np.append(part.cardinalities.view(np.uint32), np.uint32(1)),
         )
+        self._sizes = np.append(part.cardinalities.view(np.uint32), np.uint32(1))
         self._most_states = int(self._sizes.max())
-        joints = [math.prod(group.shape) // min(group.shape) for group in part.groups if group.arity > 2]
-        spares = np.zeros((self._threads, _SPARES), np.uint32)
-        spares[:, MESSAGE], spares[:, JOINT], spares[:, -1] = self._most_states, max(joints, default=0), 16
-        self._starts = _block_starts([self._sizes, spares.reshape(-1)])
+        self._numbers, rooms, first = np.empty(forest.axes.size + 1, np.uint32), list[int](), 0
+        largest = joint = 0
+        for group in joining(part.groups):
+            axes, entries = forest.axes[first : first + len(group)], group.values[0].size
+            np.add(axes, np.uint32(len(rooms)), out=self._numbers[first : first + len(group)])
+            for axis, size in enumerate(group.shape):
+                room = _room(entries // size, size) * (axis in axes)
+                rooms.append(room * group.shared)
+                largest, joint = max(largest, room), max(joint, entries // size * (group.arity > 2))
+            first += len(group)
+        self._numbers[-1] = len(rooms)  # A table of ones, for roots and masked factors.
+        rooms.append(max(_room(self._most_states, 1), largest * part.directed))
+        spares = np.zeros((self._threads, _SPARES), np.int64)
+        spares[:, [MESSAGE, JOINT, TABLE, -1]] = self._most_states, joint, largest, 2 * _LINE
+        sizes = np.concatenate([[0], self._sizes, [1], spares.flat, rooms], dtype=np.uint32, casting="unsafe")
+        sizes += LANES - 1
+        sizes //= LANES
+        self._starts = np.cumsum(sizes, out=sizes)
         self.set_tables(self.mail, part.groups)
 
     def set_tables(self, mail: Mailbox, groups: tuple[FactorGroup, ...]) -> None:
-        self._groups, self._has_tables = groups, False
+        self._groups = tuple(
+            replace(group, values=np.require(group.values, np.float64, ["C", "A"])) for group in groups
+        )
 
-    def pass_messages(self, mail: Mailbox, query: Query, task: Task) -> Steps[Answer]:
-        """Return log Z or the best log score, and all marginals or the best states if the task needs them."""
-        steps = self._answer(mail, query, task)
+    def pass_messages(self, mail: Mailbox, query: Query, task: Task, factors: Ints | None) -> Steps[Answer]:
+        """Return log Z or the best log score, and whatever else the task needs, such as the beliefs of `factors`."""
+        steps = self._answer(mail, query, task, factors)
         while not mail.interrupted:
             before = mail.status.work
             try:
@@ -95,23 +120,21 @@ class ForestShard(Shard):
             except StopIteration as stop:
                 return stop.value
             yield mail.status.work - before
-        return 0.0, None
+        return Answer(0.0)
 
-    def _answer(self, mail: Mailbox, query: Query, task: Task) -> Generator[None, None, Answer]:
-        if not self._has_tables:
-            yield from self._write_tables()
-        variables = Variables(self._sizes, np.full(self._count + 1, FREE, np.int32))
-        variables.states[query.fixed] = query.states
-        blocks, table_of, logs = _new_blocks(self._starts), self._table_of, [self._log_scale]
-        if query.masked.size:
-            masked = np.flatnonzero(_is_masked(joining(self._groups), query))
-            logs.append(-float(self._scales[table_of[masked]].sum()))
-            table_of = table_of.copy()
-            table_of[masked] = table_of[-1]
-        yield from self._begin(variables, blocks, query, logs)
-        state = self._forest, variables, blocks, self._tables, table_of
-        budget, steps = tuning.TREE_WORK_PER_STEP, self._forest.steps.size // FIELDS
-        root = LANES * int(self._starts[self._count])
+    def _answer(
+        self, mail: Mailbox, query: Query, task: Task, factors: Ints | None
+    ) -> Generator[None, None, Answer]:
+        count, size, logs = self._count, LANES * int(self._starts[-1]), list[float]()
+        is_leaf = np.zeros(count + 1, np.bool_) if task is Task.FACTORS else self._forest.is_leaf
+        variables = Variables(
+            self._sizes, np.full(count + 1, FREE, np.int32), is_leaf, np.zeros_like(is_leaf)
+        )
+        variables.states[as_index(query.fixed)] = query.states
+        blocks = Blocks(_aligned(size), _aligned(size), self._starts, np.zeros(self._starts.size, np.bool_))
+        tables = yield from self._tables(blocks, query, logs)
+        yield from self._begin(variables, blocks, query, task, logs)
+        state, budget = (self._forest, variables, blocks, tables), tuning.TREE_WORK_PER_STEP
 
         def collect(thread: int, step: int, end: int) -> int:
             step, taken = passes.collect(*state, self._spare(thread), step, end, budget, task is Task.MAP)
@@ -119,89 +142,89 @@ class ForestShard(Shard):
             return step
 
         def go_back(thread: int, step: int, end: int) -> int:
-            kernel = passes.backtrack if task is Task.MAP else passes.distribute
-            return kernel(*state, self._spare(thread), step, end, budget)
+            if task is Task.MAP:
+                return passes.backtrack(*state, self._spare(thread), step, end, budget)
+            return passes.distribute(*state, self._spare(thread), step, end, budget, addresses)
 
-        subtrees, top = list(pairwise(self._bounds)), [(self._bounds[-1], steps)]
+        subtrees, top = list(pairwise(self._bounds)), [(self._bounds[-1], self._forest.steps.size // FIELDS)]
         for ranges in (subtrees, top):
             yield from _advance(mail, collect, ranges)
-        mail.status.updates = self._forest.axes.size
+        mail.status.updates, root = self._forest.axes.size, LANES * int(self._starts[count])
         log_total = math.fsum([*logs, float(log(blocks.weights[root]))])
         if task is Task.LOG_Z or log_total == -math.inf:
-            return log_total, None
+            return Answer(log_total)
         blocks.weights[root], variables.states[-1] = 1.0, 0
+        beliefs, addresses = self._room_for_beliefs(factors if task is Task.FACTORS else NO_IDS)
         for ranges in (top, subtrees):
             yield from _advance(mail, go_back, [(last - 1, first - 1) for first, last in ranges])
         if task is Task.MAP:
-            return log_total, variables.states[:-1]
+            return Answer(log_total, states=variables.states[:-1])
         mail.status.updates, end = self._forest.scopes.size, 0
-        has_padding = (self._sizes[:-1] & (LANES - 1)).any()
-        for first, last in pieces(self._count if has_padding else 0, _at_once(self._most_states)):
+        if task is Task.FACTORS:
+            for _, scopes, belief in beliefs:
+                if belief.ndim == 2:
+                    belief[:] = blocks.weights[
+                        LANES * self._starts[scopes].astype(int) + np.arange(belief.shape[1])
+                    ]
+            return Answer(log_total, tables=tuple(beliefs))
+        has_padding = np.bitwise_or.reduce(self._sizes[:-1]) % LANES
+        for first, last in pieces(count if has_padding else 0, _at_once(self._most_states)):
             end = passes.remove_padding(variables, blocks, first, last, end)
             yield
-        return log_total, blocks.weights[: end or root]
+        return Answer(log_total, blocks.weights[: end or root])
 
     def _spare(self, thread: int) -> int:
-        return self._count + 1 + _SPARES * thread
+        return self._count + 2 + _SPARES * thread
 
     def _share(self, task: Callable[[int, int, int], Any], first: int, last: int) -> list[Any]:
         """Call task(thread, first, last) with an equal part of the range for each thread."""
         bounds = [first + (last - first) * thread // self._threads for thread in range(self._threads + 1)]
         return on_threads(lambda thread: task(thread, *bounds[thread : thread + 2]), self._threads)
 
-    def _write_tables(self) -> Iterator[None]:
-        """Store each table with its parent's axis last. The last is all ones, for roots and masked factors."""
-        groups, forest = joining(self._groups), self._forest
-        table_of, axes, sizes = np.empty(forest.axes.size + 1, np.uint32), [], []
-        first = count = 0
+    def _tables(self, blocks: Blocks, query: Query, logs: list[float]) -> Generator[None, None, Tables]:
+        """Say where each factor's table is, and write the blocks that come after those of the variables."""
+        groups, sources, first = joining(self._groups), list[list[int]](), 0
         for group in groups:
-            own, shape = forest.axes[first : first + len(group)], np.array(group.shape)
-            rooms, numbers = shape.prod() // shape * _padded(shape), table_of[first : first + len(group)]
-            if group.shared:
-                np.add(own, np.uint32(count), out=numbers)
-                rooms *= [axis in own for axis in range(group.arity)]
-                own = np.arange(group.arity, dtype=np.uint8)
-            else:
-                numbers[:] = np.arange(count, count + len(group), dtype=np.uint32)
-            axes.append(own)
-            sizes.append(rooms.take(own))
-            first, count = first + len(group), count + own.size
-        # Kernels read whole sets of rows, and so up to this far past a table's end.
-        ones = LANES * _padded(self._most_states) + max(
-            [0, *(each.max() for each in sizes if self._directed)]
-        )
-        tables, scales = _new_blocks(_block_starts([*sizes, [ones]])), np.zeros(count + 1)
-        tables.weights[-ones:], table_of[-1], count = 1.0, count, 0
+            entries = group.values[0].size
+            step = 0 if group.shared else 8 * entries
+            for axis, size in enumerate(group.shape):
+                shape = entries // size, size, math.prod(group.shape[axis + 1 :])
+                sources.append([group.values.ctypes.data - step * first, step, *shape, group.logarithmic, 0])
+            first += len(group)
+        numbers = self._numbers
+        if query.masked.size:
+            numbers = np.where(np.append(_is_masked(groups, query), False), numbers[-1], numbers)
+        flat = np.array([*sources, [0] * inputs.SOURCE], np.int64).reshape(-1)
+        tables = Tables(numbers, flat, self._spare(self._threads), self._count + 1)
+        unit, ones = (LANES * int(self._starts[block]) for block in (tables.unit, -2))
+        blocks.weights[unit:ones], blocks.weights[ones:], blocks.weights[unit] = 0.0, 1.0, 1.0
+        scales = np.zeros(len(sources) + 1)
+        for number in np.flatnonzero(np.diff(self._starts[tables.first : -1])).tolist():
+            scales[number] = inputs.write_shared(blocks, tables, number)
+            if sources[number][inputs.COLUMNS] <= LANES and not blocks.wide[tables.first + number]:
+                flat[inputs.SOURCE * number + inputs.NARROW] = LANES * int(
+                    self._starts[tables.first + number]
+                )
+            yield
+        if scales.any():
+            logs.extend(np.bincount(numbers, minlength=scales.size) * scales)
+        return tables
 
-        def write(group: FactorGroup, own: np.ndarray, start: int, _: int, first: int, last: int) -> None:
-            values = (group.values if group.shared else group.values[first:last]).reshape(-1)
-            shape = np.array(group.shape, np.int32)
-            passes.write_tables(
-                tables, start + first, values, shape, own[first:last], group.logarithmic, scales
-            )
-
-        for group, own in zip(groups, axes, strict=True):
-            for first, last in pieces(own.size, _at_once(group.values[0].size)):
-                self._share(partial(write, group, own, count), first, last)
-                yield
-            count += own.size
-        self._log_scale = float(scales.take(table_of).sum()) if scales.any() else 0.0
-        self._tables, self._table_of, self._scales, self._has_tables = tables, table_of, scales, True
-
-    def _begin(self, variables: Variables, blocks: Blocks, query: Query, logs: list[float]) -> Iterator[None]:
+    def _begin(
+        self, variables: Variables, blocks: Blocks, query: Query, task: Task, logs: list[float]
+    ) -> Iterator[None]:
         """Give each variable the product of its evidence, its likelihood and its unary factors."""
 
         def multiply(ids: Ints, values: Floats, shared: bool, logarithmic: bool) -> None:
-            def task(thread: int, first: int, last: int) -> float:
-                rows = ids, values.reshape(-1), shared, logarithmic
-                return passes.multiply_rows(variables, blocks, self._spare(thread), first, last, *rows)
+            def own(thread: int, first: int, last: int) -> float:
+                rows = ids, kept.ctypes.data, shared, logarithmic
+                return inputs.multiply_rows(variables, blocks, self._spare(thread), first, last, *rows)
 
-            logs.extend(self._share(task, int(ids.min()), int(ids.max()) + 1))
+            kept = np.require(values, np.float64, ["C", "A"])
+            bounds = (int(ids.min()), int(ids.max()) + 1) if self._threads > 1 else (0, self._count)
+            logs.extend(self._share(own, *bounds))
 
-        at_once = _at_once(self._most_states)
-        for piece in pieces(self._count + 1, at_once):
-            self._share(lambda _, first, last: passes.begin(variables, blocks, first, last), *piece)
-            yield
+        at_once, leaves_too = _at_once(self._most_states), task is Task.MARGINALS
         for group in self._groups:
             if not group.arity:
                 logs.extend(query.factor_scores([group], variables.states))
@@ -215,6 +238,24 @@ class ForestShard(Shard):
             rows = slice(query.weight_starts[first], query.weight_starts[last])
             multiply(query.weighted[first:last], query.weights[rows], False, query.logarithmic)
             yield
+        for piece in pieces(self._count + 1, at_once):
+            self._share(
+                lambda _, first, last: inputs.begin(variables, blocks, first, last, leaves_too), *piece
+            )
+            yield
+
+    def _room_for_beliefs(self, factors: Ints | None) -> tuple[list[TableGroup], Longs]:
+        """Return tables for the beliefs of these factors, or of all, and the address of each that passes messages."""
+        beliefs, addresses = [], [np.empty(0, np.int64)]
+        others = [group for group in self._groups if group.arity < 2]
+        for group in [*joining(self._groups), *others] if factors is None or factors.size else []:
+            wanted = np.ones(len(group), np.bool_) if factors is None else np.isin(group.ids, factors)
+            belief = np.ones((np.count_nonzero(wanted), *group.shape))
+            if belief.size:
+                beliefs.append(TableGroup(group.ids[wanted], group.scopes.compress(wanted, axis=0), belief))
+            if group.arity > 1:
+                addresses.append(wanted * (belief.ctypes.data + belief[:1].nbytes * starts_of(wanted)[:-1]))
+        return beliefs, np.concatenate(addresses)
 
 
 def _is_masked(groups: list[FactorGroup], query: Query) -> np.ndarray:

@@ -9,11 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raybp._numba.addresses import floats_at
 from raybp._numba.arithmetic import Offsets
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined
 from raybp._numba.elementary import exp
-from raybp._numba.vectors import all_less, if_less, lane_max, larger, load, on_bits, smaller, store, zeros
+from raybp._numba.vectors import (
+    all_less,
+    if_less,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    on_bits,
+    smaller,
+    store,
+    with_lane,
+    zeros,
+)
 from raybp.arrays import Flags, Floats
 
 LANES = 4
@@ -23,6 +36,7 @@ NOTHING = -1e300  # The exponent of zero. Unlike -inf, it can be subtracted from
 _PLAIN_BITS, _LARGEST_PLAIN = 300, 2.0**64
 _SMALLEST_PLAIN = 2.0**-_PLAIN_BITS
 _PLAIN_NATS = 200.0
+_HEADROOM = 2.0**200  # Keeps a tiny probability from underflowing when it is divided by a large message.
 _ROUNDER = 1.5 * 2.0**52  # Adding this rounds to a whole number, and leaves it in the lowest bits.
 _LOG_2_HIGH, _LOG_2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 
@@ -97,8 +111,8 @@ def rescale(blocks: Blocks, block: int, size: int) -> float:
     return top
 
 
-@helper
-def from_weights(blocks: Blocks, block: int, size: int) -> float:
+@inlined
+def _from_weights(blocks: Blocks, block: int, size: int) -> float:
     """Make a block of the weights that are stored in its place. Return n, where it was divided by 2**n."""
     first, plain = start_of(blocks, block), True
     for at in range(first, first + size, LANES):
@@ -113,8 +127,8 @@ def from_weights(blocks: Blocks, block: int, size: int) -> float:
     return rescale(blocks, block, size)
 
 
-@helper
-def from_logs(blocks: Blocks, block: int, size: int) -> float:
+@inlined
+def _from_logs(blocks: Blocks, block: int, size: int) -> float:
     """Make a block of the logs that are stored in its place. Return n, where it was divided by e**n.
 
     n is a whole number, so that a sum of millions of them has no rounding error.
@@ -140,13 +154,58 @@ def from_logs(blocks: Blocks, block: int, size: int) -> float:
 
 
 @inlined
-def multiply_plain(weights: Floats, first: int, size: int, others: Floats, start: int) -> bool:
+def lane_numbers() -> Any:
+    return with_lane(with_lane(with_lane(zeros(LANES), 1, 1), 2, 2), 3, 3)
+
+
+@inlined
+def gather(values: Floats, at: int, step: int, count: int, padding: float) -> Any:
+    """Return a vector of up to `count` values that lie `step` apart. It reads no others."""
+    lanes = zeros(LANES)
+    for lane in range(LANES):
+        lanes = with_lane(lanes, values[np.uint64(at + min(lane, count - 1) * step)], lane)
+    return if_less(lane_numbers(), count, lanes, padding)
+
+
+@helper
+def read_table(
+    blocks: Blocks, block: int, address: int, rows: int, columns: int, inner: int, logarithmic: bool
+) -> float:
+    """Make a block of a model's table, and return the log of what it was divided by.
+
+    The table has the shape (rows / inner, columns, inner), and the block has (rows, padded(columns)).
+    """
+    values, padding = floats_at(address), -np.inf if logarithmic else 0.0
+    at, source, end, row = start_of(blocks, block), 0, inner, 0
+    while row < rows:
+        column = 0
+        while column < columns:
+            store(
+                blocks.weights, at, gather(values, source + column * inner, inner, columns - column, padding)
+            )
+            at, column = at + LANES, column + LANES
+        source, row = source + 1, row + 1
+        if row == end:
+            source, end = source + (columns - 1) * inner, end + inner
+    if logarithmic:
+        return _from_logs(blocks, block, rows * padded(columns))
+    return _from_weights(blocks, block, rows * padded(columns)) * LOG_2
+
+
+@inlined
+def plain_exp(logs: Any) -> Any:
+    """Return exp(logs) if that is plain, and otherwise something that is not plain either."""
+    return exp(if_less(NOTHING, logs, smaller(larger(logs, -2 * _PLAIN_NATS), _PLAIN_NATS), logs))
+
+
+@inlined
+def multiply_plain(weights: Floats, first: int, size: int, other: int) -> bool:
     """Multiply plain weights by others, and return whether they are still plain."""
-    plain = True
-    for i in range(0, size, LANES):
-        product = load(weights, first + i, LANES) * load(others, start + i, LANES)
+    plain, i = True, 0
+    while i < size:
+        product = load(weights, first + i, LANES) * load(weights, other + i, LANES)
         store(weights, first + i, product)
-        plain &= are_plain(product)
+        plain, i = plain & are_plain(product), i + LANES
     return plain
 
 
@@ -162,5 +221,22 @@ def multiply(blocks: Blocks, block: int, size: int, other: int) -> float:
             store(blocks.exponents, first + i, a_exponents + b_exponents)
         blocks.wide[block], plain = True, False
     else:
-        plain = multiply_plain(blocks.weights, first, size, blocks.weights, start)
+        plain = multiply_plain(blocks.weights, first, size, start)
     return 0.0 if plain else rescale(blocks, block, size)
+
+
+@inlined
+def combine(a: Any, b: Any, maximise: bool) -> Any:
+    return larger(a, b) if maximise else a + b
+
+
+@inlined
+def ratios_of(probabilities: Any, message: Any) -> Any:
+    """Where a message is zero, so is the probability."""
+    return probabilities * (_HEADROOM / larger(message, 2.0**-700))
+
+
+@inlined
+def lane_sums(a: Any, b: Any, c: Any, d: Any) -> Any:
+    sums = with_lane(with_lane(a, lane_sum(a), 0), lane_sum(b), 1)
+    return with_lane(with_lane(sums, lane_sum(c), 2), lane_sum(d), 3)

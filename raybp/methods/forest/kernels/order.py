@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from raybp._numba.arithmetic import Offsets
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import inlined, kernel
-from raybp.arrays import Ints, Longs
+from raybp.arrays import Flags, Ints, Longs
 
 Bytes = NDArray[np.uint8]
 
@@ -30,6 +30,7 @@ class Forest(NamedTuple):
     scopes: Offsets
     steps: Offsets
     axes: Bytes  # Where each factor's parent stands in its scope.
+    is_leaf: Flags  # Whether a variable is the child of a pair, and the parent of nothing.
 
 
 @inlined
@@ -78,6 +79,7 @@ def remove_leaves(
     links: Longs,
     removed: Ints,
     queue: Offsets,
+    leaves: int,
     at: int,
     last: int,
     queued: int,
@@ -86,7 +88,7 @@ def remove_leaves(
     """Remove the variables in queue[at:last], each with one factor or none, and queue those that this leaves so.
 
     Taking leaves in turn ends at the centre of each tree. removed: how many variables each larger factor has
-    lost. Return the next place in the queue, its length, and the count of steps.
+    lost. leaves: the queue's first length. Return the next place in it, its length, and the count of steps.
     """
     steps, axes, pairs = forest.steps, forest.axes, forest.pairs
     while at < min(last, queued):
@@ -95,6 +97,7 @@ def remove_leaves(
         if degrees[leaf]:
             factor, axis, parent = (link >> 33) & (2**31 - 1), (link >> 32) & 1, link & (2**32 - 1)
             link, degrees[leaf] = _link(factor, 1 - axis, leaf), 0
+            forest.is_leaf[leaf] = (at <= leaves) & (factor < pairs)
             if factor >= pairs:
                 start, end = scope_of(forest, factor)
                 removed[factor - pairs] += 1

@@ -2,156 +2,58 @@
 
 The only state is a block for each variable. After `collect` it holds the product of all below that variable,
 and after `distribute` its marginal. A table has a row for each joint state of its factor's children, and a
-column for each state of the parent. The passes do about `budget` table entries, and return how far they came.
+column for each state of the parent. One that only a single factor has is read from the model as it is needed.
+The passes do about `budget` table entries, and return how far they came.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from raybp._numba.arithmetic import Offsets
-from raybp._numba.compat import by_reference
+from raybp._numba.addresses import floats_at
 from raybp._numba.compiling import helper, inlined, kernel
-from raybp._numba.vectors import if_less, lane_sum, larger, load, store, with_lane, zeros
-from raybp.arrays import Floats, Ints, ReadFloats, ReadInts
+from raybp._numba.vectors import if_less, lane_max, lane_sum, larger, load, store, zeros
+from raybp.arrays import Floats, Longs
 from raybp.methods.forest.kernels.blocks import (
     LANES,
     LOG_2,
     NOTHING,
     Blocks,
     are_plain,
-    from_logs,
-    from_weights,
+    combine,
+    gather,
+    lane_numbers,
+    lane_sums,
     multiply,
     multiply_plain,
     padded,
     power_of_two,
+    ratios_of,
     read_entry,
     read_lanes,
     rescale,
     split,
     start_of,
 )
-from raybp.methods.forest.kernels.order import SEVERAL, Bytes, Forest, read_step, scope_of
+from raybp.methods.forest.kernels.inputs import (
+    FREE,
+    JOINT,
+    MESSAGE,
+    SOURCE,
+    STEP,
+    TABLE,
+    Tables,
+    Variables,
+    is_row,
+    read_factor,
+)
+from raybp.methods.forest.kernels.order import SEVERAL, Forest, read_step, scope_of
+from raybp.methods.forest.kernels.small import backtrack_small, collect_small, distribute_small
 
-MESSAGE, JOINT = range(2)  # Each thread has these blocks of its own, numbered from `spare`.
-FREE = -1
 STEP_WORK = 32  # What a step costs beyond its table's entries.
 
 _SUM, _MAXIMISE, _DIVIDE = range(3)
-_HEADROOM = 2.0**200  # Keeps a tiny probability from underflowing when it is divided by a large message.
-
-
-@by_reference
-class Variables(NamedTuple):
-    """These have one more entry, for the parent of all roots, which has one state."""
-
-    sizes: Offsets
-    states: Ints  # Observed, chosen or FREE.
-
-
-@kernel
-def write_tables(
-    tables: Blocks,
-    first: int,
-    values: ReadFloats,
-    shape: Ints,
-    axes: Bytes,
-    logarithmic: bool,
-    scales: Floats,
-) -> None:
-    """Store a table of this shape for each of `axes`, with that axis last, and the log of what it was divided by.
-
-    values: a table for each, or one for all. A table that was given no room is skipped.
-    """
-    size = 1
-    for states in shape:
-        size *= states
-    for t in range(axes.size):
-        columns, inner, at = np.int64(shape[axes[t]]), 1, start_of(tables, first + t)
-        length = start_of(tables, first + t + 1) - at
-        if not length:
-            continue
-        for axis in range(axes[t] + 1, shape.size):
-            inner *= shape[axis]
-        source = t * size if values.size > size else 0
-        for outer in range(source, source + size, columns * inner):
-            for row in range(outer, outer + inner):
-                store(
-                    tables.weights,
-                    at + padded(columns) - LANES,
-                    zeros(LANES) - (np.inf if logarithmic else 0),
-                )
-                for column in range(columns):
-                    tables.weights[at + column] = values[row + column * inner]
-                at += padded(columns)
-        if logarithmic:
-            scales[first + t] = from_logs(tables, first + t, length)
-        else:
-            scales[first + t] = from_weights(tables, first + t, length) * LOG_2
-
-
-@kernel
-def begin(variables: Variables, blocks: Blocks, first: int, last: int) -> None:
-    """Give each of these variables weight 1 for each state that it may have."""
-    numbers = zeros(LANES)
-    for lane in range(LANES):
-        numbers = with_lane(numbers, lane, lane)
-    for v in range(max(first, 0), last):
-        state, size, at = variables.states[v], np.int64(variables.sizes[v]), start_of(blocks, v)
-        for i in range(0, size, LANES):
-            store(blocks.weights, at + i, if_less(numbers, size - i, 1.0, 0.0))
-        if state != FREE:
-            for i in range(0, size, LANES):
-                store(blocks.weights, at + i, zeros(LANES))
-            blocks.weights[at + state] = 1.0
-
-
-@kernel
-def multiply_rows(
-    variables: Variables,
-    blocks: Blocks,
-    spare: int,
-    first: int,
-    last: int,
-    ids: ReadInts,
-    values: ReadFloats,
-    shared: bool,
-    logarithmic: bool,
-) -> float:
-    """Multiply each of `ids` in range(first, last) by its row of `values`. Return the log of what was taken out."""
-    bits, nats, end, row = 0.0, 0.0, 0, spare + MESSAGE
-    for each in ids:
-        v = np.uint32(each)
-        size, start, wide = np.int64(variables.sizes[v]), 0 if shared else end, blocks.wide[v]
-        end = start + size
-        if not first <= v < last:
-            continue
-        # The last vector also reads some of the next row, which then meets only padding.
-        plain = not (logarithmic or wide) and start + padded(size) <= values.size
-        if (
-            plain and size <= LANES and are_plain(load(values, start, LANES))
-        ):  # With a constant, no loop is left.
-            if not multiply_plain(blocks.weights, start_of(blocks, v), LANES, values, start):
-                bits += rescale(blocks, np.int64(v), size)
-            continue
-        for i in range(0, size if plain else 0, LANES):
-            plain &= are_plain(load(values, start + i, LANES))
-        if plain:
-            if not multiply_plain(blocks.weights, start_of(blocks, v), size, values, start):
-                bits += rescale(blocks, np.int64(v), size)
-            continue
-        at = start_of(blocks, row)
-        store(blocks.weights, at + padded(size) - LANES, zeros(LANES) - (np.inf if logarithmic else 0))
-        for i in range(size):
-            blocks.weights[at + i] = values[start + i]
-        if logarithmic:
-            nats += from_logs(blocks, row, size)
-        else:
-            bits += from_weights(blocks, row, size)
-        bits += multiply(blocks, np.int64(v), size, row)
-    return nats + bits * LOG_2
 
 
 @helper
@@ -178,55 +80,51 @@ def _join_children(
 
 
 @inlined
-def _read_step(
-    forest: Forest, variables: Variables, blocks: Blocks, spare: int, step: int
-) -> tuple[int, int, int, int, float]:
-    """Return a step's factor and parent, the block of its children, and what `_join_children` does."""
-    factor, parent, child = read_step(forest, step)
+def _children(
+    forest: Forest, variables: Variables, blocks: Blocks, spare: int, factor: int, parent: int, child: int
+) -> tuple[int, int, float]:
+    """Return the block of a step's children, and what `_join_children` does."""
     if child == SEVERAL:
         rows, bits = _join_children(forest, variables, blocks, spare + JOINT, factor, parent)
-        return factor, parent, np.int64(np.uint32(spare + JOINT)), rows, bits
-    return factor, parent, child, np.int64(variables.sizes[child]), 0.0
+        return np.int64(np.uint32(spare + JOINT)), rows, bits
+    return child, np.int64(variables.sizes[child]), 0.0
 
 
 @inlined
-def _combine(a: Any, b: Any, maximise: bool) -> Any:
-    return larger(a, b) if maximise else a + b
-
-
-@inlined
-def _ratios(probabilities: Any, message: Any) -> Any:
-    """Where a message is zero, so is the probability."""
-    return probabilities * (_HEADROOM / larger(message, 2.0**-700))
+def _table(blocks: Blocks, tables: Tables, spare: int, factor: int) -> tuple[int, float]:
+    """Return the block that has a factor's table, and the log of what reading it took out."""
+    number = np.int64(tables.numbers[factor])
+    if tables.sources[SOURCE * number + STEP]:
+        return np.int64(np.uint32(spare + TABLE)), read_factor(blocks, spare + TABLE, tables, number, factor)
+    return np.int64(np.uint32(tables.first + number)), 0.0
 
 
 def _plain_columns(lanes: int) -> Callable[..., bool]:
     @inlined
-    def four_rows(weights: Floats, child: int, table: Floats, at: int, stride: int, maximise: bool) -> Any:
-        a = load(table, at, lanes) * weights[np.uint64(child)]
-        b = load(table, at + stride, lanes) * weights[np.uint64(child + 1)]
-        c = load(table, at + 2 * stride, lanes) * weights[np.uint64(child + 2)]
-        d = load(table, at + 3 * stride, lanes) * weights[np.uint64(child + 3)]
-        return _combine(_combine(a, b, maximise), _combine(c, d, maximise), maximise)
+    def four_rows(weights: Floats, child: int, at: int, stride: int, maximise: bool) -> Any:
+        a = load(weights, at, lanes) * weights[np.uint64(child)]
+        b = load(weights, at + stride, lanes) * weights[np.uint64(child + 1)]
+        c = load(weights, at + 2 * stride, lanes) * weights[np.uint64(child + 2)]
+        d = load(weights, at + 3 * stride, lanes) * weights[np.uint64(child + 3)]
+        return combine(combine(a, b, maximise), combine(c, d, maximise), maximise)
 
     @inlined
     def columns(
         weights: Floats,
         child: int,
         rows: int,
-        table: Floats,
         at: int,
         stride: int,
         parent: int,
         out: int,
         use: int,
     ) -> bool:
-        message, row = four_rows(weights, child, table, at, stride, use == _MAXIMISE), LANES
+        message, row = four_rows(weights, child, at, stride, use == _MAXIMISE), LANES
         while row < rows:
-            more = four_rows(weights, child + row, table, at + row * stride, stride, use == _MAXIMISE)
-            message, row = _combine(message, more, use == _MAXIMISE), row + LANES
+            more = four_rows(weights, child + row, at + row * stride, stride, use == _MAXIMISE)
+            message, row = combine(message, more, use == _MAXIMISE), row + LANES
         own = load(weights, parent, lanes)
-        result = _ratios(own, message) if use == _DIVIDE else own * message
+        result = ratios_of(own, message) if use == _DIVIDE else own * message
         store(weights, out, result)
         return are_plain(result)
 
@@ -241,7 +139,6 @@ def _plain_message(
     weights: Floats,
     child: int,
     rows: int,
-    table: Floats,
     at: int,
     stride: int,
     parent: int,
@@ -252,36 +149,34 @@ def _plain_message(
 
     message[j] is the sum or maximum over rows i of child[i] * table[i, j]. Rows past the last meet only padding.
     """
-    if stride == LANES and rows <= LANES:  # With constants, no loop is left.
-        return _few_columns(weights, child, LANES, table, at, LANES, parent, out, use)
     plain, i = True, 0
     while i < stride:
         if i + 3 * LANES <= stride:
-            plain &= _many_columns(weights, child, rows, table, at + i, stride, parent + i, out + i, use)
+            plain &= _many_columns(weights, child, rows, at + i, stride, parent + i, out + i, use)
             i += 3 * LANES
         else:
-            plain &= _few_columns(weights, child, rows, table, at + i, stride, parent + i, out + i, use)
+            plain &= _few_columns(weights, child, rows, at + i, stride, parent + i, out + i, use)
             i += LANES
     return plain
 
 
 @inlined
-def _wide_terms(blocks: Blocks, child: int, row: int, tables: Blocks, table: int, at: int) -> tuple[Any, Any]:
+def _wide_terms(blocks: Blocks, child: int, row: int, table: int, at: int) -> tuple[Any, Any]:
     weight, exponent = read_entry(blocks, start_of(blocks, child) + row, blocks.wide[child])
-    weights, exponents = read_lanes(tables, start_of(tables, table) + at, tables.wide[table])
+    weights, exponents = read_lanes(blocks, at, blocks.wide[table])
     return weights * weight, exponents + exponent
 
 
 @helper
 def _wide_message(
-    blocks: Blocks, child: int, rows: int, tables: Blocks, table: int, stride: int, out: int, maximise: bool
+    blocks: Blocks, child: int, rows: int, table: int, at: int, stride: int, out: int, maximise: bool
 ) -> None:
     for i in range(0, stride, LANES):
-        total, top = _wide_terms(blocks, child, 0, tables, table, i)
+        total, top = _wide_terms(blocks, child, 0, table, at + i)
         for row in range(1, rows):
-            terms, exponents = _wide_terms(blocks, child, row, tables, table, row * stride + i)
+            terms, exponents = _wide_terms(blocks, child, row, table, at + row * stride + i)
             before, top = top, larger(top, exponents)
-            total = _combine(
+            total = combine(
                 total * power_of_two(before - top), terms * power_of_two(exponents - top), maximise
             )
         store(blocks.weights, start_of(blocks, out) + i, total)
@@ -294,8 +189,7 @@ def collect(
     forest: Forest,
     variables: Variables,
     blocks: Blocks,
-    tables: Blocks,
-    table_of: Offsets,
+    tables: Tables,
     spare: int,
     step: int,
     end: int,
@@ -303,24 +197,36 @@ def collect(
     maximise: bool,
 ) -> tuple[int, float]:
     """Multiply each step's message into its parent. Also return the log of what was taken out."""
-    bits = 0.0
+    bits, nats, weights = 0.0, 0.0, blocks.weights
     while step < end and budget > 0:
-        factor, parent, child, rows, joined = _read_step(forest, variables, blocks, spare, step)
-        stride, table = padded(variables.sizes[parent]), np.int64(table_of[factor])
-        if blocks.wide[child] | blocks.wide[parent] | tables.wide[table]:
-            _wide_message(blocks, child, rows, tables, table, stride, spare + MESSAGE, maximise)
+        factor, parent, only = read_step(forest, step)
+        if variables.sizes[parent] <= LANES:
+            last = min(end, step + budget // STEP_WORK + 1)
+            reached = collect_small(forest, variables, blocks, tables, step, last, maximise)
+            if reached != step:
+                step, budget = reached, budget - (reached - step) * STEP_WORK
+                continue
+        child, rows, joined = _children(forest, variables, blocks, spare, factor, parent, only)
+        table, scale = _table(blocks, tables, spare, factor)
+        stride, at, above = padded(variables.sizes[parent]), start_of(blocks, table), start_of(blocks, parent)
+        step, budget, bits, nats = step + 1, budget - rows * stride - STEP_WORK, bits + joined, nats + scale
+        one_row = only != SEVERAL and is_row(variables, child)
+        if one_row:
+            at, child, rows = at + variables.states[child] * stride, np.int64(np.uint32(tables.unit)), 1
+        if blocks.wide[child] | blocks.wide[parent] | blocks.wide[table]:
+            _wide_message(blocks, child, rows, table, at, stride, spare + MESSAGE, maximise)
             bits += multiply(blocks, parent, stride, spare + MESSAGE)
+            continue
+        below = start_of(blocks, child)
+        if one_row:
+            plain = multiply_plain(weights, above, stride, at)
+        elif maximise:
+            plain = _plain_message(weights, below, rows, at, stride, above, above, _MAXIMISE)
         else:
-            weights, below, above = blocks.weights, start_of(blocks, child), start_of(blocks, parent)
-            entries, at = tables.weights, start_of(tables, table)
-            if maximise:
-                plain = _plain_message(weights, below, rows, entries, at, stride, above, above, _MAXIMISE)
-            else:
-                plain = _plain_message(weights, below, rows, entries, at, stride, above, above, _SUM)
-            if not plain:
-                bits += rescale(blocks, parent, stride)
-        step, budget, bits = step + 1, budget - rows * stride - STEP_WORK, bits + joined
-    return step, bits * LOG_2
+            plain = _plain_message(weights, below, rows, at, stride, above, above, _SUM)
+        if not plain:
+            bits += rescale(blocks, parent, stride)
+    return step, nats + bits * LOG_2
 
 
 @inlined
@@ -329,48 +235,64 @@ def _normalise(weights: Floats, first: int, size: int, mass: float) -> None:
         store(weights, first + i, load(weights, first + i, LANES) / mass + 0.0)  # Never -0.0.
 
 
-@inlined
-def _lane_sums(a: Any, b: Any, c: Any, d: Any) -> Any:
-    sums = with_lane(with_lane(a, lane_sum(a), 0), lane_sum(b), 1)
-    return with_lane(with_lane(sums, lane_sum(c), 2), lane_sum(d), 3)
-
-
 @helper
 def _wide_belief(
-    blocks: Blocks, child: int, rows: int, tables: Blocks, table: int, stride: int, parent: int, message: int
+    blocks: Blocks, child: int, rows: int, table: int, stride: int, parent: int, message: int, joint: int
 ) -> None:
-    _wide_message(blocks, child, rows, tables, table, stride, message, False)
+    """Unless `joint` is 0, that block gets the factor's belief, laid out as its table."""
+    at = start_of(blocks, table)
+    _wide_message(blocks, child, rows, table, at, stride, message, False)
     mass, first = 0.0, start_of(blocks, message)
     for i in range(0, stride, LANES):
         own = load(blocks.weights, start_of(blocks, parent) + i, LANES)
-        store(blocks.weights, first + i, _ratios(own, load(blocks.weights, first + i, LANES)))
+        store(blocks.weights, first + i, ratios_of(own, load(blocks.weights, first + i, LANES)))
     for row in range(rows):
         total = zeros(LANES)
         for i in range(0, stride, LANES):
-            terms, exponents = _wide_terms(blocks, child, row, tables, table, row * stride + i)
+            terms, exponents = _wide_terms(blocks, child, row, table, at + row * stride + i)
             shares = terms * power_of_two(exponents - load(blocks.exponents, first + i, LANES))
-            total = total + shares * load(blocks.weights, first + i, LANES)
+            belief = shares * load(blocks.weights, first + i, LANES)
+            total = total + belief
+            if joint:
+                store(blocks.weights, start_of(blocks, joint) + row * stride + i, belief)
         blocks.weights[start_of(blocks, child) + row] = lane_sum(total)
         mass += lane_sum(total)
     _normalise(blocks.weights, start_of(blocks, child), rows, mass)
+    if joint:
+        _normalise(blocks.weights, start_of(blocks, joint), rows * stride, mass)
+
+
+@helper
+def _write_belief(
+    forest: Forest, variables: Variables, weights: Floats, at: int, factor: int, rows: int, address: int
+) -> None:
+    """Copy a factor's belief to an address, with its axes in the order of its scope."""
+    (start, end), out, inner = scope_of(forest, factor), floats_at(address), 1
+    for i in range(start + forest.axes[factor] + 1, end):
+        inner *= variables.sizes[forest.scopes[i]]
+    columns = np.int64(variables.sizes[forest.scopes[start + forest.axes[factor]]])
+    for row in range(rows):
+        first = row // inner * inner * columns + row % inner
+        for column in range(columns):
+            out[first + column * inner] = weights[at + row * padded(columns) + column]
 
 
 @inlined
 def _plain_belief(
-    weights: Floats, child: int, rows: int, table: Floats, at: int, stride: int, parent: int, ratios: int
+    weights: Floats, child: int, rows: int, at: int, stride: int, parent: int, ratios: int
 ) -> None:
-    _plain_message(weights, child, rows, table, at, stride, parent, ratios, _DIVIDE)
+    _plain_message(weights, child, rows, at, stride, parent, ratios, _DIVIDE)
     mass = zeros(LANES)
     for row in range(0, rows, LANES):
         first = at + row * stride
         a = b = c = d = zeros(LANES)
         for i in range(0, stride, LANES):
             ratio = load(weights, ratios + i, LANES)
-            a = load(table, first + i, LANES) * ratio + a
-            b = load(table, first + stride + i, LANES) * ratio + b
-            c = load(table, first + 2 * stride + i, LANES) * ratio + c
-            d = load(table, first + 3 * stride + i, LANES) * ratio + d
-        belief = load(weights, child + row, LANES) * _lane_sums(a, b, c, d)
+            a = load(weights, first + i, LANES) * ratio + a
+            b = load(weights, first + stride + i, LANES) * ratio + b
+            c = load(weights, first + 2 * stride + i, LANES) * ratio + c
+            d = load(weights, first + 3 * stride + i, LANES) * ratio + d
+        belief = load(weights, child + row, LANES) * lane_sums(a, b, c, d)
         store(weights, child + row, belief)
         mass = mass + belief
     _normalise(weights, child, rows, lane_sum(mass))
@@ -402,42 +324,54 @@ def distribute(
     forest: Forest,
     variables: Variables,
     blocks: Blocks,
-    tables: Blocks,
-    table_of: Offsets,
+    tables: Tables,
     spare: int,
     step: int,
     end: int,
     budget: int,
+    beliefs: Longs,
 ) -> int:
     """From a step back to just after `end`: p(i) = child[i] * sum over j of table[i, j] * p(j) / message[j].
 
     That takes p(j) through a conditional distribution, so a probability that underflows can never matter later.
+    beliefs: empty, or for each factor the address to write its belief to, which is 0 if it is not wanted.
     """
     weights, ratios = blocks.weights, start_of(blocks, spare + MESSAGE)
     while step > end and budget > 0:
-        factor, parent, child, rows, _ = _read_step(forest, variables, blocks, spare, step)
-        stride, table = padded(variables.sizes[parent]), np.int64(table_of[factor])
-        below, above, at = start_of(blocks, child), start_of(blocks, parent), start_of(tables, table)
-        if blocks.wide[child] | tables.wide[table]:
-            _wide_belief(blocks, child, rows, tables, table, stride, parent, spare + MESSAGE)
-        elif stride == LANES and rows <= LANES:
-            _plain_belief(weights, below, LANES, tables.weights, at, LANES, above, ratios)
+        factor, parent, only = read_step(forest, step)
+        if variables.sizes[parent] <= LANES and not beliefs.size:
+            last = max(end, step - budget // STEP_WORK - 1)
+            reached = distribute_small(forest, variables, blocks, tables, step, last)
+            if reached != step:
+                step, budget = reached, budget - (step - reached) * STEP_WORK
+                continue
+        step, budget = step - 1, budget - STEP_WORK
+        if only != SEVERAL and is_row(variables, only):
+            continue
+        child, rows, _ = _children(forest, variables, blocks, spare, factor, parent, only)
+        stride, (table, _) = padded(variables.sizes[parent]), _table(blocks, tables, spare, factor)
+        below, above, at = start_of(blocks, child), start_of(blocks, parent), start_of(blocks, table)
+        joint = spare + TABLE if factor < beliefs.size and beliefs[factor] else 0
+        if blocks.wide[child] | blocks.wide[table] | (joint != 0):
+            _wide_belief(blocks, child, rows, table, stride, parent, spare + MESSAGE, joint)
+            if joint:
+                _write_belief(
+                    forest, variables, weights, start_of(blocks, joint), factor, rows, beliefs[factor]
+                )
         else:
-            _plain_belief(weights, below, rows, tables.weights, at, stride, above, ratios)
-        if child == spare + JOINT:
+            _plain_belief(weights, below, rows, at, stride, above, ratios)
+        if only == SEVERAL:
             _marginalise(forest, variables, blocks, child, rows, factor, parent)
-        step, budget = step - 1, budget - 2 * rows * stride - STEP_WORK
+        budget -= 2 * rows * stride
     return step
 
 
 @helper
-def _wide_choice(
-    blocks: Blocks, child: int, rows: int, tables: Blocks, table: int, stride: int, at: int
-) -> int:
+def _wide_choice(blocks: Blocks, child: int, rows: int, table: int, stride: int, at: int) -> int:
     choice, best, top = 0, 0.0, NOTHING
     for row in range(rows):
         a, a_exponent = read_entry(blocks, start_of(blocks, child) + row, blocks.wide[child])
-        b, b_exponent = read_entry(tables, at + row * stride, tables.wide[table])
+        b, b_exponent = read_entry(blocks, at + row * stride, blocks.wide[table])
         weight, exponent = split(a * b, a_exponent + b_exponent)
         if exponent > top or (exponent == top and weight > best):
             choice, best, top = row, weight, exponent
@@ -445,12 +379,16 @@ def _wide_choice(
 
 
 @inlined
-def _plain_choice(weights: Floats, child: int, rows: int, table: Floats, at: int, stride: int) -> int:
-    choice = best = 0.0
-    for row in range(rows):
-        weight = weights[np.uint64(child + row)] * table[np.uint64(at + row * stride)]
-        choice, best = if_less(best, weight, row, choice), larger(best, weight)
-    return int(choice)
+def _plain_choice(weights: Floats, child: int, rows: int, at: int, stride: int) -> int:
+    best, choices, row = (
+        load(weights, child, LANES) * gather(weights, at, stride, LANES, 0.0),
+        zeros(LANES),
+        LANES,
+    )
+    while row < rows:
+        terms = load(weights, child + row, LANES) * gather(weights, at + row * stride, stride, LANES, 0.0)
+        choices, best, row = if_less(best, terms, row, choices), larger(best, terms), row + LANES
+    return -int(lane_max(if_less(best, lane_max(best), NOTHING, 0.0 - lane_numbers() - choices)))
 
 
 @kernel
@@ -458,8 +396,7 @@ def backtrack(
     forest: Forest,
     variables: Variables,
     blocks: Blocks,
-    tables: Blocks,
-    table_of: Offsets,
+    tables: Tables,
     spare: int,
     step: int,
     end: int,
@@ -467,32 +404,42 @@ def backtrack(
 ) -> int:
     """From a step back to just after `end`, give the children the first i with the best child[i] * table[i, j]."""
     while step > end and budget > 0:
-        factor, parent, child, rows, _ = _read_step(forest, variables, blocks, spare, step)
-        stride, table = padded(variables.sizes[parent]), np.int64(table_of[factor])
-        below, at = start_of(blocks, child), start_of(tables, table) + variables.states[parent]
-        if blocks.wide[child] | tables.wide[table]:
-            choice = _wide_choice(blocks, child, rows, tables, table, stride, at)
-        elif rows <= LANES:
-            choice = _plain_choice(blocks.weights, below, LANES, tables.weights, at, stride)
+        factor, parent, only = read_step(forest, step)
+        if variables.sizes[parent] <= LANES:
+            last = max(end, step - budget // STEP_WORK - 1)
+            reached = backtrack_small(forest, variables, blocks, tables, step, last)
+            if reached != step:
+                step, budget = reached, budget - (step - reached) * STEP_WORK
+                continue
+        step, budget = step - 1, budget - STEP_WORK
+        if only != SEVERAL and variables.states[only] != FREE:
+            continue
+        child, rows, _ = _children(forest, variables, blocks, spare, factor, parent, only)
+        stride, (table, _) = padded(variables.sizes[parent]), _table(blocks, tables, spare, factor)
+        below, at = start_of(blocks, child), start_of(blocks, table) + variables.states[parent]
+        if blocks.wide[child] | blocks.wide[table]:
+            choice = _wide_choice(blocks, child, rows, table, stride, at)
         else:
-            choice = _plain_choice(blocks.weights, below, rows, tables.weights, at, stride)
-        if child == spare + JOINT:
+            choice = _plain_choice(blocks.weights, below, rows, at, stride)
+        if only == SEVERAL:
             first, last = scope_of(forest, factor)
             for i in range(last - 1, first - 1, -1):
-                if forest.scopes[i] != parent:
-                    choice, variables.states[forest.scopes[i]] = divmod(
-                        choice, variables.sizes[forest.scopes[i]]
-                    )
+                v = forest.scopes[i]
+                if v != parent:
+                    choice, variables.states[v] = divmod(choice, variables.sizes[v])
         else:
             variables.states[child] = choice
-        step, budget = step - 1, budget - rows - STEP_WORK
+        budget -= rows * stride
     return step
 
 
 @kernel
 def remove_padding(variables: Variables, blocks: Blocks, first: int, last: int, at: int) -> int:
     """Move these variables' weights to follow each other from `at`, and return where they end."""
-    for v in range(first, last):
-        for i in range(start_of(blocks, v), start_of(blocks, v) + variables.sizes[v]):
-            blocks.weights[np.uint64(at)], at = blocks.weights[np.uint64(i)], at + 1
+    for v in range(max(first, 0), last):
+        start, i = start_of(blocks, v), 0
+        while i < variables.sizes[v]:
+            store(blocks.weights, at + i, load(blocks.weights, start + i, LANES))
+            i += LANES
+        at += variables.sizes[v]
     return at

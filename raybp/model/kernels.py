@@ -1,9 +1,9 @@
-"""The score of an assignment on a large group of tables, without a log or a temporary array for each factor."""
+"""Loops over the factors of a large model. A small one does without them, and so without loading numba."""
 
 import numpy as np
 
 from raybp._numba.compiling import kernel
-from raybp.arrays import ReadFloats, ReadInts
+from raybp.arrays import Ints, Longs, ReadFloats, ReadInts
 
 _SUMMED_APART = 1024  # Terms. Short sums keep rounding errors from growing with the model.
 
@@ -32,3 +32,23 @@ def total_log_value(
                 logs, product = logs + np.log(product) + np.log(value), 1.0
         total += logs + np.log(product)
     return total
+
+
+@kernel
+def count_acyclic(firsts: Longs, ends: Longs, parents: Ints, children: Ints, queue: Ints) -> int:
+    """Remove variables without children until none is left, and return how many went. A cycle never does.
+
+    Variable v has the parents[firsts[v]:ends[v]], and children[v] children. `queue` has room for all.
+    """
+    count = 0
+    for variable in range(children.size):
+        if not children[variable]:
+            queue[count], count = variable, count + 1
+    at = 0
+    while at < count:
+        child, at = queue[at], at + 1
+        for i in range(firsts[child], ends[child]):
+            children[parents[i]] -= 1
+            if not children[parents[i]]:
+                queue[count], count = parents[i], count + 1
+    return count
