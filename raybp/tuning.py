@@ -62,7 +62,7 @@ LARGE_FOREST = 2048
 FOREST_KEPT_WHOLE = (
     50_000  # Variables. Cutting a larger one among actors takes longer than answering it on one.
 )
-FOREST_ENTRIES_FOR_THREADS = 64  # Of the average table. Smaller ones take less time than sharing them out.
+FOREST_ENTRIES_FOR_THREADS = 100  # Of the average table. Smaller ones take less time than sharing them out.
 VARIABLES_PER_CASE = 1000  # With fewer cases than this asks for, planning a tree for them does not pay.
 FOREST_SECONDS_PER_END, FOREST_BYTES_PER_END = 2e-8, 40
 

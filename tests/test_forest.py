@@ -14,6 +14,7 @@ import raybp
 from raybp import tuning
 from raybp.methods.forest.kernels import passes
 from raybp.methods.junction_tree.shard import TreeShard
+from raybp.model import FactorGroup
 
 
 @pytest.fixture(autouse=True)
@@ -416,3 +417,19 @@ def test_a_large_network_in_any_order_is_checked_for_cycles_and_sums(monkeypatch
         network(ids[:1], [0.3] * 3)
     monkeypatch.setattr("graphlib.TopologicalSorter", None)
     assert_allclose(raybp.Engine(network(ids[:1], [0.333] * 3)).log_z().value, 0, atol=1e-10)
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 3), (3, 2, 4)])
+@pytest.mark.parametrize(("tables", "strength"), [(1, 1), (1001, 1), (1001, 150)])
+def test_a_large_group_is_scored_as_its_factors_are(monkeypatch, shape, tables, strength):
+    monkeypatch.setattr(tuning, "FACTORS_WORTH_A_KERNEL", 1)
+    random, scopes = np.random.default_rng(0), np.arange(1001 * len(shape)).reshape(1001, -1)[::-1]
+    states, logs = random.integers(shape, size=scopes.shape), random.normal(size=(tables, *shape)) * strength
+    for _ in range(2):
+        expected = math.fsum(
+            logs[(row % tables, *states[scopes[row, 0] // len(shape)])] for row in range(1001)
+        )
+        for values in (logs, np.exp(logs)):
+            found = FactorGroup(np.arange(1001), scopes, values, values is logs).log_total_at(states.ravel())
+            assert_allclose(found, expected, rtol=1e-13)
+        logs[-1] = -np.inf

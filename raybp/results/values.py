@@ -49,6 +49,11 @@ def common_size(sizes: np.ndarray) -> int:
     return int(sizes.max(initial=0))
 
 
+def _taken(array: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    index = as_index(ids)
+    return array.take(ids, axis=0) if index is ids else array[index].copy()
+
+
 class Values:
     """`array` has a probability for every state of the model, end to end, or a state for every variable.
 
@@ -81,7 +86,7 @@ class Values:
             return self._row(ids.item()).reshape(*ids.shape, -1).copy()
         size = common_size(model.cardinalities[as_index(ids)])
         if self._array.size == size * model.variable_count and (model.cardinalities == size).all():
-            return np.take(self._array.reshape(-1, size), ids, axis=0)
+            return _taken(self._array.reshape(-1, size), ids)
         return self._array[model.state_starts[ids][..., None] + np.arange(size)]
 
     def chosen(self) -> Iterator[tuple[Name, Name]]:
@@ -92,7 +97,7 @@ class Values:
         return dict(self.chosen())
 
     def states(self, variables: Any) -> np.ndarray:
-        return self._array.take(asked_ids(self.source, variables, self.ids))
+        return _taken(self._array, asked_ids(self.source, variables, self.ids))
 
     def commit(self, staged: "StagedWrite", summary: dict[str, Any]) -> None:
         """Make the staged write a result folder that holds these values."""

@@ -72,7 +72,8 @@ def order_steps(model: FrozenModel) -> Forest | None:
 def lay_out(model: FrozenModel, forest: Forest, threads: int) -> ForestLayout:
     """Share the steps among threads, if their tables are large enough to repay that."""
     groups, count = joining(model.groups), forest.steps.size // FIELDS
-    entries = np.array([group.values[0].size for group in groups], np.int64)
+    # A table that is not shared has to be read as well.
+    entries = np.array([group.values[0].size * (1 if group.shared else 2) for group in groups], np.int64)
     total = int(entries @ np.array([len(group) for group in groups], np.int64))
     threads = min(threads, total // tuning.TREE_WORK_FOR_THREADS)
     if threads < 2 or total < tuning.FOREST_ENTRIES_FOR_THREADS * count:

@@ -84,7 +84,7 @@ class ForestShard(Shard):
             part.cardinalities.size,
         )
         self._sizes = np.append(part.cardinalities.view(np.uint32), np.uint32(1))
-        self._most_states = int(self._sizes.max())
+        most_states = int(self._sizes.max())
         self._numbers, rooms, first = np.empty(forest.axes.size + 1, np.uint32), list[int](), 0
         largest = joint = 0
         for group in joining(part.groups):
@@ -96,13 +96,14 @@ class ForestShard(Shard):
                 largest, joint = max(largest, room), max(joint, entries // size * (group.arity > 2))
             first += len(group)
         self._numbers[-1] = len(rooms)  # A table of ones, for roots and masked factors.
-        rooms.append(max(_room(self._most_states, 1), largest * part.directed))
+        rooms.append(max(_room(most_states, 1), largest * part.directed))
         spares = np.zeros((self._threads, _SPARES), np.int64)
-        spares[:, [MESSAGE, JOINT, TABLE, -1]] = self._most_states, joint, largest, 2 * _LINE
+        spares[:, [MESSAGE, JOINT, TABLE, -1]] = most_states, joint, largest, 2 * _LINE
         sizes = np.concatenate([[0], self._sizes, [1], spares.flat, rooms], dtype=np.uint32, casting="unsafe")
         sizes += LANES - 1
         sizes //= LANES
         self._starts = np.cumsum(sizes, out=sizes)
+        self._at_once = _at_once(LANES * int(self._starts[self._count]) // self._count)  # Variables.
         self.set_tables(self.mail, part.groups)
 
     def set_tables(self, mail: Mailbox, groups: tuple[FactorGroup, ...]) -> None:
@@ -168,7 +169,7 @@ class ForestShard(Shard):
                     ]
             return Answer(log_total, tables=tuple(beliefs))
         has_padding = np.bitwise_or.reduce(self._sizes[:-1]) % LANES
-        for first, last in pieces(count if has_padding else 0, _at_once(self._most_states)):
+        for first, last in pieces(count if has_padding else 0, self._at_once):
             end = passes.remove_padding(variables, blocks, first, last, end)
             yield
         return Answer(log_total, blocks.weights[: end or root])
@@ -224,7 +225,7 @@ class ForestShard(Shard):
             bounds = (int(ids.min()), int(ids.max()) + 1) if self._threads > 1 else (0, self._count)
             logs.extend(self._share(own, *bounds))
 
-        at_once, leaves_too = _at_once(self._most_states), task is Task.MARGINALS
+        leaves_too = task is Task.MARGINALS
         for group in self._groups:
             if not group.arity:
                 logs.extend(query.factor_scores([group], variables.states))
@@ -234,11 +235,11 @@ class ForestShard(Shard):
                     some = kept.take(slice(first, last))
                     multiply(some.scopes.reshape(-1), some.values, some.shared, some.logarithmic)
                     yield
-        for first, last in pieces(query.weighted.size, at_once):
+        for first, last in pieces(query.weighted.size, self._at_once):
             rows = slice(query.weight_starts[first], query.weight_starts[last])
             multiply(query.weighted[first:last], query.weights[rows], False, query.logarithmic)
             yield
-        for piece in pieces(self._count + 1, at_once):
+        for piece in pieces(self._count + 1, self._at_once):
             self._share(
                 lambda _, first, last: inputs.begin(variables, blocks, first, last, leaves_too), *piece
             )

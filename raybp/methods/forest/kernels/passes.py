@@ -131,7 +131,7 @@ def _plain_columns(lanes: int) -> Callable[..., bool]:
     return columns
 
 
-_few_columns, _many_columns = _plain_columns(LANES), _plain_columns(3 * LANES)
+_few_columns, _many_columns = _plain_columns(LANES), _plain_columns(2 * LANES)
 
 
 @inlined
@@ -151,9 +151,9 @@ def _plain_message(
     """
     plain, i = True, 0
     while i < stride:
-        if i + 3 * LANES <= stride:
+        if i + 2 * LANES <= stride:
             plain &= _many_columns(weights, child, rows, at + i, stride, parent + i, out + i, use)
-            i += 3 * LANES
+            i += 2 * LANES
         else:
             plain &= _few_columns(weights, child, rows, at + i, stride, parent + i, out + i, use)
             i += LANES
