@@ -132,7 +132,10 @@ class ForestShard(Shard):
             self._sizes, np.full(count + 1, FREE, np.int32), is_leaf, np.zeros_like(is_leaf)
         )
         variables.states[as_index(query.fixed)] = query.states
-        blocks = Blocks(_aligned(size), _aligned(size), self._starts, np.zeros(self._starts.size, np.bool_))
+        both = _aligned(
+            2 * size
+        )  # malloc would hand two smaller arrays back to the system after every query.
+        blocks = Blocks(both[:size], both[size:], self._starts, np.zeros(self._starts.size, np.bool_))
         tables = yield from self._tables(blocks, query, logs)
         yield from self._begin(variables, blocks, query, task, logs)
         state, budget = (self._forest, variables, blocks, tables), tuning.TREE_WORK_PER_STEP
