@@ -346,15 +346,16 @@ class Engine:
 
     def _distinct(self, variables: Variables) -> Ints:
         ids = self._source.find(variables).ids.ravel()
-        if not 0 < ids.size <= MAX_ARITY or np.unique(ids).size < ids.size:
+        if not 0 < ids.size <= MAX_ARITY or len(set(ids.tolist())) < ids.size:
             raise InputError(f"A joint needs from 1 to {MAX_ARITY} variables, each named once.")
         return ids
 
     def _best(self, query: Query, ids: Ints | None) -> Request:
         """Marginal MAP with nothing left to sum over is plain MAP."""
         if ids is not None:
-            varying = np.flatnonzero(self._source.in_memory("Marginal MAP").cardinalities > 1)
-            if not np.isin(varying, np.union1d(ids, query.fixed)).all():
+            summed = self._source.in_memory("Marginal MAP").cardinalities > 1
+            summed[ids] = summed[query.fixed] = False
+            if summed.any():
                 return Request(Task.MARGINAL_MAP, query, ids)
         return Request(Task.MAP, query)
 

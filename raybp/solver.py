@@ -108,7 +108,7 @@ class LazyLogZ:
 
     def __init__(self, solver: Solver, query: Query) -> None:
         self._solver: Any = weakref.ref(solver)
-        self._source, self._query = solver.source, query
+        self._source, self._query, self._closings = solver.source, query, solver.shards.closings
         plain: dict[str, Any] = dict.fromkeys(("trace", "callback", "checkpoint"))
         self._options = replace(solver.options, actor_per_node=False, warm_start=False, **plain)
         self._result: LogZ | None = None
@@ -119,11 +119,15 @@ class LazyLogZ:
     def __call__(self) -> LogZ:
         if self._result is None:
             solver = self._solver and self._solver()
-            if solver is None or solver.source is not self._source or not solver.shards.runner.holds_shards:
+            if solver is None or solver.source is not self._source or not self._is_open(solver.shards):
                 solver = Solver(self._source, self._options, None)
             with solver.running() as run:
                 self._result = solver.log_z(run, self._query)
         return self._result
+
+    def _is_open(self, shards: ShardGroup) -> bool:
+        """An engine in this process may have answered without loading a shard."""
+        return shards.runner.holds_shards or (not shards.placement and shards.closings == self._closings)
 
 
 def _frames_inside_raybp() -> int:

@@ -47,11 +47,20 @@ QUICK_SECONDS = 0.5  # A greedy tree that runs in this time is not worth improvi
 CASES_PER_CHUNK, CELLS_PER_CHUNK = 2**14, 2**21
 BYTES_PER_CASE_CELL = 256  # Its copies on the way to a file take about half of this.
 CHUNKS_READ_AHEAD = 8  # Of a stream of cases, so that the first do not use up a time limit.
+# Cases that a method answers one at a time. Each thread has the whole memory limit, but in this time it cannot
+# touch more than so many bytes. On a smaller model, threads would mostly wait for the interpreter lock.
+CASE_SECONDS_PER_STEP, LONGEST_SHARED_CASE, BYTES_PER_SHARED_CASE = 0.2, 0.7, 2**30
+LEAST_CASES_PER_THREAD, LEAST_ENTRIES_FOR_CASE_THREADS = 8, 10_000
 MOST_ELIMINATIONS = 8  # For more variables, passing back down the tree is quicker.
 LAYOUTS_KEPT, SEARCHES_KEPT = 16, 4
 
 # Trees that a kernel plans for each case. It cannot pause within a case, and a larger one gains from threads.
 MOST_BUCKET_ENTRIES, MOST_BUCKET_WORK, MOST_BUCKET_ENDS = 2**25, 2**27, 200_000
+MOST_JOINT_CASES, MOST_JOINT_WORK = (
+    256,
+    2**24,
+)  # A larger joint is quicker on a tree that holds it in a clique.
+SMALL_MODEL_ENTRIES = 5000  # In all its factors. Running its whole tree takes less than commanding a shard.
 GREEDY_ENTRIES_PER_END = 200  # Trying a greedy rule takes as long as so many entries do.
 GREEDY_SECONDS_FOR_BUCKETS = 0.01  # For the order of the whole model, which each case starts from.
 BUCKET_WORK_PER_END, BUCKET_BYTES_PER_END = 300, 600

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from oracle import Spec, log_marginal, marginal, random_spec
 
 import raybp
 from raybp.formats import cases as reader
+from raybp.methods import case_shard
 from raybp.methods.base import CaseSolutions, Solution
 from raybp.methods.loopy.method import Loopy
 
@@ -139,6 +141,38 @@ def test_the_method_that_would_answer_is_asked_and_can_hand_cases_back(monkeypat
     assert_allclose(batch.table, [[0.5] * 18, [0.5] * 18 if final else alone])
     assert batch.converged != final and not batch.exact
     assert raybp.Engine(grid).batch_marginals([{}, {0: 1}]).exact
+
+
+@pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+@pytest.mark.parametrize("method", ["mean-field", "join-graph"])
+@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("are_slow", [False, True])
+def test_a_method_that_answers_one_at_a_time_shares_its_cases_out(monkeypatch, method, workers, are_slow):
+    """Slow ones are handed back."""
+    grid, groups, outcome_of = raybp.generate.ising(3, spread=0.5), [], case_shard.outcome_of
+    grid.add_factor([0, 1], [[0, 1], [1, 1]])
+    rows = [{0: 1}, {0: 0, 1: 0}] + [{1 + row % 8: row % 3 % 2} for row in range(14)]
+    alone = raybp.Engine(grid, method=method, threads=1).batch_marginals(rows)
+    together = threading.Barrier(2, timeout=60)
+
+    def on_a_thread(problem):
+        if problem.run.shards not in groups:
+            groups.append(problem.run.shards)
+            together.wait()
+        problem.run.stopped |= are_slow
+        return outcome_of(problem)
+
+    limits = {"LEAST_ENTRIES_FOR_CASE_THREADS": 0, "LEAST_CASES_PER_THREAD": 2, "LONGEST_SHARED_CASE": 100}
+    for name, value in limits.items():
+        monkeypatch.setattr(f"raybp.tuning.{name}", value)
+    monkeypatch.setattr(case_shard, "outcome_of", on_a_thread)
+    cluster = workers and raybp.SimulatedCluster(workers)
+    engine = raybp.Engine(grid, method=method, threads=2, cluster=cluster, memory_limit="2GiB")
+    batch = engine.batch_marginals(rows)
+    assert len(groups) == 2 * (workers or 1) and batch.errors == alone.errors and batch.errors[1]
+    assert_allclose(batch.table, alone.table, atol=1e-4)
+    assert_allclose(batch.log_z, alone.log_z, atol=1e-4)
+    assert batch.stats.actors == (workers or 0)
 
 
 @pytest.mark.parametrize("form", ["dicts", "objects", "frame", "categories", "csv", "quoted", "parquet"])

@@ -1,5 +1,7 @@
 """Trees that a kernel plans for each query or case: against enumeration, and that they are the ones used."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -65,6 +67,24 @@ def test_a_small_query_is_one_call_of_a_kernel(seed, kernel_calls, monkeypatch):
             post = engine.marginals(4, evidence=case)
             assert_allclose([post.log_z, *post[4].values()], [log_z, *expected], atol=1e-12)
     assert len(kernel_calls) == len(cases)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_so_are_log_z_small_joints_and_all_marginals_of_a_small_model(seed, kernel_calls, monkeypatch):
+    monkeypatch.setattr(method.JunctionTreeMethod, "_plan_tree", None)
+    spec = replace(
+        network(seed, 8), evidence={7: 0, 1: 0}, likelihood={3: np.array([0.3, 0.9, 0.5])}, do={2: 1}
+    )
+    spec.likelihood[3] = spec.likelihood[3][: spec.sizes[3]]
+    engine, joint, asked = raybp.Engine(spec.build()), spec.log_joint(), [6, 0, 3]
+    assert engine.log_z(**spec.query).value == pytest.approx(log_marginal(joint, []))
+    assert_allclose(engine.joint(asked, **spec.query).table, marginal(joint, asked), atol=1e-12)
+    every = np.concatenate([marginal(joint, [v]) for v in range(8)])
+    assert_allclose(engine.marginals(**spec.query).flat, every, atol=1e-12)
+    best = engine.most_probable(asked, **spec.query)
+    assert best.probability == pytest.approx(marginal(joint, asked).max())
+    assert best.log_score == pytest.approx(log_marginal(joint, asked)[tuple(best.states(asked))])
+    assert len(kernel_calls) == 5 and len(set(kernel_calls)) == 1
 
 
 @pytest.mark.parametrize("limit", [None, "work", "entries"])

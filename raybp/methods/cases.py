@@ -1,14 +1,14 @@
 """Queries made of several others, which share one call's time: a table of cases, and a treatment's effect."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from raybp.arrays import Floats, find_sorted, spans, starts_of, take_rows
 from raybp.errors import Contradiction
-from raybp.methods.auto import methods_for, prepared, solve
+from raybp.methods.auto import methods_for, prepared
 from raybp.methods.base import Cases, CaseSolutions, NoAnswer, Problem, Solution
+from raybp.methods.case_shard import Outcome, outcome_of, shared_outcomes
 from raybp.model import FrozenModel
 from raybp.model.query import Query
 
@@ -125,7 +125,10 @@ def _one_by_one(problem: Problem, cases: Cases) -> CaseSolutions:
 def _weakest(problem: Problem, solutions: list[Solution]) -> Solution:
     """Return the solution that claims least, with the totals of the whole call."""
     weakest, totals = min(solutions, key=lambda each: (each.converged, each.exact)), problem.run.stats("", "")
-    counts = {name: getattr(totals, name) for name in ("updates", "seconds", "bytes", "recoveries")}
+    counts = {
+        name: getattr(totals, name)
+        for name in ("updates", "seconds", "bytes", "recoveries", "actors", "simulated")
+    }
     return replace(
         weakest, exact=all(each.exact for each in solutions), stats=replace(weakest.stats, **counts)
     )
@@ -138,25 +141,32 @@ def solve_each(problem: Problem, queries: list[Query], marks_failures: bool = Fa
     """
     run, model, ids, count = problem.run, problem.model, problem.request.ids, len(queries)
     assert ids is not None
-    columns = spans(model.state_starts[ids], model.cardinalities[ids])
     log_z: Floats = np.full(count, -np.inf)
-    table, unconverged = np.zeros((count, columns.size)), np.zeros(count, np.bool_)
+    table, unconverged = np.zeros((count, model.cardinalities[ids].sum())), np.zeros(count, np.bool_)
     weakest = Solution(-np.inf, run.stats(run.options.method, "collect-distribute"), exact=True)
+    shared: dict[int, Outcome] = {}
     for case, query in enumerate(queries):
-        try:
-            with run.one_of(count - case, count), suppress(Contradiction):
-                solution = solve(problem.asking(query=query))
-                assert solution.probabilities is not None
-                log_z[case], table[case] = solution.log_total, solution.probabilities[columns]
-                unconverged[case] = not solution.converged
-                weakest = min(solution, weakest, key=lambda each: (each.converged, each.exact))
-        except NoAnswer:
-            if not marks_failures:
-                raise
-            unconverged[case], weakest = True, replace(weakest, exact=False)
         if (
-            run.report_progress(weakest.stats.method, run.updates, fraction=(case + 1) / count)
-            and case + 1 < count
+            case == 1
+        ):  # The first has compiled the kernels, and shown whether all the shards together are exact.
+            outcomes = shared_outcomes(problem, queries, case).items()
+            shared = {at: each for at, each in outcomes if not weakest.exact or getattr(each, "exact", True)}
+        if is_new := (outcome := shared.pop(case, None)) is None:
+            with run.one_of(count - case - len(shared), count):
+                outcome = outcome_of(problem.asking(query=query))
+        if isinstance(outcome, Solution):
+            log_z[case], table[case] = outcome.log_total, outcome.probabilities
+            unconverged[case] = not outcome.converged
+            weakest = min(outcome, weakest, key=lambda each: (each.converged, each.exact))
+        elif isinstance(outcome, NoAnswer):
+            if not marks_failures:
+                raise outcome
+            unconverged[case], weakest = True, replace(weakest, exact=False)
+        done = case + 1 + len(shared)
+        if (
+            is_new
+            and run.report_progress(weakest.stats.method, run.updates, fraction=done / count)
+            and done < count
         ):
             raise run.unfinished("all cases were answered")
     return CaseSolutions(log_z, table, unconverged, _weakest(problem, [weakest]))

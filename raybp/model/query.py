@@ -51,6 +51,8 @@ class Query:
 
     def folded(self, constant: np.ndarray | None = None) -> "Query":
         """Move likelihoods on fixed variables, and those flagged `constant` at state 0, into `log_constant`."""
+        if not self.weighted.size:
+            return self
         if not (self.fixed.size or (constant is not None and constant.any())) and is_increasing(
             self.weighted
         ):

@@ -4,6 +4,8 @@ The rules are the same for every source, and for names, arrays, DataFrames and f
 """
 
 import os
+from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
@@ -67,7 +69,7 @@ def resolve(source: Source, **conditions: Unpack[Conditions]) -> Query:
         masked = distinct([tables_of(found.model, found.rows) for found, _ in done])
     weighted, starts, weights = _likelihoods(source, likelihood)
     query = Query(fixed, states, intervened, masked, weighted, starts, weights, 0.0)
-    folded = query.folded(np.diff(starts) == 1) if weighted.size else query
+    folded = query.folded(starts[1:] - starts[:-1] == 1) if weighted.size else query
     if folded.log_constant == -np.inf:
         raise impossible(source, query)
     return folded
@@ -266,7 +268,9 @@ def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
     else:
         names, lists = _items(given, "likelihood")
         ids, model, rows = _find_each(source, names)
-        weights = _likelihood_rows(model, rows, lists)
+        order = ids.argsort()  # Whole rows are sorted far more quickly than a query sorts its weights.
+        ids, rows = ids[order], rows[order]
+        weights = _likelihood_rows(model, rows, [lists[at] for at in order.tolist()])
     if not is_increasing(ids.ravel()) and distinct([ids.ravel()]).size < ids.size:
         raise InputError("likelihood names a variable twice. Multiply its weights into one row.")
     if weights.ndim > 1:
@@ -277,6 +281,11 @@ def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
 
 
 def _likelihood_rows(model: FrozenModel, variables: Ints, rows: list[Any]) -> Floats:
+    sizes = model.cardinalities.take(variables.ravel()).tolist()
+    if {list, tuple}.issuperset(map(type, rows)) and list(map(len, rows)) == sizes:
+        with suppress(InputError):  # Row by row, the error names its variable.
+            if (weights := _weights(list(chain.from_iterable(rows)), "")).ndim == 1:
+                return weights
     pairs = zip(variables.ravel().tolist(), rows, strict=True)
     return np.concatenate([np.empty(0), *(_likelihood_row(model, *each) for each in pairs)])
 

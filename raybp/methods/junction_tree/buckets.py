@@ -1,4 +1,4 @@
-"""Marginals of some variables, for one query or a table of cases, on a tree that a kernel plans for each.
+"""Marginals, log Z and small joints, for one query or a table of cases, on a tree that a kernel plans for each.
 
 Planning in numpy costs more than a small tree takes to run. A case that turns out to be large is left to
 `TreePlanner`, whose trees are searched for, cut into pieces and shared among threads and actors.
@@ -7,12 +7,13 @@ Planning in numpy costs more than a small tree takes to run. A case that turns o
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from raybp import tuning
 from raybp._numba.compiling import preload
-from raybp.arrays import Floats, Ints, Longs, starts_of, table_sizes
+from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, starts_of, table_sizes
 from raybp.errors import Contradiction
 from raybp.graph.ordering import search_order
 from raybp.graph.relevance import whole_model
@@ -27,11 +28,15 @@ from raybp.methods.junction_tree.passes import trace_pass
 from raybp.methods.junction_tree.plan import TreePlanner, elimination_order
 from raybp.model import FrozenModel
 from raybp.model.query import Query
+from raybp.request.tasks import Task
+from raybp.results.tables import TableGroup
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
 from raybp.runtime.threads import on_threads
 
 _SCHEDULE = "collect-distribute"
+_JOINTS = frozenset({Task.JOINT, Task.MARGINAL_MAP})
+TASKS = _JOINTS | {Task.MARGINALS, Task.LOG_Z}
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +106,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         whole_order=part.order.copy(),
         table_of=table_of,
         kept_variables=kept,
-        kept_factors=np.setdiff1d(np.arange(factors, dtype=np.int32), table_of),
+        kept_factors=np.delete(np.arange(factors, dtype=np.int32), table_of[table_of >= 0]),
         first_likelihood=factors,
         first_entry=first_entry,
         most_entries=float(tuning.MOST_BUCKET_ENTRIES),
@@ -144,22 +149,44 @@ class BucketShard(Shard):
     def answer_query(self, query: Query, wanted: Ints) -> tuple[float, Floats, int]:
         """Return log Z or NaN, every state's probability or zero, and the messages sent."""
         places = self.part.model.state_starts
-        log_z, out = np.empty(1), np.zeros(places[-1])
-        _, updates, _ = answer_cases(
-            self._copies(1)[0],
-            query.fixed,
-            query.states,
-            query.weighted,
-            query.log_weights,
-            query.masked,
-            wanted,
-            places,
-            log_z,
-            out,
-            1,
-            tuning.MOST_BUCKET_WORK,
-        )
+        log_z, out = np.empty(1), np.zeros(places.item(-1))
+        given = query.fixed, query.states, query.weighted, query.log_weights, query.masked
+        limits = 1, tuning.MOST_BUCKET_WORK
+        _, updates, _ = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *limits)
         return log_z.item(), out, updates
+
+    def answer_joint(self, query: Query, ids: Ints) -> tuple[float, Floats, int]:
+        """Return log Z or NaN, the joint of some variables, and the messages sent.
+
+        Each joint state of all but the last is a case. Its Z weighs the marginal of the last.
+        """
+        sizes, fixed = self.part.model.cardinalities, set(query.fixed.tolist())
+        shape, others, wanted = sizes[ids].tolist(), ids[:-1], ids[-1:]
+        if (
+            not shape
+            or not fixed.isdisjoint(others.tolist())
+            or math.prod(shape[:-1]) > tuning.MOST_JOINT_CASES
+        ):
+            return math.nan, NO_FLOATS, 0
+        states = np.array(list(product(*map(range, shape[:-1]))), np.int32)
+        cases = _with_query(Cases(others, states, NO_IDS, np.empty((len(states), 0))), query)
+        places, log_z, table = (
+            np.full(sizes.size, -1),
+            np.empty(cases.size),
+            np.zeros((cases.size, shape[-1])),
+        )
+        places[wanted] = 0
+        given = cases.variables, cases.states.ravel(), cases.weighted, cases.log_weights.ravel(), query.masked
+        limits = tuning.MOST_JOINT_WORK, tuning.MOST_JOINT_WORK // cases.size
+        done, updates, _ = answer_cases(
+            self._copies(1)[0], *given, wanted, places, log_z, table.ravel(), *limits
+        )
+        largest = float(log_z.max()) if done == cases.size else math.nan
+        if not math.isfinite(largest):
+            return largest, NO_FLOATS, updates
+        table *= np.exp(log_z - largest)[:, None]
+        total = table.sum()
+        return largest + math.log(total), (table / total).reshape(shape), updates
 
     def answer_cases(
         self, mail: Mailbox, masked: Ints, wanted: Ints, cases: Cases
@@ -239,13 +266,14 @@ def _new_shard(problem: Problem) -> BucketShard | None:
 
 
 def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solution] | None:
-    """Return the run of a plan for the marginals asked for, or None if they would take more than a moment.
+    """Return the run of a plan for one of `TASKS`, or None if it would take more than a moment.
 
-    To find that out is to find them, so the run only reports.
+    To find that out is to find the answer, so the run only reports.
     """
-    run, query, method = problem.run, problem.query, shard.part.method
-    assert problem.request.ids is not None
-    log_total, probabilities, updates = shard.answer_query(query, problem.request.ids)
+    run, query, task, ids, part = problem.run, problem.query, problem.task, problem.request.ids, shard.part
+    if ids is None:
+        ids = NO_IDS if task is Task.LOG_Z else np.arange(part.model.variable_count, dtype=np.int32)
+    log_total, found, updates = (shard.answer_joint if task in _JOINTS else shard.answer_query)(query, ids)
     log_total += query.log_constant
 
     def report() -> Solution:
@@ -253,9 +281,18 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
             raise Contradiction
         run.updates += updates
         trace_pass(problem, log_total, _SCHEDULE)
-        run.report_progress(method, run.updates, 1.0, fraction=1.0)
-        stats = run.stats(method, _SCHEDULE, rounds=1)
-        return problem.restore(Solution(log_total, stats, True, True, probabilities))
+        run.report_progress(part.method, run.updates, 1.0, fraction=1.0)
+        solution = Solution(log_total, run.stats(part.method, _SCHEDULE, rounds=1), True)
+        if task is Task.MARGINALS:
+            solution.probabilities = found
+        elif task is Task.JOINT:
+            solution.tables = [TableGroup(np.zeros(1, np.int32), ids[None], found[None])]
+        elif task is Task.MARGINAL_MAP:
+            states, best = np.zeros((1, part.model.variable_count), np.int32), found.argmax()
+            states[0, query.fixed], states[0, ids] = query.states, np.unravel_index(best, found.shape)
+            solution.states, solution.scored = states, True
+            solution.log_total += math.log(found.flat[best])
+        return problem.restore(solution)
 
     return None if math.isnan(log_total) else report
 
@@ -293,9 +330,11 @@ def _with_query(cases: Cases, query: Query) -> Cases:
     """Return the cases with the query's evidence and likelihoods as more columns."""
 
     def joined(own: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        if shared.size:
-            own = np.concatenate([own, np.broadcast_to(shared, (*own.shape[:-1], shared.size))], axis=-1)
-        return np.ascontiguousarray(own, shared.dtype)
+        if not shared.size:
+            return np.ascontiguousarray(own, shared.dtype)
+        both = np.empty((*own.shape[:-1], own.shape[-1] + shared.size), shared.dtype)
+        both[..., : -shared.size], both[..., -shared.size :] = own, shared
+        return both
 
     evidence = joined(cases.variables, query.fixed), joined(cases.states, query.states)
     return Cases(

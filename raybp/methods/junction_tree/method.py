@@ -32,11 +32,8 @@ class JunctionTreeMethod(Method):
         return f"method={options.method!r} takes the schedule {' or '.join(TREE_SCHEDULES)}. Others need method='bp'."
 
     def plan(self, problem: Problem) -> MethodPlan:
-        # Actors and a named schedule say how a whole tree is to be run.
         if (
-            problem.task is Task.MARGINALS
-            and problem.request.ids is not None
-            and not (problem.run.shards.placement or problem.options.schedule)
+            _suits_buckets(problem)
             and (shard := buckets.local_shard(problem))
             and (run := buckets.answered_query(problem, shard))
         ):
@@ -129,6 +126,19 @@ def junction_tree(problem: Problem) -> results.JunctionTree:
         layout.factor_nodes.tolist(),
         layout.node_sizes.tolist(),
     )
+
+
+def _suits_buckets(problem: Problem) -> bool:
+    """Whether to try a tree that a kernel plans for this query alone."""
+    task, model, options = problem.task, problem.model, problem.options
+    # Actors and a named schedule say how a whole tree is to be run.
+    if task not in buckets.TASKS or problem.run.shards.placement or options.schedule:
+        return False
+    if problem.request.ids is not None:
+        return True
+    # Where nothing is pruned, a tree that keeps its messages for the next query is quicker, unless it is small.
+    prunes = task is Task.LOG_Z and model.table_of is not None
+    return options.method != "bp" and (prunes or model.entry_count <= tuning.SMALL_MODEL_ENTRIES)
 
 
 def _too_large_to_plan(problem: Problem) -> str | None:
