@@ -192,6 +192,13 @@ def test_each_distinct_cell_is_read_once(cases, tmp_path, monkeypatch, form):
     assert 0 < batch.table[1::3].min() <= batch.table[1::3].max() < 1
 
 
+@pytest.mark.parametrize("text", ["id\n7\n", "id,Power\n7,no\n"])
+def test_a_markdown_fence_is_no_case(cases, tmp_path, text):
+    (tmp_path / "t.csv").write_text(f"```csv\n{text}```\n")
+    batch = raybp.Engine(raybp.load(cases / "lamp.bif")).batch_marginals(tmp_path / "t.csv", keep="id")
+    assert batch.kept == {"id": ["7"]}
+
+
 def test_true_is_not_taken_for_one():
     graph = raybp.FactorGraph()
     graph.add_variable("x", ["1", "yes"])

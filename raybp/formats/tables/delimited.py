@@ -15,7 +15,8 @@ from raybp.files.reading import checked_encoding, not_utf8, reading
 Row = tuple[int, list[str]]  # A line number and the cells. An empty line has no cells.
 
 ALIGNED = " "  # As a separator, it stands for any run of spaces and tabs.
-_EMPTY_LINE = re.compile("^[ \t\x1a]*$", re.MULTILINE)
+# The fence that closes a table copied from Markdown is no row either.
+_EMPTY_LINE = re.compile("^[ \t\x1a]*(```)?$", re.MULTILINE)
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -112,7 +113,7 @@ def split_rows(
     line = start
     try:
         for cells in reader:
-            yield line, cells if len(cells) > 1 or last.strip(" \t\r\n\x1a") else []
+            yield line, cells if len(cells) > 1 or last.strip(" \t\r\n\x1a") not in ("", "```") else []
             line = start + reader.line_num
     except csv.Error as error:
         raise error_at(path, line, f"The row cannot be read ({error}). Check its quotation marks.") from None
