@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from raybp.model import Name
 from raybp.results.base import LogZ, Result, joint_claims
 from raybp.results.marginals import PerVariable
 
-_MOST_SHOWN = 12
+_MOST_SHOWN, _CELLS_AT_ONCE = 12, 2**16
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -127,10 +127,10 @@ class Samples(Result):
         return list(self.model.names.variables)
 
     def rows(self) -> Iterator[Sequence[Any]]:
-        names = [self.model.states(variable) for variable in range(self.model.variable_count)]
-        return (
-            [states[state] for states, state in zip(names, row.tolist(), strict=True)] for row in self.drawn
-        )
+        model, step = self.model, _CELLS_AT_ONCE // (self.model.variable_count + 1) + 1
+        names = np.fromiter(chain.from_iterable(map(model.states, range(model.variable_count))), object)
+        for first in range(0, len(self), step):
+            yield from names[self.drawn[first : first + step] + model.state_starts[:-1]].tolist()
 
     def _fields(self) -> dict[str, Any]:
         return {

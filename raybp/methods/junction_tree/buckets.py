@@ -150,7 +150,8 @@ class BucketShard(Shard):
         """Return log Z or NaN, every state's probability or zero, and the messages sent."""
         places = self.part.model.state_starts
         log_z, out = np.empty(1), np.zeros(places.item(-1))
-        given = query.fixed, query.states, query.weighted, query.log_weights, query.masked
+        log_weights = query.log_weights if query.weighted.size else NO_FLOATS
+        given = query.fixed, query.states, query.weighted, log_weights, query.masked
         limits = 1, tuning.MOST_BUCKET_WORK
         _, updates, _ = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *limits)
         return log_z.item(), out, updates
