@@ -1,10 +1,12 @@
 """What the benchmarks share: the public models, timing, and a process of its own for each measurement."""
 
+import argparse
 import os
 import resource
+import secrets
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -64,3 +66,23 @@ class Row(NamedTuple):
         outcome = verdict(self.ratio >= self.aim) if self.agrees else "ANSWERS DIFFER"
         figures = f"{self.ours:9.3g} {self.unit}, {self.peer} {self.theirs:.3g} {self.unit}"
         return f"{self.ratio:7.2f} times (aim {self.aim:g}: {outcome})  {self.work:58} {figures}"
+
+
+def race(*sides: Callable[[], Any], seconds: float = 0.3) -> list[tuple[float, Any]]:
+    """Run the sides in turn, at least once and for about so long. Return each one's best time and its result."""
+    best, start = list(map(timed, sides)), time.perf_counter()
+    while time.perf_counter() - start + sum(each for each, _ in best) < seconds:
+        best = [
+            min(old, timed(side), key=lambda pair: pair[0]) for old, side in zip(best, sides, strict=True)
+        ]
+    return best
+
+
+def print_rows(rows: Callable[[int], Iterable[Row]], description: str | None) -> None:
+    """Run one benchmark from the command line."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="default: a fresh one")
+    seed = parser.parse_args().seed
+    print(f"seed {seed}")
+    for row in rows(seed):
+        print(row, flush=True)

@@ -17,6 +17,7 @@ from common import alone, data_folder, peak_gib, verdict
 
 import raybp
 from raybp.formats.uai_queries import read_evidence, read_result
+from raybp.model.query import EMPTY_QUERY
 
 SAVED_FORMAT_VERSION = 1
 FLAWED = "linkage_15"  # Its reference Z is less than a part of the true sum: see docs/hard-models.md.
@@ -74,7 +75,7 @@ def toulbar2_score(path: Path, limit: float) -> float:
     found = network.Solve(timeLimit=max(1, round(limit - (time.perf_counter() - start))))
     if not found or any(found[0][variable] != state for variable, state in evidence.items()):
         return -math.inf
-    return float(raybp.load(path).freeze().log_values_at(np.array(found[0])).sum())
+    return EMPTY_QUERY.log_score(raybp.load(path).freeze(), np.array(found[0]))
 
 
 def saved_toulbar2_score(path: Path, options: argparse.Namespace) -> float:

@@ -1,126 +1,102 @@
-"""Exact inference beside pyAgrum's LazyPropagation, on the same cores. Loading is not timed; planning is.
+"""Exact marginals on the bnlearn networks, beside pyAgrum's LazyPropagation. Loading is not timed; planning is."""
 
-python benchmarks/exact.py [networks | heavy | cases ...]
-"""
-
-import gzip
-import sys
-import tempfile
-from pathlib import Path
+import time
+from collections.abc import Iterator
 from typing import Any
 
+import networks
 import numpy as np
-from common import alone, best_of, data_folder, peak_gib, timed, verdict
+from common import Row, alone, best_of, peak_gib, print_rows, race, timed
 
 import raybp
 from raybp.quantities import core_count
 
-NETWORKS = (
-    "andes",
-    "pigs",
-    "pathfinder",
-    "water",
-    "mildew",
-    "barley",
-    "diabetes",
-    "munin",
-    "munin2",
-    "munin3",
-    "munin4",
-)
+LARGE = ("andes", "pigs", "pathfinder", "water", "mildew", "barley", "diabetes", "munin", "munin3")
+# pyAgrum needs many GiB for these, unless a query prunes or observes most of the network.
+HEAVY = ("munin1", "link")
+PEER_SECONDS, MOST_CASES = 0.1, 2000
 
 
-def path_of(name: str) -> Path:
-    return data_folder() / "bnlearn" / f"{name}.bif.gz"
+def all_marginals(name: str) -> Row:
+    net = networks.in_raybp(name)
 
-
-def peer_network(name: str) -> Any:
-    import pyagrum
-
-    with tempfile.TemporaryDirectory() as folder:
-        plain = Path(folder) / "network.bif"
-        plain.write_bytes(gzip.decompress(path_of(name).read_bytes()))
-        return pyagrum.loadBN(str(plain))
-
-
-def peer_engine(network: Any, threads: int) -> Any:
-    import pyagrum
-
-    engine = pyagrum.LazyPropagation(network)
-    engine.setNumberOfThreads(threads)
-    return engine
-
-
-def compare(name: str) -> float:
-    net, network = raybp.load(path_of(name)), peer_network(name)
-
-    def peer_marginals(threads: int) -> np.ndarray:
-        engine = peer_engine(network, threads)
+    def peer(threads: int) -> np.ndarray:
+        engine = networks.lazy_propagation(name, threads)
         engine.makeInference()
         return np.concatenate([engine.posterior(variable).toarray() for variable in net.variables])
 
+    networks.in_pyagrum(name)
     ours, post = best_of(4, lambda: raybp.Engine(net).marginals())
-    runs = (timed(lambda threads=threads: peer_marginals(threads)) for threads in (1, core_count()))
+    runs = (timed(lambda threads=threads: peer(threads)) for threads in {1, core_count()})
     theirs, expected = min(runs, key=lambda run: run[0])
-    gap = np.abs(post.flat - expected).max()
-    assert post.exact and gap < 1e-5, f"{name}: the answers differ by {gap}"
-    print(
-        f"{name:11} raybp {ours:6.3f} s  pyAgrum {theirs:6.3f} s  {theirs / ours:5.1f} times  within {gap:.0e}"
+    return Row(
+        f"{name}, all marginals", "pyAgrum", ours, theirs, 1, post.exact and agree(post.flat, expected)
     )
-    return theirs / ours
 
 
-def networks() -> None:
-    ratios = [compare(name) for name in NETWORKS]
-    mean = np.exp(np.mean(np.log(ratios)))
-    print(
-        f"geometric mean {mean:.1f} (aim 5), least {min(ratios):.1f} (aim 1)  {verdict(mean >= 5 and min(ratios) >= 1)}"
-    )
+def agree(found: Any, expected: Any) -> bool:
+    return bool(np.allclose(found, expected, rtol=0, atol=1e-9))
 
 
 def solve_heavy(name: str) -> tuple[float, float]:
-    seconds, post = timed(raybp.Engine(raybp.load(path_of(name))).marginals)
+    seconds, post = timed(raybp.Engine(networks.in_raybp(name)).marginals)
     assert post.exact
     return seconds, peak_gib()
 
 
-def heavy() -> None:
-    alone(solve_heavy, "barley")  # Fills the kernel cache.
-    for name in ("munin1", "link"):
-        seconds, gib = alone(solve_heavy, name)
-        print(
-            f"{name:7} all marginals {seconds:.2f} s (aim 5), {gib:.2f} GiB (aim 2)  {verdict(seconds < 5 and gib < 2)}"
-        )
-    seconds, _ = timed(lambda: raybp.load(path_of("munin")))
-    print(f"munin loads in {seconds:.2f} s (aim 1)  {verdict(seconds < 1)}")
+def repeated(random: Any, name: str, observed: int) -> tuple[Row, Row]:
+    """Ask about one variable, by single queries and as a table. Each case observes other variables."""
+    net = networks.in_raybp(name)
+    target = net.variables[random.integers(net.variable_count)]
+    drawn = networks.draw_cases(
+        random, name, min(MOST_CASES, 40_000 // net.variable_count), observed, [target]
+    )
+    engine, peer = raybp.Engine(net), networks.lazy_propagation(name)
+    peer.setTargets({target})
 
+    def peer_query(case: dict[str, str]) -> Any:
+        peer.setEvidence(case)
+        peer.makeInference()
+        return peer.posterior(target)
 
-def cases() -> None:
-    net, network, random = raybp.load(path_of("hepar2")), peer_network("hepar2"), np.random.default_rng(0)
-    targets = net.variables[::9]
-    rows = [
-        {name: state for name, state in row.items() if name not in targets and random.random() >= 0.3}
-        for row in raybp.Engine(net).sample(5000)
-    ]
-
-    def peer_loop() -> np.ndarray:
-        engine, found = peer_engine(network, 1), []  # More threads only slow it on a network this small.
-        engine.setTargets(set(targets))
-        for row in rows:
-            engine.setEvidence(row)
-            engine.makeInference()
-            found.append(np.concatenate([engine.posterior(target).toarray() for target in targets]))
-        return np.array(found)
-
-    ours, batch = best_of(4, lambda: raybp.Engine(net).batch_marginals(rows, targets))
-    theirs, expected = timed(peer_loop)
-    gap = np.abs(batch.table - expected).max()
-    print(
-        f"5,000 cases on hepar2, {len(targets)} targets: raybp {ours:.3f} s  pyAgrum {theirs:.2f} s  "
-        f"{theirs / ours:.0f} times (aim 50)  within {gap:.0e}  {verdict(theirs >= 50 * ours and gap < 1e-5)}"
+    cases, stop = [], time.perf_counter() + PEER_SECONDS
+    for case in drawn:
+        cases.append(case)
+        peer_query(case)
+        if time.perf_counter() > stop and len(cases) >= 4:
+            break
+    # No answer is kept from case to case, so a table can repeat the cases that the peer has time for.
+    copies = min(MOST_CASES // len(cases), 25)
+    table = [dict(case) for case in cases * copies]
+    engine.batch_marginals(table, target), engine.marginals(target, evidence=cases[0])
+    (theirs, expected), (single, answers), (batch, found) = race(
+        lambda: list(map(peer_query, cases)),
+        lambda: [engine.marginals(target, evidence=case)[target] for case in cases],
+        lambda: engine.batch_marginals(table, target).probabilities(target),
+    )
+    expected, count = [each.toarray() for each in expected], len(cases)
+    what = f"{observed} of {net.variable_count} observed"
+    alike = agree([list(each.values()) for each in answers], expected), agree(found, expected * copies)
+    return (
+        Row(f"{name}, one query, {what}", "pyAgrum", single / count, theirs / count, 2, alike[0]),
+        Row(f"{name}, a table, {what}", "pyAgrum", batch / len(table), theirs / count, 20, alike[1]),
     )
 
 
+def rows(seed: int) -> Iterator[Row]:
+    """Of the amounts of evidence that are tried on each network, the worst is given."""
+    random = np.random.default_rng(seed)
+    for name in networks.names():
+        count = networks.in_raybp(name).variable_count
+        amounts = {min(3, count // 2), int(0.7 * count), *[count // 5] * (name not in HEAVY)}
+        for alike in zip(*(repeated(random, name, observed) for observed in sorted(amounts)), strict=True):
+            yield min(alike, key=lambda row: (row.agrees, row.ratio))
+    yield from map(all_marginals, LARGE)
+    for name in HEAVY:
+        seconds, gib = alone(solve_heavy, name)
+        yield Row(f"{name}, all marginals", "limit", seconds, 5)
+        yield Row(f"{name}, all marginals, memory", "limit", gib, 2, unit="GiB")
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("networks", "heavy", "cases"):
-        globals()[part]()
+    print_rows(rows, __doc__)
