@@ -96,9 +96,10 @@ class CaseShard(Shard):
             timer.start()
             try:
                 on_threads(work, len(runs))
+                overruns = overruns + 1 if runs[0].stopped else 0
             finally:
                 timer.cancel()
-            overruns = overruns + 1 if runs[0].stopped else 0
+                stop()  # Ctrl-C may have ended the wait for the other threads.
             updates = sum(run.updates for run in runs)
             mail.status.updates, mail.status.work = mail.status.updates + updates, len(found)
             yield float(updates)
