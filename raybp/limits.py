@@ -1,6 +1,8 @@
 """The limits of the call in progress, for costly work that has no other way to hear of them."""
 
+import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +12,39 @@ from raybp.display import duration_text, size_text
 from raybp.errors import TooLargeError
 
 LEEWAY = 0.4  # Seconds past a time limit that are better spent on an answer than on refusing one.
+COMPILING_LOG = logging.getLogger("raybp.compiling")
+
+
+class Compiling:
+    """Times the compiling of kernels, which no time limit counts. numba compiles one at a time."""
+
+    def __init__(self) -> None:
+        self._state: tuple[float, float | None] = 0.0, None  # Seconds so far, and when any more began.
+
+    @property
+    def now(self) -> bool:
+        return self._state[1] is not None
+
+    @property
+    def seconds(self) -> float:
+        seconds, since = self._state
+        return seconds if since is None else seconds + time.monotonic() - since
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        COMPILING_LOG.info("Compiling a kernel.")
+        start = time.monotonic()
+        try:
+            self._state = self._state[0], start
+            yield
+        finally:
+            self._state = self._state[0], None
+            self.add(time.monotonic() - start)
+
+    def add(self, seconds: float) -> None:
+        if seconds > 0:
+            self._state = self._state[0] + seconds, self._state[1]
+            COMPILING_LOG.info("Compiled for %.1f s.", seconds)
 
 
 class Limits(NamedTuple):
@@ -17,10 +52,10 @@ class Limits(NamedTuple):
 
     memory: float  # Bytes.
     seconds_left: Callable[[], float]
-    extend: Callable[[float], None] = lambda seconds: None  # Gives back time that went on compiling.
+    compiling: Compiling
 
 
-_NONE = Limits(math.inf, lambda: math.inf)
+_NONE = Limits(math.inf, lambda: math.inf, Compiling())
 _CURRENT = ContextVar("limits", default=_NONE)
 current_limits = _CURRENT.get
 

@@ -159,6 +159,43 @@ def test_a_damaged_kernel_cache_is_replaced(tmp_path):
     assert cached.read_bytes() != damaged
 
 
+def test_processes_that_need_a_kernel_at_once_compile_it_once(tmp_path):
+    code = f"""
+from raybp._numba import compat
+import raybp.graph.incidence
+compile_extra = compat._KernelCompiler.compile_extra
+def slowly(*arguments):
+    print("compiled", end=" ")
+    __import__("time").sleep(1)
+    return compile_extra(*arguments)
+compat._KernelCompiler.compile_extra = slowly
+print(flush=True)
+input()
+{ONE_KERNEL}"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    processes = [subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) for _ in range(2)]
+    assert all(each.stdout.readline() for each in processes)
+    for each in processes:
+        print(file=each.stdin, flush=True)
+    assert sorted(each.communicate()[0] for each in processes) == ["[1, 0, 2]\n", "compiled [1, 0, 2]\n"]
+
+
+def test_the_command_line_says_that_it_is_compiling_and_a_time_limit_leaves_that_out(tmp_path):
+    code = f"""
+import raybp.cli.console as console, raybp.limits as limits, raybp.runtime.threads as threads
+compiling = limits.Compiling()
+with console.progress_line(), limits.limited(limits.Limits(1, float, compiling)):
+    threads.on_threads(lambda thread: thread and exec({ONE_KERNEL!r}), 2)
+print(compiling.seconds > 0)"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for cold in (True, False):
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+        assert done.stderr.count("Compiling kernels") == cold and done.stdout.endswith(f"{cold}\n"), (
+            done.stderr
+        )
+
+
 def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "file").touch()
     run_a_kernel(

@@ -107,8 +107,8 @@ def _never_inlined(module: Any, name: str) -> Any:
 class _CheckedFiles:
     """Stands in for numba's cache files, which crash the process if they are damaged. These carry a checksum."""
 
-    def __init__(self, folder: str, name: str) -> None:
-        self._stem = Path(folder, name)
+    def __init__(self, folder: str, name: str, wait: Callable[[Path], object]) -> None:
+        self._stem, self._wait = Path(folder, name), wait
 
     def _path(self, key: Any) -> Path:
         _, processor, _ = key
@@ -117,6 +117,12 @@ class _CheckedFiles:
         )
 
     def load(self, key: Any) -> Any:
+        if (found := self._read(key)) is not None:
+            return found
+        self._wait(self._stem.parent)
+        return self._read(key)
+
+    def _read(self, key: Any) -> Any:
         with contextlib.suppress(OSError):
             content = self._path(key).read_bytes()
             if hashlib.sha256(content[32:]).digest() == content[:32]:
@@ -135,16 +141,27 @@ class _CheckedFiles:
 
 
 def compile_kernel(
-    function: Callable[..., Any], signature: tuple[Any, ...], name: str, **options: Any
+    function: Callable[..., Any],
+    signature: tuple[Any, ...],
+    name: str,
+    turn: Callable[[Path | None], contextlib.AbstractContextManager[None]],
+    **options: Any,
 ) -> Any:
-    """Compile a function for one signature, or load it from the cache, where `name` must identify its code."""
+    """Compile a function for one signature, or load it from the cache, where `name` must identify its code.
+
+    turn: is given the cache's folder if the code is not there, and is held until it is.
+    """
     function.__qualname__ = name  # Its symbols must differ from those of other variants in the cache.
     dispatcher = numba.njit(pipeline_class=_KernelCompiler, **OPTIONS, **options)(function)
-    with contextlib.suppress(RuntimeError):  # No folder can be written, so each process compiles for itself.
-        dispatcher.enable_caching()
-        cache = dispatcher._cache
-        cache._cache_file = _CheckedFiles(cache.cache_path, f"{name}-{sys.implementation.cache_tag}")
-    dispatcher.compile(signature)
+    with contextlib.ExitStack() as held:
+        try:
+            dispatcher.enable_caching()
+        except RuntimeError:  # No folder can be written, so each process compiles for itself.
+            held.enter_context(turn(None))
+        else:
+            cache, stem = dispatcher._cache, f"{name}-{sys.implementation.cache_tag}"
+            cache._cache_file = _CheckedFiles(cache.cache_path, stem, lambda at: held.enter_context(turn(at)))
+        dispatcher.compile(signature)
     dispatcher.disable_compile()
     return _typing_tuples_once(dispatcher, signature)
 

@@ -12,7 +12,8 @@ import re
 import threading
 import time
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, update_wrapper
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -22,6 +23,7 @@ import numpy as np
 from numba import types
 
 from raybp._numba.compat import OPTIONS, HelperCompiler, Reference, compile_kernel
+from raybp.files.locks import locked
 from raybp.limits import current_limits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,7 +34,7 @@ _FUSED = {"contract"}
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 _ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(rb"^(?:from [\w.]+ )?import (?:\([^)]*\)|\w.*)", re.MULTILINE)
-_LONGEST_LOAD = 0.5  # Seconds to read a kernel from the cache. One that takes longer was compiled.
+_LONGEST_WAIT = 120.0  # Seconds. A process that compiles for longer may have been suspended.
 _PARSING = threading.Lock()  # In Python 3.11, two threads in ast.parse can fail each other.
 
 
@@ -84,11 +86,21 @@ class Kernel:
                 variant = "".join(f"_{int(value)}" for value in constants if isinstance(value, int))
                 name = f"{function.__name__}{variant}_{source_digest(function.__module__)}"
                 signature = tuple(map(_numba_type, hints.values()))
-                start = time.perf_counter()
-                self._compiled = compile_kernel(function, signature, name, fastmath=_FUSED)
-                if (seconds := time.perf_counter() - start) > _LONGEST_LOAD:
-                    current_limits().extend(seconds)
+                self._compiled = compile_kernel(function, signature, name, _turn_to_compile, fastmath=_FUSED)
             return self._compiled
+
+
+@contextmanager
+def _turn_to_compile(folder: Path | None) -> Iterator[None]:
+    """Wait until no other process is compiling into this cache folder, since it may be at the same kernel."""
+    deadline = time.monotonic() + _LONGEST_WAIT
+    with current_limits().compiling.timing():
+        while True:
+            with locked(folder.resolve()) if folder and folder.is_dir() else nullcontext() as held:
+                if held is not False or time.monotonic() > deadline:
+                    yield
+                    return
+            time.sleep(0.05)
 
 
 def kernel(function: Function) -> Function:

@@ -1,5 +1,6 @@
 """Notes, progress and exit statuses. Users' names are printed as text, never as markup or control codes."""
 
+import logging
 import re
 import sys
 import time
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from raybp.display import printable_lines
 from raybp.files.paths import without_secrets
+from raybp.limits import COMPILING_LOG
 
 if TYPE_CHECKING:
     from raybp.results.stats import Progress
@@ -40,19 +42,33 @@ def _describe(progress: "Progress") -> str:
 
 @contextmanager
 def progress_line() -> Iterator[Callable[["Progress"], None]]:
-    """Yield a callback that, once a run has proved long, keeps one line up to date or logs a line now and then."""
-    live, due, shown = sys.stderr.isatty(), time.monotonic() + _QUIET_SECONDS, False
+    """Yield a callback that, once a run has proved long, keeps one line up to date or logs a line now and then.
+
+    While kernels compile there is no progress to show, so a note says that instead.
+    """
+    live, due, shown, told = sys.stderr.isatty(), time.monotonic() + _QUIET_SECONDS, False, False
+
+    def compiling(_: logging.LogRecord) -> bool:
+        nonlocal due, told
+        if not told:
+            note("Compiling kernels for this kind of query. Later runs on this machine will skip this.")
+        due, told = time.monotonic() + _QUIET_SECONDS, True
+        return False
 
     def show(progress: "Progress") -> None:
-        nonlocal due, shown
+        nonlocal due, shown, told
         if time.monotonic() >= due and progress.fraction != 1.0:
-            due, shown = time.monotonic() + (0.1 if live else _SECONDS_BETWEEN_LINES), True
+            due, shown, told = time.monotonic() + (0.1 if live else _SECONDS_BETWEEN_LINES), True, False
             print(
                 "\r\x1b[K" * live + _describe(progress), end="" if live else "\n", file=sys.stderr, flush=True
             )
 
+    COMPILING_LOG.setLevel(logging.INFO)
+    COMPILING_LOG.addFilter(compiling)
     try:
         yield show
     finally:
+        COMPILING_LOG.removeFilter(compiling)
+        COMPILING_LOG.setLevel(logging.NOTSET)
         if shown and live:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -2,17 +2,19 @@
 
 import contextlib
 import copy
+import math
 import queue
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 import ray
 
-from raybp.limits import Limits, limited
+from raybp.limits import Compiling, Limits, limited
 from raybp.runtime.runner import Meter, Report
 from raybp.runtime.shard import Command, Envelope, Shard
 from raybp.version import __version__
@@ -36,9 +38,16 @@ class ShardActor:
         self._copies: dict[tuple[int, int], IO[bytes]] = {}  # By snapshot and shard.
         self._copying = threading.Lock()
         self._forgotten = -1
+        self._compiling, self._compiling_told = Compiling(), 0.0
 
     def version(self) -> str:
         return __version__
+
+    def compiling(self) -> float:
+        """Return the seconds that have gone on compiling since this was last asked."""
+        with self._changed:
+            before, self._compiling_told = self._compiling_told, self._compiling.seconds
+            return self._compiling_told - before
 
     def unreachable(self, others: dict[str, Any], seconds: float) -> list[str]:
         """Return the names of those other actors that do not answer this one."""
@@ -51,7 +60,7 @@ class ShardActor:
         return list(calls)
 
     def load(self, number: int, index: int, kind: type[Shard], part: Any, peers: list[Any]) -> None:
-        with self._running:
+        with self._running, limited(Limits(math.inf, lambda: math.inf, self._compiling)):
             if number > self._abandoned:  # Calls can overtake each other.
                 self._shard, self._meter, self._peers = None, None, peers
                 self._shard = kind(index, part)
@@ -95,8 +104,10 @@ class ShardActor:
     def run(
         self, number: int, command: Command, traced: bool, memory: float, seconds: float
     ) -> Report | None:
-        deadline = time.monotonic() + seconds
-        with self._running, limited(Limits(memory, lambda: deadline - time.monotonic())):
+        compiling = self._compiling
+        deadline = time.monotonic() - compiling.seconds + seconds
+        limits = Limits(memory, lambda: deadline + compiling.seconds - time.monotonic(), compiling)
+        with self._running, limited(limits):
             if number <= self._abandoned:
                 return None
             shard = self._shard
@@ -111,7 +122,7 @@ class ShardActor:
             finally:
                 self._rest(True)
             with self._changed:
-                return meter.final_report() if shard.done else None
+                return replace(meter.final_report(), compiling=self.compiling()) if shard.done else None
 
     def deliver(self, header: bytes, sent: float, arrays: tuple[np.ndarray, ...]) -> None:
         self._events.put((Envelope.open(header, arrays), sent))
@@ -130,7 +141,7 @@ class ShardActor:
                 return None
             report = self._meter.report()
             report.status = copy.copy(report.status)
-            report.waiting = self._resting
+            report.waiting, report.compiling = self._resting, self.compiling()
             report.status.idle &= self._resting and self._events.empty()
             return report
 

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 from collections import Counter
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -71,15 +70,13 @@ class ActorPool:
         for index in list(self.actors):
             self._kill(index)
 
-    def fill(self, count: int, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
+    def fill(self, count: int) -> list[Any]:
         """Return the first `count` actors, starting those that are missing."""
         missing = [index for index in range(count) if index not in self.actors]
         hosts = self._hosts(len(missing)) if missing else []
         wave = _STARTED_AT_ONCE * len({host["NodeID"] for host in hosts}) or 1
         for first in range(0, len(missing), wave):
-            self._start(dict(zip(missing[first : first + wave], hosts[first:], strict=False)), meanwhile)
-        if not missing:
-            meanwhile()
+            self._start(dict(zip(missing[first : first + wave], hosts[first:], strict=False)))
         return [self.actors[index] for index in range(count)]
 
     def gather(self, calls: list[Any]) -> list[Any]:
@@ -122,11 +119,10 @@ class ActorPool:
         place = NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)
         self.actors[index], self.nodes[index] = _Actor.options(scheduling_strategy=place).remote(), host
 
-    def _start(self, hosts: dict[int, "Node"], meanwhile: Callable[[], None]) -> None:
+    def _start(self, hosts: dict[int, "Node"]) -> None:
         for index, host in hosts.items():
             self._place(index, host)
         versions = {self.actors[index].version.remote(): host["NodeID"] for index, host in hosts.items()}
-        meanwhile()
         nodes = set(versions.values())
         replacing = nodes <= self._warm_nodes and len(nodes) == len(hosts)
         seconds = max(self.patience, _LEAST_RESTART_SECONDS) if replacing else _START_SECONDS

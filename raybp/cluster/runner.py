@@ -61,10 +61,11 @@ class RayRunner:
     def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
         self._count = 0
         with self._epoch() as number:
-            peers = self._pool.fill(len(parts), kind.preload if self._cluster.is_private else lambda: None)
+            peers = self._pool.fill(len(parts))
             loading = [actor.load.remote(number, i, kind, parts[i], peers) for i, actor in enumerate(peers)]
             while loading := still_pending(loading, POLL_SECONDS):
-                self._pool.gather([actor.version.remote() for actor in peers])
+                compiling = self._pool.gather([actor.compiling.remote() for actor in peers])
+                current_limits().compiling.add(max(compiling))
         self._count = len(parts)
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
@@ -146,10 +147,10 @@ class RayRunner:
             done, _ = ray.wait(pending, num_returns=len(pending), timeout=0.001 if closely else POLL_SECONDS)
             results.update(zip(done, ray.get(done), strict=True))
             if len(results) == len(running):
-                return [results[call] for call in running]
+                return _given_back([results[call] for call in running])
             looks = [actor.report.remote(number, _CLOSE_POLL_SECONDS if closely else 0.0) for actor in actors]
             answers = self._pool.gather(looks)
-            reports = [report or Report(Status()) for report in answers]
+            reports = _given_back([report or Report(Status()) for report in answers])
             if watch.observe(reports) and not interrupted:
                 interrupted = True
                 for actor in actors:
@@ -183,6 +184,12 @@ class RayRunner:
             if ours is error:
                 raise
             raise ours from (ours.__cause__ or error)
+
+
+def _given_back(reports: list[Report]) -> list[Report]:
+    """Give the time that the actors have spent on compiling back to the time limit."""
+    current_limits().compiling.add(max(report.compiling for report in reports))
+    return reports
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ class Budget:
 
     def __init__(self, run: Run, seconds: float, whole: "Budget | None" = None) -> None:
         self._run, self.seconds, self._whole, self.timed = run, seconds, whole, run.options.timed
-        self._start, self._counted = run.seconds, 0.0
+        self._start, self._counted = run.spent, 0.0
 
     def count(self, seconds: float) -> None:
         self._counted += seconds
@@ -28,7 +28,7 @@ class Budget:
         if not self.timed:
             return self._counted
         # A simulated clock stands still while the driver works.
-        return max(self._run.seconds - self._start, self._counted if self._run.simulated else 0.0)
+        return max(self._run.spent - self._start, self._counted if self._run.simulated else 0.0)
 
     @property
     def left(self) -> float:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from raybp import tuning
 from raybp.errors import ActorLostError, ClusterError, RunError
-from raybp.limits import LEEWAY, Limits
+from raybp.limits import LEEWAY, Compiling, Limits
 from raybp.results.stats import Progress, Stats
 from raybp.runtime.group import ShardGroup
 from raybp.runtime.observer import Observer
@@ -36,11 +36,11 @@ class Run:
         self.trace = self.observer.trace
         self.stopped = False  # By the callback or by Ctrl-C.
         self.anytime = False  # Whether a stop now still leaves an answer.
-        self.interrupted = False
+        self.interrupted, self._compiling = False, Compiling()
         self.updates = self.bytes = self.recoveries = self.losses_in_a_row = 0
         self.snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
         # Of the query in progress, which may be one of several that share the call's time:
-        self.share, self._compiling = 1.0, 0.0
+        self.share = 1.0
         self.allowed = self._deadline = self.options.time_limit or math.inf
         shards.runner.begin_query()
         self._start, self._closings = shards.runner.now(), shards.closings
@@ -50,8 +50,13 @@ class Run:
         return self.shards.runner.now() - self._start
 
     @property
+    def spent(self) -> float:
+        """The seconds that count against a time limit."""
+        return self.seconds - (0.0 if self.simulated else self._compiling.seconds)
+
+    @property
     def seconds_left(self) -> float:
-        return self._deadline + self._compiling - self.seconds if self._deadline < math.inf else math.inf
+        return self._deadline - self.spent if self._deadline < math.inf else math.inf
 
     @property
     def is_over(self) -> bool:
@@ -64,17 +69,14 @@ class Run:
         def seconds_left() -> float:
             return 0.0 if self.stopped else math.inf if self.simulated else self.seconds_left
 
-        def extend(seconds: float) -> None:
-            self._compiling += 0.0 if self.simulated else seconds
-
-        return Limits(self.shards.memory_limit, seconds_left, extend)
+        return Limits(self.shards.memory_limit, seconds_left, self._compiling)
 
     @contextmanager
     def one_of(self, left: float, count: int) -> Iterator[None]:
         """Give the block its share of the time, as one of `count` queries of which `left` are still to run."""
         before = self.share, self.allowed, self._deadline
         self.share, self.allowed = self.share / count, max(self.seconds_left, 1e-3) / left
-        self._deadline = self.seconds + self.allowed - self._compiling
+        self._deadline = self.spent + self.allowed
         try:
             yield
         finally:
@@ -229,9 +231,9 @@ class Run:
             raise (ClusterError if self.shards.placement else RunError)(CLOSED)
 
     def _interrupt(self, *_: object) -> None:
-        if self.interrupted:
+        again, self.interrupted, self.stopped = self.interrupted, True, True
+        if again or self._compiling.now:  # No answer can be had until the compiler has finished.
             raise KeyboardInterrupt
-        self.interrupted = self.stopped = True
 
     def _count_loss(self, loss: ActorLostError) -> None:
         if self.losses_in_a_row == tuning.MOST_LOSSES_IN_A_ROW:

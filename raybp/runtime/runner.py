@@ -20,6 +20,7 @@ class Report:
     status: Status
     result: Any = None
     busy: float = 0.0
+    compiling: float = 0.0  # Seconds, on an actor.
     waiting: bool = False  # It has finished, or can do nothing until mail comes.
     snapshot: Any = None
     messages: list[tuple[float, SentMessage]] = field(default_factory=list)

@@ -156,10 +156,6 @@ class Shard:
         self._asleep = False
         self._early: list[Envelope] = []
 
-    @classmethod
-    def preload(cls) -> None:
-        """Compile the kernels that such a shard needs."""
-
     def set_tables(self, mail: Mailbox, groups: Any) -> None:
         """Take the `groups` of a part that differs from this shard's only in the numbers of its tables."""
         raise NotImplementedError

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from functools import cache
 from typing import TypeVar
 
@@ -18,10 +19,10 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def on_threads(task: Callable[[int], Result], count: int) -> list[Result]:
-    """Return [task(0), ..., task(count - 1)], run at the same time."""
+    """Return [task(0), ..., task(count - 1)], run at the same time and under the caller's limits."""
     if count == 1:
         return [task(0)]
-    others = [_pool(os.getpid()).submit(task, index) for index in range(1, count)]
+    others = [_pool(os.getpid()).submit(copy_context().run, task, index) for index in range(1, count)]
     try:
         first = task(0)
     finally:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.compiling import preload
 from raybp.arrays import NO_IDS, Floats, Ints, Longs, as_index, log, starts_of
 from raybp.methods.forest.kernels import inputs, passes
 from raybp.methods.forest.kernels.blocks import LANES, Blocks
@@ -67,11 +66,6 @@ class ForestShard(Shard):
 
     Its blocks are those of the variables, the roots' parent, the unit, each thread's spares, and the tables.
     """
-
-    @classmethod
-    def preload(cls) -> None:
-        preload(inputs.write_shared, inputs.begin, inputs.multiply_rows, passes.collect)
-        preload(passes.distribute, passes.backtrack, passes.remove_padding)
 
     def __init__(self, index: int, part: ForestPart) -> None:
         super().__init__(index, part)

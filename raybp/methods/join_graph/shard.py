@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp import tuning
-from raybp._numba.compiling import preload
 from raybp.arrays import NO_FLOATS, Floats, Ints, batches, row_of_each, spans, starts_of
 from raybp.methods.iterative import Beliefs, Check, IterativeShard, Round
 from raybp.methods.join_graph import kernels
@@ -44,10 +43,6 @@ class JoinShard(IterativeShard):
     """Holds a range of whole buckets."""
 
     _view: ClusterMessages
-
-    @classmethod
-    def preload(cls) -> None:
-        preload(kernels.propagate, kernels.read_beliefs, kernels.bound_upward, kernels.bound_downward)
 
     def __init__(self, index: int, part: JoinPart) -> None:
         super().__init__(index, part)

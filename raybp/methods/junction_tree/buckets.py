@@ -12,7 +12,6 @@ from itertools import product
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.compiling import preload
 from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, starts_of, table_sizes
 from raybp.errors import Contradiction
 from raybp.graph.ordering import search_order
@@ -132,10 +131,6 @@ def _new_buckets(part: BucketPart) -> Buckets:
 
 class BucketShard(Shard):
     """Holds the whole model once for each thread that has had work."""
-
-    @classmethod
-    def preload(cls) -> None:
-        preload(write_tables, answer_cases)
 
     def __init__(self, index: int, part: BucketPart) -> None:
         super().__init__(index, part)

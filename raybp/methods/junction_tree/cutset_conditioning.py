@@ -88,10 +88,6 @@ class SlicePart:
 class SliceShard(Shard):
     """Runs slices of a cutset on copies of one tree."""
 
-    @classmethod
-    def preload(cls) -> None:
-        TreeShard.preload()
-
     def __init__(self, index: int, part: SlicePart) -> None:
         super().__init__(index, part)
         self._trees = [TreeShard(0, part.tree) for _ in range(part.lanes)]

@@ -8,7 +8,6 @@ import numpy as np
 
 from raybp import tuning
 from raybp._numba.arithmetic import LINEAR_RANGE
-from raybp._numba.compiling import preload
 from raybp.arrays import Floats, Ints, Longs, find_sorted, log, row_of_each, spans, take_rows
 from raybp.methods.junction_tree.kernels import collect_distribute
 from raybp.methods.junction_tree.kernels.collect_distribute import (
@@ -60,11 +59,6 @@ def _writable(array: Any) -> Any:
 
 class TreeShard(Shard):
     """Holds whole subtrees. Messages towards the root outlast a query, for the next one to reuse."""
-
-    @classmethod
-    def preload(cls) -> None:
-        preload(write_tables, collect_distribute.read_probabilities)
-        preload(collect_distribute.begin, collect_distribute.hear, collect_distribute.advance)
 
     def __init__(self, index: int, part: TreePart) -> None:
         super().__init__(index, part)

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.compiling import preload
 from raybp.arrays import NO_IDS, Ints, along, row_of_each
 from raybp.methods.join_graph import kernels as join_kernels
 from raybp.methods.join_graph.mini_buckets import join_graph
 from raybp.methods.join_graph.part import join_parts
 from raybp.methods.join_graph.shard import JoinShard
-from raybp.methods.map_search import moves, trws
+from raybp.methods.map_search import trws
 from raybp.methods.map_search.local_search import CountedSteps, LocalSearch
 from raybp.methods.map_search.penalised_model import PenalisedModel, bucket_limit, search_memory
 from raybp.methods.rewrites.simplify import model_of
@@ -53,12 +52,6 @@ class SearchPart:
 
 class SearchShard(Shard):
     """Runs local searches side by side. One shard also runs TRW-S, for the bound."""
-
-    @classmethod
-    def preload(cls) -> None:
-        preload(trws.sweep, trws.upper_bound, moves.score, moves.anneal, moves.optimise)
-        preload(moves.guided_local_search)
-        preload(join_kernels.bound_upward, join_kernels.bound_downward, join_kernels.decode)
 
     def __init__(self, index: int, part: SearchPart) -> None:
         super().__init__(index, part)

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from raybp._numba.compiling import preload
 from raybp.arrays import Floats, batches, log, row_of_each, starts_of
 from raybp.graph.incidence import positions_by_key
 from raybp.methods.iterative import Beliefs, Check, Round
@@ -22,10 +21,6 @@ _SECONDS_PER_WORK, _BYTES_PER_ENTRY = 5e-9, 24
 
 class MeanFieldShard(GraphShard):
     """Holds q, a distribution for each of a part's variables, and improves it by coordinate ascent."""
-
-    @classmethod
-    def preload(cls) -> None:
-        preload(kernels.sweep, kernels.expectations, kernels.expected_log)
 
     def measure(self, mail: Mailbox) -> tuple[float, float]:
         return sweep_costs(self.part.groups)
