@@ -25,7 +25,13 @@ WORK_PER_UPDATE = 20  # Table entries that the simulator charges as one message 
 
 # Time.
 AUTO_SECONDS = 180.0  # What `auto` spends on an exact answer when there is no time limit.
-UNTIMED_SECONDS = 10.0  # What it then spends on an approximate one.
+UNTIMED_SECONDS = 10.0  # The most that it then spends on join graphs or local search,
+CHEAP_SECONDS = 0.6  # and what it spends on them once it has a converged answer.
+# Loopy propagation comes first. If it does not converge it gives way after the more of so many rounds and seconds.
+# Where max-sum converges at all it mostly does so early, and local search finds a better assignment anyway.
+FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 15.0), (60, 2.0)
+FIRST_SHARE, FIRST_SECONDS = 0.05, 1.0  # Under a time limit it gets the larger, up to half of what is left.
+UNSETTLED_SECONDS_PER_END, UNSETTLED_SECONDS_PER_ENTRY = 2.5e-7, 4e-9  # Of a round of such a run.
 SLICED_SECONDS = 3600.0  # The longest that a sliced run may take when nothing else limits it.
 GRACE_SECONDS = 0.2  # For a first approximate answer, when an exact run was stopped with nothing to show.
 FINISHING_SHARE = 0.02  # Of a time limit, kept for assembling the result.
@@ -86,13 +92,17 @@ SEARCH_SHARE_OF_RUN = 0.3  # Searching longer than this share of the run rarely 
 GREEDY_SHARE_OF_LIMIT = 0.25  # Of the time left. Up to three such searches come before an approximate method.
 PROBES_PER_STEP, SECONDS_PER_PROBE = 2**20, 1e-8  # Of the moral graph's edges.
 HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
+FEW_MORAL_EDGES, MANY_MORAL_EDGES = (
+    5_000,
+    2e6,
+)  # Between them, a bound on the width is quicker than a greedy rule.
 LARGE_GRAPH, SAMPLED_VARIABLES = 20_000, 5_000  # One region of a larger graph is tried first.
 
 # The search for an order. It prepares in Python, so it takes only models that are quick to prepare.
 MOST_FACTORS, MOST_ENTRIES = 10**6, 3e7
 MOST_VARIABLES, MOST_VARIABLES_FOR_MAP = 10_000, 100_000
 SETUP_SECONDS_PER_FACTOR, SETUP_SECONDS_PER_ENTRY, SETUP_BYTES_PER_ENTRY = 2e-5, 2e-7, 48
-MOST_SETUP_SECONDS = 5.0
+MOST_SETUP_SECONDS, SIMPLIFIED_AT_ONCE = 5.0, 2**20  # The latter is entries, between looks at the clock.
 UNNOTICED_BYTES = 2**22  # Planning may always take this much: Python's own memory varies by more.
 SEARCH_SHARE_OF_LIMIT, UNTIMED_SEARCH_SECONDS = 0.3, 15.0
 TRIAL_SHARE = 0.05  # Of the search's time, spent before judging whether the limit is within reach.
@@ -139,6 +149,9 @@ FORGETTING = 2.5  # How fast earlier disagreements between graphs fade from the 
 UNTIMED_LANES = 2  # Whatever the cores, so that an answer does not depend on them.
 FIRST_TURN, LONGEST_TURN = 0.002, 0.5  # Seconds between exchanges of the best assignment.
 MAP_PATIENCE = 2.0  # Without a time limit: seconds with no gain, beyond as many as the last gain took.
+# On a larger model, whose gap is so wide per variable that it will not close, `auto` searches only briefly unless a
+# time limit asks for more: on spin glasses, ten times as long gains about a thousandth of the score.
+MOST_VARIABLES_FOR_LONG_SEARCH, WIDE_GAP, BRIEF_SECONDS_PER_VARIABLE = 3000, 0.01, 6e-5
 SHARE_FOR_ELIMINATION, ELIMINATION_SECONDS_PER_VARIABLE, LARGEST_ELIMINATED_BUCKET = 0.1, 1e-4, 2**10
 TRWS_SECONDS_PER_ENTRY, TRWS_SECONDS_PER_SLOT, BUCKET_SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
 SEARCH_SECONDS_PER_UPDATE = 2e-8
@@ -151,6 +164,7 @@ MOVE_SECONDS_PER_OFFER, MOVE_SECONDS_PER_ENTRY, MOVE_SECONDS_PER_CALL = 5e-9, 2.
 FIRST_SWEEPS, SHARE_PER_PROPOSAL = 20, 0.03
 RESTART_PATIENCE = 0.08  # The share of the time so far that may pass with no gain, beyond what the last took.
 DECODINGS = 12
+MOST_MOVED_VARIABLES = 2**14  # At once. More would miss the cache, and take seconds.
 SMALL_BUCKET, LARGEST_BUCKET, MOST_MESSAGE_ENTRIES = 2**7, 2**13, 2**23  # Of large-neighbourhood moves.
 
 # Loopy propagation.

@@ -19,8 +19,9 @@ from raybp import tuning
 from raybp.errors import ActorLostError
 from raybp.graph.incidence import Incidence
 from raybp.graph.order_annealing import Annealer
-from raybp.graph.ordering import Eliminator
+from raybp.graph.ordering import Eliminator, search_order
 from raybp.graph.relevance import relevant_subgraph
+from raybp.methods.join_graph import mini_buckets
 from raybp.methods.junction_tree import search
 from raybp.methods.map_search import trws
 from raybp.methods.map_search.local_search import LocalSearch
@@ -29,6 +30,7 @@ from raybp.methods.rewrites.max_eliminate import max_eliminate
 from raybp.methods.rewrites.simplify import simplify
 from raybp.request.resolve import resolve
 from raybp.request.source import MemorySource
+from raybp.runtime.budget import Budget
 from raybp.runtime.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -187,7 +189,7 @@ def test_max_elimination_and_one_large_neighbourhood_each_keep_the_best_score(se
     smaller = max_eliminate(simplified.model, 2 + seed % 5)
     lane = LocalSearch(PenalisedModel(smaller.model), seed, 2**13)
     states = lane.states.copy()
-    lane._optimise(states, lane._everything, 2**13)
+    list(lane._optimise(states, lane._everything, 2**13))
     found = simplified.restore_states(smaller.restore_states(states[None])[0])
     score = lane.score_of(states) + smaller.log_constant + simplified.log_constant
     assert_allclose([joint[tuple(found)], score], joint.max(), **LOG)
@@ -292,7 +294,7 @@ def test_local_search_finds_the_ground_state_that_its_bound_cannot_prove():
 
 @pytest.mark.parametrize("task", ["marginals", "most_probable"])
 def test_auto_without_a_limit_repeats_exactly_and_says_what_more_time_would_buy(task):
-    graph, results = spin_glass(45, 0.5), []
+    graph, results = spin_glass(45, 0.25 if task == "marginals" else 0.5), []
     with patched(UNTIMED_SECONDS=0.3):
         for threads in (1, 2):
             engine = raybp.Engine(graph, threads=threads)
@@ -302,6 +304,73 @@ def test_auto_without_a_limit_repeats_exactly_and_says_what_more_time_would_buy(
     first, second = (each.to_dict() for each in results)
     assert first.pop("stats")["method"] == second.pop("stats")["method"] == "join-graph"
     assert first.pop("note") and second.pop("note") and first == second
+
+
+@pytest.mark.parametrize("task", ["marginals", "log_z", "most_probable"])
+def test_auto_without_a_limit_goes_on_from_converged_propagation_only_while_that_is_cheap(task):
+    graph = spin_glass(60, 0.1)
+    plain = getattr(raybp.Engine(graph, method="bp"), task)()
+    with (
+        patched(CHEAP_SECONDS=0.01),
+        mock.patch.object(Eliminator, "run", autospec=True, side_effect=Eliminator.run) as rules,
+        mock.patch.object(Budget, "count") as refined,
+    ):
+        result = getattr(raybp.Engine(graph), task)()
+    assert (
+        plain.converged and result.converged and result.stats.method == "bp" and "time limit" in result.note
+    )
+    assert result.stats.rounds == plain.stats.rounds and rules.call_count <= 11 and not refined.called
+
+
+def test_a_join_graph_that_does_not_converge_leaves_the_converged_answer_and_adds_its_bound():
+    graph = spin_glass(12, 0.3)
+    plain, truth = raybp.Engine(graph, method="bp").marginals(), raybp.Engine(graph).log_z().value
+    with (
+        small_clusters(8),
+        patched(AUTO_SECONDS=1e-6, JOIN_LADDER=((0.99, 1),), SAMPLED_REACH=0, UNTIMED_SECONDS=1),
+    ):
+        post = raybp.Engine(graph).marginals()
+    assert post.converged and post.stats.method == "bp" and truth <= post.log_z_upper_bound < np.inf
+    assert_allclose(post.flat, plain.flat, atol=1e-12)
+
+
+def test_a_large_model_with_a_wide_gap_is_searched_briefly_and_a_range_at_a_time():
+    graph = spin_glass(14, seed=3)
+    constants = {"MOST_VARIABLES_FOR_LONG_SEARCH": 100, "MOST_MOVED_VARIABLES": 50, "AUTO_SECONDS": 1e-6}
+    with (
+        patched(FIRST_BOUND=4, LARGEST_BOUND=4, FIRST_MAX_SUM=(20, 0.0), **constants),
+        mock.patch.object(Budget, "count", autospec=True, side_effect=Budget.count) as counted,
+    ):
+        best = raybp.Engine(graph).most_probable()
+    assert sum(call.args[1] for call in counted.call_args_list) < 0.2
+    truth = raybp.Engine(graph).most_probable().log_score
+    assert 0.97 * truth < best.log_score <= truth + 1e-9 < best.upper_bound
+
+
+def test_a_dense_minor_spares_the_greedy_rules_and_a_narrow_graph_has_none():
+    def order(pairs):
+        graph = raybp.FactorGraph()
+        graph.add_variables(2000, states=2)
+        graph.add_factors(pairs[pairs[:, 0] != pairs[:, 1]], log_tables=np.eye(2)[None])
+        return search_order(Incidence.of(graph.freeze()), np.zeros(2000, np.int32), 2**25 / 1e6, 0, 10 * 0.1)
+
+    band = np.array([(i, j) for i in range(2000) for j in range(max(i - 12, 0), i)])
+    assert order(band).entries <= 2000 * 2**13
+    with mock.patch.object(Eliminator, "run", side_effect=AssertionError):
+        assert order(np.random.default_rng(0).integers(2000, size=(9000, 2))) is None
+
+
+def test_a_stop_ends_the_building_of_a_join_graph():
+    build, built = mini_buckets.join_graph, []
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        built.append((yield from build(*arguments)))
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with mock.patch.object(mini_buckets, "join_graph", interrupted), patched(GREEDY_SECONDS_ALONE=0.1):
+        post = raybp.Engine(spin_glass(75, 0.1), time_limit=60).marginals()
+    assert post.converged and post.stats.method == "bp" and not built
 
 
 @pytest.mark.parametrize("calls", [1, 12])

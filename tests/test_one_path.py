@@ -170,7 +170,12 @@ def test_new_numbers_go_into_the_shards_that_are_loaded(options, cluster, monkey
 def test_watching_a_run_changes_neither_its_method_nor_its_answer(
     task, size, limit, method, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(tuning, "UNTIMED_SECONDS", 0.05)
+    monkeypatch.setattr(tuning, "UNTIMED_SECONDS", 0.2)
+    for name in (
+        "FIRST_SUM_PRODUCT",
+        "FIRST_MAX_SUM",
+    ):  # Too few rounds to converge, so the answer is refined.
+        monkeypatch.setattr(tuning, name, (3, 0.0))
     monkeypatch.setattr(tuning, "AUTO_SECONDS", 1.0)
     grid, answers = raybp.generate.ising(size, seed=1), []
     for watch in ({}, {"trace": "messages"}, {"checkpoint": tmp_path}, {"callback": lambda _: False}):

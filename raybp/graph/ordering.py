@@ -20,7 +20,7 @@ from raybp.graph.triangulation import Rule
 from raybp.limits import current_limits
 
 _ASTRONOMICAL = 1e60
-_PLAIN_RULES = 5
+_WEIGHTED, _SWEEP, _PLAIN_RULES = 2, 4, 5  # Places in Eliminator.rules, from 1.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,8 @@ class Eliminator:
             self.patience -= tuning.PROBES_PER_STEP * tuning.SECONDS_PER_PROBE
         if self._seconds_left() <= self._spared:
             self.patience = -math.inf
-        return self.patience < 0
+            return True
+        return entries > self._hopeless and self.patience < 0
 
     def follow(self, order: Ints, bound: float = _ASTRONOMICAL) -> Elimination | None:
         """Eliminate in the order given."""
@@ -93,12 +94,7 @@ class Eliminator:
         """Eliminate by nested dissection: each half of the graph before what separates it from the other."""
         import pymetis
 
-        count, starts = self.incidence.variable_count, self.incidence.scope_starts
-        scopes = self.incidence.scopes
-        factors = row_of_each(starts)
-        lengths, targets = take_rows(starts, scopes, factors)
-        pairs = np.unique(scopes[row_of_each(lengths)].astype(np.int64) * count + targets)
-        sources, targets = np.divmod(pairs[pairs % (count + 1) > 0], count)
+        count, (sources, targets) = self.incidence.variable_count, _moral_edges(self.incidence)
         if not sources.size:
             return None
         graph = pymetis.CSRAdjacency(starts_of(np.bincount(sources, minlength=count)), targets)
@@ -136,25 +132,33 @@ class Eliminator:
 
 
 def search_order(
-    incidence: Incidence, stages: Ints, affordable: float, seed: int, seconds: float
+    incidence: Incidence, stages: Ints, affordable: float, seed: int, seconds: float, patient: bool = False
 ) -> Elimination | None:
     """Return the cheapest order found, with lower stages first.
 
     A small graph gets an order even past `affordable` entries, so that its cost can be reported, unless
     that takes long. A large one gets None instead, as does a search with no `seconds` to spend whose first rule fails.
+    patient: an order is wanted however costly its tree, so hopeless ones are given longer.
     """
     large, quick = incidence.variable_count > tuning.LARGE_GRAPH, not seconds
     if large and _has_dense_region(incidence, affordable):
         return None
     share = affordable * tuning.CLIQUE_SECONDS_PER_ENTRY * tuning.TRIAL_SHARE
-    patience = max(10 * seconds, min(share, tuning.GREEDY_SECONDS_ALONE))
+    patient |= seconds >= tuning.GREEDY_SECONDS_ALONE
+    if not (patient or quick or large) and _has_dense_minor(incidence, affordable * tuning.HOPELESS):
+        return None
+    patience = max(10 * seconds, min(share, tuning.GREEDY_SECONDS_ALONE)) if patient else seconds
     eliminator = Eliminator(incidence, stages, affordable * tuning.HOPELESS, patience)
     best = None
     for trial, rule in enumerate(eliminator.rules(seed), start=1):
+        differs = trial == _SWEEP or (trial == _WEIGHTED and np.ptp(incidence.cardinalities) > 0)
+        if eliminator.patience < 0 and not differs:
+            continue  # Where min-fill is hopeless, so are the rules that resemble it.
         bound = best.entries * (1 - 1e-9) if best else affordable if large or quick else _ASTRONOMICAL
         best = eliminator.run(rule, bound) or best
         if best is None or best.entries > affordable * tuning.HOPELESS:
-            if trial >= _PLAIN_RULES or eliminator.seconds_spent > 10 * seconds or eliminator.patience < 0:
+            last = _SWEEP if eliminator.patience < 0 else _PLAIN_RULES
+            if trial >= last or eliminator.seconds_spent > 10 * seconds:
                 return best
         elif eliminator.patience < 0 or eliminator.seconds_spent > min(
             best.entries * tuning.CLIQUE_SECONDS_PER_ENTRY * tuning.SEARCH_SHARE_OF_RUN,
@@ -162,6 +166,41 @@ def search_order(
         ):
             break
     return best
+
+
+def _distinct_edges(sources: np.ndarray, targets: np.ndarray, count: int) -> tuple[Longs, Longs]:
+    keys = np.sort((sources.astype(np.int64) * count + targets)[sources != targets])
+    return np.divmod(keys[np.diff(keys, prepend=-1) > 0], count)
+
+
+def _moral_edges(incidence: Incidence) -> tuple[Longs, Longs]:
+    """Return each edge in both directions, by source."""
+    starts, scopes = incidence.scope_starts, incidence.scopes
+    lengths, targets = take_rows(starts, scopes, row_of_each(starts))
+    return _distinct_edges(scopes[row_of_each(lengths)], targets, incidence.variable_count)
+
+
+def _has_dense_minor(incidence: Incidence, entries: float) -> bool:
+    """Whether contracting edges proves that every order has a clique of more than so many entries.
+
+    No minor of a graph of treewidth w has more than w edges a node. Greedy rules are slowest on just such graphs.
+    """
+    count, arities = incidence.variable_count, np.diff(incidence.scope_starts)
+    if not tuning.FEW_MORAL_EDGES < arities @ (arities - 1) / 2 < tuning.MANY_MORAL_EDGES:
+        return False
+    width = math.log(entries) / max(math.log(incidence.cardinalities.min()), 1e-9)
+    (sources, targets), random = _moral_edges(incidence), np.random.default_rng(0)
+    while sources.size > 2 * width**2:
+        degrees = np.bincount(sources, minlength=count)
+        if degrees[degrees > 0].mean() > 2 * width:
+            return True
+        # Light nodes join their lightest neighbour that stays, which loses the fewest edges.
+        moves = (degrees <= np.quantile(degrees[degrees > 0], 0.8)) & (random.random(count) < 0.5)
+        joins, merged = np.flatnonzero(moves[sources] & ~moves[targets]), np.arange(count)
+        joins = joins[np.argsort(-degrees[targets[joins]], kind="stable")]
+        merged[sources[joins]] = targets[joins]
+        sources, targets = _distinct_edges(merged[sources], merged[targets], count)
+    return False
 
 
 def _has_dense_region(incidence: Incidence, affordable: float) -> bool:

@@ -14,15 +14,16 @@ if TYPE_CHECKING:
     from raybp.results import Plan
     from raybp.runtime.options import Options
 
-# What each value of `method` tries, in order: the first whose plan fits the limits answers. An entry is a
-# folder here and a class in its method.py, which is imported only when its turn comes.
+# What each value of `method` tries, in order: the first whose plan fits the limits answers, and if that is not
+# exact, later ones may improve on it. An entry is a folder here and a class in its method.py, which is imported
+# only when its turn comes.
 METHODS = {
     "auto": [
         "forest:LargeForest",
         "junction_tree:JunctionTreeMethod",
+        "fallback:FirstPropagation",
         "join_graph:JoinGraphPropagation",
         "map_search:MapSearch",
-        "loopy:Loopy",
     ],
     "junction-tree": ["junction_tree:JunctionTreeMethod"],
     "elimination": ["junction_tree:VariableElimination"],
@@ -104,7 +105,8 @@ def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "
 
 
 def solve(problem: "Problem") -> "Solution":
-    """Run the first plan that fits. If an exact one then overruns, go on down the list."""
+    """Run each plan that fits, until one is exact. If an exact one overruns, go on down the list."""
+    from raybp.methods.base import NoAnswer
     from raybp.runtime.run import Unfinished
 
     run, reasons = problem.run, list[str]()
@@ -114,7 +116,7 @@ def solve(problem: "Problem") -> "Solution":
             if plan.infeasible:
                 reasons.append(plan.infeasible)
                 continue
-            if run.options.checkpoint is not None and not method.saves_progress:
+            if run.options.checkpoint is not None and not method.saves_progress and not problem.answer:
                 run.warn_once(
                     f"Nothing is saved to {run.options.checkpoint} for this query: its method has no rounds to "
                     "resume from, as method='bp' has. If this run is killed, it starts again."
@@ -132,16 +134,24 @@ def solve(problem: "Problem") -> "Solution":
                     f"The exact method {'was stopped' if run.stopped else 'would not have finished in time'}."
                 ]
                 continue
-            if run.interrupted and (solution.exact or run.share < 1 or problem.request.output):
-                raise KeyboardInterrupt  # It cut nothing short, or was meant for more than this one query.
-            return replace(solution, reason=reasons[0]) if reasons else solution
-        raise failure
+            except NoAnswer as error:
+                failure = error
+                continue
+            problem.answer = solution
+            if solution.exact:
+                break
     finally:
         run.end_anytime()
+    if (answer := problem.answer) is None:
+        raise failure
+    if run.interrupted and (answer.exact or run.share < 1 or problem.request.output):
+        raise KeyboardInterrupt  # It cut nothing short, or was meant for more than this one query.
+    return replace(answer, reason=reasons[0]) if reasons else answer
 
 
 def describe(problem: "Problem") -> "Plan":
-    """Return the plan that `solve` would start with, or the last one tried if none fits."""
+    """Return the plan that would answer if propagation converges, or the last one tried if none fits."""
+    from raybp.methods.base import Solution
     from raybp.results import Plan
 
     fields: dict[str, Any] = {}
@@ -152,7 +162,9 @@ def describe(problem: "Problem") -> "Plan":
             fields = tree | plan.describe() | {"fits": not plan.infeasible}
             reasons += [plan.infeasible] if plan.infeasible else []
             if not plan.infeasible:
-                break
+                if fields["exact"]:
+                    break
+                problem.answer = Solution(0.0, problem.run.stats("", ""))
     finally:
         problem.run.end_anytime()
     if problem.run.interrupted:

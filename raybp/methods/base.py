@@ -113,6 +113,7 @@ class Problem:
         self.run, self.options, self.source, self.request = run, run.options, source, request
         self.task, self.query, self._origin = request.task, request.query, origin
         self._found: dict[Any, Any] = {}
+        self._answer: Solution | None = None
 
     @property
     def model(self) -> FrozenModel:
@@ -122,6 +123,19 @@ class Problem:
     def may_approximate(self) -> bool:
         """Whether another method follows if the exact one cannot answer."""
         return self.options.method == "auto" and self.options.schedule is None and self.task in APPROXIMABLE
+
+    @property
+    def answer(self) -> Solution | None:
+        """The best that earlier methods in the list have found, on the user's own model."""
+        return self._origin[0].answer if self._origin else self._answer
+
+    @answer.setter
+    def answer(self, solution: Solution) -> None:
+        self._answer = solution
+
+    @property
+    def has_converged(self) -> bool:
+        return self.answer is not None and self.answer.converged
 
     @property
     def log_constant(self) -> float:

@@ -41,9 +41,14 @@ class Budget:
 
 
 @contextmanager
-def approximating(run: Run) -> Iterator[Budget]:
-    """Yield the budget of an approximate answer. A run that was already stopped gets a moment to find one."""
+def approximating(run: Run, converged: bool = False) -> Iterator[Budget]:
+    """Yield the budget of an approximate answer. A run that was already stopped gets a moment to find one.
+
+    converged: whether such an answer is in hand. Only a time limit then asks for more than is cheap.
+    """
     seconds, stopped = run.share * tuning.UNTIMED_SECONDS, run.stopped
+    if converged:
+        seconds = min(seconds, run.share * tuning.CHEAP_SECONDS)
     if run.options.timed:
         reserve = tuning.FINISHING_SHARE * run.allowed
         seconds = max(run.seconds_left - reserve, min(reserve, tuning.GRACE_SECONDS))

@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from raybp import tuning
@@ -71,12 +71,16 @@ class Run:
 
         return Limits(self.shards.memory_limit, seconds_left, self._compiling)
 
-    @contextmanager
-    def one_of(self, left: float, count: int) -> Iterator[None]:
+    def one_of(self, left: float, count: int) -> AbstractContextManager[None]:
         """Give the block its share of the time, as one of `count` queries of which `left` are still to run."""
+        return self.within(max(self.seconds_left, 1e-3) / left, count)
+
+    @contextmanager
+    def within(self, seconds: float, count: int = 1) -> Iterator[None]:
+        """Give the block a time limit of its own."""
         before = self.share, self.allowed, self._deadline
-        self.share, self.allowed = self.share / count, max(self.seconds_left, 1e-3) / left
-        self._deadline = self.spent + self.allowed
+        self.share, self.allowed = self.share / count, seconds
+        self._deadline = self.spent + seconds
         try:
             yield
         finally:

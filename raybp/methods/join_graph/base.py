@@ -8,9 +8,10 @@ from raybp import tuning
 from raybp.arrays import Ints
 from raybp.display import duration_text
 from raybp.limits import exceeded_limit
-from raybp.methods.base import Method, MethodPlan, Problem, Solution
+from raybp.methods.base import Method, MethodPlan, NoAnswer, Problem, Solution
 from raybp.methods.join_graph.mini_buckets import sweep_order
 from raybp.methods.junction_tree.search import Search, setup_costs
+from raybp.request.tasks import Task
 from raybp.runtime.budget import Budget, approximating
 from raybp.runtime.options import Options
 from raybp.schedules import name_of
@@ -41,9 +42,18 @@ class AnytimeMethod(Method):
             return None
         if not problem.has(Search) and (reason := _too_large(problem)):
             return MethodPlan.refusal(reason, "Raise any limit, or use method='bp'.")
-        search = problem.once(Search)
-        order = sweep_order(search.problem.model) if search.found.order is None else search.found.order
-        memory, work, improve = self.start(search, order)
+        search, run, answer = problem.once(Search), problem.run, problem.answer
+        with approximating(run, problem.has_converged) as budget:
+            allowed = budget.left
+        if answer and not search.slices and self.least_seconds(search.problem) > allowed:
+            return None
+        thorough = allowed > tuning.CHEAP_SECONDS and not is_brief(problem)
+        order = search.order_for_buckets() if thorough else search.found.order
+        order = sweep_order(search.problem.model) if order is None else order
+        try:
+            memory, work, improve = self.start(search, order)
+        except NoAnswer:  # The run ended meanwhile, with an answer in hand.
+            return None
 
         def describe() -> dict[str, Any]:
             costs = {"memory": memory, "work": work, "seconds": None, "shards": problem.run.shards.workers}
@@ -52,24 +62,56 @@ class AnytimeMethod(Method):
             return tree | costs | {"method": "join-graph", "exact": False, "slices": 1, "note": note}
 
         def solve() -> Solution:
-            run = problem.run
             if run.observer.records_messages:
-                run.warn_once(
-                    "This answer comes from a join graph, whose messages are not traced. Those of method='bp' are."
-                )
-            with approximating(run) as budget:
+                run.warn_once("The messages of a join graph are not traced. Those of method='bp' are.")
+            with approximating(run, problem.has_converged) as budget:
                 solution = improve(budget)
+            solution = _better(answer, solution) if answer else solution
             more = " Give a time limit to spend more." * (not budget.timed and not run.stopped)
             if search.found.infeasible and search.found.exact_seconds < tuning.WORTH_MENTIONING:
                 more = f" A time limit of {duration_text(max(2 * search.found.exact_seconds, 1))} should make it exact."
-            return replace(solution, advice=solution.advice + more)
+            return replace(solution, advice=(solution.advice + more).strip())
 
         reason = exceeded_limit(self.title, memory)
+        if reason and problem.options.method == "auto":
+            return None  # Propagation has answered, or has said what it lacks.
         return MethodPlan(solve, describe, reason, "Raise the limit, or use method='bp'.")
+
+    def least_seconds(self, problem: Problem) -> float:
+        """Return roughly what it costs to add anything to an answer that is in hand."""
+        raise NotImplementedError
 
     def start(self, search: Search, order: Ints) -> tuple[float, float, Callable[[Budget], Solution]]:
         """Return the bytes per worker that the method starts with, its work in a round, and the method itself."""
         raise NotImplementedError
+
+
+def is_brief(problem: Problem) -> bool:
+    """Return whether `auto` should give up early on a best assignment that it cannot hope to prove."""
+    is_large = problem.model.variable_count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH
+    return is_large and problem.task is Task.MAP and problem.may_approximate and not problem.options.timed
+
+
+def _better(plain: Solution, refined: Solution) -> Solution:
+    """Return the better of the answers of plain propagation and of this method, with the bound of the latter."""
+    sums, bound = refined.states is None, refined.upper_bound
+    unsettled = plain.converged and not refined.converged
+    if not refined.exact and (unsettled if sums else plain.log_total > refined.log_total):
+        totals = {
+            name: getattr(refined.stats, name) for name in ("updates", "seconds", "bytes", "recoveries")
+        }
+        log_total = min(plain.log_total, bound) if sums and bound is not None else plain.log_total
+        return replace(
+            plain,
+            log_total=log_total,
+            upper_bound=bound,
+            stats=replace(plain.stats, **totals),
+            advice="More time may improve it.",
+        )
+    if unsettled:  # This assignment scores at least as high as that of messages that have settled.
+        stats = replace(refined.stats, residual=plain.stats.residual, diagnosis=None)
+        return replace(refined, converged=True, stats=stats)
+    return refined
 
 
 def _too_large(problem: Problem) -> str | None:

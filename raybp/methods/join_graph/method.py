@@ -11,7 +11,7 @@ import numpy as np
 from raybp import tuning
 from raybp.arrays import Floats, Ints
 from raybp.errors import Contradiction
-from raybp.methods.base import Problem, Solution, all_probabilities
+from raybp.methods.base import NoAnswer, Problem, Solution, all_probabilities
 from raybp.methods.fixed_point import FixedPoint
 from raybp.methods.iterative import Ladder, Setting
 from raybp.methods.join_graph import mini_buckets
@@ -21,6 +21,7 @@ from raybp.methods.join_graph.part import join_parts
 from raybp.methods.join_graph.shard import ClusterMessages, JoinShard
 from raybp.methods.junction_tree.cutset_conditioning import CutsetConditioning
 from raybp.methods.junction_tree.search import Search
+from raybp.model import FrozenModel
 from raybp.request.tasks import Task
 from raybp.runtime.budget import Budget
 from raybp.runtime.shard import Command, Result, command
@@ -52,7 +53,7 @@ class _Moving:
 _ON_CLUSTERS = {"synchronous": None, "residual": _Moving(True), "active-set": _Moving(False)}
 
 
-class OutOfTime(Exception):
+class OutOfTime(NoAnswer):
     """The budget ran out before a graph had anything to show."""
 
 
@@ -61,8 +62,26 @@ def round_cost(graph: JoinGraph, shards: int) -> float:
     return graph.work * tuning.JOIN_SECONDS_PER_WORK / shards + 1e-4
 
 
+def _build(model: FrozenModel, order: Ints, bound: int, goes_on: Callable[[], bool]) -> JoinGraph:
+    steps = mini_buckets.join_graph(model, order, bound)
+    try:
+        while goes_on():
+            for _ in range(1000):
+                next(steps)
+    except StopIteration as stop:
+        return stop.value
+    raise OutOfTime
+
+
+def _least_seconds(problem: Problem, rounds: int) -> float:
+    """Return roughly what it costs to build the first graph and run so many rounds."""
+    factors, entries = problem.model.factor_count, problem.model.entry_count
+    work = 12 * (entries + 90 * factors)  # As JoinGraph.cluster_work comes to on sparse graphs.
+    return tuning.JOIN_SECONDS_PER_FACTOR * factors + rounds * work * tuning.JOIN_SECONDS_PER_WORK
+
+
 class JoinIteration(FixedPoint):
-    """An `essential` graph is the first, and is seen through to an answer. Any other may raise OutOfTime."""
+    """An `essential` graph is seen through to an answer. Any other may raise OutOfTime."""
 
     probabilities: Floats
     log_z: float
@@ -92,7 +111,7 @@ class JoinIteration(FixedPoint):
             self._tighten_bound()
             self.run.call(command(JoinShard.begin, self.tolerance, self.options.seed))
             self.converge()
-        shards = self.call(command(JoinShard.beliefs, True))
+        shards = self.call(command(JoinShard.beliefs, True), 0.5)
         self.log_z = float(sum(each.log_z for each in shards))
         if self.log_z == -math.inf:
             raise Contradiction
@@ -103,7 +122,11 @@ class JoinIteration(FixedPoint):
     def schedule_name(self) -> str:
         return self._name
 
-    def call(self, commands: Command[Result] | list[Command[Result]]) -> list[Result]:
+    def apply(self, setting: Setting) -> None:
+        self.call(command(JoinShard.set_schedule, setting.schedule), 0)
+
+    def call(self, commands: Command[Result] | list[Command[Result]], rounds: float = 1) -> list[Result]:
+        """Run a command that costs as much as so many rounds."""
         interrupted = False
 
         def observe(_: object) -> bool:
@@ -112,12 +135,14 @@ class JoinIteration(FixedPoint):
             return interrupted
 
         results = [] if observe(None) else self.run.call(commands, observe)
-        name = (commands[0] if isinstance(commands, list) else commands).function.__name__
-        rounds = {"set_schedule": 0, "beliefs": 0.5, "check": 1.5, "bound": len(results)}.get(name, 1)
         self._budget.count(self._cost * rounds)
         if interrupted:
             raise OutOfTime
         return results
+
+    def _check(self) -> tuple[float, float]:
+        self._budget.count(self._cost / 2)  # It reads the beliefs besides its round.
+        return super()._check()
 
     def report(self, updates: int, rounds: float, residual: float) -> bool:
         """Only the budget ends the run, which a stop empties."""
@@ -139,7 +164,8 @@ class JoinIteration(FixedPoint):
         budget, shards = self._budget, self.run.shards.count
         allowed = budget.used + tuning.SHARE_FOR_BOUNDS * budget.left
         for number in range(tuning.BOUND_PASSES):
-            self.upper_bound = min(self.upper_bound, sum(self.call(command(JoinShard.bound, 1.0, number))))
+            shares = self.call(command(JoinShard.bound, 1.0, number), shards)
+            self.upper_bound = min(self.upper_bound, sum(shares))
             if self.upper_bound == -math.inf:
                 raise Contradiction
             if budget.used + self._cost * budget.pace * shards > allowed:
@@ -152,8 +178,12 @@ class JoinGraphPropagation(AnytimeMethod):
     tasks = frozenset({Task.MARGINALS, Task.LOG_Z})
     title = "The smallest join graph"
 
+    def least_seconds(self, problem: Problem) -> float:
+        must_converge = problem.has_converged and not problem.run.is_over
+        return _least_seconds(problem, tuning.USUAL_ROUNDS if must_converge else 2 * tuning.LEAST_ROUNDS)
+
     def start(self, search: Search, order: Ints) -> tuple[float, float, Callable[[Budget], Solution]]:
-        graphs = GrowingGraphs(search.problem, order)
+        graphs = GrowingGraphs(search.problem, order, search.slices is not None)
         memory = graphs.first.memory(search.problem.model, search.problem.run.shards.workers)
         restore = search.problem.restore
         return memory, graphs.first.work, lambda budget: restore(_approximate(search, graphs, budget))
@@ -162,17 +192,23 @@ class JoinGraphPropagation(AnytimeMethod):
 class GrowingGraphs:
     """Propagation on one join graph after another, each with larger clusters. `best` is the run to trust."""
 
-    def __init__(self, problem: Problem, order: Ints) -> None:
+    def __init__(self, problem: Problem, order: Ints, essential: bool) -> None:
         self._problem, self._model, self._order = problem, problem.model, order
         self._shards = problem.run.shards
-        self._bound = tuning.FIRST_BOUND
-        self.first = mini_buckets.join_graph(self._model, order, tuning.FIRST_BOUND)
-        if not self._fits(self.first):
-            self._bound, self.first = 1, mini_buckets.join_graph(self._model, order, 1)
         self._upper, self._limited_by = math.inf, "time"
         self._best: JoinIteration | None = None
         self._last: JoinIteration | None = None
-        self._done = (0.0, 0)  # The rounds and updates of all graphs so far.
+        earlier = problem.answer
+        # The rounds and updates of all runs so far.
+        self._done: tuple[float, int] = (earlier.stats.rounds, earlier.stats.updates) if earlier else (0, 0)
+        # With an answer in hand, the first graph is seen through only if that takes a moment.
+        quick = _least_seconds(problem, 2 * tuning.LEAST_ROUNDS) < tuning.GRACE_SECONDS
+        self._essential = essential or quick or not earlier
+        for bound in (tuning.FIRST_BOUND, 1):
+            self.first = _build(self._model, order, bound, lambda: self._essential or not problem.run.is_over)
+            self._bound = bound
+            if self._fits(self.first):
+                break
         self._change = 1.0  # The most that a probability moved between the last two graphs.
         self.error = 1.0  # A guide. It remembers earlier changes, since two poor graphs may agree by chance.
 
@@ -180,14 +216,18 @@ class GrowingGraphs:
         """Go on to larger graphs for as long as the budget allows."""
         run, budget = self._problem.run, budget.part(1.0)
         if self._best is None or self._last is None:
-            self._best = self._last = run.attempt(partial(self._propagate, self.first, budget))
+            budget.count(tuning.JOIN_SECONDS_PER_FACTOR * self._model.factor_count)
+            try:
+                self._best = self._last = run.attempt(partial(self._propagate, self.first, budget))
+            except OutOfTime:
+                return
         while not self._last.graph.is_tree and budget.left > 0:
             if self._change < 10 * run.options.tolerance and self._best.converged and not budget.timed:
                 return
-            bound, graph = self._next_graph(self._last, budget)
-            if graph is None:
-                return
             try:
+                bound, graph = self._next_graph(self._last, budget)
+                if graph is None:
+                    return
                 last = run.attempt(partial(self._propagate, graph, budget))
             except OutOfTime:
                 return
@@ -195,14 +235,16 @@ class GrowingGraphs:
             self._change = float(np.abs(last.probabilities - self._best.probabilities).max(initial=0))
             self.error = max(self._change, self.error / tuning.FORGETTING)
             good_enough = max(tuning.NEARLY_SETTLED, self._best.counters.residual)
-            if last.converged or last.counters.residual < good_enough:
+            keeps = self._best.converged and self._problem.has_converged
+            if last.converged or (last.counters.residual < good_enough and not keeps):
                 self._best = last
         if self._last.graph.is_tree:
             self.error = 0.0
 
     def solution(self) -> Solution:
         best = self._best
-        assert best is not None
+        if best is None:
+            raise OutOfTime
         advice = f"The join graph's largest cluster has {best.graph.sizes.max(initial=1):,.0f} entries"
         if self._change < 1:
             advice += f", and the last growth of clusters moved a probability by up to {self._change:.2g}"
@@ -216,7 +258,7 @@ class GrowingGraphs:
         )
 
     def _propagate(self, graph: mini_buckets.JoinGraph, budget: Budget) -> JoinIteration:
-        iteration = JoinIteration(self._problem, graph, budget, essential=self._best is None)
+        iteration = JoinIteration(self._problem, graph, budget, self._essential and self._best is None)
         iteration.rounds_before, iteration.updates_before = self._done
         try:
             iteration.solve()
@@ -240,7 +282,7 @@ class GrowingGraphs:
             if budget.left < 3 * building * budget.pace:
                 self._limited_by = "time"
                 break
-            graph = mini_buckets.join_graph(self._model, self._order, bound)
+            graph = _build(self._model, self._order, bound, lambda: budget.left > 0)
             budget.count(building)
             seconds = round_cost(graph, shards) * budget.pace * (2 * shards + 2 if graph.is_tree else rounds)
             step = graph.longest_step * tuning.JOIN_SECONDS_PER_WORK
@@ -256,8 +298,8 @@ class GrowingGraphs:
 
 def _approximate(search: Search, graphs: GrowingGraphs, budget: Budget) -> Solution:
     """Grow a join graph. If its answers keep jumping, a sample of exact slices may be nearer the truth."""
-    plan = search.found.sampled
-    if plan is not None and search.slices is None:
+    plan, least = search.found.sampled, tuning.FAIR_SAMPLE / 2
+    if plan and search.slices is None and (budget.timed or budget.left > least * plan.seconds / plan.slices):
         graphs.grow(budget.part(tuning.SHARE_BEFORE_SAMPLING))
         if graphs.error > tuning.USUAL_SAMPLING_ERROR and budget.left > 0:
             search.slices = sample = CutsetConditioning(search.problem, plan)

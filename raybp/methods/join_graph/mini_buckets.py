@@ -5,6 +5,7 @@ a cluster. It is joined to the cluster that takes its message, and to the next p
 """
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -88,10 +89,10 @@ def sweep_order(model: FrozenModel) -> Ints:
     return order[model.cardinalities[order] > 1]
 
 
-def join_graph(model: FrozenModel, order: Ints, bound: float) -> JoinGraph:
+def join_graph(model: FrozenModel, order: Ints, bound: float) -> Generator[float, None, JoinGraph]:
     """Return clusters of at most `bound` entries, or of one table's variables where that table is larger.
 
-    `order` has every variable that is in a factor, and no factor is constant.
+    `order` has every variable that is in a factor, and no factor is constant. Yield counted seconds on the way.
     """
     step_of = np.zeros(model.variable_count, np.int32)
     step_of[order] = np.arange(order.size)
@@ -106,6 +107,7 @@ def join_graph(model: FrozenModel, order: Ints, bound: float) -> JoinGraph:
         size = math.prod(group.shape)
         for factor, steps in zip(group.ids.tolist(), step_of[group.scopes].tolist(), strict=True):
             buckets[min(steps)].append((size, frozenset(steps), factor))
+            yield 0.0
     clusters: list[set[int]] = []
     sizes: list[int] = []
     factor_clusters, parents, firsts = [0] * model.factor_count, {}, [0]
@@ -125,6 +127,7 @@ def join_graph(model: FrozenModel, order: Ints, bound: float) -> JoinGraph:
                 factor_clusters[item] = cluster
             else:
                 parents[~item] = cluster
+            yield tuning.JOIN_SECONDS_PER_FACTOR * (item >= 0)
         for cluster in range(first, len(clusters)):
             if rest := frozenset(clusters[cluster] - {step}):
                 buckets[min(rest)].append((sizes[cluster] // states[step], rest, ~cluster))

@@ -56,14 +56,16 @@ class OrderSearch:
     shorten, or when that run is still too long for the rounds that remain to bring it within the limit.
     """
 
-    def __init__(self, run: Run, seconds: float) -> None:
+    def __init__(self, run: Run, seconds: float, exact_only: bool) -> None:
+        """exact_only: an order is of no use, unless its tree can be run."""
         options = run.options
         self._run, self._seed, self.limit, self.timed = run, options.seed, seconds, options.timed
         untimed = min(tuning.UNTIMED_SEARCH_SECONDS, seconds / 10)
         self._most = seconds * tuning.SEARCH_SHARE_OF_LIMIT if self.timed else untimed
         if options.method == "join-graph":  # It needs a fair order, not the best.
             self._most = min(self._most / 4, 1.0)
-        self._approximates = options.method in ("auto", "join-graph")
+        self._exact_only, self.hopeless = exact_only, False
+        self._approximates = options.method in ("auto", "join-graph") and not exact_only
         self._threads = min(run.shards.threads(1), tuning.MOST_CHAINS)
         self._chains = self._threads if self.timed else 2
         self._start, self._counted, self._stopped = time.perf_counter(), 0.0, False
@@ -82,15 +84,16 @@ class OrderSearch:
         reachable = finite(self.limit)
         affordable = reachable / tuning.CLIQUE_SECONDS_PER_ENTRY
         effort = min(tuning.GREEDY_SECONDS, self._most / 20)
-        greedy = search_order(incidence, stages, affordable, self._seed, effort)
+        greedy = search_order(incidence, stages, affordable, self._seed, effort, not self._exact_only)
+        self.hopeless = greedy is None or greedy.entries > affordable * tuning.HOPELESS
         if greedy is None:
             return None
         eliminator = Eliminator(incidence, stages)
         best = price(eliminator, greedy)
         # Mini-buckets too are the better for a good order, however far out of reach its tree is.
         useful = self._approximates and incidence.variable_count <= tuning.MOST_VARIABLES_FOR_BUCKETS
-        hopeless = greedy.entries > affordable * tuning.HOPELESS and not useful
-        if hopeless or not incidence.variable_count or incidence.factor_count > tuning.MOST_ANNEALED_FACTORS:
+        too_large = incidence.factor_count > tuning.MOST_ANNEALED_FACTORS
+        if (self.hopeless and not useful) or not incidence.variable_count or too_large:
             return best
         random, ids = np.random.default_rng(self._seed), np.flatnonzero(subgraph.variables)
         last = np.flatnonzero(stages).astype(np.int32)
@@ -155,6 +158,7 @@ class SearchedPlan:
     infeasible: str | None
     exact_seconds: float = math.inf  # That an exact answer would take within the memory limit.
     sampled: TreePlan | None = None  # If it cannot run: a plan to run some of the slices of.
+    rough: bool = False  # Whether the search gave up early, as no order could make the tree affordable.
 
 
 def setup_costs(problem: Problem) -> tuple[float, float]:
@@ -191,11 +195,14 @@ class Search:
         arrays = (query.states, query.weighted, query.log_weights, query.fixed, np.array(query.log_constant))
         conditions = tuple(each.tobytes() for each in arrays)
         key = problem.model, problem.task, ids is None or ids.tobytes(), subgraph.key, conditions
-        self.found = run.cache.get("search", key, partial(self._search, subgraph), tuning.SEARCHES_KEPT)
-        if run.is_over:
-            run.cache.forget("search", key)  # It may have been cut short.
+        self._key, self._subgraph = key, subgraph
+        self.found = self._kept(problem.may_approximate)
         self.problem = problem.rewritten(self.found.simplified) if self.found.simplified else problem
         self.slices: CutsetConditioning | None = None
+
+    def order_for_buckets(self) -> Ints | None:
+        """Return a good order, though its tree may be far out of reach."""
+        return (self._kept(False) if self.found.rough else self.found).order
 
     def solve_exactly(self) -> Solution:
         """Raise Unfinished if the run is stopped or, when a method follows, once it is plainly going to overrun."""
@@ -217,15 +224,22 @@ class Search:
             raise run.unfinished()
         return self.problem.restore(solution)
 
-    def _search(self, subgraph: RelevantSubgraph) -> SearchedPlan:
-        problem, seconds = self._asked, exact_seconds(self._asked)
-        model, simplified, search = problem.model, None, OrderSearch(self._run, seconds)
+    def _kept(self, exact_only: bool) -> SearchedPlan:
+        run, key = self._run, (self._key, exact_only)
+        found = run.cache.get("search", key, partial(self._search, exact_only), tuning.SEARCHES_KEPT)
+        if run.is_over:
+            run.cache.forget("search", key)  # It may have been cut short.
+        return found
+
+    def _search(self, exact_only: bool) -> SearchedPlan:
+        problem, seconds, subgraph = self._asked, exact_seconds(self._asked), self._subgraph
+        model, simplified, search = problem.model, None, OrderSearch(self._run, seconds, exact_only)
         if problem.task in _SIMPLIFIED and not self._one_tree:
             simplified = simplify(model, problem.query, subgraph)
             model, subgraph = simplified.model, whole_model(simplified.model)
         best = search.run(model, subgraph, partial(self._price, model, subgraph, seconds))
         if best is None:
-            return SearchedPlan(simplified, None, None, NO_TREE)
+            return SearchedPlan(simplified, None, None, NO_TREE, rough=exact_only)
         order = np.flatnonzero(subgraph.variables).astype(np.int32)[best.elimination.order]
         tree, memory = best.fitting or best.whole, self._run.shards.memory_limit
         left = seconds = seconds - search.spent if search.timed else seconds
@@ -245,7 +259,9 @@ class Search:
         if reason is None:
             return SearchedPlan(simplified, order, tree, None, needed)
         sampled = self._sampled(best.whole, left) if problem.may_approximate else None
-        return SearchedPlan(simplified, order, best.whole, reason, needed, sampled)
+        return SearchedPlan(
+            simplified, order, best.whole, reason, needed, sampled, exact_only and search.hopeless
+        )
 
     def _price(
         self,

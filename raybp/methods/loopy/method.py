@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
-from raybp.errors import Contradiction, RunError
+from raybp.errors import Contradiction
 from raybp.graph.incidence import Incidence
 from raybp.graph.partition import Cut
 from raybp.limits import check_limits
-from raybp.methods.base import APPROXIMABLE, Method, MethodPlan, Problem, Solution
+from raybp.methods.base import APPROXIMABLE, Method, MethodPlan, NoAnswer, Problem, Solution
 from raybp.methods.fixed_point import FixedPoint
 from raybp.methods.iterative import Beliefs, Ladder, Round, Setting
 from raybp.methods.loopy import readout
@@ -232,7 +232,7 @@ def _decode(problem: Problem, count: int) -> float:
         turns += 1
     log_score = sum(run.call(command(readout.end_decoding, query))) + query.log_constant
     if log_score == -math.inf:
-        raise RunError(
+        raise NoAnswer(
             "Max-sum on this graph with loops ended at an assignment of probability zero, so there is no answer. "
             "Try method='junction-tree', more damping or another schedule."
         )

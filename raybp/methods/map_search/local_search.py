@@ -73,25 +73,33 @@ class LocalSearch:
         score, model = self.score_of(states), self._model
         improved = self.offer(states)
         for _ in range(8):
-            yield self._optimise(states, self._candidates(), tuning.SMALL_BUCKET)
+            yield from self._optimise(states, self._candidates(), tuning.SMALL_BUCKET)
             before, score = score, self.score_of(states)
+            self.remember(states.copy(), score)  # The search may end before this proposal does.
             if score <= before + 1e-12 * abs(score):
                 break
         theirs = model.labels == self.states[model.owners]
         if score < self.score:
             theirs, states = model.labels == states[model.owners], self.states.copy()
-        yield self._optimise(states, theirs, self._limit)
+        yield from self._optimise(states, theirs, self._limit)
         if (self.offer(states) or improved) and scale is not None:
             self._good_scales.append(scale)
 
     def score_of(self, states: Ints) -> float:
         return moves.score(self._model.scores, self._moves, self._model.unary, states)
 
-    def _optimise(self, states: Ints, allowed: Flags, limit: int, unary: Floats | None = None) -> float:
-        model = self._model
+    def _optimise(
+        self, states: Ints, allowed: Flags, limit: int, unary: Floats | None = None
+    ) -> CountedSteps:
+        """A move cannot pause, so on a large model it takes a range of the variables at a time."""
+        model, limit = self._model, min(limit, self._limit)
         unary = model.unary if unary is None else unary
-        work = moves.optimise(model.scores, self._moves, unary, states, allowed, min(limit, self._limit))
-        return work * tuning.MOVE_SECONDS_PER_ENTRY + tuning.MOVE_SECONDS_PER_CALL
+        size = tuning.MOST_MOVED_VARIABLES
+        shift = int(self._random.integers(size)) if states.size > size else 0
+        for first in range(-shift, states.size, size):
+            some = allowed & (model.owners >= first) & (model.owners < first + size)
+            work = moves.optimise(model.scores, self._moves, unary, states, some, limit)
+            yield work * tuning.MOVE_SECONDS_PER_ENTRY + tuning.MOVE_SECONDS_PER_CALL
 
     def _candidates(self) -> Flags:
         """With many states, fewer candidates each let more variables move together."""
@@ -149,7 +157,7 @@ class LocalSearch:
             noise = np.zeros_like(noise)
             noise[(model.scores.state_starts[:-1] + states)[pushed]] = -model.penalty / 2
         for _ in range(2):
-            yield self._optimise(states, self._candidates(), tuning.SMALL_BUCKET, model.unary + noise)
+            yield from self._optimise(states, self._candidates(), tuning.SMALL_BUCKET, model.unary + noise)
         yield from self.polish_and_cross(states)
 
     def _guided_local_search(self) -> CountedSteps:
@@ -193,5 +201,5 @@ class LocalSearch:
 
     def _large_neighbourhood_step(self) -> CountedSteps:
         states = self.states.copy()
-        yield self._optimise(states, self._candidates(), self._limit >> int(self._random.integers(4)))
+        yield from self._optimise(states, self._candidates(), self._limit >> int(self._random.integers(4)))
         self.offer(states)

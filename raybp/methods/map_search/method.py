@@ -12,9 +12,9 @@ from raybp import tuning
 from raybp.arrays import Ints
 from raybp.display import duration_text
 from raybp.errors import Contradiction, RunError
-from raybp.methods.base import Problem, Solution
-from raybp.methods.join_graph.base import AnytimeMethod
-from raybp.methods.junction_tree.search import Search
+from raybp.methods.base import NoAnswer, Problem, Solution
+from raybp.methods.join_graph.base import AnytimeMethod, is_brief
+from raybp.methods.junction_tree.search import Search, setup_costs
 from raybp.methods.map_search.penalised_model import bucket_limit, search_memory
 from raybp.methods.map_search.shard import Incumbent, SearchPart, SearchShard
 from raybp.methods.rewrites.max_eliminate import max_eliminate
@@ -30,6 +30,9 @@ class MapSearch(AnytimeMethod):
 
     tasks = frozenset({Task.MAP})
     title = "The search for the best assignment"
+
+    def least_seconds(self, problem: Problem) -> float:
+        return setup_costs(problem)[1]
 
     def start(self, search: Search, order: Ints) -> tuple[float, float, Callable[[Budget], Solution]]:
         model, run = search.problem.model, search.problem.run
@@ -65,6 +68,8 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
     """Let the workers search in turns, and share the best assignment between turns."""
     run, options, model, key = problem.run, problem.options, problem.model, object()
     shards, budget = run.shards, budget.part(1.0)
+    # Even a cheap search gives its bound the share of a full one, since a gap that closes ends it.
+    planned = budget.seconds if budget.timed else max(budget.seconds, run.share * tuning.UNTIMED_SECONDS)
     resources = _lanes(run, model), shards.threads(shards.workers), shards.memory_limit
     settings = *resources, options.tolerance, options.max_rounds
     seeds = np.random.default_rng(options.seed).integers(2**62, size=shards.workers).tolist()
@@ -73,11 +78,12 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
     def take_turn() -> list[Incumbent]:
         parts = [SearchPart(model, order, not i, seed, *settings) for i, seed in enumerate(seeds)]
         run.load(key, SearchShard, lambda: parts)
-        known, in_all = start if best is None else best.states, counted + max(budget.left, 0.0) / budget.pace
+        known = start if best is None else best.states
         return run.call(command(SearchShard.search, known, turn, in_all), lambda _: budget.left <= 0)
 
     turn, counted, upper, gained_at, progress = tuning.FIRST_TURN, 0.0, math.inf, 0.0, (0, 2.0)
     while True:
+        in_all = counted + max(planned - budget.used, 0.0) / budget.pace
         found = run.attempt(take_turn)
         budget.count(turn)
         counted += turn
@@ -91,13 +97,18 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
         fields = {"residual": progress[1], "free_energy": None, "schedule": "trw-s", "damping": 0.0}
         run.trace_round((), round=float(progress[0]), updates=run.updates, **fields)
         run.report_progress("join-graph", run.updates, *progress)
+        is_large = setup_costs(problem)[1] > tuning.GRACE_SECONDS
+        if upper == math.inf and problem.answer and run.is_over and is_large:
+            raise NoAnswer  # The answer in hand is not worth keeping back for a bound.
         patience = 2 * gained_at + tuning.MAP_PATIENCE
+        if is_brief(problem) and upper - best.score > tuning.WIDE_GAP * model.variable_count:
+            patience = min(patience, tuning.BRIEF_SECONDS_PER_VARIABLE * model.variable_count)
         stale = not budget.timed and best.score > -math.inf and budget.used > patience
         if optimal or (upper < math.inf and (stale or budget.left <= 0)):
             break
         turn = max(min(1.5 * turn, tuning.LONGEST_TURN, budget.left / 2), tuning.FIRST_TURN)
     if best.score == -math.inf:
-        raise RunError(
+        raise NoAnswer(
             "No assignment with a probability above zero was found, and none was proven impossible. "
             "Allow more time, or check the evidence."
         )

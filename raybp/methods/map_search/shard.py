@@ -135,9 +135,8 @@ class SearchShard(Shard):
         # The last graph is still in use while the next, several times its size, is solved.
         room = 0.8 * (part.memory_limit - search_memory(model, part.lanes, self._limit))
         while bound <= tuning.LARGEST_BOUND and building < tuning.STEP_SHARE * self._seconds:
-            graph = join_graph(model, part.order, bound)
+            graph = yield from join_graph(model, part.order, bound)
             spent, cost = spent + building, graph.work * tuning.BUCKET_SECONDS_PER_WORK
-            yield building
             passes = min(
                 tuning.MAP_BOUND_PASSES,
                 int((tuning.SHARE_FOR_BUCKETS * self._seconds - spent) / (cost + 1e-9)),

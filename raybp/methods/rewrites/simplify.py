@@ -14,6 +14,7 @@ from raybp import tuning
 from raybp.arrays import Flags, Floats, Ints, Longs, along, row_of_each, spans, starts_of
 from raybp.errors import Contradiction
 from raybp.graph.relevance import RelevantSubgraph
+from raybp.limits import current_limits
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.query import EMPTY_QUERY, Query
 from raybp.request.tasks import Request
@@ -62,10 +63,10 @@ def _unary_logs(model: FrozenModel, query: Query) -> Floats:
 
 
 def simplify(model: FrozenModel, query: Query, subgraph: RelevantSubgraph) -> Simplified:
-    """Raise Contradiction if the rules show that the evidence is impossible."""
+    """Raise Contradiction if the rules show that the evidence is impossible. They stop when the time is up."""
     rewriter = _Rewriter(model, query, subgraph)
     for _ in range(tuning.MOST_SIMPLIFYING_ROUNDS):
-        if not (rewriter.prune() | rewriter.split() | rewriter.merge()):
+        if _is_late() or not (rewriter.prune() | rewriter.split() | rewriter.merge()):
             break
     rewriter.prune()
     return rewriter.result(model)
@@ -78,6 +79,10 @@ def model_of(original: FrozenModel, sizes: Ints, tables: list[Tables]) -> Frozen
         for first, (scopes, logs) in zip(firsts, tables, strict=False)
     )
     return FrozenModel(original.names, sizes, groups, {})
+
+
+def _is_late() -> bool:
+    return current_limits().seconds_left() <= 0
 
 
 def _other_axes(axis: int, arity: int) -> tuple[int, ...]:
@@ -120,7 +125,7 @@ class _Rewriter:
                     allowed &= along(alive[places[axis]], axis, arity)
                 for axis in range(arity):
                     alive[places[axis][~allowed.any(axis=_other_axes(axis, arity))]] = False
-            if alive.sum() == before:
+            if alive.sum() == before or _is_late():
                 break
         if alive.all() and all(1 not in logs.shape[1:] for _, logs in self._tables):
             return False
@@ -134,9 +139,9 @@ class _Rewriter:
     def split(self) -> bool:
         """Take a variable out of each table that is a function of it times a function of the others."""
         tables, changed = [], False
-        for scopes, logs in self._tables:
+        for scopes, logs in self._pieces():
             arity = scopes.shape[1]
-            for axis in range(arity):
+            for axis in range(0 if _is_late() else arity):
                 own, rest = logs.max(axis=_other_axes(axis, arity)), logs.max(axis=axis + 1, keepdims=True)
                 highest = own.max(axis=1, keepdims=True, initial=-np.inf)
                 if (highest == -np.inf).any():
@@ -180,6 +185,11 @@ class _Rewriter:
         return Simplified(
             model, self._constant, self._leaders, self._original_starts, self._originals, original
         )
+
+    def _pieces(self) -> Iterator[Tables]:
+        for scopes, logs in self._tables:
+            rows = max(tuning.SIMPLIFIED_AT_ONCE // logs[0].size, 1)
+            yield from ((scopes[i : i + rows], logs[i : i + rows]) for i in range(0, len(scopes), rows))
 
     def _places(self, variables: Ints, size: int) -> Longs:
         return self._starts[variables][:, None] + np.arange(size)

@@ -1,0 +1,1 @@
+"""When `auto` runs loopy propagation, and for how long."""

@@ -1,0 +1,67 @@
+"""Loopy propagation as `auto` runs it: an early answer, which join graphs or local search may then improve."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from raybp import tuning
+from raybp.methods.base import Cases, CaseSolutions, MethodPlan, Problem, Solution
+from raybp.methods.loopy.method import Loopy
+from raybp.request.tasks import Task
+from raybp.runtime.budget import approximating
+
+
+class FirstPropagation(Loopy):
+    """The same as method="bp", except that it leaves time for a method that can follow."""
+
+    def plan(self, problem: Problem) -> MethodPlan:
+        if not _can_refine(problem):
+            return super().plan(problem)
+        own = problem.asking()
+        own.options = replace(problem.options, max_rounds=min(problem.options.max_rounds, _rounds(problem)))
+        plan = super().plan(own)
+        return replace(plan, run=partial(_propagate, problem, plan.run))
+
+    def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
+        """A time limit asks for each case to be refined, where that can be done."""
+        from raybp.methods.junction_tree.search import is_worth_searching
+
+        refines = problem.options.timed and problem.may_approximate and not problem.source.in_parts
+        return None if refines and is_worth_searching(problem) else super().answer_cases(problem, cases)
+
+
+def _can_refine(problem: Problem) -> bool:
+    if problem.source.in_parts or not problem.may_approximate or problem.task is Task.FACTORS:
+        return False
+    from raybp.methods.join_graph.base import AnytimeMethod
+    from raybp.methods.junction_tree.search import Search
+    from raybp.methods.rewrites.kinds import expand_kinds
+
+    tables = problem.once(expand_kinds) if problem.has(expand_kinds) else problem
+    searched = not isinstance(tables, str) and tables.has(Search)
+    return searched and not AnytimeMethod().objection(problem.options)
+
+
+def _rounds(problem: Problem) -> int:
+    """Return the rounds after which a run that has not converged gives way."""
+    model, maximises = problem.model, problem.task is Task.MAP
+    least, seconds = tuning.FIRST_MAX_SUM if maximises else tuning.FIRST_SUM_PRODUCT
+    cost = tuning.UNSETTLED_SECONDS_PER_END * model.end_count
+    cost += tuning.UNSETTLED_SECONDS_PER_ENTRY * model.entry_count
+    return least if maximises and problem.options.timed else max(least, int(seconds / (cost + 1e-9)))
+
+
+def _propagate(problem: Problem, propagate: Callable[[], Solution]) -> Solution:
+    """Leave most of a time limit to the next method. A run that is stopped or late still gets a moment."""
+    run = problem.run
+    if not (run.stopped or problem.options.timed):
+        return replace(propagate(), advice="More time may improve it: give a time limit.")
+    with approximating(run) as budget:
+        left = budget.left
+        shares = (
+            tuning.FIRST_SHARE * left,
+            min(tuning.FIRST_SECONDS, left / 2),
+            min(tuning.GRACE_SECONDS, left),
+        )
+        with run.within(max(shares)):
+            return propagate()
