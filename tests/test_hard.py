@@ -82,7 +82,7 @@ def always_sliced(seed):
 
     stack = ExitStack()
     stack.enter_context(mock.patch.object(search.Search, "_price", any_slicing))
-    stack.enter_context(patched(QUICK_SECONDS=0, SLICE_SECONDS_PER_BATCH=1e-3))
+    stack.enter_context(patched(MOST_BUCKET_ENDS=0, QUICK_SECONDS=0, SLICE_SECONDS_PER_BATCH=1e-3))
     return stack
 
 
@@ -328,6 +328,7 @@ def test_a_join_graph_that_does_not_converge_leaves_the_converged_answer_and_add
     with (
         small_clusters(8),
         patched(AUTO_SECONDS=1e-6, JOIN_LADDER=((0.99, 1),), SAMPLED_REACH=0, UNTIMED_SECONDS=1),
+        patched(MOST_BUCKET_ENDS=0),
     ):
         post = raybp.Engine(graph).marginals()
     assert post.converged and post.stats.method == "bp" and truth <= post.log_z_upper_bound < np.inf
@@ -338,7 +339,7 @@ def test_a_large_model_with_a_wide_gap_is_searched_briefly_and_a_range_at_a_time
     graph = spin_glass(14, seed=3)
     constants = {"MOST_VARIABLES_FOR_LONG_SEARCH": 100, "MOST_MOVED_VARIABLES": 50, "AUTO_SECONDS": 1e-6}
     with (
-        patched(FIRST_BOUND=4, LARGEST_BOUND=4, FIRST_MAX_SUM=(20, 0.0), **constants),
+        patched(MOST_BUCKET_ENDS=0, FIRST_BOUND=4, LARGEST_BOUND=4, FIRST_MAX_SUM=(20, 0.0), **constants),
         mock.patch.object(Budget, "count", autospec=True, side_effect=Budget.count) as counted,
     ):
         best = raybp.Engine(graph).most_probable()
@@ -408,7 +409,7 @@ def test_an_exact_run_that_overruns_still_leaves_an_answer():
 def test_a_sample_of_slices_stands_in_for_a_join_graph_that_keeps_changing():
     graph = spin_glass(15)
     truth = raybp.Engine(graph).marginals()
-    with small_clusters(4), patched(AUTO_SECONDS=0.01, UNTIMED_SECONDS=0.1):
+    with small_clusters(4), patched(MOST_BUCKET_ENDS=0, AUTO_SECONDS=0.01, UNTIMED_SECONDS=0.1):
         post = raybp.Engine(graph, threads=1).marginals()
         rough = raybp.Engine(graph, method="join-graph").marginals()
     assert not post.exact and post.stats.schedule == "sampled-slices" and "should make it exact" in post.note
