@@ -159,6 +159,14 @@ def test_a_damaged_kernel_cache_is_replaced(tmp_path):
     assert cached.read_bytes() != damaged
 
 
+def test_loading_a_cached_kernel_imports_nothing_that_only_compiling_needs(tmp_path):
+    code = f"{ONE_KERNEL}\nprint('numba.np.arraymath' in __import__('sys').modules)"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for cold in (True, False):
+        printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+        assert printed == f"[1, 0, 2]\n{cold}\n"
+
+
 def test_processes_that_need_a_kernel_at_once_compile_it_once(tmp_path):
     code = f"""
 from raybp._numba import compat

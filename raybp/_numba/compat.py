@@ -39,6 +39,7 @@ try:
     from numba.core.typing.templates import AttributeTemplate
 
     HOOKS = (
+        FunctionCache._load_overload,
         JITCodeLibrary._optimize_final_module,
         JITCodeLibrary.add_ir_module,
         Compiler.compile_extra,
@@ -161,6 +162,9 @@ def compile_kernel(
         else:
             cache, stem = dispatcher._cache, f"{name}-{sys.implementation.cache_tag}"
             cache._cache_file = _CheckedFiles(cache.cache_path, stem, lambda at: held.enter_context(turn(at)))
+            # numba would first import all that it can compile, and scipy: a third of a short command's time.
+            # A kernel that counts no references links to none of it.
+            cache.load_overload = cache._load_overload
         dispatcher.compile(signature)
     dispatcher.disable_compile()
     return _typing_tuples_once(dispatcher, signature)

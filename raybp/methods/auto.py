@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from raybp.errors import InputError, TooLargeError
+from raybp.errors import InputError, RunError, TooLargeError
 
 if TYPE_CHECKING:
     from raybp.methods.base import Method, MethodPlan, Problem, Solution
@@ -80,8 +80,6 @@ def prepared(method: "Method", problem: "Problem") -> "Problem | str | None":
 
 def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "MethodPlan"]]:
     """Yield each applicable method's plan, and note why the others cannot answer. Raise if none applies."""
-    from raybp.methods.base import APPROXIMABLE
-
     options, planned = problem.options, False
     reasons += [_IN_PARTS] * (problem.source.in_parts and options.method == "auto")
     for method in methods_for(options):
@@ -92,6 +90,8 @@ def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "
             planned = True
             yield method, plan
     if not planned:
+        from raybp.methods.base import APPROXIMABLE
+
         if problem.task not in APPROXIMABLE:
             problem.source.in_memory(problem.task.value)
         if reasons:
@@ -106,14 +106,12 @@ def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "
 
 def solve(problem: "Problem") -> "Solution":
     """Run each plan that fits, until one is exact. If an exact one overruns, go on down the list."""
-    from raybp.methods.base import NoAnswer
-    from raybp.runtime.run import Unfinished
-
-    run, reasons = problem.run, list[str]()
+    run = problem.run
+    reasons: list[str] = []
     try:
         for method, plan in _plans(problem, reasons):
-            failure: Exception = TooLargeError(f"{plan.infeasible} {plan.remedy}")
             if plan.infeasible:
+                failure: Exception = TooLargeError(f"{plan.infeasible} {plan.remedy}")
                 reasons.append(plan.infeasible)
                 continue
             if run.options.checkpoint is not None and not method.saves_progress and not problem.answer:
@@ -126,15 +124,17 @@ def solve(problem: "Problem") -> "Solution":
                 run.become_anytime()
             try:
                 solution = plan.run()
-            except Unfinished as error:
-                if not problem.may_approximate or (run.stopped and not run.anytime):
+            except RunError as error:
+                from raybp.methods.base import NoAnswer
+                from raybp.runtime.run import Unfinished
+
+                may_go_on = problem.may_approximate and (run.anytime or not run.stopped)
+                if isinstance(error, Unfinished) and may_go_on:
+                    reasons[:] = [
+                        f"The exact method {'was stopped' if run.stopped else 'would not have finished in time'}."
+                    ]
+                elif not isinstance(error, NoAnswer):
                     raise
-                failure = error
-                reasons[:] = [
-                    f"The exact method {'was stopped' if run.stopped else 'would not have finished in time'}."
-                ]
-                continue
-            except NoAnswer as error:
                 failure = error
                 continue
             problem.answer = solution
