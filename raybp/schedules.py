@@ -14,6 +14,7 @@ TREE_SCHEDULES = ("collect-distribute", "dataflow")
 _BUILT_IN = "raybp.methods.loopy.schedules"
 _LOOPY = {
     "synchronous": ("sweeps", "Synchronous"),
+    "frontier": ("sweeps", "Frontier"),
     "sequential": ("sweeps", "Sequential"),
     "random": ("sweeps", "Random"),
     "active-set": ("active_set", "ActiveSet"),

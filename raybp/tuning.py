@@ -11,16 +11,16 @@ TREE_WORK_FOR_THREADS = 2**21  # Waking a thread costs about as much as this.
 LEAST_WORK_PER_SHARE = 2**14  # Of a clique, for one call from Python to be worth making.
 SAMPLES_PER_STEP = 2**16
 CLUSTER_WORK_PER_STEP = 2**24
-UPDATES_PER_STEP, LOOPY_WORK_PER_STEP, VECTORISED_WORK_PER_STEP = 2**18, 2**23, 2**27
+UPDATES_PER_STEP, LOOPY_WORK_PER_STEP = 2**18, 2**24
+VARIABLES_DECODED_PER_STEP = 2**16
 CALLBACK_WORK = 5000  # What calling a kind that is written in numpy counts as.
 UPDATES_PER_FREE_STEP = 20_000  # Between pushes to peers in an asynchronous run.
-UPDATES_PER_COMMAND = 2e7
-SHARED_ROUNDS_PER_COMMAND = 100  # Snapshots are taken between commands.
 CASE_WORK_PER_STEP = 2**26
+SECONDS_PER_COMMAND = 0.25  # Of rounds. Limits are looked at, and snapshots taken, between commands.
 SLICE_SECONDS_PER_BATCH = 2.0  # What a lost actor costs.
 SEARCH_SECONDS_PER_STEP, MOVE_SECONDS_PER_STEP = 0.02, 0.005
-VARIABLES_AT_ONCE = FACTORS_AT_ONCE = 2**20  # Keeps a large shard's temporary arrays small.
 FACTORS_WORTH_A_KERNEL = 2**14  # Fewer are scored or checked in less time than it takes to load one.
+VARIABLES_AT_ONCE, FACTORS_AT_ONCE, ENTRIES_AT_ONCE = 2**20, 2**20, 2**17  # Keeps temporary arrays small.
 WORK_PER_UPDATE = 20  # Table entries that the simulator charges as one message update.
 
 # Time.
@@ -169,15 +169,15 @@ SMALL_BUCKET, LARGEST_BUCKET, MOST_MESSAGE_ENTRIES = 2**7, 2**13, 2**23  # Of la
 
 # Loopy propagation.
 LOOPY_SECONDS_PER_MESSAGE, LOOPY_SECONDS_PER_WORK = 2e-8, 5e-10  # Of a pass on the general kernel, at best.
-DECODING_SECONDS_PER_STATE = 1e-8  # Of a kind, each time that its messages are computed.
-# A factor whose ids lie further apart misses the cache.
-CACHED_VARIABLES, SECONDS_PER_SCATTERED_FACTOR = 2**17, 6e-7
-SECONDS_PER_SLOW_MESSAGE = 2e-7  # Of a kind or of such a factor, on the general kernel.
 LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and of the work after the last.
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
-# A smaller graph stays with synchronous rounds, which give the same numbers in every placement. On a large
-# one they are ten times cheaper per update if they vectorise, but only until most messages have settled.
-MANY_MESSAGES, VECTORISED_ROUNDS = 50_000, 50
+# A smaller graph stays with synchronous rounds, which give the same numbers in every placement.
+MANY_MESSAGES = 50_000
+FRONTIER_LADDER = (
+    (0.0, 8),
+    (0.1, 60),
+    (0.4, 40),
+)  # Dampings, with the rounds allowed without halving the residual.
 # On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping that
 # works differs from grid to grid. These dampings take turns, each with its rounds of patience.
 RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
@@ -185,10 +185,17 @@ RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
 # updates than the failed convergence checks that it spares.
 SETTLING_MARGIN = 0.25
 TIGHTENING = 0.9  # Of a queue's threshold, towards that margin, after each such check.
-LEAST_VECTORISED_ENTRIES = 20_000  # Below this, compiling a kernel for the number of states does not pay.
-LEAST_ENTRIES_PER_THREAD = 100_000
-BUSY_CPU_SHARE = 0.7  # Threads that get less of a core than this wait for each other more than they work.
-WAKING_SECONDS = 1e-3
+FRONTIER_TIGHTENING, FINEST_FRONTIER = (
+    0.2,
+    1e-3,
+)  # The same for a frontier, down to this share of the tolerance.
+DENSE_FRONTIER = 0.2  # Above this share of moving messages, nearly all factors are beside one.
+FRONTIER_STEPS = 16  # In a round, however few messages they update.
+MOST_ROWS_IN_LANES = 2**13  # Eight larger tables would not fit the cache together.
+# Work counts the operations on vectors. Chunks are small enough to even out, and large enough to claim cheaply.
+BINARY_PAIR_WORK, WORK_PER_CHUNK, LEAST_WORK_PER_THREAD = 16, 2**12, 2**13
+MOST_ROUNDS_IN_BULK = 50  # A case that needs more is run by itself, where its schedule can adapt.
+LOOPY_CASE_WORK_PER_STEP = 2**27
 MOST_STAGES = 1000  # Past this many exchanges a round, shards sweep side by side instead of in sequence.
 MOST_FORESTS = 16
 CAREFUL_DECODING_TURNS = 64  # Per shard. After these, a shard decides all that it has left at once.

@@ -32,18 +32,3 @@ def every_round(monkeypatch):
         "SNAPSHOT_SHARE": 1e9,
     }.items():
         monkeypatch.setattr(f"raybp.tuning.{name}", value)
-
-
-@pytest.fixture
-def vector_rounds(monkeypatch):
-    """A list that gains the residual of each round that a vector kernel runs."""
-    from raybp.methods.loopy.backends.pairwise import PairRounds
-
-    seen, rounds = [], PairRounds.rounds
-
-    def counted(*arguments):
-        seen.extend(residuals := rounds(*arguments))
-        return residuals
-
-    monkeypatch.setattr(PairRounds, "rounds", counted)
-    return seen

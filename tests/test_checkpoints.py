@@ -175,8 +175,8 @@ def test_any_damage_is_named_and_destroys_nothing(saved):
 
 
 def test_a_later_format_is_refused(saved):
-    saved.write_bytes(saved.read_bytes().replace(b"checkpoint 1", b"checkpoint 2", 1))
-    with pytest.raises(CheckpointError, match="has format 2"):
+    saved.write_bytes(saved.read_bytes().replace(b"checkpoint 2", b"checkpoint 3", 1))
+    with pytest.raises(CheckpointError, match="has format 3"):
         raybp.Engine(GRID, checkpoint=saved.parent, **ROUNDS).marginals()
 
 
@@ -201,7 +201,7 @@ def test_what_a_crash_left_half_written_is_ignored_and_removed(saved):
 
 def test_the_file_is_as_documented(saved):
     version, header, body = saved.read_bytes().split(b"\n", 2)
-    assert version == b"raybp checkpoint 1"
+    assert version == b"raybp checkpoint 2"
     assert int(header[:8], 16) == zlib.crc32(header[9:])
     assert int(body[-8:], 16) == zlib.crc32(body[:-8])
     assert len(body) - 8 == 8 * 2 * (2 * 8 * 7)

@@ -213,9 +213,7 @@ def test_the_best_explanation_of_a_noisy_or_too_large_for_a_table():
 
 
 @pytest.mark.parametrize("placement", [{}, {"cluster": raybp.SimulatedCluster(2)}])
-def test_vectorised_parity_rounds_match_tables_until_and_after_the_odds_outgrow_them(
-    placement, vector_rounds
-):
+def test_parity_rounds_match_tables_until_and_after_the_odds_outgrow_weights(placement):
     code = raybp.generate.ldpc(8000, flip=0.04)
     tables = raybp.FactorGraph()
     tables.add_variables(8000)
@@ -229,7 +227,6 @@ def test_vectorised_parity_rounds_match_tables_until_and_after_the_odds_outgrow_
         )
         assert_allclose(fast.flat, general.flat, rtol=1e-6, atol=1e-300)
     assert fast.flat.min() < 1e-70
-    assert 3 < len(vector_rounds) / (2 if placement else 1) < 3 + 16
 
 
 @pytest.mark.parametrize("schedule", ["synchronous", "residual"])

@@ -158,55 +158,6 @@ def test_on_a_tree_saturated_waves_are_followed_to_the_end():
     assert_allclose(post.probabilities(np.arange(41))[:, 1], 1, atol=1e-9)
 
 
-@pytest.mark.parametrize("maximise", [False, True])
-@pytest.mark.parametrize(
-    ("states", "strength", "shared"),
-    [
-        (2, 1, False),
-        (2, 1, True),
-        (2, 12, False),
-        (3, 1, False),
-        (3, 1, True),
-        (4, 1, False),
-        (16, 0.3, False),
-    ],
-)
-@pytest.mark.parametrize(
-    "placement", [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(3)}]
-)
-def test_vector_kernels_match_the_general_one(
-    states, strength, shared, maximise, placement, monkeypatch, vector_rounds
-):
-    monkeypatch.setattr("raybp.tuning.LEAST_ENTRIES_PER_THREAD", 1)
-    random, graph = np.random.default_rng(states), raybp.FactorGraph()
-    x = graph.add_variables(30, states=states)
-    pairs = np.array([random.permutation(30)[:2] for _ in range(700 if strength > 1 else 300)])
-    graph.add_factors(x[:, None], log_tables=random.normal(size=(30, states)) * [[1e4], *[[1]] * 29])
-    graph.add_factors(
-        pairs, log_tables=random.normal(size=(1 if shared else len(pairs), states, states)) * strength
-    )
-    results = []
-    for least in (1, 10**9):
-        monkeypatch.setattr("raybp.tuning.LEAST_VECTORISED_ENTRIES", least)
-        engine = raybp.Engine(
-            graph,
-            schedule="synchronous",
-            damping=0.4,
-            tolerance=1e-14,
-            max_rounds=3,
-            trace="beliefs",
-            **placement,
-        )
-        results.append(
-            (engine.most_probable if maximise else engine.marginals)(evidence={3: 0, 4: 1}).trace.rounds
-        )
-        assert bool(vector_rounds) == (least == 1)
-        vector_rounds.clear()
-    for fast, general in zip(*results, strict=True):
-        assert_allclose(fast.beliefs, general.beliefs, atol=1e-10)
-        assert_allclose(fast.residual, general.residual, atol=1e-10)
-
-
 def test_the_ising_torus_has_its_known_bethe_free_energy():
     post = raybp.Engine(raybp.generate.ising(120, coupling=0.3, field=0.1, torus=True)).log_z
     with pytest.warns(raybp.ApproximationWarning, match="approximate"):
@@ -248,39 +199,3 @@ def test_a_warm_start_needs_fewer_updates_and_forgets_old_zeros():
     again, afresh = warm.marginals(evidence={0: 1}), cold.marginals(evidence={0: 1})
     assert again.stats.updates < afresh.stats.updates / 2
     assert_allclose(again.flat, afresh.flat, atol=1e-7)
-
-
-@pytest.mark.parametrize("maximise", [False, True])
-@pytest.mark.parametrize("states", [2, 3])
-@pytest.mark.parametrize("tolerance", [0, 1e-7])
-def test_a_team_of_threads_matches_shards_that_stop_after_every_round(
-    states, maximise, tolerance, monkeypatch, vector_rounds
-):
-    monkeypatch.setattr("raybp.tuning.LEAST_ENTRIES_PER_THREAD", 1)
-    monkeypatch.setattr("raybp.tuning.LEAST_VECTORISED_ENTRIES", 1)
-    graph = raybp.generate.potts(60, states, spread=0.2, field_spread=2.0)
-    graph.add_factors(
-        np.arange(3600).reshape(2, -1).T,
-        log_tables=np.random.default_rng(0).random((1800, states, states)) / 9,
-    )
-    options = {
-        "schedule": "synchronous",
-        "damping": 0.2,
-        "tolerance": tolerance,
-        "max_rounds": 300 if tolerance else 5,
-    }
-    team, shards = (
-        (engine.most_probable if maximise else engine.marginals)(evidence={7: 1})
-        for engine in (
-            raybp.Engine(graph, threads=3, **options),
-            raybp.Engine(graph, cluster=raybp.SimulatedCluster(2), **options),
-        )
-    )
-    assert len(vector_rounds) == team.stats.rounds + 2 * shards.stats.rounds
-    assert team.converged == shards.converged == bool(tolerance)
-    assert_allclose(
-        team.chosen if maximise else team.flat,
-        shards.chosen if maximise else shards.flat,
-        atol=tolerance + 1e-12,
-    )
-    assert tolerance or team.stats.residual == pytest.approx(shards.stats.residual)

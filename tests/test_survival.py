@@ -224,7 +224,7 @@ def test_a_kernel_is_compiled_again_when_any_module_that_it_imports_changes(tmp_
     with monkeypatch.context() as patch:
         patch.setattr(compiling, "_ROOT", tmp_path)
         digests = [digest()]
-        for changed in ("engine.py", "methods/loopy/kernels/kinds.py", "_numba/arithmetic.py"):
+        for changed in ("engine.py", "methods/loopy/kernels/kinds.py", "_numba/elementary.py"):
             with (tmp_path / "raybp" / changed).open("a") as file:
                 file.write("# changed\n")
             digests.append(digest())

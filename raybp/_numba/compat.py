@@ -1,4 +1,4 @@
-"""Every use of numba's private hooks: two compilers, the cache, tuples by reference and arrays on the stack.
+"""Every use of numba's private hooks: two compilers, the cache and tuples by reference.
 
 A numba that lacks one of these hooks is refused on import. Kernels built without them could be silently wrong.
 """
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir
 from numba import typeof, types
 from numba.extending import (
     NativeValue,
@@ -44,7 +43,6 @@ try:
         JITCodeLibrary.add_ir_module,
         Compiler.compile_extra,
         FunctionCache._index_key,
-        cgutils.Structure._getvalue,
     )
 except (ImportError, AttributeError) as error:
     raise RunError(
@@ -58,7 +56,7 @@ OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False,
 Class = TypeVar("Class", bound=type)
 
 
-class HelperCompiler(Compiler):
+class _HelperCompiler(Compiler):
     """Leaves optimising to the kernel that links a helper in. numba would redo it at every depth of call."""
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:
@@ -66,7 +64,10 @@ class HelperCompiler(Compiler):
         library._optimize_final_module = lambda: None
         if not self.state.flags.forceinline:
             add_module = library.add_ir_module
-            library.add_ir_module = lambda module: add_module(_never_inlined(module, function.__name__))
+            compact = hasattr(function, "compact")
+            library.add_ir_module = lambda module: add_module(
+                _never_inlined(module, function.__name__, compact)
+            )
         return super().compile_extra(function)
 
 
@@ -98,10 +99,12 @@ def _new_library(compiler: Compiler, function: Callable[..., Any]) -> Any:
     return library
 
 
-def _never_inlined(module: Any, name: str) -> Any:
+def _never_inlined(module: Any, name: str, compact: bool) -> Any:
     for function in module.functions:
         if name in function.name and function.blocks and "alwaysinline" not in function.attributes:
             function.attributes.add("noinline")
+            if compact:
+                function.attributes.add("optsize")
     return module
 
 
@@ -141,14 +144,22 @@ class _CheckedFiles:
                 temporary.unlink(missing_ok=True)
 
 
+def compile_helper(function: Callable[..., Any], **options: Any) -> Any:
+    """Return a function for kernels to call. numba would compile it anew for each constant that it is given."""
+    dispatcher = numba.njit(pipeline_class=_HelperCompiler, **options)(function)
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda given, named: template(tuple(map(types.unliteral, given)), named)
+    return dispatcher
+
+
 def compile_kernel(
     function: Callable[..., Any],
     signature: tuple[Any, ...],
     name: str,
     turn: Callable[[Path | None], contextlib.AbstractContextManager[None]],
     **options: Any,
-) -> Any:
-    """Compile a function for one signature, or load it from the cache, where `name` must identify its code.
+) -> tuple[Any, int]:
+    """Return a function compiled for one signature, and its address. In the cache, `name` must identify its code.
 
     turn: is given the cache's folder if the code is not there, and is held until it is.
     """
@@ -167,7 +178,25 @@ def compile_kernel(
             cache.load_overload = cache._load_overload
         dispatcher.compile(signature)
     dispatcher.disable_compile()
-    return _typing_tuples_once(dispatcher, signature)
+    compiled = dispatcher.overloads[signature]
+    return _typing_tuples_once(dispatcher, signature), compiled.library.get_pointer_to_function(
+        compiled.fndesc.llvm_func_name
+    )
+
+
+@intrinsic
+def call_kernel(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a kernel that returns an int, without compiling it in. The arguments must have exactly its types."""
+
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        kind = context.call_conv.get_function_type(types.int64, arguments.types)
+        function, values = (
+            builder.inttoptr(given[0], kind.as_pointer()),
+            cgutils.unpack_tuple(builder, given[1]),
+        )
+        return context.call_conv.call_function(builder, function, types.int64, arguments.types, values)[1]
+
+    return types.int64(types.int64, arguments), generate
 
 
 def _typing_tuples_once(dispatcher: Any, signature: tuple[Any, ...]) -> Any:
@@ -250,20 +279,3 @@ def _load_field(context: Any, builder: Any, reference: Reference, pointer: Any, 
     field = builder.load(cgutils.gep_inbounds(builder, pointer, 0, reference.fields.fields.index(name)))
     field.set_metadata("invariant.load", builder.module.add_metadata([]))  # Lets loops hoist the load.
     return field
-
-
-@intrinsic(prefer_literal=True)
-def stack_floats(_: Any, size: Any) -> Any:
-    """Return an array of a constant number of floats. The compiler knows that nothing else points there."""
-    array_type = types.float64[::1]
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, eight = context.make_array(array_type)(context, builder), context.get_constant(types.intp, 8)
-        data = cgutils.alloca_once(builder, ir.ArrayType(ir.DoubleType(), size.literal_value))
-        data.align = 64
-        shape = [context.get_constant(types.intp, size.literal_value)]
-        data = builder.bitcast(data, array.data.type)
-        context.populate_array(array, data=data, shape=shape, strides=[eight], itemsize=eight, meminfo=None)
-        return array._getvalue()
-
-    return array_type(size), generate

@@ -22,7 +22,7 @@ import numba
 import numpy as np
 from numba import types
 
-from raybp._numba.compat import OPTIONS, HelperCompiler, Reference, compile_kernel
+from raybp._numba.compat import OPTIONS, Reference, compile_helper, compile_kernel
 from raybp.files.locks import locked
 from raybp.limits import current_limits
 
@@ -40,12 +40,18 @@ _PARSING = threading.Lock()  # In Python 3.11, two threads in ast.parse can fail
 
 def _for_kernels(function: Function, **options: Any) -> Function:
     options = {"fastmath": _FUSED, "no_cpython_wrapper": True, **OPTIONS, **options}
-    return cast(Function, numba.njit(pipeline_class=HelperCompiler, **options)(function))
+    return cast(Function, compile_helper(function, **options))
 
 
 def helper(function: Function) -> Function:
-    """Compile a function that kernels call. It is never inlined, which keeps compiling quick."""
+    """Compile a function that kernels call. To keep compiling quick, only an `inlined` caller inlines it."""
     return _for_kernels(function)
+
+
+def compact_helper(function: Function) -> Function:
+    """Compile a helper once and small: its loops are too short to unroll, or it is seldom called."""
+    vars(function)["compact"] = True
+    return _for_kernels(function, forceinline=False)
 
 
 def inlined(function: Function) -> Function:
@@ -86,7 +92,9 @@ class Kernel:
                 variant = "".join(f"_{int(value)}" for value in constants if isinstance(value, int))
                 name = f"{function.__name__}{variant}_{source_digest(function.__module__)}"
                 signature = tuple(map(_numba_type, hints.values()))
-                self._compiled = compile_kernel(function, signature, name, _turn_to_compile, fastmath=_FUSED)
+                self._compiled, self.address = compile_kernel(
+                    function, signature, name, _turn_to_compile, fastmath=_FUSED
+                )
             return self._compiled
 
 
@@ -105,6 +113,12 @@ def _turn_to_compile(folder: Path | None) -> Iterator[None]:
 
 def kernel(function: Function) -> Function:
     return cast(Function, Kernel(function))
+
+
+def address_of(function: Callable[..., Any]) -> int:
+    """Return what `call_kernel` needs to call a kernel."""
+    cast(Kernel, function).load()
+    return cast(Kernel, function).address
 
 
 def preload(*kernels: Callable[..., Any]) -> None:

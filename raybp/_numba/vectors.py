@@ -12,7 +12,6 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from raybp._numba.compat import cgutils
-from raybp._numba.compiling import inlined
 
 _DOUBLE, _LONG, _INDEX = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
 _NO_NAN = ("nnan", "nsz")
@@ -211,19 +210,3 @@ def on_bits(emit: Any) -> Any:
         return x(x), generate
 
     return operation
-
-
-_power_of_two = on_bits(lambda b, bits, c: b.shl(bits, c(52)))
-_ROUNDER = 1.5 * 2.0**52 + 1023  # Adding this rounds to a whole number, and leaves it in the lowest bits.
-
-
-@inlined
-def quick_exp(x: Any) -> Any:
-    """exp for x <= 0, within 1e-14 and never below exp(-700), in arithmetic that vectorises. For residuals."""
-    y = larger(x, -700.0)
-    rounded = y * 1.4426950408889634 + _ROUNDER
-    r = y - (rounded - _ROUNDER) * 0.6931471805599453
-    highest = 1 / 362880 + r * (1 / 3628800 + r * (1 / 39916800))
-    high = 1 / 720 + r * (1 / 5040 + r * (1 / 40320 + r * highest))
-    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * high)))))
-    return series * _power_of_two(rounded)

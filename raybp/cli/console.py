@@ -63,6 +63,7 @@ def progress_line() -> Iterator[Callable[["Progress"], None]]:
                 "\r\x1b[K" * live + _describe(progress), end="" if live else "\n", file=sys.stderr, flush=True
             )
 
+    show.occasional = True  # type: ignore[attr-defined]  # Many rounds may pass between calls.
     COMPILING_LOG.setLevel(logging.INFO)
     COMPILING_LOG.addFilter(compiling)
     try:

@@ -85,8 +85,9 @@ class EngineOptions:
     schedule: Annotated[
         str | None,
         _method(
-            "On trees: collect-distribute, dataflow. On loops: synchronous, sequential, random, active-set, "
-            "residual, splash, spanning-tree, asynchronous, or your own as module:Class or file.py:Class.",
+            "On trees: collect-distribute, dataflow. On loops: synchronous, frontier, sequential, random, "
+            "active-set, residual, splash, spanning-tree, asynchronous, or your own as module:Class or "
+            "file.py:Class.",
             metavar="NAME",
         ),
         Role.SCHEDULES,

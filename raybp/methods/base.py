@@ -16,6 +16,8 @@ from raybp.results.stats import Stats
 from raybp.results.tables import TableGroup
 from raybp.runtime.options import Options
 from raybp.runtime.run import Run
+from raybp.runtime.runner import Report
+from raybp.runtime.shard import Command
 
 if TYPE_CHECKING:
     from raybp.store.result_files import ResultPart
@@ -228,6 +230,26 @@ class Method:
         It is asked only if no earlier method in the list would answer. It checks the limits itself.
         """
         return None
+
+
+def share_cases(run: Run, method: str, cases: Cases, make: Callable[[Cases], Command[Value]]) -> list[Value]:
+    """Give each worker a command for its share of the cases. A shard counts those that it has done as its `work`."""
+    count, workers, interrupted = cases.size, run.shards.workers, False
+
+    def observe(reports: list[Report]) -> bool:
+        nonlocal interrupted
+        updates, done = (sum(getattr(each.status, name) for each in reports) for name in ("updates", "work"))
+        over = run.report_progress(method, run.updates + updates, fraction=done / count)
+        interrupted |= over and done < count
+        return interrupted
+
+    bounds = [count * worker // workers for worker in range(workers + 1)]
+    results = run.call(
+        [make(cases.take(rows)) for rows in map(slice, bounds, bounds[1:])], observe if count else None
+    )
+    if interrupted:
+        raise run.unfinished("all cases were answered")
+    return results
 
 
 def only_of(model: FrozenModel, probabilities: Floats, ids: np.ndarray) -> Floats:

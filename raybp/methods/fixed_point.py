@@ -121,6 +121,27 @@ class FixedPoint:
         """Run at least part of a round, and return each round's totals over the shards."""
         return self._update(IterativeShard.advance, self.counters.damping, rounds)
 
+    def length_of(self, done: Round) -> float:
+        """Return how many rounds of its patience the ladder has spent on this one."""
+        return done.updates / self.total
+
+    def unwatched_rounds(self, most: float) -> int:
+        """Return how many rounds, up to `most`, one command may run. That number changes no result."""
+        run, callback = self.run, self.options.callback
+        # A simulation always goes round by round, so that a trace does not change its time.
+        if (
+            run.trace
+            or run.simulated
+            or (callback and not getattr(callback, "occasional", False))
+            or self.is_late()
+        ):
+            return 1
+        allowed = min(tuning.SECONDS_PER_COMMAND, (run.seconds_left - self._finishing_seconds) / 4)
+        seconds = self._round_seconds[1] or self.total * tuning.LOOPY_SECONDS_PER_MESSAGE + 1e-3 * (
+            len(self.counts) - 1
+        )
+        return int(max(1, min(most, allowed / seconds, self.ladder.rounds_left)))
+
     def must_stop(self) -> bool:
         """Return whether another round and the finishing would overrun the time limit."""
         # One slow round may only have been compiling.
@@ -193,11 +214,17 @@ class FixedPoint:
                     stop |= self._stalled
                     self.call(command(IterativeShard.mark_all_stale))
             if self.ladder.adapts and not stop:
-                counters.adapted_to.append((self.rounds, last.residual))
-                if self.ladder.changes_after(self.rounds, last.residual):
-                    counters.damping = self.ladder.setting.damping
-                    self.apply(self.ladder.setting)
+                self._adapt(rounds)
                 stop = self.ladder.exhausted
+
+    def _adapt(self, rounds: list[Round]) -> None:
+        """Tell the ladder of each round. Only the last can change the setting."""
+        ladder, told = self.ladder, self.counters.adapted_to
+        for each in rounds:
+            told.append((ladder.rounds + self.length_of(each), each.residual))
+            if ladder.changes_after(*told[-1]):
+                self.counters.damping = ladder.setting.damping
+                self.apply(ladder.setting)
 
     def _update(self, function: Any, *arguments: Any) -> list[Round]:
         """Run a command that updates messages, giving each shard its share of the updates that are left."""

@@ -69,7 +69,6 @@ class Setting(NamedTuple):
     schedule: Any
     damping: float
     patience: float = math.inf  # Rounds allowed without halving the best residual.
-    most_rounds: float = math.inf
 
 
 class Ladder:
@@ -78,19 +77,25 @@ class Ladder:
     def __init__(self, settings: Iterable[Setting]) -> None:
         self._settings = iter(settings)
         self.setting, self.exhausted = next(self._settings), False
-        self._best, self._best_at, self._since = math.inf, 0.0, 0.0
+        self.rounds, self._best, self._best_at = 0.0, math.inf, 0.0
 
     @property
     def adapts(self) -> bool:
         return self.setting.patience < math.inf
 
+    @property
+    def rounds_left(self) -> float:
+        """The rounds that are sure to pass before the setting changes."""
+        return self._best_at + self.setting.patience - self.rounds
+
     def changes_after(self, rounds: float, residual: float) -> bool:
         """Take note of a round's largest residual, and return whether the setting has changed."""
+        self.rounds = rounds
         if residual <= self._best / 2:
             self._best, self._best_at = residual, rounds
-        if rounds - self._best_at < self.setting.patience and rounds - self._since < self.setting.most_rounds:
+        if self.rounds_left > 0:
             return False
         following = next(self._settings, None)
         self.setting, self.exhausted = following or self.setting, following is None
-        self._best, self._best_at, self._since = math.inf, rounds, rounds
+        self._best, self._best_at = math.inf, rounds
         return not self.exhausted

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Set
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,12 @@ _MOST_ROUNDS_YIELDED = 32
 class ScheduleView:
     """One shard's messages, numbered from 0 to count - 1."""
 
-    def __init__(self, count: int, tolerance: float, random: np.random.Generator) -> None:
-        self.count, self.tolerance, self.random = count, tolerance, random
+    def __init__(self, count: int, tolerance: float, seed: Any) -> None:
+        self.count, self.tolerance, self._seed = count, tolerance, seed
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed)
 
     def selected_by(self, schedule: Any) -> Ints:
         """Return a schedule's next messages. Its errors name its own file and line."""

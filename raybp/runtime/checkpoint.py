@@ -19,7 +19,7 @@ from raybp.errors import CheckpointError, FormatError, InputError, RunError
 from raybp.files.writing import binary_output
 from raybp.runtime.runner import pieces_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 held logs where sum-product now holds weights.
 FILE_NAME = "progress.checkpoint"
 _MAGIC = b"raybp checkpoint "
 _FLOAT = np.dtype("<f8")
@@ -68,12 +68,12 @@ class CheckpointFile:
         version = first.removeprefix(_MAGIC)
         if not first.startswith(_MAGIC) or not version.isdigit():
             raise self._damaged("it does not start as a checkpoint does")
-        if int(version) != FORMAT_VERSION:
-            raise self.refusal(f"has format {int(version)}, but this raybp reads {FORMAT_VERSION}")
+        if not 1 <= int(version) <= FORMAT_VERSION:
+            raise self.refusal(f"has format {int(version)}, but this raybp reads 1 to {FORMAT_VERSION}")
         checksum, _, text = file.readline().removesuffix(b"\n").partition(b" ")
         if checksum != b"%08x" % zlib.crc32(text):
             raise self._damaged("its header does not match its checksum")
-        return json.loads(text)
+        return json.loads(text) | {"version": int(version)}
 
     def read_pieces(self, file: BinaryIO, sizes: list[int]) -> Iterator[tuple[int, list[Floats]]]:
         """Yield offsets and the shards' pieces there. Nothing may rely on them until this has ended."""

@@ -208,6 +208,15 @@ class Shard:
         return (yield from result) if isinstance(result, Generator) else result
 
 
+def at_once(steps: Steps[Result]) -> Result:
+    """Run steps that wait for no envelope, without pausing."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+
+
 class ResumableShard(Shard):
     """A shard whose whole state is one array of messages, which snapshots save and restore."""
 
@@ -222,6 +231,9 @@ class ResumableShard(Shard):
     def write_messages(self, mail: Mailbox, offset: int, values: Floats) -> None:
         """Undo `read_messages`. Call `resume` when all are in."""
         raise NotImplementedError
+
+    def migrate(self, mail: Mailbox, version: int) -> None:
+        """Convert the messages just written, which came from a checkpoint of an earlier format."""
 
     def resume(self, mail: Mailbox) -> Steps[None]:
         """Recompute all that follows from the messages."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from raybp import tuning
 from raybp.model.fingerprints import digest
-from raybp.runtime.checkpoint import CheckpointFile
+from raybp.runtime.checkpoint import FORMAT_VERSION, CheckpointFile
 from raybp.runtime.run import LOG, Run
 from raybp.runtime.runner import SnapshotStore, pieces_of
 from raybp.runtime.shard import ResumableShard, command
@@ -21,7 +21,7 @@ class Snapshots:
 
     def __init__(self, run: Run, describe: Callable[[], dict[str, Any]], message_count: int) -> None:
         self._run, self._describe, runner = run, describe, run.shards.runner
-        self._store = runner if isinstance(runner, SnapshotStore) else None
+        self._store = runner if run.shards.placement and isinstance(runner, SnapshotStore) else None
         self._began = self._last = time.monotonic()
         self._cost = message_count / tuning.SAVED_MESSAGES_PER_SECOND
         self._on_disk = False
@@ -119,6 +119,8 @@ class Snapshots:
             for offset, shards in checkpoint.read_pieces(file, header["sizes"]):
                 writes = [command(ResumableShard.write_messages, offset, own) for own in shards]
                 self._run.call_untraced(writes)
+            if counters and header["version"] < FORMAT_VERSION:
+                self._run.call_untraced(command(ResumableShard.migrate, header["version"]))
         self._on_disk = True
         return counters
 

@@ -206,7 +206,7 @@ def test_a_job_that_cannot_fit_is_refused_before_any_part_is_read(tmp_path, larg
 )
 def test_the_planned_memory_covers_the_arrays(tmp_path, large, monkeypatch, schedule, task, shape):
     monkeypatch.setattr("raybp.tuning.BYTES_PER_PROCESS", 2**18)  # For Python objects.
-    monkeypatch.setattr("raybp.tuning.VARIABLES_AT_ONCE", 1000)  # A buffer of fixed size.
+    monkeypatch.setattr("raybp.tuning.ENTRIES_AT_ONCE", 1000)  # A buffer of fixed size.
     for size in (60, 250):  # The first run loads the kernels.
         store = raybp.generate.to_store(output=tmp_path / "m.raybp", size=size, parts=20, **shape)
         engine = raybp.Engine(store, schedule=schedule, max_rounds=2, threads=1)

@@ -22,8 +22,8 @@ class ClusterMessages(ScheduleView):
     A message's `factors` entry is the cluster that sends it, and its `variables` entry the one it goes to.
     """
 
-    def __init__(self, shard: "JoinShard", tolerance: float, random: np.random.Generator) -> None:
-        super().__init__(shard.own.size, tolerance, random)
+    def __init__(self, shard: "JoinShard", tolerance: float, seed: tuple[int, int]) -> None:
+        super().__init__(shard.own.size, tolerance, seed)
         self._shard, sources = shard, shard.graph.sources
         self.factors, self.variables = sources[shard.own], sources[shard.graph.opposites[shard.own]]
 
@@ -62,7 +62,7 @@ class JoinShard(IterativeShard):
     def begin(self, mail: Mailbox, tolerance: float, seed: int) -> int:
         """Start from uniform messages, and return how many there are here."""
         self._reset(uniform=True)
-        self._view = ClusterMessages(self, tolerance, np.random.default_rng([seed, mail.shard]))
+        self._view = ClusterMessages(self, tolerance, (seed, mail.shard))
         return self.own.size
 
     def set_schedule(self, mail: Mailbox, schedule: Any) -> None:

@@ -7,6 +7,7 @@ Planning in numpy costs more than a small tree takes to run. A case that turns o
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -17,7 +18,7 @@ from raybp.errors import Contradiction
 from raybp.graph.ordering import search_order
 from raybp.graph.relevance import whole_model
 from raybp.graph.triangulation import new_graph
-from raybp.methods.base import Cases, CaseSolutions, Problem, Solution
+from raybp.methods.base import Cases, CaseSolutions, Problem, Solution, share_cases
 from raybp.methods.junction_tree.cliques import graph_of
 from raybp.methods.junction_tree.kernels.buckets import MOST_AXES, Buckets, answer_cases
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, new_pass
@@ -29,7 +30,6 @@ from raybp.model import FrozenModel
 from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.results.tables import TableGroup
-from raybp.runtime.runner import Report
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
 from raybp.runtime.threads import on_threads
 
@@ -295,29 +295,16 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
 
 def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutions:
     """Share the cases among the workers. Those that are too large are handed back."""
-    run, query, wanted, count = problem.run, problem.query, problem.request.ids, cases.size
+    run, query, wanted = problem.run, problem.query, problem.request.ids
     assert wanted is not None
     run.load(part, BucketShard, lambda: [part] * run.shards.workers)
-    cases, interrupted = _with_query(cases, query), False
-
-    def observe(reports: list[Report]) -> bool:
-        nonlocal interrupted
-        updates, done = (sum(getattr(each.status, name) for each in reports) for name in ("updates", "work"))
-        over = run.report_progress(part.method, run.updates + updates, fraction=done / count)
-        interrupted |= over and done < count
-        return interrupted
-
-    bounds = [count * worker // run.shards.workers for worker in range(run.shards.workers + 1)]
-    shares = map(cases.take, map(slice, bounds, bounds[1:]))
-    commands = [command(BucketShard.answer_cases, query.masked, wanted, share) for share in shares]
-    results = run.call(commands, observe if count else None)
-    if interrupted:
-        raise run.unfinished("all cases were answered")
+    answer = partial(command, BucketShard.answer_cases, query.masked, wanted)
+    results = share_cases(run, part.method, _with_query(cases, query), answer)
     log_z, table = map(np.concatenate, zip(*results, strict=True))
     large = np.isnan(log_z)
     log_z[large] = 0.0
     fields = {"residual": 0.0, "free_energy": None, "schedule": _SCHEDULE, "damping": 0.0}
-    run.trace_round((), round=float(count), updates=run.updates, **fields)
+    run.trace_round((), round=float(cases.size), updates=run.updates, **fields)
     stats = run.stats(part.method, _SCHEDULE, rounds=1)
     return CaseSolutions(log_z + query.log_constant, table, large, Solution(0.0, stats, exact=True))
 

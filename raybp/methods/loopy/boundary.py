@@ -1,20 +1,15 @@
-"""Variables that shards share. A mirror sends home its local product, and gets back that of all the others.
-
-Everything sent is the logs of a product with no scale taken out, so the Bethe terms add up across shards.
-"""
+"""Variables that shards share. A mirror sends home its local product, and gets back that of all the others."""
 
 from collections.abc import Collection
-from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, Longs, distinct, row_of_each, spans, starts_of
-from raybp.methods.loopy.backends import Backend
+from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, distinct
+from raybp.methods.iterative import Round
+from raybp.methods.loopy.backends import Backend, Link
 from raybp.methods.sharding.shard import GraphPart
 from raybp.runtime.shard import Mailbox, Steps
-
-_LEAST_SLICED = 16
 
 
 class Links(NamedTuple):
@@ -30,93 +25,56 @@ class Boundary:
     """Each variable has one home, and a mirror on every other shard that has a factor on it."""
 
     def __init__(self, part: GraphPart, backend: Backend) -> None:
-        self._backend = backend
+        self.backend, self.homes, self.mirrors = backend, sorted(part.homes), sorted(part.mirrors)
         self.variables = distinct([*part.homes.values(), *part.mirrors.values()])
-        self._states = part.states_of(self.variables)
-        starts = starts_of(part.cardinalities[self.variables])
-        self._owners = self.variables[row_of_each(starts)]
-
-        def positions(variables: Ints) -> Longs | slice:
-            at = spans(starts[np.searchsorted(self.variables, variables)], part.cardinalities[variables])
-            # Where shards hold ranges of ids, these lie side by side, and a slice is far quicker.
-            return slice(at[0], at[-1] + 1) if at.size > _LEAST_SLICED and at[-1] - at[0] < at.size else at
-
-        self.homes = {shard: positions(variables) for shard, variables in sorted(part.homes.items())}
-        self.mirrors = {shard: positions(variables) for shard, variables in sorted(part.mirrors.items())}
-        self.all_links = Links(self.homes, self.mirrors, self.mirrors, self.homes)
-        self.from_mirrors: dict[int, Floats] = {}
-        self.from_home: dict[int, Floats] = {}
-        self._log_prior = np.empty(0)
-
-    def reset(self) -> None:
-        """Call when the back end has just begun a query, and its base is its own factors and the query alone."""
-        self._log_prior = self._backend.log_base[self._states]
-        self.from_mirrors = {shard: np.zeros_like(self._log_prior[at]) for shard, at in self.mirrors.items()}
-        self.from_home = {shard: np.zeros_like(self._log_prior[at]) for shard, at in self.homes.items()}
-
-    def fork(self) -> "Boundary":
-        """Return a boundary to try other products on. `apply` on this one undoes what it does."""
-        other = copy(self)
-        other.from_mirrors, other.from_home = dict(self.from_mirrors), dict(self.from_home)
-        return other
-
-    def local(self) -> Floats:
-        return self._log_prior + self._backend.log_product(self._states)
-
-    def replies(self, local: Floats, mirrors: Collection[int]) -> dict[int, Floats]:
-        """Return, for each mirror, the product of everything but its own share."""
-        finite, zeros = self._sum_from_mirrors()
-        replies = {}
-        for shard in mirrors:
-            at, own = self.mirrors[shard], self.from_mirrors[shard]
-            if zeros is None:
-                replies[shard] = local[at] + (finite[at] - own)
-                continue
-            is_zero = own == -np.inf
-            others = local[at] + (finite[at] - np.where(is_zero, 0.0, own))
-            replies[shard] = np.where(zeros[at] > is_zero, -np.inf, others)
-        return replies
-
-    def apply(self) -> Ints:
-        """Bring what has been heard into the variables' bases, and return those that this changes."""
-        finite, zeros = self._sum_from_mirrors()
-        log_base = finite if zeros is None else np.where(zeros > 0, -np.inf, finite)
-        for shard, at in self.homes.items():
-            log_base[at] = self.from_home[shard]
-        log_base += self._log_prior
-        changed = self._owners[log_base != self._backend.log_base[self._states]]
-        changed = changed[np.diff(changed, prepend=np.int32(-1)) > 0]
-        self._backend.log_base[self._states] = log_base
-        self._backend.rebase(changed)
-        return changed
 
     def exchange(self, mail: Mailbox, number: int, links: Links | None = None) -> Steps[Ints]:
-        """Gather, then scatter. Return the variables whose bases changed."""
+        """Gather, then scatter. Return the variables whose beliefs changed."""
         if not self.variables.size:
-            return self.variables
-        links, local = links or self.all_links, self.local()
-        going = {shard: local[self.homes[shard]] for shard in links.gather_to}
-        self.from_mirrors.update((yield from mail.exchange("gather", number, going, links.gather_from)))
-        replies = self.replies(local, links.scatter_to)
-        self.from_home.update((yield from mail.exchange("scatter", number, replies, links.scatter_from)))
-        return self.apply()
+            return NO_IDS
+        links = links or Links(self.homes, self.mirrors, self.mirrors, self.homes)
+        up, _ = yield from self._pass(mail, number, True, links.gather_to, links.gather_from)
+        down, _ = yield from self._pass(mail, number, False, links.scatter_to, links.scatter_from)
+        return np.concatenate([*up, *down, NO_IDS])
 
-    def _sum_from_mirrors(self) -> tuple[Floats, Ints | None]:
-        """Sum in shard order, whatever the order of arrival, so that runs repeat bit for bit.
+    def exchange_and_total(
+        self, mail: Mailbox, number: int, own: Round, shards: int
+    ) -> Steps[tuple[Ints, Round]]:
+        """Exchange, and also return the round's totals over all shards, which go by way of shard 0."""
+        first, others = ([], range(1, shards)) if mail.shard == 0 else ([0], [])
+        up, heard = yield from self._pass(mail, number, True, self.homes, self.mirrors, own, first, others)
+        total = Round(own.updates + sum(r.updates for r in heard), max(r.residual for r in (own, *heard)))
+        down, told = yield from self._pass(
+            mail, number, False, self.mirrors, self.homes, total, others, first
+        )
+        return np.concatenate([*up, *down, NO_IDS]), told[0] if told else total
 
-        Zeros are counted apart, if there are any.
-        """
-        finite = np.zeros(self._states.size)
-        if all(heard.min(initial=0.0) > -np.inf for heard in self.from_mirrors.values()):
-            for shard, at in self.mirrors.items():
-                finite[at] += self.from_mirrors[shard]
-            return finite, None
-        zeros = np.zeros(self._states.size, np.int32)
-        for shard, at in self.mirrors.items():
-            is_zero = self.from_mirrors[shard] == -np.inf
-            finite[at] += np.where(is_zero, 0.0, self.from_mirrors[shard])
-            zeros[at] += is_zero
-        return finite, zeros
+    def _pass(
+        self,
+        mail: Mailbox,
+        number: int,
+        homewards: bool,
+        targets: Collection[int],
+        sources: Collection[int],
+        summary: Round | None = None,
+        summary_to: Collection[int] = (),
+        summary_from: Collection[int] = (),
+    ) -> Steps[tuple[list[Ints], list[Round]]]:
+        """Messages are taken in shard order, whatever the order of arrival, so that runs repeat bit for bit."""
+        phase = "gather" if homewards else "scatter"
+        for peer in sorted({*targets, *summary_to}):
+            values = self.backend.send(Link(peer, homewards)) if peer in targets else NO_FLOATS
+            mail.send(peer, phase, values, *[np.array(summary)] * (peer in summary_to), number=number)
+        heard: dict[int, tuple[np.ndarray, ...]] = {}
+        while True:
+            heard.update((each.source, each.arrays) for each in mail.take(phase, number))
+            if len(heard) >= len({*sources, *summary_from}):
+                break
+            yield None
+        changed = [
+            self.backend.receive(Link(peer, not homewards), heard[peer][0]) for peer in sorted(sources)
+        ]
+        return changed, [Round(int(heard[peer][1][0]), float(heard[peer][1][1])) for peer in summary_from]
 
 
 class Pusher:
@@ -126,11 +84,13 @@ class Pusher:
     values. Queues are thus bounded, nothing overtakes, and a slow peer delays nobody.
     """
 
-    def __init__(self, boundary: Boundary, mail: Mailbox) -> None:
-        self._boundary, self._mail = boundary, mail
+    def __init__(self, boundary: Boundary, mail: Mailbox, tolerance: float) -> None:
+        self._boundary, self._mail, self._noise = boundary, mail, max(tolerance * 1e-3, 1e-13)
         self._peers = sorted({*boundary.homes, *boundary.mirrors})
         self._unacknowledged: set[int] = set()
-        self._last_sent = self._outgoing(self._peers)  # An exchange has just told everyone this.
+        self._last_sent = {
+            peer: self._outgoing(peer) for peer in self._peers
+        }  # An exchange has just sent this.
 
     @property
     def waiting(self) -> bool:
@@ -138,41 +98,34 @@ class Pusher:
 
     def pull(self) -> Ints:
         """Take in what has come, and return the variables that it changes."""
-        boundary, mail = self._boundary, self._mail
+        mail, changed = self._mail, [NO_IDS]
         self._unacknowledged.difference_update(envelope.source for envelope in mail.take("taken"))
-        envelopes = mail.take("push")
-        for envelope in envelopes:
-            stores = boundary.from_mirrors, boundary.from_home
-            for values, store in zip(envelope.arrays, stores, strict=True):
+        for envelope in mail.take("push"):
+            for values, to_home in zip(envelope.arrays, (False, True), strict=True):
                 if values.size:
-                    store[envelope.source] = values
+                    changed.append(self._boundary.backend.receive(Link(envelope.source, to_home), values))
             mail.send(envelope.source, "taken")
-        return boundary.apply() if envelopes else boundary.variables[:0]
+        return np.concatenate(changed)
 
     def push(self) -> None:
-        free = [peer for peer in self._peers if peer not in self._unacknowledged]
-        for shard, arrays in self._outgoing(free).items():
-            if not all(map(_unchanged, arrays, self._last_sent[shard])):
-                self._mail.send(shard, "push", *arrays)
-                self._last_sent[shard] = arrays
-                self._unacknowledged.add(shard)
+        for peer in (peer for peer in self._peers if peer not in self._unacknowledged):
+            arrays = self._outgoing(peer)
+            if not all(map(self._unchanged, arrays, self._last_sent[peer])):
+                self._mail.send(peer, "push", *arrays)
+                self._last_sent[peer] = arrays
+                self._unacknowledged.add(peer)
 
-    def _outgoing(self, peers: list[int]) -> dict[int, tuple[Floats, Floats]]:
-        if not peers:
-            return {}
-        boundary, local = self._boundary, self._boundary.local()
-        replies = boundary.replies(local, [shard for shard in peers if shard in boundary.mirrors])
-        return {
-            shard: (local[boundary.homes.get(shard, slice(0))], replies.get(shard, local[:0]))
-            for shard in peers
-        }
+    def _outgoing(self, peer: int) -> list[Floats]:
+        boundary = self._boundary
+        sides = (True, boundary.homes), (False, boundary.mirrors)
+        return [
+            boundary.backend.send(Link(peer, side)) if peer in peers else NO_FLOATS for side, peers in sides
+        ]
 
-
-def _unchanged(new: Floats, old: Floats) -> bool:
-    """Taking a mirror's share out of a sum leaves rounding noise, which is not worth an envelope."""
-    with np.errstate(invalid="ignore"):
-        noise = 1e-15 * np.minimum(np.abs(new), np.abs(old))
-        return bool(((new == old) | (np.abs(new - old) <= noise)).all())
+    def _unchanged(self, new: Floats, old: Floats) -> bool:
+        """Dividing a message out leaves rounding noise, which is not worth an envelope."""
+        floor = self._noise * self._boundary.backend.host.maximise
+        return bool(np.isclose(new, old, self._noise, floor).all())
 
 
 class Stage(NamedTuple):

@@ -1,15 +1,16 @@
 """What a schedule is, and what it sees of a shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import Floats, Ints, row_of_each, spans, starts_of, take_rows
-from raybp.methods.loopy.backends.general import LoopyState
-from raybp.methods.loopy.kernels import sweeps
+from raybp.arrays import Flags, Floats, Ints, distinct, row_of_each, spans, starts_of, take_rows
+from raybp.methods.loopy.backends.state import LoopyState
+from raybp.methods.loopy.kernels import reading, visits
 from raybp.methods.schedule_view import ScheduleView
 from raybp.runtime.shard import SentMessage
 
@@ -37,8 +38,8 @@ class Messages(ScheduleView):
     tolerance: the residual below which a message has settled. random: a generator seeded for this shard.
     """
 
-    def __init__(self, state: LoopyState, tolerance: float, random: np.random.Generator) -> None:
-        super().__init__(state.message_count, tolerance, random)
+    def __init__(self, state: LoopyState, tolerance: float, seed: Any) -> None:
+        super().__init__(state.message_count, tolerance, seed)
         self.state = state
         self.damping = 0.0
         self.threshold = tolerance  # The least residual that a queue keeps.
@@ -47,7 +48,10 @@ class Messages(ScheduleView):
         self.visits: np.ndarray | None = None  # Updates per message, while tracing.
         self.journal: list[SentMessage] | None = None
         self._touched: list[np.ndarray] | None = None  # None: every variable.
-        self._residuals = np.zeros(self.count)
+
+    @cached_property
+    def _residuals(self) -> Floats:
+        return np.zeros(self.count)
 
     @cached_property
     def variables(self) -> np.ndarray:
@@ -65,7 +69,7 @@ class Messages(ScheduleView):
         stale = np.arange(self.count) if touched.size * 4 > self.count else self._around(touched)
         ids, fresh, done = stale.astype(np.int32), np.empty(stale.size), 0
         while done < ids.size:
-            done += sweeps.visit(self.state.graph, ids[done:], False, 0.0, fresh[done:])
+            done += visits.visit_all(self.state.graph, ids[done:], False, 0.0, fresh[done:])
         self._residuals[stale] = fresh
         return self._residuals.copy()
 
@@ -88,23 +92,26 @@ class Messages(ScheduleView):
         else:
             self._touched.append(variables)
             if len(self._touched) > 64:
-                self._touched = [np.unique(np.concatenate(self._touched))]
+                self._touched = [distinct(self._touched)]
 
     def take_touched(self) -> Ints:
+        touched = self.take_some_touched()
+        return np.arange(self.state.part.cardinalities.size, dtype=np.int32) if touched is None else touched
+
+    def take_some_touched(self) -> Ints | None:
+        """Return the variables touched since the last call, or None for all."""
         touched, self._touched = self._touched, []
-        if touched is None:
-            return np.arange(self.state.part.cardinalities.size, dtype=np.int32)
-        return np.unique(np.concatenate([np.empty(0, np.int32), *touched]))
+        return None if touched is None else distinct(touched)
 
     def update(self, messages: Ints) -> int:
         """Recompute and store messages one after another, for up to a step's work. Return how many were done."""
         residuals = np.empty(messages.size)
         if self.journal is None:
-            messages = messages[: sweeps.visit(self.state.graph, messages, True, self.damping, residuals)]
+            messages = messages[: visits.visit_all(self.state.graph, messages, True, self.damping, residuals)]
         else:
             for i in range(messages.size):
                 self.note_cavities(messages[i : i + 1])
-                sweeps.visit(self.state.graph, messages[i : i + 1], True, self.damping, residuals[i:])
+                visits.visit_all(self.state.graph, messages[i : i + 1], True, self.damping, residuals[i:])
                 self.note_messages(messages[i : i + 1])
         self.count_updates(messages, float(residuals[: messages.size].max(initial=0.0)))
         self.touch(self.state.targets[messages] if messages.size * 4 < self.count else None)
@@ -113,7 +120,7 @@ class Messages(ScheduleView):
     def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> None:
         """Run a kernel that updates messages and lists them in the array that it is given."""
         graph, updated = self.state.graph, np.empty(budget, np.int32)
-        changing: Any = () if self.journal is None else (graph.messages, graph.product, graph.zeros)
+        changing: Any = () if self.journal is None else (graph.messages, graph.beliefs, graph.spared)
         before = [array.copy() for array in changing]
         count, residual = loop(updated)
         if self.journal is None:
@@ -131,19 +138,33 @@ class Messages(ScheduleView):
         if self.visits is not None:
             np.add.at(self.visits, messages, 1)
 
+    @contextmanager
+    def recording(self, updated: Flags | None) -> Iterator[None]:
+        """Wrap one step that the back end runs, so that a trace sees the messages that it flags, or else all."""
+        if self.journal is not None:
+            self.note_cavities(np.arange(self.count, dtype=np.int32))
+        yield
+        if self.visits is not None:
+            ids = np.arange(self.count) if updated is None else np.flatnonzero(updated)
+            self.visits[ids] += 1
+            if self.journal is not None:
+                self.note_messages(ids)
+
     def note_cavities(self, messages: Ints) -> None:
         """Journal the variable-to-factor messages that these are computed from."""
         first, sizes = self._factor_spans(messages)
         siblings = spans(first, sizes)
         self._note(np.unique(siblings[siblings != np.repeat(messages, sizes)]), to_factor=True)
 
-    def note_messages(self, messages: Ints) -> None:
+    def note_messages(self, messages: np.ndarray) -> None:
         self._note(messages, to_factor=False)
 
     def _note(self, messages: np.ndarray, to_factor: bool) -> None:
         assert self.journal is not None
         starts = starts_of(self.state.part.cardinalities[self.state.targets[messages]])
-        rows = np.split(self.state.read(messages, to_factor), starts[1:-1])
+        values = np.empty(starts[-1])
+        reading.read_messages(self.state.graph, messages.astype(np.int32), to_factor, values)
+        rows = np.split(values, starts[1:-1])
         for message, logs in zip(messages, rows, strict=False):
             weights = np.exp(logs - logs.max()) if logs.max() > -np.inf else np.zeros(logs.size)
             ends = int(self.variables[message]), ~int(self.factors[message])

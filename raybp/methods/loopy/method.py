@@ -12,12 +12,23 @@ from raybp import tuning
 from raybp.errors import Contradiction
 from raybp.graph.incidence import Incidence
 from raybp.graph.partition import Cut
-from raybp.limits import check_limits
-from raybp.methods.base import APPROXIMABLE, Method, MethodPlan, NoAnswer, Problem, Solution
+from raybp.limits import LEEWAY
+from raybp.methods.base import (
+    APPROXIMABLE,
+    Cases,
+    CaseSolutions,
+    Method,
+    MethodPlan,
+    NoAnswer,
+    Problem,
+    Solution,
+)
 from raybp.methods.fixed_point import FixedPoint
 from raybp.methods.iterative import Beliefs, Ladder, Round, Setting
 from raybp.methods.loopy import readout
-from raybp.methods.loopy.schedules.sweeps import Sequential, Synchronous, stages_across
+from raybp.methods.loopy.backends.kind_encoding import calls_back
+from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
+from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, stages_across
 from raybp.methods.loopy.shard import LoopyShard, RunSettings
 from raybp.methods.sharding import partition_of
 from raybp.methods.sharding.partition import Partition
@@ -29,7 +40,7 @@ from raybp.schedules import find_schedule, name_of
 
 _BYTES_PER_SHARED_STATE = 130
 # Per message, for a schedule's indexes and queues.
-_SCHEDULE_BYTES = {"synchronous": 0, "active-set": 24, "sequential": 24}
+_SCHEDULE_BYTES = {"synchronous": 0, "frontier": 0, "active-set": 24, "sequential": 24}
 _ANY_SCHEDULE_BYTES, _DECODING_BYTES = 64, 32
 
 
@@ -50,28 +61,21 @@ class LoopyIteration(FixedPoint):
         return self.run.call(commands, lambda _: self.run.is_over)
 
     def advance(self, rounds: int = 1) -> list[Round]:
-        options, counters, schedule = self.options, self.counters, self.ladder.setting.schedule
-        alone = len(self.counts) == 1
-        if (
-            counters.damping
-            and self.tolerance
-            and 2 * counters.updates >= self.most_updates
-            and self.is_forest()
-        ):
+        counters, schedule = self.counters, self.ladder.setting.schedule
+        undamps = bool(counters.damping and self.tolerance)
+        if undamps and 2 * counters.updates >= self.most_updates and self.is_forest():
             counters.damping = 0.0
-        if getattr(schedule, "asynchronous", False) and not alone and not self.ladder.adapts:
+        if getattr(schedule, "asynchronous", False) and len(self.counts) > 1 and not self.ladder.adapts:
             return self._run_freely()
-        # A simulation always goes round by round, so that a trace does not change its time.
-        followed = self.run.trace or options.callback or options.time_limit or self.run.simulated
-        if (
-            isinstance(schedule, Synchronous)
-            and not (followed or self.ladder.adapts)
-            and (alone or not self.tolerance)
-        ):
-            left = self._unwatched_updates() / self.total
-            rounds = max(1, int(min(left, tuning.UPDATES_PER_COMMAND / self.total)))
-            rounds = rounds if alone else min(rounds, tuning.SHARED_ROUNDS_PER_COMMAND)
+        if isinstance(schedule, Synchronous | Frontier):
+            halfway = self.most_updates / 2 - counters.updates if undamps else 0
+            updates = halfway if halfway > 0 else self._unwatched_updates()
+            rounds = self.unwatched_rounds(updates / self.total / (1 + isinstance(schedule, Frontier)))
         return super().advance(rounds)
+
+    def length_of(self, done: Round) -> float:
+        """A frontier that keeps moving in one small place must not be given the patience of whole rounds."""
+        return 1.0 if isinstance(self.ladder.setting.schedule, Frontier) else super().length_of(done)
 
     def update_undamped(self) -> bool:
         if self.is_forest():
@@ -135,23 +139,39 @@ class Loopy(Method):
         memory = _memory(partition, "synchronous" if named is None else name_of(named))
         return partition.plan("bp", "Loopy propagation", memory, partial(_propagate, problem, partition))
 
+    def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
+        options, shards = problem.options, problem.run.shards
+        # These are about how one run goes, or tie each run to the last.
+        in_turn = options.trace or options.warm_start or options.checkpoint or options.actor_per_node
+        if in_turn or not cases.size or not isinstance(options.schedule or Synchronous(), Synchronous):
+            return None
+        if any(calls_back(group) for group in problem.model.groups):
+            return None
+        partition = partition_of(problem)
+        each = float(np.max(partition.held + _memory(partition, "synchronous"))) * partition.count
+        threads = int(min(shards.threads(shards.workers), shards.memory_limit / 2 // max(each, 1.0)))
+        longest = partition.pass_seconds() * partition.count * rounds_in_bulk(options)
+        if not threads or longest > tuning.LONGEST_SHARED_CASE:  # A step must not hold up Ctrl-C.
+            return None
+        return problem.run.attempt(partial(solve_cases, problem, cases, threads))
+
 
 def _memory(partition: Partition, schedule: str) -> Any:
     """Return the bytes of each shard's tables, messages, beliefs and queues."""
     sizes = partition.sizes
     states = np.sum(sizes.states) / max(np.sum(sizes.variables), 1e-9)  # Of the average variable.
     decoding = _DECODING_BYTES if partition.problem.task is Task.MAP else 0
-    per_message = _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + decoding
+    per_message = (4 if states == 2 else 8) + _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + decoding
     return (
-        8 * (sizes.table_values + sizes.message_values)
+        8 * (sizes.table_values + sizes.message_values * (2 if partition.run.options.tolerance else 1))
         + 16 * sizes.factors * (sizes.table_values > 0)
         + per_message * sizes.messages
-        + (28 + 48 * states) * (sizes.variables + partition.mirrors)
+        + (36 + 16 * states + 32 * (1 if states == 2 else states)) * (sizes.variables + partition.mirrors)
         + _BYTES_PER_SHARED_STATE * states * (partition.mirrors + partition.mirrored)
     )
 
 
-def _settings(partition: Partition, messages: int, vectorises: bool) -> Iterator[Setting]:
+def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
     """Yield the schedule that was named, or else the adaptive default's, one after another."""
     options = partition.run.options
     if options.schedule is not None or not options.tolerance:
@@ -159,11 +179,11 @@ def _settings(partition: Partition, messages: int, vectorises: bool) -> Iterator
         return
     quick = [Setting("synchronous", 0.0, 20)]
     if messages >= tuning.MANY_MESSAGES:
-        quick = [Setting("synchronous", 0.0, 30, tuning.VECTORISED_ROUNDS)] if vectorises else []
-        quick.append(Setting("active-set", 0.0, 20))
+        quick = [Setting("frontier", *each) for each in tuning.FRONTIER_LADDER]
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
-        fits = np.max(partition.held + _memory(partition, name)) <= partition.run.shards.memory_limit
+        limit = partition.run.shards.memory_limit
+        fits = name != "residual" or np.max(partition.held + _memory(partition, name)) <= limit
         schedule = find_schedule(name if fits else "synchronous")
         yield Setting(schedule, damping if options.damping is None else options.damping, *patience)
 
@@ -171,17 +191,15 @@ def _settings(partition: Partition, messages: int, vectorises: bool) -> Iterator
 def _propagate(problem: Problem, partition: Partition) -> Solution:
     run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
     partition.load(LoopyShard)
-    counts, bounds, slow, decoding = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
-    decoding_seconds = sum(decoding)
-    check_limits("Decoding the best assignment", seconds=decoding_seconds)
+    counts, bounds = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
     log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
     observed = run.trace is not None, run.observer.records_beliefs, run.observer.records_messages
     warm = bool(options.warm_start)
-    settings = RunSettings(log_bound, options.tolerance, options.seed, partition.count == 1, warm, *observed)
-    vectorises = any(run.call(command(LoopyShard.begin, query, settings)))
+    settings = RunSettings(log_bound, options.tolerance, options.seed, partition.count, warm, *observed)
+    run.call(command(LoopyShard.begin, query, settings))
 
-    ladder = Ladder(_settings(partition, sum(counts), vectorises))
-    finishing = tuning.FINISHING_PASSES * partition.pass_seconds() + 2 * (max(slow) + decoding_seconds)
+    ladder = Ladder(_settings(partition, sum(counts)))
+    finishing = tuning.FINISHING_PASSES * partition.pass_seconds() * (2 if maximise else 1)
     iteration = LoopyIteration(problem, "bp", counts, ladder, finishing)
     iteration.cut, iteration.is_forest = partition.cut, partial(_is_forest, problem)
     iteration.resume("map" if maximise else "marginals", warm)
@@ -194,7 +212,9 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
         run.trace.updates_by_variable = np.zeros(problem.source.variable_count, np.int64)
         for variables, visits in run.call_untraced(command(LoopyShard.visits), for_trace=True):
             run.trace.updates_by_variable[variables] += visits
-    log_total = _decode(problem, partition.count) if maximise else log_total
+    if maximise:
+        log_total, hurried = _decode(problem, partition.count)
+        iteration.converged &= not hurried
     tables = []
     if problem.task is Task.FACTORS:
         held = float(np.max(partition.held + _memory(partition, "synchronous")))
@@ -214,12 +234,16 @@ def _is_forest(problem: Problem) -> bool:
     )
 
 
-def _decode(problem: Problem, count: int) -> float:
+def _decode(problem: Problem, count: int) -> tuple[float, bool]:
     """Have the shards decide in turn, outwards from what is decided, so that ties give one consistent assignment.
 
-    Return its log score.
+    Return its log score, and whether the time limit cut that care short.
     """
     run, query, turns = problem.run, problem.query, 0
+
+    def is_late(_: list[Report]) -> bool:
+        return not run.simulated and (run.interrupted or run.seconds_left < -LEEWAY / 4)
+
     run.call(command(readout.begin_decoding, query))
     going_on, undecided = (False,) * count, (1,) * count
     while any(undecided):
@@ -228,12 +252,13 @@ def _decode(problem: Problem, count: int) -> float:
             shard, roots = next(s % count for s in range(turns, turns + count) if going_on[s % count]), 0
         else:
             shard, roots = next(s for s in range(count) if undecided[s]), 2**31 if hurried else 1
-        going_on, undecided = zip(*run.call(command(readout.decode_turn, shard, roots)), strict=True)
+        going_on, undecided = zip(*run.call(command(readout.decode_turn, shard, roots), is_late), strict=True)
         turns += 1
-    log_score = sum(run.call(command(readout.end_decoding, query))) + query.log_constant
+    terms, cut_short = zip(*run.call(command(readout.end_decoding, query)), strict=True)
+    log_score = sum(terms) + query.log_constant
     if log_score == -math.inf:
         raise NoAnswer(
             "Max-sum on this graph with loops ended at an assignment of probability zero, so there is no answer. "
             "Try method='junction-tree', more damping or another schedule."
         )
-    return log_score
+    return log_score, any(cut_short)

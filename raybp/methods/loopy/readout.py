@@ -8,7 +8,7 @@ import numpy as np
 from raybp import tuning
 from raybp.arrays import NO_IDS, Ints, along, find_sorted
 from raybp.limits import check_limits
-from raybp.methods.loopy.kernels import sweeps
+from raybp.methods.loopy.kernels import reading
 from raybp.methods.loopy.shard import LoopyShard
 from raybp.model.query import Query
 from raybp.results.tables import TableGroup
@@ -22,11 +22,12 @@ class Decoder:
         self._state, sizes = shard.backend.host, shard.part.cardinalities
         self._graph = self._state.incidence
         self.decided, self.distances = np.full((2, sizes.size), -1, np.int32)
+        self.hurried = False  # Whether time ran out, so that some variables took their best states alone.
         self._order = np.empty(sizes.size, np.int32)
         found, local = find_sorted(shard.part.variable_ids, query.fixed)
         self.decided[local] = query.states[found]
 
-    def decide_from(self, sources: Any) -> Steps[None]:
+    def decide_from(self, mail: Mailbox, sources: Any) -> Steps[None]:
         """Decide, breadth first, every variable that the sources lead to. None stands for all."""
         state, graph = self._state, self._graph
         alone = sources is None
@@ -34,8 +35,8 @@ class Decoder:
         left, scores = reached[self.decided[reached] < 0], np.empty(graph.cardinalities.max(initial=1))
         while left.size:
             deciding = state.graph._replace(decided=self.decided)
-            some = left[: tuning.UPDATES_PER_STEP]
-            left = left[sweeps.decode(deciding, some, *state.messages_by_variable, scores) :]
+            some, self.hurried = left[: tuning.VARIABLES_DECODED_PER_STEP], self.hurried or mail.interrupted
+            left = left[reading.decode(deciding, some, *state.messages_by_variable, self.hurried, scores) :]
             state.raise_any_error()
             yield 0.0
 
@@ -53,10 +54,12 @@ def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> S
     decoder: Decoder = shard.decoder
     decided, part, shared = decoder.decided, shard.part, shard.boundary.variables
     if mail.shard == turn_of:
-        yield from decoder.decide_from(shared[decided[shared] >= 0])
-        yield from decoder.decide_from(shared[decided[shared] < 0][:roots])
+        yield from decoder.decide_from(mail, shared[decided[shared] >= 0])
+        yield from decoder.decide_from(mail, shared[decided[shared] < 0][:roots])
         if (decided[shared] >= 0).all():  # What is left touches no other shard.
-            yield from decoder.decide_from(np.arange(decided.size, dtype=np.int32) if shared.size else None)
+            yield from decoder.decide_from(
+                mail, np.arange(decided.size, dtype=np.int32) if shared.size else None
+            )
     for phase, outgoing, incoming in (("up", part.homes, part.mirrors), ("down", part.mirrors, part.homes)):
         going = {peer: decided[own] for peer, own in outgoing.items()}
         heard = yield from mail.exchange(phase, 0, going, incoming)
@@ -66,15 +69,15 @@ def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> S
     return bool(undecided and ((decided[shared] >= 0) & (decoder.distances[shared] < 0)).any()), undecided
 
 
-def end_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[float]:
-    """Leave the states in `found`, and return this shard's terms of their log score."""
-    shard.found, shard.decoder = shard.decoder.decided, None
+def end_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[tuple[float, bool]]:
+    """Leave the states in `found`. Return this shard's terms of their log score, and whether it had to hurry."""
+    shard.found, hurried, shard.decoder = shard.decoder.decided, shard.decoder.hurried, None
     found, local = shard.part.at_home(query.weighted)
     total = float(query.log_weights[query.weight_starts[found] + shard.found[local]].sum())
     for term in query.factor_scores(shard.part.groups, shard.found):
         total += term
         yield 0.0
-    return total
+    return total, hurried
 
 
 def factor_beliefs(
@@ -104,7 +107,7 @@ def factor_beliefs(
             beliefs = shard.found[part.states_of(some.scopes.ravel())] if group.arity else np.ones(shape)
         else:
             cavities = np.empty((rows[-1] + 1 - rows[0], sum(group.shape)))
-            sweeps.read_cavities(state.graph, number, rows[0], cavities.reshape(-1))
+            reading.read_cavities(state.graph, number, rows[0], cavities.reshape(-1))
             logs = np.where(np.isin(some.ids, query.masked)[:, None], 0.0, some.log_rows()).reshape(shape)
             by_position = np.split(cavities[rows - rows[0]], np.cumsum(group.shape[:-1]), axis=1)
             for axis, cavity in enumerate(by_position):

@@ -18,7 +18,7 @@ from raybp.model.factors import Sizes
 from raybp.request.tasks import Task
 from raybp.runtime.shard import command
 
-MAX_MESSAGES = 2**31 - 1  # On one shard.
+MAX_MESSAGES, MAX_MESSAGE_VALUES = 2**31 - 1, 2**32 - 2**10  # On one shard.
 
 
 class Partition(ABC):
@@ -59,6 +59,10 @@ class Partition(ABC):
         reason = exceeded_limit(title, needed, tuning.LEAST_PASSES * self.pass_seconds())
         if (fullest := int(np.max(self.sizes.messages))) > MAX_MESSAGES:
             reason = f"A worker would hold {fullest:,} messages, past the limit of {MAX_MESSAGES:,}."
+        elif (fullest := int(np.max(self.sizes.message_values + self.sizes.states))) > MAX_MESSAGE_VALUES:
+            reason = (
+                f"A worker would hold {fullest:,} message entries, past the limit of {MAX_MESSAGE_VALUES:,}."
+            )
         enough = math.ceil(self.count * needed / limit)
         workers = (
             f"at least {enough:,} workers with this much each"

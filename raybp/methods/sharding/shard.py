@@ -67,12 +67,17 @@ class GraphPart:
                 add_unary(logs, starts, group.scopes.ravel(), rows.ravel(), rows.shape[1])
             else:
                 constant += float(np.broadcast_to(rows, (len(group), 1)).sum())
-        found, weighted = self.at_home(query.weighted)
-        logs[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
-        found, fixed = self.at_home(query.fixed)
-        kept = logs[starts[fixed] + query.states[found]]
-        logs[self.states_of(fixed)] = -np.inf
-        logs[starts[fixed] + query.states[found]] = kept
+        if query.weighted.size:
+            found, weighted = self.at_home(query.weighted)
+            if found.size == query.weighted.size == self.cardinalities.size and (np.diff(weighted) > 0).all():
+                logs += query.log_weights
+            else:
+                logs[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
+        if query.fixed.size:
+            found, fixed = self.at_home(query.fixed)
+            kept = logs[starts[fixed] + query.states[found]]
+            logs[self.states_of(fixed)] = -np.inf
+            logs[starts[fixed] + query.states[found]] = kept
         return constant
 
 

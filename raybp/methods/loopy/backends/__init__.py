@@ -1,57 +1,70 @@
 """A back end owns a loopy shard's messages, and does all the arithmetic on them."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from raybp.arrays import Flags, Floats, Ints, Longs
+from raybp.arrays import Flags, Floats, Ints
+from raybp.methods.iterative import Check, Round
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
 
 if TYPE_CHECKING:
-    from raybp.methods.loopy.backends.general import LoopyState
+    from raybp.methods.loopy.backends.state import LoopyState
+
+
+class Link(NamedTuple):
+    """The variables that are mirrored here and at home on a peer, or the other way round."""
+
+    peer: int
+    to_home: bool
 
 
 class Backend(Protocol):
-    """It is built from a GraphPart, for sum-product or for max-sum. Only `host` moves the messages anywhere."""
+    """It is built from a GraphPart, for sum-product or for max-sum."""
 
     message_count: int
     log_bound: float  # This shard's share of the bound at which messages saturate.
-    log_base: Floats  # Per state: unary factors, the query, and all that other shards contribute.
-
-    @property
-    def vectorises(self) -> bool:
-        """Whether synchronous rounds are far cheaper per update than a schedule's."""
+    unsettled: Flags  # Per variable: whether the last trial found it to move.
 
     @property
     def host(self) -> "LoopyState":
         """The messages as arrays in this process, for schedules, decoding and factor beliefs."""
 
-    def begin(self, query: Query, log_bound: float, warm: bool) -> None:
+    def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
         """Lay a query over the graph, and start from uniform messages or, if `warm`, from the last query's."""
 
-    def synchronous_rounds(
-        self, damping: float, most: int, measure: bool, settled_at: float
-    ) -> Steps[list[float]]:
-        """Run from one to `most` rounds, stopping after a residual below `settled_at`. Return their residuals."""
+    def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
+        """Run from one to `most` rounds, stopping after a residual below `settled_at`.
 
-    def log_product(self, states: Longs) -> Floats:
-        """Return the log of the product of this shard's messages at the given states."""
+        What other shards have sent is used once and then forgotten, so an exchange must follow.
+        """
 
-    def rebase(self, variables: Ints) -> None:
-        """Take note that `log_base` has changed at these variables."""
+    def frontier_steps(
+        self, damping: float, least: float, steps: int, most: int, touched: Ints | None, updated: Flags
+    ) -> Steps[tuple[Round, bool]]:
+        """Make up to so many steps of the frontier, to which `touched` variables are added, for about `most` updates.
 
-    def multiply_out(self) -> None:
-        """Recompute every product from the messages, which clears the drift of corrections."""
+        Flag the messages stored in `updated`, unless it is empty. Also return whether the frontier was the whole graph.
+        """
 
-    def begin_trial(self, tolerance: float, unsettled: Flags) -> Steps[tuple[float, float]]:
-        """Show the products that undamped messages would give. Return the largest residual and miscalibration."""
+    def multiply_out(self, forget: bool) -> Steps[None]:
+        """Recompute every belief, which clears the drift of corrections. `forget`: what other shards have sent."""
 
-    def end_trial(self, tolerance: float, unsettled: Flags) -> float:
-        """Go back to the products of the stored messages, and return the most that a belief had moved."""
+    def send(self, link: Link) -> Floats:
+        """Return the messages to the other end of a link."""
 
-    def probabilities(self) -> Floats:
+    def receive(self, link: Link, values: Floats) -> Ints:
+        """Store the messages from the other end, and return the variables that this changes."""
+
+    def begin_trial(self) -> Steps[float]:
+        """Compute every message undamped, and return the largest residual. Links now serve this trial."""
+
+    def end_trial(self, residual: float, tolerance: float) -> Steps[Check]:
+        """Compare the trial's beliefs with the stored ones, and go back to those."""
+
+    def probabilities(self) -> Steps[Floats]:
         """Return the beliefs, end to end."""
 
-    def bethe(self) -> tuple[Floats, float]:
+    def bethe(self) -> Steps[tuple[Floats, float]]:
         """Return the beliefs, and this shard's terms of the Bethe log Z: -inf if a belief has no weight."""
 
     def read(self, offset: int, length: int) -> Floats:

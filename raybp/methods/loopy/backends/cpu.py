@@ -1,107 +1,227 @@
-"""The back end for processors: one general kernel, and vector kernels for synchronous rounds where they fit."""
+"""The back end for processors. Threads share each pass, and vectors carry several factors at once."""
+
+import math
 
 import numpy as np
 
 from raybp import tuning
+from raybp._numba import team
+from raybp._numba.compiling import address_of
 from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints, Longs
-from raybp.methods.loopy.backends import pairwise
-from raybp.methods.loopy.backends.general import LoopyState
-from raybp.methods.loopy.kernels import sweeps
-from raybp.methods.loopy.kernels.updates import SYNCHRONOUS, TRIAL
+from raybp.methods.iterative import Check, Round
+from raybp.methods.loopy.backends import Link
+from raybp.methods.loopy.backends.state import LoopyState, own_arrays
+from raybp.methods.loopy.kernels import cases, links, passes
+from raybp.methods.loopy.kernels import graph as fields
+from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, LANES, Graph
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
+from raybp.runtime.threads import on_threads
+
+_MOST_STEPS = 256  # In one call of the kernel.
 
 
 class CpuBackend:
-    """Backend describes each method. While there is a `_vector`, it holds the products in a form of its own."""
+    """Backend describes each method."""
 
     def __init__(self, part: GraphPart, maximise: bool) -> None:
-        self._state = state = LoopyState(part, maximise)
+        self.host = state = LoopyState(part, maximise)
         self.message_count, self.log_bound = state.message_count, state.log_bound
-        self.log_base = state.log_base
-        self._vector: pairwise.PairRounds | None = None
-        self._may_vectorise, self._has_messages = True, False
+        self._unit, self._log_scale, self._has_messages, self._stamp = 0.0 if maximise else 1.0, 0.0, False, 0
+        self._work, self.round_work = _share_out(state)
+        self.unsettled = self._work.unsettled
+        self._own = [own_arrays(state.graph.section_size) for _ in range(1, self._work.threads)]
+        self._copies: dict[bool, list[Graph]] = {}
+        self._trial: Graph | None = None
+        self._in_trial = self._dense = False
 
     @property
-    def vectorises(self) -> bool:
-        return self._vector is not None or (self._may_vectorise and pairwise.fits(self._state))
+    def impossible(self) -> bool:
+        return bool(self.host.graph.status[IMPOSSIBLE])
 
-    @property
-    def host(self) -> LoopyState:
-        if self._vector:
-            self._vector.sync_products()
-            self._vector = None
-        return self._state
+    def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
+        logs = np.empty(self.host.part.state_starts[-1])
+        log_constant = self.host.part.local_potentials(query, logs)
+        log_scale = log_constant + self.host.mask(query, log_bound)
+        graph, self._in_trial = self.host.graph, False
+        graph.status[IMPOSSIBLE], messages = 0.0, graph.messages
+        if warm and self._has_messages:  # The last query's zeros may not hold for this one.
+            messages[np.isinf(messages) | (messages == 0.0)] = self._unit
+            self._forget(graph)
+        else:
+            messages.fill(self._unit)
+        self._has_messages = True
+        yield from self._run(passes.BEGIN, states=logs)
+        self._log_scale = log_scale + float(self._work.sums[self._work.factor_chunks.size // 3 :].sum())
 
-    def begin(self, query: Query, log_bound: float, warm: bool) -> None:
-        # The last query's zeros may not hold for this one.
-        start = None
-        if warm and self._has_messages:
-            start = np.nan_to_num(self.host.log_messages(), posinf=0.0, neginf=0.0)
-        self._vector, self._may_vectorise, self._has_messages = None, True, True
-        self._state.reset(query, log_bound)
-        if start is not None:
-            self._state.restore(start)
+    def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
+        self._forget(self.host.graph)
+        steps = min(most, _MOST_STEPS, math.ceil(tuning.LOOPY_WORK_PER_STEP / self.round_work))
+        return (yield from self._run(passes.SYNCHRONOUS, damping, steps=steps, settled_at=settled_at))
 
-    def synchronous_rounds(
-        self, damping: float, most: int, measure: bool, settled_at: float
-    ) -> Steps[list[float]]:
-        if self.vectorises:
-            self._vector = self._vector or pairwise.PairRounds(self._state)
-            if residuals := self._vector.rounds(damping, measure, most, settled_at):
-                yield float(self.message_count * len(residuals))
-                return residuals
-            self._may_vectorise = False
-        return [(yield from self._sweep(SYNCHRONOUS, damping, np.inf, NO_FLAGS))[0]]
+    def frontier_steps(
+        self, damping: float, least: float, steps: int, most: int, touched: Ints | None, updated: Flags
+    ) -> Steps[tuple[Round, bool]]:
+        if touched is None or self._dense:  # While many messages move, finding the others does not pay.
+            (whole,) = yield from self._run(passes.SYNCHRONOUS, damping, least, updated=updated)
+            self._dense = whole.updates > tuning.DENSE_FRONTIER * self.message_count
+            self._work.stamps.fill(self._stamp)
+            return whole, True
+        passes.wake_all(self.host.graph, self._work, touched, self._stamp)
+        done = yield from self._run(passes.FRONTIER, damping, least, steps, most, updated=updated)
+        self._stamp += len(done)
+        return Round(sum(each.updates for each in done), max(each.residual for each in done)), False
 
-    def log_product(self, states: Longs) -> Floats:
-        return (self._vector or self._state).log_product(states)
+    def multiply_out(self, forget: bool) -> Steps[None]:
+        if forget:
+            self._forget(self.host.graph)
+        yield from self._run(passes.MULTIPLY_OUT)
 
-    def rebase(self, variables: Ints) -> None:
-        (self._vector or self._state).rebase(variables)
+    def send(self, link: Link) -> Floats:
+        variables, values = self.host.links[link]
+        out = np.empty(values.stop - values.start)
+        links.send(self._linked, variables, values.start, out)
+        return out
 
-    def multiply_out(self) -> None:
-        self.host.multiply_out()
+    def receive(self, link: Link, values: Floats) -> Ints:
+        variables, place = self.host.links[link]
+        changed = np.empty(variables.size, np.bool_)
+        links.receive(self._linked, variables, place.start, values, changed)
+        return variables[changed]
 
-    def begin_trial(self, tolerance: float, unsettled: Flags) -> Steps[tuple[float, float]]:
-        beliefs = self.probabilities()
-        self._state.graph = self._state.graph._replace(beliefs=beliefs)
-        return self._sweep(TRIAL, 0.0, tolerance, unsettled)
+    def begin_trial(self) -> Steps[float]:
+        self._trial, self._in_trial = self._trial_graph(), True
+        self._forget(self._trial)
+        return (yield from self._run(passes.TRIAL))[0].residual
 
-    def end_trial(self, tolerance: float, unsettled: Flags) -> float:
-        state = self._state
-        move = sweeps.beliefs(state.graph, tolerance, state.graph.beliefs, NO_FLOATS, unsettled)
-        state.graph = state.graph._replace(beliefs=NO_FLOATS)
-        state.swap_products()
-        return move
+    def end_trial(self, residual: float, tolerance: float) -> Steps[Check]:
+        move = (yield from self._run(passes.COMPARE, least=tolerance))[0].residual
+        self._in_trial = False
+        if self.message_count > tuning.MOST_KEPT_MESSAGE_ENTRIES:
+            self._trial, self._copies = None, {}
+        return Check(residual, move)
 
-    def probabilities(self) -> Floats:
-        beliefs = np.zeros(self.log_base.size)
-        sweeps.beliefs(self.host.graph, np.inf, beliefs, NO_FLOATS, NO_FLAGS)
+    def probabilities(self) -> Steps[Floats]:
+        beliefs = np.empty(self.host.part.state_starts[-1])
+        yield from self._run(passes.PROBABILITIES, states=beliefs)
         return beliefs
 
-    def bethe(self) -> tuple[Floats, float]:
-        return self.host.bethe()
+    def bethe(self) -> Steps[tuple[Floats, float]]:
+        state = self.host
+        if state.maximise or self.impossible:  # Max-sum has no log Z: only a zero matters.
+            return (yield from self.probabilities()), -math.inf if self.impossible else self._log_scale
+        beliefs = np.empty(state.part.state_starts[-1])
+        yield from self._run(passes.LOG_Z, states=beliefs)
+        log_z = self._log_scale + float(self._work.sums.sum())
+        for link, (variables, values) in state.links.items():
+            log_z += (
+                links.bethe_term(state.graph, variables, values.start, self.send(link))
+                if link.to_home
+                else 0.0
+            )
+        return beliefs, log_z
+
+    def run_cases(self, batch: cases.Batch, query: Query, log_bound: float) -> float:
+        """Take part in a batch, on one thread. Return the log scale that each log Z lacks."""
+        log_scale, self._trial = self.host.mask(query, log_bound), self._trial_graph()
+        cases.run_cases(address_of(passes.run_steps), self.host.graph, self._trial, self._work, batch)
+        return log_scale
 
     def read(self, offset: int, length: int) -> Floats:
-        values = self._state.graph.messages[offset : offset + length]
-        return np.log(values) if self._vector and self._vector.rescales else values.copy()
+        graph = self.host.graph
+        return graph.messages[offset : min(offset + length, graph.factor_values)].copy()
 
     def write(self, offset: int, values: Floats) -> None:
-        self._state.graph.messages[offset : offset + values.size] = values
+        self.host.graph.messages[offset : offset + values.size] = values
 
-    def _sweep(
-        self, mode: int, damping: float, tolerance: float, unsettled: Flags
-    ) -> Steps[tuple[float, float]]:
-        """Visit every factor, and make the products that this gives the current ones."""
-        state, residual, miscalibration, first = self.host, 0.0, 0.0, 0
-        state.clear_next()
-        with state.batched():
-            while first < state.message_count:
-                last = min(first + tuning.UPDATES_PER_STEP, state.message_count)
-                moved, off, last = sweeps.sweep(state.graph, first, last, mode, damping, tolerance, unsettled)
-                yield float(last - first)
-                residual, miscalibration, first = max(residual, moved), max(miscalibration, off), last
-        state.swap_products()
-        return residual, miscalibration
+    @property
+    def _linked(self) -> Graph:
+        return self._trial if self._trial and self._in_trial else self.host.graph
+
+    def _trial_graph(self) -> Graph:
+        graph = self.host.graph
+        if self._trial is not None and self._trial.masked is graph.masked:
+            return self._trial
+        messages, beliefs = np.empty_like(graph.messages), np.empty_like(graph.beliefs)
+        return graph._replace(messages=messages, beliefs=beliefs, spared=np.zeros(beliefs.size))
+
+    def _forget(self, graph: Graph) -> None:
+        if self.host.links:
+            graph.messages[graph.factor_values :] = self._unit
+
+    def _per_thread(self, graph: Graph) -> list[Graph]:
+        key = graph is self._trial
+        if key not in self._copies or self._copies[key][0] is not graph:
+            self._copies[key] = [graph, *(graph._replace(**own) for own in self._own)]
+        return self._copies[key]
+
+    def _run(
+        self,
+        mode: int,
+        damping: float = 0.0,
+        least: float = 0.0,
+        steps: int = 1,
+        most: int = 2**62,
+        settled_at: float = 0.0,
+        states: Floats = NO_FLOATS,
+        updated: Flags = NO_FLAGS,
+    ) -> Steps[list[Round]]:
+        """Run a pass on all threads, pausing whenever one has done a step's work. Return each step's outcome."""
+        state, work, done, reported = self.host, self._work, 0, 0
+        steps = 1 if state.calls_back else steps
+        work = work._replace(updated=updated) if updated.size else work
+        work.counters.fill(0)
+        work.results[: 2 * steps] = 0
+        arguments = mode, damping, least, self._stamp, steps, most, settled_at, states
+        with state.batched(mode <= passes.LOG_Z):
+            graphs, outs = self._per_thread(state.graph), self._per_thread(self._linked)
+            while not done:
+                work.counters[team.PAUSED] = 0
+                done = max(
+                    on_threads(
+                        lambda i: passes.run_steps(graphs[i], outs[i], work, i, *arguments), work.threads
+                    )
+                )
+                updates = work.results[: 2 * steps : 2].tolist()
+                yield float(sum(updates) - reported)
+                reported = sum(updates)
+        residuals = work.results[1 : 2 * done : 2].view(np.float64) * (not self.impossible)
+        return list(map(Round, updates, residuals.tolist()))
+
+
+def _share_out(state: LoopyState) -> tuple[passes.Work, float]:
+    """Cut the factors and the variables into chunks of about equal work. Also return the work of a round."""
+    graph, chunks, total = state.graph, [np.empty((0, 3), np.int64)], 1.0
+    for index, (group, row) in enumerate(
+        zip(state.groups, graph.groups.reshape(-1, fields.GROUP_FIELDS), strict=True)
+    ):
+        lanes = LANES if row[fields.IN_LANES] else 1
+        cost = tuning.BINARY_PAIR_WORK if row[fields.KIND] == fields.BINARY_PAIR else int(row[fields.WORK])
+        firsts = np.arange(0, len(group), lanes * max(1, tuning.WORK_PER_CHUNK // cost))
+        chunks.append(np.stack([np.full(firsts.size, index), firsts, [*firsts[1:], len(group)]], axis=1))
+        total += cost * len(group) / lanes
+    listed: Longs = np.concatenate(chunks)
+    # A thread's factors then lie beside its variables, where ids follow the graph.
+    firsts = (
+        graph.message_starts[listed[:, 0]] + listed[:, 1] * graph.groups[fields.GROUP_FIELDS * listed[:, 0]]
+    )
+    listed = listed[np.argsort(graph.targets[firsts], kind="stable")]
+    count = state.part.cardinalities.size
+    loads = graph.incoming_starts[::8].astype(np.int64) + graph.slot_starts[::8]
+    cuts = np.searchsorted(loads, np.arange(0, loads[-1], tuning.WORK_PER_CHUNK))
+    variable_chunks = np.append(np.unique(np.append(cuts, 0)) * 8, count)
+    threads = int(max(1, min(state.part.threads, total // tuning.LEAST_WORK_PER_THREAD)))
+    work = passes.Work(
+        threads=threads,
+        factor_chunks=listed.ravel(),
+        variable_chunks=variable_chunks,
+        stamps=np.zeros((graph.messages.size >> passes.STAMP_SHIFT) + passes.SPARE_STAMPS, np.int32),
+        changed=np.zeros(count + -count % 8, np.bool_),
+        updated=NO_FLAGS,
+        unsettled=np.zeros(count, np.bool_),
+        counters=np.zeros(team.CLAIMS + threads * team.LINE, np.int64),
+        results=np.zeros(2 * _MOST_STEPS, np.int64),
+        sums=np.zeros(len(listed) + variable_chunks.size - 1),
+    )
+    return work, total / threads

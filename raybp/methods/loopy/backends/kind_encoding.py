@@ -3,36 +3,93 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Floats
+from raybp import tuning
+from raybp.arrays import NO_IDS, Floats, Ints
 from raybp.errors import RaybpError, RunError
-from raybp.methods.loopy.kernels import kinds, sum_product, sweeps
+from raybp.methods.loopy.kernels import graph as fields
+from raybp.methods.loopy.kernels import kinds, layout, reading
+from raybp.methods.loopy.kernels.domains import LOGS, WEIGHTS
 from raybp.model import FactorGroup
 from raybp.model.kind import checked_logs
 from raybp.model.kinds.automaton import AutomatonKind
 from raybp.model.kinds.distances import Distance
 from raybp.model.kinds.logic import Parity
 
-_LONGEST_PARITY_IN_WEIGHTS = 1000  # Its sums double at most with each variable.
+_MOST_LOG_GAIN = 20.0  # An automaton's weights above 1 magnify the errors of arithmetic on weights.
 
 
-def kernel_for(group: FactorGroup, maximise: bool) -> tuple[int, np.ndarray, int]:
-    """Return a kind's tag, its automaton if it has one, and the scratch that it needs."""
-    rule = group.rule
-    assert rule is not None
-    if not rule.compiled:
-        return kinds.CALLBACK, NO_IDS, 0
-    if issubclass(rule, AutomatonKind) and not (maximise and rule.sums_hidden_states):
-        is_parity = rule is Parity and not maximise and group.arity <= _LONGEST_PARITY_IN_WEIGHTS
-        return kinds.PARITY if is_parity else kinds.AUTOMATON, *rule.automaton(group.shape, group.values[0])
-    return kinds.DISTANCE if issubclass(rule, Distance) else kinds.CALLBACK, NO_IDS, 0
+class Kernel(NamedTuple):
+    """How a group's messages are computed."""
+
+    kind: int
+    work: int  # For one factor, in table entries.
+    program: Ints = NO_IDS
+    room: int = 0  # Rows of scratch, if more than its parameters and its states.
+    domain: int = WEIGHTS  # The first that sum-product tries.
+    in_lanes: bool = True
+    states: int = 0  # Of every variable, if the kernel is compiled for that shape.
+
+
+def kernel_for(group: FactorGroup, maximise: bool) -> Kernel:
+    rule, states = group.rule, sum(group.shape)
+    if rule is None:
+        kind = fields.BINARY_PAIR if group.shape == (2, 2) else fields.TABLE
+        is_common = group.shape in ((3, 3), (4, 4)) or set(group.shape) == {2}
+        return Kernel(kind, 3 * group.values[0].size, states=group.shape[0] * is_common)
+    if rule is Parity:
+        return Kernel(fields.PARITY, 6 * states, states=2)
+    if rule.compiled and issubclass(rule, Distance):
+        return Kernel(fields.DISTANCE, 8 * states, in_lanes=not np.ptp(group.values[:, kinds.REACH]))
+    if rule.compiled and issubclass(rule, AutomatonKind) and not (maximise and rule.sums_hidden_states):
+        program, hidden = rule.automaton(group.shape, group.values[0])
+        used = program[2 * group.arity + 6 :: 4]
+        gain = np.maximum(group.values[:, np.unique(used[used >= 0])], 0.0).max(initial=0.0)
+        return Kernel(
+            fields.AUTOMATON, program.size, program, hidden, LOGS if gain > _MOST_LOG_GAIN else WEIGHTS
+        )
+    return Kernel(fields.CALLBACK, tuning.CALLBACK_WORK, domain=LOGS)
+
+
+def calls_back(group: FactorGroup) -> bool:
+    """Whether sum-product leaves compiled code for this group's messages."""
+    passes_messages = group.arity > 1 and group.rule is not None and group.rule.passes_messages()
+    return passes_messages and kernel_for(group, False).kind == fields.CALLBACK
+
+
+def log_peaks(group: FactorGroup) -> Floats:
+    """Return the log of the scale that is taken out of each of a group's tables, or rows of parameters."""
+    if group.rule is None:
+        return np.nan_to_num(group.log_rows().max(axis=1), neginf=0.0)
+    if group.rule.compiled and issubclass(group.rule, Distance):
+        return np.maximum(group.values[:, kinds.NEAR], group.values[:, kinds.FAR])
+    return np.zeros(len(group.values))
+
+
+def write_parameters(group: FactorGroup, out: Floats, maximise: bool) -> float:
+    """Write a kind's parameters as its kernel reads them, and return the sum of `log_peaks`."""
+    assert group.rule is not None
+    peaks, rows, is_distance = (
+        log_peaks(group),
+        out.reshape(group.values.shape),
+        issubclass(group.rule, Distance),
+    )
+    rows[:] = group.values
+    if is_distance:
+        rows[:, [kinds.NEAR, kinds.FAR]] -= peaks[:, None]
+        rows[:, kinds.DECAY] *= -1
+    if not maximise:
+        layout.to_weights(out)
+    if is_distance:
+        rows[:, kinds.REACH] = group.values[:, kinds.REACH]
+    return float(peaks.sum())
 
 
 class _State(Protocol):
-    graph: sum_product.Graph
+    graph: fields.Graph
     groups: list[FactorGroup]
     maximise: bool
 
@@ -56,15 +113,15 @@ class Callbacks:
     def batched(self) -> Iterator[None]:
         """Compute the kinds' messages now, for a kernel that leaves every cavity as it finds it."""
         state, prepared = self._state, [np.empty(1)]
-        rows = state.graph.groups.reshape(-1, sum_product.GROUP_FIELDS)
-        for index in np.flatnonzero(rows[:, sum_product.KIND] == kinds.CALLBACK).tolist():
+        rows = state.graph.groups.reshape(-1, fields.GROUP_FIELDS)
+        for index in np.flatnonzero(rows[:, fields.KIND] == fields.CALLBACK).tolist():
             group = state.groups[index]
             cavities = np.empty((len(group), sum(group.shape)))
-            sweeps.read_cavities(state.graph, index, 0, cavities.reshape(-1))
-            rows[index, sum_product.PROGRAM] = sum(map(len, prepared))
+            reading.read_cavities(state.graph, index, 0, cavities.reshape(-1))
+            rows[index, fields.PROGRAM] = sum(map(len, prepared))
             parameters = np.broadcast_to(group.values, (len(group), group.values.shape[1]))
             prepared.append(self._messages(group, parameters, cavities).ravel())
-        state.graph = state.graph._replace(prepared=np.concatenate(prepared))
+        state.graph = state.graph._replace(prepared=np.concatenate([*prepared, np.empty(fields.SPARE)]))
         try:
             yield
         finally:
@@ -85,13 +142,14 @@ class Callbacks:
 
     def _one_factor(self, index: int, factor: int) -> None:
         group = self._state.groups[index]
-        scratch = self._state.graph.scratch.reshape(sum_product.SCRATCH_ROWS, -1)
+        graph = self._state.graph
+        scratch = graph.scratch[: fields.SECTIONS * graph.section_size].reshape(fields.SECTIONS, -1)
         size, row = sum(group.shape), 0 if group.shared else factor
-        scratch[sum_product.FRESH, :size] = 0.0
+        scratch[fields.FRESH, :size] = 0.0
         try:
             if self._error is None:
-                cavities = scratch[None, sum_product.CAVITIES, :size].copy()
+                cavities = scratch[None, fields.CAVITIES, :size].copy()
                 messages = self._messages(group, group.values[row : row + 1], cavities)
-                scratch[sum_product.FRESH, :size] = messages[0]
+                scratch[fields.FRESH, :size] = messages[0]
         except BaseException as error:
             self._error = error

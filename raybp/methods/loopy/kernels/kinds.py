@@ -1,4 +1,4 @@
-"""Messages of factors that have a rule instead of a table. Cavities and results are logs, laid end to end."""
+"""Messages of factors that have a rule instead of a table: from the rows of CAVITIES and PARAMETERS to FRESH."""
 
 from typing import Any
 
@@ -7,123 +7,130 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from raybp._numba.arithmetic import fill, log_add
-from raybp._numba.compiling import helper, inlined
-from raybp.arrays import Floats, Ints
+from raybp._numba.compiling import compact_helper, inlined
+from raybp._numba.vectors import filled
+from raybp.methods.loopy.kernels.domains import plus, times, unit, zero
+from raybp.methods.loopy.kernels.graph import (
+    AFTER,
+    BEFORE,
+    CAVITIES,
+    FRESH,
+    PARAMETERS,
+    PROGRAM,
+    Graph,
+    Site,
+    field,
+    get,
+    put,
+    size_at,
+)
 
-TABLE, AUTOMATON, PARITY, DISTANCE, CALLBACK = range(5)
+NEAR, DECAY, REACH, FAR = range(4)
 
 
 @inlined
-def _plus(a: float, b: float, maximise: bool, logarithmic: bool) -> float:
-    return max(a, b) if maximise else log_add(a, b) if logarithmic else a + b
+def _add_to(graph: Graph, domain: int, section: int, row: int, term: Any) -> None:
+    put(graph, section, row, plus(domain, get(graph, section, row, term), term))
 
 
-@inlined
-def _times(a: float, b: float, logarithmic: bool) -> float:
-    return a + b if logarithmic else a * b
-
-
-@helper
-def automaton_messages(
-    program: Ints,
-    parameters: Floats,
-    shape: Ints,
-    cavities: Floats,
-    maximise: bool,
-    forward: Floats,
-    backward: Floats,
-    out: Floats,
-) -> None:
+@compact_helper
+def automaton_messages(graph: Graph, site: Site, like: Any, domain: int) -> None:
     """Run an automaton (see AutomatonKind.automaton) forwards, then backwards, as on a hidden Markov model."""
-    arity = shape.size
-    hidden_starts, arcs = program[arity + 1 :], program[2 * arity + 3 :]
-    fill(forward[: hidden_starts[arity + 1]], -np.inf)
-    fill(backward[: hidden_starts[arity + 1]], -np.inf)
-    forward[0], backward[hidden_starts[arity]], at = 0.0, 0.0, 0
+    arity, program, nothing = site.arity, graph.programs[field(graph, site.row, PROGRAM) :], zero(domain)
+    hidden_starts, arcs, at = program[arity + 1 :], program[2 * arity + 3 :], 0
+    for hidden in range(hidden_starts[arity + 1]):
+        put(graph, BEFORE, hidden, filled(like, nothing if hidden else unit(domain)))
+        put(graph, AFTER, hidden, filled(like, unit(domain) if hidden == hidden_starts[arity] else nothing))
     for step in range(2 * arity):
         returning = step >= arity
         position = 2 * arity - 1 - step if returning else step
         if returning:
-            at -= shape[position]
-            fill(out[at : at + shape[position]], -np.inf)
+            at -= size_at(graph, site, position)
+            for state in range(at, at + size_at(graph, site, position)):
+                put(graph, FRESH, state, filled(like, nothing))
         for arc in range(4 * program[position], 4 * program[position + 1], 4):
             before, after = hidden_starts[position] + arcs[arc], hidden_starts[position + 1] + arcs[arc + 2]
-            state, weight = at + arcs[arc + 1], parameters[arcs[arc + 3]] if arcs[arc + 3] >= 0 else 0.0
+            state, parameter = at + arcs[arc + 1], np.int64(arcs[arc + 3])
+            weight = get(graph, PARAMETERS, parameter, like) if parameter >= 0 else filled(like, unit(domain))
+            forward, cavity = get(graph, BEFORE, before, like), get(graph, CAVITIES, state, like)
             if returning:
-                out[state] = _plus(out[state], forward[before] + weight + backward[after], maximise, True)
-                path = weight + cavities[state] + backward[after]
-                backward[before] = _plus(backward[before], path, maximise, True)
+                weight = times(domain, weight, get(graph, AFTER, after, like))
+                _add_to(graph, domain, FRESH, state, times(domain, weight, forward))
+                _add_to(graph, domain, AFTER, before, times(domain, weight, cavity))
             else:
-                path = forward[before] + weight + cavities[state]
-                forward[after] = _plus(forward[after], path, maximise, True)
+                _add_to(graph, domain, BEFORE, after, times(domain, times(domain, weight, forward), cavity))
         if not returning:
-            at += shape[position]
+            at += size_at(graph, site, position)
 
 
-@helper
-def parity_messages(odd: bool, weights: Floats, out: Floats) -> None:
-    """Sum-product in weights that peak at 1. Every sum keeps a term as large as one weight, so none underflows."""
-    even_sum, odd_sum = (0.0, 1.0) if odd else (1.0, 0.0)
-    for i in range(0, weights.size, 2):
-        out[i], out[i + 1] = even_sum, odd_sum
-        even_sum, odd_sum = (
-            even_sum * weights[i] + odd_sum * weights[i + 1],
-            odd_sum * weights[i] + even_sum * weights[i + 1],
+@inlined
+def _add_bit(domain: int, even: Any, odd: Any, off: Any, on: Any) -> Any:
+    """Return the weights of an even and of an odd sum, after adding one more bit."""
+    return (
+        plus(domain, times(domain, even, off), times(domain, odd, on)),
+        plus(domain, times(domain, odd, off), times(domain, even, on)),
+    )
+
+
+@inlined
+def parity_messages(graph: Graph, site: Site, like: Any, domain: int) -> None:
+    """message(x) = the weight with which the other bits give the sum that the check needs, given x."""
+    even, odd = get(graph, PARAMETERS, 0, like), get(graph, PARAMETERS, 1, like)
+    for i in range(0, 2 * site.arity, 2):
+        put(graph, FRESH, i, even)
+        put(graph, FRESH, i + 1, odd)
+        even, odd = _add_bit(
+            domain, even, odd, get(graph, CAVITIES, i, like), get(graph, CAVITIES, i + 1, like)
         )
-    even_sum, odd_sum = 1.0, 0.0
-    for i in range(weights.size - 2, -1, -2):
-        off, on = out[i] * even_sum + out[i + 1] * odd_sum, out[i + 1] * even_sum + out[i] * odd_sum
-        out[i], out[i + 1] = np.log(off), np.log(on)
-        even_sum, odd_sum = (
-            even_sum * weights[i] + odd_sum * weights[i + 1],
-            odd_sum * weights[i] + even_sum * weights[i + 1],
+    even, odd = filled(like, unit(domain)), filled(like, zero(domain))
+    for i in range(2 * site.arity - 2, -1, -2):
+        off, on = _add_bit(domain, even, odd, get(graph, FRESH, i, like), get(graph, FRESH, i + 1, like))
+        put(graph, FRESH, i, off)
+        put(graph, FRESH, i + 1, on)
+        even, odd = _add_bit(
+            domain, even, odd, get(graph, CAVITIES, i, like), get(graph, CAVITIES, i + 1, like)
         )
 
 
-@helper
-def distance_message(
-    parameters: Floats, cavity: Floats, maximise: bool, logarithmic: bool, tails: Floats, out: Floats
-) -> None:
-    """Write the message through (near, slope, reach, far), from a cavity of weights or logs.
+@inlined
+def distance_messages(graph: Graph, site: Site, like: Any, domain: int) -> None:
+    """message(s) = the sum over t of cavity(t) * (near * decay**|s - t| if |s - t| <= reach, else far), each way.
 
     Each side's window of near states is the tail of one block and the head of the next, so it is never
-    found by subtracting, which would lose small weights.
+    found by subtracting, which would lose small weights. All lanes have the same reach.
     """
-    size, reach = out.size, int(parameters[2])
-    near, decay, far = parameters[0], -parameters[1], parameters[3]
-    nothing, unit = (-np.inf, 0.0) if logarithmic else (0.0, 1.0)
-    if not logarithmic:
-        near, decay, far = np.exp(near), np.exp(decay), np.exp(far)
-    for s in range(size):
-        out[s] = _times(near, cavity[s], logarithmic)
-    for side in range(2):
-        first, step = (size - 1, -1) if side else (0, 1)
+    size, reach = size_at(graph, site, 0), int(graph.tables[site.table + REACH])
+    near, decay = get(graph, PARAMETERS, NEAR, like), get(graph, PARAMETERS, DECAY, like)
+    far, nothing = get(graph, PARAMETERS, FAR, like), filled(like, zero(domain))
+    for s in range(2 * size):
+        put(
+            graph,
+            FRESH,
+            s,
+            times(domain, near, get(graph, CAVITIES, s + size if s < size else s - size, like)),
+        )
+    for sweep in range(4):
+        start, step = (size - 1, -1) if sweep & 1 else (0, 1)
+        source, out = (start, size + start) if sweep & 2 else (size + start, start)
         beyond = nothing
         for t in range(reach + 1, size):
-            beyond = _plus(beyond, cavity[first + step * (t - reach - 1)], maximise, logarithmic)
-            at = first + step * t
-            out[at] = _plus(out[at], _times(far, beyond, logarithmic), maximise, logarithmic)
-        for block in range(0, size - 1 if reach else 0, reach if reach else 1):
-            head, power, length = nothing, unit, min(reach, size - 1 - block)
+            beyond = plus(domain, beyond, get(graph, CAVITIES, source + step * (t - reach - 1), like))
+            _add_to(graph, domain, FRESH, out + step * t, times(domain, far, beyond))
+        for block in range(0, size - 1 if reach else 0, max(reach, 1)):
+            head, power, length = nothing, filled(like, unit(domain)), min(reach, size - 1 - block)
             for i in range(length):
-                power = _times(power, decay, logarithmic)
-                head = _plus(head, cavity[first + step * (block + i)], maximise, logarithmic)
-                head = _times(head, decay, logarithmic)
-                window = head
+                cavity = get(graph, CAVITIES, source + step * (block + i), like)
+                power = times(domain, power, decay)
+                window = head = times(domain, plus(domain, head, cavity), decay)
                 if block and i + 1 < reach:
-                    window = _plus(head, _times(tails[i + 1], power, logarithmic), maximise, logarithmic)
-                s = first + step * (block + i + 1)
-                out[s] = _plus(out[s], _times(near, window, logarithmic), maximise, logarithmic)
-            tail, power = nothing, unit
+                    window = plus(domain, head, times(domain, get(graph, BEFORE, i + 1, like), power))
+                _add_to(graph, domain, FRESH, out + step * (block + i + 1), times(domain, near, window))
+            tail, power = nothing, filled(like, unit(domain))
             for i in range(length - 1, -1, -1):
-                power = _times(power, decay, logarithmic)
-                term = _times(cavity[first + step * (block + i)], power, logarithmic)
-                tail = _plus(tail, term, maximise, logarithmic)
-                tails[i] = tail
-    if not logarithmic:
-        for s in range(size):
-            out[s] = np.log(out[s])
+                power = times(domain, power, decay)
+                cavity = get(graph, CAVITIES, source + step * (block + i), like)
+                tail = plus(domain, tail, times(domain, cavity, power))
+                put(graph, BEFORE, i, tail)
 
 
 @intrinsic

@@ -10,9 +10,10 @@ import numpy as np
 
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import helper, inlined, kernel
+from raybp._numba.lanes import prefetch
 from raybp.arrays import Flags, Ints, Longs, ReadInts, ReadLongs
-from raybp.methods.loopy.kernels.sum_product import RESIDUALS, Graph, scratch_row, site_of, step_is_over
-from raybp.methods.loopy.kernels.updates import PEEK, UPDATE, visit_factor, visit_message
+from raybp.methods.loopy.kernels.graph import DONE, Graph, site_of, step_is_over
+from raybp.methods.loopy.kernels.visits import NEVER, residual_at, visit, visit_message
 
 # A float's top bits are its exponent and three of its mantissa: eight buckets an octave, up to 4.
 _BUCKET_SHIFT = 49
@@ -20,6 +21,9 @@ BUCKETS = (1025 << 3) + 8
 NOWHERE, _TOUCHED = -1, -2
 _HUB_DEGREE, _HUB_PATIENCE = 64, 16
 _WORD = 8
+_BUCKET, _PREVIOUS, _FOLLOWING, NODE_FIELDS = range(4)
+RING, _STAGE, _CACHED_MESSAGES = 16, 3, 2**14
+_u = np.uint64
 
 
 @by_reference
@@ -42,14 +46,13 @@ class ActiveSet(NamedTuple):
 class Queue(NamedTuple):
     """Messages in buckets by residual, first in first out within one, so every operation is O(1)."""
 
-    buckets: Ints
-    following: Ints
-    previous: Ints
+    nodes: Ints  # Per message, side by side for the cache's sake: its bucket, and its neighbours there.
     heads: Ints
     tails: Ints
     top: Longs
     seen: Flags  # At a factor's first message: whether this pass over the touched variables has requeued it.
     owed: Ints  # Per hub: updates since the residuals that depend on it were recomputed.
+    coming: Ints  # A ring of the messages that are probably next, whose data is being fetched.
 
 
 @by_reference
@@ -82,9 +85,9 @@ def sweep_active(
     """Sweep in memory order over the factors next to a variable that has changed."""
     for variable in touched:
         _activate(active, near, variable, -1)
-    words, residuals = active.due.view(np.int64), scratch_row(graph, RESIDUALS)
+    words = active.due.view(np.int64)
     message, count, largest, skipped = active.cursor[0], 0, 0.0, 0
-    graph.work[0] = 0
+    graph.work[DONE] = 0
     while skipped <= active.due.size and not (count and step_is_over(graph)):
         if message >= graph.targets.size:
             message = 0
@@ -96,15 +99,16 @@ def sweep_active(
         site = site_of(graph, message)
         if count and count + site.arity > budget:  # `updated` has room for one factor, however large.
             break
-        visit_factor(graph, site, UPDATE, damping, least)
+        visit(graph, site, 0, site.arity, damping, least, least)
         active.due[message], skipped = False, 0
         for position in range(site.arity):
-            if residuals[position] < least:
+            residual = residual_at(graph, position)
+            if residual < least:
                 continue
             variable = graph.targets[message + position]
-            updated[count], largest = message + position, max(largest, residuals[position])
+            updated[count], largest = message + position, max(largest, residual)
             count += 1
-            active.due[message] |= damping * residuals[position] >= least
+            active.due[message] |= damping * residual >= least
             # A hub wakes its factors once a sweep. The convergence check catches what that misses.
             is_hub = near.starts[variable + 1] - near.starts[variable] > _HUB_DEGREE
             if not is_hub or active.last_change[variable] != active.cursor[1]:
@@ -116,49 +120,120 @@ def sweep_active(
 
 
 @inlined
+def _field(queue: Queue, message: int, field: int) -> int:
+    return np.int64(queue.nodes[_u(NODE_FIELDS * message + field)])
+
+
+@inlined
 def _requeue(queue: Queue, message: int, residual: float, least: float) -> None:
     bucket = np.float64(residual).view(np.int64) >> _BUCKET_SHIFT if residual >= least else NOWHERE
-    old = queue.buckets[message]
+    old, node = _field(queue, message, _BUCKET), NODE_FIELDS * message
     if old != NOWHERE:
-        before, after = queue.previous[message], queue.following[message]
+        before, after = _field(queue, message, _PREVIOUS), _field(queue, message, _FOLLOWING)
         if before == NOWHERE:
-            queue.heads[old] = after
+            queue.heads[_u(old)] = after
         else:
-            queue.following[before] = after
+            queue.nodes[_u(NODE_FIELDS * before + _FOLLOWING)] = after
         if after == NOWHERE:
-            queue.tails[old] = before
+            queue.tails[_u(old)] = before
         else:
-            queue.previous[after] = before
-    queue.buckets[message] = bucket
+            queue.nodes[_u(NODE_FIELDS * after + _PREVIOUS)] = before
+    queue.nodes[_u(node + _BUCKET)] = bucket
     if bucket != NOWHERE:
-        before = queue.tails[bucket]
-        queue.previous[message], queue.following[message], queue.tails[bucket] = before, NOWHERE, message
+        before, queue.tails[_u(bucket)] = queue.tails[_u(bucket)], message
+        queue.nodes[_u(node + _PREVIOUS)], queue.nodes[_u(node + _FOLLOWING)] = before, NOWHERE
         if before == NOWHERE:
-            queue.heads[bucket] = message
+            queue.heads[_u(bucket)] = message
         else:
-            queue.following[before] = message
+            queue.nodes[_u(NODE_FIELDS * before + _FOLLOWING)] = message
         queue.top[0] = max(queue.top[0], bucket)
+
+
+@inlined
+def _prefetch_factor(graph: Graph, queue: Queue, message: int) -> None:
+    site = site_of(graph, message)
+    prefetch(queue.nodes, NODE_FIELDS * site.first + 3)
+    prefetch(graph.slots, message)
+    prefetch(graph.tables, site.table)
+    prefetch(graph.messages, site.value)
+
+
+@inlined
+def _first_neighbours(graph: Graph, near: Neighbours, message: int) -> tuple[int, int]:
+    variable = np.int64(graph.targets[_u(message)])
+    return near.starts[_u(variable)], min(near.starts[_u(variable + 1)], near.starts[_u(variable)] + RING)
+
+
+@inlined
+def _prefetch_dependents(graph: Graph, near: Neighbours, queue: Queue, message: int) -> None:
+    first, last = _first_neighbours(graph, near, message)
+    for i in range(first, last):
+        _prefetch_factor(graph, queue, np.int64(near.messages[_u(i)]))
+
+
+@inlined
+def _prefetch_stages(graph: Graph, near: Neighbours, queue: Queue, end: int) -> None:
+    """Take four of the coming messages one step further down the chain of addresses that their updates follow."""
+    message = np.int64(queue.coming[_u(end % RING)])
+    _prefetch_factor(graph, queue, message)
+    prefetch(graph.targets, message)
+    prefetch(queue.nodes, NODE_FIELDS * message + _FOLLOWING)
+    message = np.int64(queue.coming[_u((end - _STAGE) % RING)])
+    prefetch(near.starts, graph.targets[_u(message)])
+    prefetch(graph.beliefs, graph.slots[_u(message)])
+    prefetch(graph.beliefs, graph.slots[_u(min(message ^ 1, graph.slots.size - 1))])
+    variable = np.int64(graph.targets[_u(queue.coming[_u((end - 2 * _STAGE) % RING)])])
+    prefetch(near.messages, near.starts[_u(variable)] + 1)
+    _prefetch_dependents(graph, near, queue, np.int64(queue.coming[_u((end - 3 * _STAGE) % RING)]))
+    # A dependent often goes straight to the top of the queue.
+    first, last = _first_neighbours(graph, near, np.int64(queue.coming[_u((end - 4 * _STAGE) % RING)]))
+    for i in range(first, last):
+        beyond = graph.targets[_u(min(near.messages[_u(i)] ^ 1, graph.targets.size - 1))]
+        prefetch(graph.beliefs, graph.slots[_u(min(near.messages[_u(i)] ^ 1, graph.targets.size - 1))])
+        prefetch(near.starts, beyond)
+
+
+@inlined
+def _look_ahead(
+    graph: Graph, near: Neighbours, queue: Queue, top: int, bucket: int, first: int, end: int
+) -> tuple[int, int, int]:
+    """Keep coming[first:end] as what follows `top` in `bucket`, and return those three. No result depends on this."""
+    if _field(queue, top, _BUCKET) > bucket and first < end:
+        _prefetch_dependents(graph, near, queue, top)
+        return bucket, first, end
+    while first < end and queue.coming[_u(first % RING)] != top:
+        first += 1
+    if first == end:
+        bucket, queue.coming[_u(end % RING)], end = _field(queue, top, _BUCKET), top, end + 1
+    for _ in range(2):
+        last = np.int64(queue.coming[_u((end - 1) % RING)])
+        following = _field(queue, last, _FOLLOWING)
+        if end - first > 4 * _STAGE + 1 or following == NOWHERE or _field(queue, last, _BUCKET) != bucket:
+            break
+        queue.coming[_u(end % RING)] = following
+        _prefetch_stages(graph, near, queue, end)
+        end += 1
+    return bucket, first + 1, end
 
 
 @helper
 def _requeue_dependents(
     graph: Graph, near: Neighbours, queue: Queue, variable: int, cause: int, least: float
 ) -> None:
-    queue.owed[variable] = 0
-    for i in range(near.starts[variable], near.starts[variable + 1]):
-        incoming = np.int64(near.messages[i])
+    for i in range(near.starts[_u(variable)], near.starts[_u(variable + 1)]):
+        incoming = np.int64(near.messages[_u(i)])
         if incoming == cause:
             continue
         site = site_of(graph, incoming)
         if site.arity == 2:
             other = 2 * site.first + 1 - incoming
-            _requeue(queue, other, visit_message(graph, site, other, PEEK, 0.0), least)
+            _requeue(queue, other, visit_message(graph, site, other, 0.0, least, NEVER), least)
         elif cause != _TOUCHED or not queue.seen[site.first]:
             queue.seen[site.first] = cause == _TOUCHED
-            visit_factor(graph, site, PEEK, 0.0, 0.0)
+            visit(graph, site, 0, site.arity, 0.0, least, NEVER)
             for position in range(site.arity):
                 if site.first + position != incoming or cause == _TOUCHED:
-                    _requeue(queue, site.first + position, scratch_row(graph, RESIDUALS)[position], least)
+                    _requeue(queue, site.first + position, residual_at(graph, position), least)
 
 
 @helper
@@ -181,7 +256,7 @@ def _grow_splash(graph: Graph, near: Neighbours, queue: Queue, splash: Splash, m
                 other, joins, moving = site_of(graph, np.int64(incoming)), incoming != end, False
                 for sibling in range(other.first, other.first + other.arity):
                     joins &= sibling == incoming or splash.stamps[graph.targets[sibling]] != stamp
-                    moving |= queue.buckets[sibling] != NOWHERE
+                    moving |= _field(queue, sibling, _BUCKET) != NOWHERE
                     if not joins:
                         break
                 if joins and moving and size < splash.inward.size:
@@ -199,6 +274,7 @@ def _top_message(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, l
             return np.int64(queue.heads[queue.top[0]])
         for hub in hubs:
             if queue.owed[hub]:
+                queue.owed[hub] = 0
                 _requeue_dependents(graph, near, queue, hub, np.int64(NOWHERE), least)
     return np.int64(NOWHERE)
 
@@ -223,14 +299,18 @@ def update_largest(
     for variable in touched:
         _requeue_dependents(graph, near, queue, variable, np.int64(_TOUCHED), least)
     for variable in touched:
-        end = near.starts[variable + 1] if queue.seen.size else 0
-        for incoming in near.messages[near.starts[variable] : end]:
+        for incoming in near.messages[
+            near.starts[variable] : near.starts[variable + 1] if queue.seen.size else 0
+        ]:
             queue.seen[site_of(graph, np.int64(incoming)).first] = False
-    count, largest, graph.work[0] = 0, 0.0, 0
+    count, largest, graph.work[DONE] = 0, 0.0, 0
+    bucket, first, end = NOWHERE, RING, RING
     while count < updated.size and not step_is_over(graph):
         top = _top_message(graph, near, queue, hubs, least)
         if top == NOWHERE:
             break
+        if graph.messages.size > _CACHED_MESSAGES:
+            bucket, first, end = _look_ahead(graph, near, queue, top, bucket, first, end)
         size = _grow_splash(graph, near, queue, splash, top) if splash.inward.size else 1
         for step in range(2 * size if splash.inward.size else 1):
             outward = step >= size
@@ -240,23 +320,27 @@ def update_largest(
             for message in range(site.first, site.first + site.arity):
                 if (
                     (message == inward) == outward
-                    or queue.buckets[message] == NOWHERE
+                    or _field(queue, message, _BUCKET) == NOWHERE
                     or count == updated.size
                     or step_is_over(graph)
                 ):
                     continue
-                residual = visit_message(graph, site, message, UPDATE, damping)
+                residual = visit_message(graph, site, message, damping, 0.0, 0.0)
                 updated[count], largest = message, max(largest, residual)
                 count += 1
-                left = visit_message(graph, site, message, PEEK, 0.0) if damping else 0.0
+                left = visit_message(graph, site, message, 0.0, least, NEVER) if damping else 0.0
                 _requeue(queue, message, left, least)
                 # Recomputing all that depends on a hub after each update would cost its degree squared.
-                variable = graph.targets[message]
-                degree = near.starts[variable + 1] - near.starts[variable]
-                queue.owed[variable] += 1
-                if degree <= _HUB_DEGREE or queue.owed[variable] * _HUB_PATIENCE >= degree:
-                    skipped = message if degree <= _HUB_DEGREE else NOWHERE
-                    _requeue_dependents(graph, near, queue, variable, skipped, least)
+                variable = np.int64(graph.targets[_u(message)])
+                degree = near.starts[_u(variable + 1)] - near.starts[_u(variable)]
+                if degree > _HUB_DEGREE:
+                    queue.owed[variable] += 1
+                    if queue.owed[variable] * _HUB_PATIENCE < degree:
+                        continue
+                    queue.owed[variable] = 0
+                _requeue_dependents(
+                    graph, near, queue, variable, message if degree <= _HUB_DEGREE else NOWHERE, least
+                )
     return count, largest
 
 

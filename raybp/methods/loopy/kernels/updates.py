@@ -1,220 +1,231 @@
-"""What becomes of a recomputed message: its residual, its damping, and storing it in its variable's product."""
+"""Recomputing a factor's messages: their residuals, damping, and the fall back from weights to logs.
+
+Sum-product first tries weights. Its errors there are absolute and tiny, so a result is right to the last bit or
+two unless it is tiny itself. If one is, the factor is done again in logs. A zero is only ever found in logs, and
+then stays: the states that messages rule out can only grow in number.
+
+A residual below `floor` may be given as 0.
+"""
+
+from typing import Any
 
 import numpy as np
 
-from raybp._numba.arithmetic import fill, log_add, total
-from raybp._numba.compiling import helper, inlined
-from raybp._numba.vectors import quick_exp
-from raybp.arrays import Floats
-from raybp.methods.loopy.kernels.sum_product import (
-    AFTER,
-    BEFORE,
+from raybp._numba.compiling import compact_helper, inlined
+from raybp._numba.elementary import exp, log, magnitude, rough_inverse
+from raybp._numba.lanes import gather, gather_pair, look_up, spaced
+from raybp._numba.vectors import all_less, filled, if_less, lane_max, lane_sum, larger, smaller
+from raybp.methods.loopy.kernels.domains import (
+    LOGS,
+    MAX_SUM,
+    TRUSTED,
+    WEIGHTS,
+    inverse,
+    is_within,
+    over,
+    plus,
+    stored,
+    times,
+    zero,
+)
+from raybp.methods.loopy.kernels.graph import (
+    CAVITIES,
+    DOMAIN,
     FRESH,
+    IMPOSSIBLE,
+    LEAST_WEIGHT,
+    LOG_BOUND,
     OLD,
     RESIDUALS,
+    TABLE_STEP,
+    VALUES,
     Graph,
     Site,
-    factor_to_variable,
-    multiply_into,
-    scratch_row,
-    stored,
+    field,
+    get,
+    offsets_at,
+    put,
+    size_at,
+    slots_for,
+    with_states,
 )
+from raybp.methods.loopy.kernels.sum_product import factor_to_variable, variable_to_factor
 
-# What a visit does with a recomputed message.
-PEEK = 0  # Nothing.
-UPDATE = 1  # Store it and correct the variable's product at once.
-SYNCHRONOUS = 2  # Store it and multiply it into the next products.
-TRIAL = 3  # Multiply it, undamped, into the next products.
+_LARGEST_ODDS = 2.0**1000
+BETHE = -1.0  # In place of a damping: find the factor's term of the Bethe log Z, and no messages.
 
 
-@inlined
-def binary_update(off: float, on: float, old: float, damping: float) -> tuple[float, float]:
-    """Return a binary message's damped odds and its residual, given its fresh weights and its old odds."""
-    fresh_share, old_share = (1.0 - damping) * (1.0 + old), damping * (on + off)
-    new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
-    return new, 2.0 * abs(on - old * off) / ((on + off) * (1.0 + old))
-
-
-@inlined
-def _visit_binary(graph: Graph, site: Site, position: int, mode: int, damping: float, least: float) -> float:
-    message, table = site.first + position, site.table
-    source, target = 2 * graph.targets[message ^ 1], 2 * graph.targets[message] + 1
-    low = graph.base[source] * graph.messages[message ^ 1]
-    high = graph.base[source + 1] * graph.product[source + 1]
-    off = low * graph.tables[table] + high * graph.tables[table + 1 + position]
-    on = low * graph.tables[table + 2 - position] + high * graph.tables[table + 3]
-    old = graph.messages[message]
-    new, residual = binary_update(off, on, old, damping)
-    if mode == UPDATE and residual >= least:
-        graph.messages[message] = new
-        graph.product[target] *= new / old
-    elif mode == TRIAL:
-        graph.next_product[target] *= on / off
-        # A message that changes by a ratio within `least` of 1 miscalibrates by less than that.
-        if abs(on - off * old) >= least * off * old and min(graph.base[target - 1], graph.base[target]) > 0.0:
-            ratio, before_on = on / (off * old), graph.beliefs[target]
-            mass = graph.beliefs[target - 1] + before_on * ratio
-            moved, rise = 2.0 * before_on * abs(ratio / mass - 1.0), max(ratio, 1.0) / mass - 1.0
-            scratch_row(graph, RESIDUALS)[2 + position] = max(moved, rise * rise)
-        else:
-            scratch_row(graph, RESIDUALS)[2 + position] = 0.0
-    return residual
+@compact_helper
+def _distance_in_logs(graph: Graph, at: int, size: int, like: Any) -> Any:
+    """Return the L1 distance between the distributions whose logs, none above 0, are in FRESH and OLD."""
+    fresh_mass = old_mass = distance = filled(like, 0.0)
+    for i in range(at, at + size):
+        fresh, old = exp(get(graph, FRESH, i, like)), exp(get(graph, OLD, i, like))
+        put(graph, FRESH, i, fresh)
+        put(graph, OLD, i, old)
+        fresh_mass, old_mass = fresh_mass + fresh, old_mass + old
+    for i in range(at, at + size):
+        gap = get(graph, FRESH, i, like) * old_mass - get(graph, OLD, i, like) * fresh_mass
+        distance = distance + magnitude(gap)
+    return distance / (fresh_mass * old_mass)
 
 
 @inlined
-def normalise(entries: Floats, linear: bool, log_bound: float, quick: bool, probabilities: Floats) -> float:
-    """Make weights sum to 1, or logs peak at 0 and saturate. Write probabilities; return the logs' mass.
-
-    `quick` probabilities are good enough for a residual, but have no exact zeros.
-    """
-    if not linear:
-        high = -np.inf
-        for state in range(entries.size):
-            high = max(high, entries[state])
-        if high == -np.inf:
-            fill(probabilities, 0.0)
-            return 0.0
-        for state in range(entries.size):
-            entry = entries[state]
-            entries[state] = max(entry - high, -log_bound) if entry > -np.inf else entry
-    for state in range(entries.size):
-        entry = entries[state]
-        probabilities[state] = entry if linear else quick_exp(entry) if quick else np.exp(entry)
-    mass = total(probabilities)
-    for state in range(entries.size):
-        probabilities[state] /= mass
-        if linear:
-            entries[state] = probabilities[state]
-    return mass
-
-
-@inlined
-def _damp(
-    graph: Graph, fresh: Floats, old: Floats, fresh_mass: float, old_mass: float, damping: float
-) -> None:
+def _damp(domain: int, fresh: Any, old: Any, damping: float) -> Any:
     """Mix probabilities in sum-product and logs in max-sum. A recomputed zero stays a zero."""
-    if graph.linear:
-        for state in range(fresh.size):
-            fresh[state] = (1.0 - damping) * fresh[state] + damping * old[state]
-        return
-    shift = 0.0 if graph.maximise else np.log(damping * fresh_mass / ((1.0 - damping) * old_mass))
-    for state in range(fresh.size):
-        if fresh[state] > -np.inf and old[state] > -np.inf:
-            if graph.maximise:
-                fresh[state] = (1.0 - damping) * fresh[state] + damping * old[state]
-            else:
-                fresh[state] = log_add(fresh[state], old[state] + shift)
+    if domain == WEIGHTS:
+        return (1.0 - damping) * fresh + damping * old
+    if damping == 0.0:
+        return fresh
+    if domain == MAX_SUM:
+        return (1.0 - damping) * fresh + damping * if_less(-np.inf, old, old, fresh)
+    return if_less(-np.inf, fresh, plus(LOGS, fresh + log(1.0 - damping), old + log(damping)), fresh)
 
 
 @inlined
-def _miscalibration(graph: Graph, fresh: Floats, old: Floats, start: int) -> float:
-    """Compare a variable's belief b with b', its factor's marginal: b' = b * fresh / old, normalised.
+def _update(
+    graph: Graph, at: int, value: int, size: int, like: Any, domain: int, damping: float, floor: float
+) -> tuple[Any, bool]:
+    """Turn one position's rows of FRESH into its damped message in VALUES. Return its residual, and if it is sound."""
+    fresh_total = old_total = filled(like, zero(domain))
+    least = filled(like, 1.0)
+    for i in range(at, at + size):
+        fresh, old = get(graph, FRESH, i, like), get(graph, OLD, i, like)
+        if domain == WEIGHTS:
+            least, fresh = smaller(least, if_less(0.0, old, fresh, 1.0)), if_less(0.0, old, fresh, 0.0)
+            put(graph, FRESH, i, fresh)
+        fresh_total, old_total = plus(domain, fresh_total, fresh), plus(domain, old_total, old)
+    if domain != WEIGHTS and not all_less(-np.inf, fresh_total):
+        graph.status[IMPOSSIBLE] = 1.0  # The message is left as it was.
+        for i in range(at, at + size):
+            fresh, old = get(graph, FRESH, i, like), get(graph, OLD, i, like)
+            put(graph, FRESH, i, if_less(-np.inf, fresh_total, fresh, old))
+        fresh_total = if_less(-np.inf, fresh_total, fresh_total, old_total)
+    fresh_scale, old_scale = inverse(domain, fresh_total), inverse(domain, old_total)
+    residual = new = filled(like, 0.0)
+    for i in range(size):
+        fresh = times(domain, get(graph, FRESH, at + i, like), fresh_scale)
+        old = times(domain, get(graph, OLD, at + i, like), old_scale)
+        if domain == WEIGHTS:
+            residual = residual + magnitude(fresh - old)
+        else:  # Logs that move by no more than this move the distribution by no more than it.
+            fresh = if_less(-np.inf, fresh, larger(fresh, -graph.status[LOG_BOUND]), fresh)
+            residual = if_less(residual, magnitude(fresh - old), magnitude(fresh - old), residual)
+            put(graph, FRESH, at + i, fresh)
+            put(graph, OLD, at + i, old)
+        earlier, new = new, _damp(domain, fresh, old, damping)
+        if size != 2:
+            put(graph, VALUES, value + i, stored(domain, new))
+        elif i:
+            put(graph, VALUES, value, stored(domain, over(domain, new, earlier)))
+    if domain == WEIGHTS:
+        return residual, all_less(graph.status[LEAST_WEIGHT], least)
+    if lane_max(residual) <= floor:
+        return filled(like, 0.0), True
+    return _distance_in_logs(graph, at, size, like), True
 
-    Return the larger of their L1 distance and the square of max(b' / b) - 1. If no b' is much above its b,
-    the beliefs on a part without loops are right. That holds however small the entries are, where strong
-    news could otherwise hide; and entries that only fall, as they do for ever around some loops, pass.
+
+@inlined
+def _bethe_term(graph: Graph, site: Site, like: Any, domain: int) -> float:
+    """Return log sum(factor * cavities) less each log sum(cavity * message), summed over the lanes; or NaN."""
+    term, at = filled(like, 0.0), 0
+    for step in range(site.arity + 1):
+        size, mass = size_at(graph, site, max(step - 1, 0)), filled(like, zero(domain))
+        for i in range(at, at + size):
+            message = get(graph, OLD if step else FRESH, i, like)
+            mass = plus(domain, mass, times(domain, get(graph, CAVITIES, i, like), message))
+        if domain == WEIGHTS and not all_less(TRUSTED, mass):
+            return np.nan
+        if not all_less(-np.inf, mass):
+            return -np.inf
+        mass = log(mass) if domain == WEIGHTS else mass
+        term, at = (term - mass, at + size) if step else (mass, at)
+    return lane_sum(term)
+
+
+@inlined
+def recompute_in(
+    graph: Graph, site: Site, like: Any, domain: int, low: int, high: int, damping: float, floor: float
+) -> float:
+    if not variable_to_factor(graph, site, like, domain):
+        return np.nan
+    factor_to_variable(graph, site, like, domain)
+    if domain != MAX_SUM and damping == BETHE:
+        return _bethe_term(graph, site, like, domain)
+    (at, value), largest = offsets_at(graph, site, low), filled(like, 0.0)
+    for position in range(low, high):
+        size = size_at(graph, site, position)
+        residual, trusted = _update(graph, at, value, size, like, domain, damping, floor)
+        if not trusted:
+            return np.nan
+        put(graph, RESIDUALS, position, residual)
+        at, value, largest = at + size, value + slots_for(size), larger(largest, residual)
+    return lane_max(largest)
+
+
+@compact_helper
+def recompute(
+    graph: Graph, site: Site, like: Any, low: int, high: int, damping: float, floor: float
+) -> float:
+    """Write the damped messages to positions `low` up to `high` to VALUES, and their residuals to RESIDUALS.
+
+    Return the largest residual. Nothing is stored.
     """
-    ratios, top = scratch_row(graph, BEFORE), -np.inf
-    for state in range(fresh.size):
-        if graph.linear:
-            ratios[state] = fresh[state] / old[state] if graph.base[start + state] > 0.0 else 0.0
-        else:
-            possible = graph.base[start + state] > -np.inf and graph.zeros[start + state] == 0
-            ratios[state] = fresh[state] - old[state] if possible else -np.inf
-        top = max(top, ratios[state])
-    if top == -np.inf:
-        return 0.0  # No state is possible, which the beliefs report.
-    mass = moved = 0.0
-    for state in range(fresh.size):
-        ratios[state] = ratios[state] / top if graph.linear else quick_exp(ratios[state] - top)
-        mass += graph.beliefs[start + state] * ratios[state]
-    mass = max(mass, 1e-100)
-    for state in range(fresh.size):
-        moved += graph.beliefs[start + state] * abs(ratios[state] / mass - 1.0)
-    return max(moved, (1.0 / mass - 1.0) ** 2)
-
-
-@helper
-def _visit_any(
-    graph: Graph, site: Site, low: int, high: int, mode: int, damping: float, least: float
-) -> None:
-    factor_to_variable(graph, site, low, high)
-    linear, at = graph.linear, 0
-    residuals = scratch_row(graph, RESIDUALS)
-    for position in range(high):
-        size = np.int64(graph.shapes[site.shape + position])
-        at += size
-        if position < low:
-            continue
-        value = site.value + graph.offsets[site.shape + position]
-        start = graph.state_starts[graph.targets[site.first + position]]
-        fresh, old = scratch_row(graph, FRESH)[at - size : at], scratch_row(graph, OLD)[:size]
-        fresh_shares, old_shares = scratch_row(graph, BEFORE)[:size], scratch_row(graph, AFTER)[:size]
-        for state in range(size):
-            old[state] = stored(graph, value, size, state)
-        fresh_mass = normalise(fresh, linear, graph.log_bound, True, fresh_shares)
-        old_mass = normalise(old, linear, np.inf, True, old_shares)
-        residual = 0.0
-        for state in range(size):
-            residual += abs(fresh_shares[state] - old_shares[state])
-        if fresh_mass == 0.0:
-            # No state is possible. Marking the belief so reports it; the message is left as it was.
-            for state in range(size):
-                graph.base[start + state], fresh[state] = -np.inf, old[state]
-            residual, fresh_mass = 0.0, old_mass
-        residuals[position] = residual
-        if mode == PEEK or (mode == UPDATE and residual < least):
-            continue
-        if mode == TRIAL:
-            residuals[site.arity + position] = _miscalibration(graph, fresh, old, start)
-        elif damping:
-            _damp(graph, fresh, old, fresh_mass, old_mass, damping)
-        if mode == UPDATE:
-            for state in range(size):
-                entry = stored(graph, value, size, state)
-                multiply_into(linear, graph.product, graph.zeros, start + state, entry, -1)
-        if mode != TRIAL:
-            if size == 2:
-                graph.messages[value] = fresh[1] / fresh[0] if linear else fresh[1] - fresh[0]
-            for state in range(size):
-                if size != 2:
-                    graph.messages[value + state] = fresh[state]
-                fresh[state] = stored(graph, value, size, state)
-        product = graph.product if mode == UPDATE else graph.next_product
-        zeros = graph.zeros if mode == UPDATE else graph.next_zeros
-        for state in range(size):
-            multiply_into(linear, product, zeros, start + state, fresh[state], 1)
+    domain, site = field(graph, site.row, DOMAIN), with_states(site, 0)
+    if domain == MAX_SUM:
+        return recompute_in(graph, site, like, MAX_SUM, low, high, damping, floor)
+    result = (
+        recompute_in(graph, site, like, WEIGHTS, low, high, damping, floor) if domain == WEIGHTS else np.nan
+    )
+    return result if result == result else recompute_in(graph, site, like, LOGS, low, high, damping, floor)
 
 
 @inlined
-def visit_factor(graph: Graph, site: Site, mode: int, damping: float, least: float) -> None:
-    """Recompute all of a factor's messages, leaving their residuals in RESIDUALS. UPDATE skips those below `least`.
+def binary_message(
+    graph: Graph, domain: int, table: Any, belief: Any, back: Any, old: Any, damping: float, floor: float
+) -> tuple[Any, Any, bool]:
+    """Return the damped message through a 2 x 2 table, its residual, and whether `recompute` would agree.
 
-    After a TRIAL, their miscalibrations follow the residuals.
+    table: its four entries, with the target's state first. belief, back: the source's, and the message to it.
     """
-    if graph.binary and mode != SYNCHRONOUS:
-        for position in range(2):
-            residual = _visit_binary(graph, site, position, mode, damping, least)
-            scratch_row(graph, RESIDUALS)[position] = residual
-    else:
-        _visit_any(graph, site, np.int64(0), site.arity, np.int64(mode), damping, least)
+    residual = filled(old, 0.0)
+    if domain == MAX_SUM:
+        # Both logs of a cavity are at most 0, so that certainty does not swamp the table.
+        off, on = smaller(back - belief, 0.0), smaller(belief - back, 0.0)
+        fresh = larger(table[2] + off, table[3] + on) - larger(table[0] + off, table[1] + on)
+        if not all_less(magnitude(fresh - old), 2.0 * floor):
+            small_fresh, small_old = exp(0.0 - magnitude(fresh)), exp(0.0 - magnitude(old))
+            gap = if_less(fresh * old, 0.0, 1.0 - small_fresh * small_old, magnitude(small_fresh - small_old))
+            residual = 2.0 * gap / ((1.0 + small_fresh) * (1.0 + small_old))
+        trusted = all_less(magnitude(fresh), graph.status[LOG_BOUND]) & all_less(magnitude(back), np.inf)
+        return fresh + damping * (old - fresh), residual, trusted
+    belief = smaller(belief, _LARGEST_ODDS)
+    scale = rough_inverse(back + belief)
+    back_share, belief_share = back * scale, belief * scale
+    off, on = table[0] * back_share + table[1] * belief_share, table[2] * back_share + table[3] * belief_share
+    fresh_mass, old_mass, moved = on + off, 1.0 + old, 2.0 * magnitude(on - old * off)
+    if not all_less(moved, floor * (fresh_mass * old_mass)):
+        residual = moved / (fresh_mass * old_mass)
+    fresh_share, old_share = (1.0 - damping) * old_mass, damping * fresh_mass
+    new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
+    return new, residual, all_less(graph.status[LEAST_WEIGHT], smaller(on, off)) & is_within(back, TRUSTED)
 
 
 @inlined
-def visit_positions(graph: Graph, site: Site, low: int, high: int, mode: int, damping: float) -> None:
-    """PEEK at or UPDATE some of a factor's messages, which never depend on each other, into RESIDUALS."""
-    if graph.binary:
-        for position in range(low, high):
-            scratch_row(graph, RESIDUALS)[position] = _visit_binary(graph, site, position, mode, damping, 0.0)
-    else:
-        _visit_any(graph, site, low, high, np.int64(mode), damping, 0.0)
-
-
-@inlined
-def visit_message(graph: Graph, site: Site, message: int, mode: int, damping: float) -> float:
-    """PEEK at or UPDATE one message, and return its residual."""
-    position = message - site.first
-    if graph.binary:
-        return _visit_binary(graph, site, position, mode, damping, 0.0)
-    _visit_any(graph, site, position, position + 1, np.int64(mode), damping, 0.0)
-    return scratch_row(graph, RESIDUALS)[position]
+def binary_pair(
+    graph: Graph, site: Site, like: Any, domain: int, damping: float, floor: float
+) -> tuple[Any, Any, Any, Any, bool]:
+    """`recompute` for a 2 x 2 table, in registers. Return both messages, both residuals, and whether they are sound."""
+    ends, tables = spaced(like, site.first, 2), spaced(like, site.table, field(graph, site.row, TABLE_STEP))
+    (t00, t01), (t10, t11) = gather_pair(graph.tables, tables, 0), gather_pair(graph.tables, tables, 2)
+    old_a, old_b = gather_pair(graph.messages, spaced(like, site.value, 2), 0)
+    a = gather(graph.beliefs, look_up(graph.slots, ends, 0), 0)
+    b = gather(graph.beliefs, look_up(graph.slots, ends, 1), 0)
+    new_a, moved_a, sound_a = binary_message(
+        graph, domain, (t00, t01, t10, t11), b, old_b, old_a, damping, floor
+    )
+    new_b, moved_b, sound_b = binary_message(
+        graph, domain, (t00, t10, t01, t11), a, old_a, old_b, damping, floor
+    )
+    unmasked = graph.masked.size == 0 or all_less(gather(graph.masked, ends, 0), 1.0)
+    return new_a, new_b, moved_a, moved_b, sound_a & sound_b & unmasked

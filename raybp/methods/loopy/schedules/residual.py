@@ -25,14 +25,13 @@ class Residual:
             near = priorities.Neighbours(*messages.state.messages_by_variable)
             variables = near.starts.size - 1
             queue = priorities.Queue(
-                buckets=np.full(messages.count, NOWHERE, np.int32),
-                following=np.empty(messages.count, np.int32),
-                previous=np.empty(messages.count, np.int32),
+                nodes=np.full(messages.count * priorities.NODE_FIELDS, NOWHERE, np.int32),
                 heads=np.full(BUCKETS, NOWHERE, np.int32),
                 tails=np.full(BUCKETS, NOWHERE, np.int32),
                 top=np.full(1, -1, np.int64),
                 seen=np.zeros(messages.count * any(g.arity > 2 for g in messages.state.groups), np.bool_),
                 owed=np.zeros(variables, np.int32),
+                coming=np.zeros(priorities.RING, np.int32),
             )
             splash = priorities.Splash(
                 np.empty(self.factors_per_splash, np.int32),

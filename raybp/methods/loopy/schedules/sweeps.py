@@ -9,13 +9,17 @@ from raybp.arrays import row_of_each
 from raybp.graph.incidence import Incidence
 from raybp.graph.partition import Cut
 from raybp.methods.loopy.boundary import Links, Stage
-from raybp.methods.loopy.kernels import sweeps
+from raybp.methods.loopy.kernels import visits
 from raybp.methods.loopy.messages import Messages
 from raybp.model import FrozenModel
 
 
 class Synchronous:
-    """Every message from the same old state. A shard runs these rounds itself, on kernels that vectorise."""
+    """Every message from the same old state. The back end runs these rounds itself, on vectors and threads."""
+
+
+class Frontier:
+    """Synchronous steps over the factors beside a belief that has just changed, skipping all that has settled."""
 
 
 class Random:
@@ -41,7 +45,7 @@ def stages_across(model: FrozenModel, cut: Cut) -> list[list[Stage]]:
     swept, shards = Incidence.of(model).with_factors(order), cut.factor_shards[order]
     stages = np.empty(order.size, np.int32)
     last = np.full(model.variable_count, -1, np.int32)
-    sweeps.stage_factors(swept.scope_starts, swept.scopes, shards, last, stages)
+    visits.stage_factors(swept.scope_starts, swept.scopes, shards, last, stages)
     if stages.max(initial=0) >= tuning.MOST_STAGES:
         return [[] for _ in range(cut.count)]
 

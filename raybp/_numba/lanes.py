@@ -1,0 +1,170 @@
+"""Moving records between memory and vectors, so that each lane of a vector works on a record of its own.
+
+`places` is a tuple with a position for each lane.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from raybp._numba.vectors import Vector
+
+_DOUBLE, _LONG, _INDEX = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
+
+
+def _pointers(context: Any, builder: Any, signature: Any, arguments: Any, count: int = 0) -> list[Any]:
+    """Given (array, places, offset), point at each lane's entry, or at `count` floats from there."""
+    array, places = signature.args[:2]
+    data = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[2]])
+    pointers = [builder.gep(data, [builder.extract_value(arguments[1], i)]) for i in range(places.count)]
+    kind = ir.VectorType(_DOUBLE, count).as_pointer()
+    return [builder.bitcast(each, kind) for each in pointers] if count else pointers
+
+
+def _shuffled(builder: Any, a: Any, b: Any, order: Any) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INDEX, len(order)), list(order)))
+
+
+def _joined(builder: Any, vectors: list[Any]) -> Any:
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [_shuffled(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return vectors[0]
+
+
+def _alternate(size: int, first: int) -> list[int]:
+    """Return the order that takes entry `first` of each pair from two vectors in turn: one instruction."""
+    return [at + first + side for at in range(0, size, 2) for side in (0, size)] if size > 1 else [first]
+
+
+@intrinsic
+def spaced(_: Any, like: Any, first: Any, step: Any) -> Any:
+    """Return the places first, first + step and so on, one for each lane of `like`."""
+    result = types.UniTuple(types.int64, like.size)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        places = [builder.add(arguments[1], builder.mul(arguments[2], _LONG(i))) for i in range(like.size)]
+        return context.make_tuple(builder, result, places)
+
+    return result(like, types.int64, types.int64), generate
+
+
+@intrinsic
+def look_up(_: Any, array: Any, places: Any, offset: Any) -> Any:
+    """Return the places that an array of 32-bit integers, none negative, holds at these."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = _pointers(context, builder, signature, arguments)
+        return context.make_tuple(builder, places, [builder.zext(builder.load(p), _LONG) for p in pointers])
+
+    return places(array, places, types.int64), generate
+
+
+@intrinsic
+def as_floats(_: Any, places: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.Constant(ir.VectorType(_INDEX, places.count), None)
+        for i in range(places.count):
+            place = builder.trunc(builder.extract_value(arguments[0], i), _INDEX)
+            vector = builder.insert_element(vector, place, _INDEX(i))
+        return builder.uitofp(vector, ir.VectorType(_DOUBLE, places.count))
+
+    return Vector(places.count)(places), generate
+
+
+@intrinsic
+def gather(_: Any, array: Any, places: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = _pointers(context, builder, signature, arguments, 1)
+        return _joined(builder, [builder.load(each, align=8) for each in pointers])
+
+    return Vector(places.count)(array, places, types.int64), generate
+
+
+@intrinsic
+def scatter(_: Any, array: Any, places: Any, offset: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        for i, pointer in enumerate(_pointers(context, builder, signature, arguments)):
+            builder.store(builder.extract_element(arguments[3], _INDEX(i)), pointer)
+
+    return types.void(array, places, types.int64, vector), generate
+
+
+@intrinsic
+def gather_pair(_: Any, array: Any, places: Any, offset: Any) -> Any:
+    """Gather at `offset` and at the next, for about the cost of one."""
+    size, result = places.count, types.UniTuple(Vector(places.count), 2)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = [builder.load(each, align=8) for each in _pointers(context, builder, signature, arguments, 2)]
+        even, odd = _joined(builder, pairs[::2]), _joined(builder, pairs[1::2] or pairs)
+        vectors = [_shuffled(builder, even, odd, _alternate(size, first)) for first in (0, 1)]
+        return context.make_tuple(builder, result, vectors)
+
+    return result(array, places, types.int64), generate
+
+
+@intrinsic
+def scatter_pair(_: Any, array: Any, places: Any, offset: Any, a: Any, b: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        for i, pointer in enumerate(_pointers(context, builder, signature, arguments, 2)):
+            builder.store(_shuffled(builder, arguments[3], arguments[4], [i, i + a.size]), pointer, align=8)
+
+    return types.void(array, places, types.int64, a, b), generate
+
+
+def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Transpose each 4 x 4 block of four vectors."""
+    size = vectors[0].type.count
+    pairs = [
+        _shuffled(builder, vectors[i], vectors[i + 1], _alternate(size, first))
+        for i in (0, 2)
+        for first in (0, 1)
+    ]
+    halves = [[at + half + i for at in range(0, size, 4) for i in (0, 1, size, size + 1)] for half in (0, 2)]
+    return [_shuffled(builder, pairs[first], pairs[first + 2], order) for order in halves for first in (0, 1)]
+
+
+@intrinsic
+def gather_four(_: Any, array: Any, places: Any, offset: Any) -> Any:
+    """Gather at `offset` and at the next three. Fewer than four lanes get nothing."""
+    result = types.UniTuple(Vector(places.count), 4)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if places.count < 4:
+            return context.get_constant_null(result)
+        fours = [builder.load(each, align=8) for each in _pointers(context, builder, signature, arguments, 4)]
+        rows = _transposed(builder, [_joined(builder, fours[i::4]) for i in range(4)])
+        return context.make_tuple(builder, result, rows)
+
+    return result(array, places, types.int64), generate
+
+
+@intrinsic
+def scatter_four(_: Any, array: Any, places: Any, offset: Any, vectors: Any) -> Any:
+    """Undo `gather_four`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if places.count >= 4:
+            rows = _transposed(builder, [builder.extract_value(arguments[3], i) for i in range(4)])
+            for i, pointer in enumerate(_pointers(context, builder, signature, arguments, 4)):
+                four = _shuffled(builder, rows[i % 4], rows[i % 4], range(i - i % 4, i - i % 4 + 4))
+                builder.store(four, pointer, align=8)
+
+    return types.void(array, places, types.int64, vectors), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to bring an entry into the cache. Any index is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        pointer = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INDEX, _INDEX, _INDEX])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        builder.call(function, [pointer, _INDEX(0), _INDEX(3), _INDEX(1)])
+
+    return types.void(array, types.int64), generate

@@ -1,0 +1,356 @@
+"""A variable's belief: multiplying it out, correcting it when one message changes, and comparing it with another.
+
+Each first tries plain products, and goes to logs if they leave the range in which those are exact.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from raybp._numba.compiling import compact_helper, inlined
+from raybp._numba.elementary import exp, log, magnitude, rough_inverse
+from raybp._numba.lanes import as_floats, gather, look_up, prefetch, spaced
+from raybp._numba.vectors import (
+    all_less,
+    filled,
+    if_less,
+    lane_max,
+    larger,
+    load_like,
+    smaller,
+    store,
+    width,
+    zeros,
+)
+from raybp.arrays import Floats
+from raybp.methods.loopy.kernels.domains import (
+    COMPRESSED,
+    MAX_SUM,
+    TRUSTED,
+    WEIGHTS,
+    from_odds,
+    is_within,
+    loaded,
+    stored,
+    times,
+    unit,
+)
+from raybp.methods.loopy.kernels.graph import AFTER, BEFORE, DONE, IMPOSSIBLE, Graph, exact_domain
+
+LOOK_AHEAD, _MOST_DEGREE_IN_LANES = 128, 48
+SPARE_INCOMING = LOOK_AHEAD + _MOST_DEGREE_IN_LANES  # At the end of Graph.incoming.
+_MOST_PLAIN_FACTORS = 200  # A longer product would probably underflow.
+_u = np.uint64  # An index that cannot be negative needs no check for that.
+
+
+@inlined
+def slots_of(graph: Graph, variable: int) -> tuple[int, int]:
+    """Return a variable's first slot, and how many it has."""
+    slot = np.int64(graph.slot_starts[_u(variable)])
+    return slot, np.int64(graph.slot_starts[_u(variable + 1)]) - slot
+
+
+@inlined
+def incoming_of(graph: Graph, variable: int) -> tuple[int, int]:
+    return np.int64(graph.incoming_starts[_u(variable)]), np.int64(graph.incoming_starts[_u(variable + 1)])
+
+
+@compact_helper
+def _log_product(graph: Graph, variable: int, offset: int) -> tuple[float, float, int]:
+    """Multiply one slot of a variable's base and messages. Return the log of the part that is finite; the sum of the
+    infinite logs; and how many of those there are, where the base counts twice because it is never divided out.
+    """
+    (first, end), finite, infinite, count, product = incoming_of(graph, variable), 0.0, 0.0, 0, 1.0
+    entry = graph.base[slots_of(graph, variable)[0] + offset]
+    for i in range(first, end + 1):
+        if not graph.maximise and TRUSTED < entry < 1.0 / TRUSTED:
+            product *= entry
+            if not TRUSTED < product < 1.0 / TRUSTED:
+                finite, product = finite + log(product), 1.0
+        else:
+            entry = loaded(exact_domain(graph), entry)
+            if abs(entry) < np.inf:
+                finite += entry
+            else:
+                infinite, count = infinite + entry, count + (2 if i == first else 1)
+        if i < end:
+            entry = graph.messages[_u(graph.incoming[_u(i)] + offset)]
+    return finite if product == 1.0 else finite + log(product), infinite, count
+
+
+@compact_helper
+def _store_logs(graph: Graph, slot: int, count: int) -> None:
+    """Store the belief whose logs are in BEFORE, with its `spared` logs in AFTER."""
+    logs, spared = graph.scratch[BEFORE * graph.section_size :], graph.scratch[AFTER * graph.section_size :]
+    high, domain = -np.inf if count > 1 else 0.0, exact_domain(graph)
+    for i in range(count if count > 1 else 0):
+        high = max(high, logs[i])
+    if high == -np.inf or logs[0] != logs[0]:  # Odds that are both zero and infinite have become NaN.
+        graph.status[IMPOSSIBLE], high = 1.0, 0.0
+        for i in range(count):
+            logs[i] = graph.spared[slot + i] = 0.0
+    for i in range(count):
+        graph.beliefs[slot + i] = stored(domain, logs[i] - high)
+        if abs(logs[i]) == np.inf:
+            graph.spared[slot + i] = stored(domain, spared[i] - high)
+
+
+@compact_helper
+def _multiply_in_logs(graph: Graph, variable: int) -> None:
+    (slot, count), (first, end) = slots_of(graph, variable), incoming_of(graph, variable)
+    graph.work[DONE] += 8 * count * (end - first)
+    for i in range(count):
+        finite, infinite, zero_count = _log_product(graph, variable, i)
+        graph.scratch[BEFORE * graph.section_size + i] = finite + infinite
+        graph.scratch[AFTER * graph.section_size + i] = finite if zero_count == 1 else infinite
+    _store_logs(graph, slot, count)
+
+
+@inlined
+def _multiply_states(
+    graph: Graph, domain: int, first: int, end: int, slot: int, count: int, like: Any
+) -> bool:
+    """Multiply two vectors of states at a time; the last ones overlap. No entry is above 1, so products only fall."""
+    low, high = filled(like, np.inf), filled(like, -np.inf)
+    for start in range(0, count, 2 * width(like)):
+        one, other = min(start, count - width(like)), min(start + width(like), count - width(like))
+        a, b = load_like(graph.base, slot + one, like), load_like(graph.base, slot + other, like)
+        for i in range(first, end):
+            prefetch(graph.messages, np.int64(graph.incoming[_u(i + LOOK_AHEAD // 4)]) + one + 1)
+            at = np.int64(graph.incoming[_u(i)])
+            a = times(domain, a, load_like(graph.messages, at + one, like))
+            b = times(domain, b, load_like(graph.messages, at + other, like))
+        low, high = smaller(low, smaller(a, b)), larger(high, larger(a, b))
+        scale = rough_inverse(lane_max(high)) if domain == WEIGHTS and count <= 2 * width(like) else 1.0
+        store(graph.beliefs, slot + one, a * scale)
+        store(graph.beliefs, slot + other, b * scale)
+    if domain == WEIGHTS and count > 2 * width(like):
+        scale = rough_inverse(lane_max(high))
+        for i in range(slot, slot + count):
+            graph.beliefs[_u(i)] *= scale
+    return all_less(COMPRESSED * 2.0**40 if domain == WEIGHTS else -np.inf, low)
+
+
+@inlined
+def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool:
+    """`multiply_out` for a vector's worth of variables, or return False if they are not all binary and plain."""
+    slot, lanes = slots_of(graph, variable)[0], spaced(like, variable, 1)
+    if graph.slot_starts[_u(variable + width(like))] != slot + width(like):
+        return False
+    firsts = look_up(graph.incoming_starts, lanes, 0)
+    degrees = as_floats(look_up(graph.incoming_starts, lanes, 1)) - as_floats(firsts)
+    if lane_max(degrees) > _MOST_DEGREE_IN_LANES:
+        return False
+    odds = low = high = load_like(graph.base, slot, like)
+    for i in range(int(lane_max(degrees))):
+        for lane in range(0, width(like), 4):
+            prefetch(graph.messages, np.int64(graph.incoming[_u(firsts[lane] + i + LOOK_AHEAD)]))
+        message = gather(graph.messages, look_up(graph.incoming, firsts, i), 0)
+        odds = times(domain, odds, if_less(i, degrees, message, unit(domain)))
+        if domain == WEIGHTS:
+            low, high = if_less(odds, low, odds, low), if_less(high, odds, odds, high)
+    store(graph.beliefs, slot, odds)
+    if domain == MAX_SUM:
+        return all_less(magnitude(odds), np.inf)
+    return all_less(TRUSTED, low) & all_less(high, 1.0 / TRUSTED)
+
+
+@inlined
+def multiply_out(graph: Graph, domain: int, variable: int) -> None:
+    """belief = base * the product of all messages, in a fixed order."""
+    (first, end), (slot, count) = incoming_of(graph, variable), slots_of(graph, variable)
+    if count == 1:
+        odds = low = high = graph.base[_u(slot)]
+        for i in range(first, end):
+            prefetch(graph.messages, np.int64(graph.incoming[_u(i + LOOK_AHEAD)]))
+            odds = times(domain, odds, graph.messages[graph.incoming[_u(i)]])
+            if domain == WEIGHTS:
+                low, high = odds if odds < low else low, odds if odds > high else high
+        graph.beliefs[_u(slot)] = odds
+        exact = abs(odds) < np.inf if domain == MAX_SUM else (low > TRUSTED) & (high < 1.0 / TRUSTED)
+    elif domain == WEIGHTS and end - first > _MOST_PLAIN_FACTORS:
+        exact = False
+    elif count <= 4:
+        exact = _multiply_states(graph, domain, first, end, slot, count, zeros(2))
+    else:
+        exact = _multiply_states(graph, domain, first, end, slot, count, zeros(4))
+    if not exact:
+        _multiply_in_logs(graph, variable)
+
+
+@compact_helper
+def _replace_in_logs(graph: Graph, slot: int, count: int, value: int, source: Floats, at: int) -> None:
+    domain = exact_domain(graph)
+    for i in range(count):
+        old, new = loaded(domain, graph.messages[value + i]), loaded(domain, source[at + i])
+        belief = loaded(domain, graph.beliefs[slot + i])
+        spared = loaded(domain, graph.spared[slot + i]) if abs(belief) == np.inf else belief
+        if abs(old) < np.inf:  # A zero stays one.
+            finite = abs(new) < np.inf
+            spared = spared + (new - old) if finite else belief - old
+            belief, graph.messages[value + i] = belief + (new - old), source[at + i]
+        graph.scratch[BEFORE * graph.section_size + i] = belief
+        graph.scratch[AFTER * graph.section_size + i] = spared
+    _store_logs(graph, slot, count)
+
+
+@inlined
+def replace_message(graph: Graph, slot: int, count: int, value: int, source: Floats, at: int) -> None:
+    """Store source[at:] as the message at `value`, and correct the belief at `slot`: belief *= new / old."""
+    plain, high, products = True, 0.0, _u(BEFORE * graph.section_size)
+    for i in range(count):
+        old, new, belief = graph.messages[_u(value + i)], source[_u(at + i)], graph.beliefs[_u(slot + i)]
+        if graph.maximise:
+            product = belief + (new - old)
+            plain &= abs(product) < np.inf
+        else:
+            product = belief * (new / old)
+            plain &= is_within(old, TRUSTED) & is_within(new, TRUSTED)
+            plain &= is_within(belief, COMPRESSED) & is_within(product, TRUSTED)
+        graph.scratch[products + _u(i)], high = product, max(high, product)
+    if not plain:
+        _replace_in_logs(graph, slot, count, value, source, at)
+        return
+    scale = 1.0 if graph.maximise or count == 1 else 1.0 / high
+    for i in range(count):
+        graph.beliefs[_u(slot + i)] = graph.scratch[products + _u(i)] * scale
+        graph.messages[_u(value + i)] = source[_u(at + i)]
+
+
+@inlined
+def state_log(domain: int, array: Floats, at: int, size: int, state: int) -> float:
+    """Return the log of one state's entry in a message, base or belief."""
+    if size != 2:
+        return loaded(domain, array[at + state])
+    off, on = from_odds(MAX_SUM, loaded(domain, array[at]))
+    return on if state else off
+
+
+@inlined
+def write_probabilities(graph: Graph, variable: int, size: int, out: Floats, at: int) -> int:
+    """Write a normalised belief, and return its most probable state."""
+    slot, best, total = slots_of(graph, variable)[0], 0, 0.0
+    if size == 2 and not graph.maximise and is_within(graph.beliefs[_u(slot)], COMPRESSED):
+        odds = graph.beliefs[_u(slot)]
+        out[_u(at)], out[_u(at + 1)] = 1.0 / (1.0 + odds), odds / (1.0 + odds)
+        return int(odds > 1.0)
+    plain = size != 2 and not graph.maximise
+    for state in range(size):
+        entry = (
+            graph.beliefs[slot + state]
+            if plain
+            else state_log(exact_domain(graph), graph.beliefs, slot, size, state)
+        )
+        out[at + state], best = entry, state if entry > out[at + best] else best
+    high = 0.0 if plain else out[at + best]
+    for state in range(size):
+        entry = out[at + state]
+        if not plain or entry < COMPRESSED:
+            entry = (
+                state_log(exact_domain(graph), graph.beliefs, slot, size, state) if plain else entry
+            ) - high
+            entry = exp(entry) if entry > -700.0 else np.exp(entry)
+        out[at + state], total = entry, total + entry
+    for state in range(size):
+        out[at + state] /= total
+    return best
+
+
+@inlined
+def log_mass(graph: Graph, variable: int, size: int, best: int, probabilities: Floats, at: int) -> float:
+    """Return log sum(base * messages), given the belief and its most probable state."""
+    if size == 2 and probabilities[at] > TRUSTED:
+        return -log(probabilities[at])
+    return _log_product(graph, variable, 0 if size == 2 else best)[0] - log(probabilities[at + best])
+
+
+@compact_helper
+def _miscalibration(graph: Graph, trial: Graph, variable: int, size: int, value: int) -> float:
+    """Compare a variable's belief b, in BEFORE, with b', a factor's marginal: b' = b * fresh / old, normalised.
+
+    Return the larger of their L1 distance and the square of max(b' / b) - 1. If no b' is much above its b,
+    the beliefs on a part without loops are right. That holds however small the entries are, where strong
+    news could otherwise hide; and entries that only fall, as they do for ever around some loops, pass.
+    """
+    beliefs, ratios = (
+        graph.scratch[BEFORE * graph.section_size :],
+        graph.scratch[AFTER * graph.section_size :],
+    )
+    slot, top, mass, moved = slots_of(graph, variable)[0], -np.inf, 0.0, 0.0
+    for state in range(size):
+        ratios[state] = -np.inf
+        if beliefs[state] > 0.0 or state_log(exact_domain(graph), graph.beliefs, slot, size, state) > -np.inf:
+            fresh = state_log(exact_domain(graph), trial.messages, value, size, state)
+            ratios[state] = fresh - state_log(exact_domain(graph), graph.messages, value, size, state)
+        top = max(top, ratios[state])
+    for state in range(size):
+        ratios[state] = exp(ratios[state] - top)
+        mass += beliefs[state] * ratios[state]
+    mass = max(mass, 1e-100)
+    for state in range(size):
+        moved += beliefs[state] * abs(ratios[state] / mass - 1.0)
+    return max(moved, (1.0 / mass - 1.0) ** 2)
+
+
+@inlined
+def _is_calibrated(graph: Graph, trial: Graph, size: int, best: int, value: int, tolerance: float) -> bool:
+    """Whether a bound without logs puts `_miscalibration` below the tolerance.
+
+    It uses each state's growth beside the best state's: the share by which that multiplies its probability.
+    """
+    moved, sound = 0.0, True
+    for state in range(1 if size == 2 else size):
+        fresh, old = trial.messages[_u(value + state)], graph.messages[_u(value + state)]
+        if size == 2:
+            state, fresh, old = (0, old, fresh) if best else (1, fresh, old)
+            fresh_best = old_best = 0.0 if graph.maximise else 1.0
+        else:
+            fresh_best, old_best = trial.messages[_u(value + best)], graph.messages[_u(value + best)]
+        if graph.maximise:
+            growth = 1.1 * ((fresh - old if fresh != old else 0.0) - (fresh_best - old_best))
+        else:
+            growth = (fresh / old if fresh != old else 1.0) * (old_best / fresh_best) - 1.0
+            if fresh != old and not (is_within(old, TRUSTED) & is_within(fresh, TRUSTED)):
+                growth = (
+                    -1.0 if fresh < old and growth < 0.0 else np.inf
+                )  # Compressed weights show only the sign.
+            sound &= (old_best > TRUSTED) & (fresh_best > TRUSTED)
+        sound &= growth * abs(growth) < min(tolerance, 0.01) / 4
+        moved += graph.scratch[_u(BEFORE * graph.section_size + state)] * abs(growth)
+    return sound & (2.5 * moved < min(tolerance, 0.01))
+
+
+@inlined
+def compare(graph: Graph, trial: Graph, variable: int, size: int, tolerance: float) -> float:
+    """Return how far a belief moves in a trial or, if that reaches the tolerance, its worst miscalibration."""
+    before, after, worst = BEFORE * graph.section_size, AFTER * graph.section_size, 0.0
+    best = write_probabilities(graph, variable, size, graph.scratch, before)
+    write_probabilities(trial, variable, size, graph.scratch, after)
+    for state in range(size):
+        worst += abs(graph.scratch[_u(before + state)] - graph.scratch[_u(after + state)])
+    first, end = incoming_of(graph, variable)
+    for i in range(first, end):
+        value = np.int64(graph.incoming[_u(i)])
+        if value < graph.factor_values and not _is_calibrated(graph, trial, size, best, value, tolerance):
+            off = _miscalibration(graph, trial, variable, size, value)
+            worst = max(worst, off if off >= tolerance else 0.0)
+    return min(worst, 2.0)
+
+
+@inlined
+def write_base(graph: Graph, variable: int, size: int, logs: Floats) -> float:
+    """Store a variable's base from its states' logs, and return the log of the scale that this takes out."""
+    slot, at, high = slots_of(graph, variable)[0], graph.state_starts[variable], -np.inf
+    for state in range(size):
+        high = max(high, logs[at + state])
+    if high == -np.inf:
+        graph.status[IMPOSSIBLE] = 1.0
+    if size == 2:
+        odds = logs[at + 1] - logs[at] if high > -np.inf else 0.0
+        graph.base[slot] = stored(exact_domain(graph), odds)
+        return logs[at] if odds < np.inf else high
+    for state in range(size):
+        graph.base[slot + state] = stored(
+            exact_domain(graph), logs[at + state] - high if high > -np.inf else 0.0
+        )
+    return high

@@ -1,0 +1,66 @@
+"""Whole cases of sum-product in one call, because threads that returned to Python after each pass would queue there."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from raybp._numba import team
+from raybp._numba.compat import by_reference, call_kernel
+from raybp._numba.compiling import helper, kernel
+from raybp.arrays import Flags, Floats, Ints, Longs
+from raybp.methods.loopy.kernels import passes
+from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph
+from raybp.methods.loopy.kernels.passes import Work
+
+
+@by_reference
+class Batch(NamedTuple):
+    """Threads share it. The arrays have a row for each case."""
+
+    damping: float
+    tolerance: float
+    most_rounds: int
+    taken: Longs  # How many cases some thread has begun.
+    states: Floats  # The log weight of each state, which its probability then replaces.
+    log_z: Floats
+    converged: Flags
+    rounds: Ints
+    residuals: Floats
+
+
+@helper
+def _run(
+    address: int, graph: Graph, out: Graph, work: Work, batch: Batch, mode: int, steps: int, states: Floats
+) -> tuple[int, float]:
+    """Run a pass on this thread alone. Return its steps, and the last one's residual."""
+    work.counters[:], work.results[: 2 * steps], done, zero = 0, 0, 0, np.int64(0)
+    damping = batch.damping if mode == passes.SYNCHRONOUS else 0.0
+    least = batch.tolerance if mode == passes.COMPARE else 0.0
+    while not done:
+        work.counters[team.PAUSED] = 0
+        job = mode, damping, least, zero, steps, np.int64(2**62), batch.tolerance, states
+        done = call_kernel(address, (graph, out, work, zero) + job)  # noqa: RUF005
+    return done, 0.0 if graph.status[IMPOSSIBLE] else np.int64(work.results[2 * done - 1]).view(np.float64)
+
+
+@kernel
+def run_cases(address: int, graph: Graph, trial: Graph, work: Work, batch: Batch) -> None:
+    """Take cases until none is left, and run synchronous rounds on each. address: that of `passes.run_steps`."""
+    size, case = graph.state_starts[-1], team.atomic_add(batch.taken, 0, 1)
+    while case < batch.log_z.size:
+        states, rounds, residual, converged = batch.states[case * size : (case + 1) * size], 0, 0.0, False
+        graph.messages[:], graph.status[IMPOSSIBLE] = 1.0, 0.0
+        _run(address, graph, graph, work, batch, passes.BEGIN, 1, states)
+        log_z = work.sums[work.factor_chunks.size // 3 :].sum()
+        while rounds < batch.most_rounds and not converged:
+            steps = min(batch.most_rounds - rounds, work.results.size // 2)
+            steps, residual = _run(address, graph, graph, work, batch, passes.SYNCHRONOUS, steps, states)
+            rounds += steps
+            if batch.tolerance and (residual < batch.tolerance or rounds == batch.most_rounds):
+                residual = _run(address, graph, trial, work, batch, passes.TRIAL, 1, states)[1]
+                move = _run(address, graph, trial, work, batch, passes.COMPARE, 1, states)[1]
+                converged = max(residual, move) < batch.tolerance
+        _run(address, graph, graph, work, batch, passes.LOG_Z, 1, states)
+        batch.log_z[case] = -np.inf if graph.status[IMPOSSIBLE] else log_z + work.sums.sum()
+        batch.converged[case], batch.rounds[case], batch.residuals[case] = converged, rounds, residual
+        case = team.atomic_add(batch.taken, 0, 1)

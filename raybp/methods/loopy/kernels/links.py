@@ -1,0 +1,75 @@
+"""Messages between a variable's home and its mirrors. A link acts as a factor that makes its two ends equal.
+
+`value` is where a link's messages start in Graph.messages. They follow the order of `variables`.
+"""
+
+import numpy as np
+
+from raybp._numba.arithmetic import log_add
+from raybp._numba.compiling import inlined, kernel
+from raybp.arrays import Flags, Floats, ReadFloats, ReadInts
+from raybp.methods.loopy.kernels.beliefs import replace_message, slots_of, state_log
+from raybp.methods.loopy.kernels.domains import COMPRESSED, TRUSTED, is_within, loaded, stored
+from raybp.methods.loopy.kernels.graph import Graph, exact_domain
+
+_NOISE = 1e-14
+
+
+@inlined
+def _cavity(graph: Graph, slot: int, count: int, value: int, out: Floats, at: int) -> None:
+    """Write belief / message in the stored form, peaking at 1."""
+    plain, high, domain = not graph.maximise, 0.0, exact_domain(graph)
+    for i in range(count if plain else 0):
+        belief, own = graph.beliefs[slot + i], graph.messages[value + i]
+        out[at + i], high = belief / own, max(high, belief / own)
+        plain &= is_within(belief, TRUSTED) & is_within(own, TRUSTED)
+    if plain:
+        for i in range(count if count > 1 else 0):
+            out[at + i] *= 1.0 / high
+        return
+    high = -np.inf
+    for i in range(count):
+        own = loaded(domain, graph.messages[value + i])
+        finite = abs(own) < np.inf
+        out[at + i] = loaded(domain, (graph.beliefs if finite else graph.spared)[slot + i]) - (
+            own if finite else 0.0
+        )
+        high = max(high, out[at + i])
+    for i in range(count):
+        out[at + i] = stored(domain, out[at + i] - (high if count > 1 and high > -np.inf else 0.0))
+
+
+@kernel
+def send(graph: Graph, variables: ReadInts, value: int, out: Floats) -> None:
+    """Write what these variables tell the other end: each belief, without the message from there."""
+    at = 0
+    for variable in variables:
+        slot, count = slots_of(graph, variable)
+        _cavity(graph, slot, count, value + at, out, at)
+        at += count
+
+
+@kernel
+def receive(graph: Graph, variables: ReadInts, value: int, heard: ReadFloats, changed: Flags) -> None:
+    """Store the other end's messages, and flag the variables where they differ by more than rounding."""
+    at = 0
+    for index, variable in enumerate(variables):
+        (slot, count), changed[index] = slots_of(graph, variable), False
+        for i in range(at, at + count):
+            old = graph.messages[value + i]
+            changed[index] |= abs(heard[i] - old) > _NOISE * min(abs(old), abs(heard[i]), 1 / COMPRESSED)
+        replace_message(graph, slot, count, value + at, heard, at)
+        at += count
+
+
+@kernel
+def bethe_term(graph: Graph, variables: ReadInts, value: int, sent: Floats) -> float:
+    """Return a link's term of the Bethe log Z: less the log of the sum of its two messages' product."""
+    at, term, domain = 0, 0.0, exact_domain(graph)
+    for variable in variables:
+        size, mass = graph.state_starts[variable + 1] - graph.state_starts[variable], -np.inf
+        for state in range(size):
+            heard = state_log(domain, graph.messages, value + at, size, state)
+            mass = log_add(mass, heard + state_log(domain, sent, at, size, state))
+        at, term = at + slots_of(graph, variable)[1], term - mass if mass > -np.inf else mass
+    return term

@@ -1,0 +1,168 @@
+"""Loopy kernels on graphs large enough for vectors and threads: their numbers, and that they stay on the fast path."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import Spec, textbook_bp
+
+import raybp
+from raybp.methods.loopy.kernels import graph as fields
+from raybp.methods.loopy.kernels import passes
+
+pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr("raybp.tuning.LEAST_WORK_PER_THREAD", 1)
+    monkeypatch.setattr("raybp.tuning.WORK_PER_CHUNK", 16)
+
+
+def grouped_spec(seed):
+    """A few shapes with 8 to 19 factors each. State 0 everywhere is possible."""
+    random = np.random.default_rng(seed)
+    kinds = random.choice([1, 2, 2, 2, 3, 4, 5, 9, 16], random.integers(1, 3))
+    sizes = np.repeat(kinds, 7).tolist()
+    strengths, zero_share = random.choice([1, 1, 40, 300, 1e4], 2), random.choice([0, 0, 0.03, 0.3])
+
+    def table(shape):
+        logs = random.normal(size=shape) * strengths[int(random.random() < 0.2)]
+        logs[(random.random(shape) < zero_share) & (np.indices(shape).sum(axis=0) > 0)] = -np.inf
+        return logs
+
+    factors = [([v], table([size])) for v, size in enumerate(sizes)]
+    for _ in range(random.integers(1, 3)):
+        blocks = random.integers(len(kinds), size=random.choice([2, 2, 2, 3] + [4] * (max(sizes) < 5)))
+        for _ in range(random.integers(8, 20)):
+            scope = (7 * blocks + random.permutation(7)[: blocks.size]).tolist()
+            factors.append((scope, table(kinds[blocks])))
+    return Spec(sizes, factors, evidence={0: 0} if seed % 2 else {})
+
+
+@pytest.mark.parametrize("maximise", [False, True])
+def test_vectors_of_factors_match_the_textbook(maximise, small_chunks):
+    placements = [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(2)}]
+    for seed in range(90):
+        spec, damping = grouped_spec(seed), [0.0, 0.4][seed // 3 % 2]
+        beliefs, _ = textbook_bp(spec, 3, damping, maximise)
+        options = {"damping": damping, "tolerance": 0, "max_rounds": 3, **placements[seed % 3]}
+        engine = raybp.Engine(spec.build(), schedule="synchronous", trace="beliefs", **options)
+        try:
+            result = (engine.most_probable if maximise else engine.marginals)(**spec.query)
+        except raybp.RunError:
+            assert maximise and any(np.isinf(logs).any() for _, logs in spec.factors)
+            continue
+        assert_allclose(result.trace.rounds[-1].beliefs, np.concatenate(beliefs), 1e-7, 1e-300, err_msg=seed)
+
+
+def irregular(name):
+    random, graph, count = np.random.default_rng(0), raybp.FactorGraph(), 1600
+    states = {"three states": 3, "hubs": 5, "Potts": 8}.get(name, 2)
+    x = graph.add_variables(count, states=states)
+    graph.add_factors(x[:, None], log_tables=random.normal(size=(count, states)))
+    scopes = np.stack([np.tile(x, 2), np.concatenate([np.roll(x, 1), np.roll(x, 40)])], axis=1)
+    if name == "hubs":
+        scopes = np.stack([np.tile(x[20:], 2), np.concatenate([x[20:] % 10, 10 + x[20:] % 10])], axis=1)
+    if name in ("triples", "Parity"):
+        scopes = np.column_stack([scopes, np.roll(scopes[:, 0], 77)])
+    logs = random.normal(size=(len(scopes), *[states] * scopes.shape[1])) * (12 if name == "strong" else 0.5)
+    if name == "zeros":
+        logs[random.random(len(logs)) < 0.2, 0, 1] = -np.inf
+    if name in ("Potts", "Parity"):
+        graph.add_factors(scopes, raybp.kinds.Potts(0.7) if name == "Potts" else raybp.kinds.Parity())
+    else:
+        graph.add_factors(scopes, log_tables=logs)
+    if name == "one triple":
+        graph.add_factor([0, 1, 2], log_table=random.normal(size=(2, 2, 2)))
+    return graph
+
+
+@pytest.mark.parametrize("query", ["marginals", "most_probable"])
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [
+        *((name, 3) for name in ("plain", "one triple", "zeros", "strong")),
+        *{"three states": 8, "triples": 6, "hubs": 13, "Potts": 20, "Parity": 6}.items(),
+    ],
+)
+def test_irregular_graphs_stay_in_vectors_and_out_of_logs(name, most, query, monkeypatch):
+    """Kernels count their work. Single factors, or logs, would count about eight times as much."""
+    work, run_steps = [], passes.run_steps
+
+    def counted(graph, out, shared, thread, mode, *arguments):
+        done = run_steps(graph, out, shared, thread, mode, *arguments)
+        work.append(graph.work[fields.DONE] * (mode == passes.SYNCHRONOUS))
+        return done
+
+    counted.load = run_steps.load
+    monkeypatch.setattr(passes, "run_steps", counted)
+    engine = raybp.Engine(irregular(name), schedule="synchronous", damping=0.5, tolerance=0, max_rounds=20)
+    try:
+        updates = getattr(engine, query)(evidence={5: 0}).stats.updates
+    except raybp.RunError:
+        assert name in ("zeros", "Parity")
+        updates = 20 * 3200 * (2 + (name == "Parity"))
+    assert 1 < sum(work) / updates < most
+
+
+@pytest.mark.parametrize("schedule", ["synchronous", "frontier"])
+@pytest.mark.parametrize("name", ["one triple", "zeros", "hubs"])
+def test_threads_and_pauses_change_no_bit(name, schedule, small_chunks, monkeypatch):
+    def run(threads, **options):
+        return raybp.Engine(irregular(name), schedule=schedule, threads=threads, **options).marginals()
+
+    alone, many = run(1), run(256 if name == "zeros" else 3)
+    watched = run(2, callback=lambda _: None)
+    monkeypatch.setattr("raybp.tuning.LOOPY_WORK_PER_STEP", 2000)
+    for other in (many, watched, run(2)):
+        assert other.converged and other.stats.updates == alone.stats.updates
+        assert other.log_z == alone.log_z
+        assert_array_equal(other.flat, alone.flat)
+
+
+@pytest.mark.parametrize("placement", [{}, {"cluster": raybp.SimulatedCluster(3)}])
+@pytest.mark.parametrize("name", ["plain", "zeros", "hubs"])
+def test_the_frontier_reaches_the_synchronous_fixed_point_in_fewer_updates(name, placement):
+    whole, frontier = (
+        raybp.Engine(irregular(name), schedule=schedule, tolerance=1e-9, **placement).marginals()
+        for schedule in ("synchronous", "frontier")
+    )
+    assert whole.converged and frontier.converged
+    assert_allclose(frontier.flat, whole.flat, atol=1e-7)
+    assert name == "hubs" or frontier.stats.updates < 0.9 * whole.stats.updates
+
+
+@pytest.mark.parametrize(
+    "placement", [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(2)}]
+)
+def test_a_batch_on_loops_matches_the_textbook_without_a_run_for_each_case(placement, monkeypatch):
+    monkeypatch.setattr("raybp.methods.loopy.method._propagate", None)
+    monkeypatch.setattr("raybp.tuning.ENTRIES_AT_ONCE", 40)
+    random, sizes = np.random.default_rng(0), [2, 3, 2, 3, 4]
+    scopes = [[0, 1], [1, 2], [2, 3, 4], [4, 0], [3, 0]]
+    factors = [(scope, random.normal(0, 0.4, [sizes[v] for v in scope])) for scope in scopes]
+    weights = random.random((9, 2, 3))
+    weights[2, 0, 1], weights[4, 1] = 0.0, 0.0
+    cases = [{0: case % 2} if case % 3 else {} for case in range(9)]
+    engine = raybp.Engine(Spec(sizes, factors).build(), method="bp", tolerance=1e-10, **placement)
+    batch = engine.batch_marginals(cases, likelihoods=([3, 1], weights), evidence={2: 1})
+    assert batch.converged and not batch.exact
+    for case, evidence in enumerate(cases):
+        if case == 4:
+            assert batch.log_z[case] == -np.inf
+            continue
+        spec = Spec(sizes, factors, False, evidence | {2: 1}, {3: weights[case, 0], 1: weights[case, 1]})
+        beliefs, log_z = textbook_bp(spec, 40)
+        assert batch.log_z[case] == pytest.approx(log_z, abs=1e-8)
+        for variable, belief in enumerate(beliefs):
+            assert_allclose(batch.probabilities(variable)[case], belief, atol=1e-8)
+
+
+def test_a_case_that_synchronous_rounds_do_not_settle_gets_the_adaptive_schedule():
+    grid, cases = raybp.generate.ising(6, spread=3, field_spread=0.2, seed=1), [{0: 0}, {7: 1}, {}]
+    stuck = raybp.Engine(grid, schedule="synchronous", max_rounds=200).batch_marginals(cases)
+    assert not stuck.converged
+    engine = raybp.Engine(grid, method="bp")
+    batch, alone = engine.batch_marginals(cases), [engine.marginals(evidence=case) for case in cases]
+    assert batch.converged
+    assert_allclose(batch.probabilities(20), [post.probabilities(20) for post in alone], atol=1e-5)
