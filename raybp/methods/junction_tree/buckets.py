@@ -158,11 +158,7 @@ class BucketShard(Shard):
         """
         sizes, fixed = self.part.model.cardinalities, set(query.fixed.tolist())
         shape, others, wanted = sizes[ids].tolist(), ids[:-1], ids[-1:]
-        if (
-            not shape
-            or not fixed.isdisjoint(others.tolist())
-            or math.prod(shape[:-1]) > tuning.MOST_JOINT_CASES
-        ):
+        if not shape or not fixed.isdisjoint(others.tolist()) or math.prod(shape) > tuning.MOST_JOINT_ENTRIES:
             return math.nan, NO_FLOATS, 0
         states = np.array(list(product(*map(range, shape[:-1]))), np.int32)
         cases = _with_query(Cases(others, states, NO_IDS, np.empty((len(states), 0))), query)
