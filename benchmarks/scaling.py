@@ -1,14 +1,12 @@
-"""Start-up, growth with size, two actors beside one thread, and how near the kernels come to memory speed.
+"""Start-up, growth with size, and how near the kernels come to memory speed.
 
-python benchmarks/scaling.py [start | extremes | linkage | actors | bandwidth ...]
+python benchmarks/scaling.py [start | extremes | linkage | bandwidth ...]
 """
 
 import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
@@ -71,24 +69,6 @@ def seconds_a_round(graph: raybp.FactorGraph, rounds: int = 80, **options: Any) 
     return (times[1] - times[0]) / rounds
 
 
-def half_grid(_: int) -> float:
-    return seconds_a_round(ising(1768))
-
-
-def actors() -> None:
-    graph = ising(2500)
-    alone = seconds_a_round(graph)
-    with raybp.Cluster(2) as cluster:
-        shared = seconds_a_round(graph, cluster=cluster)
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        limit = max(pool.map(half_grid, range(2)))
-    print(
-        f"2500 x 2500 grid, a round: one thread {alone * 1e3:.1f} ms, two actors {shared * 1e3:.1f} ms, "
-        f"{alone / shared:.2f} times (aim 1.5)  {verdict(alone >= 1.5 * shared)}; "
-        f"two independent processes on half each, {alone / limit:.2f} times"
-    )
-
-
 def bandwidth() -> None:
     values = np.ones(2**26)
     limit = 2 * values.nbytes / best_of(5, lambda: np.multiply(values, 1.5, out=values))[0] / 1e9
@@ -102,5 +82,5 @@ def bandwidth() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("start", "extremes", "linkage", "actors", "bandwidth"):
+    for part in sys.argv[1:] or ("start", "extremes", "linkage", "bandwidth"):
         globals()[part]()

@@ -171,11 +171,9 @@ LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and o
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 # A smaller graph stays with synchronous rounds, which give the same numbers in every placement.
 MANY_MESSAGES = 50_000
-FRONTIER_LADDER = (
-    (0.0, 8),
-    (0.1, 60),
-    (0.4, 40),
-)  # Dampings, with the rounds allowed without halving the residual.
+# Schedules and dampings, with the rounds allowed without halving the residual. Where that keeps halving, the graph
+# settles everywhere at once and there is nothing to skip. A little damping ends the flicker of bipartite graphs.
+LARGE_LADDER = (("synchronous", 0.0, 6), ("frontier", 0.1, 60), ("frontier", 0.4, 40))
 # On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping that
 # works differs from grid to grid. These dampings take turns, each with its rounds of patience.
 RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
@@ -183,10 +181,9 @@ RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
 # updates than the failed convergence checks that it spares.
 SETTLING_MARGIN = 0.25
 TIGHTENING = 0.9  # Of a queue's threshold, towards that margin, after each such check.
-FRONTIER_TIGHTENING, FINEST_FRONTIER = (
-    0.2,
-    1e-3,
-)  # The same for a frontier, down to this share of the tolerance.
+FRONTIER_TIGHTENING = 0.8  # The same for a frontier. A larger step would set the whole graph moving again.
+# With so few shared variables for each message, stale news costs less than waiting for peers after every pass.
+THIN_CUT, PASSES_PER_THIN_EXCHANGE = 0.005, 4
 DENSE_FRONTIER = 0.2  # Above this share of moving messages, nearly all factors are beside one.
 FRONTIER_STEPS = 16  # In a round, however few messages they update.
 MOST_ROWS_IN_LANES = 2**13  # Eight larger tables would not fit the cache together.

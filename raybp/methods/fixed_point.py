@@ -121,12 +121,19 @@ class FixedPoint:
         """Run at least part of a round, and return each round's totals over the shards."""
         return self._update(IterativeShard.advance, self.counters.damping, rounds)
 
+    def seems_settled(self, last: Round) -> bool:
+        """Return whether a check is worth making after this round."""
+        counters = self.counters
+        return last.residual < (
+            self.tolerance if counters.updates >= counters.check_after else counters.check_below
+        )
+
     def length_of(self, done: Round) -> float:
         """Return how many rounds of its patience the ladder has spent on this one."""
         return done.updates / self.total
 
-    def unwatched_rounds(self, most: float) -> int:
-        """Return how many rounds, up to `most`, one command may run. That number changes no result."""
+    def unwatched_rounds(self, updates: float, length: float) -> int:
+        """Return how many rounds of at most this length one command may run. That number changes no result."""
         run, callback = self.run, self.options.callback
         # A simulation always goes round by round, so that a trace does not change its time.
         if (
@@ -140,7 +147,9 @@ class FixedPoint:
         seconds = self._round_seconds[1] or self.total * tuning.LOOPY_SECONDS_PER_MESSAGE + 1e-3 * (
             len(self.counts) - 1
         )
-        return int(max(1, min(most, allowed / seconds, self.ladder.rounds_left)))
+        return int(
+            max(1, min(updates / self.total / length, allowed / seconds, self.ladder.rounds_left / length))
+        )
 
     def must_stop(self) -> bool:
         """Return whether another round and the finishing would overrun the time limit."""
@@ -196,11 +205,11 @@ class FixedPoint:
             self._round_seconds = self._round_seconds[1], (self.run.seconds - start) / len(rounds)
             last, stop = self._count(rounds)
             idle_checks = 0 if last.updates else idle_checks
-            threshold = tolerance if counters.updates >= counters.check_after else counters.check_below
-            settled = last.residual < threshold
             if not tolerance:
                 stop |= not last.updates
-            elif (settled or not last.updates) and not (stop and not self.has_time_to_check()):
+            elif (self.seems_settled(last) or not last.updates) and not (
+                stop and not self.has_time_to_check()
+            ):
                 residual, belief_move = self._check()
                 if self.converged:
                     return

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import Flags, Floats, Ints, distinct, row_of_each, spans, starts_of, take_rows
+from raybp.arrays import NO_IDS, Flags, Floats, Ints, distinct, row_of_each, spans, starts_of, take_rows
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import reading, visits
 from raybp.methods.schedule_view import ScheduleView
@@ -96,12 +96,16 @@ class Messages(ScheduleView):
 
     def take_touched(self) -> Ints:
         touched = self.take_some_touched()
-        return np.arange(self.state.part.cardinalities.size, dtype=np.int32) if touched is None else touched
+        return (
+            np.arange(self.state.part.cardinalities.size, dtype=np.int32)
+            if touched is None
+            else distinct([touched])
+        )
 
     def take_some_touched(self) -> Ints | None:
-        """Return the variables touched since the last call, or None for all."""
+        """Return the variables touched since the last call, some more than once; or None for all."""
         touched, self._touched = self._touched, []
-        return None if touched is None else distinct(touched)
+        return None if touched is None else np.concatenate([NO_IDS, *touched], dtype=np.int32)
 
     def update(self, messages: Ints) -> int:
         """Recompute and store messages one after another, for up to a step's work. Return how many were done."""

@@ -48,6 +48,7 @@ class LoopyIteration(FixedPoint):
     """Iterates loopy shards to a fixed point."""
 
     cut: Cut | None
+    frontier_passes: int
     is_forest: Callable[[], bool]  # A forest has one fixed point, which damping can only delay.
 
     def apply(self, setting: Setting) -> None:
@@ -70,12 +71,18 @@ class LoopyIteration(FixedPoint):
         if isinstance(schedule, Synchronous | Frontier):
             halfway = self.most_updates / 2 - counters.updates if undamps else 0
             updates = halfway if halfway > 0 else self._unwatched_updates()
-            rounds = self.unwatched_rounds(updates / self.total / (1 + isinstance(schedule, Frontier)))
+            rounds = self.unwatched_rounds(
+                updates, self.frontier_passes + 0.5 if isinstance(schedule, Frontier) else 1
+            )
         return super().advance(rounds)
 
     def length_of(self, done: Round) -> float:
         """A frontier that keeps moving in one small place must not be given the patience of whole rounds."""
-        return 1.0 if isinstance(self.ladder.setting.schedule, Frontier) else super().length_of(done)
+        return max(super().length_of(done), isinstance(self.ladder.setting.schedule, Frontier))
+
+    def seems_settled(self, last: Round) -> bool:
+        """The last of a frontier costs less than a check, so it runs until it is empty."""
+        return not isinstance(self.ladder.setting.schedule, Frontier) and super().seems_settled(last)
 
     def update_undamped(self) -> bool:
         if self.is_forest():
@@ -179,7 +186,7 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
         return
     quick = [Setting("synchronous", 0.0, 20)]
     if messages >= tuning.MANY_MESSAGES:
-        quick = [Setting("frontier", *each) for each in tuning.FRONTIER_LADDER]
+        quick = [Setting(*each) for each in tuning.LARGE_LADDER]
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
         limit = partition.run.shards.memory_limit
@@ -191,17 +198,21 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
 def _propagate(problem: Problem, partition: Partition) -> Solution:
     run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
     partition.load(LoopyShard)
-    counts, bounds = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
+    counts, bounds, shared = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
     log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
     observed = run.trace is not None, run.observer.records_beliefs, run.observer.records_messages
+    passes = tuning.PASSES_PER_THIN_EXCHANGE if 0 < sum(shared) < tuning.THIN_CUT * sum(counts) else 1
     warm = bool(options.warm_start)
-    settings = RunSettings(log_bound, options.tolerance, options.seed, partition.count, warm, *observed)
+    settings = RunSettings(
+        log_bound, options.tolerance, options.seed, partition.count, passes, warm, *observed
+    )
     run.call(command(LoopyShard.begin, query, settings))
 
     ladder = Ladder(_settings(partition, sum(counts)))
     finishing = tuning.FINISHING_PASSES * partition.pass_seconds() * (2 if maximise else 1)
     iteration = LoopyIteration(problem, "bp", counts, ladder, finishing)
     iteration.cut, iteration.is_forest = partition.cut, partial(_is_forest, problem)
+    iteration.frontier_passes = passes
     iteration.resume("map" if maximise else "marginals", warm)
     iteration.converge()
 

@@ -28,6 +28,7 @@ class RunSettings:
     tolerance: float
     seed: int
     shards: int
+    frontier_passes: int  # About how many times a frontier may cover the shard between exchanges.
     warm: bool = False
     traced: bool = False
     records_beliefs: bool = False
@@ -73,13 +74,13 @@ class LoopyShard(GraphShard):
         super().set_tables(mail, groups)
         self._laid = None
 
-    def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float]:
-        """Lay out the tables. Return the messages here, and their share of the saturation bound."""
+    def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float, int]:
+        """Lay out the tables. Count the messages here, their share of the saturation bound, and shared variables."""
         if self._laid is None or maximise != self._laid.maximise:
             self._laid = self._messages = None  # type: ignore[assignment]  # Frees the old arrays first.
             backend = CpuBackend(self.part, maximise)
             self._laid = _Laid(maximise, backend, Boundary(self.part, backend))
-        return self.backend.message_count, self.backend.log_bound
+        return self.backend.message_count, self.backend.log_bound, self.boundary.variables.size
 
     def begin(self, mail: Mailbox, query: Query, settings: RunSettings) -> Steps[None]:
         self._settings, self._last_cleaned, self._path, self._drifts = settings, 0, None, False
@@ -105,7 +106,10 @@ class LoopyShard(GraphShard):
     def advance(self, mail: Mailbox, damping: float, rounds: int, most: int) -> Steps[list[Round]]:
         """Stop early after a round that leaves every shard settled. Shards find that out among themselves."""
         messages, done = self._attach(mail, damping), list[Round]()
-        tolerance, shards = self._settings.tolerance, self._settings.shards
+        tolerance, shards = (
+            self._settings.tolerance * (not isinstance(self._schedule, Frontier)),
+            self._settings.shards,
+        )
         while len(done) < rounds:
             more = yield from self._rounds(mail, rounds - len(done) if shards == 1 else 1, most)
             mail.status.updates += sum(each.updates for each in more)
@@ -160,11 +164,13 @@ class LoopyShard(GraphShard):
 
     def update_unsettled(self, mail: Mailbox, damping: float, most: int) -> Steps[list[Round]]:
         messages, unsettled = self._attach(mail, damping), self.backend.unsettled
-        if isinstance(self._schedule, Frontier) and self._least > messages.tolerance * tuning.FINEST_FRONTIER:
-            # Many small moves can add up at a hub, so the frontier goes on from there to smaller ones.
+        if isinstance(self._schedule, Frontier):
+            # Many small moves can add up at a hub, and news can hide in one, so this step stores them all.
             self._least *= tuning.FRONTIER_TIGHTENING
-            messages.touch(np.flatnonzero(unsettled).astype(np.int32))
-            return (yield from self.advance(mail, damping, 1, most))
+            self.backend.extend_frontier(np.flatnonzero(unsettled).astype(np.int32))
+            done = yield from self._frontier_steps(0.0, 1, most)
+            yield from self.flush(mail)
+            return [done]
         ids = np.flatnonzero(unsettled[self.backend.host.targets])[:most].astype(np.int32)
         messages.largest_residual, self._drifts = 0.0, True
         # Or the neighbours would stop just short of the tolerance, and unsettle their own variables in turn.
@@ -226,27 +232,33 @@ class LoopyShard(GraphShard):
                 rounds = yield from backend.synchronous_rounds(
                     messages.damping, count, self._settings.tolerance
                 )
-        elif isinstance(self._schedule, Frontier):
-            rounds = [(yield from self._frontier_round(min(most, messages.count // 2)))]
-        else:
-            messages.largest_residual, self._drifts = 0.0, True
-            yield from self._staged_round(mail) if self._stages else self._scheduled_round(mail, most)
-            return [Round(messages.updates - before, messages.largest_residual)]
-        messages.updates += sum(each.updates for each in rounds)
-        return rounds
+            messages.updates += len(rounds) * messages.count
+            return rounds
+        if isinstance(self._schedule, Frontier):
+            return [(yield from self._frontier_round(most))]
+        messages.largest_residual, self._drifts = 0.0, True
+        yield from self._staged_round(mail) if self._stages else self._scheduled_round(mail, most)
+        return [Round(messages.updates - before, messages.largest_residual)]
 
     def _frontier_round(self, most: int) -> Steps[Round]:
         """A trace follows each step. The steps are the same without one."""
-        messages, done = self._messages, Round(0, 0.0)
-        steps = 1 if self._settings.traced else tuning.FRONTIER_STEPS
-        for _ in range(tuning.FRONTIER_STEPS // steps):
-            updated = np.zeros(messages.count * self._settings.traced, np.bool_)
-            with messages.recording(updated):
-                limits = self._least, steps, most - done.updates, messages.take_some_touched(), updated
-                last, is_dense = yield from self.backend.frontier_steps(messages.damping, *limits)
-            done = Round(done.updates + last.updates, max(done.residual, last.residual))
-            if is_dense or not last.updates or done.updates >= most:
+        done, left = Round(0, 0.0), tuning.FRONTIER_STEPS
+        self.backend.extend_frontier(self._messages.take_some_touched())
+        most = min(most, self._messages.count * (2 * self._settings.frontier_passes - 1) // 2)
+        while left:
+            steps = 1 if self._settings.traced or self.backend.is_dense else left
+            last = yield from self._frontier_steps(self._least, steps, most - done.updates)
+            done, left = Round(done.updates + last.updates, max(done.residual, last.residual)), left - steps
+            if not last.updates or done.updates >= most:
                 break
+        return done
+
+    def _frontier_steps(self, least: float, steps: int, most: int) -> Steps[Round]:
+        messages = self._messages
+        updated = np.zeros(messages.count * self._settings.traced, np.bool_)
+        with messages.recording(updated):
+            done = yield from self.backend.frontier_steps(messages.damping, least, steps, most, updated)
+        messages.updates += done.updates
         return done
 
     def _staged_round(self, mail: Mailbox) -> Steps[None]:

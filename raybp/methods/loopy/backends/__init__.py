@@ -23,6 +23,7 @@ class Backend(Protocol):
 
     message_count: int
     log_bound: float  # This shard's share of the bound at which messages saturate.
+    is_dense: bool  # Whether the frontier is the whole graph, and so must be taken a step at a time.
     unsettled: Flags  # Per variable: whether the last trial found it to move.
 
     @property
@@ -38,13 +39,13 @@ class Backend(Protocol):
         What other shards have sent is used once and then forgotten, so an exchange must follow.
         """
 
-    def frontier_steps(
-        self, damping: float, least: float, steps: int, most: int, touched: Ints | None, updated: Flags
-    ) -> Steps[tuple[Round, bool]]:
-        """Make up to so many steps of the frontier, to which `touched` variables are added, for about `most` updates.
+    def extend_frontier(self, variables: Ints | None) -> None:
+        """Add the factors beside these variables to the frontier, or all factors."""
 
-        Flag the messages stored in `updated`, unless it is empty. Also return whether the frontier was the whole graph.
-        """
+    def frontier_steps(
+        self, damping: float, least: float, steps: int, most: int, updated: Flags
+    ) -> Steps[Round]:
+        """Make up to so many steps, for about `most` updates. Flag those in `updated`, unless it is empty."""
 
     def multiply_out(self, forget: bool) -> Steps[None]:
         """Recompute every belief, which clears the drift of corrections. `forget`: what other shards have sent."""

@@ -1,6 +1,7 @@
 """The back end for processors. Threads share each pass, and vectors carry several factors at once."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class CpuBackend:
         self._own = [own_arrays(state.graph.section_size) for _ in range(1, self._work.threads)]
         self._copies: dict[bool, list[Graph]] = {}
         self._trial: Graph | None = None
-        self._in_trial = self._dense = False
+        self._in_trial = self.is_dense = False
 
     @property
     def impossible(self) -> bool:
@@ -60,18 +61,24 @@ class CpuBackend:
         steps = min(most, _MOST_STEPS, math.ceil(tuning.LOOPY_WORK_PER_STEP / self.round_work))
         return (yield from self._run(passes.SYNCHRONOUS, damping, steps=steps, settled_at=settled_at))
 
+    def extend_frontier(self, variables: Ints | None) -> None:
+        if variables is None:
+            self.is_dense = True
+        elif not self.is_dense:
+            passes.wake_all(self.host.graph, self._work, variables, self._stamp)
+
     def frontier_steps(
-        self, damping: float, least: float, steps: int, most: int, touched: Ints | None, updated: Flags
-    ) -> Steps[tuple[Round, bool]]:
-        if touched is None or self._dense:  # While many messages move, finding the others does not pay.
+        self, damping: float, least: float, steps: int, most: int, updated: Flags
+    ) -> Steps[Round]:
+        least /= math.sqrt(self._hub_factor)
+        if self.is_dense:  # While many messages move, finding the others does not pay.
             (whole,) = yield from self._run(passes.SYNCHRONOUS, damping, least, updated=updated)
-            self._dense = whole.updates > tuning.DENSE_FRONTIER * self.message_count
+            self.is_dense = whole.updates * self._hub_factor > tuning.DENSE_FRONTIER * self.message_count
             self._work.stamps.fill(self._stamp)
-            return whole, True
-        passes.wake_all(self.host.graph, self._work, touched, self._stamp)
+            return whole
         done = yield from self._run(passes.FRONTIER, damping, least, steps, most, updated=updated)
         self._stamp += len(done)
-        return Round(sum(each.updates for each in done), max(each.residual for each in done)), False
+        return Round(sum(each.updates for each in done), max(each.residual for each in done))
 
     def multiply_out(self, forget: bool) -> Steps[None]:
         if forget:
@@ -134,6 +141,12 @@ class CpuBackend:
 
     def write(self, offset: int, values: Floats) -> None:
         self.host.graph.messages[offset : offset + values.size] = values
+
+    @cached_property
+    def _hub_factor(self) -> float:
+        """How many times more factors an update wakes than on a grid. As many more small moves add up in a belief."""
+        degrees = np.diff(self.host.graph.incoming_starts).astype(np.float32)
+        return max(1.0, float(np.square(degrees).sum()) / max(4 * self.message_count, 1))
 
     @property
     def _linked(self) -> Graph:
