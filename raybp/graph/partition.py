@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Ints, row_of_each
+from raybp.arrays import Ints, distinct, row_of_each
 from raybp.graph.incidence import Incidence
 from raybp.model import FrozenModel
 
@@ -49,7 +49,7 @@ def _metis(sources: np.ndarray, targets: np.ndarray, loads: np.ndarray, shards: 
 
     count = loads.size
     a, b = sources[sources != targets].astype(np.int64), targets[sources != targets].astype(np.int64)
-    edges = np.unique(np.concatenate([a * count + b, b * count + a]))
+    edges = distinct([a * count + b, b * count + a])
     adjacency = pymetis.CSRAdjacency(np.searchsorted(edges, np.arange(count + 1) * count), edges % count)
     options = pymetis.Options(seed=seed % 2**31)
     parts = pymetis.part_graph(shards, adjacency=adjacency, vweights=loads, options=options, recursive=True)

@@ -75,13 +75,13 @@ class Messages(ScheduleView):
 
     def dependents(self, messages: ArrayLike) -> np.ndarray:
         """Return the messages that are computed from any of these."""
-        ids = np.unique(self._checked(messages))
+        ids = distinct([self._checked(messages)])
         variables, counts = np.unique(self.state.targets[ids], return_counts=True)
         starts, incoming = take_rows(*self.state.messages_by_variable, variables)
         incoming = incoming[np.repeat(counts, np.diff(starts)) > np.isin(incoming, ids)]
         first, sizes = self._factor_spans(incoming)
         siblings = spans(first, sizes)
-        return np.unique(siblings[siblings != np.repeat(incoming, sizes)])
+        return distinct([siblings[siblings != np.repeat(incoming, sizes)]])
 
     # What follows is for the engine and its built-in schedules.
 
@@ -185,4 +185,4 @@ class Messages(ScheduleView):
 
     def _around(self, variables: Ints) -> np.ndarray:
         incoming = take_rows(*self.state.messages_by_variable, variables)[1]
-        return np.unique(spans(*self._factor_spans(incoming)))
+        return distinct([spans(*self._factor_spans(incoming))])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import row_of_each
+from raybp.arrays import distinct, row_of_each
 from raybp.graph.partition import Cut, cut_graph, node_per_shard
 from raybp.limits import exceeded_limit
 from raybp.methods.base import MethodPlan, Problem, Solution, all_probabilities
@@ -141,6 +141,6 @@ class MemoryPartition(Partition):
         factors, passing = row_of_each(starts), np.diff(starts) > 1
         shards = cut.factor_shards[factors]
         away = shards != cut.homes[scopes]
-        mirrors = np.unique(scopes[away].astype(np.int64) * cut.count + shards[away]).size
+        mirrors = distinct([scopes[away].astype(np.int64) * cut.count + shards[away]]).size
         messages = np.bincount(shards[passing[factors]], minlength=cut.count)
-        return messages, int(passing.sum()), np.unique(factors[away & passing[factors]]).size, mirrors
+        return messages, int(passing.sum()), distinct([factors[away & passing[factors]]]).size, mirrors

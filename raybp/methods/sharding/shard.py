@@ -13,6 +13,7 @@ from raybp.arrays import (
     Floats,
     Ints,
     Longs,
+    distinct,
     find_sorted,
     row_of_each,
     spans,
@@ -91,7 +92,7 @@ def graph_parts(model: FrozenModel, cut: Cut, threads: int) -> list[GraphPart]:
     users = cut.factor_shards[row_of_each(starts)]
     away = users != cut.homes[scopes]
     mirror_shards, mirrored = np.divmod(
-        np.unique(users[away].astype(np.int64) * model.variable_count + scopes[away]),
+        distinct([users[away].astype(np.int64) * model.variable_count + scopes[away]]),
         max(model.variable_count, 1),
     )
     home_shards = cut.homes[mirrored]

@@ -7,12 +7,14 @@ import numpy as np
 
 from raybp._numba.arithmetic import log_add
 from raybp._numba.compiling import inlined, kernel
+from raybp._numba.vectors import larger, smaller
 from raybp.arrays import Flags, Floats, ReadFloats, ReadInts
 from raybp.methods.loopy.kernels.beliefs import replace_message, slots_of, state_log
 from raybp.methods.loopy.kernels.domains import COMPRESSED, TRUSTED, is_within, loaded, stored
 from raybp.methods.loopy.kernels.graph import Graph, exact_domain
 
 _NOISE = 1e-14
+_u = np.uint64
 
 
 @inlined
@@ -20,12 +22,13 @@ def _cavity(graph: Graph, slot: int, count: int, value: int, out: Floats, at: in
     """Write belief / message in the stored form, peaking at 1."""
     plain, high, domain = not graph.maximise, 0.0, exact_domain(graph)
     for i in range(count if plain else 0):
-        belief, own = graph.beliefs[slot + i], graph.messages[value + i]
-        out[at + i], high = belief / own, max(high, belief / own)
+        belief, own = graph.beliefs[_u(slot + i)], graph.messages[_u(value + i)]
+        out[_u(at + i)], high = belief / own, larger(high, belief / own)
         plain &= is_within(belief, TRUSTED) & is_within(own, TRUSTED)
     if plain:
-        for i in range(count if count > 1 else 0):
-            out[at + i] *= 1.0 / high
+        scale = 1.0 / high if count > 1 else 1.0
+        for i in range(count):
+            out[_u(at + i)] *= scale
         return
     high = -np.inf
     for i in range(count):
@@ -54,10 +57,11 @@ def receive(graph: Graph, variables: ReadInts, value: int, heard: ReadFloats, ch
     """Store the other end's messages, and flag the variables where they differ by more than rounding."""
     at = 0
     for index, variable in enumerate(variables):
-        (slot, count), changed[index] = slots_of(graph, variable), False
+        (slot, count), differs = slots_of(graph, variable), False
         for i in range(at, at + count):
-            old = graph.messages[value + i]
-            changed[index] |= abs(heard[i] - old) > _NOISE * min(abs(old), abs(heard[i]), 1 / COMPRESSED)
+            old, new = graph.messages[_u(value + i)], heard[_u(i)]
+            differs |= abs(new - old) > _NOISE * smaller(smaller(abs(old), abs(new)), 1 / COMPRESSED)
+        changed[_u(index)] = differs
         replace_message(graph, slot, count, value + at, heard, at)
         at += count
 
