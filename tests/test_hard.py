@@ -348,6 +348,18 @@ def test_a_large_model_with_a_wide_gap_is_searched_briefly_and_a_range_at_a_time
     assert 0.97 * truth < best.log_score <= truth + 1e-9 < best.upper_bound
 
 
+def test_max_sum_that_converges_late_still_makes_the_searched_answer_converged():
+    graph = spin_glass(12, 0.2)
+    plain = raybp.Engine(graph, method="bp").most_probable()
+    constants = {"FIRST_MAX_SUM": (2, 0.0), "SHARE_FOR_TRWS": 0, "STEP_SHARE": 0, "UNTIMED_SECONDS": 0.05}
+    results = []
+    for last in ((2, 0.0), tuning.LAST_MAX_SUM):
+        with patched(MOST_BUCKET_ENDS=0, AUTO_SECONDS=1e-6, LAST_MAX_SUM=last, **constants):
+            results.append(raybp.Engine(graph).most_probable())
+    assert plain.converged and [each.converged for each in results] == [False, True]
+    assert results[1].log_score >= max(plain.log_score, results[0].log_score) - 1e-9 and results[1].gap > 0
+
+
 def test_a_dense_minor_spares_the_greedy_rules_and_a_narrow_graph_has_none():
     def order(pairs):
         graph = raybp.FactorGraph()

@@ -171,10 +171,8 @@ def test_watching_a_run_changes_neither_its_method_nor_its_answer(
     task, size, limit, method, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(tuning, "UNTIMED_SECONDS", 0.2)
-    for name in (
-        "FIRST_SUM_PRODUCT",
-        "FIRST_MAX_SUM",
-    ):  # Too few rounds to converge, so the answer is refined.
+    # Too few rounds to converge, so the answer is refined.
+    for name in ("FIRST_SUM_PRODUCT", "FIRST_MAX_SUM", "LAST_MAX_SUM"):
         monkeypatch.setattr(tuning, name, (3, 0.0))
     monkeypatch.setattr(tuning, "AUTO_SECONDS", 1.0)
     grid, answers = raybp.generate.ising(size, seed=1), []

@@ -147,7 +147,7 @@ def search_order(
     patient |= seconds >= tuning.GREEDY_SECONDS_ALONE
     if not (patient or quick or large) and _has_dense_minor(incidence, affordable * tuning.HOPELESS):
         return None
-    patience = max(10 * seconds, min(share, tuning.GREEDY_SECONDS_ALONE)) if patient else seconds
+    patience = max(10 * seconds, min(share, tuning.GREEDY_SECONDS_ALONE)) if patient else 2 * seconds
     eliminator = Eliminator(incidence, stages, affordable * tuning.HOPELESS, patience)
     best = None
     for trial, rule in enumerate(eliminator.rules(seed), start=1):

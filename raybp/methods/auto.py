@@ -24,6 +24,7 @@ METHODS = {
         "fallback:FirstPropagation",
         "join_graph:JoinGraphPropagation",
         "map_search:MapSearch",
+        "fallback:LastMaxSum",
     ],
     "junction-tree": ["junction_tree:JunctionTreeMethod"],
     "elimination": ["junction_tree:VariableElimination"],

@@ -41,13 +41,13 @@ class Budget:
 
 
 @contextmanager
-def approximating(run: Run, converged: bool = False) -> Iterator[Budget]:
+def approximating(run: Run, cheaply: bool = False) -> Iterator[Budget]:
     """Yield the budget of an approximate answer. A run that was already stopped gets a moment to find one.
 
-    converged: whether such an answer is in hand. Only a time limit then asks for more than is cheap.
+    cheaply: a good answer is in hand, so only a time limit asks for more than a moment.
     """
     seconds, stopped = run.share * tuning.UNTIMED_SECONDS, run.stopped
-    if converged:
+    if cheaply:
         seconds = min(seconds, run.share * tuning.CHEAP_SECONDS)
     if run.options.timed:
         reserve = tuning.FINISHING_SHARE * run.allowed

@@ -59,6 +59,17 @@ class Run:
         return self._deadline - self.spent if self._deadline < math.inf else math.inf
 
     @property
+    def totals(self) -> dict[str, Any]:
+        """The fields of Stats that count all the call's methods and queries."""
+        seconds = self.seconds - self.observer.paused
+        return {
+            "updates": self.updates,
+            "recoveries": self.recoveries,
+            "seconds": seconds,
+            "bytes": self.bytes,
+        }
+
+    @property
     def is_over(self) -> bool:
         return self.stopped or self.seconds_left <= 0
 
@@ -209,13 +220,8 @@ class Run:
         """Return the call's totals so far, with the method's own `fields`."""
         if self.trace:
             self.trace.messages.sort(key=lambda message: message.time)
-        common: dict[str, Any] = {
-            "updates": self.updates,
-            "actors": self.shards.count if self.shards.placement else 0,
-            "recoveries": self.recoveries,
-            "seconds": self.seconds - self.observer.paused,
-            "bytes": self.bytes,
-        }
+        actors = self.shards.count if self.shards.placement else 0
+        common: dict[str, Any] = self.totals | {"actors": actors}
         return Stats(method, schedule, simulated=self.simulated, **common | fields)
 
     def _run(self, commands: Command[Any] | list[Command[Any]], watch: Watch) -> list[Report]:

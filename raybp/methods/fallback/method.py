@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from raybp import tuning
-from raybp.methods.base import Cases, CaseSolutions, MethodPlan, Problem, Solution
+from raybp.methods.base import Cases, CaseSolutions, Method, MethodPlan, Problem, Solution
 from raybp.methods.loopy.method import Loopy
 from raybp.request.tasks import Task
 from raybp.runtime.budget import approximating
+from raybp.runtime.options import Options
 
 
 class FirstPropagation(Loopy):
@@ -17,9 +18,9 @@ class FirstPropagation(Loopy):
     def plan(self, problem: Problem) -> MethodPlan:
         if not _can_refine(problem):
             return super().plan(problem)
-        own = problem.asking()
-        own.options = replace(problem.options, max_rounds=min(problem.options.max_rounds, _rounds(problem)))
-        plan = super().plan(own)
+        least, seconds = tuning.FIRST_MAX_SUM if problem.task is Task.MAP else tuning.FIRST_SUM_PRODUCT
+        is_urgent = problem.task is Task.MAP and problem.options.timed
+        plan = _plan(problem, _rounds(problem, least, 0.0 if is_urgent else seconds))
         return replace(plan, run=partial(_propagate, problem, plan.run))
 
     def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
@@ -28,6 +29,35 @@ class FirstPropagation(Loopy):
 
         refines = problem.options.timed and problem.may_approximate and not problem.source.in_parts
         return None if refines and is_worth_searching(problem) else super().answer_cases(problem, cases)
+
+
+class LastMaxSum(Method):
+    """Runs max-sum again for longer, if neither it nor local search has converged and no limit forbids."""
+
+    tasks = frozenset({Task.MAP})
+    reads_kinds = saves_progress = True
+
+    def objection(self, options: Options) -> str | None:
+        return Loopy().objection(options)
+
+    def plan(self, problem: Problem) -> MethodPlan | None:
+        run, searched = problem.run, problem.answer
+        if (
+            not searched
+            or searched.converged
+            or searched.upper_bound is None
+            or run.stopped
+            or run.options.timed
+        ):
+            return None
+        from raybp.methods.join_graph.base import better, is_hopeless
+
+        rounds = _rounds(problem, *tuning.LAST_MAX_SUM)
+        gap = searched.upper_bound - searched.log_total
+        if rounds <= _rounds(problem, *tuning.FIRST_MAX_SUM) or is_hopeless(problem, gap):
+            return None
+        plan = _plan(problem, rounds)
+        return replace(plan, run=lambda: better(run, plan.run(), searched))
 
 
 def _can_refine(problem: Problem) -> bool:
@@ -42,13 +72,17 @@ def _can_refine(problem: Problem) -> bool:
     return searched and not AnytimeMethod().objection(problem.options)
 
 
-def _rounds(problem: Problem) -> int:
+def _rounds(problem: Problem, least: int, seconds: float) -> int:
     """Return the rounds after which a run that has not converged gives way."""
-    model, maximises = problem.model, problem.task is Task.MAP
-    least, seconds = tuning.FIRST_MAX_SUM if maximises else tuning.FIRST_SUM_PRODUCT
-    cost = tuning.UNSETTLED_SECONDS_PER_END * model.end_count
-    cost += tuning.UNSETTLED_SECONDS_PER_ENTRY * model.entry_count
-    return least if maximises and problem.options.timed else max(least, int(seconds / (cost + 1e-9)))
+    cost = tuning.UNSETTLED_SECONDS_PER_END * problem.model.end_count
+    cost += tuning.UNSETTLED_SECONDS_PER_ENTRY * problem.model.entry_count
+    return min(problem.options.max_rounds, max(least, int(seconds / (cost + 1e-9))))
+
+
+def _plan(problem: Problem, rounds: int) -> MethodPlan:
+    own = problem.asking()
+    own.options = replace(problem.options, max_rounds=rounds)
+    return Loopy().plan(own)
 
 
 def _propagate(problem: Problem, propagate: Callable[[], Solution]) -> Solution:

@@ -14,6 +14,7 @@ from raybp.methods.junction_tree.search import Search, setup_costs
 from raybp.request.tasks import Task
 from raybp.runtime.budget import Budget, approximating
 from raybp.runtime.options import Options
+from raybp.runtime.run import Run
 from raybp.schedules import name_of
 
 _SCHEDULES = ("sequential", "synchronous", "random", "residual", "active-set")
@@ -43,7 +44,9 @@ class AnytimeMethod(Method):
         if not problem.has(Search) and (reason := _too_large(problem)):
             return MethodPlan.refusal(reason, "Raise any limit, or use method='bp'.")
         search, run, answer = problem.once(Search), problem.run, problem.answer
-        with approximating(run, problem.has_converged) as budget:
+        # Settled max-sum can be far from the best assignment, which a full search of a small model often proves.
+        cheaply = problem.has_converged and (problem.task is not Task.MAP or is_brief(problem))
+        with approximating(run, cheaply) as budget:
             allowed = budget.left
         if answer and not search.slices and self.least_seconds(search.problem) > allowed:
             return None
@@ -64,9 +67,9 @@ class AnytimeMethod(Method):
         def solve() -> Solution:
             if run.observer.records_messages:
                 run.warn_once("The messages of a join graph are not traced. Those of method='bp' are.")
-            with approximating(run, problem.has_converged) as budget:
+            with approximating(run, cheaply) as budget:
                 solution = improve(budget)
-            solution = _better(answer, solution) if answer else solution
+            solution = better(run, answer, solution) if answer else solution
             more = " Give a time limit to spend more." * (not budget.timed and not run.stopped)
             if search.found.infeasible and search.found.exact_seconds < tuning.WORTH_MENTIONING:
                 more = f" A time limit of {duration_text(max(2 * search.found.exact_seconds, 1))} should make it exact."
@@ -87,31 +90,29 @@ class AnytimeMethod(Method):
 
 
 def is_brief(problem: Problem) -> bool:
-    """Return whether `auto` should give up early on a best assignment that it cannot hope to prove."""
+    """Return whether `auto` may cut the search for a best assignment short: no limit asks for a long one."""
     is_large = problem.model.variable_count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH
     return is_large and problem.task is Task.MAP and problem.may_approximate and not problem.options.timed
 
 
-def _better(plain: Solution, refined: Solution) -> Solution:
+def is_hopeless(problem: Problem, gap: float) -> bool:
+    """Return whether a brief search may end, because its gap is too wide to close."""
+    return is_brief(problem) and gap > tuning.WIDE_GAP * problem.model.variable_count
+
+
+def better(run: Run, plain: Solution, refined: Solution) -> Solution:
     """Return the better of the answers of plain propagation and of this method, with the bound of the latter."""
-    sums, bound = refined.states is None, refined.upper_bound
+    best, sums, bound = refined, refined.states is None, refined.upper_bound
     unsettled = plain.converged and not refined.converged
     if not refined.exact and (unsettled if sums else plain.log_total > refined.log_total):
-        totals = {
-            name: getattr(refined.stats, name) for name in ("updates", "seconds", "bytes", "recoveries")
-        }
         log_total = min(plain.log_total, bound) if sums and bound is not None else plain.log_total
-        return replace(
-            plain,
-            log_total=log_total,
-            upper_bound=bound,
-            stats=replace(plain.stats, **totals),
-            advice="More time may improve it.",
-        )
-    if unsettled:  # This assignment scores at least as high as that of messages that have settled.
-        stats = replace(refined.stats, residual=plain.stats.residual, diagnosis=None)
-        return replace(refined, converged=True, stats=stats)
-    return refined
+        best = replace(plain, log_total=log_total, upper_bound=bound, advice="More time may improve it.")
+    stats = replace(best.stats, **run.totals)
+    if not (sums or best.converged) and (plain.converged or refined.converged):
+        # This assignment scores at least as high as that of messages that have settled.
+        residual = min(plain.stats.residual, refined.stats.residual)
+        return replace(best, converged=True, stats=replace(stats, residual=residual, diagnosis=None))
+    return replace(best, stats=stats)
 
 
 def _too_large(problem: Problem) -> str | None:

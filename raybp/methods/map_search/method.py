@@ -13,7 +13,7 @@ from raybp.arrays import Ints
 from raybp.display import duration_text
 from raybp.errors import Contradiction, RunError
 from raybp.methods.base import NoAnswer, Problem, Solution
-from raybp.methods.join_graph.base import AnytimeMethod, is_brief
+from raybp.methods.join_graph.base import AnytimeMethod, is_hopeless
 from raybp.methods.junction_tree.search import Search, setup_costs
 from raybp.methods.map_search.penalised_model import bucket_limit, search_memory
 from raybp.methods.map_search.shard import Incumbent, SearchPart, SearchShard
@@ -74,6 +74,7 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
     settings = *resources, options.tolerance, options.max_rounds
     seeds = np.random.default_rng(options.seed).integers(2**62, size=shards.workers).tolist()
     best: Incumbent | None = None
+    before = problem.answer.stats.rounds if problem.answer else 0  # For the trace and the callback.
 
     def take_turn() -> list[Incumbent]:
         parts = [SearchPart(model, order, not i, seed, *settings) for i, seed in enumerate(seeds)]
@@ -95,13 +96,13 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
             best, gained_at = leader, budget.used
         optimal = upper < math.inf and best.score >= upper - _rounding(upper)
         fields = {"residual": progress[1], "free_energy": None, "schedule": "trw-s", "damping": 0.0}
-        run.trace_round((), round=float(progress[0]), updates=run.updates, **fields)
-        run.report_progress("join-graph", run.updates, *progress)
+        run.trace_round((), round=float(before + progress[0]), updates=run.updates, **fields)
+        run.report_progress("join-graph", run.updates, before + progress[0], progress[1])
         is_large = setup_costs(problem)[1] > tuning.GRACE_SECONDS
         if upper == math.inf and problem.answer and run.is_over and is_large:
             raise NoAnswer  # The answer in hand is not worth keeping back for a bound.
         patience = 2 * gained_at + tuning.MAP_PATIENCE
-        if is_brief(problem) and upper - best.score > tuning.WIDE_GAP * model.variable_count:
+        if is_hopeless(problem, upper - best.score):
             patience = min(patience, tuning.BRIEF_SECONDS_PER_VARIABLE * model.variable_count)
         stale = not budget.timed and best.score > -math.inf and budget.used > patience
         if optimal or (upper < math.inf and (stale or budget.left <= 0)):
