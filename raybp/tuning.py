@@ -26,7 +26,7 @@ WORK_PER_UPDATE = 20  # Table entries that the simulator charges as one message 
 # Time.
 AUTO_SECONDS = 180.0  # What `auto` spends on an exact answer when there is no time limit.
 UNTIMED_SECONDS = 10.0  # The most that it then spends on join graphs or local search,
-CHEAP_SECONDS = 0.6  # and what it spends on them once it has a converged answer.
+CHEAP_SECONDS = 0.5  # and what it spends on them once it has a converged answer.
 # Loopy propagation comes first. If it does not converge it gives way after the more of so many rounds and seconds.
 # Where max-sum converges at all it mostly does so early, and local search finds a better assignment anyway.
 FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (60, 0.7)
@@ -91,6 +91,7 @@ SEARCH_SHARE_OF_RUN = 0.3  # Searching longer than this share of the run rarely 
 GREEDY_SHARE_OF_LIMIT = 0.25  # Of the time left. Up to three such searches come before an approximate method.
 PROBES_PER_STEP, SECONDS_PER_PROBE = 2**20, 1e-8  # Of the moral graph's edges.
 HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
+LENIENCY = 2.0  # Lets min-fill finish on any grid that is searched, since mini-buckets need its order.
 FEW_MORAL_EDGES, MANY_MORAL_EDGES = (
     5_000,
     2e6,

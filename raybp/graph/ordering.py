@@ -132,22 +132,22 @@ class Eliminator:
 
 
 def search_order(
-    incidence: Incidence, stages: Ints, affordable: float, seed: int, seconds: float, patient: bool = False
+    incidence: Incidence, stages: Ints, affordable: float, seed: int, seconds: float, leniency: float = 1.0
 ) -> Elimination | None:
     """Return the cheapest order found, with lower stages first.
 
     A small graph gets an order even past `affordable` entries, so that its cost can be reported, unless
     that takes long. A large one gets None instead, as does a search with no `seconds` to spend whose first rule fails.
-    patient: an order is wanted however costly its tree, so hopeless ones are given longer.
+    leniency: hopeless orders get this multiple of `seconds`. Infinity: one is wanted however costly its tree.
     """
     large, quick = incidence.variable_count > tuning.LARGE_GRAPH, not seconds
     if large and _has_dense_region(incidence, affordable):
         return None
     share = affordable * tuning.CLIQUE_SECONDS_PER_ENTRY * tuning.TRIAL_SHARE
-    patient |= seconds >= tuning.GREEDY_SECONDS_ALONE
+    patient = leniency == math.inf or seconds >= tuning.GREEDY_SECONDS_ALONE
     if not (patient or quick or large) and _has_dense_minor(incidence, affordable * tuning.HOPELESS):
         return None
-    patience = max(10 * seconds, min(share, tuning.GREEDY_SECONDS_ALONE)) if patient else 2 * seconds
+    patience = max(10 * seconds, min(share, tuning.GREEDY_SECONDS_ALONE)) if patient else leniency * seconds
     eliminator = Eliminator(incidence, stages, affordable * tuning.HOPELESS, patience)
     best = None
     for trial, rule in enumerate(eliminator.rules(seed), start=1):

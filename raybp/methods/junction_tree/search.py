@@ -84,7 +84,8 @@ class OrderSearch:
         reachable = finite(self.limit)
         affordable = reachable / tuning.CLIQUE_SECONDS_PER_ENTRY
         effort = min(tuning.GREEDY_SECONDS, self._most / 20)
-        greedy = search_order(incidence, stages, affordable, self._seed, effort, not self._exact_only)
+        leniency = tuning.LENIENCY if self._exact_only else math.inf
+        greedy = search_order(incidence, stages, affordable, self._seed, effort, leniency)
         self.hopeless = greedy is None or greedy.entries > affordable * tuning.HOPELESS
         if greedy is None:
             return None
