@@ -166,3 +166,16 @@ def test_a_case_that_synchronous_rounds_do_not_settle_gets_the_adaptive_schedule
     batch, alone = engine.batch_marginals(cases), [engine.marginals(evidence=case) for case in cases]
     assert batch.converged
     assert_allclose(batch.probabilities(20), [post.probabilities(20) for post in alone], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["plain", "hubs", "triples"])
+def test_a_queue_in_regions_reaches_the_same_fixed_point_with_few_more_updates(name, monkeypatch):
+    def run():
+        return raybp.Engine(irregular(name), schedule="residual", tolerance=1e-8).marginals()
+
+    strict = run()
+    monkeypatch.setattr("raybp.tuning.MOST_MESSAGES_IN_ONE_QUEUE", 0)
+    monkeypatch.setattr("raybp.tuning.MESSAGES_PER_REGION", 500)
+    relaxed = run()
+    assert relaxed.converged and 0 < abs(relaxed.stats.updates / strict.stats.updates - 1) < 0.5
+    assert_allclose(relaxed.flat, strict.flat, atol=1e-6)

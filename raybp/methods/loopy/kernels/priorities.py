@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, kernel
+from raybp._numba.compiling import compact_helper, helper, inlined, kernel
 from raybp._numba.lanes import prefetch
 from raybp.arrays import Flags, Ints, Longs, ReadInts, ReadLongs
 from raybp.methods.loopy.kernels.graph import DONE, Graph, site_of, step_is_over
@@ -22,7 +22,8 @@ NOWHERE, _TOUCHED = -1, -2
 _HUB_DEGREE, _HUB_PATIENCE = 64, 16
 _WORD = 8
 _BUCKET, _PREVIOUS, _FOLLOWING, NODE_FIELDS = range(4)
-RING, _STAGE, _CACHED_MESSAGES = 16, 3, 2**14
+_REGION, _FLOOR, _TURN_LEFT, _LOWEST, CURSOR_FIELDS = range(5)
+_MOST_FETCHED = 16
 _u = np.uint64
 
 
@@ -44,15 +45,21 @@ class ActiveSet(NamedTuple):
 
 @by_reference
 class Queue(NamedTuple):
-    """Messages in buckets by residual, first in first out within one, so every operation is O(1)."""
+    """Messages in buckets by residual, first in first out within one, so every operation is O(1).
 
+    Each region, a range of variables, has its own buckets. Regions take turns, in which each updates what is within
+    `slack` buckets of the largest residual anywhere. A large graph is then worked on where the cache has it.
+    """
+
+    region_shift: int
+    slack: int
+    cursor: Longs
     nodes: Ints  # Per message, side by side for the cache's sake: its bucket, and its neighbours there.
     heads: Ints
     tails: Ints
-    top: Longs
+    top: Longs  # Per region: no bucket above this has a message.
     seen: Flags  # At a factor's first message: whether this pass over the touched variables has requeued it.
     owed: Ints  # Per hub: updates since the residuals that depend on it were recomputed.
-    coming: Ints  # A ring of the messages that are probably next, whose data is being fetched.
 
 
 @by_reference
@@ -125,8 +132,12 @@ def _field(queue: Queue, message: int, field: int) -> int:
 
 
 @inlined
-def _requeue(queue: Queue, message: int, residual: float, least: float) -> None:
-    bucket = np.float64(residual).view(np.int64) >> _BUCKET_SHIFT if residual >= least else NOWHERE
+def _requeue(graph: Graph, queue: Queue, message: int, residual: float, least: float) -> None:
+    region, rank = (
+        graph.targets[_u(message)] >> queue.region_shift,
+        np.float64(residual).view(np.int64) >> _BUCKET_SHIFT,
+    )
+    bucket = region * BUCKETS + rank if residual >= least else NOWHERE
     old, node = _field(queue, message, _BUCKET), NODE_FIELDS * message
     if old != NOWHERE:
         before, after = _field(queue, message, _PREVIOUS), _field(queue, message, _FOLLOWING)
@@ -146,77 +157,22 @@ def _requeue(queue: Queue, message: int, residual: float, least: float) -> None:
             queue.heads[_u(bucket)] = message
         else:
             queue.nodes[_u(NODE_FIELDS * before + _FOLLOWING)] = message
-        queue.top[0] = max(queue.top[0], bucket)
-
-
-@inlined
-def _prefetch_factor(graph: Graph, queue: Queue, message: int) -> None:
-    site = site_of(graph, message)
-    prefetch(queue.nodes, NODE_FIELDS * site.first + 3)
-    prefetch(graph.slots, message)
-    prefetch(graph.tables, site.table)
-    prefetch(graph.messages, site.value)
-
-
-@inlined
-def _first_neighbours(graph: Graph, near: Neighbours, message: int) -> tuple[int, int]:
-    variable = np.int64(graph.targets[_u(message)])
-    return near.starts[_u(variable)], min(near.starts[_u(variable + 1)], near.starts[_u(variable)] + RING)
+        queue.top[_u(region)] = max(queue.top[_u(region)], rank)
 
 
 @inlined
 def _prefetch_dependents(graph: Graph, near: Neighbours, queue: Queue, message: int) -> None:
-    first, last = _first_neighbours(graph, near, message)
-    for i in range(first, last):
-        _prefetch_factor(graph, queue, np.int64(near.messages[_u(i)]))
+    variable = np.int64(graph.targets[_u(message)])
+    first = near.starts[_u(variable)]
+    for i in range(first, min(near.starts[_u(variable + 1)], first + _MOST_FETCHED)):
+        site = site_of(graph, np.int64(near.messages[_u(i)]))
+        prefetch(queue.nodes, NODE_FIELDS * site.first + 3)
+        prefetch(graph.slots, site.first)
+        prefetch(graph.tables, site.table)
+        prefetch(graph.messages, site.value)
 
 
-@inlined
-def _prefetch_stages(graph: Graph, near: Neighbours, queue: Queue, end: int) -> None:
-    """Take four of the coming messages one step further down the chain of addresses that their updates follow."""
-    message = np.int64(queue.coming[_u(end % RING)])
-    _prefetch_factor(graph, queue, message)
-    prefetch(graph.targets, message)
-    prefetch(queue.nodes, NODE_FIELDS * message + _FOLLOWING)
-    message = np.int64(queue.coming[_u((end - _STAGE) % RING)])
-    prefetch(near.starts, graph.targets[_u(message)])
-    prefetch(graph.beliefs, graph.slots[_u(message)])
-    prefetch(graph.beliefs, graph.slots[_u(min(message ^ 1, graph.slots.size - 1))])
-    variable = np.int64(graph.targets[_u(queue.coming[_u((end - 2 * _STAGE) % RING)])])
-    prefetch(near.messages, near.starts[_u(variable)] + 1)
-    _prefetch_dependents(graph, near, queue, np.int64(queue.coming[_u((end - 3 * _STAGE) % RING)]))
-    # A dependent often goes straight to the top of the queue.
-    first, last = _first_neighbours(graph, near, np.int64(queue.coming[_u((end - 4 * _STAGE) % RING)]))
-    for i in range(first, last):
-        beyond = graph.targets[_u(min(near.messages[_u(i)] ^ 1, graph.targets.size - 1))]
-        prefetch(graph.beliefs, graph.slots[_u(min(near.messages[_u(i)] ^ 1, graph.targets.size - 1))])
-        prefetch(near.starts, beyond)
-
-
-@inlined
-def _look_ahead(
-    graph: Graph, near: Neighbours, queue: Queue, top: int, bucket: int, first: int, end: int
-) -> tuple[int, int, int]:
-    """Keep coming[first:end] as what follows `top` in `bucket`, and return those three. No result depends on this."""
-    if _field(queue, top, _BUCKET) > bucket and first < end:
-        _prefetch_dependents(graph, near, queue, top)
-        return bucket, first, end
-    while first < end and queue.coming[_u(first % RING)] != top:
-        first += 1
-    if first == end:
-        bucket, queue.coming[_u(end % RING)], end = _field(queue, top, _BUCKET), top, end + 1
-    for _ in range(2):
-        last = np.int64(queue.coming[_u((end - 1) % RING)])
-        following = _field(queue, last, _FOLLOWING)
-        if end - first > 4 * _STAGE + 1 or following == NOWHERE or _field(queue, last, _BUCKET) != bucket:
-            break
-        queue.coming[_u(end % RING)] = following
-        _prefetch_stages(graph, near, queue, end)
-        end += 1
-    return bucket, first + 1, end
-
-
-@helper
+@compact_helper
 def _requeue_dependents(
     graph: Graph, near: Neighbours, queue: Queue, variable: int, cause: int, least: float
 ) -> None:
@@ -227,13 +183,13 @@ def _requeue_dependents(
         site = site_of(graph, incoming)
         if site.arity == 2:
             other = 2 * site.first + 1 - incoming
-            _requeue(queue, other, visit_message(graph, site, other, 0.0, least, NEVER), least)
+            _requeue(graph, queue, other, visit_message(graph, site, other, 0.0, least, NEVER), least)
         elif cause != _TOUCHED or not queue.seen[site.first]:
             queue.seen[site.first] = cause == _TOUCHED
             visit(graph, site, 0, site.arity, 0.0, least, NEVER)
             for position in range(site.arity):
                 if site.first + position != incoming or cause == _TOUCHED:
-                    _requeue(queue, site.first + position, residual_at(graph, position), least)
+                    _requeue(graph, queue, site.first + position, residual_at(graph, position), least)
 
 
 @helper
@@ -266,17 +222,49 @@ def _grow_splash(graph: Graph, near: Neighbours, queue: Queue, splash: Splash, m
 
 
 @inlined
-def _top_message(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, least: float) -> int:
+def _top_of(queue: Queue, region: int) -> int:
+    rank = queue.top[_u(region)]
+    while rank >= 0 and queue.heads[_u(region * BUCKETS + rank)] == NOWHERE:
+        rank = rank - 1 if rank > queue.cursor[_LOWEST] else -1
+    queue.top[_u(region)] = rank
+    return rank
+
+
+@compact_helper
+def _next_turn(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, least: float) -> bool:
+    """Move on to the next region that has work. Return False if none has."""
+    cursor = queue.cursor
+    cursor[_TURN_LEFT] = (
+        8 << queue.region_shift
+    )  # One that oscillates must not keep the others waiting for ever.
+    for region in range(cursor[_REGION] + 1, queue.top.size):
+        if _top_of(queue, region) >= cursor[_FLOOR]:
+            cursor[_REGION] = region
+            return True
     for _ in range(2):
-        while queue.top[0] >= 0 and queue.heads[queue.top[0]] == NOWHERE:
-            queue.top[0] -= 1
-        if queue.top[0] >= 0:
-            return np.int64(queue.heads[queue.top[0]])
+        highest = -1
+        for region in range(queue.top.size):
+            highest = max(highest, _top_of(queue, region))
+        if highest >= 0:
+            cursor[_FLOOR], cursor[_REGION] = max(highest - queue.slack, 0), 0
+            while queue.top[cursor[_REGION]] < cursor[_FLOOR]:
+                cursor[_REGION] += 1
+            return True
         for hub in hubs:
             if queue.owed[hub]:
                 queue.owed[hub] = 0
                 _requeue_dependents(graph, near, queue, hub, np.int64(NOWHERE), least)
-    return np.int64(NOWHERE)
+    return False
+
+
+@inlined
+def _top_message(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, least: float) -> int:
+    cursor = queue.cursor
+    cursor[_TURN_LEFT] -= 1
+    is_over = _top_of(queue, cursor[_REGION]) < cursor[_FLOOR] or cursor[_TURN_LEFT] < 0
+    if is_over and not _next_turn(graph, near, queue, hubs, least):
+        return np.int64(NOWHERE)
+    return np.int64(queue.heads[_u(cursor[_REGION] * BUCKETS + queue.top[_u(cursor[_REGION])])])
 
 
 def hubs_of(near: Neighbours) -> Ints:
@@ -304,13 +292,12 @@ def update_largest(
         ]:
             queue.seen[site_of(graph, np.int64(incoming)).first] = False
     count, largest, graph.work[DONE] = 0, 0.0, 0
-    bucket, first, end = NOWHERE, RING, RING
+    queue.cursor[_LOWEST] = np.float64(least).view(np.int64) >> _BUCKET_SHIFT  # `least` only ever falls.
     while count < updated.size and not step_is_over(graph):
         top = _top_message(graph, near, queue, hubs, least)
         if top == NOWHERE:
             break
-        if graph.messages.size > _CACHED_MESSAGES:
-            bucket, first, end = _look_ahead(graph, near, queue, top, bucket, first, end)
+        _prefetch_dependents(graph, near, queue, top)
         size = _grow_splash(graph, near, queue, splash, top) if splash.inward.size else 1
         for step in range(2 * size if splash.inward.size else 1):
             outward = step >= size
@@ -329,7 +316,7 @@ def update_largest(
                 updated[count], largest = message, max(largest, residual)
                 count += 1
                 left = visit_message(graph, site, message, 0.0, least, NEVER) if damping else 0.0
-                _requeue(queue, message, left, least)
+                _requeue(graph, queue, message, left, least)
                 # Recomputing all that depends on a hub after each update would cost its degree squared.
                 variable = np.int64(graph.targets[_u(message)])
                 degree = near.starts[_u(variable + 1)] - near.starts[_u(variable)]

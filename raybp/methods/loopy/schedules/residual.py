@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from raybp import tuning
 from raybp.methods.loopy.kernels import priorities
 from raybp.methods.loopy.kernels.priorities import BUCKETS, NOWHERE
 from raybp.methods.loopy.messages import Messages
@@ -24,14 +25,20 @@ class Residual:
         if self._memory is None:
             near = priorities.Neighbours(*messages.state.messages_by_variable)
             variables = near.starts.size - 1
+            shift = (
+                31 if self.factors_per_splash else _region_shift(messages.count, variables)
+            )  # Splashes cross regions.
+            regions = (variables >> shift) + 1
             queue = priorities.Queue(
+                region_shift=shift,
+                slack=tuning.REGION_SLACK,
+                cursor=np.zeros(priorities.CURSOR_FIELDS, np.int64),
                 nodes=np.full(messages.count * priorities.NODE_FIELDS, NOWHERE, np.int32),
-                heads=np.full(BUCKETS, NOWHERE, np.int32),
-                tails=np.full(BUCKETS, NOWHERE, np.int32),
-                top=np.full(1, -1, np.int64),
+                heads=np.full(regions * BUCKETS, NOWHERE, np.int32),
+                tails=np.full(regions * BUCKETS, NOWHERE, np.int32),
+                top=np.full(regions, -1, np.int64),
                 seen=np.zeros(messages.count * any(g.arity > 2 for g in messages.state.groups), np.bool_),
                 owed=np.zeros(variables, np.int32),
-                coming=np.zeros(priorities.RING, np.int32),
             )
             splash = priorities.Splash(
                 np.empty(self.factors_per_splash, np.int32),
@@ -39,9 +46,21 @@ class Residual:
                 np.zeros(1, np.int64),
             )
             self._memory = near, queue, splash, priorities.hubs_of(near)
+        near, queue, *others = self._memory
+        if queue.slack and messages.updates > tuning.ROUNDS_WITH_SLACK * messages.count:
+            # Regions that each run ahead can swing each other to and fro, where the strict order would settle.
+            self._memory = near, queue._replace(slack=0), *others
         settings: Any = messages.take_touched(), messages.damping, messages.threshold
         loop = partial(priorities.update_largest, messages.state.graph, *self._memory, *settings)
         messages.run_loop(loop, budget)
+
+
+def _region_shift(messages: int, variables: int) -> int:
+    """Return the log, in base 2, of the variables in a region."""
+    if messages <= tuning.MOST_MESSAGES_IN_ONE_QUEUE:
+        return 31
+    regions = min(messages // tuning.MESSAGES_PER_REGION, tuning.MOST_REGIONS)
+    return (variables // regions).bit_length()
 
 
 class Splash(Residual):
