@@ -199,3 +199,16 @@ def test_a_warm_start_needs_fewer_updates_and_forgets_old_zeros():
     again, afresh = warm.marginals(evidence={0: 1}), cold.marginals(evidence={0: 1})
     assert again.stats.updates < afresh.stats.updates / 2
     assert_allclose(again.flat, afresh.flat, atol=1e-7)
+
+
+@pytest.mark.parametrize("schedule", ["synchronous", "frontier", "residual", "active-set"])
+def test_a_contradiction_on_one_shard_ends_the_run_on_all(schedule):
+    rule_out = [np.where(np.eye(3)[[state]].T * [1, 0, 0], -np.inf, 0.0) for state in (0, 1, 2, 0, 1, 2)]
+    star, seen = Spec([3] * 7, [([0, leaf + 1], logs) for leaf, logs in enumerate(rule_out)]), []
+    engine = raybp.Engine(
+        star.build(), schedule=schedule, cluster=raybp.SimulatedCluster(2), callback=seen.append
+    )
+    with pytest.raises(raybp.ImpossibleEvidenceError):
+        engine.marginals(evidence=dict.fromkeys(range(1, 7), 0))
+    assert all(progress.rounds <= 3 for progress in seen)
+    assert engine.marginals(evidence={1: 0, 2: 0}).probabilities(0)[2] == pytest.approx(1)

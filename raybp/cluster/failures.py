@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-from raybp.errors import ActorLostError, ClusterError, RaybpError
+from raybp.errors import ActorLostError, ClusterError, Contradiction, RaybpError
 from raybp.version import __version__
 
 
@@ -13,7 +13,7 @@ def translate_error(error: BaseException, worker: str = "shard") -> BaseExceptio
     if not isinstance(error, RayError):
         return error
     cause = error.cause if isinstance(error, RayTaskError) else error
-    if isinstance(cause, RaybpError | MemoryError):
+    if isinstance(cause, RaybpError | Contradiction | MemoryError):
         return cause
     if "No module named" in str(error) or isinstance(cause, RuntimeEnvSetupError):
         return ClusterError(

@@ -20,7 +20,6 @@ class Decoder:
 
     def __init__(self, shard: LoopyShard, query: Query) -> None:
         self._state, sizes = shard.backend.host, shard.part.cardinalities
-        self._graph = self._state.incidence
         self.decided, self.distances = np.full((2, sizes.size), -1, np.int32)
         self.hurried = False  # Whether time ran out, so that some variables took their best states alone.
         self._order = np.empty(sizes.size, np.int32)
@@ -29,16 +28,22 @@ class Decoder:
 
     def decide_from(self, mail: Mailbox, sources: Any) -> Steps[None]:
         """Decide, breadth first, every variable that the sources lead to. None stands for all."""
-        state, graph = self._state, self._graph
-        alone = sources is None
-        reached = graph.breadth_first_order if alone else graph.reach(sources, self.distances, self._order)
-        left, scores = reached[self.decided[reached] < 0], np.empty(graph.cardinalities.max(initial=1))
+        state = self._state
+        yield 0.0  # Finding the order takes a while, so hear first whether there is time.
+        if mail.interrupted:
+            reached = np.arange(self.decided.size, dtype=np.int32)
+        elif sources is None:
+            reached = state.incidence.breadth_first_order
+        else:
+            reached = state.incidence.reach(sources, self.distances, self._order)
+        left, scores = reached[self.decided[reached] < 0], np.empty(state.part.cardinalities.max(initial=1))
+        deciding = state.graph._replace(decided=self.decided)
         while left.size:
-            deciding = state.graph._replace(decided=self.decided)
-            some, self.hurried = left[: tuning.VARIABLES_DECODED_PER_STEP], self.hurried or mail.interrupted
-            left = left[reading.decode(deciding, some, *state.messages_by_variable, self.hurried, scores) :]
-            state.raise_any_error()
             yield 0.0
+            some, self.hurried = left[: tuning.VARIABLES_DECODED_PER_STEP], self.hurried or mail.interrupted
+            listed = (np.empty(0, np.int64), NO_IDS) if self.hurried else state.messages_by_variable
+            left = left[reading.decode(deciding, some, *listed, self.hurried, scores) :]
+            state.raise_any_error()
 
 
 def begin_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> None:

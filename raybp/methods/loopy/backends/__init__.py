@@ -19,7 +19,10 @@ class Link(NamedTuple):
 
 
 class Backend(Protocol):
-    """It is built from a GraphPart, for sum-product or for max-sum."""
+    """It is built from a GraphPart, for sum-product or for max-sum.
+
+    A pass raises Contradiction once any variable is known to have no possible state.
+    """
 
     message_count: int
     log_bound: float  # This shard's share of the bound at which messages saturate.

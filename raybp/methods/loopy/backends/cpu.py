@@ -9,6 +9,7 @@ from raybp import tuning
 from raybp._numba import team
 from raybp._numba.compiling import address_of
 from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints, Longs
+from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
 from raybp.methods.loopy.backends import Link
 from raybp.methods.loopy.backends.state import LoopyState, own_arrays
@@ -36,10 +37,6 @@ class CpuBackend:
         self._copies: dict[bool, list[Graph]] = {}
         self._trial: Graph | None = None
         self._in_trial = self.is_dense = False
-
-    @property
-    def impossible(self) -> bool:
-        return bool(self.host.graph.status[IMPOSSIBLE])
 
     def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
         logs = np.empty(self.host.part.state_starts[-1])
@@ -116,8 +113,8 @@ class CpuBackend:
 
     def bethe(self) -> Steps[tuple[Floats, float]]:
         state = self.host
-        if state.maximise or self.impossible:  # Max-sum has no log Z: only a zero matters.
-            return (yield from self.probabilities()), -math.inf if self.impossible else self._log_scale
+        if state.maximise:  # Max-sum has no log Z.
+            return (yield from self.probabilities()), self._log_scale
         beliefs = np.empty(state.part.state_starts[-1])
         yield from self._run(passes.LOG_Z, states=beliefs)
         log_z = self._log_scale + float(self._work.sums.sum())
@@ -199,7 +196,9 @@ class CpuBackend:
                 updates = work.results[: 2 * steps : 2].tolist()
                 yield float(sum(updates) - reported)
                 reported = sum(updates)
-        residuals = work.results[1 : 2 * done : 2].view(np.float64) * (not self.impossible)
+        if state.graph.status[IMPOSSIBLE]:
+            raise Contradiction
+        residuals = work.results[1 : 2 * done : 2].view(np.float64)
         return list(map(Round, updates, residuals.tolist()))
 
 

@@ -110,7 +110,8 @@ def decode(
             scores[state] = state_log(
                 MAX_SUM, graph.beliefs if alone else graph.base, slots_of(graph, variable)[0], size, state
             )
-        for i in range(message_starts[variable], 0 if alone else message_starts[variable + 1]):
+        low, high = (0, 0) if alone else (message_starts[variable], message_starts[variable + 1])
+        for i in range(low, high):
             site = site_of(graph, np.int64(messages[i]))
             position, known = messages[i] - site.first, 0
             for end in range(site.first, site.first + site.arity):
@@ -131,11 +132,11 @@ def decode(
                 for state in range(size):
                     scores[state] += graph.scratch[at + state]
             else:
-                at = graph.incoming[graph.incoming_starts[variable] + i - message_starts[variable]]
+                at = graph.incoming[graph.incoming_starts[variable] + i - low]
                 for state in range(size):
                     scores[state] += state_log(MAX_SUM, graph.messages, np.int64(at), size, state)
         first, end = incoming_of(graph, variable)
-        for i in range(first + message_starts[variable + 1] - message_starts[variable], 0 if alone else end):
+        for i in range(first + high - low, 0 if alone else end):
             for state in range(size):  # What other shards have sent.
                 scores[state] += state_log(MAX_SUM, graph.messages, np.int64(graph.incoming[i]), size, state)
         best = 0
