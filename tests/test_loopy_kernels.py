@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import Spec, textbook_bp
+from oracle import Spec, marginal, textbook_bp
 
 import raybp
 from raybp.methods.loopy.kernels import graph as fields
@@ -179,3 +179,32 @@ def test_a_queue_in_regions_reaches_the_same_fixed_point_with_few_more_updates(n
     relaxed = run()
     assert relaxed.converged and 0 < abs(relaxed.stats.updates / strict.stats.updates - 1) < 0.5
     assert_allclose(relaxed.flat, strict.flat, atol=1e-6)
+
+
+@pytest.mark.parametrize("copies", [1, 9])
+@pytest.mark.parametrize("shape", [(40, 1, 1, 1, 2), (3, 3, 3, 3, 1, 2), (200, *[1] * 20, 2)])
+def test_tables_with_variables_of_one_state_are_exact(shape, copies):
+    random, arity = np.random.default_rng(0), len(shape)
+    own = [(list(range(arity)), random.normal(size=shape))]
+    own += [([v], random.normal(size=size)) for v, size in enumerate(shape)]
+    factors = [([v + copy * arity for v in scope], logs) for copy in range(copies) for scope, logs in own]
+    post = raybp.Engine(Spec([*shape] * copies, factors).build(), schedule="synchronous").marginals()
+    joint = Spec([*shape], own).log_joint()
+    assert_allclose(post.flat, np.tile(np.concatenate([marginal(joint, [v]) for v in range(arity)]), copies))
+
+
+@pytest.mark.parametrize("schedule", ["synchronous", "frontier"])
+@pytest.mark.parametrize("states", [2, 3])
+def test_larger_trees_with_energies_of_1e4_are_exact(states, schedule):
+    for seed in range(30):
+        random, count = np.random.default_rng(seed), 60
+        factors = [([v], random.normal(size=states) * random.choice([1, 1e4])) for v in range(count)]
+        for child in range(1, count):
+            logs = random.normal(size=(states, states)) * random.choice([1, 1e4])
+            factors.append(([int(random.integers(max(child - 6, 0), child)), child], logs))
+        spec = Spec([states] * count, factors)
+        post, exact = (
+            raybp.Engine(spec.build(), schedule=each).marginals() for each in (schedule, "dataflow")
+        )
+        assert post.converged, seed
+        assert_allclose(post.flat, exact.flat, atol=1e-5)

@@ -190,10 +190,8 @@ def call_kernel(_: Any, address: Any, arguments: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
         kind = context.call_conv.get_function_type(types.int64, arguments.types)
-        function, values = (
-            builder.inttoptr(given[0], kind.as_pointer()),
-            cgutils.unpack_tuple(builder, given[1]),
-        )
+        function = builder.inttoptr(given[0], kind.as_pointer())
+        values = cgutils.unpack_tuple(builder, given[1])
         return context.call_conv.call_function(builder, function, types.int64, arguments.types, values)[1]
 
     return types.int64(types.int64, arguments), generate

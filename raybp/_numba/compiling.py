@@ -121,12 +121,6 @@ def address_of(function: Callable[..., Any]) -> int:
     return cast(Kernel, function).address
 
 
-def preload(*kernels: Callable[..., Any]) -> None:
-    """Fill the cache now, so that actors on this machine do not all compile the same code."""
-    for each in kernels:
-        cast(Kernel, each).load()
-
-
 @cache
 def source_digest(module: str) -> str:
     """Digest a module's source with that of every module of raybp that it imports, directly or not."""

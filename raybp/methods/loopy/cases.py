@@ -97,10 +97,8 @@ def solve_cases(problem: Problem, cases: Cases, threads: int) -> CaseSolutions:
     """Share the cases among the workers. Those that do not converge soon are handed back."""
     run, options, wanted = problem.run, problem.options, problem.request.ids
     assert wanted is not None
-    rule, final = (
-        (float(options.damping or 0), float(options.tolerance), rounds_in_bulk(options)),
-        _is_final(options),
-    )
+    rule = (float(options.damping or 0), float(options.tolerance), rounds_in_bulk(options))
+    final = _is_final(options)
     run.load(
         problem.model, LoopyCaseShard, lambda: [whole_graph(problem.model, threads)] * run.shards.workers
     )

@@ -106,10 +106,8 @@ class LoopyShard(GraphShard):
     def advance(self, mail: Mailbox, damping: float, rounds: int, most: int) -> Steps[list[Round]]:
         """Stop early after a round that leaves every shard settled. Shards find that out among themselves."""
         messages, done = self._attach(mail, damping), list[Round]()
-        tolerance, shards = (
-            self._settings.tolerance * (not isinstance(self._schedule, Frontier)),
-            self._settings.shards,
-        )
+        shards = self._settings.shards
+        tolerance = 0.0 if isinstance(self._schedule, Frontier) else self._settings.tolerance
         while len(done) < rounds:
             more = yield from self._rounds(mail, rounds - len(done) if shards == 1 else 1, most)
             mail.status.updates += sum(each.updates for each in more)
@@ -246,7 +244,8 @@ class LoopyShard(GraphShard):
         self.backend.extend_frontier(self._messages.take_some_touched())
         most = min(most, self._messages.count * (2 * self._settings.frontier_passes - 1) // 2)
         while left:
-            steps = 1 if self._settings.traced or self.backend.is_dense else left
+            singly = self._settings.traced or self.backend.is_dense or self.backend.host.calls_back
+            steps = 1 if singly else left
             last = yield from self._frontier_steps(self._least, steps, most - done.updates)
             done, left = Round(done.updates + last.updates, max(done.residual, last.residual)), left - steps
             if not last.updates or done.updates >= most:

@@ -119,11 +119,8 @@ class CpuBackend:
         yield from self._run(passes.LOG_Z, states=beliefs)
         log_z = self._log_scale + float(self._work.sums.sum())
         for link, (variables, values) in state.links.items():
-            log_z += (
-                links.bethe_term(state.graph, variables, values.start, self.send(link))
-                if link.to_home
-                else 0.0
-            )
+            if link.to_home:
+                log_z += links.bethe_term(state.graph, variables, values.start, self.send(link))
         return beliefs, log_z
 
     def run_cases(self, batch: cases.Batch, query: Query, log_bound: float) -> float:
@@ -184,15 +181,15 @@ class CpuBackend:
         work.counters.fill(0)
         work.results[: 2 * steps] = 0
         arguments = mode, damping, least, self._stamp, steps, most, settled_at, states
+
+        def take_part(thread: int) -> int:
+            return passes.run_steps(graphs[thread], outs[thread], work, thread, *arguments)
+
         with state.batched(mode <= passes.LOG_Z):
             graphs, outs = self._per_thread(state.graph), self._per_thread(self._linked)
             while not done:
                 work.counters[team.PAUSED] = 0
-                done = max(
-                    on_threads(
-                        lambda i: passes.run_steps(graphs[i], outs[i], work, i, *arguments), work.threads
-                    )
-                )
+                done = max(on_threads(take_part, work.threads))
                 updates = work.results[: 2 * steps : 2].tolist()
                 yield float(sum(updates) - reported)
                 reported = sum(updates)
@@ -205,9 +202,8 @@ class CpuBackend:
 def _share_out(state: LoopyState) -> tuple[passes.Work, float]:
     """Cut the factors and the variables into chunks of about equal work. Also return the work of a round."""
     graph, chunks, total = state.graph, [np.empty((0, 3), np.int64)], 1.0
-    for index, (group, row) in enumerate(
-        zip(state.groups, graph.groups.reshape(-1, fields.GROUP_FIELDS), strict=True)
-    ):
+    rows = graph.groups.reshape(-1, fields.GROUP_FIELDS)
+    for index, (group, row) in enumerate(zip(state.groups, rows, strict=True)):
         lanes = LANES if row[fields.IN_LANES] else 1
         cost = tuning.BINARY_PAIR_WORK if row[fields.KIND] == fields.BINARY_PAIR else int(row[fields.WORK])
         firsts = np.arange(0, len(group), lanes * max(1, tuning.WORK_PER_CHUNK // cost))
@@ -215,9 +211,7 @@ def _share_out(state: LoopyState) -> tuple[passes.Work, float]:
         total += cost * len(group) / lanes
     listed: Longs = np.concatenate(chunks)
     # A thread's factors then lie beside its variables, where ids follow the graph.
-    firsts = (
-        graph.message_starts[listed[:, 0]] + listed[:, 1] * graph.groups[fields.GROUP_FIELDS * listed[:, 0]]
-    )
+    firsts = graph.message_starts[listed[:, 0]] + listed[:, 1] * rows[listed[:, 0], fields.ARITY]
     listed = listed[np.argsort(graph.targets[firsts], kind="stable")]
     count = state.part.cardinalities.size
     loads = graph.incoming_starts[::8].astype(np.int64) + graph.slot_starts[::8]

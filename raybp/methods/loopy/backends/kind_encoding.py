@@ -39,7 +39,13 @@ def kernel_for(group: FactorGroup, maximise: bool) -> Kernel:
     if rule is None:
         kind = fields.BINARY_PAIR if group.shape == (2, 2) else fields.TABLE
         is_common = group.shape in ((3, 3), (4, 4)) or set(group.shape) == {2}
-        return Kernel(kind, 3 * group.values[0].size, states=group.shape[0] * is_common)
+        room = int(np.cumprod(group.shape)[1:-1].sum())  # More than the table, if variables have one state.
+        return Kernel(
+            kind,
+            2 * group.values[0].size + max(room, group.values[0].size),
+            room=room,
+            states=group.shape[0] * is_common,
+        )
     if rule is Parity:
         return Kernel(fields.PARITY, 6 * states, states=2)
     if rule.compiled and issubclass(rule, Distance):
@@ -72,11 +78,9 @@ def log_peaks(group: FactorGroup) -> Floats:
 def write_parameters(group: FactorGroup, out: Floats, maximise: bool) -> float:
     """Write a kind's parameters as its kernel reads them, and return the sum of `log_peaks`."""
     assert group.rule is not None
-    peaks, rows, is_distance = (
-        log_peaks(group),
-        out.reshape(group.values.shape),
-        issubclass(group.rule, Distance),
-    )
+    peaks = log_peaks(group)
+    rows = out.reshape(group.values.shape)
+    is_distance = issubclass(group.rule, Distance)
     rows[:] = group.values
     if is_distance:
         rows[:, [kinds.NEAR, kinds.FAR]] -= peaks[:, None]

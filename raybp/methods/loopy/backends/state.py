@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, log, starts_of
+from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, starts_of
 from raybp.graph.incidence import Incidence, positions_by_key
 from raybp.methods.loopy.backends import Link, kind_encoding
 from raybp.methods.loopy.kernels import graph as fields
@@ -115,11 +115,9 @@ class LoopyState:
         programs, shapes, values, program_size = [], list[int](), 0, 0
         section = int(self.part.cardinalities.max(initial=1))
         for index, group in enumerate(self.groups):
-            out, size, states = (
-                tables[table_starts[index] : table_starts[index + 1]],
-                group.values[0].size,
-                group.shape,
-            )
+            out = tables[table_starts[index] : table_starts[index + 1]]
+            size = group.values[0].size
+            states = group.shape
             kernel = kind_encoding.kernel_for(group, self.maximise)
             scalings += self._scalings(group, out)
             room = max(kernel.room, size, sum(states))
@@ -188,13 +186,7 @@ class LoopyState:
                 peaks = kind_encoding.write_parameters(group.take(rows), own, self.maximise)
                 ranges = len(values) * group.rule.log_range(values, group.shape)
             else:
-                logs = (
-                    group.take(rows).log_rows()
-                    if group.rule
-                    else values
-                    if group.logarithmic
-                    else log(values)
-                )
+                logs = group.take(rows).log_rows()
                 own = np.empty(logs.size) if group.rule else own
                 peaks, ranges = layout.scale_tables(logs.reshape(-1), logs[0].size, own)
                 if out is not None and not self.maximise:
@@ -220,10 +212,8 @@ class LoopyState:
         incoming, value = np.zeros(int(starts[-1]) + SPARE_INCOMING, np.uint32), 0
         for key, variables in pieces.items():
             own = NO_IDS if slots is targets or isinstance(key, Link) else slots[key : key + step]
-            first, value = (
-                value,
-                layout.list_messages(variables, value, slot_starts, starts[1:], incoming, own),
-            )
+            first = value
+            value = layout.list_messages(variables, value, slot_starts, starts[1:], incoming, own)
             if isinstance(key, Link):
                 self.links[key] = LinkPlace(variables, slice(first, value))
         return {

@@ -149,10 +149,14 @@ def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool
         odds = times(domain, odds, if_less(i, degrees, message, unit(domain)))
         if domain == WEIGHTS:
             low, high = if_less(odds, low, odds, low), if_less(high, odds, odds, high)
-    store(graph.beliefs, slot, odds)
-    if domain == MAX_SUM:
-        return all_less(magnitude(odds), np.inf)
-    return all_less(TRUSTED, low) & all_less(high, 1.0 / TRUSTED)
+    exact = (
+        all_less(magnitude(odds), np.inf)
+        if domain == MAX_SUM
+        else all_less(TRUSTED, low) & all_less(high, 1.0 / TRUSTED)
+    )
+    if exact:
+        store(graph.beliefs, slot, odds)
+    return exact
 
 
 @inlined
@@ -234,21 +238,15 @@ def write_probabilities(graph: Graph, variable: int, size: int, out: Floats, at:
         odds = graph.beliefs[_u(slot)]
         out[_u(at)], out[_u(at + 1)] = 1.0 / (1.0 + odds), odds / (1.0 + odds)
         return int(odds > 1.0)
-    plain = size != 2 and not graph.maximise
+    plain, domain = size != 2 and not graph.maximise, exact_domain(graph)
     for state in range(size):
-        entry = (
-            graph.beliefs[slot + state]
-            if plain
-            else state_log(exact_domain(graph), graph.beliefs, slot, size, state)
-        )
+        entry = graph.beliefs[slot + state] if plain else state_log(domain, graph.beliefs, slot, size, state)
         out[at + state], best = entry, state if entry > out[at + best] else best
     high = 0.0 if plain else out[at + best]
     for state in range(size):
         entry = out[at + state]
         if not plain or entry < COMPRESSED:
-            entry = (
-                state_log(exact_domain(graph), graph.beliefs, slot, size, state) if plain else entry
-            ) - high
+            entry = loaded(domain, entry) if plain else entry - high
             entry = exp(entry) if entry > -700.0 else np.exp(entry)
         out[at + state], total = entry, total + entry
     for state in range(size):
@@ -272,10 +270,8 @@ def _miscalibration(graph: Graph, trial: Graph, variable: int, size: int, value:
     the beliefs on a part without loops are right. That holds however small the entries are, where strong
     news could otherwise hide; and entries that only fall, as they do for ever around some loops, pass.
     """
-    beliefs, ratios = (
-        graph.scratch[BEFORE * graph.section_size :],
-        graph.scratch[AFTER * graph.section_size :],
-    )
+    beliefs = graph.scratch[BEFORE * graph.section_size :]
+    ratios = graph.scratch[AFTER * graph.section_size :]
     slot, top, mass, moved = slots_of(graph, variable)[0], -np.inf, 0.0, 0.0
     for state in range(size):
         ratios[state] = -np.inf
@@ -311,9 +307,8 @@ def _is_calibrated(graph: Graph, trial: Graph, size: int, best: int, value: int,
         else:
             growth = (fresh / old if fresh != old else 1.0) * (old_best / fresh_best) - 1.0
             if fresh != old and not (is_within(old, TRUSTED) & is_within(fresh, TRUSTED)):
-                growth = (
-                    -1.0 if fresh < old and growth < 0.0 else np.inf
-                )  # Compressed weights show only the sign.
+                # Compressed weights show only the sign.
+                growth = -1.0 if fresh < old and growth < 0.0 else np.inf
             sound &= (old_best > TRUSTED) & (fresh_best > TRUSTED)
         sound &= growth * abs(growth) < min(tolerance, 0.01) / 4
         moved += graph.scratch[_u(BEFORE * graph.section_size + state)] * abs(growth)

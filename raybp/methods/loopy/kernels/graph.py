@@ -32,9 +32,8 @@ KIND, PROGRAM, WORK, DOMAIN, IN_LANES, STATES, GROUP_FIELDS = range(7, 14)
 # The sections of scratch. VALUES has a row for each slot of a factor's messages, and the next three for each state.
 VALUES, OLD, CAVITIES, FRESH, RESIDUALS, PARAMETERS, BEFORE, AFTER, SECTIONS = range(9)
 LOG_BOUND, LEAST_WEIGHT, IMPOSSIBLE = range(3)  # Of Graph.status.
-DONE, ALLOWED, COPIED = range(
-    3
-)  # Of Graph.work: in this step, in any step, and the table that PARAMETERS holds.
+# Of Graph.work: that done in this step; that allowed in any step; and which table PARAMETERS holds.
+DONE, ALLOWED, COPIED = range(3)
 
 
 @by_reference
@@ -156,10 +155,8 @@ def offsets_at(graph: Graph, site: Site, position: int) -> tuple[int, int]:
     """Return the states, and the slots, of the positions before this one."""
     states = slots = 0
     for earlier in range(position):
-        states, slots = (
-            states + size_at(graph, site, earlier),
-            slots + slots_for(size_at(graph, site, earlier)),
-        )
+        states = states + size_at(graph, site, earlier)
+        slots = slots + slots_for(size_at(graph, site, earlier))
     return states, slots
 
 

@@ -45,7 +45,8 @@ LOG_Z = 3  # The terms of the Bethe log Z, and the probabilities.
 # Passes over the variables alone:
 PROBABILITIES, MULTIPLY_OUT, BEGIN, COMPARE = range(4, 8)
 
-_BLOCKS_AHEAD, _PAIRS_AHEAD, _ALL_CHANGED = 2, 128, 0x0101010101010101
+_BLOCKS_AHEAD, _PAIRS_AHEAD, _INCOMING_AHEAD = 2, 128, (512, 528)  # How far ahead data is fetched.
+_ALL_CHANGED = 0x0101010101010101
 STAMP_SHIFT, SPARE_STAMPS = 4, 17  # A stamp stands for 16 entries of Graph.messages.
 
 
@@ -179,11 +180,7 @@ def _visit_factors(
     graph: Graph, out: Graph, work: Work, chunk: int, job: Pass, largest: float
 ) -> tuple[int, float]:
     """Return the updates and the largest residual, which is at least `largest`: smaller ones need no measuring."""
-    group, first, end = (
-        work.factor_chunks[3 * chunk],
-        work.factor_chunks[3 * chunk + 1],
-        work.factor_chunks[3 * chunk + 2],
-    )
+    group, first, end = work.factor_chunks[3 * chunk : 3 * chunk + 3]
     site, wide, one = site_in(graph, group, first), zeros(LANES), zeros(1)
     middle = end - (end - first) % LANES if field(graph, site.row, IN_LANES) else first
     if job.mode == LOG_Z:
@@ -214,8 +211,8 @@ def _multiply_out(graph: Graph, work: Work, first: int, end: int, domain: int, j
         word = words[np.uint64(start >> 3)] if frontier else _ALL_CHANGED
         if not word:
             continue
-        prefetch(graph.incoming, np.int64(graph.incoming_starts[np.uint64(start)]) + 512)
-        prefetch(graph.incoming, np.int64(graph.incoming_starts[np.uint64(start)]) + 528)
+        for ahead in _INCOMING_AHEAD:
+            prefetch(graph.incoming, np.int64(graph.incoming_starts[np.uint64(start)]) + ahead)
         many = start + 8 <= end and (word * _ALL_CHANGED) >> 56 > 2  # The product adds up the flags.
         done = many and beliefs.multiply_binary(graph, domain, start, zeros(8))
         for variable in range(start, start if done and not frontier else min(start + 8, end)):

@@ -133,10 +133,8 @@ def _field(queue: Queue, message: int, field: int) -> int:
 
 @inlined
 def _requeue(graph: Graph, queue: Queue, message: int, residual: float, least: float) -> None:
-    region, rank = (
-        graph.targets[_u(message)] >> queue.region_shift,
-        np.float64(residual).view(np.int64) >> _BUCKET_SHIFT,
-    )
+    region = graph.targets[_u(message)] >> queue.region_shift
+    rank = np.float64(residual).view(np.int64) >> _BUCKET_SHIFT
     bucket = region * BUCKETS + rank if residual >= least else NOWHERE
     old, node = _field(queue, message, _BUCKET), NODE_FIELDS * message
     if old != NOWHERE:

@@ -158,10 +158,8 @@ def sum_product(graph: Graph, site: Site, like: Any, domain: int) -> None:
 
 @inlined
 def _read_parameters(graph: Graph, site: Site, like: Any, domain: int) -> None:
-    key, size = (
-        (site.table * 4 + domain) * 16 + width(like),
-        site.states * site.states if site.states > 2 else field(graph, site.row, TABLE_SIZE),
-    )
+    key = (site.table * 4 + domain) * 16 + width(like)
+    size = site.states * site.states if site.states > 2 else field(graph, site.row, TABLE_SIZE)
     if graph.work[COPIED] != key:  # A shared table is there already.
         graph.work[COPIED] = key
         places = spaced(like, site.table, field(graph, site.row, TABLE_STEP))

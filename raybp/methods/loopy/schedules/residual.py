@@ -25,9 +25,8 @@ class Residual:
         if self._memory is None:
             near = priorities.Neighbours(*messages.state.messages_by_variable)
             variables = near.starts.size - 1
-            shift = (
-                31 if self.factors_per_splash else _region_shift(messages.count, variables)
-            )  # Splashes cross regions.
+            # A splash would keep crossing from one region to another.
+            shift = 31 if self.factors_per_splash else _region_shift(messages.count, variables)
             regions = (variables >> shift) + 1
             queue = priorities.Queue(
                 region_shift=shift,
