@@ -30,18 +30,18 @@ MODELS: dict[str, tuple[Any, int, int]] = {
 }
 
 
-def our_queries(graph: graphs.Graph, rounds: int) -> list[Any]:
+def our_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> list[Any]:
     import raybp
 
     model, variables = graph.in_raybp()
-    engine = raybp.Engine(model, schedule="synchronous", damping=0.5, tolerance=0, max_rounds=rounds)
+    engine = raybp.Engine(model, schedule="synchronous", damping=damping, tolerance=0, max_rounds=rounds)
     return [
         lambda: list(map(engine.marginals().probabilities, variables)),
         lambda: list(map(engine.most_probable().states, variables)),
     ]
 
 
-def pgmax_queries(graph: graphs.Graph, rounds: int) -> list[Any]:
+def pgmax_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> list[Any]:
     import jax
     import jax.extend
 
@@ -62,7 +62,7 @@ def pgmax_queries(graph: graphs.Graph, rounds: int) -> list[Any]:
         @jax.jit
         def run(state: Any) -> Any:
             found = read(
-                bp.get_beliefs(bp.run(state, num_iters=rounds, damping=0.5, temperature=temperature))
+                bp.get_beliefs(bp.run(state, num_iters=rounds, damping=damping, temperature=temperature))
             )
             return [found[group] for group in groups]
 
@@ -72,18 +72,21 @@ def pgmax_queries(graph: graphs.Graph, rounds: int) -> list[Any]:
 
 
 def measure(build: Any, name: str, seed: int) -> list[tuple[float, np.ndarray]]:
-    """Return the seconds and the answer of sum-product, and of max-sum."""
+    """Return the seconds and an answer of sum-product, and of max-sum."""
     draw, rounds, _ = MODELS[name]
-    queries = build(draw(np.random.default_rng(seed)), rounds)
-    timings = (best_of(3 if build is pgmax_queries else 8, query) for query in queries)
+    graph = draw(np.random.default_rng(seed))
+    timings = [best_of(3 if build is pgmax_queries else 8, query) for query in build(graph, rounds)]
+    # PGMax damps logs where raybp damps probabilities, so only undamped rounds are the same on both sides.
+    timings[0] = timings[0][0], build(graph, 5, 0.0)[0]()
     return [(seconds, np.concatenate([part.ravel() for part in answer])) for seconds, answer in timings]
 
 
 def compare(name: str, seed: int) -> Iterator[Row]:
     ours, theirs = (alone(measure, build, name, seed) for build in (our_queries, pgmax_queries))
-    for task, (seconds, answer), (peer, other) in zip(("sum-product", "max-sum"), ours, theirs, strict=True):
-        # Runs that have not settled differ here and there: PGMax damps logs, and decodes each variable alone.
-        agrees = np.mean(np.abs(answer - other) < 1e-3) > 0.85
+    # Where max-sum has not settled, PGMax takes each variable's best state and raybp conditions in sequence.
+    shares = {"sum-product": 1.0, "max-sum": 0.85}
+    for task, (seconds, answer), (peer, other) in zip(shares, ours, theirs, strict=True):
+        agrees = np.mean(np.abs(answer - other) < 1e-3) >= shares[task]
         yield Row(f"synchronous {task}, {name}", "PGMax", seconds, peer, MODELS[name][-1], agrees)
 
 

@@ -39,6 +39,8 @@ class Backend(Protocol):
     def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
         """Run from one to `most` rounds, stopping after a residual below `settled_at`.
 
+        If that is 0, only the last residual is measured.
+
         What other shards have sent is used once and then forgotten, so an exchange must follow.
         """
 

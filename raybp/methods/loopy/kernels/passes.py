@@ -70,6 +70,7 @@ class Pass(NamedTuple):
     mode: int
     damping: float
     least: float  # No message that moves less is stored. COMPARE takes it for the tolerance.
+    floor: float  # Smaller residuals need not be measured.
     stamp: int
 
 
@@ -150,7 +151,7 @@ def _visit_blocks(
         ahead = site.first + _BLOCKS_AHEAD * count
         for message in range(ahead, ahead + count if ahead + count <= scattered_end else ahead):
             prefetch(graph.beliefs, np.int64(graph.slots[np.uint64(message)]) + 1)
-        residual = _visit_block(graph, out, site, like, domain, job, job.least or largest)
+        residual = _visit_block(graph, out, site, like, domain, job, job.floor or largest)
         if residual >= job.least:
             updates, largest = updates + count, max(largest, residual)
             for message in range(site.first, site.first + count if frontier else site.first):
@@ -272,7 +273,9 @@ def run_steps(
     """
     graph.work[DONE], finished, updates = 0, 0, 0
     for phase in range(0 if mode <= LOG_Z else 1, 2 * steps):
-        step, job = phase >> 1, Pass(mode, damping, least, stamp + (phase >> 1))
+        step = phase >> 1
+        is_unread = not (least or settled_at) and step < steps - 1  # Nothing depends on its residual.
+        job = Pass(mode, damping, least, np.inf if is_unread else least, stamp + step)
         chunks = work.variable_chunks.size - 1 if phase & 1 else work.factor_chunks.size // 3
         done, made, largest = 0, 0, 0.0
         for share in range(thread, thread + work.threads):
