@@ -15,6 +15,8 @@ from rigging import wait_until
 import raybp
 from raybp.cluster import actor
 from raybp.cluster import cluster as cluster_module
+from raybp.cluster.sockets import Sockets
+from raybp.runtime.shard import Envelope
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -55,6 +57,23 @@ def test_engines_share_a_cluster_and_each_ends_its_own_actors(cluster):
     assert_array_equal(second.marginals().flat, results[0].flat)
     del second  # The fixture sees its actors end.
     assert_array_equal(pickle.loads(pickle.dumps(results[1])).probabilities(0), [0, 1])
+
+
+def test_actors_of_one_node_use_sockets_and_so_does_a_replacement(cluster):
+    def carried_by_ray(engine):
+        """Return whether some actor has no socket for an envelope to the other."""
+        calls = [
+            each.link.remote(2**62, Sockets.send, Envelope(-2, "none", 0, shard, 1 - shard, ()))
+            for shard, each in enumerate(engine._solver.shards.runner.actors)
+        ]
+        return ray.get(calls) != [True, True]
+
+    with raybp.Engine(GRID, cluster=cluster, **ROUNDS) as engine:
+        engine.marginals()
+        assert not carried_by_ray(engine)
+        actors()[0].kill()
+        assert engine.marginals().stats.recoveries == 1
+        assert not carried_by_ray(engine)
 
 
 def test_actors_that_cannot_fit_are_refused_before_any_starts(cluster, monkeypatch):

@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 import ray
 
+from raybp.cluster.sockets import Sockets
 from raybp.limits import Compiling, Limits, limited
 from raybp.runtime.runner import Meter, Report
 from raybp.runtime.shard import Command, Envelope, Shard
@@ -30,6 +31,7 @@ class ShardActor:
         self._shard: Shard | None = None
         self._peers: list[Any] = []
         self._events: queue.SimpleQueue[tuple[Envelope, float] | None] = queue.SimpleQueue()
+        self._sockets = Sockets(lambda *event: self._events.put(event))
         self._running = threading.Lock()
         self._changed = threading.Condition()
         self._meter: Meter | None = None
@@ -58,6 +60,11 @@ class ShardActor:
                 ray.get(call, timeout=0)
                 del calls[name]
         return list(calls)
+
+    def link(self, number: int, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Take a step in setting up the sockets."""
+        with self._running:
+            return step(self._sockets, *arguments) if number > self._abandoned else None
 
     def load(self, number: int, index: int, kind: type[Shard], part: Any, peers: list[Any]) -> None:
         with self._running, limited(Limits(math.inf, lambda: math.inf, self._compiling)):
@@ -156,7 +163,9 @@ class ShardActor:
         if shard.ready and self._events.empty():
             start = time.time()
             for envelope in shard.step():
-                self._peers[envelope.target].deliver.remote(envelope.header(), time.time(), envelope.arrays)
+                if not self._sockets.send(envelope):
+                    peer = self._peers[envelope.target]
+                    peer.deliver.remote(envelope.header(), time.time(), envelope.arrays)
             with self._changed:
                 meter.stepped(start, time.time())
             return

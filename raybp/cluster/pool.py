@@ -28,6 +28,7 @@ _OPTIONS: dict[str, Any] = {
     "num_cpus": 0,
     "max_restarts": 0,
     "max_task_retries": 0,
+    "enable_task_events": False,
     "max_concurrency": CONCURRENT_CALLS,
 }
 _Actor: Any = ray.remote(**_OPTIONS)(ShardActor)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from raybp.cluster.failures import translate_error
 from raybp.cluster.pool import POLL_SECONDS, ActorPool, still_pending
+from raybp.cluster.sockets import Sockets
 from raybp.errors import ActorLostError, ClusterError, InputError
 from raybp.limits import current_limits
 from raybp.runtime.runner import CLOSED, Report, Watch, pieces_of
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
 
 _CLOSE_POLL_SECONDS = 0.05
+_MOST_LINKED = 64  # Actors on one node. Each pair takes two sockets.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class RayRunner:
         self._count = 0  # The actors that hold a shard now.
         self._epochs = itertools.count()
         self._snapshot: _Snapshot | None = None
+        self._linked: list[Any] = []
 
     @property
     def actors(self) -> list[Any]:
@@ -66,6 +70,7 @@ class RayRunner:
             while loading := still_pending(loading, POLL_SECONDS):
                 compiling = self._pool.gather([actor.compiling.remote() for actor in peers])
                 current_limits().compiling.add(max(compiling))
+            self._link(number, peers)
         self._count = len(parts)
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
@@ -132,6 +137,24 @@ class RayRunner:
         if ray.is_initialized():  # Ray can abort noisily in an actor that is ended with a call under way.
             calls = [actor.forget.remote(number, None) for actor in self.actors]
             still_pending(calls, 4 * POLL_SECONDS, raising=False)
+
+    def _link(self, number: int, actors: list[Any]) -> None:
+        """Join the actors of each node by sockets, unless these are joined already."""
+        pool = self._pool
+        nodes = [pool.nodes[shard]["NodeID"] for shard in range(len(actors))]
+        if actors == self._linked[: len(actors)] or not 1 < max(Counter(nodes).values()) <= _MOST_LINKED:
+            return
+        self._linked = []
+        addresses = pool.gather([actor.link.remote(number, Sockets.listen) for actor in actors])
+        near = [
+            {peer: at for peer, at in enumerate(addresses) if at and peer != shard and nodes[peer] == node}
+            for shard, node in enumerate(nodes)
+        ]
+        pool.gather(
+            [a.link.remote(number, Sockets.connect, own) for a, own in zip(actors, near, strict=True)]
+        )
+        pool.gather([actor.link.remote(number, Sockets.accept) for actor in actors])
+        self._linked = actors
 
     def _hosts(self) -> list[Any]:
         if not self._count:
