@@ -76,6 +76,21 @@ def test_time_is_what_the_options_say():
     assert far.trace.staleness == pytest.approx(2 + far.stats.bytes / 100 / len(far.trace.deliveries))
 
 
+def test_two_shards_check_convergence_side_by_side():
+    """A home's answer to its mirrors must leave before it goes on to its own share of the check."""
+    sent, step = [], Shard.step
+
+    def noting(shard):
+        outgoing = step(shard)
+        sent.extend(shard.work or shard.done for each in outgoing if each.phase == "scatter")
+        return outgoing
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Shard, "step", noting)
+        raybp.Engine(raybp.generate.ising(8), method="bp", cluster=raybp.SimulatedCluster(2)).marginals()
+    assert sent and not any(sent)
+
+
 def test_reordering_changes_the_order_of_arrival_but_not_a_synchronous_answer():
     def run(**network):
         cluster = raybp.SimulatedCluster(6, jitter=0, **network)

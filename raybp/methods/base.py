@@ -274,7 +274,12 @@ def all_probabilities(
     if len(pieces) == 1 and pieces[0][0].size == sizes.size and (pieces[0][0][1:] > pieces[0][0][:-1]).all():
         return pieces[0][1]
     probabilities = np.zeros(starts[-1])
-    probabilities[starts[:-1][sizes == 1]] = probabilities[starts[query.fixed] + query.states] = 1.0
+    probabilities[starts[np.flatnonzero(sizes == 1)]] = probabilities[starts[query.fixed] + query.states] = (
+        1.0
+    )
     for variables, values in pieces:
-        probabilities[spans(starts[variables], sizes[variables])] = values
+        if variables.size and (np.diff(variables) == 1).all():
+            probabilities[starts[variables[0]] : starts[variables[-1] + 1]] = values
+        else:
+            probabilities[spans(starts[variables], sizes[variables])] = values
     return probabilities

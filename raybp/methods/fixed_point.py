@@ -147,9 +147,7 @@ class FixedPoint:
         seconds = self._round_seconds[1] or self.total * tuning.LOOPY_SECONDS_PER_MESSAGE + 1e-3 * (
             len(self.counts) - 1
         )
-        return int(
-            max(1, min(updates / self.total / length, allowed / seconds, self.ladder.rounds_left / length))
-        )
+        return int(max(1, min(updates / self.total / length, allowed / seconds)))
 
     def must_stop(self) -> bool:
         """Return whether another round and the finishing would overrun the time limit."""
@@ -230,7 +228,7 @@ class FixedPoint:
         """Tell the ladder of each round. Only the last can change the setting."""
         ladder, told = self.ladder, self.counters.adapted_to
         for each in rounds:
-            told.append((ladder.rounds + self.length_of(each), each.residual))
+            told.append((ladder.patience.rounds + self.length_of(each), each.residual))
             if ladder.changes_after(*told[-1]):
                 self.counters.damping = ladder.setting.damping
                 self.apply(ladder.setting)

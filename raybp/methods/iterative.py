@@ -71,31 +71,43 @@ class Setting(NamedTuple):
     patience: float = math.inf  # Rounds allowed without halving the best residual.
 
 
+class Patience(NamedTuple):
+    """How long a setting may go on. Shards can follow this without the driver."""
+
+    allowed: float = math.inf
+    rounds: float = 0.0
+    best_at: float = 0.0
+    best: float = math.inf
+
+    @property
+    def left(self) -> float:
+        """The rounds that are sure to pass before it runs out."""
+        return self.best_at + self.allowed - self.rounds
+
+    def at(self, rounds: float, residual: float) -> "Patience":
+        """Take note of the largest residual of the round that ends here."""
+        best = (rounds, residual) if residual <= self.best / 2 else (self.best_at, self.best)
+        return Patience(self.allowed, rounds, *best)
+
+
 class Ladder:
     """Settings to try in turn: start fast, and grow cautious whenever progress stops."""
 
     def __init__(self, settings: Iterable[Setting]) -> None:
         self._settings = iter(settings)
         self.setting, self.exhausted = next(self._settings), False
-        self.rounds, self._best, self._best_at = 0.0, math.inf, 0.0
+        self.patience = Patience(self.setting.patience)
 
     @property
     def adapts(self) -> bool:
         return self.setting.patience < math.inf
 
-    @property
-    def rounds_left(self) -> float:
-        """The rounds that are sure to pass before the setting changes."""
-        return self._best_at + self.setting.patience - self.rounds
-
     def changes_after(self, rounds: float, residual: float) -> bool:
         """Take note of a round's largest residual, and return whether the setting has changed."""
-        self.rounds = rounds
-        if residual <= self._best / 2:
-            self._best, self._best_at = residual, rounds
-        if self.rounds_left > 0:
+        self.patience = self.patience.at(rounds, residual)
+        if self.patience.left > 0:
             return False
         following = next(self._settings, None)
         self.setting, self.exhausted = following or self.setting, following is None
-        self._best, self._best_at = math.inf, rounds
+        self.patience = Patience(self.setting.patience, rounds, rounds)
         return not self.exhausted

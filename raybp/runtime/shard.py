@@ -136,9 +136,18 @@ class Mailbox:
 
     def wait_for(self, phase: str, number: int, sources: Collection[int]) -> Steps[dict[int, np.ndarray]]:
         """Wait for one array from each source."""
-        heard: dict[int, np.ndarray] = {}
+        heard = yield from self.hear(phase, number, sources)
+        return {source: arrays[0] for source, arrays in heard.items()}
+
+    def hear(
+        self, phase: str, number: int, sources: Collection[int]
+    ) -> Steps[dict[int, tuple[np.ndarray, ...]]]:
+        """Wait for an envelope from each source, and return their arrays."""
+        if self.outbox:
+            yield 0.0  # Envelopes leave only at a pause, and peers must not wait for the work that follows.
+        heard: dict[int, tuple[np.ndarray, ...]] = {}
         while True:
-            heard.update((each.source, each.arrays[0]) for each in self.take(phase, number))
+            heard.update((each.source, each.arrays) for each in self.take(phase, number))
             if len(heard) >= len(sources):
                 return heard
             yield None

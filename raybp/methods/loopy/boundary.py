@@ -65,12 +65,7 @@ class Boundary:
         for peer in sorted({*targets, *summary_to}):
             values = self.backend.send(Link(peer, homewards)) if peer in targets else NO_FLOATS
             mail.send(peer, phase, values, *[np.array(summary)] * (peer in summary_to), number=number)
-        heard: dict[int, tuple[np.ndarray, ...]] = {}
-        while True:
-            heard.update((each.source, each.arrays) for each in mail.take(phase, number))
-            if len(heard) >= len({*sources, *summary_from}):
-                break
-            yield None
+        heard = yield from mail.hear(phase, number, {*sources, *summary_from})
         changed = [
             self.backend.receive(Link(peer, not homewards), heard[peer][0]) for peer in sorted(sources)
         ]

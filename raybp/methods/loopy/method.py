@@ -74,7 +74,8 @@ class LoopyIteration(FixedPoint):
             rounds = self.unwatched_rounds(
                 updates, self.frontier_passes + 0.5 if isinstance(schedule, Frontier) else 1
             )
-        return super().advance(rounds)
+        patience = self.ladder.patience
+        return self._update(LoopyShard.advance_within, patience, self.total, counters.damping, rounds)
 
     def length_of(self, done: Round) -> float:
         """A frontier that keeps moving in one small place must not be given the patience of whole rounds."""

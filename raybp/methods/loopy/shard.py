@@ -9,7 +9,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import NO_IDS, Floats, Ints
-from raybp.methods.iterative import Beliefs, Check, Round
+from raybp.methods.iterative import Beliefs, Check, Patience, Round
 from raybp.methods.loopy.backends import Backend
 from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
@@ -103,13 +103,16 @@ class LoopyShard(GraphShard):
     def mark_all_stale(self, mail: Mailbox) -> None:
         self._messages.touch(None)
 
-    def advance(self, mail: Mailbox, damping: float, rounds: int, most: int) -> Steps[list[Round]]:
-        """Stop early after a round that leaves every shard settled. Shards find that out among themselves."""
+    def advance_within(
+        self, mail: Mailbox, patience: Patience, all_messages: int, damping: float, rounds: int, most: int
+    ) -> Steps[list[Round]]:
+        """`advance`, until a round leaves every shard settled or ends the patience. Shards find that out themselves."""
         messages, done = self._attach(mail, damping), list[Round]()
         shards = self._settings.shards
         tolerance = 0.0 if isinstance(self._schedule, Frontier) else self._settings.tolerance
-        while len(done) < rounds:
-            more = yield from self._rounds(mail, rounds - len(done) if shards == 1 else 1, most)
+        while len(done) < rounds and patience.left > 0:
+            count = max(1, int(min(rounds - len(done), patience.left))) if shards == 1 else 1
+            more = yield from self._rounds(mail, count, most)
             mail.status.updates += sum(each.updates for each in more)
             mail.status.residual, total = more[-1].residual, more[-1]
             if shards > 1 and len(done) + 1 < rounds:
@@ -118,6 +121,8 @@ class LoopyShard(GraphShard):
                 changed = yield from self.boundary.exchange(mail, len(done))
             messages.touch(changed)
             done += more
+            for each in (*more[:-1], total):
+                patience = patience.at(patience.rounds + max(each.updates / all_messages, 1), each.residual)
             if total.residual < tolerance or not total.updates or (shards == 1 and mail.interrupted):
                 break
         return done

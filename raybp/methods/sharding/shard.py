@@ -144,7 +144,15 @@ class GraphShard(IterativeShard):
     def at_home(self, log_z: float, values: np.ndarray) -> Beliefs:
         """Leave the mirrors out of an array with an entry per local state, or an integer per local variable."""
         part = self.part
-        if part.is_home.all():
-            return Beliefs(log_z, part.variable_ids, values)
-        kept = part.is_home if values.dtype.kind == "i" else np.repeat(part.is_home, part.cardinalities)
-        return Beliefs(log_z, part.variable_ids[part.is_home], values[kept])
+        first, count = (
+            int(np.argmax(part.is_home)) if part.is_home.size else 0,
+            np.count_nonzero(part.is_home),
+        )
+        if part.is_home[first : first + count].all():
+            variables: Any = slice(first, first + count)
+            states: Any = slice(part.state_starts[first], part.state_starts[first + count])
+        else:
+            variables, states = np.flatnonzero(part.is_home), np.repeat(part.is_home, part.cardinalities)
+        return Beliefs(
+            log_z, part.variable_ids[variables], values[variables if values.dtype.kind == "i" else states]
+        )
