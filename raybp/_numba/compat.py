@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
 from numba import typeof, types
 from numba.extending import (
     NativeValue,
@@ -239,7 +240,7 @@ class Reference(types.Type):
 
 def by_reference(named_tuple: Class) -> Class:
     """Make kernels take this NamedTuple as a pointer. They can read its fields, but not build one."""
-    # Instances of a subclass can remember the fingerprint of their types. Copies find their own.
+    # Instances of a subclass remember the fingerprint of their types, and their form in a kernel. Copies do not.
     members = {name: getattr(named_tuple, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"fingerprint": cached_property(compute_fingerprint), "__getstate__": lambda _: None}
     subclass = type(named_tuple.__name__, (named_tuple,), members | {"by_reference": True})
@@ -259,9 +260,39 @@ class _ReferenceModel(models.PrimitiveModel):
 
 @unbox(Reference)
 def _unbox(reference: Reference, value: Any, boxing: Any) -> NativeValue:
-    native = boxing.unbox(reference.fields, value)
-    pointer = cgutils.alloca_once_value(boxing.builder, native.value)
-    return NativeValue(pointer, native.is_error, native.cleanup)
+    """Convert a tuple once, and keep the result on it as bytes, since that takes longer than a small kernel's work.
+
+    The tuple holds its arrays, so their addresses last as long as it does.
+    """
+    builder, python, kind = boxing.builder, boxing.pyapi, boxing.context.get_value_type(reference.fields)
+
+    def call(name: str, *given: Any) -> Any:
+        signature = ir.FunctionType(python.pyobj, [each.type for each in given])
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), given)
+
+    kept, pointer = (
+        cgutils.alloca_once(builder, each, zfill=True) for each in (python.pyobj, kind.as_pointer())
+    )
+    own = python.object_getattr_string(value, "__dict__")
+    key = call("PyUnicode_FromString", boxing.context.insert_const_string(builder.module, "unboxed"))
+    with builder.if_then(cgutils.is_not_null(builder, own)):
+        builder.store(python.dict_getitem(own, key), kept)
+        with builder.if_then(cgutils.is_null(builder, builder.load(kept)), likely=False):
+            native = boxing.unbox(reference.fields, value)
+            with builder.if_then(builder.not_(native.is_error)):
+                start = builder.bitcast(cgutils.alloca_once_value(builder, native.value), python.cstring)
+                size = python.py_ssize_t(boxing.context.get_abi_sizeof(kind))
+                content = python.bytes_from_string_and_size(start, size)
+                with builder.if_then(cgutils.is_not_null(builder, content)):
+                    # Another thread's bytes must stay, if it came first.
+                    builder.store(call("PyDict_SetDefault", own, key, content), kept)
+                    python.decref(content)
+    python.decref(own)
+    python.decref(key)
+    failed = cgutils.is_null(builder, builder.load(kept))
+    with builder.if_then(builder.not_(failed)):
+        builder.store(builder.bitcast(python.bytes_as_string(builder.load(kept)), kind.as_pointer()), pointer)
+    return NativeValue(builder.load(pointer), failed)
 
 
 @infer_getattr
