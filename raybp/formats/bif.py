@@ -153,8 +153,9 @@ def _set_table(builder: NetworkBuilder, family: Family, block: _Probability) -> 
     if block.default:
         lines[:] = block.default.line
         rows[:] = builder.numbers(family, block.default.line, block.default.text, width, "default row")
-    for row, (line, numbers) in given.items():
-        rows[row], lines[row] = builder.numbers(family, line, numbers, width, "row"), line
+    if given:
+        places, (own_lines, texts) = list(given), zip(*given.values(), strict=True)
+        rows[places], lines[places] = builder.rows(family, own_lines, texts), own_lines
     builder.set_table(family, rows, lines)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal
@@ -121,6 +122,18 @@ class NetworkBuilder:
                 line, f"The {what} of {family.child} has {values.size:,} numbers, but needs {count:,}.{hint}"
             )
         return values
+
+    def rows(self, family: Family, lines: Sequence[int], texts: Sequence[str]) -> Floats:
+        """Parse rows of a number for each of the child's states."""
+        width = family.shape[-1]
+        with suppress(NotANumberError):  # A NaN after each row shows, in one pass, that all have that length.
+            values = parse_numbers(" nan ".join([*texts, ""]).replace(",", " "))
+            if values.size == len(texts) * (width + 1):
+                rows = values.reshape(len(texts), -1)[:, :-1]
+                if not np.isnan(rows).any():
+                    return rows
+        pairs = zip(lines, texts, strict=True)  # One by one, an error has its line.
+        return np.array([self.numbers(family, line, text, width, "row") for line, text in pairs])
 
     def flat_table(self, family: Family, line: int, text: str, *, child_fastest: bool) -> Floats:
         """Parse a whole table, in which the last parent is the fastest of the parents, into rows."""

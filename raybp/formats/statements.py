@@ -8,8 +8,6 @@ from raybp.errors import FormatError
 from raybp.files.paths import AnyPath, error_at, excerpt
 from raybp.files.reading import read_text
 
-_SPACE = re.compile(r"\s*")
-
 
 class Statement(NamedTuple):
     """The text before `end`, without comments. At the end of the file, `end` is empty."""
@@ -32,6 +30,8 @@ class Statements:
         self.path = path
         self._text = read_text(path, encoding)
         self._plain = re.compile(f'[^;{{}}"{comment_mark}]*')
+        self._blank = rf"\s*(?:(?:{comment})\s*)*+"
+        self._starts: dict[re.Pattern[str] | None, re.Pattern[str]] = {}
         self._comment = re.compile(comment)
         self._quoted = re.compile(quoted)
         self._position = 0
@@ -40,11 +40,14 @@ class Statements:
 
     def next(self, ignored: re.Pattern[str] | None = None) -> Statement:
         """Return the next statement. One that `ignored` matches is returned without its text."""
-        self._skip_blank()
-        line = self._current_line()
-        if ignored:
-            self._take(ignored)
-        pieces = [self._take(self._plain)]
+        if ignored not in self._starts:
+            skipped = f"(?:{ignored.pattern})?" if ignored else ""
+            self._starts[ignored] = re.compile(
+                f"{self._blank}(?P<at>){skipped}(?P<text>{self._plain.pattern})"
+            )
+        match = self._starts[ignored].match(self._text, self._position)
+        assert match is not None
+        line, pieces, self._position = self._line_at(match.start("at")), [match["text"]], match.end()
         while (mark := self._text[self._position : self._position + 1]) not in ";{}":
             pieces += [self._take_marked(mark), self._take(self._plain)]
         self._position += len(mark)
@@ -76,20 +79,15 @@ class Statements:
         if mark == '"':
             if quoted := self._take(self._quoted):
                 return quoted
-            raise error_at(self.path, self._current_line(), "A quotation mark is never closed.")
+            raise error_at(self.path, self._line_at(self._position), "A quotation mark is never closed.")
         if self._take(self._comment):
             return " "
         if self._text.startswith("/*", self._position):
-            raise error_at(self.path, self._current_line(), "A comment is never closed.")
+            raise error_at(self.path, self._line_at(self._position), "A comment is never closed.")
         self._position += 1
         return mark
 
-    def _skip_blank(self) -> None:
-        self._take(_SPACE)
-        while self._take(self._comment):
-            self._take(_SPACE)
-
-    def _current_line(self) -> int:
-        self._line += self._text.count("\n", self._counted, self._position)
-        self._counted = self._position
+    def _line_at(self, position: int) -> int:
+        self._line += self._text.count("\n", self._counted, position)
+        self._counted = position
         return self._line

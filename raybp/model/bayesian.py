@@ -60,11 +60,13 @@ class BayesianNetwork(Model):
         if not len(ids):
             return
         children = np.ascontiguousarray(ids[:, -1])
-        children = children if is_increasing(children) else np.sort(children)
+        are_distinct = len(ids) == 1 or is_increasing(children)
+        children = children if are_distinct else np.sort(children)
         what = f"The table of {self._names.variable(children[0])}" if len(ids) == 1 else "The array of tables"
         repeated = self._table_flags()[as_index(children)].copy()
-        repeated[1:] |= children[1:] == children[:-1]
-        if repeated.any():
+        if not are_distinct:
+            repeated[1:] |= children[1:] == children[:-1]
+        if np.count_nonzero(repeated):
             name = self._names.variable(children[repeated.argmax()])
             raise ModelError(f"Variable {name!r} is given a table twice.")
         if isinstance(tables, Kind):
