@@ -29,7 +29,7 @@ UNTIMED_SECONDS = 10.0  # The most that it then spends on join graphs or local s
 CHEAP_SECONDS = 0.5  # and what it spends on them once it has a converged answer.
 # Loopy propagation comes first. If it does not converge it gives way after the more of so many rounds and seconds.
 # Where max-sum converges at all it mostly does so early, and local search finds a better assignment anyway.
-FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (60, 0.7)
+FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (60, 0.5)
 LAST_MAX_SUM = (60, 8.0)  # If local search does not converge either.
 FIRST_SHARE, FIRST_SECONDS = 0.05, 1.0  # Under a time limit it gets the larger, up to half of what is left.
 UNSETTLED_SECONDS_PER_END, UNSETTLED_SECONDS_PER_ENTRY = 1.2e-7, 2e-9  # Of a round of such a run.
@@ -91,6 +91,7 @@ SEARCH_SHARE_OF_RUN = 0.3  # Searching longer than this share of the run rarely 
 GREEDY_SHARE_OF_LIMIT = 0.25  # Of the time left. Up to three such searches come before an approximate method.
 PROBES_PER_STEP, SECONDS_PER_PROBE = 2**20, 1e-8  # Of the moral graph's edges.
 HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
+FIRST_LENIENCY = 0.25  # A first tree is only used if it is quick, so a hopeless order need not be finished.
 LENIENCY = 2.0  # Lets min-fill finish on any grid that is searched, since mini-buckets need its order.
 FEW_MORAL_EDGES, MANY_MORAL_EDGES = (
     5_000,

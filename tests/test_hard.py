@@ -209,6 +209,31 @@ def test_no_sweep_of_trws_raises_its_bound_or_takes_it_below_the_best_score(seed
     assert (np.diff(bounds) < 1e-9).all() and bounds[-1] >= joint.max() - 1e-9
 
 
+@pytest.mark.parametrize("sizes", [[2] * 7, [2, 2, 3, 2, 2, 1, 4]])
+def test_trws_solves_a_chain_and_measures_how_far_its_messages_moved(sizes):
+    random = np.random.default_rng(len(set(sizes)))
+    scopes = [[v, v + 1][:: 1 if v % 2 else -1] for v in range(6)]
+    spec = Spec(sizes, [(scope, random.normal(0, 2, [sizes[v] for v in scope])) for scope in scopes])
+    model, joint, states = PenalisedModel(spec.build().freeze()), spec.log_joint(), np.full(7, -1, np.int32)
+    dual = model.new_dual()
+    before = random.normal(0, 0.1, dual.messages.size)
+    trws.sweep(model.scores, dual, 6, -1, -1, states[:0])
+    trws.sweep(model.scores, dual, 0, 7, 1, states)
+    assert_allclose(
+        [joint[tuple(states)], trws.upper_bound(model.scores, dual, model.unary, states[:0])], joint.max()
+    )
+    old, new = (np.split(np.exp(logs), dual.message_starts[1:-1]) for logs in (before, dual.messages))
+    moves = [np.abs(a / a.sum() - b / b.sum()).sum() for a, b in zip(old, new, strict=True)]
+    assert trws.largest_move(dual, before) == pytest.approx(max(moves))
+
+
+def test_rules_like_min_fill_are_not_tried_where_it_is_far_out_of_reach(monkeypatch):
+    runs, run = [], Eliminator.run
+    monkeypatch.setattr(Eliminator, "run", lambda *given: runs.append(1) or run(*given))
+    incidence = Incidence.of(raybp.generate.ising(40).freeze())
+    assert search_order(incidence, np.zeros(1600, np.int32), 100.0, 0, 0.05, 2.0) and len(runs) == 2
+
+
 def test_simplifying_removes_states_merges_variables_and_splits_tables():
     never = -np.inf
     factors = [

@@ -152,12 +152,13 @@ def search_order(
     best = None
     for trial, rule in enumerate(eliminator.rules(seed), start=1):
         differs = trial == _SWEEP or (trial == _WEIGHTED and np.ptp(incidence.cardinalities) > 0)
-        if eliminator.patience < 0 and not differs:
+        far_off = not patient and best is not None and best.entries > affordable * tuning.HOPELESS**2
+        if (eliminator.patience < 0 or far_off) and not differs:
             continue  # Where min-fill is hopeless, so are the rules that resemble it.
         bound = best.entries * (1 - 1e-9) if best else affordable if large or quick else _ASTRONOMICAL
         best = eliminator.run(rule, bound) or best
         if best is None or best.entries > affordable * tuning.HOPELESS:
-            last = _SWEEP if eliminator.patience < 0 else _PLAIN_RULES
+            last = _SWEEP if eliminator.patience < 0 or far_off else _PLAIN_RULES
             if trial >= last or eliminator.seconds_spent > 10 * seconds:
                 return best
         elif eliminator.patience < 0 or eliminator.seconds_spent > min(

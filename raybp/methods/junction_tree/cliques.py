@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from raybp import tuning
 from raybp.arrays import NO_IDS, Ints, Longs, inverse, row_of_each, starts_of, table_sizes, take_rows
 from raybp.graph import traversal
 from raybp.graph.incidence import Incidence, order_forest, positions_by_key
@@ -24,7 +25,7 @@ def junction_layout(
     Variables in `order` are eliminated first and in that order, except those that must come last.
     """
     incidence, stages = graph_of(model, subgraph, order)
-    elimination = search_order(incidence, stages, affordable, seed, seconds)
+    elimination = search_order(incidence, stages, affordable, seed, seconds, tuning.FIRST_LENIENCY)
     return build_layout(model, subgraph, incidence, elimination) if elimination else None
 
 
@@ -32,7 +33,10 @@ def graph_of(
     model: FrozenModel, subgraph: RelevantSubgraph, order: Ints | None = None
 ) -> tuple[Incidence, Ints]:
     """Return the graph to triangulate, on the subgraph's variables renumbered, and the stage of each."""
-    incidence = Incidence.of(model).with_factors(subgraph.factors).with_scope(subgraph.together)
+    incidence = Incidence.of(model)
+    if subgraph.factors.size < model.factor_count:
+        incidence = incidence.with_factors(subgraph.factors)
+    incidence = incidence.with_scope(subgraph.together)
     stages = np.zeros(model.variable_count, np.int32)
     if order is not None:
         stages[order] = np.arange(-order.size, 0)

@@ -32,6 +32,7 @@ class Workspace(NamedTuple):
     marks: Longs
     buckets: Ints  # Per table: the variable that takes it, or -1.
     widths: Ints
+    sizes: Ints  # At most the entries of each waiting variable's bucket. 0 once a neighbour has gone.
     members: Ints  # (variables, WIDEST): the variables of each message.
     first_member: Ints  # Per variable, a linked list of its places in `members`.
     next_member: Ints
@@ -205,19 +206,18 @@ def _admit(moves: Workspace, variable: int, other: int, stamp: int, size: int) -
     return min(size * moves.counts[other], 2**30)
 
 
-@helper
-def _try_to_eliminate(model: LogPotentials, moves: Workspace, variable: int, limit: int, stamp: int) -> bool:
-    """Eliminate a variable, on paper, if its bucket has at most `limit` entries."""
+@inlined
+def _bucket_size(model: LogPotentials, moves: Workspace, variable: int, limit: int, stamp: int) -> int:
+    """List a variable's waiting neighbours, and return the entries of its bucket. Give up past `limit`."""
     factors, size = moves.positions.size, np.int64(moves.counts[variable])
-    slots = model.variable_slots[model.variable_starts[variable] : model.variable_starts[variable + 1]]
-    moves.marks[variable], moves.widths[variable], limit = stamp, 0, max(limit, size)
-    for slot in slots:
-        factor = model.slot_factors[slot]
+    moves.marks[variable], moves.widths[variable] = stamp, 0
+    for i in range(model.variable_starts[variable], model.variable_starts[variable + 1]):
+        factor = model.slot_factors[model.variable_slots[i]]
         if moves.buckets[factor] < 0:
             for other in range(model.slot_starts[factor], model.slot_starts[factor + 1]):
                 size = _admit(moves, variable, model.slot_variables[other], stamp, size)
             if size > limit:
-                return False
+                return size
     place = moves.first_member[variable]
     while place >= 0:
         sender = place // WIDEST
@@ -225,9 +225,22 @@ def _try_to_eliminate(model: LogPotentials, moves: Workspace, variable: int, lim
             for i in range(sender * WIDEST, sender * WIDEST + moves.widths[sender]):
                 size = _admit(moves, variable, moves.members[i], stamp, size)
             if size > limit:
-                return False
+                return size
         place = moves.next_member[place]
+    return size
 
+
+@helper
+def _try_to_eliminate(
+    model: LogPotentials, moves: Workspace, variable: int, limit: int, largest: int, stamp: int
+) -> bool:
+    """Eliminate a variable, on paper, if its bucket has at most `limit` entries. No limit passes `largest`."""
+    factors, own = moves.positions.size, moves.counts[variable]
+    slots = model.variable_slots[model.variable_starts[variable] : model.variable_starts[variable + 1]]
+    size = _bucket_size(model, moves, variable, max(largest, own), stamp)
+    if size > max(limit, own):
+        moves.sizes[variable] = size
+        return False
     for slot in slots:
         if moves.buckets[model.slot_factors[slot]] < 0:
             moves.buckets[model.slot_factors[slot]] = variable
@@ -238,8 +251,26 @@ def _try_to_eliminate(model: LogPotentials, moves: Workspace, variable: int, lim
         place = moves.next_member[place]
     for i in range(variable * WIDEST, variable * WIDEST + moves.widths[variable]):
         moves.next_member[i], moves.first_member[moves.members[i]] = moves.first_member[moves.members[i]], i
+        moves.sizes[moves.members[i]] = 0
     moves.status[variable] = _ELIMINATED
     return True
+
+
+@helper
+def _fix(model: LogPotentials, moves: Workspace, variable: int) -> None:
+    """Keep a variable as it is, which makes its neighbours' buckets smaller."""
+    moves.status[variable], place = _FIXED, moves.first_member[variable]
+    for i in range(model.variable_starts[variable], model.variable_starts[variable + 1]):
+        factor = model.slot_factors[model.variable_slots[i]]
+        if moves.buckets[factor] < 0:
+            for slot in range(model.slot_starts[factor], model.slot_starts[factor + 1]):
+                moves.sizes[model.slot_variables[slot]] = 0
+    while place >= 0:
+        sender = place // WIDEST
+        if moves.buckets[moves.positions.size + sender] < 0:
+            for i in range(sender * WIDEST, sender * WIDEST + moves.widths[sender]):
+                moves.sizes[moves.members[i]] = 0
+        place = moves.next_member[place]
 
 
 @helper
@@ -262,10 +293,12 @@ def _plan(model: LogPotentials, moves: Workspace, limit: int, waiting: int, draw
     """
     done, stamp, threshold = 0, 0, np.int64(4)
     while waiting:
-        kept = 0
+        kept, most = 0, min(threshold, limit)
         for i in range(waiting):
             variable, stamp = np.int64(moves.waiting[i]), stamp + 1
-            if _try_to_eliminate(model, moves, variable, min(threshold, limit), stamp):
+            if moves.sizes[variable] <= most and _try_to_eliminate(
+                model, moves, variable, most, limit, stamp
+            ):
                 moves.order[done], done = variable, done + 1
             else:
                 moves.waiting[kept], kept = variable, kept + 1
@@ -273,13 +306,13 @@ def _plan(model: LogPotentials, moves: Workspace, limit: int, waiting: int, draw
             threshold *= 2
         elif (waiting - kept) * 64 < waiting:
             for _ in range(1 + kept // 16):
-                i, most = 0, -1
+                i, busiest = 0, -1
                 for _ in range(draws):
                     drawn = random_bits(moves.random) % kept
                     tables = _tables_of(model, moves, np.int64(moves.waiting[drawn]))
-                    i, most = drawn if tables > most else i, max(most, tables)
-                moves.status[moves.waiting[i]], moves.waiting[i] = _FIXED, moves.waiting[kept - 1]
-                kept = kept - 1
+                    i, busiest = drawn if tables > busiest else i, max(busiest, tables)
+                _fix(model, moves, np.int64(moves.waiting[i]))
+                moves.waiting[i], kept = moves.waiting[kept - 1], kept - 1
         waiting = kept
     return done, stamp
 
@@ -370,6 +403,7 @@ def optimise(
                 moves.choices[first + count], count = s, count + 1
         moves.counts[variable], moves.first_member[variable], moves.marks[variable] = count, -1, 0
         moves.status[variable], moves.steps[variable] = _WAITING if count > 1 else _FIXED, 0
+        moves.sizes[variable] = 0
         if count > 1:
             i = random_bits(moves.random) % (waiting + 1)
             moves.waiting[waiting], waiting = moves.waiting[i], waiting + 1

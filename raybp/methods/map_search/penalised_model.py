@@ -87,7 +87,7 @@ class PenalisedModel:
         """`limit` is the largest that a bucket will be allowed."""
         count, factors = self.scores.cardinalities.size, self.scores.slot_starts.size - 1
         bucket, entries = max(limit, self.most_states), count * (limit // 2 + 1)
-        names = ("counts", "status", "waiting", "order", "widths")
+        names = ("counts", "status", "waiting", "order", "widths", "sizes")
         per_variable = {name: np.empty(count, np.int32) for name in names}
         return Workspace(
             random=np.array([seed], np.int64),
@@ -114,7 +114,7 @@ def search_memory(model: FrozenModel, lanes: int, limit: int) -> float:
     """Return the bytes of a search on so many lanes, with buckets of at most `limit` entries."""
     tables = sum(group.values.nbytes for group in model.groups)
     slots = sum(len(group) * sum(size + 2 for size in group.shape) for group in model.groups)
-    lane = model.variable_count * (8 * WIDEST + 70 + 6 * limit) + 12 * model.factor_count + 12 * limit
+    lane = model.variable_count * (8 * WIDEST + 74 + 6 * limit) + 12 * model.factor_count + 12 * limit
     return float(5 * tables + 24 * slots + lanes * (lane + 2 * tables + 40 * int(model.state_starts[-1])))
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_IDS, Ints, along, row_of_each
+from raybp.arrays import NO_IDS, Ints, along
 from raybp.methods.join_graph import kernels as join_kernels
 from raybp.methods.join_graph.mini_buckets import join_graph
 from raybp.methods.join_graph.part import join_parts
@@ -119,7 +119,7 @@ class SearchShard(Shard):
             self._rounds, spent = self._rounds + 1, spent + cost
             if looks:
                 self._upper = min(self._upper, trws.upper_bound(scores, state, penalised.unary, NO_IDS))
-                self._residual = _distance(state.message_starts, before, state.messages)
+                self._residual = trws.largest_move(state, before)
                 yield cost
                 late = self._rounds >= part.max_rounds or 1.2 * spent > tuning.SHARE_FOR_TRWS * self._seconds
                 ends = late or self._residual < part.tolerance
@@ -176,13 +176,3 @@ def _with_messages(model: FrozenModel, state: trws.Dual) -> FrozenModel:
         variables = np.flatnonzero(model.cardinalities == size).astype(np.int32)[:, None]
         tables.append((variables, state.beliefs[model.state_starts[variables] + np.arange(size)]))
     return model_of(model, model.cardinalities, tables)
-
-
-def _distance(starts: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
-    """Return the largest L1 distance between two messages, each normalised."""
-    if not before.size:
-        return 0.0
-    rows, firsts = row_of_each(starts), starts[:-1]
-    weights = [np.exp(logs - np.maximum.reduceat(logs, firsts)[rows]) for logs in (before, after)]
-    old, new = (each / np.add.reduceat(each, firsts)[rows] for each in weights)
-    return float(np.add.reduceat(np.abs(new - old), firsts).max())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, kernel
+from raybp._numba.compiling import helper, inlined, kernel
 from raybp.arrays import Floats, Ints, Longs
 
 
@@ -62,8 +62,7 @@ def _remainder(model: LogPotentials, dual: Dual, factor: int, skipped: int, stat
 
 
 @helper
-def _maximise(model: LogPotentials, dual: Dual, slot: int, states: Ints) -> None:
-    """Write to `best` the remainder's maximum for each state of the slot's variable, less the overall one."""
+def _maximise_any(model: LogPotentials, dual: Dual, slot: int, states: Ints) -> None:
     size = _remainder(model, dual, np.int64(model.slot_factors[slot]), slot, states)
     count, stride, top = model.cardinalities[model.slot_variables[slot]], model.strides[slot], -np.inf
     for s in range(count):
@@ -76,7 +75,31 @@ def _maximise(model: LogPotentials, dual: Dual, slot: int, states: Ints) -> None
         dual.best[s] -= top
 
 
-@helper
+@inlined
+def _maximise(model: LogPotentials, dual: Dual, slot: int, states: Ints) -> None:
+    """Write to `best` the remainder's maximum for each state of the slot's variable, less the overall one."""
+    factor = np.uint32(model.slot_factors[slot])
+    first = model.table_starts[factor]
+    is_pair = model.slot_starts[factor + 1] - model.slot_starts[factor] == 2
+    is_binary = dual.message_starts[slot + 1] - dual.message_starts[slot] == 2
+    # On a 2 x 2 table, setting up the loops would take most of the time.
+    if not (is_pair & is_binary & (model.table_starts[factor + 1] - first == 4)):
+        _maximise_any(model, dual, slot, states)
+        return
+    other = np.uint64(2 * model.slot_starts[factor] + 1 - slot)
+    own, theirs, at = model.strides[slot], model.strides[other], np.uint64(dual.message_starts[other])
+    known = states[model.slot_variables[other]] if states.size else -1
+    a, b = (
+        np.inf if known == 1 else dual.messages[at],
+        np.inf if known == 0 else dual.messages[at + np.uint64(1)],
+    )
+    logs = model.logs[first:]
+    zero = max(logs[0] - a, logs[np.uint64(theirs)] - b)
+    one = max(logs[np.uint64(own)] - a, logs[3] - b)
+    dual.best[0], dual.best[1] = zero - max(zero, one), one - max(zero, one)
+
+
+@inlined
 def _reaches(model: LogPotentials, slot: int, direction: int) -> bool:
     """Whether the slot's factor has a variable further on in this direction."""
     factor = model.slot_factors[slot]
@@ -143,3 +166,27 @@ def upper_bound(model: LogPotentials, dual: Dual, unary: Floats, no_states: Ints
             dual.beliefs[first + s], top = belief, max(top, belief)
         bound += top
     return bound
+
+
+@kernel
+def largest_move(dual: Dual, before: Floats) -> float:
+    """Return the largest L1 distance between a message and what it was, each normalised."""
+    largest, after = 0.0, dual.messages
+    for slot in range(dual.message_starts.size - 1):
+        first, last = dual.message_starts[slot], dual.message_starts[slot + 1]
+        low, high, old_top, new_top = np.inf, -np.inf, -np.inf, -np.inf
+        for i in range(first, last):
+            low, high = min(low, after[i] - before[i]), max(high, after[i] - before[i])
+            old_top, new_top = max(old_top, before[i]), max(new_top, after[i])
+        if high - low <= 2 * largest:  # The distance is at most half this range.
+            continue
+        old_total = new_total = distance = 0.0
+        for i in range(first, last):
+            old_total, new_total = (
+                old_total + np.exp(before[i] - old_top),
+                new_total + np.exp(after[i] - new_top),
+            )
+        for i in range(first, last):
+            distance += abs(np.exp(after[i] - new_top) / new_total - np.exp(before[i] - old_top) / old_total)
+        largest = max(largest, distance)
+    return largest
