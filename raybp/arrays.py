@@ -23,14 +23,14 @@ def starts_of(lengths: ArrayLike) -> Longs:
     """Return where each row starts, and the total length last."""
     lengths = np.asarray(lengths)
     starts = np.zeros(lengths.size + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=starts[1:])
+    lengths.cumsum(dtype=np.int64, out=starts[1:])
     return starts
 
 
 def spans(first: np.ndarray, lengths: np.ndarray) -> Longs:
     """Return range(first[i], first[i] + lengths[i]) for every i, joined."""
     starts = starts_of(lengths)
-    return np.repeat(first - starts[:-1], lengths) + np.arange(starts[-1])
+    return (first - starts[:-1]).repeat(lengths) + np.arange(starts[-1])
 
 
 def take_rows(starts: Longs, values: np.ndarray, rows: np.ndarray) -> tuple[Longs, np.ndarray]:
@@ -44,7 +44,7 @@ def take_rows(starts: Longs, values: np.ndarray, rows: np.ndarray) -> tuple[Long
 
 def row_of_each(starts: Longs) -> Ints:
     """Return the row that each value belongs to."""
-    return np.repeat(np.arange(starts.size - 1, dtype=np.int32), np.diff(starts))
+    return np.arange(starts.size - 1, dtype=np.int32).repeat(starts[1:] - starts[:-1])
 
 
 def find_sorted(known: np.ndarray, wanted: np.ndarray) -> tuple[Longs, Longs]:
@@ -74,7 +74,7 @@ def as_index(ids: np.ndarray) -> Any:
 def distinct(arrays: list[np.ndarray]) -> np.ndarray:
     """Return the ids in any of the arrays, sorted. Sorting is far quicker here than np.unique's hashing."""
     values = np.sort(np.concatenate([np.empty(0, np.int32), *arrays]))
-    return values[np.diff(values, prepend=-1) > 0]
+    return values[np.concatenate([values[:1] >= 0, values[1:] > values[:-1]])]
 
 
 def batches(work: np.ndarray, most: float) -> list[slice]:
@@ -91,7 +91,7 @@ def log(values: ArrayLike) -> Floats:
 
 def table_sizes(cardinalities: Ints, starts: Longs, variables: Ints) -> Floats:
     """Return the entries of a table on each row's variables. Floats, because a plan may be astronomical."""
-    states = np.append(cardinalities[variables].astype(np.float64), 1.0)
+    states = np.concatenate([cardinalities[variables], [1.0]])
     with np.errstate(over="ignore"):
         return np.where(starts[1:] > starts[:-1], np.multiply.reduceat(states, starts[:-1]), 1.0)
 

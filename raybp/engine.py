@@ -40,7 +40,7 @@ from raybp.results import (
     Plan,
     Samples,
 )
-from raybp.results.stats import Progress
+from raybp.results.stats import Progress, filled
 from raybp.results.tables import by_shape
 from raybp.results.values import Values
 from raybp.runtime.run import Run
@@ -152,12 +152,14 @@ class Engine:
         self, variables: Variables | None = None, *, output: Output = None, **conditions: Unpack[Conditions]
     ) -> Marginals:
         """Return the posterior of each of `variables`, or of all."""
-        with self._solver.running() as run, self._result_folder(output) as staged:
-            query, ids = resolve(self._source, **conditions), self._asked(variables, staged)
-            solution, claims = self._solver.solve(run, Request(Task.MARGINALS, query, ids, output=staged))
-            content, (lower, upper) = self._values(ids, solution.probabilities, solution), solution.bounds
-            claims |= {"log_z": solution.log_total, "log_z_lower_bound": lower, "log_z_upper_bound": upper}
-            return Marginals(content=content, **claims).committed(staged)
+        solver = self._solver
+        with solver.running() as run, self._result_folder(output) as staged:
+            query, ids = resolve(solver.source, **conditions), self._asked(variables, staged)
+            solution, fields = solver.solve(run, Request(Task.MARGINALS, query, ids, output=staged))
+            fields["content"] = self._values(ids, solution.probabilities, solution)
+            fields["log_z"] = solution.log_total
+            fields["log_z_lower_bound"], fields["log_z_upper_bound"] = solution.bounds
+            return filled(Marginals, fields).committed(staged)
 
     def log_z(self, **conditions: Unpack[Conditions]) -> LogZ:
         """Return the natural log of Z, which in a belief network is log P(evidence)."""
@@ -339,7 +341,7 @@ class Engine:
         return self._solver.source
 
     def _asked(self, variables: Variables | None, staged: object) -> Ints | None:
-        ids = self._source.sorted_ids(variables)
+        ids = self._solver.source.sorted_ids(variables)
         if staged and ids is not None and not ids.size:
             raise InputError("The list of variables is empty. Leave it out to ask about all.")
         return ids
@@ -361,7 +363,7 @@ class Engine:
 
     def _result_folder(self, output: Output) -> AbstractContextManager[Any]:
         """Yield the staged write of a result's folder, if it has one. That of a store in parts may be temporary."""
-        source = self._source
+        source = self._solver.source
         if output is None and not source.in_parts:
             return _NO_FOLDER
         if not isinstance(output, str | os.PathLike | None):
@@ -372,7 +374,7 @@ class Engine:
 
     def _values(self, ids: Ints | None, array: np.ndarray | None, solution: Solution) -> Values:
         if array is not None:
-            return Values(self._source, ids, array)
+            return Values(self._solver.source, ids, array)
         from raybp.results.stored import StoredValues
 
         return StoredValues(self._source, ids, solution.pieces)

@@ -18,8 +18,7 @@ COMPILING_LOG = logging.getLogger("raybp.compiling")
 class Compiling:
     """Times the compiling of kernels, which no time limit counts. numba compiles one at a time."""
 
-    def __init__(self) -> None:
-        self._state: tuple[float, float | None] = 0.0, None  # Seconds so far, and when any more began.
+    _state: tuple[float, float | None] = 0.0, None  # Seconds so far, and when any more began.
 
     @property
     def now(self) -> bool:
@@ -57,17 +56,17 @@ class Limits(NamedTuple):
 
 _NONE = Limits(math.inf, lambda: math.inf, Compiling())
 _CURRENT = ContextVar("limits", default=_NONE)
-current_limits = _CURRENT.get
+current_limits, set_limits, reset_limits = _CURRENT.get, _CURRENT.set, _CURRENT.reset
 
 
 @contextmanager
 def limited(limits: Limits) -> Iterator[None]:
     """Apply the limits to this thread for the length of the block."""
-    token = _CURRENT.set(limits)
+    token = set_limits(limits)
     try:
         yield
     finally:
-        _CURRENT.reset(token)
+        reset_limits(token)
 
 
 def exceeded_limit(what: str, size: float = 0.0, seconds: float = 0.0) -> str | None:

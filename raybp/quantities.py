@@ -22,6 +22,8 @@ def check_number(
 
 
 def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    if type(value) is int and least <= value <= most:
+        return
     rule = f"a whole number from {least} " + ("up" if most == math.inf else f"to {most:,}")
     check_number(name, value, rule, lambda x: isinstance(x, Integral) and least <= int(x) <= most)
 
@@ -40,11 +42,20 @@ def core_count() -> int:
 
 def free_memory() -> int:
     """Return the bytes free on this machine, or within this container's limit."""
-    import psutil
+    try:  # On Linux. psutil reads the same line, but takes a fifth of a new engine's first small query.
+        free = 1024 * int(_read("/proc/meminfo").partition(b"MemAvailable:")[2].split(b"kB", 1)[0])
+    except (OSError, ValueError):
+        free = 0
+    if not free:
+        import psutil
 
-    free = psutil.virtual_memory().available
+        free = psutil.virtual_memory().available
     try:
-        with open("/sys/fs/cgroup/memory.max") as limit:
-            return min(free, int(limit.read()))
+        return min(free, int(_read("/sys/fs/cgroup/memory.max")))
     except (OSError, ValueError):  # No container, or no limit.
         return free
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(256)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from raybp.errors import ApproximationWarning, Contradiction, InputError
-from raybp.limits import limited
+from raybp.limits import reset_limits, set_limits
 from raybp.methods.auto import check_methods, solve
 from raybp.methods.base import Problem, Solution
 from raybp.model import Model
@@ -55,15 +55,17 @@ class Solver:
     @contextmanager
     def running(self, run: Run | None = None) -> Iterator[Run]:
         """Yield a new run, or go on with one, alone on the shards and under its limits."""
-        if self._holder == threading.get_ident():
+        if self._holder == (thread := threading.get_ident()):
             raise InputError("A callback cannot query the engine that is calling it. Use a second engine.")
         with self._lock:
+            run = run or Run(self.shards)
+            token = set_limits(run.limits)
             try:
-                self._holder, run = threading.get_ident(), run or Run(self.shards)
-                with limited(run.limits):
-                    yield run
+                self._holder = thread
+                yield run
             finally:
                 self._holder = None
+                reset_limits(token)
 
     @contextmanager
     def posing(self, run: Run, request: Request) -> Iterator[Problem]:
@@ -88,6 +90,16 @@ class Solver:
 
     def claims(self, run: Run, solution: Solution) -> dict[str, Any]:
         """Return the fields that every result has, and warn of an answer that is less than was asked for."""
+        return {
+            "exact": solution.exact,
+            "converged": solution.converged,
+            "stats": solution.stats,
+            "note": None if solution.exact and solution.converged else self._note(run, solution),
+            "trace": run.trace,
+            "source": self.source,
+        }
+
+    def _note(self, run: Run, solution: Solution) -> str | None:
         stats, notes = solution.stats, []
         if solution.reason and not solution.exact:
             notes.append(f"This answer is approximate, from {solution.origin}. {solution.reason}")
@@ -99,8 +111,7 @@ class Solver:
         note = " ".join([*notes, "" if solution.exact else solution.advice]).strip() or None
         if note and notes and not run.stopped:
             warnings.warn(note, ApproximationWarning, stacklevel=_frames_inside_raybp())
-        claims = {"exact": solution.exact, "converged": solution.converged, "stats": stats, "note": note}
-        return claims | {"trace": run.trace, "source": self.source}
+        return note
 
 
 class LazyLogZ:

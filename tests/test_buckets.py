@@ -1,5 +1,8 @@
 """Trees that a kernel plans for each query or case: against enumeration, and that they are the ones used."""
 
+import copy
+import sys
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -108,6 +111,30 @@ def test_cases_are_shared_out_and_large_ones_handed_back(limit, workers, kernel_
     )
     assert batch.exact and len(set(kernel_calls)) >= 2 * (workers or 1)
     assert 0 < len(handed_back) < len(cases) if limit else not handed_back
+
+
+def test_working_memory_is_converted_for_the_kernel_once_and_freed_on_closing(monkeypatch):
+    held, kernel = [], buckets.answer_cases
+    monkeypatch.setattr(buckets, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
+    engine = raybp.Engine(network(0).build())
+    first, converted = engine.marginals(4), vars(held[0])["unboxed"]
+    engine.marginals(5)
+    assert vars(held[1])["unboxed"] is converted and "unboxed" not in vars(copy.deepcopy(held[0]))
+    arena = weakref.ref(held[0].tables.arena)
+    held.clear()
+    engine.close()
+    assert arena() is None and engine.marginals(4)[4] == first[4]
+
+
+def test_a_repeated_small_query_runs_few_python_functions(cases):
+    engine, calls = raybp.Engine(raybp.load(cases / "lamp.bif")), []
+    engine.marginals("Power", evidence={"Power": "yes"})
+    sys.setprofile(lambda _, event, __: calls.append(event))
+    try:
+        engine.marginals("Power", evidence={"Power": "no"})["Power"]
+    finally:
+        sys.setprofile(None)
+    assert calls.count("call") <= 95
 
 
 def test_exact_names_are_not_looked_up_one_by_one(cases, monkeypatch):

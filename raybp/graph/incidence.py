@@ -58,7 +58,7 @@ class Incidence:
         return Incidence(self.cardinalities, *take_rows(self.scope_starts, self.scopes, factors))
 
     def with_scope(self, scope: Ints) -> "Incidence":
-        starts = np.append(self.scope_starts, self.scope_starts[-1] + scope.size)
+        starts = np.concatenate([self.scope_starts, self.scope_starts[-1:] + scope.size])
         return Incidence(self.cardinalities, starts, np.concatenate([self.scopes, scope]))
 
     def on_variables(self, kept: Flags) -> "Incidence":

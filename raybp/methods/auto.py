@@ -44,7 +44,9 @@ def _load(entry: str) -> "Method":
 
 def methods_for(options: "Options") -> Iterator["Method"]:
     """Yield the listed methods that accept the options."""
-    return (method for method in map(_load, METHODS[options.method]) if not method.objection(options))
+    for entry in METHODS[options.method]:
+        if not (method := _load(entry)).objection(options):
+            yield method
 
 
 def check_methods(source: "Source", options: "Options") -> None:

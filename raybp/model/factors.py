@@ -185,7 +185,7 @@ class FrozenModel:
     normalised: Flags | None = None
     guards: dict[int, Name] = field(default_factory=dict)  # As in BayesianNetwork.
 
-    @property
+    @cached_property
     def variable_count(self) -> int:
         return self.cardinalities.size
 

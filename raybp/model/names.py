@@ -110,7 +110,7 @@ class Names:
         return self._variables.get(variable, int(variable))
 
     def states(self, variable: int, cardinality: int) -> Sequence[Name]:
-        return self.state_names(variable) or range(cardinality)
+        return self._states.get(variable) or range(cardinality)
 
     def state_names(self, variable: int) -> tuple[str, ...] | None:
         return self._states.get(variable)
@@ -150,6 +150,8 @@ class Names:
 
     def ids_of(self, names: Any) -> Any:
         """Return the id of a name, or nested lists of ids for nested lists of names."""
+        if type(names) is str and names in self._ids:
+            return self._ids[names]
         if isinstance(names, np.ndarray):
             names = names.tolist()
         if type(names) is list and self._ids:

@@ -14,7 +14,7 @@ from raybp.model import FactorGroup, FrozenModel
 from raybp.model.bayesian import check_unguarded
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # It is never changed, but a frozen one is slow to make.
 class Query:
     """Variable ids are sorted. A likelihood on a variable that cannot vary is folded into `log_constant`."""
 

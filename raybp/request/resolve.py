@@ -6,11 +6,12 @@ The rules are the same for every source, and for names, arrays, DataFrames and f
 import os
 from contextlib import suppress
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 
 from raybp.arrays import (
+    NO_FLOATS,
     NO_IDS,
     Floats,
     Ints,
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from raybp.formats.evidence import EvidenceTable
 
 _MOST_NAMED, _MOST_FACTORS_BLAMED = 6, 2000
+_TEXT = frozenset({str})
+_FEW = 50  # Ids. Python compares so many in less time than numpy takes to start.
 _DO_NEEDS_STATES = "do needs a state for each variable. Leave out those that are not to be set."
 
 
@@ -43,20 +46,22 @@ class Conditions(TypedDict, total=False):
     encoding: str | None
 
 
-_CONDITIONS = tuple(Conditions.__annotations__)
-
-
 class AllOf(list[Any]):
     """Several forms of `evidence`, or of `do`, that hold together."""
 
 
-def resolve(source: Source, **conditions: Unpack[Conditions]) -> Query:
-    """Return the query that these conditions stand for. A Query that is given as the evidence is already that."""
-    for name in conditions:
-        if name not in _CONDITIONS:
-            raise TypeError(f"A query has no argument {name!r}. {suggest(name, _CONDITIONS)}")
-    evidence, likelihood = conditions.get("evidence"), conditions.get("likelihood")
-    do, encoding = conditions.get("do"), conditions.get("encoding")
+def resolve(
+    source: Source,
+    /,
+    evidence: Any = None,
+    likelihood: Any = None,
+    do: Any = None,
+    encoding: str | None = None,
+    **unknown: object,
+) -> Query:
+    """Return the query that these Conditions stand for. A Query that is given as the evidence is already that."""
+    for name in unknown:
+        raise TypeError(f"A query has no argument {name!r}. {suggest(name, Conditions.__annotations__)}")
     if isinstance(evidence, Query):
         return evidence
     if evidence is None and likelihood is None and do is None:
@@ -67,6 +72,8 @@ def resolve(source: Source, **conditions: Unpack[Conditions]) -> Query:
     if done and any(found.ids.size for found, _ in done):
         intervened = distinct([found.ids for found, _ in done])
         masked = distinct([tables_of(found.model, found.rows) for found, _ in done])
+    if likelihood is None:
+        return Query(fixed, states, intervened, masked, NO_IDS, EMPTY_QUERY.weight_starts, NO_FLOATS, 0.0)
     weighted, starts, weights = _likelihoods(source, likelihood)
     query = Query(fixed, states, intervened, masked, weighted, starts, weights, 0.0)
     folded = query.folded(starts[1:] - starts[:-1] == 1) if weighted.size else query
@@ -86,7 +93,7 @@ def _merged(source: Source, given: list[tuple[Lookup, Ints]]) -> tuple[Ints, Int
         return variables, states
     order = variables.argsort()
     fixed, chosen = variables[order], states[order]
-    if not np.count_nonzero(fixed[1:] == fixed[:-1]):
+    if len(set(fixed.tolist())) == fixed.size if fixed.size < _FEW else is_increasing(fixed):
         return fixed, chosen
     fixed, first, inverse = np.unique(variables, return_index=True, return_inverse=True)
     for clash in np.flatnonzero(states != states[first][inverse])[:1]:
@@ -163,16 +170,16 @@ def _is_pair(given: Any) -> bool:
 
 
 def _items(given: Any, what: str) -> tuple[list[Any], list[Any]]:
+    if isinstance(given, dict):
+        return [*given], [*given.values()]
     if not hasattr(given, "items"):
         raise InputError(f"{what} must be a dict by variable name, or a pair of arrays, not {given!r:.80}.")
-    if isinstance(given, dict):
-        return list(given), list(given.values())
     items = list(given.items())
     return [name for name, _ in items], [value for _, value in items]
 
 
 def _find_each(source: Source, names: list[Any]) -> Lookup:
-    return source.find(names if {str}.issuperset(map(type, names)) else list(map(name_text, names)))
+    return source.find(names if _TEXT.issuperset(map(type, names)) else list(map(name_text, names)))
 
 
 def _array(values: Any, what: str, dtype: Any = None) -> np.ndarray:
@@ -247,8 +254,6 @@ def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
 
 
 def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
-    if given is None:
-        return NO_IDS, EMPTY_QUERY.weight_starts, EMPTY_QUERY.weights
     if _is_pair(given) and hasattr(given[1], "columns") and type(given[1].columns).__name__ != "RangeIndex":
         (ids, model, rows), records = _find_ids(source, given[0], "likelihood"), given[1].to_dict("records")
         if ids.size != len(records):

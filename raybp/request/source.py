@@ -124,9 +124,10 @@ class MemorySource(Source):
             return self.at(variables.astype(np.int32))
         found = self.model.names.ids_of(variables)
         try:
-            return self.at(np.array(found, np.int32))
+            ids = np.array(found, np.int32)
         except ValueError:
             raise InputError("These lists of variables differ in length.") from None
+        return Lookup(ids, self.model, ids)
 
     def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Lookup:
         return self.at(np.array(self.model.names.ids_of_cells(texts, where), np.int32))

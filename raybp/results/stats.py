@@ -1,8 +1,18 @@
 """How a query ran, and how far it has come."""
 
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from raybp.results.trace import Message
+
+Frozen = TypeVar("Frozen")
+
+
+def filled(kind: type[Frozen], fields: dict[str, Any]) -> Frozen:
+    """Return kind(**fields), which keeps the dict. A frozen dataclass's own way takes a tenth of a small query."""
+    made = object.__new__(kind)
+    object.__setattr__(made, "__dict__", fields)
+    return made
 
 
 @dataclass(frozen=True)

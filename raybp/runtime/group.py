@@ -13,6 +13,8 @@ from raybp.runtime.runner import LocalRunner, Placement, Runner
 
 Value = TypeVar("Value")
 
+OWN_SHARD = "own shard"  # The kind under which the cache keeps a shard that the driver calls itself.
+
 
 class Cache:
     """Keeps the values of each kind that were used last. It only spares making them again."""
@@ -29,6 +31,9 @@ class Cache:
 
     def forget(self, kind: str, key: Hashable) -> None:
         self._kinds[kind].pop(key, None)
+
+    def forget_all(self, kind: str) -> None:
+        self._kinds.pop(kind, None)
 
 
 class ShardGroup:
@@ -74,4 +79,5 @@ class ShardGroup:
         """Free the shards. A forked child leaves them to its parent, whose actors they may be."""
         if os.getpid() == self._process:
             self.loaded, self.tables, self.count, self.closings = None, None, 0, self.closings + 1
+            self.cache.forget_all(OWN_SHARD)
             self.runner.close()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from raybp import tuning
 from raybp.errors import ActorLostError, ClusterError, RunError
 from raybp.limits import LEEWAY, Compiling, Limits
-from raybp.results.stats import Progress, Stats
+from raybp.results.stats import Progress, Stats, filled
 from raybp.runtime.group import ShardGroup
 from raybp.runtime.observer import Observer
 from raybp.runtime.runner import CLOSED, Report, SnapshotStore, Watch
@@ -29,19 +29,20 @@ class Unfinished(RunError):
 class Run:
     """The context in which methods command shards. One is made for each public call."""
 
+    # What every run starts with is set here, once: a small query is mostly such steps.
+    stopped = False  # By the callback or by Ctrl-C.
+    anytime = False  # Whether a stop now still leaves an answer.
+    interrupted = False
+    updates = bytes = recoveries = losses_in_a_row = 0
+    snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
+    share = 1.0  # Of the call's time, for the query in progress, which may be one of several.
+
     def __init__(self, shards: ShardGroup) -> None:
         self.shards, self.options, self.cache = shards, shards.options, shards.cache
         self.simulated = bool(shards.placement and shards.placement.simulated)
         self.observer = Observer(self.options, self.simulated)
-        self.trace = self.observer.trace
-        self.stopped = False  # By the callback or by Ctrl-C.
-        self.anytime = False  # Whether a stop now still leaves an answer.
-        self.interrupted, self._compiling = False, Compiling()
-        self.updates = self.bytes = self.recoveries = self.losses_in_a_row = 0
-        self.snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
-        # Of the query in progress, which may be one of several that share the call's time:
-        self.share = 1.0
-        self.allowed = self._deadline = self.options.time_limit or math.inf
+        self.trace, self._compiling = self.observer.trace, Compiling()
+        self.allowed = self._deadline = self.options.time_limit or math.inf  # For the query in progress.
         shards.runner.begin_query()
         self._start, self._closings = shards.runner.now(), shards.closings
 
@@ -61,11 +62,10 @@ class Run:
     @property
     def totals(self) -> dict[str, Any]:
         """The fields of Stats that count all the call's methods and queries."""
-        seconds = self.seconds - self.observer.paused
         return {
             "updates": self.updates,
             "recoveries": self.recoveries,
-            "seconds": seconds,
+            "seconds": self.seconds - self.observer.paused,
             "bytes": self.bytes,
         }
 
@@ -76,11 +76,10 @@ class Run:
     @property
     def limits(self) -> Limits:
         """For work that goes by the real clock, which says nothing of a simulated run."""
+        return Limits(self.shards.memory_limit, self._real_seconds_left, self._compiling)
 
-        def seconds_left() -> float:
-            return 0.0 if self.stopped else math.inf if self.simulated else self.seconds_left
-
-        return Limits(self.shards.memory_limit, seconds_left, self._compiling)
+    def _real_seconds_left(self) -> float:
+        return 0.0 if self.stopped else math.inf if self.simulated else self.seconds_left
 
     def one_of(self, left: float, count: int) -> AbstractContextManager[None]:
         """Give the block its share of the time, as one of `count` queries of which `left` are still to run."""
@@ -220,9 +219,10 @@ class Run:
         """Return the call's totals so far, with the method's own `fields`."""
         if self.trace:
             self.trace.messages.sort(key=lambda message: message.time)
-        actors = self.shards.count if self.shards.placement else 0
-        common: dict[str, Any] = self.totals | {"actors": actors}
-        return Stats(method, schedule, simulated=self.simulated, **common | fields)
+        found = self.totals
+        found["method"], found["schedule"], found["simulated"] = method, schedule, self.simulated
+        found["actors"] = self.shards.count if self.shards.placement else 0
+        return filled(Stats, found | fields)
 
     def _run(self, commands: Command[Any] | list[Command[Any]], watch: Watch) -> list[Report]:
         self._check_open()

@@ -30,6 +30,7 @@ from raybp.model import FrozenModel
 from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.results.tables import TableGroup
+from raybp.runtime.group import OWN_SHARD
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
 from raybp.runtime.threads import on_threads
 
@@ -220,7 +221,7 @@ class BucketShard(Shard):
 
 def local_shard(problem: Problem) -> BucketShard | None:
     """Return the model's shard in this process, or None if the model is too large or the options need a kept tree."""
-    return problem.run.cache.get("buckets", problem.source.model, lambda: _new_shard(problem), 1)
+    return problem.run.cache.get(OWN_SHARD, problem.source.model, lambda: _new_shard(problem), 1)
 
 
 def _new_shard(problem: Problem) -> BucketShard | None:
@@ -272,8 +273,9 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
         if log_total == -math.inf:
             raise Contradiction
         run.updates += updates
-        trace_pass(problem, log_total, _SCHEDULE)
-        run.report_progress(part.method, run.updates, 1.0, fraction=1.0)
+        if run.trace or run.options.callback:
+            trace_pass(problem, log_total, _SCHEDULE)
+            run.report_progress(part.method, run.updates, 1.0, fraction=1.0)
         solution = Solution(log_total, run.stats(part.method, _SCHEDULE, rounds=1), True)
         if task is Task.MARGINALS:
             solution.probabilities = found
