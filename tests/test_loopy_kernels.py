@@ -6,6 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracle import Spec, marginal, textbook_bp
 
 import raybp
+from raybp.methods.fixed_point import FixedPoint
+from raybp.methods.loopy.backends import chunks
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import passes
 
@@ -37,6 +39,38 @@ def grouped_spec(seed):
             scope = (7 * blocks + random.permutation(7)[: blocks.size]).tolist()
             factors.append((scope, table(kinds[blocks])))
     return Spec(sizes, factors, evidence={0: 0} if seed % 2 else {})
+
+
+@pytest.mark.parametrize(
+    "placement", [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(3)}]
+)
+@pytest.mark.parametrize("states", [2, 3])
+def test_a_check_in_sections_finds_what_a_whole_one_does(placement, states, small_chunks, monkeypatch):
+    random, ring = np.random.default_rng(states), np.arange(1200)
+    graph = raybp.FactorGraph()
+    graph.add_variables(ring.size, states=states)
+    for step in (1, 3):
+        scopes = np.stack([ring, (ring + step) % ring.size], axis=1)
+        graph.add_factors(scopes, log_tables=random.normal(size=(ring.size, states, states)))
+    checks, counts, check, sections_of = [], [], FixedPoint._check, chunks.sections_of
+    monkeypatch.setattr(FixedPoint, "_check", lambda self: checks.append(check(self)) or checks[-1])
+    monkeypatch.setattr(chunks, "sections_of", lambda *a: counts.append(len(each := sections_of(*a))) or each)
+
+    def run():
+        checks.clear()
+        for rounds in (1, 2, 5, 500):
+            engine = raybp.Engine(graph, schedule="synchronous", damping=0.5, max_rounds=rounds, **placement)
+            post = engine.marginals(evidence={7: 1})
+        assert post.converged
+        return list(checks), post.flat.tolist()
+
+    whole = run()
+    assert set(counts) == {1}
+    counts.clear()
+    monkeypatch.setattr("raybp.tuning.MOST_KEPT_MESSAGE_ENTRIES", 0)
+    monkeypatch.setattr("raybp.tuning.MESSAGES_PER_SECTION", 300)
+    assert run() == whole
+    assert min(counts) > 3
 
 
 @pytest.mark.parametrize("maximise", [False, True])

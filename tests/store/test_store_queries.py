@@ -17,6 +17,8 @@ import raybp
 from raybp.files.folder import Folder
 from raybp.files.staging import StagedWrite
 from raybp.methods.sharding import stored_shard
+from raybp.methods.sharding.compact import CompactGroup
+from raybp.model import FactorGroup
 from raybp.runtime.simulated import SimulatedRunner
 from raybp.schedules import LOOPY_SCHEDULES
 from raybp.store.result_files import RESULT
@@ -218,6 +220,32 @@ def test_the_planned_memory_covers_the_arrays(tmp_path, large, monkeypatch, sche
     tracemalloc.stop()
     untouched = 8 * store.manifest.totals.messages  # Zeros that only a user's schedule makes resident.
     assert 0.4 * planned < peak - untouched < planned
+
+
+def test_a_torus_keeps_little_besides_its_messages(tmp_path, large):
+    shape = {"family": "ising", "coupling": 0.3, "field": 0.1, "torus": True, "parts": 20}
+    for size in (20, 300):  # The first run loads the kernels.
+        store = raybp.generate.to_store(output=tmp_path / "m.raybp", size=size, **shape)
+        engine = raybp.Engine(store, schedule="synchronous", tolerance=0, max_rounds=2, threads=1)
+        if size > 20:
+            tracemalloc.start()
+        engine.marginals()
+    held = tracemalloc.get_traced_memory()[0] / size**2
+    tracemalloc.stop()
+    messages, scopes, lists, beliefs, untouched = 32, 16, 20, 16, 11
+    assert 0 < held - (messages + scopes + lists + beliefs + untouched) < 3
+
+
+def test_ids_kept_as_runs_read_like_arrays():
+    ids = np.concatenate([np.arange(500, 540), [7], np.arange(100, 160), [161]], dtype=np.int32)
+    plain = FactorGroup(ids, ids[:, None] + 3, np.ones((102, 2)), False)
+    group = CompactGroup(**vars(plain))
+    assert not any(isinstance(vars(group)[name], np.ndarray) for name in ("ids", "scopes"))
+    assert (len(group), group.arity) == (102, 1)
+    for rows in (slice(None), slice(38, 900), slice(0, 0), np.array([101, 40, 0, 39, 41]), ids % 3 == 0):
+        for found, expected in ((group, plain), (group.take(rows), plain.take(rows))):
+            np.testing.assert_array_equal(found.ids, expected.ids, strict=True)
+            np.testing.assert_array_equal(found.scopes, expected.scopes, strict=True)
 
 
 def test_without_room_for_queues_rounds_stay_synchronous(tmp_path, large):

@@ -40,7 +40,7 @@ class LoopyCaseShard(Shard):
     ) -> Steps[_Answers]:
         """rule: the damping, the tolerance and the most rounds."""
         part, first_backend, count = self._part, self._backends[0], cases.size
-        columns, shared = part.states_of(wanted), np.empty(part.state_starts[-1])
+        columns, shared = part.states_of(wanted), np.empty(part.state_count)
         log_constant = part.local_potentials(query, shared) + query.log_constant
         flags, rounds = np.zeros(count, np.bool_), np.zeros(count, np.int32)
         found = _Answers(np.empty((count, columns.size)), np.zeros(count), flags, rounds, np.zeros(count))
@@ -79,7 +79,7 @@ def _local_potentials(part: GraphPart, shared: Floats, cases: Cases) -> Floats:
         logs[:, part.states_of(cases.weighted)] += cases.log_weights
     columns, sizes = part.states_of(cases.variables), part.cardinalities[cases.variables]
     observed = np.repeat(cases.states, sizes, axis=1)
-    states = columns - np.repeat(part.state_starts[cases.variables], sizes)
+    states = columns - np.repeat(part.first_states(cases.variables), sizes)
     logs[:, columns] += np.where((observed >= 0) & (observed != states), -np.inf, 0.0)
     return logs
 

@@ -48,6 +48,7 @@ class LoopyShard(GraphShard):
 
     _messages: Messages
     _settings: RunSettings
+    _found: np.ndarray | None  # None: the beliefs, which have not been written out.
 
     def __init__(self, index: int, origin: Any) -> None:
         super().__init__(index, origin)
@@ -69,6 +70,16 @@ class LoopyShard(GraphShard):
     def boundary(self) -> Boundary:
         assert self._laid is not None
         return self._laid.boundary
+
+    @property
+    def found(self) -> np.ndarray:
+        if self._found is None:
+            self._found = at_once(self.backend.probabilities())
+        return self._found
+
+    @found.setter
+    def found(self, values: np.ndarray) -> None:
+        self._found = values
 
     def set_tables(self, mail: Mailbox, groups: list[FactorGroup]) -> None:
         super().set_tables(mail, groups)
@@ -161,9 +172,9 @@ class LoopyShard(GraphShard):
             yield from self.backend.multiply_out(False)
             yield from self.flush(mail)
             self._drifts = False
-        residual = yield from self.backend.begin_trial()
+        residual = yield from self.backend.begin_trial(self._settings.tolerance)
         yield from self.boundary.exchange(mail, 1)
-        return (yield from self.backend.end_trial(residual, self._settings.tolerance))
+        return (yield from self.backend.end_trial(residual))
 
     def update_unsettled(self, mail: Mailbox, damping: float, most: int) -> Steps[list[Round]]:
         messages, unsettled = self._attach(mail, damping), self.backend.unsettled
@@ -185,15 +196,24 @@ class LoopyShard(GraphShard):
         return [Round(ids.size, messages.largest_residual)]
 
     def beliefs(self, mail: Mailbox, listed: bool) -> Steps[Beliefs]:
-        beliefs, log_z = yield from self.backend.bethe()
+        beliefs, log_z = yield from self.backend.bethe(listed)
         return self.at_home(log_z, beliefs) if listed else Beliefs(log_z)
 
     def finish(self, mail: Mailbox) -> Steps[float]:
         """Leave the beliefs in `found`, and return this shard's terms of the Bethe log Z."""
         if self._drifts:
             yield from self.resume(mail)
-        self.found, log_z = yield from self.backend.bethe()
+        listed = (
+            self.origin is None
+        )  # A store's are written a part at a time, and are never needed all at once.
+        beliefs, log_z = yield from self.backend.bethe(listed)
+        self._found = beliefs if listed else None
         return log_z
+
+    def found_between(self, first: int, end: int) -> np.ndarray:
+        if self._found is None:
+            return at_once(self.backend.probabilities(first, end))
+        return super().found_between(first, end)
 
     def visits(self, mail: Mailbox) -> tuple[np.ndarray, np.ndarray]:
         """Return this shard's variables, and how many updates a traced run made into each."""

@@ -44,9 +44,22 @@ class GraphPart:
     def state_starts(self) -> Longs:
         return starts_of(self.cardinalities)
 
+    @cached_property
+    def common_size(self) -> int:
+        """The number of states of every variable, which spares `state_starts`; or 0 if they differ."""
+        sizes = self.cardinalities
+        return int(sizes[0]) if sizes.size and not np.ptp(sizes) else 0
+
+    @property
+    def state_count(self) -> int:
+        return int(self.first_states(self.cardinalities.size))
+
+    def first_states(self, variables: Any) -> Any:
+        return np.int64(self.common_size) * variables if self.common_size else self.state_starts[variables]
+
     def states_of(self, variables: np.ndarray) -> Longs:
         """Return where these variables' states lie in an array of all the local states."""
-        return spans(self.state_starts[variables], self.cardinalities[variables])
+        return spans(self.first_states(variables), self.cardinalities[variables])
 
     def at_home(self, variables: Ints) -> tuple[Longs, Longs]:
         """Return the positions in `variables` of those at home here, and their local ids."""
@@ -58,7 +71,7 @@ class GraphPart:
 
         Return the log of the product of the constant factors here.
         """
-        starts, constant = self.state_starts, 0.0
+        starts, constant = np.empty(0, np.int64) if self.common_size else self.state_starts, 0.0
         logs[:] = 0.0
         for group in (group for group in self.groups if group.arity < 2):
             if query.masked.size:
@@ -76,9 +89,10 @@ class GraphPart:
                 logs[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
         if query.fixed.size:
             found, fixed = self.at_home(query.fixed)
-            kept = logs[starts[fixed] + query.states[found]]
+            observed = self.first_states(fixed) + query.states[found]
+            kept = logs[observed]
             logs[self.states_of(fixed)] = -np.inf
-            logs[starts[fixed] + query.states[found]] = kept
+            logs[observed] = kept
         return constant
 
 
@@ -141,6 +155,12 @@ class GraphShard(IterativeShard):
         found, self.found = self.found, NO_IDS
         return self.at_home(0.0, found)[1:]
 
+    def found_between(self, first: int, end: int) -> np.ndarray:
+        """Return what was found of a range of the local variables."""
+        if self.found.dtype.kind == "i":
+            return self.found[first:end]
+        return self.found[self.part.first_states(first) : self.part.first_states(end)]
+
     def at_home(self, log_z: float, values: np.ndarray) -> Beliefs:
         """Leave the mirrors out of an array with an entry per local state, or an integer per local variable."""
         part = self.part
@@ -150,7 +170,7 @@ class GraphShard(IterativeShard):
         )
         if part.is_home[first : first + count].all():
             variables: Any = slice(first, first + count)
-            states: Any = slice(part.state_starts[first], part.state_starts[first + count])
+            states: Any = slice(part.first_states(first), part.first_states(first + count))
         else:
             variables, states = np.flatnonzero(part.is_home), np.repeat(part.is_home, part.cardinalities)
         return Beliefs(

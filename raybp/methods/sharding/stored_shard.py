@@ -1,5 +1,7 @@
 """Commands by which a shard reads its own parts of a store, and writes its own results."""
 
+import ctypes
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raybp.arrays import NO_IDS, Ints, distinct, find_sorted, take_rows
+from raybp.arrays import NO_IDS, Ints, distinct, find_sorted, starts_of, take_rows
 from raybp.errors import FormatError
 from raybp.files.staging import StagedWrite
-from raybp.methods.sharding.shard import GraphPart, GraphShard
+from raybp.methods.sharding.compact import CompactGroup, CompactPart
+from raybp.methods.sharding.shard import GraphShard
 from raybp.model import FactorGroup
 from raybp.runtime.shard import Mailbox, Steps
 from raybp.store.labels import numbers
@@ -65,6 +68,7 @@ def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.nd
             group = group.take(np.flatnonzero((anchors >= low) & (anchors < high)))
         if len(group):
             stored.pieces[each.series].append(group)
+    _give_back_memory()
     return True
 
 
@@ -85,7 +89,9 @@ def assemble(shard: GraphShard, mail: Mailbox) -> Steps[None]:
         scopes[outside] = foreign
         yield 0.0
     pieces.clear()
-    groups = [join_series(stored.pieces.pop(series)) for series in sorted(stored.pieces)]
+    groups: list[FactorGroup] = [
+        CompactGroup(**vars(join_series(stored.pieces.pop(series)))) for series in sorted(stored.pieces)
+    ]
     is_home, sizes = np.zeros(ids.size, np.bool_), np.zeros(ids.size, np.int32)
     is_home[first : first + high - low] = True
     sizes[is_home], stored.sizes = np.concatenate(stored.sizes), []
@@ -100,7 +106,9 @@ def assemble(shard: GraphShard, mail: Mailbox) -> Steps[None]:
     for peer, own in homes.items():
         sizes[own] = told[peer]
     check_shapes(stored.store.folder, groups, sizes)
-    shard.part = GraphPart(ids, sizes, is_home, groups, homes, mirrors, stored.threads)
+    sizes = sizes if np.ptp(sizes) else np.broadcast_to(sizes[0], sizes.size)
+    shard.part = CompactPart(ids, sizes, is_home, groups, homes, mirrors, stored.threads)
+    _give_back_memory()
 
 
 def reaches(shard: GraphShard, mail: Mailbox, staged: StagedWrite) -> bool:
@@ -116,20 +124,31 @@ def write(
         return None
     variables = stored.variables(part)
     rows = np.arange(len(variables))
-    first = int(np.searchsorted(shard.part.variable_ids, np.int32(variables["number"][0].as_py())))
+    assert isinstance(shard.part, CompactPart)
+    first = shard.part.home.start + variables["number"][0].as_py() - stored.range[0]
     if wanted is not None:
         rows = find_sorted(wanted, numbers(variables["number"]))[0]
         variables = variables.take(rows)
     if not rows.size:
         return None
-    if shard.found.dtype == np.int32:
-        values = shard.found[first + rows]
-    else:
-        values = take_rows(shard.part.state_starts[first : first + rows[-1] + 2], shard.found, rows)[1]
+    end = first + int(rows[-1]) + 1
+    values = shard.found_between(first, end)
+    if rows.size < end - first:
+        starts = starts_of(shard.part.cardinalities[first:end])
+        values = values[rows] if values.dtype == np.int32 else take_rows(starts, values, rows)[1]
     piece, content = encode_piece(variables, values, stored.store.manifest.states)
+    del variables, values, rows
+    _give_back_memory()
     return (piece, np.frombuffer(content, np.uint8)) if relay else (piece.written_to(staged, content), None)
 
 
 def release(shard: GraphShard, mail: Mailbox) -> None:
     shard.found = NO_IDS
+    _give_back_memory()
+
+
+def _give_back_memory() -> None:
+    """Both allocators keep freed memory for the thread that used it, and an actor's next command has another."""
     pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -61,17 +61,17 @@ class Backend(Protocol):
     def receive(self, link: Link, values: Floats) -> Ints:
         """Store the messages from the other end, and return the variables that this changes."""
 
-    def begin_trial(self) -> Steps[float]:
+    def begin_trial(self, tolerance: float) -> Steps[float]:
         """Compute every message undamped, and return the largest residual. Links now serve this trial."""
 
-    def end_trial(self, residual: float, tolerance: float) -> Steps[Check]:
+    def end_trial(self, residual: float) -> Steps[Check]:
         """Compare the trial's beliefs with the stored ones, and go back to those."""
 
-    def probabilities(self) -> Steps[Floats]:
-        """Return the beliefs, end to end."""
+    def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
+        """Return the beliefs of a range of the variables, end to end."""
 
-    def bethe(self) -> Steps[tuple[Floats, float]]:
-        """Return the beliefs, and this shard's terms of the Bethe log Z: -inf if a belief has no weight."""
+    def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
+        """Return the beliefs if `listed`, and this shard's terms of the Bethe log Z: -inf if a belief has no weight."""
 
     def read(self, offset: int, length: int) -> Floats:
         """Return a copy of some of the messages, in the form that checkpoints hold."""

@@ -8,20 +8,17 @@ import numpy as np
 from raybp import tuning
 from raybp._numba import team
 from raybp._numba.compiling import address_of
-from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints, Longs
+from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints
 from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
-from raybp.methods.loopy.backends import Link
+from raybp.methods.loopy.backends import Link, chunks
 from raybp.methods.loopy.backends.state import LoopyState, own_arrays
 from raybp.methods.loopy.kernels import cases, links, passes
-from raybp.methods.loopy.kernels import graph as fields
-from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, LANES, Graph
+from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
 from raybp.runtime.threads import on_threads
-
-_MOST_STEPS = 256  # In one call of the kernel.
 
 
 class CpuBackend:
@@ -31,31 +28,34 @@ class CpuBackend:
         self.host = state = LoopyState(part, maximise)
         self.message_count, self.log_bound = state.message_count, state.log_bound
         self._unit, self._log_scale, self._has_messages, self._stamp = 0.0 if maximise else 1.0, 0.0, False, 0
-        self._work, self.round_work = _share_out(state)
+        self._work, self.round_work = chunks.share_out(state)
         self.unsettled = self._work.unsettled
         self._own = [own_arrays(state.graph.section_size) for _ in range(1, self._work.threads)]
         self._copies: dict[bool, list[Graph]] = {}
         self._trial: Graph | None = None
         self._in_trial = self.is_dense = False
+        self._move = self._tolerance = 0.0  # Of the trial.
 
     def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
-        logs = np.empty(self.host.part.state_starts[-1])
-        log_constant = self.host.part.local_potentials(query, logs)
-        log_scale = log_constant + self.host.mask(query, log_bound)
+        messages, count = self.host.graph.messages, self.host.part.state_count
+        warm, self._has_messages = warm and self._has_messages, False
+        logs = np.empty(count) if warm or count > messages.size else messages[:count]
+        log_scale = self.host.part.local_potentials(query, logs) + self.host.mask(query, log_bound)
         graph, self._in_trial = self.host.graph, False
-        graph.status[IMPOSSIBLE], messages = 0.0, graph.messages
-        if warm and self._has_messages:  # The last query's zeros may not hold for this one.
+        graph.status[IMPOSSIBLE] = 0.0
+        yield from self._run(passes.BASE, states=logs)
+        self._log_scale = log_scale + float(self._work.sums[self._work.factor_chunks.size // 3 :].sum())
+        if warm:  # The last query's zeros may not hold for this one.
             messages[np.isinf(messages) | (messages == 0.0)] = self._unit
             self._forget(graph)
         else:
             messages.fill(self._unit)
         self._has_messages = True
-        yield from self._run(passes.BEGIN, states=logs)
-        self._log_scale = log_scale + float(self._work.sums[self._work.factor_chunks.size // 3 :].sum())
+        yield from self._run(passes.MULTIPLY_OUT)
 
     def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
         self._forget(self.host.graph)
-        steps = min(most, _MOST_STEPS, math.ceil(tuning.LOOPY_WORK_PER_STEP / self.round_work))
+        steps = min(most, chunks.MOST_STEPS, math.ceil(tuning.LOOPY_WORK_PER_STEP / self.round_work))
         return (yield from self._run(passes.SYNCHRONOUS, damping, steps=steps, settled_at=settled_at))
 
     def extend_frontier(self, variables: Ints | None) -> None:
@@ -94,28 +94,35 @@ class CpuBackend:
         links.receive(self._linked, variables, place.start, values, changed)
         return variables[changed]
 
-    def begin_trial(self) -> Steps[float]:
-        self._trial, self._in_trial = self._trial_graph(), True
-        self._forget(self._trial)
-        return (yield from self._run(passes.TRIAL))[0].residual
+    def begin_trial(self, tolerance: float) -> Steps[float]:
+        residual, self._move, self._tolerance, self._in_trial = 0.0, 0.0, tolerance, True
+        for work in self._sections:
+            self._trial = self._trial_graph()
+            self._forget(self._trial)
+            residual = max(residual, (yield from self._run(passes.TRIAL, work=work))[0].residual)
+            if work is not self._sections[-1]:
+                yield from self._compare(work)
+        return residual
 
-    def end_trial(self, residual: float, tolerance: float) -> Steps[Check]:
-        move = (yield from self._run(passes.COMPARE, least=tolerance))[0].residual
+    def end_trial(self, residual: float) -> Steps[Check]:
+        yield from self._compare(self._sections[-1])
         self._in_trial = False
-        if self.message_count > tuning.MOST_KEPT_MESSAGE_ENTRIES:
-            self._trial, self._copies = None, {}
-        return Check(residual, move)
+        return Check(residual, self._move)
 
-    def probabilities(self) -> Steps[Floats]:
-        beliefs = np.empty(self.host.part.state_starts[-1])
-        yield from self._run(passes.PROBABILITIES, states=beliefs)
+    def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
+        part = self.host.part
+        end = part.cardinalities.size if end is None else end
+        ranges = self._work.variable_chunks.reshape(-1, 2).clip(first, end)
+        work = self._work._replace(variable_chunks=ranges[ranges[:, 0] < ranges[:, 1]].ravel())
+        beliefs = np.empty(part.first_states(end) - part.first_states(first))
+        yield from self._run(passes.PROBABILITIES, states=beliefs, work=work)
         return beliefs
 
-    def bethe(self) -> Steps[tuple[Floats, float]]:
+    def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
         state = self.host
         if state.maximise:  # Max-sum has no log Z.
-            return (yield from self.probabilities()), self._log_scale
-        beliefs = np.empty(state.part.state_starts[-1])
+            return (yield from self.probabilities()) if listed else NO_FLOATS, self._log_scale
+        beliefs = np.empty(state.part.state_count * listed)
         yield from self._run(passes.LOG_Z, states=beliefs)
         log_z = self._log_scale + float(self._work.sums.sum())
         for link, (variables, values) in state.links.items():
@@ -141,6 +148,16 @@ class CpuBackend:
         """How many times more factors an update wakes than on a grid. As many more small moves add up in a belief."""
         degrees = np.diff(self.host.graph.incoming_starts).astype(np.float32)
         return max(1.0, float(np.square(degrees).sum()) / max(4 * self.message_count, 1))
+
+    @cached_property
+    def _sections(self) -> list[passes.Work]:
+        return chunks.sections_of(self.host, self._work)
+
+    def _compare(self, work: passes.Work) -> Steps[None]:
+        (done,) = yield from self._run(passes.COMPARE, least=self._tolerance, work=work)
+        self._move = max(self._move, done.residual)
+        if self.message_count > tuning.MOST_KEPT_MESSAGE_ENTRIES:
+            self._trial, self._copies = None, {}
 
     @property
     def _linked(self) -> Graph:
@@ -173,9 +190,10 @@ class CpuBackend:
         settled_at: float = 0.0,
         states: Floats = NO_FLOATS,
         updated: Flags = NO_FLAGS,
+        work: passes.Work | None = None,
     ) -> Steps[list[Round]]:
         """Run a pass on all threads, pausing whenever one has done a step's work. Return each step's outcome."""
-        state, work, done, reported = self.host, self._work, 0, 0
+        state, work, done, reported = self.host, work or self._work, 0, 0
         steps = 1 if state.calls_back else steps
         work = work._replace(updated=updated) if updated.size else work
         work.counters.fill(0)
@@ -197,37 +215,3 @@ class CpuBackend:
             raise Contradiction
         residuals = work.results[1 : 2 * done : 2].view(np.float64)
         return list(map(Round, updates, residuals.tolist()))
-
-
-def _share_out(state: LoopyState) -> tuple[passes.Work, float]:
-    """Cut the factors and the variables into chunks of about equal work. Also return the work of a round."""
-    graph, chunks, total = state.graph, [np.empty((0, 3), np.int64)], 1.0
-    rows = graph.groups.reshape(-1, fields.GROUP_FIELDS)
-    for index, (group, row) in enumerate(zip(state.groups, rows, strict=True)):
-        lanes = LANES if row[fields.IN_LANES] else 1
-        cost = tuning.BINARY_PAIR_WORK if row[fields.KIND] == fields.BINARY_PAIR else int(row[fields.WORK])
-        firsts = np.arange(0, len(group), lanes * max(1, tuning.WORK_PER_CHUNK // cost))
-        chunks.append(np.stack([np.full(firsts.size, index), firsts, [*firsts[1:], len(group)]], axis=1))
-        total += cost * len(group) / lanes
-    listed: Longs = np.concatenate(chunks)
-    # A thread's factors then lie beside its variables, where ids follow the graph.
-    firsts = graph.message_starts[listed[:, 0]] + listed[:, 1] * rows[listed[:, 0], fields.ARITY]
-    listed = listed[np.argsort(graph.targets[firsts], kind="stable")]
-    count = state.part.cardinalities.size
-    loads = graph.incoming_starts[::8].astype(np.int64) + graph.slot_starts[::8]
-    cuts = np.searchsorted(loads, np.arange(0, loads[-1], tuning.WORK_PER_CHUNK))
-    variable_chunks = np.append(np.unique(np.append(cuts, 0)) * 8, count)
-    threads = int(max(1, min(state.part.threads, total // tuning.LEAST_WORK_PER_THREAD)))
-    work = passes.Work(
-        threads=threads,
-        factor_chunks=listed.ravel(),
-        variable_chunks=variable_chunks,
-        stamps=np.zeros((graph.messages.size >> passes.STAMP_SHIFT) + passes.SPARE_STAMPS, np.int32),
-        changed=np.zeros(count + -count % 8, np.bool_),
-        updated=NO_FLAGS,
-        unsettled=np.zeros(count, np.bool_),
-        counters=np.zeros(team.CLAIMS + threads * team.LINE, np.int64),
-        results=np.zeros(2 * _MOST_STEPS, np.int64),
-        sums=np.zeros(len(listed) + variable_chunks.size - 1),
-    )
-    return work, total / threads

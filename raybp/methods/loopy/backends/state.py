@@ -71,7 +71,7 @@ class LoopyState:
 
     @cached_property
     def incidence(self) -> Incidence:
-        return Incidence(self.part.cardinalities, self.factor_starts, self.targets)
+        return Incidence(np.ascontiguousarray(self.part.cardinalities), self.factor_starts, self.targets)
 
     @cached_property
     def sibling_starts(self) -> Ints:
@@ -147,7 +147,9 @@ class LoopyState:
         self._log_scale, self.log_bound = map(sum, zip((0.0, 0.0), *scales, strict=True))
         if fields.CALLBACK in rows[:, fields.KIND]:
             self._callbacks = kind_encoding.Callbacks(self)
-        slot_count = int(index_arrays["slot_starts"][-1])
+        slot_count, common_size = int(index_arrays["slot_starts"][-1]), self.part.common_size
+        if common_size:
+            index_arrays["slot_starts"] = np.empty(0, np.uint32)
         section += (
             -section % 16 + 8
         )  # An odd number of cache lines, so that sections do not evict each other.
@@ -163,7 +165,8 @@ class LoopyState:
             targets=self.targets,
             masked=NO_FLOATS,
             decided=NO_IDS,
-            state_starts=self.part.state_starts,
+            common_size=common_size,
+            state_starts=np.empty(0, np.int64) if common_size else self.part.state_starts,
             factor_values=values,
             messages=padded(max((place.values.stop for place in self.links.values()), default=values)),
             base=np.empty(slot_count),
@@ -200,7 +203,7 @@ class LoopyState:
     def _index(self) -> dict[str, np.ndarray]:
         """List each variable's messages, and find where those from other shards go."""
         part, targets, step = self.part, self.targets, tuning.ENTRIES_AT_ONCE * 16
-        slot_starts, starts = np.zeros((2, part.cardinalities.size + 2), np.uint32)
+        slot_starts, starts = (np.zeros(part.cardinalities.size + 2, np.uint32) for _ in range(2))
         np.cumsum(part.cardinalities - (part.cardinalities == 2), dtype=np.uint32, out=slot_starts[1:-1])
         slots = targets if slot_starts[-2] == part.cardinalities.size else np.empty_like(targets)
         pieces: dict[Link | int, Ints] = {at: targets[at : at + step] for at in range(0, targets.size, step)}

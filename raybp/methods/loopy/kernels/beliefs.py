@@ -35,7 +35,7 @@ from raybp.methods.loopy.kernels.domains import (
     times,
     unit,
 )
-from raybp.methods.loopy.kernels.graph import AFTER, BEFORE, DONE, IMPOSSIBLE, Graph, exact_domain
+from raybp.methods.loopy.kernels.graph import AFTER, BEFORE, DONE, IMPOSSIBLE, Graph, exact_domain, slots_for
 
 LOOK_AHEAD, _MOST_DEGREE_IN_LANES = 128, 48
 SPARE_INCOMING = LOOK_AHEAD + _MOST_DEGREE_IN_LANES  # At the end of Graph.incoming.
@@ -46,8 +46,20 @@ _u = np.uint64  # An index that cannot be negative needs no check for that.
 @inlined
 def slots_of(graph: Graph, variable: int) -> tuple[int, int]:
     """Return a variable's first slot, and how many it has."""
+    if graph.common_size:
+        return variable * slots_for(graph.common_size), slots_for(graph.common_size)
     slot = np.int64(graph.slot_starts[_u(variable)])
     return slot, np.int64(graph.slot_starts[_u(variable + 1)]) - slot
+
+
+@inlined
+def states_of(graph: Graph, variable: int) -> tuple[int, int]:
+    """Return a variable's first state among all, and how many it has."""
+    if graph.common_size:
+        return variable * graph.common_size, graph.common_size
+    return graph.state_starts[_u(variable)], graph.state_starts[_u(variable + 1)] - graph.state_starts[
+        _u(variable)
+    ]
 
 
 @inlined
@@ -135,7 +147,8 @@ def _multiply_states(
 def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool:
     """`multiply_out` for a vector's worth of variables, or return False if they are not all binary and plain."""
     slot, lanes = slots_of(graph, variable)[0], spaced(like, variable, 1)
-    if graph.slot_starts[_u(variable + width(like))] != slot + width(like):
+    last, count = slots_of(graph, variable + width(like) - 1)
+    if last + count != slot + width(like):
         return False
     firsts = look_up(graph.incoming_starts, lanes, 0)
     degrees = as_floats(look_up(graph.incoming_starts, lanes, 1)) - as_floats(firsts)
@@ -335,7 +348,7 @@ def compare(graph: Graph, trial: Graph, variable: int, size: int, tolerance: flo
 @inlined
 def write_base(graph: Graph, variable: int, size: int, logs: Floats) -> float:
     """Store a variable's base from its states' logs, and return the log of the scale that this takes out."""
-    slot, at, high = slots_of(graph, variable)[0], graph.state_starts[variable], -np.inf
+    slot, at, high = slots_of(graph, variable)[0], states_of(graph, variable)[0], -np.inf
     for state in range(size):
         high = max(high, logs[at + state])
     if high == -np.inf:

@@ -46,12 +46,13 @@ def _run(
 @kernel
 def run_cases(address: int, graph: Graph, trial: Graph, work: Work, batch: Batch) -> None:
     """Take cases until none is left, and run synchronous rounds on each. address: that of `passes.run_steps`."""
-    size, case = graph.state_starts[-1], team.atomic_add(batch.taken, 0, 1)
+    size, case = batch.states.size // batch.log_z.size, team.atomic_add(batch.taken, 0, 1)
     while case < batch.log_z.size:
         states, rounds, residual, converged = batch.states[case * size : (case + 1) * size], 0, 0.0, False
         graph.messages[:], graph.status[IMPOSSIBLE] = 1.0, 0.0
-        _run(address, graph, graph, work, batch, passes.BEGIN, 1, states)
+        _run(address, graph, graph, work, batch, passes.BASE, 1, states)
         log_z = work.sums[work.factor_chunks.size // 3 :].sum()
+        _run(address, graph, graph, work, batch, passes.MULTIPLY_OUT, 1, states)
         while rounds < batch.most_rounds and not converged:
             steps = min(batch.most_rounds - rounds, work.results.size // 2)
             steps, residual = _run(address, graph, graph, work, batch, passes.SYNCHRONOUS, steps, states)

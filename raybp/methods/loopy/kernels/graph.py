@@ -52,6 +52,7 @@ class Graph(NamedTuple):
     slots: Ints  # that variable's first slot,
     masked: Floats  # and 1 if the do-operator has removed its factor. Empty if it has removed none.
     decided: Ints  # Per variable while decoding, or empty.
+    common_size: int  # The states of every variable, in which case the next two are empty; or 0.
     state_starts: Longs
     slot_starts: NDArray[np.uint32]
     incoming_starts: NDArray[np.uint32]

@@ -9,7 +9,7 @@ from raybp._numba.arithmetic import log_add
 from raybp._numba.compiling import inlined, kernel
 from raybp._numba.vectors import larger, smaller
 from raybp.arrays import Flags, Floats, ReadFloats, ReadInts
-from raybp.methods.loopy.kernels.beliefs import replace_message, slots_of, state_log
+from raybp.methods.loopy.kernels.beliefs import replace_message, slots_of, state_log, states_of
 from raybp.methods.loopy.kernels.domains import COMPRESSED, TRUSTED, is_within, loaded, stored
 from raybp.methods.loopy.kernels.graph import Graph, exact_domain
 
@@ -71,7 +71,7 @@ def bethe_term(graph: Graph, variables: ReadInts, value: int, sent: Floats) -> f
     """Return a link's term of the Bethe log Z: less the log of the sum of its two messages' product."""
     at, term, domain = 0, 0.0, exact_domain(graph)
     for variable in variables:
-        size, mass = graph.state_starts[variable + 1] - graph.state_starts[variable], -np.inf
+        size, mass = states_of(graph, variable)[1], -np.inf
         for state in range(size):
             heard = state_log(domain, graph.messages, value + at, size, state)
             mass = log_add(mass, heard + state_log(domain, sent, at, size, state))

@@ -43,7 +43,7 @@ FRONTIER = 1  # Only factors beside a changed belief.
 TRIAL = 2  # Into another graph's messages and beliefs.
 LOG_Z = 3  # The terms of the Bethe log Z, and the probabilities.
 # Passes over the variables alone:
-PROBABILITIES, MULTIPLY_OUT, BEGIN, COMPARE = range(4, 8)
+PROBABILITIES, MULTIPLY_OUT, BASE, COMPARE = range(4, 8)
 
 _BLOCKS_AHEAD, _PAIRS_AHEAD, _INCOMING_AHEAD = 2, 128, (512, 528)  # How far ahead data is fetched.
 _ALL_CHANGED = 0x0101010101010101
@@ -56,7 +56,7 @@ class Work(NamedTuple):
 
     threads: int
     factor_chunks: Longs  # (chunks, 3): the group, its first factor and the end.
-    variable_chunks: Longs  # Where each starts, at a multiple of 8.
+    variable_chunks: Longs  # (chunks, 2): the first variable, a multiple of 8, and the end.
     stamps: Ints  # The step of the frontier in which some messages are next due.
     changed: Flags  # Per variable, padded to whole words: whether a message has, in this step.
     updated: Flags  # Per message, for a trace: whether it has been stored. Or empty.
@@ -228,23 +228,37 @@ def _multiply_out(graph: Graph, work: Work, first: int, end: int, domain: int, j
 
 @compact_helper
 def _visit_variables(graph: Graph, out: Graph, work: Work, chunk: int, job: Pass, states: Floats) -> float:
-    """Return the most that COMPARE finds a belief to move. `states` is read by BEGIN, or gets probabilities."""
-    first, end, total, largest = work.variable_chunks[chunk], work.variable_chunks[chunk + 1], 0.0, 0.0
+    """Return the most that COMPARE finds a belief to move.
+
+    states: the logs that BASE reads. Or it gets the probabilities from the first chunk's on, unless it is empty.
+    """
+    first, end, total, largest = (
+        work.variable_chunks[2 * chunk],
+        work.variable_chunks[2 * chunk + 1],
+        0.0,
+        0.0,
+    )
+    origin = beliefs.states_of(graph, work.variable_chunks[0])[0] if first < end else 0
+    found = states if states.size else graph.scratch
     graph.work[DONE] += np.int64(graph.incoming_starts[end] - graph.incoming_starts[first]) + end - first
     for variable in range(first, end if job.mode >= LOG_Z and job.mode != MULTIPLY_OUT else first):
-        at = graph.state_starts[variable]
-        size = graph.state_starts[variable + 1] - at
-        if job.mode == BEGIN:
+        at, size = beliefs.states_of(graph, variable)
+        if job.mode == BASE:
             total += beliefs.write_base(graph, variable, size, states)
         elif job.mode == COMPARE:
             move = beliefs.compare(graph, out, variable, size, job.least)
-            work.unsettled[variable], largest = move >= job.least, max(largest, move)
+            if work.unsettled[variable] != (
+                move >= job.least
+            ):  # Flags that are never written take no memory.
+                work.unsettled[variable] = move >= job.least
+            largest = max(largest, move)
         else:
-            best = beliefs.write_probabilities(graph, variable, size, states, at)
+            at = at - origin if states.size else 0
+            best = beliefs.write_probabilities(graph, variable, size, found, at)
             if job.mode == LOG_Z:
-                total += beliefs.log_mass(graph, variable, size, best, states, at)
+                total += beliefs.log_mass(graph, variable, size, best, found, at)
     work.sums[work.factor_chunks.size // 3 + chunk] = total
-    if job.mode <= TRIAL or job.mode == MULTIPLY_OUT or job.mode == BEGIN:
+    if job.mode <= TRIAL or job.mode == MULTIPLY_OUT:
         if graph.maximise:
             _multiply_out(out, work, first, end, MAX_SUM, job)
         else:
@@ -276,7 +290,7 @@ def run_steps(
         step = phase >> 1
         is_unread = not (least or settled_at) and step < steps - 1  # Nothing depends on its residual.
         job = Pass(mode, damping, least, np.inf if is_unread else least, stamp + step)
-        chunks = work.variable_chunks.size - 1 if phase & 1 else work.factor_chunks.size // 3
+        chunks = work.variable_chunks.size // 2 if phase & 1 else work.factor_chunks.size // 3
         done, made, largest = 0, 0, 0.0
         for share in range(thread, thread + work.threads):
             while True:

@@ -6,7 +6,7 @@ from raybp._numba.compiling import helper, inlined, kernel
 from raybp._numba.lanes import prefetch
 from raybp._numba.vectors import filled, zeros
 from raybp.arrays import Floats, ReadInts, ReadLongs
-from raybp.methods.loopy.kernels.beliefs import incoming_of, slots_of, state_log
+from raybp.methods.loopy.kernels.beliefs import incoming_of, slots_of, state_log, states_of
 from raybp.methods.loopy.kernels.domains import MAX_SUM
 from raybp.methods.loopy.kernels.graph import (
     CAVITIES,
@@ -78,8 +78,9 @@ def _prefetch_for(graph: Graph, order: ReadInts, message_starts: ReadLongs, mess
     """The order jumps about in memory. Fetch for the coming variables, in three stages that build on each other."""
     far, middle, near = order[3 * _AHEAD], order[2 * _AHEAD], order[_AHEAD]
     prefetch(message_starts, far)
-    prefetch(graph.state_starts, far)
-    prefetch(graph.slot_starts, far)
+    if not graph.common_size:
+        prefetch(graph.state_starts, far)
+        prefetch(graph.slot_starts, far)
     prefetch(graph.incoming_starts, far)
     prefetch(messages, message_starts[middle])
     prefetch(graph.incoming, incoming_of(graph, middle)[0])
@@ -105,7 +106,7 @@ def decode(
             return done
         if done + 3 * _AHEAD < order.size and not alone:
             _prefetch_for(graph, order[done:], message_starts, messages)
-        size = graph.state_starts[variable + 1] - graph.state_starts[variable]
+        size = states_of(graph, variable)[1]
         for state in range(size):
             scores[state] = state_log(
                 MAX_SUM, graph.beliefs if alone else graph.base, slots_of(graph, variable)[0], size, state

@@ -1,0 +1,83 @@
+"""Cutting a shard's passes into chunks for its threads, and its convergence check into sections."""
+
+import numpy as np
+
+from raybp import tuning
+from raybp._numba import team
+from raybp.arrays import NO_FLAGS, Longs, starts_of
+from raybp.methods.loopy.backends.state import LoopyState
+from raybp.methods.loopy.kernels import graph as fields
+from raybp.methods.loopy.kernels import passes
+from raybp.methods.loopy.kernels.graph import LANES
+
+MOST_STEPS = 256  # In one call of the kernel.
+
+
+def share_out(state: LoopyState) -> tuple[passes.Work, float]:
+    """Cut the factors and the variables into chunks of about equal work. Also return the work of a round."""
+    graph, chunks, total = state.graph, [np.empty((0, 3), np.int64)], 1.0
+    rows = graph.groups.reshape(-1, fields.GROUP_FIELDS)
+    for index, (group, row) in enumerate(zip(state.groups, rows, strict=True)):
+        lanes = LANES if row[fields.IN_LANES] else 1
+        cost = tuning.BINARY_PAIR_WORK if row[fields.KIND] == fields.BINARY_PAIR else int(row[fields.WORK])
+        firsts = np.arange(0, len(group), lanes * max(1, tuning.WORK_PER_CHUNK // cost))
+        chunks.append(np.stack([np.full(firsts.size, index), firsts, [*firsts[1:], len(group)]], axis=1))
+        total += cost * len(group) / lanes
+    listed: Longs = np.concatenate(chunks)
+    # A thread's factors then lie beside its variables, where ids follow the graph.
+    listed = listed[np.argsort(graph.targets[_first_messages(state, listed)], kind="stable")]
+    count = state.part.cardinalities.size
+    slots = np.arange(0, count + 1, 8) * (graph.base.size // max(count, 1))
+    loads = graph.incoming_starts[::8].astype(np.int64) + (
+        slots if graph.common_size else graph.slot_starts[::8]
+    )
+    cuts = np.searchsorted(loads, np.arange(0, loads[-1], tuning.WORK_PER_CHUNK))
+    bounds = np.append(np.unique(np.append(cuts, 0)) * 8, count)
+    threads = int(max(1, min(state.part.threads, total // tuning.LEAST_WORK_PER_THREAD)))
+    work = passes.Work(
+        threads=threads,
+        factor_chunks=listed.ravel(),
+        variable_chunks=bounds.repeat(2)[1:-1],
+        stamps=np.zeros((graph.messages.size >> passes.STAMP_SHIFT) + passes.SPARE_STAMPS, np.int32),
+        changed=np.zeros(count + -count % 8, np.bool_),
+        updated=NO_FLAGS,
+        unsettled=np.zeros(count, np.bool_),
+        counters=np.zeros(team.CLAIMS + threads * team.LINE, np.int64),
+        results=np.zeros(2 * MOST_STEPS, np.int64),
+        sums=np.zeros(len(listed) + bounds.size - 1),
+    )
+    return work, total / threads
+
+
+def sections_of(state: LoopyState, work: passes.Work) -> list[passes.Work]:
+    """Return ranges of a large shard's variables, each with all the factors beside them, if ids follow the graph.
+
+    A trial of one section writes to few pages of its arrays, and the others take no memory. The last section has
+    all the shared variables, whose trial must last through an exchange.
+    """
+    if state.message_count <= tuning.MOST_KEPT_MESSAGE_ENTRIES or state.calls_back:
+        return [work]
+    factors, variables = work.factor_chunks.reshape(-1, 3), work.variable_chunks.reshape(-1, 2)
+
+    def chunks_of(ids: np.ndarray) -> Longs:
+        return np.searchsorted(variables[:, 0], ids, "right") - 1
+
+    firsts = _first_messages(state, factors)
+    factors, firsts = factors[np.argsort(firsts)], np.sort(firsts)
+    low, high = (chunks_of(end.reduceat(state.targets, firsts)) for end in (np.minimum, np.maximum))
+    numbers = state.graph.incoming_starts[variables[:, 0]] // tuning.MESSAGES_PER_SECTION
+    last = numbers[-1]
+    for link in state.links.values():
+        numbers[chunks_of(link.variables)] = last
+    sections = []
+    for number in np.unique(numbers):
+        before = starts_of(own := numbers == number)
+        beside = factors[before[high + 1] > before[low]]
+        sections.append(work._replace(factor_chunks=beside.ravel(), variable_chunks=variables[own].ravel()))
+    visited = sum(each.factor_chunks.size for each in sections)
+    return sections if visited < tuning.MOST_WORK_IN_SECTIONS * factors.size else [work]
+
+
+def _first_messages(state: LoopyState, factor_chunks: Longs) -> Longs:
+    groups, arities = factor_chunks[:, 0], state.graph.groups[fields.ARITY :: fields.GROUP_FIELDS]
+    return state.graph.message_starts[groups] + factor_chunks[:, 1] * arities[groups]
