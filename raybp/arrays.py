@@ -60,6 +60,13 @@ def are_weights(values: Floats) -> bool:
     return bool(values.view(np.uint64).max(initial=0) < 0x7FF << 52)
 
 
+def are_below(ids: np.ndarray, count: int) -> bool:
+    """Whether all are from 0 to count - 1. Read as unsigned, a negative integer is large, so one pass tells."""
+    if ids.itemsize < 4 or not ids.dtype.isnative:
+        ids = ids.astype(np.int64)
+    return not ids.size or bool(ids.view(f"u{ids.itemsize}").max() < count)
+
+
 def is_increasing(values: np.ndarray) -> bool:
     return bool((values[1:] > values[:-1]).all())
 

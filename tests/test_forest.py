@@ -219,6 +219,27 @@ def test_small_pairs_are_taken_in_runs(monkeypatch, stacked):
     assert len(done) == 3 and min(done.values()) >= 50
 
 
+@pytest.mark.parametrize("logarithmic", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_runs_of_unary_factors_break_at_evidence_repeats_and_strong_rows(logarithmic, shared):
+    random, graph = np.random.default_rng(0), raybp.FactorGraph()
+    graph.add_variables(5, 2)
+    x = graph.add_variables(3000, 3)
+    rows, logs = np.r_[x[:2000], x[7], x[2000:]], random.normal(-30, 2, (1 if shared else 3001, 3))
+    logs[::500, 0], logs[::700, 1] = -600, -np.inf
+    graph.add_factors(rows[:, None], **{"log_tables": logs} if logarithmic else {"tables": np.exp(logs)})
+    totals = np.zeros((3005, 3))
+    np.add.at(totals, rows, logs)
+    totals[x[11], 1:] = -np.inf
+    post, log_z = raybp.Engine(graph).marginals(evidence={x[11]: 0}), np.logaddexp.reduce(totals[5:], axis=1)
+    assert_allclose(post.log_z, log_z.sum() + 5 * np.log(2), rtol=1e-13)
+    assert_allclose(post.probabilities(x), np.exp(totals[5:] - log_z[:, None]), rtol=1e-10)
+    assert "state_starts" not in vars(post.model)  # A range of ids is read as a slice.
+    for wrong in (np.int8(-1), np.int32(-1), np.uint16(3005)):
+        with pytest.raises(raybp.UnknownNameError):
+            post.probabilities(np.array([0, wrong], wrong.dtype))
+
+
 def test_tables_are_not_copied_and_observed_leaves_get_no_block(monkeypatch):
     seen, collect, graph = [], passes.collect, raybp.FactorGraph()
     monkeypatch.setattr(passes, "collect", lambda *given: seen.append(given) or collect(*given))

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import Floats, Ints, Longs, are_weights, as_index
+from raybp.arrays import Floats, Ints, Longs, are_below, are_weights, as_index
 from raybp.display import html_table, listed
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
@@ -280,7 +280,7 @@ class Model:
         limit = MAX_KIND_ARITY if isinstance(values, Kind) else MAX_ARITY
         if ids.shape[1] > limit:
             raise ModelError(f"A factor on {ids.shape[1]:,} variables is past the limit of {limit:,}.")
-        if ids.size and not 0 <= ids.min() <= ids.max() < self.variable_count:
+        if ids.size and not are_below(ids, self.variable_count):
             unknown = ids.min() if ids.min() < 0 else ids.max()
             raise ModelError(
                 f"A scope has the id {unknown}, but there are {self.variable_count:,} variables."

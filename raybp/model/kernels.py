@@ -2,28 +2,30 @@
 
 import numpy as np
 
-from raybp._numba.compiling import kernel
+from raybp._numba.compiling import inlined, kernel
 from raybp.arrays import Ints, Longs, ReadFloats, ReadInts
 
 _SUMMED_APART = 1024  # Terms. Short sums keep rounding errors from growing with the model.
 
 
-@kernel
-def total_log_value(
-    scopes: ReadInts, shape: ReadInts, values: ReadFloats, shared: bool, logarithmic: bool, states: ReadInts
+@inlined
+def _log_sum(
+    scopes: ReadInts,
+    shape: ReadInts,
+    values: ReadFloats,
+    step: int,
+    logarithmic: bool,
+    states: ReadInts,
+    arity: int,
 ) -> float:
-    """Return the sum over rows f of `scopes` of log values[f, states[scopes[f]]]. Each table has this shape."""
-    total, arity, count = 0.0, shape.size, scopes.size // shape.size
+    total, count, last = 0.0, scopes.size // arity, shape[arity - 1]
     for first in range(0, count, _SUMMED_APART):
         logs, product = 0.0, 1.0
         for factor in range(first, min(first + _SUMMED_APART, count)):
-            entry, axis = 0 if shared else factor, 0
-            while True:  # A counted loop would be unrolled for far more axes than tables have.
-                variable = np.uint32(scopes[np.uint64(factor * arity + axis)])
-                entry, axis = entry * shape[axis] + states[variable], axis + 1
-                if axis == arity:
-                    break
-            value = values[np.uint64(entry)]
+            entry, axis, at = factor * step, 0, np.uint64(factor * arity)
+            while axis < arity - 1:  # A counted loop would be unrolled for far more axes than tables have.
+                entry, axis = entry * shape[axis] + states[np.uint32(scopes[at + np.uint64(axis)])], axis + 1
+            value = values[np.uint64(entry * last + states[np.uint32(scopes[at + np.uint64(arity - 1)])])]
             if logarithmic:
                 logs += value
             elif 1e-300 < product * value < 1e300:
@@ -32,6 +34,19 @@ def total_log_value(
                 logs, product = logs + np.log(product) + np.log(value), 1.0
         total += logs + np.log(product)
     return total
+
+
+@kernel
+def total_log_value(
+    scopes: ReadInts, shape: ReadInts, values: ReadFloats, shared: bool, logarithmic: bool, states: ReadInts
+) -> float:
+    """Return the sum over rows f of `scopes` of log values[f, states[scopes[f]]]. Each table has this shape."""
+    step = 0 if shared else 1
+    if shape.size == 1:  # With a constant arity, the loop over axes is gone.
+        return _log_sum(scopes, shape, values, step, logarithmic, states, 1)
+    if shape.size == 2:
+        return _log_sum(scopes, shape, values, step, logarithmic, states, 2)
+    return _log_sum(scopes, shape, values, step, logarithmic, states, shape.size)
 
 
 @kernel

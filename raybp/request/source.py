@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Ints, distinct
+from raybp.arrays import Ints, are_below, distinct
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel, Name
 from raybp.model.base import as_name_list
@@ -117,7 +117,7 @@ class MemorySource(Source):
 
     def find(self, variables: Any) -> Lookup:
         if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu" and not self.has_integer_ids:
-            if variables.size and not 0 <= variables.min() <= variables.max() < self.variable_count:
+            if not are_below(variables, self.variable_count):
                 raise UnknownNameError(
                     f"An array of variables needs integer ids from 0 to {self.variable_count - 1}."
                 )

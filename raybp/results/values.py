@@ -84,9 +84,12 @@ class Values:
         model, ids = self.source.model, asked_ids(self.source, variables, self.ids)
         if ids.size == 1:
             return self._row(ids.item()).reshape(*ids.shape, -1).copy()
-        size = common_size(model.cardinalities[as_index(ids)])
+        size = common_size(model.cardinalities[index := as_index(ids)])
+        if index is not ids:
+            first = model.cardinalities[: index.start].sum(dtype=np.int64)
+            return self._array[first : first + size * ids.size].reshape(-1, size).copy()
         if self._array.size == size * model.variable_count and (model.cardinalities == size).all():
-            return _taken(self._array.reshape(-1, size), ids)
+            return self._array.reshape(-1, size).take(ids, axis=0)
         return self._array[model.state_starts[ids][..., None] + np.arange(size)]
 
     def chosen(self) -> Iterator[tuple[Name, Name]]:

@@ -215,10 +215,11 @@ class ForestShard(Shard):
 
         def multiply(ids: Ints, values: Floats, shared: bool, logarithmic: bool) -> None:
             def own(thread: int, first: int, last: int) -> float:
-                rows = ids, kept.ctypes.data, shared, logarithmic
+                rows = ids, kept, shared, logarithmic
                 return inputs.multiply_rows(variables, blocks, self._spare(thread), first, last, *rows)
 
-            kept = np.require(values, np.float64, ["C", "A"])
+            kept = np.require(values, np.float64, ["C", "A"]).reshape(-1)
+            kept = np.append(kept, np.zeros(LANES)) if shared else kept  # Rows are read as whole vectors.
             bounds = (int(ids.min()), int(ids.max()) + 1) if self._threads > 1 else (0, self._count)
             logs.extend(self._share(own, *bounds))
 

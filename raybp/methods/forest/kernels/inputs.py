@@ -4,19 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybp._numba.addresses import floats_at
 from raybp._numba.arithmetic import Offsets
 from raybp._numba.compat import by_reference
-from raybp._numba.compiling import inlined, kernel
-from raybp._numba.vectors import if_less, lane_max, store
-from raybp.arrays import Flags, Ints, Longs, ReadInts
+from raybp._numba.compiling import helper, inlined, kernel
+from raybp._numba.vectors import if_less, lane_max, load, store
+from raybp.arrays import Flags, Ints, Longs, ReadFloats, ReadInts
 from raybp.methods.forest.kernels.blocks import (
     LANES,
     LOG_2,
     NOTHING,
     Blocks,
     are_plain,
-    gather,
     lane_numbers,
     multiply,
     plain_exp,
@@ -99,6 +97,38 @@ def begin(variables: Variables, blocks: Blocks, first: int, last: int, leaves_to
             _begin(variables, blocks, v)
 
 
+@helper
+def _first_rows(
+    variables: Variables,
+    blocks: Blocks,
+    ids: ReadInts,
+    values: ReadFloats,
+    shared: bool,
+    logarithmic: bool,
+    row: int,
+    start: int,
+) -> tuple[int, int, float]:
+    """Most variables have one short and plain row, which then is their block. Store a run of those.
+
+    Return the first row that is not such, where its values start, and the log of what was taken out.
+    """
+    numbers, padding, nats = lane_numbers(), -np.inf if logarithmic else 0.0, 0.0
+    while row < ids.size and start + LANES <= values.size:
+        v = np.uint32(ids[np.uint64(row)])
+        size = np.int64(variables.sizes[v])
+        if (size > LANES) | variables.begun[v] | (variables.states[v] != FREE):
+            break
+        weights, top = if_less(numbers, size, load(values, start, LANES), padding), 0.0
+        if logarithmic:
+            top = np.floor(lane_max(weights)) if lane_max(weights) > NOTHING else 0.0
+            weights = plain_exp(weights - top)
+        if not are_plain(weights):
+            break
+        store(blocks.weights, start_of(blocks, np.int64(v)), weights)
+        variables.begun[v], row, start, nats = True, row + 1, 0 if shared else start + size, nats + top
+    return row, start, nats
+
+
 @kernel
 def multiply_rows(
     variables: Variables,
@@ -107,39 +137,31 @@ def multiply_rows(
     first: int,
     last: int,
     ids: ReadInts,
-    address: int,
+    values: ReadFloats,
     shared: bool,
     logarithmic: bool,
 ) -> float:
     """Multiply each of `ids` in range(first, last) by its row of values. Return the log of what was taken out."""
-    bits, nats, end, values, weights = 0.0, 0.0, 0, floats_at(address), blocks.weights
-    for each in ids:
-        v = np.int64(np.uint32(each))
-        size, start, at = np.int64(variables.sizes[v]), 0 if shared else end, start_of(blocks, v)
-        end = start + size
+    bits, nats, row, end = 0.0, 0.0, np.int64(0), np.int64(0)
+    has_runs = first == 0 and last == variables.sizes.size - 1
+    while row < ids.size:
+        v = np.int64(np.uint32(ids[row]))
+        size, start = np.int64(variables.sizes[v]), 0 if shared else end
+        if has_runs and size <= LANES:
+            reached, end, taken = _first_rows(variables, blocks, ids, values, shared, logarithmic, row, start)
+            if reached != row:
+                row, nats = reached, nats + taken
+                continue
+        row, end, address = row + 1, start + size, np.int64(values.ctypes.data) + 8 * start
         if not first <= v < last:
             continue
         if variables.states[v] != FREE:
             value = values[start + variables.states[v]]
             nats += value if logarithmic else np.log(value)
-            continue
-        if not variables.begun[v]:  # Most variables have one row, which then is their block.
-            variables.begun[v], plain, top = True, False, 0.0
-            if size <= LANES:
-                row = gather(values, start, 1, size, -np.inf if logarithmic else 0.0)
-                if logarithmic:
-                    top = np.floor(lane_max(row)) if lane_max(row) > NOTHING else 0.0
-                    row = plain_exp(row - top)
-                store(weights, at, row)
-                plain = are_plain(row)
-            nats += (
-                top
-                if plain
-                else read_table(blocks, v, address + 8 * start, np.int64(1), size, np.int64(1), logarithmic)
-            )
+        elif not variables.begun[v]:
+            variables.begun[v] = True
+            nats += read_table(blocks, v, address, np.int64(1), size, np.int64(1), logarithmic)
         else:
-            nats += read_table(
-                blocks, spare + MESSAGE, address + 8 * start, np.int64(1), size, np.int64(1), logarithmic
-            )
+            nats += read_table(blocks, spare + MESSAGE, address, np.int64(1), size, np.int64(1), logarithmic)
             bits += multiply(blocks, v, size, spare + MESSAGE)
     return nats + bits * LOG_2
