@@ -110,7 +110,7 @@ class Names:
         return self._variables.get(variable, int(variable))
 
     def states(self, variable: int, cardinality: int) -> Sequence[Name]:
-        return self._states.get(variable) or range(cardinality)
+        return self.state_names(variable) or range(cardinality)
 
     def state_names(self, variable: int) -> tuple[str, ...] | None:
         return self._states.get(variable)
