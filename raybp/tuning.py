@@ -197,6 +197,7 @@ MOST_ROWS_IN_LANES = 2**13  # Eight larger tables would not fit the cache togeth
 BINARY_PAIR_WORK, WORK_PER_CHUNK, LEAST_WORK_PER_THREAD = 16, 2**12, 2**13
 # A large shard is checked in sections, unless the factors that lie beside several would multiply the work by more.
 MESSAGES_PER_SECTION, MOST_WORK_IN_SECTIONS = 2**20, 2.0
+NEAR_IDS = 64  # The processor foresees steps this small from one factor's variables to the next one's.
 MOST_ROUNDS_IN_BULK = 50  # A case that needs more is run by itself, where its schedule can adapt.
 LOOPY_CASE_WORK_PER_STEP = 2**27
 MOST_STAGES = 1000  # Past this many exchanges a round, shards sweep side by side instead of in sequence.

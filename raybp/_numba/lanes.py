@@ -156,15 +156,21 @@ def scatter_four(_: Any, array: Any, places: Any, offset: Any, vectors: Any) -> 
     return types.void(array, places, types.int64, vectors), generate
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start to bring an entry into the cache. Any index is safe."""
+def _prefetching(to_write: bool) -> Any:
+    @intrinsic
+    def operation(_: Any, array: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            data = context.make_array(array)(context, builder, arguments[0]).data
+            pointer = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INDEX, _INDEX, _INDEX])
+            function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+            builder.call(function, [pointer, _INDEX(int(to_write)), _INDEX(3), _INDEX(1)])
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        pointer = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INDEX, _INDEX, _INDEX])
-        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        builder.call(function, [pointer, _INDEX(0), _INDEX(3), _INDEX(1)])
+        return types.void(array, types.int64), generate
 
-    return types.void(array, types.int64), generate
+    return operation
+
+
+# Each starts to bring an entry into the cache, and any index is safe. The second also takes it from other cores'
+# caches, which a store would otherwise wait for.
+prefetch, prefetch_to_write = _prefetching(False), _prefetching(True)

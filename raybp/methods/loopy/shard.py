@@ -203,9 +203,8 @@ class LoopyShard(GraphShard):
         """Leave the beliefs in `found`, and return this shard's terms of the Bethe log Z."""
         if self._drifts:
             yield from self.resume(mail)
-        listed = (
-            self.origin is None
-        )  # A store's are written a part at a time, and are never needed all at once.
+        # A store's are written a part at a time, and max-sum is decoded from the messages.
+        listed = self.origin is None and not self.backend.host.maximise
         beliefs, log_z = yield from self.backend.bethe(listed)
         self._found = beliefs if listed else None
         return log_z

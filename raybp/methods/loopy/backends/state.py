@@ -155,6 +155,7 @@ class LoopyState:
         )  # An odd number of cache lines, so that sections do not evict each other.
         return Graph(
             maximise=self.maximise,
+            scattered=self._is_scattered(),
             message_starts=starts_of([group.scopes.size for group in self.groups]),
             groups=rows.ravel(),
             shapes=np.array(shapes, np.int32),
@@ -177,6 +178,16 @@ class LoopyState:
             **own_arrays(section),
             **index_arrays,
         )
+
+    def _is_scattered(self) -> bool:
+        """Judge by a sample: how many variables lie far from the one in the same place of the factor before."""
+        far = 0.0
+        for group in (group for group in self.groups if len(group) > 1):
+            rows = np.linspace(1, len(group) - 1, min(len(group), 256)).astype(np.int64)
+            far += group.scopes.size * np.mean(
+                abs(group.scopes[rows] - group.scopes[rows - 1]) > tuning.NEAR_IDS
+            )
+        return bool(4 * far > self.message_count)
 
     def _scalings(self, group: FactorGroup, out: Floats | None) -> list[Callable[[], tuple[float, float]]]:
         """Return jobs that write a group's tables. Each returns a log scale taken out, and a share of `log_bound`."""

@@ -156,8 +156,9 @@ def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool
         return False
     odds = low = high = load_like(graph.base, slot, like)
     for i in range(int(lane_max(degrees))):
-        for lane in range(0, width(like), 4):
-            prefetch(graph.messages, np.int64(graph.incoming[_u(firsts[lane] + i + LOOK_AHEAD)]))
+        for lane in range(width(like)):
+            if graph.scattered or not lane % 4:
+                prefetch(graph.messages, np.int64(graph.incoming[_u(firsts[lane] + i + LOOK_AHEAD)]))
         message = gather(graph.messages, look_up(graph.incoming, firsts, i), 0)
         odds = times(domain, odds, if_less(i, degrees, message, unit(domain)))
         if domain == WEIGHTS:
@@ -187,8 +188,12 @@ def multiply_out(graph: Graph, domain: int, variable: int) -> None:
         exact = abs(odds) < np.inf if domain == MAX_SUM else (low > TRUSTED) & (high < 1.0 / TRUSTED)
     elif domain == WEIGHTS and end - first > _MOST_PLAIN_FACTORS:
         exact = False
-    elif count <= 4:
-        exact = _multiply_states(graph, domain, first, end, slot, count, zeros(2))
+    elif count == 3:  # With a constant size, the loop over the states goes.
+        exact = _multiply_states(graph, domain, first, end, slot, 3, zeros(2))
+    elif count == 4:
+        exact = _multiply_states(graph, domain, first, end, slot, 4, zeros(4))
+    elif count <= 8:
+        exact = _multiply_states(graph, domain, first, end, slot, min(count, 8), zeros(4))
     else:
         exact = _multiply_states(graph, domain, first, end, slot, count, zeros(4))
     if not exact:

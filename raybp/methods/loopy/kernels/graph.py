@@ -41,6 +41,7 @@ class Graph(NamedTuple):
     """Messages are numbered by group, then factor, then position in the factor's scope."""
 
     maximise: bool
+    scattered: bool  # Whether neighbours lie far apart in memory, so that fetching each ahead of time pays.
     message_starts: Longs
     groups: Longs
     shapes: Ints

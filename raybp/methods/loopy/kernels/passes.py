@@ -11,7 +11,7 @@ import numpy as np
 from raybp._numba import team
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import compact_helper, helper, inlined, kernel
-from raybp._numba.lanes import prefetch, scatter_pair, spaced
+from raybp._numba.lanes import prefetch, prefetch_to_write, scatter_pair, spaced
 from raybp._numba.vectors import lane_max, larger, width, zeros
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.loopy.kernels import beliefs
@@ -46,6 +46,7 @@ LOG_Z = 3  # The terms of the Bethe log Z, and the probabilities.
 PROBABILITIES, MULTIPLY_OUT, BASE, COMPARE = range(4, 8)
 
 _BLOCKS_AHEAD, _PAIRS_AHEAD, _INCOMING_AHEAD = 2, 128, (512, 528)  # How far ahead data is fetched.
+_WRITES_AHEAD = 128  # Entries.
 _ALL_CHANGED = 0x0101010101010101
 STAMP_SHIFT, SPARE_STAMPS = 4, 17  # A stamp stands for 16 entries of Graph.messages.
 
@@ -97,8 +98,8 @@ def _prefetch_binary(graph: Graph, work: Work, site: Site, job: Pass) -> None:
     if job.mode != FRONTIER or work.stamps[np.uint64(value >> STAMP_SHIFT)] == job.stamp:
         for line in range(4):
             prefetch(graph.tables, site.table + step * (_PAIRS_AHEAD + 2 * line))
-        prefetch(graph.messages, value)
-        prefetch(graph.messages, value + LANES)
+        prefetch_to_write(graph.messages, value)
+        prefetch_to_write(graph.messages, value + LANES)
         prefetch(graph.slots, site.first + 2 * _PAIRS_AHEAD)
 
 
@@ -140,17 +141,32 @@ def _visit_blocks(
 ) -> tuple[int, float]:
     """Return the updates and the largest residual. domain: a constant for the commonest shapes, or -1."""
     updates, frontier = 0, job.mode == FRONTIER
-    scattered_end = graph.slots.size if domain < 0 or states else 0
-    for factor in range(first, end, width(like)):
-        site = with_states(site_in(graph, group, factor), states)
-        values, count = value_count(graph, site) * width(like), site.arity * width(like)
-        if domain >= 0 and not states:
+    general, scattered_end = domain < 0 or states > 0, graph.slots.size if graph.scattered else 0
+    start = with_states(site_in(graph, group, first), states)
+    entries, each = field(graph, start.row, TABLE_STEP), value_count(graph, start)
+    arity, each = (start.arity, each) if general else (2, 2)  # Binary pairs get constants.
+    values, count = each * width(like), arity * width(like)
+    for i in range(0, end - first, width(like)):
+        site = Site(
+            start.row,
+            first + i,
+            start.first + i * arity,
+            arity,
+            start.shape,
+            start.table + i * entries,
+            start.value + i * each,
+            states,
+        )
+        if not general:
             _prefetch_binary(graph, work, site, job)
         if frontier and not _is_due(work, site.value, site.value + values, job.stamp):
             continue
         ahead = site.first + _BLOCKS_AHEAD * count
         for message in range(ahead, ahead + count if ahead + count <= scattered_end else ahead):
-            prefetch(graph.beliefs, np.int64(graph.slots[np.uint64(message)]) + 1)
+            prefetch(graph.beliefs, np.int64(graph.slots[np.uint64(message)]) + general)
+        ahead = site.value + _WRITES_AHEAD + values
+        for value in range(ahead, ahead + values if general else ahead, 8):
+            prefetch_to_write(graph.messages, value)
         residual = _visit_block(graph, out, site, like, domain, job, job.floor or largest)
         if residual >= job.least:
             updates, largest = updates + count, max(largest, residual)
@@ -214,6 +230,9 @@ def _multiply_out(graph: Graph, work: Work, first: int, end: int, domain: int, j
             continue
         for ahead in _INCOMING_AHEAD:
             prefetch(graph.incoming, np.int64(graph.incoming_starts[np.uint64(start)]) + ahead)
+        slot, count = beliefs.slots_of(graph, start)
+        for line in range(min(count, 8)):
+            prefetch_to_write(graph.beliefs, slot + _WRITES_AHEAD + 8 * line)
         many = start + 8 <= end and (word * _ALL_CHANGED) >> 56 > 2  # The product adds up the flags.
         done = many and beliefs.multiply_binary(graph, domain, start, zeros(8))
         for variable in range(start, start if done and not frontier else min(start + 8, end)):

@@ -15,6 +15,7 @@ from raybp.methods.loopy.kernels.graph import (
     KIND,
     OLD,
     TABLE,
+    TABLE_STEP,
     Graph,
     Site,
     exact_domain,
@@ -28,7 +29,7 @@ from raybp.methods.loopy.kernels.graph import (
 )
 from raybp.methods.loopy.kernels.sum_product import factor_to_variable, variable_to_factor
 
-_AHEAD = 4
+_AHEAD, _MOST_FETCHED = 4, 32
 
 
 @helper
@@ -88,7 +89,8 @@ def _prefetch_for(graph: Graph, order: ReadInts, message_starts: ReadLongs, mess
     for i in range(message_starts[near], min(message_starts[near + 1], message_starts[near] + 16)):
         site = site_of(graph, np.int64(messages[i]))
         prefetch(graph.targets, site.first)
-        prefetch(graph.tables, site.table + 1)
+        for entry in range(1, min(field(graph, site.row, TABLE_STEP), _MOST_FETCHED) + 4, 8):
+            prefetch(graph.tables, site.table + entry)
         prefetch(graph.messages, site.value + 1)
 
 

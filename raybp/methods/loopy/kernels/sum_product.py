@@ -1,13 +1,13 @@
 """The two messages of sum-product and max-sum, for factors of any shape."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybp._numba.compiling import inlined
 from raybp._numba.elementary import magnitude
 from raybp._numba.lanes import gather, look_up, prefetch, spaced
-from raybp._numba.vectors import all_less, filled, if_less, width
+from raybp._numba.vectors import all_less, filled, if_less, smaller, width
 from raybp.methods.loopy.kernels.domains import (
     LOGS,
     TRUSTED,
@@ -85,20 +85,30 @@ def variable_to_factor(graph: Graph, site: Site, like: Any, domain: int) -> bool
     count, at, value, trusted = value_count(graph, site), 0, 0, True
     is_short = domain != LOGS and site.arity <= 4 and kind_of(graph, site) != CALLBACK
     is_short &= graph.masked.size == 0  # A removed factor's messages are right only for normalised cavities.
-    read_rows(graph, graph.messages, spaced(like, site.value, count), count, VALUES, 0, True)
+    read_to = (
+        OLD if site.states > 2 and domain != LOGS else VALUES
+    )  # With a slot per state, they need no moving.
+    read_rows(graph, graph.messages, spaced(like, site.value, count), count, read_to, 0, False)
     for position in range(site.arity):
         size, total = size_at(graph, site, position), filled(like, zero(domain))
         slots = look_up(graph.slots, spaced(like, site.first, site.arity), position)
         read_rows(graph, graph.beliefs, slots, slots_for(size), CAVITIES, at, False)
+        least = filled(like, unit(domain))
+        for i in range(size if read_to == OLD else 0):
+            least = smaller(least, get(graph, OLD, at + i, like))
+        is_plain = read_to == OLD and all_less(TRUSTED if domain == WEIGHTS else -np.inf, least)
         for i in range(slots_for(size)):
-            own = loaded(domain, get(graph, VALUES, value + i, like))
+            own = loaded(domain, get(graph, read_to, value + i, like))
             belief = loaded(domain, get(graph, CAVITIES, at + i, like))
-            cavity, fine = divide_out(graph, domain, belief, own, slots, i)
+            cavity, fine = over(domain, belief, own), True
+            if not is_plain:
+                cavity, fine = divide_out(graph, domain, belief, own, slots, i)
             if size == 2:
                 (own, own_on), (cavity, total) = from_odds(domain, own), from_odds(domain, cavity)
                 put(graph, OLD, at + 1, own_on)
                 put(graph, CAVITIES, at + 1, total)
-            put(graph, OLD, at + i, own)
+            if read_to != OLD:
+                put(graph, OLD, at + i, own)
             put(graph, CAVITIES, at + i, cavity)
             total, trusted = plus(domain, total, cavity), trusted & fine
         if not (is_short and all_less(total, _MODEST_WEIGHT if domain == WEIGHTS else _MODEST_LOG)):
@@ -108,6 +118,45 @@ def variable_to_factor(graph: Graph, site: Site, like: Any, domain: int) -> bool
                 put(graph, CAVITIES, i, times(domain, get(graph, CAVITIES, i, like), scale))
         at, value = at + size, value + slots_for(size)
     return trusted
+
+
+class Rows(NamedTuple):
+    """A table in scratch, with a row for each state of the earlier variables and a column for each of the last's."""
+
+    source: int
+    target: int  # The section that gets each row's total.
+    section: int  # Where `before` lies,
+    start: int  # and its first row there.
+    at: int  # The last variable's first row of CAVITIES and FRESH.
+    size: int
+    next_table: int  # To fetch meanwhile, or -1.
+
+
+@inlined
+def _sum_out(graph: Graph, rows: Rows, a: int, two: bool, like: Any, domain: int) -> None:
+    """Add a row to the last variable's message, and sum that variable out of it. Two at once halve the stores."""
+    before, other_before = (
+        get(graph, rows.section, rows.start + a, like),
+        get(graph, rows.section, rows.start + a + two, like),
+    )
+    rest = other_rest = filled(like, zero(domain))
+    for s in range(rows.size):
+        for row in range(a, a + 1 + two if rows.next_table >= 0 else a):
+            prefetch(graph.tables, rows.next_table + (row * rows.size + s) * width(like))
+        entry, cavity = (
+            get(graph, rows.source, a * rows.size + s, like),
+            get(graph, CAVITIES, rows.at + s, like),
+        )
+        so_far = plus(domain, get(graph, FRESH, rows.at + s, like), times(domain, before, entry))
+        rest = plus(domain, rest, times(domain, entry, cavity))
+        if two:
+            entry = get(graph, rows.source, (a + 1) * rows.size + s, like)
+            so_far = plus(domain, so_far, times(domain, other_before, entry))
+            other_rest = plus(domain, other_rest, times(domain, entry, cavity))
+        put(graph, FRESH, rows.at + s, so_far)
+    put(graph, rows.target, a, rest)
+    if two:
+        put(graph, rows.target, a + 1, other_rest)
 
 
 @inlined
@@ -141,16 +190,13 @@ def sum_product(graph: Graph, site: Site, like: Any, domain: int) -> None:
         )
         for s in range(at, at + size):
             put(graph, FRESH, s, filled(like, zero(domain)))
-        for a in range(count):
-            before, rest = get(graph, section, start + a, like), filled(like, zero(domain))
-            for s in range(size):
-                if fetches:
-                    prefetch(graph.tables, site.table + (step + a * size + s) * width(like))
-                entry = get(graph, source, a * size + s, like)
-                so_far = get(graph, FRESH, at + s, like)
-                put(graph, FRESH, at + s, plus(domain, so_far, times(domain, before, entry)))
-                rest = plus(domain, rest, times(domain, entry, get(graph, CAVITIES, at + s, like)))
-            put(graph, target, a, rest)
+        rows = Rows(
+            source, target, section, start, at, size, site.table + step * width(like) if fetches else -1
+        )
+        for a in range(0, count - 1, 2):
+            _sum_out(graph, rows, a, True, like, domain)
+        if count & 1:
+            _sum_out(graph, rows, count - 1, False, like, domain)
         earlier = size_at(graph, site, position - 1)
         source, end, at = AFTER, start, at - earlier
         count = count // earlier if position > 1 else 1

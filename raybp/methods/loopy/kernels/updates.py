@@ -83,10 +83,45 @@ def _damp(domain: int, fresh: Any, old: Any, damping: float) -> Any:
 
 
 @inlined
+def _update_finite(
+    graph: Graph, at: int, value: int, size: int, like: Any, damping: float, floor: float
+) -> tuple[Any, bool]:
+    """`_update` for max-sum in a third of the operations. It is not sound if an entry is zero or saturates."""
+    high = low = get(graph, FRESH, at, like)
+    old_high = old_low = get(graph, OLD, at, like)
+    for i in range(at + 1, at + size):
+        fresh, old = get(graph, FRESH, i, like), get(graph, OLD, i, like)
+        high, low = larger(high, fresh), smaller(low, fresh)
+        old_high, old_low = larger(old_high, old), smaller(old_low, old)
+    moved = new = filled(like, 0.0)
+    if not all_less(high - graph.status[LOG_BOUND], if_less(-np.inf, old_low, low, -np.inf)):
+        return moved, False
+    for i in range(size):
+        fresh, old = get(graph, FRESH, at + i, like) - high, get(graph, OLD, at + i, like) - old_high
+        earlier, new = new, (1.0 - damping) * fresh + damping * old
+        if size != 2:
+            put(graph, VALUES, value + i, new)
+        elif i:
+            put(graph, VALUES, value, new - earlier)
+    if floor == np.inf:
+        return moved, True
+    for i in range(at, at + size):
+        fresh, old = get(graph, FRESH, i, like) - high, get(graph, OLD, i, like) - old_high
+        put(graph, FRESH, i, fresh)
+        put(graph, OLD, i, old)
+        moved = larger(moved, magnitude(fresh - old))
+    return _distance_in_logs(graph, at, size, like) if lane_max(moved) > floor else filled(like, 0.0), True
+
+
+@inlined
 def _update(
     graph: Graph, at: int, value: int, size: int, like: Any, domain: int, damping: float, floor: float
 ) -> tuple[Any, bool]:
     """Turn one position's rows of FRESH into its damped message in VALUES. Return its residual, and if it is sound."""
+    if domain == MAX_SUM:
+        residual, sound = _update_finite(graph, at, value, size, like, damping, floor)
+        if sound:
+            return residual, True
     fresh_total = old_total = filled(like, zero(domain))
     least = filled(like, 1.0)
     for i in range(at, at + size):
@@ -193,7 +228,7 @@ def binary_message(
         # Both logs of a cavity are at most 0, so that certainty does not swamp the table.
         off, on = smaller(back - belief, 0.0), smaller(belief - back, 0.0)
         fresh = larger(table[2] + off, table[3] + on) - larger(table[0] + off, table[1] + on)
-        if not all_less(magnitude(fresh - old), 2.0 * floor):
+        if floor < np.inf and not all_less(magnitude(fresh - old), 2.0 * floor):
             small_fresh, small_old = exp(0.0 - magnitude(fresh)), exp(0.0 - magnitude(old))
             gap = if_less(fresh * old, 0.0, 1.0 - small_fresh * small_old, magnitude(small_fresh - small_old))
             residual = 2.0 * gap / ((1.0 + small_fresh) * (1.0 + small_old))
@@ -204,7 +239,7 @@ def binary_message(
     back_share, belief_share = back * scale, belief * scale
     off, on = table[0] * back_share + table[1] * belief_share, table[2] * back_share + table[3] * belief_share
     fresh_mass, old_mass, moved = on + off, 1.0 + old, 2.0 * magnitude(on - old * off)
-    if not all_less(moved, floor * (fresh_mass * old_mass)):
+    if floor < np.inf and not all_less(moved, floor * (fresh_mass * old_mass)):
         residual = moved / (fresh_mass * old_mass)
     fresh_share, old_share = (1.0 - damping) * old_mass, damping * fresh_mass
     new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
