@@ -1,7 +1,6 @@
 """Tables of cases, from files, DataFrames or dicts, turned into arrays of states."""
 
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, compress, repeat
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Ints
+from raybp.arrays import Ints, Longs, starts_of
 from raybp.errors import InputError, UnknownNameError, suggest
-from raybp.formats.tables.cells import cell_list, coded
+from raybp.formats.tables.cells import cell_list, coded, factorized
 from raybp.formats.tables.read import MISSING, Block, open_table
 from raybp.model import FrozenModel
 from raybp.model.names import fold, is_blank
@@ -60,11 +59,11 @@ def open_cases(
                 "cases must be a list of dicts, a DataFrame, or the path of a CSV, xlsx or Parquet file."
             )
         records = records if types <= {dict} else list(map(dict, records))
-        header = dict.fromkeys(() if records else keep)
-        deque(map(header.update, records), 0)
-        yield CaseReader(
-            model, list(header), _record_blocks(records, len(header)), keep, held_out, "", "Case"
-        )
+        starts = starts_of(np.fromiter(map(len, records), np.intp, len(records)))
+        header, places = factorized(chain.from_iterable(records), starts[-1])
+        header = header if records else list(dict.fromkeys(keep))
+        blocks = _record_blocks(records, starts, places, len(header))
+        yield CaseReader(model, header, blocks, keep, held_out, "", "Case")
 
 
 class _Records(NamedTuple):
@@ -72,16 +71,20 @@ class _Records(NamedTuple):
 
     numbers: range
     records: list[dict[Any, Any]]
+    starts: Longs  # Of each row's cells.
+    places: np.ndarray  # Of each cell in the header.
 
     def column(self, name: Any) -> list[Any]:
         return list(map(dict.get, self.records, repeat(name)))
 
 
-def _record_blocks(records: list[dict[Any, Any]], width: int) -> Iterator[_Records]:
+def _record_blocks(
+    records: list[dict[Any, Any]], starts: Longs, places: np.ndarray, width: int
+) -> Iterator[_Records]:
     step = _CELLS_PER_BLOCK // (width + 16) + 1
     for first in range(0, len(records), step):
-        some = records[first : first + step]
-        yield _Records(range(first, first + len(some)), some)
+        some, own = records[first : first + step], starts[first : first + step + 1]
+        yield _Records(range(first, first + len(some)), some, own, places[own[0] : own[-1]])
 
 
 class CaseReader:
@@ -147,11 +150,11 @@ class CaseReader:
             yield _joined(held)
 
     def _encode_records(self, block: _Records) -> CaseChunk:
-        (numbers, records), header, model, variables = block, self._header, self._model, self._variables
-        by_name = dict.fromkeys(header, -1) | {header[at]: i for i, at in enumerate(self._columns.values())}
+        (numbers, records, starts, places), header = block, self._header
+        model, variables, columns = self._model, self._variables, np.full(len(header), -1)
+        columns[list(self._columns.values())] = np.arange(variables.size)
         cells = list(chain.from_iterable(map(dict.values, records)))
-        places = np.fromiter(map(by_name.__getitem__, chain.from_iterable(records)), np.intp, len(cells))
-        rows = np.repeat(np.arange(len(records)), np.fromiter(map(len, records), np.intp, len(records)))
+        places, rows = columns.take(places), np.repeat(np.arange(len(records)), np.diff(starts))
         if variables.size < len(header):
             observed = places >= 0
             cells, places, rows = list(compress(cells, observed.tolist())), places[observed], rows[observed]

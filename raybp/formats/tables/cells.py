@@ -44,16 +44,16 @@ def coded(column: Column) -> tuple[list[Any], np.ndarray]:
             return [*cell_list(encoded.dictionary), None], codes
     cells = cell_list(column)
     with suppress(TypeError):
-        distinct, codes = _factorized(cells, len(cells))
+        distinct, codes = factorized(cells, len(cells))
         if all(cell is None or type(cell) is str for cell in distinct):
             return distinct, codes
         if (types := set(map(type, cells))) <= _PLAIN or types <= _TRUTH:
             return distinct, codes
-    typed, codes = _factorized(map(_typed, cells), len(cells))
+    typed, codes = factorized(map(_typed, cells), len(cells))
     return [cell for _, cell in typed], codes
 
 
-def _factorized(cells: Iterable[Any], size: int) -> tuple[list[Any], np.ndarray]:
+def factorized(cells: Iterable[Any], size: int) -> tuple[list[Any], np.ndarray]:
     positions: dict[Any, int] = defaultdict(count().__next__)
     codes = np.fromiter(map(positions.__getitem__, cells), np.intp, size)
     return list(positions), codes
