@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
     from raybp.results.stats import Progress
     from raybp.runtime.simulated import SimulatedCluster
-    from raybp.store.edges.importing import import_edges
+    from raybp.store.edges.importing import import_edges, import_graph
     from raybp.store.model import StoredModel
 
 __all__ = [
@@ -58,6 +58,7 @@ __all__ = [
     "UnknownNameError",
     "generate",
     "import_edges",
+    "import_graph",
     "interop",
     "jobs",
     "kinds",
@@ -81,6 +82,7 @@ _HOMES = {
     "SimulatedCluster": "runtime.simulated",
     "StoredModel": "store.model",
     "import_edges": "store.edges.importing",
+    "import_graph": "store.edges.importing",
     "load": "loading",
     "read_evidence": "formats.uai_queries",
     "save": "loading",

@@ -5,7 +5,7 @@ import hashlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -110,14 +110,20 @@ class Folder:
     def write(self, name: str, content: Any) -> Written:
         """Write a file whole or not at all, into a folder that exists."""
         view = memoryview(content).cast("B")
-        with self.failures("write the file", name):
-            if self.is_local:
-                with replacing(Path(self.path(name)), durable=not isinstance(self, TemporaryFolder)) as file:
-                    file.write_bytes(view)
-            else:
-                with self.system.open_output_stream(self.path(name), compression=None) as stream:
-                    stream.write(view)
+        self.write_pieces(name, [view], durable=not isinstance(self, TemporaryFolder))
         return Written(name, view.nbytes, hashlib.sha256(view).hexdigest())
+
+    def write_pieces(self, name: str, pieces: Sequence[Any], durable: bool) -> None:
+        with self.failures("write the file", name), ExitStack() as stack:
+            if self.is_local:
+                file = stack.enter_context(replacing(Path(self.path(name)), durable=durable))
+                stream = stack.enter_context(file.open("wb"))
+            else:
+                stream = stack.enter_context(
+                    self.system.open_output_stream(self.path(name), compression=None)
+                )
+            for piece in pieces:
+                stream.write(piece)
 
     def make(self, name: str) -> None:
         if self.is_local:  # An object store needs no folders.

@@ -52,7 +52,7 @@ class FolderFormat:
         )
 
     def read(self, folder: Folder) -> dict[str, Any]:
-        """Return the index, without its format and version."""
+        """Return the index, without its format and version. Later versions only add to it."""
         if folder.has(""):
             raise FormatError(f"{folder.shown}: This is not {self.what}. It is a file, not a folder.")
         names = set(folder.entries())
@@ -64,10 +64,10 @@ class FolderFormat:
         if "version" not in saved:
             raise self.damaged(folder)
         format, version = saved.pop("format"), saved.pop("version")
-        if version != self.version:
+        if type(version) is not int or not 1 <= version <= self.version:
             raise FormatError(
                 f"{folder.label(self.index)}: This is {format!r} version {version!r}, but this raybp reads "
-                f"{self.name!r} version {self.version}. A later version needs a later raybp."
+                f"{self.name!r} up to version {self.version}. A later version needs a later raybp."
             )
         return saved
 
@@ -121,7 +121,7 @@ class StagedWrite:
             return False
 
     def commit(self, index: dict[str, Any], files: Sequence[Written], *, as_parts: bool = False) -> None:
-        """Switch from the old files to these, and remove the old.
+        """Switch to these files, and remove all others. Some may be those of earlier writes.
 
         as_parts: the files leave the staged write and get their `part_name`, so that they read as one Parquet table.
         """
@@ -130,8 +130,11 @@ class StagedWrite:
         self._check([])
         folder.write(self.name(format.index), content.encode())
         moves = {file.name: self.part_name(number) for number, file in enumerate(files) if as_parts}
+        kept: dict[str, set[str]] = {}
+        for prefix, _, name in (file.name.partition("/") for file in files if not self._owns(file)):
+            kept.setdefault(prefix, set()).add(name)
         with self._turn() as names:
-            self._check(files)
+            self._check(list(filter(self._owns, files)))
             if as_parts and self._swap_folders(moves, names):
                 self.committed = True
                 return
@@ -143,6 +146,9 @@ class StagedWrite:
             for name in filter(_OURS.fullmatch, names):
                 if not (found := _STAGED.fullmatch(name)):
                     folder.remove(name)
+                elif name in kept:
+                    for file in folder.entries(name).keys() - kept[name]:
+                        folder.remove(f"{name}/{file}")
                 elif name != self.prefix:
                     StagedWrite(folder, format, found[1]).discard()
 
@@ -153,6 +159,9 @@ class StagedWrite:
             self.folder.remove(self.name(self._format.index))
             if not self._is_current():
                 self.folder.remove(self.prefix)
+
+    def _owns(self, file: Written) -> bool:
+        return file.name.startswith(self.prefix)
 
     def _is_current(self) -> bool:
         index = self._format.index

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Ints, distinct, row_of_each
+from raybp.arrays import Ints, row_of_each
 from raybp.graph.incidence import Incidence
 from raybp.model import FrozenModel
 
@@ -40,17 +40,24 @@ def cut_graph(model: FrozenModel, shards: int, seed: int) -> Cut:
     homes = ((np.cumsum(loads) - loads) * shards // loads.sum()).astype(np.int32)
     crossing = np.count_nonzero(homes[sources] != homes[scopes])
     if crossing > tuning.RANGES_ARE_FINE * scopes.size and model.variable_count > 2 * shards:
-        homes = _metis(sources, scopes, loads, shards, seed)
+        homes = bisect_recursively(sources, scopes, loads, shards, seed)
     return Cut(shards, homes[anchors], homes)
 
 
-def _metis(sources: np.ndarray, targets: np.ndarray, loads: np.ndarray, shards: int, seed: int) -> Ints:
+def bisect_recursively(
+    sources: np.ndarray, targets: np.ndarray, loads: np.ndarray, shards: int, seed: int
+) -> Ints:
+    """Return each node's shard, by METIS. The first half of the shards is one side of the first cut, and so on."""
     import pymetis
 
     count = loads.size
     a, b = sources[sources != targets].astype(np.int64), targets[sources != targets].astype(np.int64)
-    edges = distinct([a * count + b, b * count + a])
+    listed = np.sort(np.concatenate([a * count + b, b * count + a]))
+    firsts = np.flatnonzero(np.diff(listed, prepend=-1))
+    edges, weights = listed[firsts], np.diff(firsts, append=listed.size)
     adjacency = pymetis.CSRAdjacency(np.searchsorted(edges, np.arange(count + 1) * count), edges % count)
     options = pymetis.Options(seed=seed % 2**31)
-    parts = pymetis.part_graph(shards, adjacency=adjacency, vweights=loads, options=options, recursive=True)
+    parts = pymetis.part_graph(
+        shards, adjacency=adjacency, vweights=loads, eweights=weights, options=options, recursive=True
+    )
     return np.asarray(parts.vertex_part, np.int32)

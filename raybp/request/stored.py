@@ -14,27 +14,27 @@ from raybp.model.names import Names
 from raybp.model.query import Query
 from raybp.request.resolve import impossible
 from raybp.request.source import Lookup, Source
-from raybp.store.labels import numbers
+from raybp.store.labels import node_types, numbers, states_of
 from raybp.store.model import StoredModel
 
 
 class _NamesByRow(Names):
     """The names in some rows of a store's variables, with no Python object per variable."""
 
-    def __init__(self, rows: Any, common_states: list[str] | None) -> None:
+    def __init__(self, rows: Any, by_type: list[list[str]] | None) -> None:
         super().__init__()
-        self.count, self._rows, self._common = len(rows), rows, common_states and tuple(common_states)
-        self._shares_states = "states" not in rows.column_names
+        self.count, self._rows, self._by_type = len(rows), rows, by_type
 
     def variable(self, variable: int) -> Name:
         return self._rows["label"][int(variable)].as_py()
 
     def state_names(self, variable: int) -> tuple[str, ...] | None:
-        own = self._common if self._shares_states else self._rows["states"][int(variable)].as_py()
-        return tuple(own) if own else None
+        return states_of(self._rows, int(variable), self._by_type)
 
     def state_kinds(self, variables: np.ndarray, cardinalities: np.ndarray) -> np.ndarray:
-        return (cardinalities[variables] if self._shares_states else variables).astype(np.int64)
+        if "states" in self._rows.column_names:
+            return variables.astype(np.int64)
+        return (node_types(self._rows) if self._by_type else cardinalities)[variables].astype(np.int64)
 
 
 class StoredSource(Source):
@@ -88,6 +88,6 @@ class StoredSource(Source):
 
     def _lookup(self, rows: Any) -> Lookup:
         table_of = numbers(rows["table"]) if "table" in rows.column_names else None
-        names = _NamesByRow(rows, self.store.manifest.states)
+        names = _NamesByRow(rows, self.store.manifest.state_lists)
         model = FrozenModel(names, numbers(rows["cardinality"]), (), {}, table_of)
         return Lookup(numbers(rows["number"]), model, np.arange(len(rows), dtype=np.int32))

@@ -99,6 +99,11 @@ class StoredValues(Values):
         chosen, manifest = rows["state"], self._store.manifest
         if manifest.states is not None:
             chosen = pc.index_in(chosen, pa.array(manifest.states))
+        elif manifest.schema and manifest.schema.is_typed:
+            lists = list(zip(manifest.schema.nodes, manifest.state_lists or (), strict=True))
+            known = pa.array([f"{node.name}:{state}" for node, states in lists for state in states])
+            places = pc.index_in(pc.binary_join_element_wise(rows["type"], chosen, ":"), known)
+            chosen = pa.array([index for _, states in lists for index in range(len(states))]).take(places)
         elif manifest.named_states:
             known = self._store.find(rows["variable"].to_pylist())["states"].to_pylist()
             pairs = zip(known, chosen.to_pylist(), strict=True)

@@ -118,7 +118,7 @@ class Values:
             variables = variables.take(ids)
             are_states = values.dtype.kind == "i"
             values = values[ids] if are_states else take_rows(model.state_starts, values, ids)[1]
-        piece, content = encode_piece(variables, values, store.manifest.states if store else None)
+        piece, content = encode_piece(variables, values, store.manifest if store else None)
         return [piece.written_to(staged, content)]
 
     def _ids(self) -> Sequence[int]:

@@ -13,7 +13,7 @@ Label = int | str
 # Text that comes back unchanged from an int64.
 INTEGER = r"^(0|-?[1-9][0-9]{0,17}|[1-8][0-9]{18}|9[01][0-9]{17})$"
 _LENGTH_DIGITS = 3
-MAX_ID_BYTES = 10**_LENGTH_DIGITS - 1
+MAX_ID_BYTES, MAX_NODE_TYPES = 10**_LENGTH_DIGITS - 1, 256
 
 
 def label_order(label: Label) -> Any:
@@ -21,14 +21,29 @@ def label_order(label: Label) -> Any:
     return (len(label.encode()), label.encode()) if isinstance(label, str) else label
 
 
-def sort_keys(texts: Any) -> Any:
-    """Return text that sorts as `label_order` does."""
+def sort_keys(texts: Any, node_type: int | None = None) -> Any:
+    """Return text that sorts as `label_order` does, after all ids of any earlier type."""
     lengths = pc.utf8_lpad(pc.binary_length(texts).cast(pa.string()), _LENGTH_DIGITS, "0")
-    return pc.binary_join_element_wise(lengths, texts, "")
+    return pc.binary_join_element_wise(
+        *([] if node_type is None else [type_key(node_type)]), lengths, texts, ""
+    )
 
 
-def from_sort_keys(keys: Any) -> Any:
-    return pc.utf8_slice_codeunits(keys, _LENGTH_DIGITS)
+def type_key(node_type: int) -> str:
+    return f"{node_type:02x}"
+
+
+def from_sort_keys(keys: Any, types: list[str] | None = None) -> Any:
+    """Return the ids, or with the names of the `types`, the variables' names."""
+    if types is None:
+        return pc.utf8_slice_codeunits(keys, _LENGTH_DIGITS)
+    ids = pc.utf8_slice_codeunits(keys, _LENGTH_DIGITS + 2)
+    return pc.binary_join_element_wise(pa.array(types).take(types_of_keys(keys, len(types))), ids, ":")
+
+
+def types_of_keys(keys: Any, count: int) -> np.ndarray:
+    known = pa.array(map(type_key, range(count)))
+    return numbers(pc.index_in(pc.utf8_slice_codeunits(keys, 0, 2), known)).astype(np.uint8)
 
 
 def label_range(labels: Any) -> tuple[Label | None, Label | None]:
@@ -61,14 +76,31 @@ def numbers(column: Any) -> np.ndarray:
     return column.to_numpy(zero_copy_only=False)
 
 
-def state_labels(variables: Any, common: list[str] | None, chosen: Ints | None = None) -> Any:
+def node_types(variables: Any) -> np.ndarray:
+    """Return the place of each variable's type in the schema, or zeros if there is only one."""
+    return (
+        numbers(variables["type"]) if "type" in variables.column_names else np.zeros(len(variables), np.uint8)
+    )
+
+
+def states_of(variables: Any, row: int, by_type: list[list[str]] | None) -> tuple[str, ...] | None:
+    """Return the state names in one row of a table of variables, if it has any."""
+    if by_type:
+        return tuple(by_type[variables["type"][row].as_py() if by_type[1:] else 0])
+    own = variables["states"][row].as_py() if "states" in variables.column_names else None
+    return tuple(own) if own else None
+
+
+def state_labels(variables: Any, by_type: list[list[str]] | None, chosen: Ints | None = None) -> Any:
     """Return the name of every state of a table of variables, end to end, or of each one's `chosen` state."""
     sizes = numbers(variables["cardinality"])
+    if by_type is not None:
+        firsts = starts_of(list(map(len, by_type)))[node_types(variables)]
+        names = pa.array([name for names in by_type for name in names], pa.string())
+        return names.take(spans(firsts, sizes) if chosen is None else firsts + chosen)
     own = "states" in variables.column_names
     listed = spans(np.zeros(sizes.size, np.int64), sizes) if chosen is None or own else chosen
     indexes = pa.array(listed, pa.int64())
-    if common is not None:
-        return pa.array(common, pa.string()).take(indexes)
     if not own:
         return indexes
     lists = variables["states"].combine_chunks()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,9 @@ from raybp.files.folder import Folder, Written
 from raybp.files.staging import FolderFormat
 from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork, Model
 from raybp.model.factors import Sizes
+from raybp.store.schema import Schema
 
-STORE = FolderFormat("a stored model", "manifest.json", "raybp-model", version=1)
+STORE = FolderFormat("a stored model", "manifest.json", "raybp-model", version=2)
 MAX_FACTORS = 2**31 - 1
 KINDS: dict[str, type[Model]] = {
     kind.__name__: kind for kind in (BayesianNetwork, MarkovNetwork, FactorGraph)
@@ -34,6 +35,13 @@ class PartEntry:
     shared_values: int
     low: int | str | None  # The first and last of its labels, in the order of `label_order`.
     high: int | str | None
+    edges: list[Written] = field(
+        default_factory=list
+    )  # Of an imported graph, whose `factors` are its priors.
+
+    @property
+    def files(self) -> list[Written]:
+        return [self.variables, self.factors, *self.edges]
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,20 @@ class Manifest:
     states: list[str] | None = None  # The state names of every variable, if all have the same.
     named_states: bool = False
     parts: list[PartEntry] = field(default_factory=list)
+    schema: Schema | None = None  # Of an imported graph.
+    imported_as: str | None = None  # After an update, the fingerprint that the import gave.
+
+    @property
+    def lineage(self) -> str:
+        """Stays the same through updates, as the numbers of the variables do."""
+        return self.imported_as or self.fingerprint
+
+    @property
+    def state_lists(self) -> list[list[str]] | None:
+        """The state names of each node type, if no variable has names of its own."""
+        if self.schema and self.schema.is_typed:
+            return [node.states or list(map(str, range(node.count))) for node in self.schema.nodes]
+        return None if self.states is None else [self.states]
 
     @cached_property
     def blocks(self) -> Sizes:
@@ -75,7 +97,7 @@ class Manifest:
 
     @property
     def files(self) -> list[Written]:
-        return [file for part in self.parts for file in (part.variables, part.factors)]
+        return [file for part in self.parts for file in part.files]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -83,25 +105,39 @@ class Manifest:
         content = self._content()
         for part in content["parts"]:
             part["variables"], part["factors"] = part["variables"][1:], part["factors"][1:]
+            if "edges" in part:
+                part["edges"] = [file[1:] for file in part["edges"]]
+        content.get("schema", {}).pop("columns", None)
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def to_json(self) -> dict[str, Any]:
         return {"fingerprint": self.fingerprint, **self._content()}
 
     def _content(self) -> dict[str, Any]:
-        content = {each.name: getattr(self, each.name) for each in fields(self)}
-        return content | {"parts": [dict(vars(part)) for part in self.parts]}
+        """What version 2 added is left out where it is empty, so a store of version 1 keeps its fingerprint."""
+
+        def present(fields: dict[str, Any], *added: str) -> dict[str, Any]:
+            return {name: value for name, value in fields.items() if value or name not in added}
+
+        content = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        content["schema"] = self.schema and asdict(self.schema)
+        content["parts"] = [present(vars(part), "edges") for part in self.parts]
+        return present(content, "schema", "imported_as")
+
+
+def _part_from_json(saved: dict[str, Any]) -> PartEntry:
+    files: dict[str, Any] = {key: Written(*saved[key]) for key in ("variables", "factors")}
+    files["edges"] = [Written(*file) for file in saved.get("edges", ())]
+    return PartEntry(**saved | files)
 
 
 def read_manifest(folder: Folder) -> Manifest:
     saved, damaged = STORE.read(folder), STORE.damaged(folder)
     fingerprint = saved.pop("fingerprint", "")
     try:
-        parts = [
-            PartEntry(**part | {key: Written(*part[key]) for key in ("variables", "factors")})
-            for part in saved.pop("parts")
-        ]
-        manifest = Manifest(parts=parts, **saved)
+        parts = list(map(_part_from_json, saved.pop("parts")))
+        schema = Schema.from_json(saved.pop("schema")) if "schema" in saved else None
+        manifest = Manifest(parts=parts, schema=schema, **saved)
         sound = manifest.fingerprint == fingerprint and manifest.kind in KINDS and manifest.totals
         sound = sound and all(_FILE_NAME.fullmatch(file.name) for file in manifest.files)
     except (ValueError, TypeError, KeyError, OverflowError):

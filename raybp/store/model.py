@@ -18,7 +18,7 @@ from raybp.files.paths import AnyPath
 from raybp.model import FactorGroup, FrozenModel, Model, Name
 from raybp.model.names import Names, name_text
 from raybp.quantities import free_memory
-from raybp.store.labels import as_labels, candidates, numbers
+from raybp.store.labels import as_labels, candidates, node_types, numbers, states_of
 from raybp.store.manifest import KINDS, read_manifest
 from raybp.store.parts import StoredGroup, check_shapes, decode_factors, decode_variables, join_series
 
@@ -74,8 +74,13 @@ class StoredModel:
     @property
     def is_small(self) -> bool:
         """Whether an engine answers from a copy in memory."""
-        size = sum(part.factors.size for part in self.manifest.parts)
-        return is_small(max(self.variable_count, self.factor_count), size)
+        return is_small(max(self.variable_count, self.factor_count), self._factor_bytes)
+
+    @property
+    def _factor_bytes(self) -> int:
+        """Weighted edges take less in their files than as tables."""
+        stored = sum(file.size for part in self.manifest.parts for file in part.files[1:])
+        return max(stored, 8 * self.manifest.totals.table_values)
 
     @property
     def variables(self) -> Sequence[Name]:
@@ -87,13 +92,34 @@ class StoredModel:
 
     def states(self, variable: Name) -> list[Name]:
         """Return the names of a variable's states."""
-        row = self.find([variable]).to_pylist()[0]
-        return list(row.get("states") or self.manifest.states or range(row["cardinality"]))
+        row = self.find([variable])
+        return list(states_of(row, 0, self.manifest.state_lists) or range(row["cardinality"][0].as_py()))
+
+    def update(
+        self,
+        edges: Any = None,
+        priors: Any = None,
+        couplings: Any = None,
+        *,
+        encoding: str | None = None,
+        cluster: Any = None,
+    ) -> "StoredModel":
+        """Change an imported graph in place, all or nothing, and return it with a `report`.
+
+        edges: {edge type: table} to append. priors: {node type: table}, which replace those of the nodes listed.
+        couplings: {edge type: coupling}, or {edge type: {value: coupling}} if the type has `by`.
+        Where there is only one type, give the table itself.
+        """
+        from raybp.store.edges.importing import update
+
+        return update(self.folder.given, edges, priors, couplings, encoding, cluster)
 
     def read(self) -> Model:
         """Return the whole model in memory, as the BayesianNetwork, MarkovNetwork or FactorGraph that it is."""
         manifest = self.manifest
-        needed = _COPIES_WHILE_READING * sum(file.size for file in manifest.files)
+        needed = _COPIES_WHILE_READING * (
+            self._factor_bytes + sum(part.variables.size for part in manifest.parts)
+        )
         needed += self.variable_count * (20 if manifest.labels == "position" else _BYTES_PER_NAME)
         if needed > free_memory():
             raise TooLargeError(
@@ -131,8 +157,8 @@ class StoredModel:
         return table
 
     def factors_of(self, part: int) -> tuple[list[StoredGroup], dict[int, str]]:
-        content = self.folder.read_checked(self.manifest.parts[part].factors)
-        return decode_factors(self.folder, self.manifest, part, content)
+        contents = list(map(self.folder.read_checked, self.manifest.parts[part].files[1:]))
+        return decode_factors(self.folder, self.manifest, part, contents)
 
     def is_in_reach(self) -> bool:
         """Whether this process can see the store's files."""
@@ -150,7 +176,7 @@ class StoredModel:
             return variables
         if isinstance(variables, tuple) and self.manifest.labels == "text":
             text = name_text(variables)
-            variables = text if len(self._rows_with("label", pa.array([text]))[0]) else variables
+            variables = text if len(self.rows_with("label", pa.array([text]))[0]) else variables
         if isinstance(variables, str) or not isinstance(variables, Iterable):
             return np.array(variables, object)
         return np.array(
@@ -171,23 +197,21 @@ class StoredModel:
     def find(self, variables: Any) -> Any:
         """Return a row of `variables_of` for each of some names or ids."""
         variables = self.as_array(variables).ravel()
-        rows, missing = self._rows_with(*self.keys(variables))
+        rows, missing = self.rows_with(*self.keys(variables))
         if missing.size:
             raise self._unknown(variables[missing[0]])
         return rows
 
     def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Any:
         """As `find`, for a table's cells, which `where` places. One match that ignores case and spaces will do."""
-        rows, missing = self._rows_with(
-            "label", as_labels(pa.array(texts, pa.string()), self.manifest.labels)
-        )
+        rows, missing = self.rows_with("label", as_labels(pa.array(texts, pa.string()), self.manifest.labels))
         if not missing.size:
             return rows
         variables = np.array(texts, object)
         variables[missing] = self._loose_matches(variables[missing].tolist(), lambda at: where(missing[at]))
         return self.find(variables)
 
-    def _rows_with(self, column: str, keys: Any) -> tuple[Any, np.ndarray]:
+    def rows_with(self, column: str, keys: Any) -> tuple[Any, np.ndarray]:
         """Return the row of each key and the positions of keys that have none, searching one part at a time."""
         coded, ranges = keys.dictionary_encode(), [(part.low, part.high) for part in self.manifest.parts]
         wanted, found, count = coded.dictionary, [], 0
@@ -238,9 +262,10 @@ class StoredModel:
             variables[column].to_pylist() if column in variables.column_names else [None] * len(variables)
             for column in ("name", "states")
         )
-        common = manifest.states and tuple(manifest.states)
+        if by_type := list(map(tuple, manifest.state_lists or ())):
+            states = list(map(by_type.__getitem__, node_types(variables).tolist()))
         for name, own in zip(names, states, strict=True):
-            found.append(None if name is None else str(name), tuple(own) if own else common or None)
+            found.append(None if name is None else str(name), tuple(own) if own else None)
         return found
 
     def _runs(self, factor_names: dict[int, str]) -> Iterator[FactorGroup]:

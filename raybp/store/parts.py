@@ -1,10 +1,10 @@
-"""One part's two files: its variables as Parquet, and its factors as numpy arrays."""
+"""One part's files: its variables as Parquet, and its factors as numpy arrays."""
 
 import io
 import json
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,18 +16,20 @@ import pyarrow.parquet as pq
 
 from raybp.arrays import Ints, distinct
 from raybp.errors import FormatError, ModelError
-from raybp.files.folder import Folder
+from raybp.files.folder import Folder, Written
 from raybp.files.staging import StagedWrite
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.base import MAX_STATES, check_entries
 from raybp.model.factors import Sizes
-from raybp.store.labels import label_range, numbers
+from raybp.store.edge_files import EdgeFile, by_series, decode_edges, joined
+from raybp.store.labels import label_range, node_types, numbers
 from raybp.store.manifest import Manifest, PartEntry
+from raybp.store.schema import Schema
 
 FACTORS_PER_PART = 2_000_000
 MAX_PARTS = 4096
 _BLOCKS_IN_ALL, _LEAST_BLOCKS, _MOST_BLOCKS = 4096, 16, 1024
-_VARIABLES_PER_MESSAGE = 16  # In balancing, so many variables weigh as much as one message.
+VARIABLES_PER_MESSAGE = 16  # In balancing, so many variables weigh as much as one message.
 _DECODING_ERRORS = (ValueError, LookupError, TypeError, OSError, zipfile.BadZipFile, pa.ArrowException)
 
 
@@ -50,7 +52,7 @@ class StoredGroup:
 
 @dataclass(frozen=True, eq=False)
 class PartContent:
-    """`variables` has the column cardinality, and may have position, name, states and table."""
+    """`variables` has the column cardinality, and may have position, name, states, table, type and degree."""
 
     start: int
     variables: Any
@@ -63,12 +65,14 @@ def unnumbered(
 ) -> StoredGroup:
     """Return factors for the manifest to number. `values` has a table each, or only one for all."""
     values = values[None] if values.ndim == scopes.shape[1] else values
-    group = FactorGroup(np.zeros(len(scopes), np.int32), scopes.astype(np.int32), values, logarithmic)
+    group = FactorGroup(
+        np.zeros(len(scopes), np.int32), scopes.astype(np.int32, copy=False), values, logarithmic
+    )
     return StoredGroup(series, group, np.broadcast_to(anchors, len(scopes)), numbered=False)
 
 
 def loads(sizes: Sizes) -> np.ndarray:
-    return sizes.messages + sizes.variables / _VARIABLES_PER_MESSAGE
+    return sizes.messages + sizes.variables / VARIABLES_PER_MESSAGE
 
 
 def parquet_bytes(table: Any) -> Any:
@@ -78,7 +82,9 @@ def parquet_bytes(table: Any) -> Any:
     pq.write_table(
         table,
         sink,
-        use_dictionary=[name for name in ("cardinality", "state") if name in table.column_names],
+        use_dictionary=[
+            name for name in ("cardinality", "state", "type", "degree") if name in table.column_names
+        ],
         column_encoding=dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
     )
     return sink.getvalue()
@@ -86,10 +92,21 @@ def parquet_bytes(table: Any) -> Any:
 
 def write_part(staged: StagedWrite, index: int, count: int, content: PartContent) -> PartEntry:
     """Write part `index` of `count`."""
-    groups = [each for each in content.groups if len(each.group)]
+    variables = write_variables(staged, index, content.variables)
+    factors = write_factors(staged, index, content.groups, content.factor_names)
+    return describe_part(content, count, variables, factors, [])
+
+
+def write_variables(staged: StagedWrite, index: int, variables: Any) -> Written:
+    return staged.folder.write(staged.name(f"variables-{index:05}.parquet"), parquet_bytes(variables))
+
+
+def write_factors(
+    staged: StagedWrite, index: int, groups: list[StoredGroup], names: dict[int, str]
+) -> Written:
     arrays: dict[str, Any] = {}
     described = []
-    for number, each in enumerate(groups):
+    for number, each in enumerate(each for each in groups if len(each.group)):
         group = each.group
         arrays[f"scopes{number}"], arrays[f"values{number}"] = group.scopes, group.values
         if each.anchors.any():
@@ -97,22 +114,44 @@ def write_part(staged: StagedWrite, index: int, count: int, content: PartContent
         if each.numbered:
             arrays[f"ids{number}"] = group.ids
         described.append({"logarithmic": bool(group.logarithmic), "kind": group.kind, "states": group.states})
-    header = json.dumps({"groups": described, "factor_names": content.factor_names}).encode()
+    header = json.dumps({"groups": described, "factor_names": names}).encode()
     packed = io.BytesIO()
     np.savez(packed, header=np.frombuffer(header, np.uint8), **arrays)
+    return staged.folder.write(staged.name(f"factors-{index:05}.npz"), packed.getbuffer())
+
+
+def describe_part(
+    content: PartContent, count: int, variables: Written, factors: Written, edges: list[Written]
+) -> PartEntry:
+    """Return the manifest's entry for one of `count` parts, whose content is in these files."""
+    groups = [each for each in content.groups if len(each.group)]
     start, end = content.start, content.start + len(content.variables)
     outside = [g.group.scopes[(g.group.scopes < start) | (g.group.scopes >= end)] for g in groups]
     most_blocks = min(max(_BLOCKS_IN_ALL // count, _LEAST_BLOCKS), _MOST_BLOCKS)
     return PartEntry(
-        staged.folder.write(staged.name(f"variables-{index:05}.parquet"), parquet_bytes(content.variables)),
-        staged.folder.write(staged.name(f"factors-{index:05}.npz"), packed.getbuffer()),
+        variables,
+        factors,
         _blocks(replace(content, groups=groups), most_blocks),
         [[each.series, len(each.group)] for each in groups],
         sorted({str(each.group.kind) for each in groups} - {"table"}),
         distinct(outside).size,
         sum(each.group.values.size for each in groups if each.group.shared),
         *label_range(_completed(content.variables, start)["label"]),
+        edges,
     )
+
+
+def edge_groups(schema: Schema, files: list[EdgeFile]) -> list[StoredGroup]:
+    """Return the factors in a part's files of edges. A later file may add to the weight of an earlier edge."""
+    groups = []
+    for series, pieces in by_series(files).items():
+        edges, kind = joined(pieces), schema.edge_type_of(series)
+        if kind.weighted and kind.duplicates == "merge" and len(pieces) > 1:
+            edges = edges.sorted().merged()
+        groups.append(
+            unnumbered(series, edges.scopes, *edges.tables(schema.coupling_of(series).table), edges.anchors)
+        )
+    return groups
 
 
 def _blocks(content: PartContent, most: int) -> list[list[int]]:
@@ -120,7 +159,7 @@ def _blocks(content: PartContent, most: int) -> list[list[int]]:
     states = numbers(content.variables["cardinality"])
     count = max(states.size, 1)
     anchored = [each.anchor_variables - content.start for each in content.groups]
-    load = np.full(count, 1 / _VARIABLES_PER_MESSAGE)
+    load = np.full(count, 1 / VARIABLES_PER_MESSAGE)
     for each, anchors in zip(content.groups, anchored, strict=True):
         if each.group.arity > 1:
             np.add.at(load, anchors, float(each.group.arity))
@@ -185,30 +224,50 @@ def decode_variables(folder: Folder, manifest: Manifest, part: int, content: Any
             raise ModelError("its variables are not those that the manifest lists.")
         if ((sizes < 1) | (sizes > MAX_STATES)).any():
             raise ModelError("a variable has no states, or too many.")
+        counts = np.array([node.count for node in manifest.schema.nodes]) if manifest.schema else None
+        if counts is not None and (counts[node_types(table)] != sizes).any():
+            raise ModelError("a variable has other states than its type.")
         return _completed(table, int(manifest.starts[part])).combine_chunks()
 
 
 def decode_factors(
-    folder: Folder, manifest: Manifest, part: int, content: Any
+    folder: Folder, manifest: Manifest, part: int, contents: Sequence[Any]
 ) -> tuple[list[StoredGroup], dict[int, str]]:
-    entry, groups = manifest.parts[part], []
-    with _decoding(folder, entry.factors.name), np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+    """Return a part's factors and their names. contents: its file of factors, and then those of its edges."""
+    entry = manifest.parts[part]
+    with _decoding(folder, entry.factors.name):
+        groups, names = decode_groups(contents[0], [series for series, _ in entry.series])
+        groups += (
+            edge_groups(manifest.schema, list(map(decode_edges, contents[1:]))) if manifest.schema else []
+        )
+        listed = zip(groups, entry.series, manifest.first_ids[part], strict=True)
+        for number, (each, (_, count), first) in enumerate(listed):
+            if not each.numbered:
+                groups[number] = replace(
+                    each, group=replace(each.group, ids=np.arange(first, first + count, dtype=np.int32))
+                )
+            _check_group(groups[number].group, count, manifest.totals.variables)
+        return groups, names
+
+
+def decode_groups(content: Any, series: list[int]) -> tuple[list[StoredGroup], dict[int, str]]:
+    """Undo `write_factors`."""
+    groups = []
+    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
         header = json.loads(arrays["header"].tobytes())
-        listed = zip(header["groups"], entry.series, manifest.first_ids[part], strict=True)
-        for number, (described, (series, count), first) in enumerate(listed):
-            ids = arrays.get(f"ids{number}")
+        for number, described in enumerate(header["groups"]):
+            ids, scopes = arrays.get(f"ids{number}"), np.ascontiguousarray(arrays[f"scopes{number}"])
             group = FactorGroup(
-                np.arange(first, first + count, dtype=np.int32) if ids is None else ids,
-                np.ascontiguousarray(arrays[f"scopes{number}"]),
+                np.zeros(len(scopes), np.int32) if ids is None else ids,
+                scopes,
                 np.ascontiguousarray(arrays[f"values{number}"]),
                 bool(described["logarithmic"]),
                 described["kind"],
                 described["states"] and tuple(described["states"]),
             )
-            _check_group(group, count, manifest.totals.variables)
-            anchors = arrays.get(f"anchors{number}", np.zeros(count, np.uint8))
-            groups.append(StoredGroup(series, group, anchors))
-        return groups, {int(factor): name for factor, name in header["factor_names"].items()}
+            anchors = arrays.get(f"anchors{number}", np.zeros(len(scopes), np.uint8))
+            groups.append(StoredGroup(series[number], group, anchors, numbered=ids is not None))
+    return groups, {int(factor): name for factor, name in header["factor_names"].items()}
 
 
 def _check_group(group: FactorGroup, count: int, variables: int) -> None:

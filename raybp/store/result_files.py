@@ -15,6 +15,7 @@ from raybp.files.folder import Folder, TemporaryFolder, Written
 from raybp.files.paths import AnyPath, error_in, lies_within, without_secrets
 from raybp.files.staging import PART_NAME, FolderFormat, StagedWrite, staged_write
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
+from raybp.store.manifest import Manifest
 from raybp.store.parts import parquet_bytes
 
 RESULT = FolderFormat("a result folder", "_result.json", "raybp-result", version=1)
@@ -36,20 +37,25 @@ class ResultPart:
 
 
 def encode_piece(
-    variables: Any, values: np.ndarray, states: list[str] | None = None
+    variables: Any, values: np.ndarray, manifest: Manifest | None = None
 ) -> tuple[ResultPart, Any]:
     """Return a piece for a table of variables, and its bytes.
 
     values: the probabilities of all the variables' states, end to end, or each one's chosen state.
-    states: the state names that all the variables share, which a store keeps in its manifest.
+    manifest: that of the store that the variables come from.
     """
     labels, chosen = variables["label"].combine_chunks(), values.dtype.kind == "i"
-    names = state_labels(variables, states, values if chosen else None)
-    if chosen:
-        table = pa.table({"variable": labels, "state": names})
-    else:
-        rows = np.repeat(np.arange(len(labels)), numbers(variables["cardinality"]))
-        table = pa.table({"variable": labels.take(rows), "state": names, "probability": values})
+    names = state_labels(variables, manifest.state_lists if manifest else None, values if chosen else None)
+    table = pa.table({"variable": labels})
+    if manifest and manifest.schema and manifest.schema.is_typed:
+        parts = pc.split_pattern(labels, ":", max_splits=1)
+        table = pa.table(
+            {"variable": labels, "type": pc.list_element(parts, 0), "id": pc.list_element(parts, 1)}
+        )
+    if not chosen:
+        table = table.take(np.repeat(np.arange(len(labels)), numbers(variables["cardinality"])))
+    table = table.add_column(1, "state", names)
+    table = table if chosen else table.add_column(2, "probability", pa.array(values))
     first = variables["number"][0].as_py() if len(labels) else 0
     return ResultPart(first, len(labels), len(table), *label_range(labels)), parquet_bytes(table)
 

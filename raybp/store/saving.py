@@ -85,7 +85,12 @@ def _copy(model: StoredModel, location: AnyPath) -> StoredModel:
             return staged.folder.write(staged.name(name), model.folder.read_checked(file))
 
         entries = [
-            replace(part, variables=copied(part.variables), factors=copied(part.factors))
+            replace(
+                part,
+                variables=copied(part.variables),
+                factors=copied(part.factors),
+                edges=list(map(copied, part.edges)),
+            )
             for part in model.manifest.parts
         ]
         return commit(staged, replace(model.manifest, parts=entries))

@@ -117,7 +117,7 @@ def test_a_damaged_part_is_named_and_old_results_stay(tmp_path, monkeypatch, lar
         (lambda text: "[]", "damaged"),
         (lambda text: text.replace('"ising"', '"icing"'), "damaged"),
         (lambda text: text.replace("_raybp-", "../_raybp-"), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2.*later raybp"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "version 3.*later raybp"),
     ],
 )
 def test_a_changed_manifest_is_refused(tmp_path, change, message):

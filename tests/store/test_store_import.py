@@ -35,7 +35,7 @@ def factors(store):
 @pytest.mark.parametrize("seed", range(12))
 def test_many_chunks_and_parts_give_the_model_of_a_plain_reading(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("raybp.formats.tables.chunks.CHUNK_BYTES", 700)
-    monkeypatch.setattr("raybp.store.edges.shuffle._SAMPLES_PER_RUN", 7)
+    monkeypatch.setattr("raybp.store.edges.sorting._SAMPLES_PER_RUN", 7)
     random = np.random.default_rng(seed)
     names = [str(i - 20) if seed % 3 == 0 else f"ü{i}" * (1 + i % 3) for i in range(90)]
     edges = [(names[a], names[b]) for a, b in (80 * random.random((300, 2)) ** 2).astype(int)]
@@ -65,7 +65,7 @@ def test_many_chunks_and_parts_give_the_model_of_a_plain_reading(tmp_path, monke
     report = store.report
     assert (report.rows, report.nodes, report.self_loops) == (300, len(nodes), 300 - len(pairs))
     assert (report.duplicates, report.unknown) == (len(pairs) - len(set(pairs)), len(priors.keys() - linked))
-    assert len(files_under(tmp_path / "m.raybp")) == 1 + 2 * store.part_count
+    assert len(files_under(tmp_path / "m.raybp")) == 1 + len(store.manifest.files)
 
 
 @pytest.mark.parametrize(

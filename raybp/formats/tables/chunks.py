@@ -39,12 +39,12 @@ _OPEN_QUOTE = (
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns to read: `ids` of them, then `numbers` of them. Without a header they are the first."""
+    """The columns to read: `ids` that name something, and then any that hold numbers."""
 
     expected: Expected
     in_header: Callable[[list[str]], list[int] | None]  # Returns their positions, if a header has them.
+    in_order: Callable[[int], list[int] | None]  # The same without a header, given the number of columns.
     ids: int
-    numbers: int = 0
 
 
 class Block(NamedTuple):
@@ -373,7 +373,7 @@ def _open_file(part: Part, columns: Columns, encoding: str | None) -> TableFile 
     added = {column: value for column, value in part.partition.items() if column not in (file.header or ())}
     numeric = [file.width + number for number, value in enumerate(added.values()) if _all_numbers([value])]
     file = replace(file, partition=added, numeric=[*file.numeric, *numeric])
-    picked = columns.in_header(file.names) if file.header else list(range(columns.ids + columns.numbers))
+    picked = columns.in_header(file.names) if file.header else columns.in_order(file.width)
     if picked is None:
         cause = f"The columns are {excerpt(', '.join(file.names))}. {columns.expected.advice}"
         raise error_at(part.path, line, cause) if line else FormatError(f"{file.shown}: {cause}")

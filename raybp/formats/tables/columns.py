@@ -22,6 +22,14 @@ _ROUNDED_BY_EXCEL = r"^[0-9]\.[0-9]{4,5}E\+(1[1-9]|[2-9][0-9])$"
 _UUID_GROUPS = r"(.{8})(.{4})(.{4})(.{4})(.{12})"
 
 
+def is_number(text: str) -> bool:
+    try:
+        float(text.replace(",", "."))
+    except ValueError:
+        return False
+    return True
+
+
 def as_text(column: Any, is_id: bool) -> Any:
     """Return a typed column as text, with null for NaN."""
     if pa.types.is_dictionary(column.type):

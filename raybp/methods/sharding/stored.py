@@ -93,10 +93,7 @@ class StoredPartition(Partition):
             for shard, part in enumerate(parts):
                 if part is not None and not done[shard]:
                     entry = store.manifest.parts[part]
-                    files = [
-                        np.frombuffer(store.folder.read_checked(f), np.uint8)
-                        for f in (entry.variables, entry.factors)
-                    ]
+                    files = [np.frombuffer(store.folder.read_checked(f), np.uint8) for f in entry.files]
                     self._alone(shard, command(stored_shard.read, part, files))
         self.run.call(command(stored_shard.assemble))
 

@@ -55,7 +55,7 @@ def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.nd
     folder, manifest, (low, high) = stored.store.folder, stored.store.manifest, stored.range
     entry = manifest.parts[part]
     try:
-        variables, factors = relayed or map(folder.read_checked, (entry.variables, entry.factors))
+        variables, *factors = relayed or map(folder.read_checked, entry.files)
     except FormatError:
         return False
     stored.variable_files[part] = bytes(variables)
@@ -136,7 +136,7 @@ def write(
     if rows.size < end - first:
         starts = starts_of(shard.part.cardinalities[first:end])
         values = values[rows] if values.dtype == np.int32 else take_rows(starts, values, rows)[1]
-    piece, content = encode_piece(variables, values, stored.store.manifest.states)
+    piece, content = encode_piece(variables, values, stored.store.manifest)
     del variables, values, rows
     _give_back_memory()
     return (piece, np.frombuffer(content, np.uint8)) if relay else (piece.written_to(staged, content), None)

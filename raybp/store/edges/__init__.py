@@ -1,1 +1,1 @@
-"""Imports a list of edges as a stored model."""
+"""Importing graphs: `spec` and `tables` read what the user gives, and `pipeline` runs the steps as tasks."""

@@ -1,94 +1,20 @@
-"""What an import is given: which columns hold the edges and the priors, and the coupling table."""
+"""Which columns of an import's tables hold the edges and the priors."""
 
-import os
-import re
-from collections.abc import Iterable, Sequence
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain
 
-import numpy as np
-import pyarrow as pa
-
-from raybp.arrays import Floats
-from raybp.errors import FormatError, InputError
-from raybp.files.folder import Folder
-from raybp.files.reading import open_bytes
-from raybp.formats.tables.chunks import Columns
-from raybp.formats.tables.columns import NUMBER, decimal_points
-from raybp.formats.tables.delimited import Lines
-from raybp.formats.tables.sniff import Expected, IsKnown, named_columns, plain_name, sniff
-from raybp.model import FactorGraph
-from raybp.model.base import as_floats, check_entries
-from raybp.model.names import fold, is_blank, name_text
+from raybp.errors import InputError
+from raybp.formats.tables.chunks import Columns, TableFile
+from raybp.formats.tables.columns import NUMBER, is_number
+from raybp.formats.tables.sniff import Expected, IsKnown, named_columns, plain_name
+from raybp.store.schema import EdgeColumns, NodeType
 
 _ENDS = [
     (first + suffix, second + suffix)
     for first, second in (("source", "target"), ("src", "dst"), ("from", "to"), ("source", "destination"))
     for suffix in ("", "id", "node", "nodeid")
-] + [("node1", "node2"), ("id1", "id2"), ("u", "v")]
+] + [("node1", "node2"), ("id1", "id2"), ("u", "v"), ("0", "1")]
 _ID_NAMES = ("id", "node", "nodeid", "variable", "name")
-_MOST_COUPLING_LINES = 2_000
-_INLINE = re.compile(r"[-+0-9.eE\s,]+(;[-+0-9.eE\s,]+)+;?")
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text.replace(",", "."))
-    except ValueError:
-        return False
-    return True
-
-
-def edge_columns(source: str | None, target: str | None, header: bool) -> Columns:
-    if (source is None) != (target is None) or (source is not None and (source == target or not header)):
-        raise InputError("Name two different columns as source and target, or neither. Names need a header.")
-    if source is not None and target is not None:
-        ends = (str(source), str(target))
-        expected = Expected(_among(ends), advice=f"It needs the columns {source!r} and {target!r}.")
-        return Columns(expected, lambda names: named_columns(names, ends), ids=2)
-
-    def is_data(cells: list[str]) -> bool:
-        return len(cells) > 1 and (not header or all(map(NUMBER.fullmatch, cells[:2])))
-
-    def in_header(names: list[str]) -> list[int] | None:
-        if not header:
-            return [0, 1] if len(names) > 1 else None
-        return named_columns(names, *_ENDS, ("0", "1"))
-
-    advice = (
-        "It needs the columns source and target. Name others with --source and --target, or add --no-header "
-        "(header=False) if the first two columns are the ends and there is no header."
-    )
-    return Columns(Expected(_among(chain(*_ENDS)), is_data, not header, advice), in_header, ids=2)
-
-
-def prior_columns(count: int, states: list[str] | None) -> Columns:
-    """Columns go by the states' names. If the states have none, they follow the id in order."""
-
-    def in_header(cells: list[str]) -> list[int] | None:
-        filled = [column for column, cell in enumerate(cells) if cell]
-        ids = named_columns(cells, *((name,) for name in _ID_NAMES))
-        weights = named_columns(cells, states or list(map(str, range(count))))
-        if states is None and [cells[column] for column in filled] == list(map(str, range(count + 1))):
-            return filled  # pandas numbered the columns.
-        if not (ids or cells[0]) and len(filled) == count:  # The ids are pandas' index or R's row names.
-            return [0, *(weights or filled)] if weights or states is None else None
-        if weights is not None and all(_is_number(cells[column]) for column in weights) and not ids:
-            return None
-        others = [column for column in filled if column not in (weights or ids or filled[:1])]
-        if weights is not None:
-            return [*(ids if ids and ids[0] in others else others[:1]), *weights] if others else None
-        if states is None and len(others) == count and not any(_is_number(cells[c]) for c in others):
-            return [*(ids or filled[:1]), *others]
-        return None
-
-    def is_data(cells: list[str]) -> bool:
-        return len(cells) == count + 1 and all(map(_is_number, cells[1:])) and in_header(cells) is None
-
-    wanted = f"the columns {', '.join(states)}" if states else f"{count} columns of weights"
-    advice = f"Priors need a header that names a column of ids, then {wanted}."
-    expected = Expected(_among([*_ID_NAMES, *(states or ())]), is_data, advice=advice)
-    return Columns(expected, in_header, ids=1, numbers=count)
 
 
 def _among(names: Iterable[str]) -> IsKnown:
@@ -96,104 +22,123 @@ def _among(names: Iterable[str]) -> IsKnown:
     return lambda cell: plain_name(cell) in known
 
 
-def read_coupling(
-    coupling: Any, states: Sequence[object] | None, encoding: str | None
-) -> tuple[Floats, list[str] | None]:
-    """Return the table, with the source's state first, and the states' names if they have any."""
-    names: list[str] | None = None
-    if isinstance(coupling, str) and _INLINE.fullmatch(coupling):
-        coupling = [re.split(r"\s*,\s*|\s+", row.strip()) for row in coupling.strip("; ").split(";")]
-    elif isinstance(coupling, str | os.PathLike):
-        coupling, names = _coupling_file(coupling, encoding)
-    elif hasattr(coupling, "columns") and all(isinstance(name, str) for name in coupling.columns):
-        names = list(coupling.columns)
-        coupling = coupling.loc[names] if set(coupling.index) == set(names) else coupling
-    table = as_floats(coupling, "The coupling table")
-    if table.ndim != 2 or table.shape[0] != table.shape[1] or len(table) < 2:
+def names_two_things(given: EdgeColumns) -> bool:
+    """Whether the columns of an edge's ends have names of their own, as user and product have."""
+    return given.source is not None and not named_columns([given.source, str(given.target)], *_ENDS)
+
+
+def edge_columns(given: EdgeColumns) -> Columns:
+    """The columns are the two ends, then any `by`, then any weight."""
+    source, target, header = given.source, given.target, given.header and not given.names
+    more = [name for name in (given.by, given.weight) if name is not None]
+    if (source is None) != (target is None) or (source is not None and source == target):
+        raise InputError("Name two different columns as source and target, or neither.")
+    if not (header or given.names) and (source is not None or more):
         raise InputError(
-            f"The coupling table must be square, with 2 states or more, not of shape {table.shape}."
+            "Without a header, name the columns in order: --columns source,target,rating, or columns=[...]."
         )
-    check_entries(table, False, "The coupling table")
-    if not table.any():
-        raise InputError("The coupling table is all zeros.")
-    if states is not None:
-        given = list(map(str, states.split(",") if isinstance(states, str) else states))
-        given = [name.strip() for name in given]
-        if names is not None and sorted(names) != sorted(given):
-            spellings = {fold(name): name for name in given}
-            names = [spellings.get(fold(name), name) for name in names]
-        if len(given) != len(table) or (names is not None and sorted(names) != sorted(given)):
-            raise InputError(f"The states are {given}, but the coupling table has {names or len(table)}.")
-        order = [(names or given).index(name) for name in given]
-        table, names = table[np.ix_(order, order)], given
-    if names is not None:
-        FactorGraph().add_variable("Each node", names)  # Refuses a name that comes twice.
-    return table, None if names == list(map(str, range(len(table)))) else names
+    choices = _ENDS if source is None or target is None else [(source, target)]
 
+    def by_name(names: list[str]) -> list[int] | None:
+        ends, others = named_columns(names, *choices), [named_columns(names, [name]) for name in more]
+        if ends is None and source is None and not header and len(names) > 1:
+            ends = [0, 1]
+        return None if ends is None or None in others else [*ends, *chain(*filter(None, others))]
 
-def _coupling_file(path: Any, encoding: str | None) -> tuple[Any, list[str] | None]:
-    """Read a file with a row per state. A header and a first column may name the states."""
-    folder, name = Folder.around(path)
-    shown = folder.label(name)
-    if not folder.has(name):
-        raise FormatError(f"{shown}: There is no such file. Give a CSV file, or rows as in '3,1;1,3'.")
-    with open_bytes(path) as stream:
-        lines = list(islice(Lines(path, stream, encoding), _MOST_COUPLING_LINES))
-    layout = sniff(path, lines, Expected(_among(()), is_data=lambda _: True, headerless=True))
-    rows = [[text for text in map(str.strip, cells) if text] for _, cells in layout.rows] if layout else []
-    if not (layout and (square := _square(rows))):
-        raise FormatError(
-            f"{shown}: A coupling table needs as many rows of numbers as columns, and may have a header "
-            "of state names."
+    def in_order(width: int) -> list[int] | None:
+        if given.names:
+            return by_name(given.names) if len(given.names) == width else None
+        return None if more else [0, 1]
+
+    def is_data(cells: list[str]) -> bool:
+        if given.names:
+            return len(cells) > 1 and not named_columns(cells, given.names)
+        return len(cells) > 1 and (not header or (source is None and all(map(NUMBER.fullmatch, cells[:2]))))
+
+    needed = ", ".join(map(repr, [source or "source", target or "target", *more]))
+    advice = f"It needs the columns {needed}."
+    if given.names:
+        advice += f" Its {len(given.names)} columns were said to be {', '.join(given.names)}."
+    elif source is None and not more:
+        advice += (
+            " Name others with --source and --target, or add --no-header (header=False) if the first two "
+            "columns are the ends and there is no header."
         )
-    header, body = square
-    if len(body[0]) > len(body):
-        by_label = {fold(row[0]): row[1:] for row in body}
-        header = header or [row[0] for row in body]
-        if sorted(by_label) != sorted(map(fold, header)):
-            raise FormatError(f"{shown}: The rows and the columns name different states.")
-        body = [by_label[fold(state)] for state in header]
-    try:
-        cells = decimal_points(pa.array(chain(*body)), layout.separator)
-    except InputError as error:
-        raise FormatError(f"{shown}: {error}") from None
-    return np.reshape(cells.to_pylist(), (len(body), -1)).tolist(), header
+    else:
+        advice += " If it has no header, name its columns in order with --columns (columns=[...])."
+    known = _among([*(name for name in chain(*choices) if source or not name.isdigit()), *more])
+    expected = Expected(known, is_data if source is None or not header else None, not header, advice)
+
+    def in_header(names: list[str]) -> list[int] | None:
+        if header:
+            return by_name(names)
+        return (by_name(names) if given.names and named_columns(names, given.names) else None) or (
+            in_order(len(names)) if len(names) > 1 else None
+        )
+
+    return Columns(expected, in_header, in_order, ids=2 + (given.by is not None))
 
 
-def _square(rows: list[list[str]]) -> tuple[list[str] | None, list[list[str]]] | None:
-    """Return the header, if any, and the rows of the square of numbers that ends a table. Each may have a label."""
-    labelled = not _is_number(rows[-1][0])
-    count = len(rows[-1]) - labelled
-    if len(rows) == count and len(rows[0]) == count - 1:  # Under an empty corner, numbers label the rows.
-        labelled, count = True, count - 1
-    above, body = rows[:-count], rows[-count:]
-    if count < 2 or len(body) < count:
+def prior_columns(node: NodeType) -> Columns:
+    """Weights go by the states' names. If the states have none, they follow the id in order.
+
+    A table of two columns has a score, for a node of two states.
+    """
+    count, states = node.count, node.states
+
+    def weights_in(cells: list[str]) -> list[int] | None:
+        filled = [column for column, cell in enumerate(cells) if cell]
+        ids = named_columns(cells, *((name,) for name in _ID_NAMES))
+        weights = named_columns(cells, states or list(map(str, range(count))))
+        if states is None and [cells[column] for column in filled] == list(map(str, range(count + 1))):
+            return filled  # pandas numbered the columns.
+        if not (ids or cells[0]) and len(filled) == count:  # The ids are pandas' index or R's row names.
+            return [0, *(weights or filled)] if weights or states is None else None
+        if weights is not None and all(is_number(cells[column]) for column in weights) and not ids:
+            return None
+        others = [column for column in filled if column not in (weights or ids or filled[:1])]
+        if weights is not None:
+            return [*(ids if ids and ids[0] in others else others[:1]), *weights] if others else None
+        if states is None and len(others) == count and not any(is_number(cells[c]) for c in others):
+            return [*(ids or filled[:1]), *others]
         return None
-    if not all(len(row) == count + labelled and all(map(_is_number, row[labelled:])) for row in body):
+
+    def score_in(cells: list[str]) -> list[int] | None:
+        filled = [column for column, cell in enumerate(cells) if cell]
+        ids = named_columns(cells, *((name,) for name in _ID_NAMES))
+        if count != 2 or (not ids and named_columns(cells, states or ("0", "1"))):
+            return None
+        ids = ids or ([0] if len(filled) == 1 and filled != [0] else filled[:1])
+        others = [column for column in filled if column not in ids]
+        if len(others) > 1:
+            others = named_columns(cells, *((name,) for name in (*(states or ()), "score"))) or []
+        is_named = len(others) == 1 and (
+            not is_number(cells[others[0]]) or not cells[ids[0]] or plain_name(cells[ids[0]]) in _ID_NAMES
+        )
+        return [*ids, *others] if is_named else None
+
+    def in_header(cells: list[str]) -> list[int] | None:
+        return weights_in(cells) or score_in(cells)
+
+    def in_order(width: int) -> list[int] | None:
+        return list(range(width)) if width == count + 1 or width == count == 2 else None
+
+    def is_data(cells: list[str]) -> bool:
+        return bool(in_order(len(cells))) and all(map(is_number, cells[1:])) and in_header(cells) is None
+
+    wanted = f"the columns {', '.join(states)}" if states else f"{count} columns of weights"
+    advice = (
+        f"Priors need a header that names a column of ids, then {wanted}{', or one score' * (count == 2)}."
+    )
+    expected = Expected(_among([*_ID_NAMES, *(states or ()), "score"]), is_data, advice=advice)
+    return Columns(expected, in_header, in_order, ids=1)
+
+
+def scored_state(file: TableFile, node: NodeType) -> int | None:
+    """Return the state whose probability a file of scores gives: the one that it names, or else the second."""
+    if len(file.picked) > 2:
         return None
-    header = above[-1][-count:] if above and len(above[-1]) in (count, count + 1) else None
-    if header and all(map(_is_number, header)) and not labelled and header != list(map(str, range(count))):
-        return None
-    if any(all(map(_is_number, row)) for row in above[: -1 if header else None]):
-        return None
-    return header, body
+    return int(not (node.states and plain_name(file.names[file.picked[1]]) == plain_name(node.states[0])))
 
 
-def table_of(given: Any, what: str) -> Any:
-    """Return a DataFrame, a dict of columns or another table in memory as an Arrow table."""
-    try:
-        if not (hasattr(given, "iloc") or isinstance(given, dict)):
-            return pa.table(given)
-        names, columns = zip(*given.items(), strict=True)
-        return pa.table(list(map(_array_of, columns)), names=list(map(str, names)))
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        raise InputError(
-            f"{what} must be a file, a folder, a DataFrame or a dict of columns: {error}"
-        ) from None
-
-
-def _array_of(cells: Any) -> Any:
-    try:
-        return cells if isinstance(cells, pa.Array | pa.ChunkedArray) else pa.array(cells, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Mixed types, or objects such as UUIDs.
-        return pa.array([None if is_blank(cell) else name_text(cell) for cell in cells], pa.string())
+NODE_COLUMNS = Columns(Expected(_among(_ID_NAMES)), lambda _: [0], lambda _: [0], ids=1)
