@@ -95,7 +95,8 @@ def refine(
 ) -> None:
     """Move nodes down a tree of bisections, at each to the side that has more of their neighbours.
 
-    A leaf's bits are its path from the root. A tie goes to the node's own side.
+    A leaf's bits are its path from the root. A tie goes to the node's own side. `room` has an entry for each
+    subtree: 1 is the root, and the two sides of i are 2i and 2i + 1.
     """
     for row in range(starts.size - 1):
         node = first + row * step
@@ -106,18 +107,22 @@ def refine(
             tally[voters] = leaves[neighbours[entry]]
             differing |= tally[voters] ^ own
             voters += 1
-        best, bit = own, room.size // 2
-        while bit and differing:
-            others = 0
+        leaf_count = room.size // 2
+        if not differing:
+            continue
+        own, best, bit = own + leaf_count, np.int64(1), leaf_count // 2
+        while bit:
+            right = 0
             for voter in range(voters):
-                others += (tally[voter] ^ best) & bit != 0
-            best ^= bit * (2 * others > voters)
+                right += tally[voter] & bit != 0
+            best = 2 * best + (2 * right + (own & bit != 0) > voters)
+            if best != own // bit and room[best] < loads[node]:
+                best ^= 1
+            room[own // bit] += loads[node]
+            room[best] -= loads[node]
             left = 0
             for voter in range(voters):
                 tally[left] = tally[voter]
-                left += (tally[voter] ^ best) & bit == 0
+                left += (tally[voter] & bit != 0) == best & 1
             voters, bit = left, bit // 2
-        if best != own and room[best] >= loads[node]:
-            room[own] += loads[node]
-            room[best] -= loads[node]
-            leaves[node] = best
+        leaves[node] = best - leaf_count

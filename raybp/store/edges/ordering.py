@@ -25,7 +25,7 @@ _CLUSTERS = (
     2048  # No cluster may have more than one part in so many of the load, so that leaves can be balanced.
 )
 _METIS_LOAD = 1e8
-_LEAF_SLACK = 0.005
+_SLACK = 0.01  # For each bisection above it, a subtree may have so much more than its share of the load.
 _CLUSTERING_ROUNDS, _REFINING_ROUNDS = 3, 3
 # A coarse graph keeps a sample of the edges. Otherwise those of a random graph would hardly get fewer.
 _ENDS_PER_CLUSTER, _LEAST_ENDS = 48, 1_000_000
@@ -227,10 +227,9 @@ def _project(
 def _refine(staged: StagedWrite, index: int, level: Level, shares: list[Spill], half: int) -> Spill:
     leaves, loads, step = level.gathered(staged, shares), level.loads(staged), len(level.degrees)
     sizes = np.bincount(leaves, loads, 2**_LEAF_BITS)
-    room, tally = (
-        (sizes.mean() * (1 + _LEAF_SLACK) - sizes) / step,
-        np.empty(label_propagation.TALLY, np.int32),
-    )
+    subtrees = [sizes.reshape(2**depth, -1).sum(axis=1) for depth in range(_LEAF_BITS + 1)]
+    spare = [each.mean() * (1 + _SLACK * depth) - each for depth, each in enumerate(subtrees)]
+    room, tally = np.concatenate([[0.0], *spare]) / step, np.empty(label_propagation.TALLY, np.int32)
     label_propagation.refine(*level.share(staged, index), index, step, half, leaves, loads, room, tally)
     return Spill.write(staged, f"leaves-{level.depth}-{half}-{index}", {"leaf": leaves[index::step]})
 
