@@ -68,7 +68,9 @@ class Engine:
     time_limit, memory_limit: seconds per call, and bytes per worker (default: half of what is free).
     threads: per process (default: its share of the cores).
     seed: of every random choice. Without one, samples differ from run to run, and all else uses 0.
-    order: variables to eliminate first, in this order. warm_start: start from the last query's messages.
+    order: variables to eliminate first, in this order.
+    warm_start: True to start from the last query's messages, or the folder of a result that has kept its own.
+    A folder makes "auto" mean "bp".
     checkpoint: a folder to save progress to, and to resume from.
     trace: True, "beliefs" or "messages". callback: is given a Progress, and returns True to stop.
     cluster: a Cluster or SimulatedCluster. actor_per_node: an actor per variable, factor or clique.
@@ -78,6 +80,7 @@ class Engine:
     table, with the columns variable and state. In evidence, None and NaN mean unknown.
     likelihood: {variable: weights}, or a pair of arrays, of ids and of rows of weights.
     encoding: that of any text file among them.
+    unknown: "drop" leaves out evidence and likelihoods on variables that the model lacks. A result counts these.
 
     `output` names a folder to write a result to, as Parquet. A large store is never held in one process. It
     answers marginals, log Z, factor beliefs and the best assignment of all variables, approximately.
@@ -97,7 +100,7 @@ class Engine:
         threads: int | None = None,
         seed: int | None = None,
         order: Sequence[Name] | None = None,
-        warm_start: bool = False,
+        warm_start: bool | str | os.PathLike[str] = False,
         checkpoint: str | Path | None = None,
         trace: bool | str = False,
         callback: Callable[[Progress], object] | None = None,
@@ -149,17 +152,29 @@ class Engine:
             self._model, solver.source = model, source
 
     def marginals(
-        self, variables: Variables | None = None, *, output: Output = None, **conditions: Unpack[Conditions]
+        self,
+        variables: Variables | None = None,
+        *,
+        output: Output = None,
+        keep_messages: bool = False,
+        **conditions: Unpack[Conditions],
     ) -> Marginals:
-        """Return the posterior of each of `variables`, or of all."""
+        """Return the posterior of each of `variables`, or of all.
+
+        keep_messages: keep them in the result's folder, for `explain` and `warm_start`. "auto" then means "bp".
+        """
+        if keep_messages and variables is not None:
+            raise InputError("Messages are kept for all variables, so name none.")
         solver = self._solver
-        with solver.running() as run, self._result_folder(output) as staged:
+        with solver.running() as run, self._result_folder(output, keep_messages) as staged:
             query, ids = resolve(solver.source, **conditions), self._asked(variables, staged)
-            solution, fields = solver.solve(run, Request(Task.MARGINALS, query, ids, output=staged))
+            solution, fields = solver.solve(
+                run, Request(Task.MARGINALS, query, ids, 1, 0, staged, keep_messages)
+            )
             fields["content"] = self._values(ids, solution.probabilities, solution)
             fields["log_z"] = solution.log_total
             fields["log_z_lower_bound"], fields["log_z_upper_bound"] = solution.bounds
-            return filled(Marginals, fields).committed(staged)
+            return filled(Marginals, fields).committed(staged, solution.kept)
 
     def log_z(self, **conditions: Unpack[Conditions]) -> LogZ:
         """Return the natural log of Z, which in a belief network is log P(evidence)."""
@@ -361,10 +376,10 @@ class Engine:
                 return Request(Task.MARGINAL_MAP, query, ids)
         return Request(Task.MAP, query)
 
-    def _result_folder(self, output: Output) -> AbstractContextManager[Any]:
+    def _result_folder(self, output: Output, needed: bool = False) -> AbstractContextManager[Any]:
         """Yield the staged write of a result's folder, if it has one. That of a store in parts may be temporary."""
         source = self._solver.source
-        if output is None and not source.in_parts:
+        if output is None and not (source.in_parts or needed):
             return _NO_FOLDER
         if not isinstance(output, str | os.PathLike | None):
             raise InputError(f"output must be the path of a folder, not {output!r:.80}.")

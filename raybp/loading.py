@@ -1,10 +1,11 @@
 """Loads and saves any model, by choosing between a model file and a store."""
 
+import os
 from typing import Any
 
 from raybp import formats
 from raybp.errors import ModelError
-from raybp.files.paths import AnyPath, error_in
+from raybp.files.paths import AnyPath, error_in, is_uri, suffix_of
 from raybp.formats.registry import is_store, writable_format
 from raybp.model import Model
 
@@ -13,9 +14,21 @@ def load(path: AnyPath, format: str | None = None, *, encoding: str | None = Non
     """Read a BayesianNetwork, MarkovNetwork or FactorGraph from a file or URI, which may be compressed.
 
     For NAME.raybp, return a StoredModel, which reads parts as they are needed.
+    For a result's folder, return the Marginals or the Assignment, which does too.
     format: "raybp" or a key of raybp.formats.FORMATS. By default the suffix decides.
     encoding: that of a text file, such as "cp1252". By default UTF-8, or what an XML file declares.
     """
+    if format is None and (os.path.isdir(path) or (is_uri(path) and suffix_of(path) in ("", ".parquet"))):
+        from raybp.store.result_files import is_result
+
+        if is_result(path):
+            from raybp.results.reopened import reopen
+
+            return reopen(path)
+    return load_model(path, format, encoding=encoding)
+
+
+def load_model(path: AnyPath, format: str | None = None, *, encoding: str | None = None) -> Model | Any:
     if not is_store(path, format):
         return formats.load(path, format, encoding=encoding)
     from raybp.store.model import StoredModel

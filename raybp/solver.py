@@ -70,6 +70,7 @@ class Solver:
     @contextmanager
     def posing(self, run: Run, request: Request) -> Iterator[Problem]:
         """Yield the problem of a request. If its evidence proves impossible, say so by name."""
+        run.dropped = request.query.dropped
         try:
             yield Problem(run, self.source, request)
         except Contradiction:
@@ -77,6 +78,7 @@ class Solver:
 
     def solve(self, run: Run, request: Request) -> tuple[Solution, dict[str, Any]]:
         """Return the solution, and the fields that every result has."""
+        run.dropped = request.query.dropped
         try:  # As `posing` does, which would cost a small query a twentieth of its time.
             solution = solve(Problem(run, self.source, request))
         except Contradiction:
@@ -95,6 +97,7 @@ class Solver:
             "converged": solution.converged,
             "stats": solution.stats,
             "note": None if solution.exact and solution.converged else self._note(run, solution),
+            "dropped": run.dropped,
             "trace": run.trace,
             "source": self.source,
         }

@@ -32,7 +32,10 @@ _COMMANDS = {
     "convert": ("Models", "files:convert"),
     "draw": ("Models", "files:draw"),
     "generate": ("Models", "files:generate"),
-    "import-edges": ("Models", "files:import_edges"),
+    "import-edges": ("Graphs", "graphs:import_edges"),
+    "import-graph": ("Graphs", "graphs:import_graph"),
+    "update": ("Graphs", "graphs:update"),
+    "explain": ("Graphs", "graphs:explain"),
     "study": ("Schedules", "study:study"),
 }
 

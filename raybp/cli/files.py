@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -25,13 +25,12 @@ from raybp.cli.outputs import check_writable
 from raybp.cli.paths import Role, flag
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.files.paths import without_secrets
+from raybp.loading import load_model
 
 FAMILIES = ("ising", "potts", "tree", "ldpc", "power-law")
 SIZE_HELP = "A grid's side; otherwise the number of variables."
 
 _family = functools.partial(option, "Generated model")
-_model = functools.partial(option, "Model")
-_input = functools.partial(option, "Input")
 
 
 @dataclass
@@ -59,44 +58,6 @@ class FamilyOptions:
         return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
 
-@dataclass
-class EdgeOptions:
-    """How a list of edges is read and made a model."""
-
-    coupling: Annotated[
-        str,
-        _model(
-            "Weights by the source's state (rows) and the target's: a CSV file, or rows as in '3,1;1,3'.",
-            metavar="TABLE",
-        ),
-        Role.INPUT_OR_VALUE,
-    ]
-    priors: Annotated[
-        str | None, _model("A table of ids, each with a weight per state.", metavar="FILE"), Role.INPUT
-    ] = None
-    states: Annotated[str | None, _model("The states' names.", metavar="NAME,NAME,...")] = None
-    default_prior: Annotated[
-        str | None, _model("Weights of the nodes without a prior. Default: equal.", metavar="0.9,0.1")
-    ] = None
-    source: Annotated[str | None, _input("The column of one end. Default: source.", metavar="COLUMN")] = None
-    target: Annotated[str | None, _input("The column of the other. Default: target.", metavar="COLUMN")] = (
-        None
-    )
-    no_header: Annotated[
-        bool, _input("The edges have no header, and the first two columns are their ends.", "--no-header")
-    ] = False
-    encoding: Annotated[
-        str | None, _input("Of the CSV files, such as cp1252. Default: UTF-8.", metavar="NAME")
-    ] = None
-    duplicates: Annotated[str, _input("Repeated edges: merge, keep or error.", metavar="OUTCOME")] = "merge"
-    self_loops: Annotated[str, _input("An edge from a node to itself: drop or error.", metavar="OUTCOME")] = (
-        "drop"
-    )
-    unknown: Annotated[
-        str, _input("A prior whose id is in no edge: keep, drop or error.", metavar="OUTCOME")
-    ] = "keep"
-
-
 def convert(
     model: ModelPath,
     target: Annotated[
@@ -121,7 +82,7 @@ def convert(
     encoding: Encoding = None,
 ) -> None:
     """Write a model in another format."""
-    net = raybp.load(model, source_format, encoding=encoding)
+    net = load_model(model, source_format, encoding=encoding)
     raybp.save(net, target, target_format, parts=parts)
     _note_written(target, net)
 
@@ -143,7 +104,7 @@ def draw(
 ) -> None:
     """Draw the network, its factor graph or its junction tree, with posteriors, evidence and interventions."""
     check_writable(output)
-    net = raybp.load(model, encoding=query.encoding)
+    net = load_model(model, encoding=query.encoding)
     given = read_query(net, query)
     with open_engine(net, settings) as engine, warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", raybp.ApproximationWarning)
@@ -190,30 +151,3 @@ def generator_of(family: str, given: dict[str, Any]) -> Any:
     for name in sorted(given.keys() - inspect.signature(generator).parameters.keys()):
         raise InputError(f"{flag(name)} does not apply to {family}.")
     return generator
-
-
-def import_edges(
-    edges: Annotated[
-        list[str], argument("CSV or Parquet files, or folders of them; local or at a URI."), Role.INPUT
-    ],
-    *,
-    output: Annotated[
-        str, output_option("The store to write, as a folder or a URI.", "NAME.raybp", "Model"), Role.OUTPUT
-    ],
-    reading: EdgeOptions,
-    build: BuildOptions,
-) -> None:
-    """Store a model with a variable per node and a factor per edge, however long the list of edges.
-
-    Example: raybp import-edges pays.csv --coupling '3,1;1,3' --states ok,fraud --priors known.csv -o pays.raybp
-    """
-    keywords = asdict(reading)
-    keywords["header"] = not keywords.pop("no_header")
-    with open_cluster(build) as cluster:
-        model = raybp.import_edges(edges, output, parts=build.parts, cluster=cluster, **keywords)
-    report = model.report
-    note(
-        f"Wrote {model.folder.shown}: {report.nodes:,} nodes, {report.edges:,} edges, {report.priors:,} priors."
-    )
-    for text in report.notes:
-        note(text)

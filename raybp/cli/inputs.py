@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import raybp
-from raybp.cli.console import progress_line
+from raybp.cli.console import note, progress_line
 from raybp.cli.options import BuildOptions, EngineOptions, QueryOptions
 from raybp.errors import InputError, UnknownNameError
 
@@ -57,7 +57,11 @@ def read_query(model: "Model", options: QueryOptions, variables: Sequence[str] =
     do = [_assigned(source, text, "--do") for text in options.do or ()]
     source.find(variables)
     observed = AllOf([options.evidence_file, *evidence])
-    query = resolve(source, evidence=observed, likelihood=likelihood, do=AllOf(do), encoding=options.encoding)
+    query = resolve(source, observed, likelihood, AllOf(do), options.encoding, options.unknown)
+    if query.dropped:
+        note(
+            f"Entries of the evidence that were dropped, since the model lacks their variables: {query.dropped:,}."
+        )
     return {"evidence": query, "encoding": options.encoding}
 
 

@@ -71,6 +71,9 @@ class QueryOptions:
         ),
         Role.INPUT,
     ] = None
+    unknown: Annotated[
+        str, _query("Evidence on a variable that the model lacks: error or drop.", metavar="OUTCOME")
+    ] = "error"
     encoding: Encoding = None
 
 
@@ -101,6 +104,11 @@ class EngineOptions:
     ] = None
     order: Annotated[
         str | None, _method("Variables to eliminate first, in this order.", metavar="VAR,VAR,...")
+    ] = None
+    warm_start: Annotated[
+        str | None,
+        _method("Start from the messages that this result has kept.", metavar="FOLDER"),
+        Role.INPUT,
     ] = None
     seed: Annotated[
         int | None, _method("Seed of every random choice. Default: 0, but new samples each time.")

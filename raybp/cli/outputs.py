@@ -81,6 +81,8 @@ class Output:
     def write_rows(self, columns: Sequence[Any], rows: Iterable[Sequence[Any]], footer: str = "") -> None:
         """Write a table in the chosen format. Only the format for people shows the footer."""
         if self.format == "table":
+            if columns[0] == "variable" and list(columns[-2:]) == ["type", "id"]:  # The name says both.
+                columns, rows = columns[:-2], (row[:-2] for row in rows)
             with self.stream() as stream:
                 _print_table(stream, list(map(str, columns)), iter(rows), footer)
         else:

@@ -24,6 +24,10 @@ class Role(enum.Enum):
 
     INPUT = enum.auto()  # Reads this file, folder or URI.
     INPUT_OR_VALUE = enum.auto()  # The same, unless the text is a value, such as a table's numbers.
+    NAMED_INPUT = enum.auto()  # These two are the same again, after any NAME=.
+    NAMED_INPUT_OR_VALUE = enum.auto()
+    SPEC = enum.auto()  # Reads this file, and those that it names.
+    UPDATED = enum.auto()  # Changes this store in place.
     SCHEDULES = enum.auto()  # Imports each local file.py among these names.
     OUTPUT = enum.auto()  # Writes this file, folder or URI.
     REPORT = enum.auto()  # Adds a study's files to this local folder.
@@ -61,15 +65,20 @@ def roles_of(command: Callable[..., Any]) -> dict[str, tuple[Role, str]]:
     return roles
 
 
+def split_type(text: str) -> tuple[str | None, str]:
+    """Return NAME=VALUE as a pair. A path may have an equals sign too, as a partition's folder has."""
+    name, equals, value = text.partition("=")
+    return (name, value) if equals and "/" not in name and not os.path.exists(text) else (None, text)
+
+
 def files_read(role: Role, text: str) -> list[str]:
     """Return the files or folders that a command reads because a parameter has this text."""
     if role is Role.SCHEDULES:
         return SCHEDULE_FILE.findall(text)
-    if role is Role.INPUT_OR_VALUE and (
-        is_uri(text) or os.path.isfile(text) or suffix_of(text)[1:].isalpha()
-    ):
-        return [text]
-    return [text] if role is Role.INPUT else []
+    text = split_type(text)[1] if role in (Role.NAMED_INPUT, Role.NAMED_INPUT_OR_VALUE) else text
+    if role in (Role.INPUT_OR_VALUE, Role.NAMED_INPUT_OR_VALUE):
+        return [text] if is_uri(text) or os.path.isfile(text) or suffix_of(text)[1:].isalpha() else []
+    return [text] if role in (Role.INPUT, Role.NAMED_INPUT, Role.SPEC) else []
 
 
 def check_paths(command: Callable[..., Any], given: Mapping[str, Any]) -> None:
@@ -82,7 +91,7 @@ def check_paths(command: Callable[..., Any], given: Mapping[str, Any]) -> None:
                 raise InputError(f"{label} takes a local path, not a URI such as {without_secrets(text)}.")
             inputs += [Place(label, path) for path in files_read(role, text)]
             outputs += [Place(label, os.path.join(text, file)) for file in _FILES_WITHIN.get(role, ())]
-            outputs += [Place(label, text)] if role is Role.OUTPUT else []
+            outputs += [Place(label, text)] if role in (Role.OUTPUT, Role.UPDATED) else []
     check_apart(inputs, outputs)
 
 

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-import raybp
 from raybp.cli.console import BAD_INPUT, note
 from raybp.cli.inputs import open_engine, read_query, read_variables
 from raybp.cli.options import EngineOptions, ModelPath, OutputOptions, QueryOptions, argument, option
 from raybp.cli.outputs import Output
 from raybp.cli.paths import Role
 from raybp.errors import InputError
+from raybp.loading import load_model
 
 Variables = Annotated[list[str] | None, argument("Variables to ask about. Default: all.", "[VAR]...")]
 QueryFile = Annotated[
@@ -42,15 +42,18 @@ def _check_keep(cases: str | None, keep: list[str] | None) -> None:
         raise InputError("--keep names a column of --cases FILE, which is missing.")
 
 
-def _open(model: str, query: QueryOptions, where: OutputOptions, single: bool) -> tuple[Output, Any]:
+def _open(
+    model: str, query: QueryOptions, where: OutputOptions, single: bool, folder: bool = False
+) -> tuple[Output, Any]:
     """Return the output and the model.
 
     single: one query is asked, whose answer the UAI format or a stored model's Parquet folder can hold.
+    folder: Parquet is a folder for any model.
     """
     from raybp.formats.registry import is_store
 
-    out = Output(where, uai=single, in_parts=single and is_store(model))
-    net: Any = raybp.load(model, encoding=query.encoding)
+    out = Output(where, uai=single, in_parts=folder or (single and is_store(model)))
+    net: Any = load_model(model, encoding=query.encoding)
     return out, net.in_memory("The UAI format") if is_store(model) and out.format == "uai" else net
 
 
@@ -63,6 +66,14 @@ def marginals(
     cases: Cases = None,
     likelihoods: Likelihoods = None,
     keep: Keep = None,
+    keep_messages: Annotated[
+        bool,
+        option(
+            "Output",
+            "Keep the messages in the --output folder, for explain and --warm-start.",
+            "--keep-messages",
+        ),
+    ] = False,
     settings: EngineOptions,
     where: OutputOptions,
 ) -> None:
@@ -72,7 +83,9 @@ def marginals(
     """
     from raybp.formats.uai_queries import marginals_text
 
-    out, net = _open(model, query, where, single=not (cases or likelihoods))
+    out, net = _open(model, query, where, single=not (cases or likelihoods), folder=keep_messages)
+    if keep_messages and (cases or likelihoods or not out.folder):
+        raise InputError("--keep-messages needs --output NAME.parquet, and one query, not --cases.")
     _check_keep(cases, keep)
     wanted = read_variables(net, variables, query_file, query.encoding)
     given = read_query(net, query, wanted)
@@ -80,7 +93,7 @@ def marginals(
         if cases or likelihoods:
             given |= {"likelihoods": likelihoods, "keep": keep or ()}
             return out.write_cases(engine.stream_marginals(cases or None, wanted or None, **given))
-        post = engine.marginals(wanted or None, output=out.folder, **given)
+        post = engine.marginals(wanted or None, output=out.folder, keep_messages=keep_messages, **given)
     uai = marginals_text([list(each.values()) for each in post.values()]) if out.format == "uai" else ""
     out.write(post, uai=uai)
 
@@ -157,7 +170,7 @@ def log_z(
     """Print the natural log of Z, which in a belief network is log P(evidence). The UAI format holds log10."""
     from raybp.formats.uai_queries import log_z_text
 
-    out, net = Output(where, uai=not (cases or likelihoods)), raybp.load(model, encoding=query.encoding)
+    out, net = Output(where, uai=not (cases or likelihoods)), load_model(model, encoding=query.encoding)
     _check_keep(cases, keep)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
@@ -177,7 +190,7 @@ def joint(
     where: OutputOptions,
 ) -> None:
     """Print the joint posterior of any variables."""
-    out, net = Output(where), raybp.load(model, encoding=query.encoding)
+    out, net = Output(where), load_model(model, encoding=query.encoding)
     given = read_query(net, query, variables)
     with open_engine(net, settings, out.trace) as engine:
         result = engine.joint(variables, **given)
@@ -194,7 +207,7 @@ def effect(
     where: OutputOptions,
 ) -> None:
     """Set P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
-    out, net = Output(where), raybp.load(model, encoding=query.encoding)
+    out, net = Output(where), load_model(model, encoding=query.encoding)
     given = read_query(net, query, [treatment, outcome])
     with open_engine(net, settings, out.trace) as engine:
         result = engine.effect(treatment, outcome, **given)
@@ -210,7 +223,7 @@ def sample(
     where: OutputOptions,
 ) -> None:
     """Draw exact samples from the posterior, a row each. They differ from run to run, unless --seed is given."""
-    out, net = Output(where), raybp.load(model, encoding=query.encoding)
+    out, net = Output(where), load_model(model, encoding=query.encoding)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
         samples = engine.sample(count, **given)
@@ -227,7 +240,7 @@ def plan(
     where: OutputOptions,
 ) -> None:
     """Print the method, width, memory and work of a query, without running it."""
-    out, net = Output(where), raybp.load(model, encoding=query.encoding)
+    out, net = Output(where), load_model(model, encoding=query.encoding)
     given = read_query(net, query, variables or ())
     with open_engine(net, settings, dry=True) as engine:
         found = engine.plan(variables or None, task=task, **given)

@@ -18,6 +18,7 @@ from raybp.cli.options import QueryOptions, argument, option, output_option
 from raybp.cli.paths import Role, flag
 from raybp.errors import InputError
 from raybp.files.paths import without_secrets
+from raybp.loading import load_model
 
 if TYPE_CHECKING:
     from raybp.study import Study, StudyRun
@@ -171,7 +172,7 @@ def _model(model: str, size: int | None, shape: FamilyOptions, encoding: str | N
         raise InputError(f"To generate {model} models, add --size.")
     for name in [*given, *["size"] * (size is not None)]:
         raise InputError(f"{flag(name)} is for a generated model ({', '.join(FAMILIES)}), not for a file.")
-    return raybp.load(model, encoding=encoding), Path(without_secrets(model)).name
+    return load_model(model, encoding=encoding), Path(without_secrets(model)).name
 
 
 def _simulated_cluster(network: NetworkOptions, simulate: bool, shards: int) -> Any:

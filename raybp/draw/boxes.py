@@ -7,8 +7,8 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
-from raybp.draw.text import Label, drawable
 from raybp.errors import InputError
+from raybp.figures import Label, drawable
 from raybp.model import BayesianNetwork, Model
 
 MAX_STATES_SHOWN = 8

@@ -15,8 +15,8 @@ from matplotlib.text import Text
 from raybp.arrays import Floats
 from raybp.draw.boxes import HEADING_HEIGHT, NUMBER_WIDTH, PADDING, ROW_HEIGHT, Box, Entry, Look
 from raybp.draw.layout import arrange
-from raybp.draw.text import Label
 from raybp.draw.views import Scene
+from raybp.figures import Label
 
 _POINTS_PER_INCH = 72
 _DOTS_PER_INCH = 144

@@ -2,19 +2,14 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from raybp.draw.boxes import Annotations
 from raybp.draw.paint import paint
-from raybp.draw.text import drawable
 from raybp.draw.views import scene_of
-from raybp.errors import FormatError
-from raybp.files.paths import without_secrets
-from raybp.files.writing import atomic_output
+from raybp.figures import drawable, picture_format, save_figure
 from raybp.model import Model
 from raybp.model.tables import checked_model
 from raybp.results.plan import JunctionTree
@@ -39,15 +34,10 @@ def draw(
 
     Raises TooLargeError past 500 boxes or 1,000 edges.
     """
-    kind = None if path is None else Path(without_secrets(path)).suffix.lower()[1:]
-    if kind not in (None, "svg", "png"):
-        raise FormatError(f"{without_secrets(str(path))}: a picture's name must end in .svg or .png.")
+    picture_format(path)
     notes = Annotations(checked_model(model), marginals, evidence, do, likelihood)
     scene = scene_of(model, view, notes, tree)
     subject = view.replace("-", " ")
     figure = paint(scene, f"{drawable(model.name)}: {subject}" if model.name else subject.capitalize())
-    if path is not None:
-        # Text stays searchable, and one picture is always the same bytes. Only rcParams can ask for that.
-        with atomic_output(path) as temporary, rc_context({"svg.fonttype": "none", "svg.hashsalt": "raybp"}):
-            figure.savefig(temporary, format=kind, dpi=figure.dpi, metadata={"Date": None})
+    save_figure(figure, path)
     return figure

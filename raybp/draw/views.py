@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from raybp.draw.boxes import Annotations, Box, Entry, Look
 from raybp.draw.layout import Edge
-from raybp.draw.text import Label, drawable
 from raybp.errors import InputError, TooLargeError, UnknownNameError, suggest
+from raybp.figures import Label, drawable
 from raybp.model import BayesianNetwork, Model, Name
 from raybp.results.plan import JunctionTree
 from raybp.structure.graphs import neighbour_pairs

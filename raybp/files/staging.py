@@ -29,7 +29,7 @@ _MOST_SECONDS_ASLEEP = 0.2  # Writers that claim at once wait for random times, 
 
 _STAGED = re.compile(r"_raybp-([0-9a-f]{12})")
 _CLAIM = re.compile(r"_raybp-([0-9a-f]{12})\.lock")
-PART_NAME = re.compile(r"part-\d+-[0-9a-f]{12}\.parquet")
+PART_NAME = re.compile(r"part-\d+-[0-9a-f]{12}\.parquet|_part-\d+-[0-9a-f]{12}\.(npz|index)")
 _STOP = re.compile(r"incomplete-[0-9a-f]{12}\.parquet")
 _PARTIAL = re.compile(r"\.[0-9a-f]{12}\.(tmp|_raybp-.*|incomplete-.*)")
 _OURS = re.compile("|".join(each.pattern for each in (_STAGED, _CLAIM, PART_NAME, _STOP, _PARTIAL)))
@@ -110,8 +110,10 @@ class StagedWrite:
     def name(self, file: str) -> str:
         return f"{self.prefix}/{file}"
 
-    def part_name(self, number: int) -> str:
-        return f"part-{number:05}-{self.token}.parquet"
+    def part_name(self, number: int, file: Written) -> str:
+        """Return a file's name once it has left the staged write. Readers of Parquet pass over the others."""
+        suffix = file.name.rpartition(".")[2]
+        return f"{'_' * (suffix != 'parquet')}part-{number:05}-{self.token}.{suffix}"
 
     def is_in_reach(self) -> bool:
         """Whether this process sees the same folder as the one that began the staged write, and may write to it."""
@@ -129,7 +131,7 @@ class StagedWrite:
         content = json.dumps({"format": format.name, "version": format.version, **index}, allow_nan=False)
         self._check([])
         folder.write(self.name(format.index), content.encode())
-        moves = {file.name: self.part_name(number) for number, file in enumerate(files) if as_parts}
+        moves = {file.name: self.part_name(number, file) for number, file in enumerate(files) if as_parts}
         kept: dict[str, set[str]] = {}
         for prefix, _, name in (file.name.partition("/") for file in files if not self._owns(file)):
             kept.setdefault(prefix, set()).add(name)

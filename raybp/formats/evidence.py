@@ -1,7 +1,7 @@
 """Tables of evidence: a row for each observed variable, with its state."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from numbers import Real
 from typing import Any
@@ -15,7 +15,7 @@ from raybp.formats.tables.read import open_table
 from raybp.formats.tables.sniff import named_columns, plain_name
 from raybp.model.names import is_blank, name_text
 
-_HEADERS = (("variable", "state"), ("id", "state"), ("node", "state"))
+_HEADERS = [(first, second) for second in ("state", "label") for first in ("variable", "id", "node")]
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".parquet")
 
 
@@ -35,6 +35,10 @@ class EvidenceTable:
         """Return the place of an entry for a message, as in "seen.csv, line 3"."""
         return f"{self.shown}, {self.unit} {self.lines[position]}"
 
+    def only(self, kept: np.ndarray) -> "EvidenceTable":
+        variables = list(compress(self.variables, kept))
+        return replace(self, variables=variables, codes=self.codes[kept], lines=self.lines[kept])
+
 
 def is_evidence_table(path: AnyPath) -> bool:
     """Whether a path names a table or a folder of parts, and not a UAI evidence file."""
@@ -47,10 +51,11 @@ def is_evidence_table(path: AnyPath) -> bool:
     return not Folder(path).has("")
 
 
-def read_evidence_table(source: Any, encoding: str | None = None) -> EvidenceTable:
+def read_evidence_table(source: Any, encoding: str | None = None, typed: bool = False) -> EvidenceTable:
     """Read a DataFrame, or a CSV, xlsx or Parquet file or folder, with the columns variable and state.
 
-    The first may also be called id or node. Other columns are ignored, and so is a row with a blank state.
+    The first may also be called id or node, and the second label. Other columns are ignored, and so is a row with a
+    blank state. typed: variables are named TYPE:ID, so a column `type` completes a column `id`.
     """
     known = {name for header in _HEADERS for name in header}
     with open_table(source, lambda cell: plain_name(cell) in known, encoding) as table:
@@ -61,10 +66,20 @@ def read_evidence_table(source: Any, encoding: str | None = None) -> EvidenceTab
                 f"{shown} needs the columns variable and state, not {table.header!r:.200}. "
                 "For a row per case, use --cases."
             )
+        types = (
+            typed
+            and plain_name(str(table.header[picked[0]])) != "variable"
+            and named_columns(list(map(str, table.header)), ["type"])
+        )
         variables, cells, has_blanks = list[str](), dict[tuple[type, Any], int](), False
         codes, lines = [np.empty(0, np.intp)], [np.empty(0, np.intp)]
         for numbers, columns in table.blocks:
             names, (states, own) = _texts(cell_list(columns[picked[0]]), unit), coded(columns[picked[1]])
+            if types:
+                names = [
+                    name and f"{kind}:{name}"
+                    for kind, name in zip(_texts(cell_list(columns[types[0]]), unit), names, strict=True)
+                ]
             states = [
                 each if isinstance(each, Real | np.bool_) else _texts([each], unit)[0] for each in states
             ]

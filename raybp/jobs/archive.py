@@ -20,7 +20,7 @@ from raybp.files.writing import atomic_output
 
 FORMAT_VERSION = 1
 _RESULTS_MARK = b"raybp results %d" % FORMAT_VERSION
-REQUEST, STDOUT, OUTPUTS = "request.json", "stdout", "outputs"
+REQUEST, STDOUT, OUTPUTS, HEAD_FILES = "request.json", "stdout", "outputs", "head"
 MOST_INPUT_BYTES = 2**31  # They wait in the head's memory until the job starts.
 PIECE_BYTES = 2**26  # Ray takes at most 100 MiB at a time.
 
@@ -33,7 +33,9 @@ class JobRequest:
     shown: str  # The command as the user gave it, without secrets.
     inputs: dict[str, Path] = field(default_factory=dict)  # By their names on the cluster.
     outputs: dict[str, Path] = field(default_factory=dict)  # By option: where the user wants them.
+    written: dict[str, str] = field(default_factory=dict)  # Files made for the job, with their text.
     joins_cluster: bool = False
+    uses_head_files: bool = False
     checkpoint: str | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -60,7 +62,10 @@ def package() -> tuple[str, bytes]:
 
 def pack_request(request: JobRequest, file: IO[bytes]) -> None:
     """Write a request and its input files as a zip. Ray's own packer would drop whatever a .gitignore names."""
-    fields = {name: getattr(request, name) for name in ("arguments", "joins_cluster", "checkpoint")}
+    fields = {
+        name: getattr(request, name)
+        for name in ("arguments", "joins_cluster", "uses_head_files", "checkpoint")
+    }
     header = {"format": FORMAT_VERSION, "version": raybp.__version__, "outputs": list(request.outputs)}
     try:
         files = [each for name, path in request.inputs.items() for each in _files(name, path)]
@@ -73,6 +78,8 @@ def pack_request(request: JobRequest, file: IO[bytes]) -> None:
             )
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr(REQUEST, json.dumps(header | fields))
+            for name, text in request.written.items():
+                archive.writestr(name, text)
             for name, path in files:
                 with path.open("rb") as source, archive.open(name, "w", force_zip64=True) as target:
                     shutil.copyfileobj(source, target)

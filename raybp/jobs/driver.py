@@ -70,6 +70,9 @@ def run(job: str, pieces: int) -> int:
         request = json.loads((folder / archive.REQUEST).read_text())
         for option in ("", *request["outputs"]):
             (folder / archive.OUTPUTS / option).mkdir()
+        if request["uses_head_files"]:  # They outlive the job's own folder.
+            (kept := Path.home() / "raybp-files").mkdir(mode=0o700, exist_ok=True)
+            (folder / archive.HEAD_FILES).symlink_to(kept)
         with (folder / archive.STDOUT).open("wb") as stdout:
             environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
             # A stopped job does not wait for its command, as Ray could kill it before its folder is removed.

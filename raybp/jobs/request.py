@@ -1,5 +1,6 @@
 """Reads a command as the command line itself would, to find the files that a job must carry and bring back."""
 
+import json
 import os
 import shlex
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ from raybp.cli import make_app
 from raybp.cli.paths import SCHEDULE_FILE, Role, check_paths, files_read, roles_of
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
 from raybp.files.paths import hide_secrets, is_uri, without_secrets
-from raybp.jobs.archive import OUTPUTS, JobRequest, check_destination
+from raybp.jobs.archive import HEAD_FILES, OUTPUTS, JobRequest, check_destination
+
+ON_HEAD = "head:"  # Before the name of a file that stays on the cluster's head, from one job to the next.
 
 
 def request_for(arguments: Sequence[Any]) -> JobRequest:
@@ -41,8 +44,12 @@ def request_for(arguments: Sequence[Any]) -> JobRequest:
                 text = _output(request, parameter.name if is_option else "output", text)
             elif role is Role.SCHEDULES:
                 text = SCHEDULE_FILE.sub(lambda file: _input(request, file[0]), text)
-            elif role and files_read(role, text):
-                text = _input(request, text)
+            elif role is Role.UPDATED:
+                text = _updated(request, text)
+            elif role is Role.SPEC and os.path.isfile(text):
+                text = _spec(request, text)
+            elif role and (files := files_read(role, text)):
+                text = text.removesuffix(files[0]) + _input(request, files[0])
             if is_option:
                 request.arguments.append(f"{max(parameter.opts, key=len)}={text}")
             else:
@@ -73,24 +80,57 @@ def _parsed(words: list[str]) -> tuple[Any, dict[str, Any]]:
     return commands[words[0]], given
 
 
+def _on_cluster(request: JobRequest, text: str) -> str | None:
+    """Return the job's name for a file that neither comes from this machine nor goes to it."""
+    if not text.startswith(ON_HEAD):
+        return text if is_uri(text) else None
+    name = text.removeprefix(ON_HEAD)
+    if not name.strip("/."):
+        raise InputError(f"{text} needs the name of a file, as in {ON_HEAD}market.raybp.")
+    request.uses_head_files |= not os.path.isabs(name)
+    return os.path.join(HEAD_FILES, name)
+
+
+def _updated(request: JobRequest, text: str) -> str:
+    if stays := _on_cluster(request, text):
+        return stays
+    raise InputError(
+        f"A job would update only its copy of {text}. Keep the store on the cluster, as {ON_HEAD}NAME.raybp "
+        "or at a URI."
+    )
+
+
+def _spec(request: JobRequest, path: str) -> str:
+    """Send a graph's spec with its tables, under the names that they will have there."""
+    from raybp.store.edges.spec import load_spec, with_paths
+
+    spec = load_spec(path, as_is=ON_HEAD)
+    request.written[name := f"spec{len(request.written) + 1}.json"] = json.dumps(
+        with_paths(spec, lambda table: _input(request, table)), default=str
+    )
+    return name
+
+
 def _input(request: JobRequest, text: str) -> str:
     """Add a file to the request if it is on this machine. Return its name on the cluster."""
-    if is_uri(text):
-        return text
+    if stays := _on_cluster(request, text):
+        return stays
     if os.path.exists(text):
         name = f"input{len(request.inputs) + 1}/{os.path.basename(os.path.abspath(text))}"
         request.inputs[name] = Path(text)
         return name
     if not os.path.isabs(text):
-        raise FormatError(f"{text}: There is no such file here. For one on the head, give its absolute path.")
+        raise FormatError(
+            f"{text}: There is no such file here. For one on the head, write {ON_HEAD}{text}, or its absolute path."
+        )
     request.notes.append(f"{text} is not on this machine, so the job will look for it on the head.")
     return text
 
 
 def _output(request: JobRequest, option: str, text: str) -> str:
     """Have the job write into its own folder, to be fetched. Return the name there."""
-    if is_uri(text):
-        return text
+    if stays := _on_cluster(request, text):
+        return stays
     check_destination(Path(text))
     request.outputs[option] = Path(text)
     return f"{OUTPUTS}/{option}/{os.path.basename(os.path.abspath(text))}"

@@ -71,6 +71,7 @@ def prepared(method: "Method", problem: "Problem") -> "Problem | str | None":
     if (
         problem.task not in method.tasks
         or (source.in_parts and not method.reads_parts)
+        or (problem.request.keeps_messages and not method.keeps_messages)
         or not method.suits(problem)
     ):
         return None
@@ -81,9 +82,17 @@ def prepared(method: "Method", problem: "Problem") -> "Problem | str | None":
     return problem.once(expand_kinds)
 
 
+def _keeping_messages(options: "Options") -> "Options":
+    if options.method not in ("auto", "bp"):
+        raise InputError(f"Only belief propagation has messages to keep, not method={options.method!r}.")
+    return replace(options, method="bp")
+
+
 def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "MethodPlan"]]:
     """Yield each applicable method's plan, and note why the others cannot answer. Raise if none applies."""
     options, planned = problem.options, False
+    if problem.request.keeps_messages:
+        options = _keeping_messages(options)
     reasons += [_IN_PARTS] * (problem.source.in_parts and options.method == "auto")
     for method in methods_for(options):
         own = prepared(method, problem)

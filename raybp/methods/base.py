@@ -20,6 +20,7 @@ from raybp.runtime.runner import Report
 from raybp.runtime.shard import Command
 
 if TYPE_CHECKING:
+    from raybp.store.kept_messages import KeptFile
     from raybp.store.result_files import ResultPart
 
 Value = TypeVar("Value")
@@ -45,6 +46,7 @@ class Solution:
     pieces: list["ResultPart"] = field(
         default_factory=list
     )  # In place of the arrays, if the source is in parts.
+    kept: "list[KeptFile] | None" = None  # The files of messages, if they were asked for.
     # What an approximate method has proven of the true log Z, or of the best log score:
     upper_bound: float | None = None
     lower_bound: float | None = None
@@ -211,6 +213,7 @@ class Method:
     reads_parts: ClassVar[bool] = False  # Whether it can run on a store that no process holds whole.
     reads_kinds: ClassVar[bool] = False  # If not, it is given a model with its kinds written out as tables.
     saves_progress: ClassVar[bool] = False  # Whether it uses the checkpoint folder.
+    keeps_messages: ClassVar[bool] = False  # Whether its result can hold each factor's messages.
 
     def objection(self, options: Options) -> str | None:
         """Return why these options rule the method out, if they do."""

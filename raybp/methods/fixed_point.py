@@ -68,7 +68,7 @@ class FixedPoint:
     def rounds(self) -> float:
         return self.counters.updates / self.total
 
-    def resume(self, question: str, warm: bool = False) -> None:
+    def resume(self, question: str, warm: bool | str = False) -> None:
         """Take snapshots from now on, and go on from the last one if there is one for this `question`."""
         self.snapshots = Snapshots(self.run, lambda: self._identity(question, warm), self.total)
         if saved := self.snapshots.resume():
@@ -281,7 +281,7 @@ class FixedPoint:
         counters = {name: copy(value) for name, value in vars(self.counters).items()}
         return counters | {"rounds": int(self.rounds), "converged": self.converged}
 
-    def _identity(self, question: str, warm: bool) -> dict[str, Any]:
+    def _identity(self, question: str, warm: bool | str) -> dict[str, Any]:
         """Return all that decides the messages, as the checkpoint format names it."""
         options, query = self.options, self.problem.query
         on_disk = options.checkpoint is not None

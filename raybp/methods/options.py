@@ -32,6 +32,18 @@ def checked_options(**given: Any) -> Options:
         given["method"] = "bp" if given["method"] == "auto" else given["method"]
     if given["callback"] is not None and not callable(given["callback"]):
         raise InputError(f"callback must be a function, not {given['callback']!r:.80}.")
+    if isinstance(start := given["warm_start"], str | os.PathLike):
+        from raybp.store.result_files import ResultFiles
+
+        ResultFiles.open(start).kept("A warm start")
+        given["warm_start"], given["method"] = (
+            os.fspath(start),
+            "bp" if given["method"] == "auto" else given["method"],
+        )
+    elif start not in (None, False, True):
+        raise InputError(f"warm_start must be True or the path of a result, not {start!r:.80}.")
+    else:
+        given["warm_start"] = bool(start)
     folder = given["checkpoint"]
     is_local = isinstance(folder, str | os.PathLike) and os.fspath(folder) and ":/" not in str(folder)
     if folder is not None and not is_local:

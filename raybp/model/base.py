@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -78,6 +78,25 @@ def _refuse_set(names: object, what: str) -> None:
     """A set's order changes with the hash seed, and would silently permute a table."""
     if isinstance(names, set | frozenset) and len(names) > 1:
         raise ModelError(f"{what} are a set, which has no order. Give them as a list.")
+
+
+def _checked_states(name: object, states: Any) -> tuple[int, tuple[str, ...] | None]:
+    """Return a variable's number of states, and their names if they have any."""
+    if isinstance(states, Integral):
+        return int(states), None
+    if not isinstance(states, Iterable) or isinstance(states, str):
+        raise ModelError(f"The states of {name!r} must be a list of names or a count, not {states!r}.")
+    _refuse_set(states, f"The states of {name!r}")
+    given = list(islice(states, MAX_STATES + 1))
+    count = len(given)
+    if count > MAX_STATES:
+        raise ModelError(f"Variable {name!r} has more states than the limit of {MAX_STATES:,}.")
+    labels = tuple(name_text(s) if isinstance(s, tuple) else str(s) for s in given)
+    if len(set(labels)) < count:
+        repeated = Counter(labels).most_common(1)[0][0]
+        raise ModelError(f"Variable {name!r} has the state {repeated!r} twice.")
+    are_indexes = not any(isinstance(s, str) for s in given) and labels == tuple(map(str, range(count)))
+    return count, None if are_indexes else labels
 
 
 class Model:
@@ -170,40 +189,32 @@ class Model:
             raise ModelError(f"A variable's name must be text that is not empty, not {name!r}.")
         if self._names.find(name) is not None:
             raise ModelError(f"There is already a variable {name!r}.")
-        labels: tuple[str, ...] | None = None
-        if isinstance(states, Iterable) and not isinstance(states, str):
-            _refuse_set(states, f"The states of {name!r}")
-            given = list(islice(states, MAX_STATES + 1))
-            count = len(given)
-            if count > MAX_STATES:
-                raise ModelError(f"Variable {name!r} has more states than the limit of {MAX_STATES:,}.")
-            labels = tuple(name_text(s) if isinstance(s, tuple) else str(s) for s in given)
-            if len(set(labels)) < count:
-                repeated = Counter(labels).most_common(1)[0][0]
-                raise ModelError(f"Variable {name!r} has the state {repeated!r} twice.")
-            if not any(isinstance(s, str) for s in given) and labels == tuple(map(str, range(count))):
-                labels = None
-        elif isinstance(states, Integral):
-            count = int(states)
-        else:
-            raise ModelError(f"The states of {name!r} must be a list of names or a count, not {states!r}.")
+        count, labels = _checked_states(name, states)
         index = self._reserve_variables(1, count, f"Variable {name!r}")
         self._names.append(None if name == index else name_text(name), labels)
         return index
 
-    def add_variables(self, shape: int | Sequence[int], states: ArrayLike = 2) -> Longs:
-        """Add unnamed variables and return their ids in that shape.
+    def add_variables(self, shape: int | Sequence[int] | Iterable[str], states: ArrayLike = 2) -> Longs:
+        """Add unnamed variables in a `shape`, or one for each of a list of names. Return their ids in that shape.
 
-        states: one count for all, or an array of counts that broadcasts to `shape`.
+        states: one count for all. For a shape, also an array of counts that broadcasts to it; for names, the
+        names of the states.
         """
-        sizes = np.atleast_1d(shape)
+        _refuse_set(shape, "The names")
+        if isinstance(shape, Iterable) and not isinstance(shape, str) and getattr(shape, "ndim", 1) == 1:
+            shape = listed = list[Any](shape.tolist() if hasattr(shape, "tolist") else shape)
+            if any(isinstance(name, str) for name in listed):
+                return self._add_named(listed, states)
+        sizes = np.atleast_1d(cast(Any, shape))
         if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
             raise ModelError(f"The shape must be whole numbers that are not negative, not {shape!r}.")
         dimensions = tuple(sizes.tolist())
         count = math.prod(dimensions)
         counts = np.asarray(states)
         if counts.size and counts.dtype.kind not in "iu":
-            raise ModelError("states must be whole numbers here. Use add_variable to name states.")
+            raise ModelError(
+                "states must be whole numbers here. Only variables with names have named states."
+            )
         if counts.ndim:
             try:
                 counts = np.broadcast_to(counts, dimensions).ravel()
@@ -217,6 +228,18 @@ class Model:
         self._reserve_variables(count, counts, "A variable")
         self._names.count += count
         return np.arange(first, first + count).reshape(dimensions)
+
+    def _add_named(self, names: list[Any], states: Any) -> Longs:
+        for name in (name for name in names if not isinstance(name, str) or not name):
+            raise ModelError(f"A variable's name must be text that is not empty, not {name!r}.")
+        if len(set(names)) < len(names):
+            raise ModelError(f"The name {Counter(names).most_common(1)[0][0]!r} comes twice.")
+        for name in (name for name in names if self._names.count and self._names.find(name) is not None):
+            raise ModelError(f"There is already a variable {name!r}.")
+        count, labels = _checked_states(names[0], states)
+        first = self._reserve_variables(len(names), count, f"Variable {names[0]!r}")
+        self._names.extend(list(map(str, names)), labels)
+        return np.arange(first, first + len(names))
 
     def freeze(self) -> FrozenModel:
         """Check that the model is complete, and return a form of it that later changes do not reach."""
@@ -273,9 +296,11 @@ class Model:
             ids = np.asarray(scopes)
         except ValueError:
             raise ModelError("The scopes differ in length. Add each arity in a call of its own.") from None
+        if ids.ndim == 2 and ids.size and isinstance(ids[0, 0], str):
+            ids = np.reshape(self._names.ids_of(ids.ravel()), ids.shape)
         if ids.ndim != 2 or (ids.size and ids.dtype.kind not in "iu"):
             raise ModelError(
-                f"scopes must be integer ids of shape (factors, arity), not {ids.dtype} of shape {ids.shape}."
+                f"scopes must be names or integer ids, of shape (factors, arity), not {ids.dtype} of shape {ids.shape}."
             )
         limit = MAX_KIND_ARITY if isinstance(values, Kind) else MAX_ARITY
         if ids.shape[1] > limit:

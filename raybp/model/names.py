@@ -88,6 +88,13 @@ class Names:
             self._states[self.count] = states
         self.count += 1
 
+    def extend(self, names: list[str], states: tuple[str, ...] | None) -> None:
+        ids = range(self.count, self.count + len(names))
+        self._ids.update(zip(names, ids, strict=True))
+        self._variables.update(zip(ids, names, strict=True))
+        self._states.update(dict.fromkeys(ids if states else (), states or ()))
+        self.count, self._folded = ids.stop, None
+
     def taken_index(self, indices: range) -> int | None:
         """Return one of `indices` that is already some variable's name. The shorter list is searched."""
         if len(indices) <= len(self._ids):
@@ -123,17 +130,22 @@ class Names:
         index = _index(text, self.count)
         return None if index in self._variables else index
 
-    def id_of(self, name: object, *, loosely: bool = False) -> int:
-        """Return a variable's id. `loosely` also accepts one match that ignores case and spaces."""
+    def find_loosely(self, name: object) -> int | None:
+        """As `find`, but one match that ignores case and spaces will do."""
         found = self.find(name)
-        if found is None and loosely:
+        if found is None:
             folded = fold(name_text(name))
             matches = self._by_folded_name().get(folded, [])
             if len(matches) > 1:
                 raise UnknownNameError(f"{name!r} could be any of the variables {matches}. Match the case.")
             found = self.find(matches[0] if matches else folded)
-            if found is None and name_text(name).startswith("'"):
-                found = self.find(name_text(name)[1:])
+        if found is None and name_text(name).startswith("'"):
+            found = self.find(name_text(name)[1:])
+        return found
+
+    def id_of(self, name: object, *, loosely: bool = False) -> int:
+        """Return a variable's id. `loosely` also accepts one match that ignores case and spaces."""
+        found = self.find_loosely(name) if loosely else self.find(name)
         if found is None:
             if self.count and not self._variables:
                 hint = f"They are numbered 0 to {self.count - 1}."

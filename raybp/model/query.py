@@ -27,6 +27,7 @@ class Query:
     weights: Floats  # A row for each of `weighted`.
     log_constant: float
     logarithmic: bool = False  # Whether `weights` holds logs.
+    dropped: int = 0  # Entries that were left out, since the model lacks their variables.
 
     @cached_property
     def log_weights(self) -> Floats:

@@ -63,7 +63,7 @@ class FactorGraph(_Undirected):
     ) -> Ints:
         """Add n factors of one shape and return their ids.
 
-        scopes: (n, arity) variable ids. tables or log_tables: (n, k, ...), or (k, ...) shared by all.
+        scopes: (n, arity) ids or names. tables or log_tables: (n, k, ...), or (k, ...) shared by all.
         In place of tables, a kind such as raybp.kinds.Potts(0.5).
         """
         return self._add(scopes, tables, log_tables, "logs")

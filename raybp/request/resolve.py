@@ -5,7 +5,8 @@ The rules are the same for every source, and for names, arrays, DataFrames and f
 
 import os
 from contextlib import suppress
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
@@ -22,7 +23,7 @@ from raybp.arrays import (
     is_increasing,
     starts_of,
 )
-from raybp.errors import ImpossibleEvidenceError, InputError, suggest
+from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel
 from raybp.model.names import is_blank, name_text
 from raybp.model.query import EMPTY_QUERY, Query, tables_of
@@ -44,6 +45,7 @@ class Conditions(TypedDict, total=False):
     likelihood: Any
     do: Any
     encoding: str | None
+    unknown: str
 
 
 class AllOf(list[Any]):
@@ -57,13 +59,22 @@ def resolve(
     likelihood: Any = None,
     do: Any = None,
     encoding: str | None = None,
-    **unknown: object,
+    unknown: str = "error",
+    **others: object,
 ) -> Query:
     """Return the query that these Conditions stand for. A Query that is given as the evidence is already that."""
-    for name in unknown:
+    for name in others:
         raise TypeError(f"A query has no argument {name!r}. {suggest(name, Conditions.__annotations__)}")
     if isinstance(evidence, Query):
         return evidence
+    if unknown != "error":
+        if unknown != "drop":
+            raise UnknownNameError(f"unknown cannot be {unknown!r}. {suggest(unknown, ('error', 'drop'))}")
+        counts: list[int] = []
+        evidence, likelihood = (
+            _known_only(source, each, encoding, counts) for each in (evidence, likelihood)
+        )
+        return replace(resolve(source, evidence, likelihood, do, encoding), dropped=sum(counts))
     if evidence is None and likelihood is None and do is None:
         return EMPTY_QUERY
     done = [] if do is None else _assignments(source, do, "do", encoding)
@@ -80,6 +91,41 @@ def resolve(
     if folded.log_constant == -np.inf:
         raise impossible(source, query)
     return folded
+
+
+def _known_only(source: Source, given: Any, encoding: str | None, counts: list[int]) -> Any:
+    """Return evidence or likelihoods without the variables that the model lacks, and add their number to `counts`."""
+
+    def known(variables: Any, loosely: bool = False) -> np.ndarray:
+        flags = source.knows(np.asarray(variables).ravel(), loosely).reshape(np.shape(variables))
+        counts.append(int((~flags).sum()))
+        return flags
+
+    if isinstance(given, AllOf):
+        return AllOf(_known_only(source, each, encoding, counts) for each in given)
+    if table := _table_in(source, given, encoding):
+        return table.only(known(np.array(table.variables, object), loosely=True))
+    if _is_pair(given):
+        ids = _array(given[0], "The variables")
+        values = given[1] if hasattr(given[1], "columns") else _array(given[1], "The states or weights")
+        if values.shape[: ids.ndim] != ids.shape:  # One state for all, or a mistake that is reported later.
+            return (ids[known(ids)], values) if not values.ndim else given
+        return ids[kept := known(ids)], values[kept]
+    if hasattr(given, "items"):
+        names, values = _items(given, "evidence")
+        kept = known(np.array(list(map(name_text, names)), object))
+        return dict(compress(zip(names, values, strict=True), kept))
+    return given
+
+
+def _table_in(source: Source, given: Any, encoding: str | None) -> "EvidenceTable | None":
+    """Return the table that evidence is, unless it is no file or DataFrame, or is a UAI file."""
+    if not (isinstance(given, str | os.PathLike) or hasattr(given, "itertuples")):
+        return given if hasattr(given, "has_blanks") else None
+    from raybp.formats.evidence import is_evidence_table, read_evidence_table
+
+    is_table = hasattr(given, "itertuples") or is_evidence_table(given)
+    return read_evidence_table(given, encoding, source.is_typed) if is_table else None
 
 
 def _merged(source: Source, given: list[tuple[Lookup, Ints]]) -> tuple[Ints, Ints]:
@@ -147,8 +193,13 @@ def _assignments(source: Source, given: Any, what: str, encoding: str | None) ->
         return [_from_names(source, given, what)]
     if isinstance(given, AllOf):
         return [found for each in given for found in _assignments(source, each, what, encoding)]
-    if isinstance(given, str | os.PathLike) or hasattr(given, "itertuples"):
-        return [_from_file(source, given, what, encoding)]
+    if table := _table_in(source, given, encoding):
+        found, states = _from_table(source, table)
+        if what == "do" and (table.has_blanks or states.size < table.codes.size):
+            raise InputError(f"{table.shown}: {_DO_NEEDS_STATES}")
+        return [(found, states)]
+    if isinstance(given, str | os.PathLike):
+        return [_from_uai(source, given, encoding)]
     return [] if given is None else [(_from_arrays if _is_pair(given) else _from_names)(source, given, what)]
 
 
@@ -217,17 +268,10 @@ def _from_arrays(source: Source, given: Any, what: str) -> tuple[Lookup, Ints]:
     return Lookup(ids, model, rows), states.astype(np.int32)
 
 
-def _from_file(source: Source, given: Any, what: str, encoding: str | None) -> tuple[Lookup, Ints]:
+def _from_uai(source: Source, given: Any, encoding: str | None) -> tuple[Lookup, Ints]:
     from raybp.files.paths import without_secrets
-    from raybp.formats.evidence import is_evidence_table, read_evidence_table
     from raybp.formats.uai_queries import read_evidence
 
-    if hasattr(given, "itertuples") or is_evidence_table(given):
-        table = read_evidence_table(given, encoding)
-        found, states = _from_table(source, table)
-        if what == "do" and (table.has_blanks or states.size < table.codes.size):
-            raise InputError(f"{table.shown}: {_DO_NEEDS_STATES}")
-        return found, states
     observed = read_evidence(given, encoding=encoding)
     if observed and max(observed) >= source.variable_count and not source.has_integer_ids:
         raise InputError(

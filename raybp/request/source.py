@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Ints, are_below, distinct
+from raybp.arrays import Flags, Ints, are_below, distinct
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel, Name
 from raybp.model.base import as_name_list
@@ -46,6 +46,14 @@ class Source(ABC):
         """
 
     @abstractmethod
+    def knows(self, variables: np.ndarray, loosely: bool = False) -> Flags:
+        """Flag those of a row of names or ids that `find` would find, or `loosely`, `find_cells`."""
+
+    @abstractmethod
+    def ids_of_labels(self, labels: Any) -> Ints:
+        """Return the id for inference of each name in an Arrow array, or -1."""
+
+    @abstractmethod
     def at(self, ids: Ints) -> Lookup:
         """Look up variables by their ids for inference."""
 
@@ -69,6 +77,20 @@ class Source(ABC):
     @cached_property
     def has_integer_ids(self) -> bool:
         return self.store is not None and self.store.manifest.labels == "integer"
+
+    @cached_property
+    def is_typed(self) -> bool:
+        """Whether its variables are named TYPE:ID."""
+        return bool(self.store and self.store.manifest.schema and self.store.manifest.schema.is_typed)
+
+    @property
+    def numbering(self) -> str | None:
+        """The same for two sources in which a variable has the same id for inference, as after an update."""
+        return (
+            f"{self.store.manifest.lineage} {'numbers' if self.in_parts else 'positions'}"
+            if self.store
+            else None
+        )
 
     def sorted_ids(self, variables: Any) -> Ints | None:
         if variables is None:
@@ -131,6 +153,16 @@ class MemorySource(Source):
 
     def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Lookup:
         return self.at(np.array(self.model.names.ids_of_cells(texts, where), np.int32))
+
+    def knows(self, variables: np.ndarray, loosely: bool = False) -> Flags:
+        if variables.dtype.kind in "iu" and not self.has_integer_ids:
+            return (variables >= 0) & (variables < self.variable_count)
+        find = self.model.names.find_loosely if loosely else self.model.names.find
+        return np.array([find(name) is not None for name in variables.tolist()], np.bool_)
+
+    def ids_of_labels(self, labels: Any) -> Ints:
+        found = map(self.model.names.find, labels.to_pylist())
+        return np.array([-1 if each is None else each for each in found], np.int32)
 
     def at(self, ids: Ints) -> Lookup:
         return Lookup(ids, self.model, ids)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raybp.arrays import Ints
+from raybp.arrays import Flags, Ints
 from raybp.model import FrozenModel, Name
 from raybp.model.fingerprints import digest
 from raybp.model.names import Names
 from raybp.model.query import Query
 from raybp.request.resolve import impossible
 from raybp.request.source import Lookup, Source
-from raybp.store.labels import node_types, numbers, states_of
+from raybp.store.labels import as_labels, node_types, numbers, states_of
 from raybp.store.model import StoredModel
 
 
@@ -64,6 +64,17 @@ class StoredSource(Source):
 
     def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Lookup:
         return self._lookup(self.store.find_cells(texts, where))
+
+    def knows(self, variables: np.ndarray, loosely: bool = False) -> Flags:
+        return self.store.knows(variables, loosely)
+
+    def ids_of_labels(self, labels: Any) -> Ints:
+        rows, missing = self.store.rows_with(
+            "label", as_labels(labels.cast(pa.string()), self.store.manifest.labels)
+        )
+        ids = np.full(len(labels), -1, np.int32)
+        ids[np.delete(np.arange(ids.size), missing)] = numbers(rows["number"])
+        return ids
 
     def at(self, ids: Ints) -> Lookup:
         starts = self.store.manifest.starts

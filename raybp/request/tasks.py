@@ -35,3 +35,4 @@ class Request:
     count: int = 1  # Of samples, or of best assignments.
     seed: int = 0
     output: "StagedWrite | None" = None  # Where shards write a result that no process holds whole.
+    keeps_messages: bool = False  # They go to `output` too.

@@ -11,7 +11,7 @@ import numpy as np
 from raybp.arrays import Ints
 from raybp.model import Name
 from raybp.results.base import LogZ, Result, joint_claims
-from raybp.results.marginals import PerVariable
+from raybp.results.marginals import TYPE_COLUMNS, PerVariable
 
 _MOST_SHOWN, _CELLS_AT_ONCE = 12, 2**16
 
@@ -71,7 +71,7 @@ class Assignment(PerVariable):
         return self.content.states(variables)
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={state}" for name, state in islice(self.rows(), _MOST_SHOWN))
+        shown = ", ".join(f"{name}={state}" for name, state in islice(self.content.chosen(), _MOST_SHOWN))
         return f"<{self._caption()}: {shown}{', ...' if self._row_count() > _MOST_SHOWN else ''}>"
 
     @property
@@ -81,13 +81,13 @@ class Assignment(PerVariable):
 
     @property
     def columns(self) -> list[str]:
-        return ["variable", "state"]
+        return ["variable", "state"] + TYPE_COLUMNS * self.source.is_typed
 
     def rows(self) -> Iterator[Sequence[Any]]:
-        return self.content.chosen()
+        return self._with_types(self.content.chosen())
 
     def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
-        entries = ((str(name), str(state)) for name, state in self.rows())
+        entries = ((str(name), str(state)) for name, state in self.content.chosen())
         names = ("log_score", "optimal", "upper_bound", "gap")
         return "assignment", entries, {name: getattr(self, name) for name in names}
 

@@ -26,6 +26,7 @@ class Result:
     trace: Trace | None
     note: str | None  # Why the answer is approximate or did not converge, in words.
     source: Source
+    dropped: int = 0  # With unknown="drop", the entries of evidence and likelihoods that named no variable.
 
     @property
     def model(self) -> FrozenModel:
@@ -59,7 +60,8 @@ class Result:
 
     def claims(self) -> dict[str, Any]:
         """Return the JSON fields that every result has."""
-        claims = {"exact": self.exact, "converged": self.converged, "note": self.note}
+        claims: dict[str, Any] = {"exact": self.exact, "converged": self.converged, "note": self.note}
+        claims |= {"dropped": self.dropped} if self.dropped else {}
         return claims | {"stats": asdict(self.stats), "format_version": RESULT_FORMAT_VERSION}
 
     def _fields(self) -> dict[str, Any]:

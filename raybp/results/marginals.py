@@ -1,7 +1,7 @@
 """Results with an entry for each variable, which can be a folder of Parquet files; and marginals."""
 
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     import pyarrow
 
     from raybp.files.staging import StagedWrite
+    from raybp.results.explanation import Explanation
+    from raybp.store.kept_messages import KeptFile
     from raybp.store.result_files import ResultFiles
 
+TYPE_COLUMNS = ["type", "id"]
 _MOST_SHOWN = 40
 
 
@@ -41,7 +44,7 @@ class PerVariable(Result):
         return self._files.tables()
 
     def to_pandas(self) -> "pandas.DataFrame":
-        if self.source.store is None:
+        if self.source.store is None and self.content.files is None:
             return super().to_pandas()
         import pyarrow
 
@@ -51,14 +54,22 @@ class PerVariable(Result):
         """Return the name of the long JSON field, its entries one by one, and the short fields."""
         raise NotImplementedError
 
-    def committed(self, staged: "StagedWrite | None") -> Self:
+    def committed(self, staged: "StagedWrite | None", kept: "Sequence[KeptFile] | None" = None) -> Self:
         """Write the result's files to a staged write, if there is one, and beside them all that it claims."""
         if staged:
-            claims, store = self.claims(), self.source.store
+            claims, source = self.claims(), self.source
             del claims["format_version"]  # The folder has its own.
-            summary = self.json_entries()[2] | claims | {"model": store and store.fingerprint}
-            self.content.commit(staged, summary)
+            summary = self.json_entries()[2] | claims | {"model": source.store and source.store.fingerprint}
+            summary |= {"typed": True} if source.is_typed else {}
+            if kept is not None:
+                schema = source.store.manifest.schema if source.store else None
+                summary |= {"numbering": source.numbering, "series": schema and schema.series_names}
+            self.content.commit(staged, summary, kept)
         return self
+
+    def _with_types(self, rows: Iterator[Sequence[Any]]) -> Iterator[Sequence[Any]]:
+        """In a graph with node types, a row ends in the two halves of its variable's name."""
+        return ((*row, *row[0].split(":", 1)) for row in rows) if self.source.is_typed else rows
 
     @property
     def _files(self) -> "ResultFiles":
@@ -131,6 +142,14 @@ class Marginals(PerVariable, Mapping[Name, Distribution]):
         """Return an array in the shape of `variables` (a name, names or an array of ids), plus an axis of states."""
         return self.content.probabilities(variables)
 
+    def explain(self, variable: Name) -> "Explanation":
+        """Return what pushed a variable: its prior, evidence and messages. The query must have kept these."""
+        from raybp.results.explanation import Explanation, explain
+
+        files, states = self._files, list(self[variable])
+        claims = {each.name: getattr(self, each.name) for each in fields(Result)}
+        return Explanation(**explain(files, self.content.label_of(variable), states), **claims)
+
     @property
     def summary(self) -> str:
         bounds = "" if self.exact else bounds_text(self.log_z_lower_bound, self.log_z_upper_bound)
@@ -138,10 +157,10 @@ class Marginals(PerVariable, Mapping[Name, Distribution]):
 
     @property
     def columns(self) -> list[str]:
-        return ["variable", "state", "probability"]
+        return ["variable", "state", "probability"] + TYPE_COLUMNS * self.source.is_typed
 
     def rows(self) -> Iterator[Sequence[Any]]:
-        return ((name, *entry) for name, distribution in self.items() for entry in distribution.items())
+        return self._with_types((name, *entry) for name, each in self.items() for entry in each.items())
 
     def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
         entries = ((str(name), {str(s): p for s, p in each.items()}) for name, each in self.items())

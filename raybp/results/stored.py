@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,10 @@ from raybp.model import FactorGraph, Name
 from raybp.request.source import Source
 from raybp.results.values import Distribution, Values, asked_ids, common_size
 from raybp.store.labels import numbers
-from raybp.store.result_files import ResultFiles, ResultPart
+from raybp.store.result_files import RESULT, ResultFiles, ResultPart
+
+if TYPE_CHECKING:
+    from raybp.store.model import StoredModel
 
 _ROWS_AT_ONCE = 10_000
 
@@ -28,8 +31,12 @@ class StoredValues(Values):
 
     def __init__(self, source: Source, ids: Ints | None, pieces: list[ResultPart]) -> None:
         super().__init__(source, ids, NO_FLOATS)
-        assert source.store is not None
-        self._store, self._written = source.store, pieces
+        self._written = pieces
+
+    @property
+    def _store(self) -> "StoredModel":
+        assert self.source.store is not None
+        return self.source.store
 
     @cached_property
     def array(self) -> np.ndarray:
@@ -59,6 +66,9 @@ class StoredValues(Values):
         alone.add_variable(str(variable), rows["state"].to_pylist())
         return Distribution(alone.freeze(), 0, numbers(rows["probability"]))
 
+    def label_of(self, variable: Any) -> Any:
+        return self._look_up(variable)[0]["variable"][0].as_py()
+
     def probabilities(self, variables: Any) -> Floats:
         rows, firsts = self._look_up(variables)
         size = common_size(np.diff(np.unique(firsts), append=len(rows)))
@@ -79,20 +89,30 @@ class StoredValues(Values):
 
     def _rows(self) -> Iterator[Sequence[Any]]:
         for table in self.files.tables():
-            for batch in table.to_batches(_ROWS_AT_ONCE):
+            for batch in table.select([c for c in table.column_names if c not in ("type", "id")]).to_batches(
+                _ROWS_AT_ONCE
+            ):
                 yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
     def _look_up(self, variables: Any) -> tuple[Any, Longs]:
         """Return the rows of some variables, and where each one's first row is, in the shape they were asked in."""
-        variables = self._store.as_array(variables)
-        column, labels = self._store.keys(variables)
-        if column != "label":
-            labels = self._store.find(variables)["label"].combine_chunks()
+        variables, labels = self._labels(variables)
         rows = self.files.rows_of(labels)
         firsts = pc.index_in(labels, rows["variable"])
         if firsts.null_count:
-            asked_ids(self.source, variables, self.ids)  # Raises the reason.
+            self._refuse(variables, pc.index(firsts.is_null(), True).as_py())
         return rows, numbers(firsts).astype(np.int64).reshape(variables.shape)
+
+    def _labels(self, variables: Any) -> tuple[np.ndarray, Any]:
+        variables = self._store.as_array(variables)
+        column, labels = self._store.keys(variables)
+        return variables, labels if column == "label" else self._store.find(variables)[
+            "label"
+        ].combine_chunks()
+
+    def _refuse(self, variables: np.ndarray, missing: int) -> NoReturn:
+        asked_ids(self.source, variables, self.ids)  # Raises the reason.
+        raise RESULT.damaged(self.files.folder)
 
     def _indexes(self, rows: Any) -> Ints:
         """Return the index of each row's state."""

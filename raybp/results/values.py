@@ -80,6 +80,11 @@ class Values:
     def distribution(self, variable: Name) -> Distribution:
         return self._distribution(asked_ids(self.source, variable, self.ids, one=True).item())
 
+    def label_of(self, variable: Name) -> Any:
+        """Return a variable's name as the result's files have it."""
+        name = self.source.name(asked_ids(self.source, variable, self.ids, one=True).item())
+        return name if isinstance(self.files and self.files.pieces[0].low, int) else str(name)
+
     def probabilities(self, variables: Any) -> Floats:
         model, ids = self.source.model, asked_ids(self.source, variables, self.ids)
         if ids.size == 1:
@@ -102,11 +107,11 @@ class Values:
     def states(self, variables: Any) -> np.ndarray:
         return _taken(self._array, asked_ids(self.source, variables, self.ids))
 
-    def commit(self, staged: "StagedWrite", summary: dict[str, Any]) -> None:
+    def commit(self, staged: "StagedWrite", summary: dict[str, Any], kept: Any) -> None:
         """Make the staged write a result folder that holds these values."""
         from raybp.store.result_files import ResultFiles
 
-        self.files = ResultFiles(staged, self._pieces(staged), summary)
+        self.files = ResultFiles(staged, self._pieces(staged), summary, kept)
 
     def _pieces(self, staged: "StagedWrite") -> list["ResultPart"]:
         from raybp.store.parts import variables_table

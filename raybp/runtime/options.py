@@ -20,7 +20,7 @@ class Options:
     threads: int | None
     seed: int
     order: Any
-    warm_start: bool
+    warm_start: bool | str
     checkpoint: Any
     trace: str | None
     callback: Callable[[Any], object] | None

@@ -1,6 +1,6 @@
 """The names that users give variables and states, as Arrow arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybp.arrays import Ints, spans, starts_of
+from raybp.model.names import name_text
 
 Label = int | str
 # Text that comes back unchanged from an int64.
@@ -59,6 +60,26 @@ def as_labels(texts: Any, kind: str) -> Any:
     if kind == "text":
         return texts
     return pc.if_else(pc.match_substring_regex(texts, INTEGER), texts, None).cast(pa.int64())
+
+
+def as_name_array(variables: Any, is_name: Callable[[str], bool]) -> np.ndarray:
+    """Return a name, or nested lists of names, as an array. A tuple is one name if its text `is_name`."""
+    if isinstance(variables, np.ndarray):
+        return variables
+    if isinstance(variables, tuple) and is_name(text := name_text(variables)):
+        variables = text
+    if isinstance(variables, str) or not isinstance(variables, Iterable):
+        return np.array(variables, object)
+    return np.array(
+        [as_name_array(v, is_name).tolist() if isinstance(v, tuple | list) else v for v in variables], object
+    )
+
+
+def labels_of(names: np.ndarray, kind: str) -> Any:
+    if names.dtype.kind in "iu" and kind != "text":
+        return pa.array(names.ravel().astype(np.int64))
+    texts = [name if type(name) is str else name_text(name) for name in names.ravel().tolist()]
+    return as_labels(pa.array(texts, pa.string()), kind)
 
 
 def candidates(ranges: Sequence[tuple[Any, Any]], labels: Any) -> Iterator[int]:

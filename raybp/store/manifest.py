@@ -83,6 +83,14 @@ class Manifest:
         return starts_of([sum(block[0] for block in part.blocks) for part in self.parts])
 
     @cached_property
+    def series_starts(self) -> Longs:
+        """The first id in each series, if the factors are stored without ids."""
+        series, counts = (
+            np.array([each for part in self.parts for each in part.series], np.int64).reshape(-1, 2).T
+        )
+        return starts_of(np.bincount(series, counts).astype(np.int64))
+
+    @cached_property
     def first_ids(self) -> list[list[int]]:
         """Per part and group. Factors stored without ids are numbered series by series, then part by part."""
         groups = sorted(

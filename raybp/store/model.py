@@ -1,7 +1,7 @@
 """A model that stays in its store until something asks for a part of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -18,7 +18,7 @@ from raybp.files.paths import AnyPath
 from raybp.model import FactorGroup, FrozenModel, Model, Name
 from raybp.model.names import Names, name_text
 from raybp.quantities import free_memory
-from raybp.store.labels import as_labels, candidates, node_types, numbers, states_of
+from raybp.store.labels import as_labels, as_name_array, candidates, labels_of, node_types, numbers, states_of
 from raybp.store.manifest import KINDS, read_manifest
 from raybp.store.parts import StoredGroup, check_shapes, decode_factors, decode_variables, join_series
 
@@ -171,28 +171,26 @@ class StoredModel:
         return pa.concat_tables(map(self.variables_of, range(self.part_count))).sort_by("position")
 
     def as_array(self, variables: Any) -> np.ndarray:
-        """Return a name, or nested lists of names, as an array. A tuple is one name if a variable has it."""
-        if isinstance(variables, np.ndarray):
-            return variables
-        if isinstance(variables, tuple) and self.manifest.labels == "text":
-            text = name_text(variables)
-            variables = text if len(self.rows_with("label", pa.array([text]))[0]) else variables
-        if isinstance(variables, str) or not isinstance(variables, Iterable):
-            return np.array(variables, object)
-        return np.array(
-            [self.as_array(v).tolist() if isinstance(v, tuple | list) else v for v in variables], object
-        )
+        def is_name(text: str) -> bool:
+            return self.manifest.labels == "text" and not self.rows_with("label", pa.array([text]))[1].size
+
+        return as_name_array(variables, is_name)
 
     def keys(self, variables: np.ndarray) -> tuple[str, Any]:
         """Return the column that these variables are known by, and their values in it.
 
         Integers are positions, unless the model's own ids are integers.
         """
-        if variables.dtype.kind in "iu":
-            column = "position" if self.manifest.labels == "text" else "label"
-            return column, pa.array(variables.ravel().astype(np.int64))
-        texts = [name if type(name) is str else name_text(name) for name in variables.ravel().tolist()]
-        return "label", as_labels(pa.array(texts, pa.string()), self.manifest.labels)
+        if variables.dtype.kind in "iu" and self.manifest.labels == "text":
+            return "position", labels_of(variables, "position")
+        return "label", labels_of(variables, self.manifest.labels)
+
+    def knows(self, variables: np.ndarray, loosely: bool) -> np.ndarray:
+        """Flag those that `find` would find, or `loosely`, those that `find_cells` would."""
+        known = np.ones(variables.size, np.bool_)
+        missing = self.rows_with(*self.keys(variables))[1]
+        known[missing] = self._near(variables[missing].tolist())[1] if loosely and missing.size else False
+        return known
 
     def find(self, variables: Any) -> Any:
         """Return a row of `variables_of` for each of some names or ids."""
@@ -226,8 +224,8 @@ class StoredModel:
         rows = pa.concat_tables(found or [self.variables_of(0).slice(0, 0)])
         return rows.take(places[places >= 0]), np.flatnonzero(places < 0)
 
-    def _loose_matches(self, texts: list[str], where: Callable[[int], str]) -> list[Name]:
-        """Return the label that each text stands for. Arrow finds the near ones, and Names chooses among them."""
+    def _near(self, texts: list[str]) -> tuple[Names, np.ndarray]:
+        """Return the labels that are like any of the texts but for case and spaces, and which texts have one."""
 
         def rough(labels: Any) -> Any:
             lower = pc.utf8_lower(pc.utf8_normalize(labels.cast(pa.string()), "NFC"))
@@ -237,7 +235,11 @@ class StoredModel:
         for labels in (self.variables_of(part)["label"] for part in range(self.part_count)):
             for label in labels.filter(pc.is_in(rough(labels), wanted)).to_pylist():
                 near.append(str(label), None)
-        found = numbers(pc.is_in(wanted, rough(pa.array(near.variables, pa.string()))))
+        return near, numbers(pc.is_in(wanted, rough(pa.array(near.variables, pa.string()))))
+
+    def _loose_matches(self, texts: list[str], where: Callable[[int], str]) -> list[Name]:
+        """Return the label that each text stands for. Arrow finds the near ones, and Names chooses among them."""
+        near, found = self._near(texts)
         for missing in np.flatnonzero(~found)[:1]:
             raise UnknownNameError(f"{where(missing)}: {self._unknown(texts[missing])}")
         return list(map(near.variable, near.ids_of_cells(texts, where)))

@@ -1,9 +1,10 @@
 """Results as a folder of Parquet files, which any Parquet reader takes as one table."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from raybp.arrays import inverse, starts_of
+from raybp.errors import InputError, UnknownNameError
 from raybp.files.folder import Folder, TemporaryFolder, Written
 from raybp.files.paths import AnyPath, error_in, lies_within, without_secrets
 from raybp.files.staging import PART_NAME, FolderFormat, StagedWrite, staged_write
+from raybp.store.kept_messages import KeptFile
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
 from raybp.store.manifest import Manifest
 from raybp.store.parts import parquet_bytes
 
-RESULT = FolderFormat("a result folder", "_result.json", "raybp-result", version=1)
+RESULT = FolderFormat("a result folder", "_result.json", "raybp-result", version=2)
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,10 @@ def encode_piece(
     return ResultPart(first, len(labels), len(table), *label_range(labels)), parquet_bytes(table)
 
 
+def is_result(location: AnyPath) -> bool:
+    return Folder(location).has(RESULT.index)
+
+
 def check_result_target(location: AnyPath, source: AnyPath | None = None) -> None:
     """Refuse a place that holds anything but a result, or lies in `source`, the store that is being asked."""
     if source is not None and lies_within(location, source):
@@ -84,16 +92,27 @@ def new_result(
 class ResultFiles:
     """A result's Parquet files, read one at a time, and the `summary` that lies beside them."""
 
-    def __init__(self, staged: StagedWrite, pieces: list[ResultPart], summary: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        staged: StagedWrite,
+        pieces: list[ResultPart],
+        summary: dict[str, Any],
+        kept: Sequence[KeptFile] | None = None,
+    ) -> None:
         """Commit a staged write. A number in the summary that is not finite is saved as null."""
         pieces = sorted(pieces, key=lambda piece: piece.first)
-        files = [piece.file for piece in pieces if piece.file]
+        files = [piece.file for piece in pieces if piece.file] + [each.file for each in kept or ()]
+        moved = (file._replace(name=staged.part_name(number, file)) for number, file in enumerate(files))
         self.folder = staged.folder
         self.summary = json.loads(json.dumps(summary), parse_constant=lambda _: None)
-        self.files = [file._replace(name=staged.part_name(number)) for number, file in enumerate(files)]
+        self.files = list(islice(moved, len(pieces)))
         self.pieces = [replace(piece, file=file) for piece, file in zip(pieces, self.files, strict=True)]
+        self._kept = None if kept is None else [each._replace(file=next(moved)) for each in kept]
         self._last_read: tuple[int, Any] = (-1, None)
-        staged.commit(self.summary | {"parts": list(map(asdict, self.pieces))}, files, as_parts=True)
+        listed = {"parts": list(map(asdict, self.pieces))} | (
+            {} if kept is None else {"messages": self._kept}
+        )
+        staged.commit(self.summary | listed, files, as_parts=True)
 
     @classmethod
     def open(cls, location: AnyPath) -> "ResultFiles":
@@ -102,15 +121,28 @@ class ResultFiles:
         self.folder, self._last_read = Folder(location), (-1, None)
         self.summary = RESULT.read(self.folder)
         try:
-            parts = self.summary.pop("parts")
+            parts, kept = self.summary.pop("parts"), self.summary.pop("messages", None)
             self.files = [Written(*part["file"]) for part in parts]
             self.pieces = [ResultPart(**part | {"file": Written(*part["file"])}) for part in parts]
-            sound = parts and all(PART_NAME.fullmatch(file.name) for file in self.files)
-        except (TypeError, KeyError):
+            self._kept = kept and [KeptFile(Written(*file), int(low), int(high)) for file, low, high in kept]
+            files = self.files + [each.file for each in self._kept or ()]
+            sound = parts and all(PART_NAME.fullmatch(file.name) for file in files)
+            sound = sound and (kept is None or {"numbering", "series"} <= self.summary.keys())
+        except (TypeError, KeyError, ValueError):
             sound = False
         if not sound:
             raise RESULT.damaged(self.folder)
         return self
+
+    def kept(self, purpose: str) -> list[KeptFile]:
+        """Return the files of messages, or refuse the `purpose` because there are none."""
+        if self._kept is None:
+            shown = "this result" if isinstance(self.folder, TemporaryFolder) else self.folder.shown
+            raise InputError(
+                f"{purpose} needs messages, but {shown} has kept none. Ask for the marginals with "
+                "keep_messages=True, or --keep-messages."
+            )
+        return self._kept
 
     def __deepcopy__(self, memo: object) -> "ResultFiles":
         return self  # It never changes.
@@ -141,8 +173,37 @@ class ResultFiles:
         return map(self.table, range(len(self.files)))
 
     def rows_of(self, labels: Any) -> Any:
-        """Return the rows of these variables, in the order of the files."""
-        wanted = labels.drop_null().unique()
-        tables = map(self.table, candidates([(piece.low, piece.high) for piece in self.pieces], wanted))
-        found = [table.filter(pc.is_in(table["variable"], wanted)) for table in tables]
+        """Return the rows of these variables. Files are read only until all are found."""
+        wanted, found, count = labels.drop_null().unique(), [], 0
+        for number in self._candidates(wanted):
+            if count < len(wanted):
+                found.append(self.table(number).filter(pc.is_in(self.table(number)["variable"], wanted)))
+                count += pc.count_distinct(found[-1]["variable"]).as_py()
         return pa.concat_tables(found or [self.table(0).slice(0, 0)])
+
+    def labels(self, number: int) -> Any:
+        """Return a file's variables, once each."""
+        column = self.table(number)["variable"].combine_chunks()
+        if len(column) == self.pieces[number].variables:
+            return column
+        return column.filter(pa.concat_arrays([pa.array([True]), pc.not_equal(column[1:], column[:-1])]))
+
+    # A result that has kept its messages has all variables, in the order of their ids for inference.
+
+    def id_of(self, label: Label) -> int:
+        for number in self._candidates(pa.array([label])):
+            if (row := pc.index(self.labels(number), label).as_py()) >= 0:
+                return sum(piece.variables for piece in self.pieces[:number]) + row
+        raise UnknownNameError(f"There is no variable {label!r}.")
+
+    def labels_at(self, ids: np.ndarray) -> Any:
+        starts = starts_of([piece.variables for piece in self.pieces])
+        order = np.argsort(ids).astype(np.int32)
+        shares = enumerate(np.split(ids[order], np.searchsorted(ids[order], starts[1:-1])))
+        found = [self.labels(number).take(own - starts[number]) for number, own in shares if own.size]
+        return pa.concat_arrays(found).take(inverse(order))
+
+    def _candidates(self, labels: Any) -> list[int]:
+        """Return the files that may have these variables. The one at hand comes first."""
+        found = candidates([(piece.low, piece.high) for piece in self.pieces], labels)
+        return sorted(found, key=lambda number: number != self._last_read[0])

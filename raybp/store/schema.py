@@ -85,6 +85,12 @@ class Schema:
     def first_edge_series(self) -> int:
         return 2 * len(self.nodes)
 
+    @property
+    def series_names(self) -> list[str]:
+        return ["prior"] * self.first_edge_series + [
+            self.edges[each.edge_type].name for each in self.couplings
+        ]
+
     def coupling_of(self, series: int) -> Coupling:
         return self.couplings[series - self.first_edge_series]
 

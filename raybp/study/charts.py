@@ -15,7 +15,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from raybp.display import count_text, seconds_text
-from raybp.draw.text import Label, drawable
+from raybp.figures import Label, drawable
 from raybp.study.records import StudyRun
 from raybp.study.standings import Standing
 

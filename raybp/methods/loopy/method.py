@@ -130,7 +130,7 @@ class Loopy(Method):
     """Sum-product or max-sum on the factor graph itself, loops and all."""
 
     tasks = APPROXIMABLE
-    reads_parts = reads_kinds = saves_progress = True
+    reads_parts = reads_kinds = saves_progress = keeps_messages = True
 
     def objection(self, options: Options) -> str | None:
         if options.order is not None and options.method != "auto":
@@ -188,6 +188,8 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
     quick = [Setting("synchronous", 0.0, 20)]
     if messages >= tuning.MANY_MESSAGES:
         quick = [Setting(*each) for each in tuning.LARGE_LADDER]
+        if options.warm_start:  # Most messages have settled, so work only where something moves.
+            quick[0] = quick[0]._replace(schedule="frontier")
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
         limit = partition.run.shards.memory_limit
@@ -203,18 +205,24 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
     log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
     observed = run.trace is not None, run.observer.records_beliefs, run.observer.records_messages
     passes = tuning.PASSES_PER_THIN_EXCHANGE if 0 < sum(shared) < tuning.THIN_CUT * sum(counts) else 1
-    warm = bool(options.warm_start)
+    warm = options.warm_start is True
     settings = RunSettings(
         log_bound, options.tolerance, options.seed, partition.count, passes, warm, *observed
     )
     run.call(command(LoopyShard.begin, query, settings))
+
+    start: bool | str = warm
+    if isinstance(options.warm_start, str):
+        from raybp.methods.loopy.kept import warm_start
+
+        start = warm_start(problem, options.warm_start, log_bound)
 
     ladder = Ladder(_settings(partition, sum(counts)))
     finishing = tuning.FINISHING_PASSES * partition.pass_seconds() * (2 if maximise else 1)
     iteration = LoopyIteration(problem, "bp", counts, ladder, finishing)
     iteration.cut, iteration.is_forest = partition.cut, partial(_is_forest, problem)
     iteration.frontier_passes = passes
-    iteration.resume("map" if maximise else "marginals", warm)
+    iteration.resume("map" if maximise else "marginals", start)
     iteration.converge()
 
     log_total = sum(run.call(command(LoopyShard.finish))) + query.log_constant
@@ -233,6 +241,10 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
         shards = run.call(command(readout.factor_beliefs, query, problem.request.ids, held))
         tables = [group for groups in shards for group in groups]
     found = partition.fetch()
+    if problem.request.keeps_messages:
+        from raybp.methods.loopy.kept import keep_messages
+
+        found["kept"] = keep_messages(problem, partition.count)
     found |= {"tables": tables, "scored": True, "origin": "loopy propagation"}
     return Solution(log_total, iteration.stats(), converged=iteration.converged, **found)
 

@@ -60,6 +60,8 @@ class LoopyShard(GraphShard):
             False  # Whether beliefs have been corrected since they were multiplied out. All shards agree.
         )
         self.decoder: Any = None
+        self.keeping: Any = None  # While `kept` writes messages, and while it reads them.
+        self.starting: Any = None
 
     @property
     def backend(self) -> Backend:

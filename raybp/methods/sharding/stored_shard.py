@@ -34,6 +34,12 @@ class StoredPart:
     variable_files: dict[int, bytes] = field(default_factory=dict)  # Kept as stored, which is compact.
     sizes: list[Ints] = field(default_factory=list)
     pieces: dict[int, list[FactorGroup]] = field(default_factory=lambda: defaultdict(list))  # By series.
+    # By series, for each piece that passes messages: its factors, and the range in which they are anchored.
+    extents: dict[int, list[tuple[int, int, int]]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def passing_extents(self) -> list[list[tuple[int, int, int]]]:
+        return [self.extents[series] for series in sorted(self.extents)]
 
     @property
     def range(self) -> list[int]:
@@ -68,6 +74,9 @@ def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.nd
             group = group.take(np.flatnonzero((anchors >= low) & (anchors < high)))
         if len(group):
             stored.pieces[each.series].append(group)
+        if len(group) and group.arity > 1:
+            first, end = manifest.starts[part : part + 2].tolist()
+            stored.extents[each.series].append((len(group), max(low, first), min(high, end)))
     _give_back_memory()
     return True
 

@@ -1,5 +1,6 @@
 """Checks the description of a graph, or of a change to one, and turns it into a schema and a list of tables."""
 
+import json
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +12,7 @@ import numpy as np
 from raybp.arrays import Floats
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.files.folder import Folder
-from raybp.files.paths import AnyPath, error_in, is_uri, local_path
+from raybp.files.paths import AnyPath, error_in, is_uri, local_path, suffix_of
 from raybp.files.reading import read_text
 from raybp.formats.tables.parts import path_inside
 from raybp.model import FactorGraph
@@ -54,16 +55,18 @@ class Changes:
     doubtful: set[int] = field(default_factory=set)  # Edge types whose ends may be meant as two node types.
 
 
-def load_spec(path: AnyPath) -> dict[str, Any]:
-    """Read a TOML file. Its paths are relative to it."""
+def load_spec(path: AnyPath, as_is: str = "/") -> dict[str, Any]:
+    """Read a TOML or JSON file. Its paths are relative to it, unless they begin with `as_is`."""
+    kind, parse = ("JSON", json.loads) if suffix_of(path) == ".json" else ("TOML", tomllib.loads)
+    text = read_text(path)
     try:
-        spec = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise error_in(path, f"This is not valid TOML. {error}.") from None
+        spec = parse(text)
+    except (ValueError, RecursionError) as error:
+        raise error_in(path, f"This is not valid {kind}. {error}.") from None
     above = Folder.around(path)[0].given
 
     def located(name: str) -> str:
-        if is_uri(name) or os.path.isabs(name := os.path.expanduser(name)):
+        if is_uri(name) or name.startswith(as_is) or os.path.isabs(name := os.path.expanduser(name)):
             return name
         return (
             path_inside(above, name)

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from raybp._numba.compiling import kernel
 from raybp._numba.vectors import load, store
 from raybp.arrays import Floats, ReadFloats, ReadInts
-from raybp.methods.loopy.kernels.domains import to_weight
+from raybp.methods.loopy.kernels.domains import to_log, to_weight
 from raybp.methods.loopy.kernels.graph import LANES
 
 
@@ -33,6 +33,16 @@ def to_weights(values: Floats) -> None:
         store(values, i, to_weight(load(values, i, LANES)))
     for i in range(whole, values.size):
         values[i] = to_weight(values[i])
+
+
+@kernel
+def to_logs(values: Floats) -> None:
+    """Undo `to_weights`."""
+    whole = values.size - values.size % LANES
+    for i in range(0, whole, LANES):
+        store(values, i, to_log(load(values, i, LANES)))
+    for i in range(whole, values.size):
+        values[i] = to_log(values[i])
 
 
 @kernel

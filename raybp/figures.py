@@ -1,12 +1,18 @@
-"""Users' text as it is drawn: on one line, of bounded length, and in fonts that have its characters."""
+"""What all pictures share: users' text on one line, in fonts that have its characters; and saving."""
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from pathlib import Path
 
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.textpath import text_to_path
 
 from raybp.display import printable, spelled_out
+from raybp.errors import FormatError
+from raybp.files.paths import AnyPath, without_secrets
+from raybp.files.writing import atomic_output
 
 _FAMILY = "DejaVu Sans"  # It comes with matplotlib.
 _MOST_CHARACTERS = 30
@@ -34,6 +40,20 @@ def drawable(text: object) -> str:
     """Return a name fit to draw. Characters that no installed font has are spelled out."""
     shown = printable(text, _MOST_CHARACTERS)
     return "".join(letter if _family_with(letter) else spelled_out(letter) for letter in shown)
+
+
+def picture_format(path: AnyPath | None) -> str | None:
+    kind = None if path is None else Path(without_secrets(path)).suffix.lower()[1:]
+    if kind not in (None, "svg", "png"):
+        raise FormatError(f"{without_secrets(str(path))}: a picture's name must end in .svg or .png.")
+    return kind
+
+
+def save_figure(figure: Figure, path: AnyPath | None) -> None:
+    if path is not None:
+        # Text stays searchable, and one picture is always the same bytes. Only rcParams can ask for that.
+        with atomic_output(path) as temporary, rc_context({"svg.fonttype": "none", "svg.hashsalt": "raybp"}):
+            figure.savefig(temporary, format=picture_format(path), dpi=figure.dpi, metadata={"Date": None})
 
 
 def _font(families: list[str], size: float = 10.0, bold: bool = False) -> FontProperties:
