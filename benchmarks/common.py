@@ -4,6 +4,7 @@ import argparse
 import os
 import resource
 import secrets
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -12,11 +13,22 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
+RELEASE = "cd84169"
+
 
 def data_folder() -> Path:
     if "RAYBP_DATA" not in os.environ:
         sys.exit("Set RAYBP_DATA to the folder of public models. docs/performance.md says what it holds.")
     return Path(os.environ["RAYBP_DATA"])
+
+
+def released_folder() -> Path:
+    """Return a folder with release 0.1.0, from the repository's history. It is kept, for its compiled kernels."""
+    root = Path(__file__).resolve().parents[1]
+    (folder := root / "build" / RELEASE).mkdir(parents=True, exist_ok=True)
+    archive = subprocess.check_output(["git", "archive", RELEASE, "raybp"], cwd=root)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

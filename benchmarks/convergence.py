@@ -16,9 +16,9 @@ from typing import Any
 
 import graphs
 import numpy as np
-from common import Row, best_of
+from common import Row, best_of, released_folder
 
-RELEASE, HERE = "cd84169", Path(__file__).resolve().parent
+HERE = Path(__file__).resolve().parent
 # name: (title, how to draw it, options, the ratio to the release aimed at)
 MODELS: dict[str, tuple[str, Any, dict[str, str], float]] = {
     "ising": ("1000 x 1000 Ising grid", lambda random: graphs.ising(random, 1000), {}, 1.5),
@@ -53,10 +53,7 @@ def measure(name: str, seed: int, placements: list[tuple[int, int]]) -> list[tup
 
 def released(name: str, seed: int) -> tuple[float, float | None]:
     script = f"import convergence, json; print(json.dumps(convergence.measure({name!r}, {seed}, [(1, 0)])))"
-    folder = HERE.parent / "build" / RELEASE  # It is kept, for its compiled kernels.
-    folder.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.check_output(["git", "archive", RELEASE, "raybp"], cwd=HERE.parent)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    folder = released_folder()
     output = subprocess.check_output(
         [sys.executable, "-c", script], cwd=folder, env=os.environ | {"PYTHONPATH": str(HERE)}
     )

@@ -1,6 +1,6 @@
-"""Stored models on 2 actors: tori of 1, 10 and 100 million factors, and a power-law graph from CSV.
+"""Stored models on 2 actors: tori of 1, 10 and 100 million factors.
 
-    python benchmarks/large_graphs.py [--millions 1 10 100] [--edges 10000000]
+    python benchmarks/large_graphs.py [--millions 1 10 100]
 
 Each step is the command that a user would run. The largest torus needs 12 GiB of memory and 4 GB of disk.
 """
@@ -8,7 +8,7 @@ Each step is the command that a user would run. The largest torus needs 12 GiB o
 import argparse
 import json
 import math
-import runpy
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,10 +33,16 @@ class Usage(NamedTuple):
     output: str
 
 
-def raybp(*arguments: object) -> Usage:
+def raybp(*arguments: object, cwd: Path | None = None) -> Usage:
+    """cwd: a folder with another version of raybp."""
     start, driver, total = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen([sys.executable, "-m", "raybp", *map(str, arguments)], stdout=output)
+        process = psutil.Popen(
+            [sys.executable, "-m", "raybp", *map(str, arguments)],
+            stdout=output,
+            cwd=cwd,
+            env=os.environ | ({"PYTHONPATH": str(cwd)} if cwd else {}),
+        )
         while process.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
@@ -104,33 +110,6 @@ def torus(millions: float) -> Usage:
     return usage._replace(seconds=usage.seconds + made.seconds)
 
 
-def power_law(edges: int) -> None:
-    print(f"Power-law graph, {edges:,} edges with text ids", flush=True)
-    with tempfile.TemporaryDirectory() as name:
-        folder, example = Path(name), runpy.run_path(str(Path(__file__).parents[1] / "cluster" / "fraud.py"))
-        example["write_payments"](folder, edges)
-        model = [
-            "--states",
-            "honest,fraud",
-            "--coupling",
-            example["COUPLING"],
-            "--default-prior",
-            example["USUAL"],
-        ]
-        files = [
-            folder / "payments.csv",
-            "--priors",
-            folder / "known.csv",
-            "--output",
-            folder / "payments.raybp",
-        ]
-        show("import", raybp("import-edges", *files, *model, *WORKERS))
-        _, plan, _ = solve(folder / "payments.raybp", "--method", "bp")
-    print(
-        f"  fullest shard {plan['balance'] - 1:.2%} over the mean, target 10%: {verdict(plan['balance'] < 1.1)}"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -138,7 +117,6 @@ def main() -> None:
     parser.add_argument(
         "--millions", type=float, nargs="*", default=[1, 10, 100], help="of factors in each torus"
     )
-    parser.add_argument("--edges", type=int, default=10_000_000, help="in the power-law graph; 0 skips it")
     given = parser.parse_args()
     sizes = sorted(given.millions)
     runs = [torus(millions) for millions in sizes]
@@ -149,8 +127,6 @@ def main() -> None:
             f"From {sizes[i - 1]:g} to {sizes[i]:g} million: {slower:.1f} times the time and {larger:.1f} times the "
             f"memory, target at most {factor:g}: {verdict(max(slower, larger) <= factor)}"
         )
-    if given.edges:
-        power_law(given.edges)
 
 
 if __name__ == "__main__":

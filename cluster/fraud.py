@@ -1,13 +1,16 @@
-"""Fraud labels spreading over a power-law graph of payments: from a CSV file to a ranked list of suspects.
+"""Fraud in a marketplace, from CSV files to reasons: import, score, explain, and do it again the next day.
 
     python cluster/fraud.py --edges 10000000 --workers 2 --folder fraud
+    python cluster/fraud.py --dashboard http://head:8265          # Each step as a job on a cluster.
 
-The payments are made up. One account in 50 is fraudulent, those deal with each other more than by chance, and
-a fifth of them are known. Propagation has to find the rest. No step holds all edges or all marginals.
+The data is made up. Users pay each other and rate shops, mostly in their own town. One user in 50 is a fraud:
+those pay each other more than by chance, praise bad shops and pan good ones. A fifth of them are known, and
+propagation has to find the rest. No step holds all edges or all marginals.
 """
 
 import argparse
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,114 +21,191 @@ import pyarrow.csv
 
 import raybp
 
-EDGES_PER_ACCOUNT, EXPONENT = 5, 2.5
-FRAUD_EVERY, KNOWN_EVERY = 50, 250  # Of the accounts, in order of activity.
-RING_SHARE = 0.6  # Of a fraudulent account's payments, those that stay among its kind.
-COUPLING = "1,0.85;0.85,2.5"  # Mild, since among hubs a strong one would spread fraud to every account.
-USUAL = "0.98,0.02"
-EDGES_AT_ONCE = 1_000_000
-SCRAMBLE, UNSCRAMBLE = 0x9E3779B1, pow(0x9E3779B1, -1, 2**32)  # So that ids say nothing about activity.
+SPEC = """\
+[nodes.user]
+states = ["fair", "fraud"]
+default_prior = [0.98, 0.02]
+
+[nodes.shop]
+states = ["good", "fair", "bad"]
+default_prior = [0.6, 0.3, 0.1]
+
+[edges.paid]
+table = "payments.csv"
+source = "payer"
+target = "payee"
+source_type = "user"
+target_type = "user"
+weight = "strength"
+coupling = [[1, 0.8], [0.8, 4]]
+
+[edges.rated]
+table = "ratings.csv"
+source = "user_id"
+target = "shop_id"
+source_type = "user"
+target_type = "shop"
+by = "sign"
+coupling."+" = [[0.9, 0.6, 0.15], [0.25, 0.5, 0.9]]
+coupling."-" = [[0.1, 0.4, 0.85], [0.75, 0.5, 0.1]]
+"""
+PRAISE = np.array(
+    [[0.9, 0.6, 0.15], [0.25, 0.5, 0.9]]
+)  # The chance of a +, by the user's state and the shop's.
+EDGES_PER_USER, TOWN, USERS_PER_SHOP = 6, 1000, 10
+FRAUD_EVERY, KNOWN_EVERY = 50, 250
+AWAY, RING_SHARE = 0.05, 0.6  # Of all edges, those to another town. Of a fraud's payments, those to its kind.
+NEXT_DAY, EDGES_AT_ONCE = 0.001, 1_000_000
+SCRAMBLE, UNSCRAMBLE = 0x9E3779B1, pow(0x9E3779B1, -1, 2**32)  # So that ids say nothing about towns.
 
 
 class Outcome(NamedTuple):
     converged: bool
-    precision: float  # The share of the top suspects that are fraudulent, known cases aside.
-    base_rate: float
+    precision: float  # The share of the top suspects that are frauds, known cases aside.
+    updates: tuple[int, int]  # Of messages, on each day.
 
 
-def ids_of(ranks: np.ndarray) -> pa.Array:
-    return pc.binary_join_element_wise("acct-", pa.array(ranks * SCRAMBLE % 2**32).cast(pa.string()), "")
+def ids_of(numbers: np.ndarray) -> np.ndarray:
+    return numbers * SCRAMBLE % 2**32
 
 
-def ranks_of(ids: Any) -> np.ndarray:
-    numbers = pc.utf8_slice_codeunits(ids, len("acct-")).cast(pa.uint64()).to_numpy()
-    return numbers * np.uint64(UNSCRAMBLE) % 2**32
+def numbers_of(ids: Any) -> np.ndarray:
+    return ids.cast(pa.uint64()).to_numpy() * np.uint64(UNSCRAMBLE) % 2**32
 
 
-def is_fraud(ranks: np.ndarray) -> np.ndarray:
-    return ranks % FRAUD_EVERY == FRAUD_EVERY - 1
+def is_fraud(users: np.ndarray) -> np.ndarray:
+    return users % FRAUD_EVERY == FRAUD_EVERY - 1
 
 
-def write_payments(folder: Path, edges: int, seed: int = 0) -> None:
-    """Write payments.csv and known.csv."""
-    random = np.random.default_rng(seed)
-    accounts = max(edges // EDGES_PER_ACCOUNT // KNOWN_EVERY, 1) * KNOWN_EVERY
-    plain = pyarrow.csv.WriteOptions(quoting_style="none")
-    schema = pa.schema({"source": pa.string(), "target": pa.string()})
-    with pyarrow.csv.CSVWriter(folder / "payments.csv", schema, write_options=plain) as writer:
-        for done in range(0, edges, EDGES_AT_ONCE):
-            draws = random.random((3, min(EDGES_AT_ONCE, edges - done)))
-            payer, payee = (accounts * draws[:2] ** ((EXPONENT - 1) / (EXPONENT - 2))).astype(np.int64)
-            in_ring = is_fraud(payer) & (draws[2] < RING_SHARE)
-            payee[in_ring] += FRAUD_EVERY - 1 - payee[in_ring] % FRAUD_EVERY
-            writer.write(pa.table([ids_of(payer), ids_of(payee)], schema=schema))
-    known = np.arange(FRAUD_EVERY - 1, accounts, KNOWN_EVERY)
-    priors = {"id": ids_of(known), "honest": np.full(known.size, 0.001), "fraud": np.full(known.size, 0.999)}
-    pyarrow.csv.write_csv(pa.table(priors), folder / "known.csv", plain)
+def pairs(random: np.random.Generator, users: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield users, and others near them. A few in each town are far more popular than the rest."""
+    for done in range(0, count, EDGES_AT_ONCE):
+        first, elsewhere = random.integers(users, size=(2, min(EDGES_AT_ONCE, count - done)))
+        towns = np.where(random.random(first.size) < AWAY, elsewhere, first) // TOWN
+        yield first, towns * TOWN + (TOWN * random.random(first.size) ** 2).astype(np.int64)
 
 
-def import_payments(folder: Path, cluster: Any) -> Any:
-    return raybp.import_edges(
-        folder / "payments.csv",
-        folder / "payments.raybp",
-        states=["honest", "fraud"],
-        coupling=COUPLING,
-        priors=folder / "known.csv",
-        default_prior=USUAL,
-        cluster=cluster,
+def payments(random: np.random.Generator, users: int, count: int) -> Iterator[dict[str, Any]]:
+    for payer, payee in pairs(random, users, count):
+        in_ring = is_fraud(payer) & (random.random(payer.size) < RING_SHARE)
+        payee[in_ring] += FRAUD_EVERY - 1 - payee[in_ring] % FRAUD_EVERY
+        yield {
+            "payer": ids_of(payer),
+            "payee": ids_of(payee),
+            "strength": random.integers(2, 9, payer.size) / 8,
+        }
+
+
+def ratings(random: np.random.Generator, users: int, count: int) -> Iterator[dict[str, Any]]:
+    for user, near in pairs(random, users, count):
+        shop = near // USERS_PER_SHOP
+        praised = (
+            random.random(user.size) < PRAISE[is_fraud(user).astype(int), np.digitize(shop % 10, [6, 9])]
+        )
+        yield {"user_id": ids_of(user), "shop_id": ids_of(shop), "sign": pc.if_else(praised, "+", "-")}
+
+
+def write_csv(path: Path, blocks: Any) -> None:
+    with path.open("wb") as file:
+        for number, block in enumerate(blocks):
+            pyarrow.csv.write_csv(
+                pa.table(block),
+                file,
+                pyarrow.csv.WriteOptions(include_header=not number, quoting_style="none"),
+            )
+
+
+def write_files(folder: Path, edges: int, seed: int = 0) -> None:
+    random, users = np.random.default_rng(seed), max(edges // EDGES_PER_USER // TOWN, 1) * TOWN
+    folder.mkdir(exist_ok=True)
+    (folder / "market.toml").write_text(SPEC)
+    write_csv(folder / "payments.csv", payments(random, users, edges // 2))
+    write_csv(folder / "ratings.csv", ratings(random, users, edges // 2))
+    write_csv(folder / "tuesday.csv", payments(random, users, max(int(edges * NEXT_DAY), 1)))
+    known = ids_of(np.arange(FRAUD_EVERY - 1, users, KNOWN_EVERY))
+    write_csv(
+        folder / "known.csv", [{"type": ["user"] * known.size, "id": known, "state": ["fraud"] * known.size}]
     )
 
 
-def top_suspects(post: Any, count: int) -> pa.Table:
+def top_suspects(post: Any) -> pa.Table:
     """Keep the best so far while reading the result a part at a time."""
-    best = None
+    best, count = None, max(len(post) // (4 * FRAUD_EVERY), 1)
     for table in post.tables():
         table = table.filter(pc.equal(table["state"], "fraud"))
-        table = table.filter(ranks_of(table["variable"]) % KNOWN_EVERY != FRAUD_EVERY - 1)
+        table = table.filter(numbers_of(table["id"]) % KNOWN_EVERY != FRAUD_EVERY - 1)
         best = pa.concat_tables([table] if best is None else [best, table])
         best = best.take(pc.select_k_unstable(best, count, [("probability", "descending")]))
     return best
 
 
-def run(folder: Path, edges: int, cluster: Any = None) -> Outcome:
-    start = time.perf_counter()
+def in_this_program(folder: Path, cluster: Any) -> Iterator[Any]:
+    """Yield each day's marginals."""
+    known = {"evidence": folder / "known.csv", "unknown": "drop", "keep_messages": True}
+    model = raybp.import_graph(folder / "market.toml", folder / "market.raybp", cluster=cluster)
+    print(model, *model.report.notes, sep="\n")
+    with raybp.Engine(model, tolerance=1e-5, cluster=cluster) as engine:
+        print(engine.plan())
+        yield engine.marginals(output=folder / "monday.parquet", **known)
+    model = model.update(edges={"paid": folder / "tuesday.csv"}, cluster=cluster)
+    with raybp.Engine(model, warm_start=folder / "monday.parquet", tolerance=1e-5, cluster=cluster) as engine:
+        yield engine.marginals(output=folder / "tuesday.parquet", **known)
 
-    def say(text: object) -> None:
-        print(f"[{time.perf_counter() - start:6.1f} s] {text}", flush=True)
 
-    folder.mkdir(exist_ok=True)
-    write_payments(folder, edges)
-    say(f"Wrote {edges:,} payments to {folder / 'payments.csv'}.")
-    model = import_payments(folder, cluster)
-    say("\n".join([repr(model), *model.report.notes]))
-    with raybp.Engine(model, method="bp", tolerance=1e-4, cluster=cluster) as engine:
-        say(f"Plan:\n{engine.plan()}")
-        post = engine.marginals(output=folder / "marginals.parquet")
-    say(f"{post!r}, after {post.stats.rounds} rounds.")
-    suspects = top_suspects(post, max(len(post) // (4 * FRAUD_EVERY), 1))
-    outcome = Outcome(post.converged, float(is_fraud(ranks_of(suspects["variable"])).mean()), 1 / FRAUD_EVERY)
-    say(
-        f"Of the top {len(suspects):,} new suspects, {outcome.precision:.1%} are fraudulent; "
-        f"by chance, {outcome.base_rate:.1%} would be."
-    )
-    return outcome
+def as_jobs(folder: Path, dashboard: str, installed: bool) -> Iterator[Any]:
+    """Yield Tuesday's marginals. The store and Monday's messages stay on the cluster."""
+    score = ["marginals", "head:market.raybp", "--evidence-file", folder / "known.csv", "--unknown", "drop"]
+    score += ["--keep-messages", "--tolerance", "1e-5"]
+    fetched = folder / time.strftime("tuesday-%H%M%S.parquet")  # A fetch replaces no folder.
+    for words in (
+        ["import-graph", folder / "market.toml", "-o", "head:market.raybp"],
+        [*score, "-o", "head:monday.parquet"],
+        ["update", "head:market.raybp", "--edges", f"paid={folder / 'tuesday.csv'}"],
+        [*score, "--warm-start", "head:monday.parquet", "-o", fetched],
+    ):
+        job = raybp.jobs.submit(words, dashboard, installed=installed)
+        print(*job.follow(), sep="\n", flush=True)
+        job.fetch()  # Raises if it failed.
+    yield raybp.load(fetched)
+
+
+def report(days: Iterator[Any], folder: Path) -> Outcome:
+    start, updates = time.perf_counter(), []
+    for post in days:
+        suspects = top_suspects(post)
+        precision = float(is_fraud(numbers_of(suspects["id"])).mean())
+        updates.append(post.stats.updates)
+        print(
+            f"[{time.perf_counter() - start:.1f} s] {Path(post.path).name}: {post.quality}, after {updates[-1]:,} "
+            f"updates. Of the top {len(suspects):,} new suspects, {precision:.1%} are frauds; by chance, "
+            f"{1 / FRAUD_EVERY:.1%} would be.",
+            flush=True,
+        )
+    reasons = post.explain(suspects["variable"][len(suspects) // 2].as_py())
+    reasons.draw(folder / "why.svg")
+    print(reasons.strongest(8))
+    return Outcome(post.converged, precision, (updates[0], updates[-1]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "--edges", type=int, default=1_000_000, help="payments to make up (default: %(default)s)"
-    )
+    parser.add_argument("--edges", type=int, default=1_000_000, help="to make up (default: %(default)s)")
     parser.add_argument(
         "--folder", type=Path, default=Path("fraud"), help="for all files (default: %(default)s)"
     )
     parser.add_argument("--workers", type=int, help="Ray actors (default: one per core, or per node)")
     parser.add_argument("--address", help="a Ray cluster's head, or auto (default: a private local Ray)")
+    parser.add_argument("--dashboard", help="submit each step as a job to the cluster with this dashboard")
+    parser.add_argument("--installed", action="store_true", help="the jobs use the cluster's own raybp")
     given = parser.parse_args()
+    write_files(given.folder, given.edges)
+    if given.dashboard:
+        report(as_jobs(given.folder, given.dashboard, given.installed), given.folder)
+        return
     with raybp.Cluster(given.workers, address=given.address) as cluster:
-        run(given.folder, given.edges, cluster)
+        report(in_this_program(given.folder, cluster), given.folder)
 
 
 if __name__ == "__main__":

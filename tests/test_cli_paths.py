@@ -97,7 +97,11 @@ def test_every_parameter_that_names_a_file_has_a_role():
     commands = typer.main.get_command(make_app()).commands
     for name in commands:
         parameters = commands[name].params
-        files = {each.name for each in parameters if each.metavar in ("MODEL", "FILE", "PATH", "FOLDER")}
+        files = {
+            each.name
+            for each in parameters
+            if str(each.metavar).endswith(("MODEL", "FILE", "PATH", "FOLDER", ".raybp"))
+        }
         assert files and files <= roles_of(commands[name].callback).keys()
         assert "Path" not in str(inspect.signature(commands[name].callback))
 
@@ -148,7 +152,7 @@ def test_no_option_prints_a_key(here, uri):
         lines += [f"{start} {option}={{}}" for option in wanted]
     for line in lines:
         outcome = here(line.format(uri))
-        assert outcome.status == 2 or "--states" in line, line
+        assert outcome.status == 2 or "--states" in line or "--columns" in line, line
         assert not any(part in outcome.out + outcome.err for part in ("AKIA", "hun", "ter/2")), line
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from numpy.testing import assert_allclose
@@ -61,6 +62,18 @@ def test_a_cluster_that_cannot_be_joined_says_why(hosts):
     assert "does not answer as a Ray head" in dashboard
     assert "4 workers were asked for, but the cluster has 3 CPUs" in small
     assert "Version mismatch" in other and "2.0.0" in other
+
+
+def test_jobs_pass_a_store_and_its_messages_on_without_the_laptop(hosts):
+    script = Path(__file__).parents[1] / "cluster" / "fraud.py"
+    words = ["--edges=20000", "--folder=fraud", "--installed", f"--dashboard={hosts.dashboard}"]
+    done = hosts.laptop.run(sys.executable, script, *words, timeout=400)
+    assert all(text in done.stdout for text in ("Updated head/market.raybp", "on 3 actors", "fraud = ")), (
+        done.stderr
+    )
+    assert list(hosts.head.disk.glob("**/raybp-files/market.raybp")) and not list(
+        hosts.laptop.disk.glob("**/market.raybp")
+    )
 
 
 def test_a_stored_models_parquet_comes_back_after_no_convergence(hosts, cli):

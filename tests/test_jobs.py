@@ -91,6 +91,20 @@ def test_only_commands_that_can_use_the_cluster_join_it(words, joins):
     assert request.joins_cluster == joins and list(request.outputs) == ["output"]
 
 
+def test_a_spec_goes_with_its_tables_and_files_on_the_head_stay():
+    Path("g.toml").write_text('[edges]\ntable = ["cases.csv", "head:e.csv"]\ncoupling = "3,1;1,3"')
+    request = request_for(["import-graph", "g.toml", "-o", "head:g.raybp"])
+    assert request.arguments[1:] == ["--output=head/g.raybp", "--", "spec1.json"] and not request.outputs
+    assert json.loads(request.written["spec1.json"])["edges"] == {
+        "table": ["input1/cases.csv", "head/e.csv"],
+        "coupling": "3,1;1,3",
+    }
+    request = request_for(["update", "head:/mnt/g.raybp", "--edges", "paid=cases.csv"])
+    assert request.arguments[1:] == ["--edges=paid=input1/cases.csv", "--", "/mnt/g.raybp"]
+    with pytest.raises(raybp.InputError, match="only its copy"):
+        request_for(["update", "g.raybp", "--edges", "cases.csv"])
+
+
 def test_what_is_not_here_stays_where_it_is_and_keys_are_not_shown():
     request = request_for(["map", "/not/here/big.raybp", "-o", "s3://key:secret@bucket/out.parquet"])
     assert not request.inputs and not request.outputs and "/not/here" in request.notes[0]

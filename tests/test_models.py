@@ -293,6 +293,23 @@ def test_html_tables_read_only_what_they_show():
     assert len(cells(html_table("t", range(1000), [], 0))[0]) == 25
 
 
+def test_names_are_added_in_bulk():
+    model = raybp.FactorGraph()
+    model.add_variables(2)
+    assert model.add_variables(np.array(["a", "b"]), states=["no", "yes"]).tolist() == [2, 3]
+    model.add_factors([["b", "a"]], [[1, 2], [3, 4]])
+    assert raybp.Engine(model).marginals(evidence={"a": "yes"})["b"]["yes"] == pytest.approx(4 / 6)
+    for names, cause in (
+        (["c", "c"], "comes twice"),
+        (["c", "a"], "already"),
+        (["c", "1"], "already"),
+        (["c", 5], "text"),
+    ):
+        with pytest.raises(raybp.ModelError, match=cause):
+            model.add_variables(names)
+    assert model.variables == [0, 1, "a", "b"]
+
+
 def test_importing_raybp_loads_no_heavy_library():
     heavy = {"networkx", "matplotlib", "pandas", "pgmpy", "pyagrum"}
     code = "import sys, raybp, raybp.generate, raybp.interop; print(*sys.modules)"

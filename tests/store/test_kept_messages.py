@@ -109,9 +109,7 @@ def test_a_warm_start_takes_up_every_message_on_any_shards(tmp_path, monkeypatch
         evidence=seen, output=out, keep_messages=True
     )
     again = raybp.import_graph(graph.spec, tmp_path / "other.raybp", parts=2)
-    for model, workers in ((store, 1), (store, 5), (again, 2), (store.read(), 2))[
-        : 4 if seed % 4 == 0 else 3
-    ]:
+    for model, workers in ((store, 1), (store, 5), (again, 2)):
         warm = raybp.Engine(model, warm_start=out, cluster=simulated(workers)).marginals(evidence=seen)
         assert warm.converged and warm.stats.rounds == 1 < cold.stats.rounds
     store = store.update(edges={"kind0": edge_rows(np.random.default_rng(0), 33, 3)})
@@ -122,6 +120,17 @@ def test_a_warm_start_takes_up_every_message_on_any_shards(tmp_path, monkeypatch
         for start, output in ((out, out), (False, None))
     )
     assert_allclose(warm.flat, fresh.flat, atol=1e-7)
+
+
+def test_a_model_in_memory_starts_from_the_messages_of_its_store(tmp_path, monkeypatch):
+    in_parts(monkeypatch)
+    model = shuffled_grid(12)
+    raybp.Engine(stored(model, tmp_path), tolerance=1e-10).marginals(
+        output=tmp_path / "out", keep_messages=True
+    )
+    assert (
+        raybp.Engine(model, warm_start=tmp_path / "out", cluster=simulated(2)).marginals().stats.rounds == 1
+    )
 
 
 def test_a_warm_start_works_only_where_something_moved(tmp_path, monkeypatch):

@@ -216,7 +216,7 @@ def test_a_damaged_one_is_replaced_and_a_users_files_stay(tmp_path, kind, index)
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2.*later raybp"), ({"parts": [{"file": ["../x", 1, ""]}]}, "damaged")],
+    [({"version": 3}, "version 3.*later raybp"), ({"parts": [{"file": ["../x", 1, ""]}]}, "damaged")],
 )
 def test_a_changed_result_index_is_refused(tmp_path, change, message):
     Result(str(tmp_path)).write(1)

@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 from pyarrow import fs
 from store_helpers import command, content, files_under, in_parts
+from typed_graphs import Graph, propagate
 
 import raybp
 from raybp.cluster.tasks import RayTasks
@@ -84,10 +85,12 @@ def test_folders_that_only_the_driver_sees_work_all_the_same(cluster, edges, tmp
     store = raybp.import_edges(edges, here / "m.raybp", cluster=cluster, **SETTINGS)
     assert any("No worker could reach" in note for note in store.report.notes)
     query = {"evidence": {store.variables[0]: "bad"}}
-    with raybp.Engine(store, cluster=cluster) as engine:
-        engine.marginals(output=here / "out", **query)
+    for start in (False, here / "out"):
+        with raybp.Engine(store, warm_start=start, cluster=cluster) as engine:
+            post = engine.marginals(output=here / "out", keep_messages=True, **query)
+    assert post.stats.rounds == 1 and post.explain(store.variables[0]).sources[0] == "evidence"
     expected = raybp.Engine(store).marginals(**query).to_pandas()
-    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out"), expected, atol=1e-9)
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out"), expected, atol=1e-6)
 
 
 def test_a_killed_actors_parts_are_read_again(cluster, tmp_path, monkeypatch):
@@ -153,5 +156,46 @@ def test_an_object_store_keeps_one_version_and_names_its_faults(s3, cases):
 
 def test_the_fraud_example_finds_far_more_fraud_than_chance(cluster, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "cluster" / "fraud.py"))
-    outcome = example["run"](tmp_path, 20_000, cluster)
-    assert outcome.converged and outcome.precision > 5 * outcome.base_rate
+    example["write_files"](tmp_path, 30_000)
+    outcome = example["report"](example["in_this_program"](tmp_path, cluster), tmp_path)
+    assert outcome.converged and outcome.precision > 0.5 and outcome.updates[1] < outcome.updates[0]
+
+
+@pytest.mark.parametrize("seed", [5, 11])
+def test_a_typed_graph_on_two_actors_is_the_model_in_memory(cluster, tmp_path, monkeypatch, seed):
+    in_parts(monkeypatch)
+    graph = Graph.draw(seed, size=30, rows=40, spread=0.25)
+    first, more = graph.edges["kind0"]["table"][:30], graph.edges["kind0"]["table"][30:]
+    spec = graph.spec | {"edges": graph.edges | {"kind0": graph.edges["kind0"] | {"table": first}}}
+    store = raybp.import_graph(spec, tmp_path / "m.raybp", parts=3, cluster=cluster)
+    for start in (False, tmp_path / "out"):
+        store = store.update(edges={"kind0": more}, cluster=cluster) if start else store
+        with raybp.Engine(store, warm_start=start, tolerance=1e-10, cluster=cluster) as engine:
+            post = engine.marginals(output=tmp_path / "out", keep_messages=True)
+    for name, expected in propagate(*graph.factors(), {})[0].items():
+        assert_allclose(
+            [post.probabilities(name), list(post.explain(name).marginal.values())], [expected] * 2, atol=1e-8
+        )
+
+
+def test_a_ray_dataset_is_a_table(cluster, edges, tmp_path):
+    import ray.data
+
+    dataset = ray.data.from_pandas([rows for _, rows in pd.read_csv(edges).groupby(lambda row: row % 3)])
+    found, expected = (
+        raybp.import_edges(each, tmp_path / "m.raybp", **SETTINGS) for each in (dataset, edges)
+    )
+    assert found.fingerprint == expected.fingerprint
+
+
+def test_days_on_an_object_store(s3, edges, tmp_path, monkeypatch):
+    in_parts(monkeypatch)
+    answers = []
+    for place in (s3, lambda name: tmp_path / name):
+        store = raybp.import_edges(edges, place("days.raybp"), **SETTINGS)
+        query = {"evidence": {"n1": "bad"}, "output": place("day.parquet"), "keep_messages": True}
+        raybp.Engine(store).marginals(**query)
+        store = store.update(edges=[("n1", "new")], priors={"id": ["n1"], "bad": [0.9]})
+        raybp.Engine(store, warm_start=query["output"]).marginals(**query)
+        answers.append(raybp.load(query["output"]).explain("new").to_dict()["rows"])
+    assert answers[0] == answers[1] and answers[0][0]["source"] == "n1"

@@ -52,7 +52,7 @@ def edge_columns(given: EdgeColumns) -> Columns:
 
     def is_data(cells: list[str]) -> bool:
         if given.names:
-            return len(cells) > 1 and not named_columns(cells, given.names)
+            return len(cells) > 1 and not named_columns(cells, given.names, *_ENDS[:-1])
         return len(cells) > 1 and (not header or (source is None and all(map(NUMBER.fullmatch, cells[:2]))))
 
     needed = ", ".join(map(repr, [source or "source", target or "target", *more]))
