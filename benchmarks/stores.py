@@ -1,15 +1,17 @@
 """Graphs from CSV on 2 actors: the cut beside METIS, importing beside 0.1.0, the next day, and explanations.
 
-    python benchmarks/stores.py [cut] [import] [days] [growth] [--edges 10000000] [--seed N]
+    python benchmarks/stores.py [cut] [import] [days] [marketplace] [growth] [--edges 10000000] [--seed N]
 
 Ids are scrambled. `growth` imports a tenth and ten times as many edges too, and needs 10 GB of disk.
 """
 
 import argparse
+import runpy
 import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -123,24 +125,21 @@ def beside_the_release(folder: Path) -> None:
     )
 
 
-def days(folder: Path) -> None:
-    """Through Python, on one running cluster. Both answers keep their messages, for the day after."""
+def days(folder: Path, imported: Any, more: Any, **conditions: Any) -> None:
+    """Through Python, on one running cluster. Both answers keep their messages, for the day after.
+
+    imported(name, cluster, whether with the next day's edges) makes a store.
+    """
     with raybp.Cluster(2) as cluster:
 
         def answer(model: raybp.StoredModel, name: str, **options: object):
             with raybp.Engine(model, cluster=cluster, **options) as engine:
-                return engine.marginals(output=folder / name, keep_messages=True)
+                return engine.marginals(output=folder / name, keep_messages=True, **conditions)
 
-        def imported(name: str, *files: str) -> raybp.StoredModel:
-            edges = [folder / file for file in files]
-            return raybp.import_edges(
-                edges, folder / name, priors=folder / "known.csv", cluster=cluster, **MODEL
-            )
-
-        answer(model := imported("days.raybp", "edges.csv"), "monday")
-        updating, model = timed(lambda: model.update(edges=folder / "more.csv", cluster=cluster))
+        answer(model := imported(folder / "days.raybp", cluster, False), "monday")
+        updating, model = timed(lambda: model.update(edges=more, cluster=cluster))
         warm_seconds, warm = timed(lambda: answer(model, "tuesday", warm_start=folder / "monday"))
-        importing, model = timed(lambda: imported("fresh.raybp", "edges.csv", "more.csv"))
+        importing, model = timed(lambda: imported(folder / "fresh.raybp", cluster, True))
         cold_seconds, cold = timed(lambda: answer(model, "fresh"))
     ratio = (importing + cold_seconds) / (updating + warm_seconds)
     both = [
@@ -153,7 +152,8 @@ def days(folder: Path) -> None:
         f"{importing:.1f} s and answer {cold_seconds:.1f} s ({cold.stats.rounds} rounds): {ratio:.2f} times, aim 4: "
         f"{verdict(ratio >= 4)}; marginals within {apart:.1e}: {verdict(apart < 1e-4)}"
     )
-    names = ["acct-0", *both[0]["variable"].take(np.linspace(0, len(both[0]) - 1, 9).astype(int)).to_pylist()]
+    frauds = both[0]["variable"].filter(pc.equal(both[0]["state"], "fraud"))
+    names = frauds.take(np.linspace(0, len(frauds) - 1, 10).astype(int)).to_pylist()  # The first is a hub.
     found = [timed(lambda name=name: raybp.load(folder / "tuesday").explain(name)) for name in names]
     error = max(abs(each.marginal["fraud"] - warm[each.variable]["fraud"]) for _, each in found)
     slowest, widest = max(seconds for seconds, _ in found), max(len(each.sources) for _, each in found)
@@ -161,6 +161,27 @@ def days(folder: Path) -> None:
         f"  10 explanations of up to {widest:,} rows: median {np.median([s for s, _ in found]):.2f} s, slowest "
         f"{slowest:.2f} s: {verdict(slowest < 1)}; they sum to the marginal within {error:.1e}"
     )
+
+
+def plain_days(folder: Path) -> None:
+    def imported(store: Path, cluster: Any, more: bool) -> raybp.StoredModel:
+        edges = [folder / "edges.csv", folder / "more.csv"][: 1 + more]
+        return raybp.import_edges(edges, store, priors=folder / "known.csv", cluster=cluster, **MODEL)
+
+    days(folder, imported, folder / "more.csv")
+
+
+def marketplace_days(folder: Path, edges: int, seed: int) -> None:
+    example = runpy.run_path(str(Path(__file__).parents[1] / "cluster" / "fraud.py"))
+    example["write_files"](folder, edges, seed)
+    (folder / "both.toml").write_text(
+        example["SPEC"].replace('"payments.csv"', '["payments.csv", "tuesday.csv"]')
+    )
+
+    def imported(store: Path, cluster: Any, more: bool) -> raybp.StoredModel:
+        return raybp.import_graph(folder / ("both.toml" if more else "market.toml"), store, cluster=cluster)
+
+    days(folder, imported, {"paid": folder / "tuesday.csv"}, evidence=folder / "known.csv", unknown="drop")
 
 
 def growth(folder: Path, edges: int, seed: int) -> None:
@@ -173,7 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("steps", nargs="*", default=["cut", "import", "days"])
+    parser.add_argument("steps", nargs="*", default=["cut", "import", "days", "marketplace"])
     parser.add_argument("--families", nargs="*", default=list(FAMILIES))
     parser.add_argument("--edges", type=int, default=10_000_000)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="default: a fresh one")
@@ -189,7 +210,10 @@ def main() -> None:
             if "import" in given.steps:
                 beside_the_release(folder)
             if "days" in given.steps:
-                days(folder)
+                plain_days(folder)
+        if "marketplace" in given.steps:
+            print(f"The fraud example's marketplace, {given.edges:,} edges", flush=True)
+            marketplace_days(folder, given.edges, given.seed)
         if "growth" in given.steps:
             growth(folder, given.edges, given.seed)
 

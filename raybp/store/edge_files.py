@@ -25,12 +25,13 @@ class Edges(NamedTuple):
     @property
     def scopes(self) -> Ints:
         scopes = np.empty((self.packed.size, 2), np.int32)
-        scopes[:, 0], scopes[:, 1] = self.packed >> 32, self.packed >> 1 & 0x7FFFFFFF
+        np.right_shift(self.packed, 32, out=scopes[:, 0], casting="unsafe")
+        np.right_shift(self.packed.astype(np.uint32), 1, out=scopes[:, 1], casting="unsafe")
         return scopes
 
     @property
     def anchors(self) -> np.ndarray:
-        return (self.packed & 1).astype(np.uint8)
+        return self.packed.astype(np.uint8) & 1
 
     def take(self, rows: np.ndarray) -> "Edges":
         return Edges(self.packed[rows], None if self.weights is None else self.weights[rows])

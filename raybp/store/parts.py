@@ -196,9 +196,12 @@ def variables_table(model: FrozenModel) -> Any:
 def _completed(variables: Any, start: int) -> Any:
     """Add the columns that need no storing: each variable's stored number, its position and its label."""
     stored_numbers = np.arange(start, start + len(variables), dtype=np.int32)
-    variables = variables.append_column("number", pa.array(stored_numbers))
-    if "position" not in variables.column_names:
-        variables = variables.append_column("position", variables["number"])
+    has_positions = "position" in variables.column_names  # Parts may differ in that, and must be joined.
+    positions = variables["position"] if has_positions else pa.array(stored_numbers)
+    variables = variables.drop_columns(["position"] * has_positions)
+    variables = variables.append_column("number", pa.array(stored_numbers)).append_column(
+        "position", positions
+    )
     if "name" not in variables.column_names:
         return variables.append_column("label", variables["position"].cast(pa.int64()))
     names = variables["name"]

@@ -277,6 +277,8 @@ def test_the_cut_follows_the_graph_and_not_its_ids(tmp_path, monkeypatch, kind):
     assert found == {frozenset(pair) for pair in ends.T.tolist() if pair[0] != pair[1]} | {
         frozenset([ends[0, 0]])
     }
+    monkeypatch.setattr("raybp.store.edges.pipeline.FACTORS_PER_PART", 0)
+    store = store.update(edges=[(ends[0, 0], -1)]).update(edges=[(ends[1, 0], -1)])
     asked, options = ends[:, :3].ravel(), {"schedule": "synchronous", "tolerance": 0, "max_rounds": 3}
     post, expected = (raybp.Engine(model, **options).marginals() for model in (store, store.read()))
     assert_allclose(post.probabilities(asked), expected.probabilities(list(map(str, asked))))

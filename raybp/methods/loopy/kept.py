@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, Longs, distinct, find_sorted
+from raybp.arrays import Floats, Ints, Longs, distinct
 from raybp.errors import FormatError, InputError
 from raybp.files.folder import Folder, Written
 from raybp.files.staging import StagedWrite
 from raybp.methods.base import Problem
 from raybp.methods.loopy.kernels import layout
+from raybp.methods.loopy.kernels.matching import copy_matches
 from raybp.methods.loopy.shard import LoopyShard
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model import FactorGroup
@@ -192,7 +193,7 @@ def _keys(scopes: Ints, series: Ints | None) -> np.ndarray:
     keys = scopes[:, 0].astype(np.uint64)
     for column in scopes.T[1:]:
         keys *= _PER_VARIABLE
-        keys += column.astype(np.uint64)
+        np.add(keys, column, out=keys, dtype=np.uint64, casting="unsafe")
     if series is not None:
         keys += series.astype(np.uint64) * _PER_SERIES
     repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
@@ -228,7 +229,8 @@ def _start_from(shard: LoopyShard, mail: Mailbox, file: Written | None, relayed:
     keys = _keys(scopes, None if start.series_starts is None else chunk.labels)
     bound = min(start.log_bound, _STRONGEST)
     # A zero of the earlier query may not hold for this one.
-    values = np.clip(np.where(np.isfinite(chunk.logs), chunk.logs, 0.0), -bound, bound)
+    values = np.clip(np.broadcast_to(chunk.logs, (keys.size, chunk.logs.shape[1])), -bound, bound, order="C")
+    np.copyto(values, 0.0, where=~np.isfinite(chunk.logs))
     if not shard.backend.host.maximise:
         layout.to_weights(values.reshape(-1))
     for shape, series, known, order, messages in groups:
@@ -236,8 +238,7 @@ def _start_from(shard: LoopyShard, mail: Mailbox, file: Written | None, relayed:
             series is not None and series.size == chunk.labels.size == 1 and series[0] != chunk.labels[0]
         )
         if shape == chunk.shape.tolist() and not is_other:
-            found, places = find_sorted(known, keys)
-            messages[order[places]] = values[found % len(values)]
+            copy_matches(known, order, keys, values.reshape(-1), messages.reshape(-1))
     return True
 
 
