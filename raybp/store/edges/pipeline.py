@@ -202,6 +202,10 @@ class Import:
             if not (runs or self.base):
                 raise FormatError(f"{self.edges[index].shown}: The table has no edges.")
             self.notes.append(f"The table of {self._edge_title(index)} has no rows.")
+        for index in (index for index in self.edges if self.schema.edges[index].is_open and not self.base):
+            self.notes.append(
+                f"The {self._edge_title(index)} have no coupling, so they have no effect until one is set."
+            )
         self._note_skipped("edges", skipped)
         self._complete_couplings(runs)
         return runs, skipped
