@@ -330,7 +330,9 @@ def _is_calibrated(graph: Graph, trial: Graph, size: int, best: int, value: int,
             sound &= (old_best > TRUSTED) & (fresh_best > TRUSTED)
         sound &= growth * abs(growth) < min(tolerance, 0.01) / 4
         moved += graph.scratch[_u(BEFORE * graph.section_size + state)] * abs(growth)
-    return sound & (2.5 * moved < min(tolerance, 0.01))
+    if size == 2:  # The distance is 2 p (1 - p) |growth| / (1 + p growth).
+        moved *= graph.scratch[_u(BEFORE * graph.section_size + best)]
+    return sound & (2.05 * moved < min(tolerance, 0.01))
 
 
 @inlined
