@@ -170,7 +170,7 @@ class LoopyState:
             state_starts=np.empty(0, np.int64) if common_size else self.part.state_starts,
             factor_values=values,
             messages=padded(max((place.values.stop for place in self.links.values()), default=values)),
-            base=np.empty(slot_count),
+            base=padded(slot_count),
             beliefs=padded(slot_count),
             spared=np.zeros(slot_count),  # It takes no memory until there are zeros.
             status=np.zeros(3),

@@ -218,5 +218,6 @@ def write_rows(graph: Graph, array: Floats, places: Any, count: int, section: in
 
 
 def padded(size: int) -> Floats:
-    """Return an array that `read_rows` may read. It takes no memory until it is written."""
-    return np.zeros(size + SPARE)[:size]
+    """Return an array that `read_rows` may read, starting on a cache line. It takes no memory until it is written."""
+    room = np.zeros(size + SPARE + 7)
+    return room[-room.ctypes.data % 64 // 8 :][:size]
