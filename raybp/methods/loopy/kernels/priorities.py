@@ -7,11 +7,12 @@ how many it stored and the largest residual among them.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raybp._numba.compat import by_reference
 from raybp._numba.compiling import compact_helper, helper, inlined, kernel
 from raybp._numba.lanes import prefetch
-from raybp.arrays import Flags, Ints, Longs, ReadInts, ReadLongs
+from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts, ReadLongs
 from raybp.methods.loopy.kernels.graph import DONE, Graph, site_of, step_is_over
 from raybp.methods.loopy.kernels.visits import NEVER, residual_at, visit, visit_message
 
@@ -21,9 +22,9 @@ BUCKETS = (1025 << 3) + 8
 NOWHERE, _TOUCHED = -1, -2
 _HUB_DEGREE, _HUB_PATIENCE = 64, 16
 _WORD = 8
-_BUCKET, _PREVIOUS, _FOLLOWING, NODE_FIELDS = range(4)
+_PREVIOUS, _FOLLOWING, NODE_FIELDS = range(3)
 _REGION, _FLOOR, _TURN_LEFT, _LOWEST, CURSOR_FIELDS = range(5)
-_MOST_FETCHED = 16
+_MOST_FETCHED = MOST_WAITING = 16
 _u = np.uint64
 
 
@@ -54,9 +55,13 @@ class Queue(NamedTuple):
     region_shift: int
     slack: int
     cursor: Longs
-    nodes: Ints  # Per message, side by side for the cache's sake: its bucket, and its neighbours there.
-    heads: Ints
-    tails: Ints
+    # The two neighbours of each message, and then of each bucket, in a ring of a bucket and its messages. A message
+    # that is not queued is a ring by itself, so no operation has a case to mispredict.
+    nodes: NDArray[np.uint32]
+    # Messages about to be requeued. Their residuals are computed together, since a store to a bucket that is not
+    # yet known would hold up the next one's loads.
+    waiting: Longs
+    residuals: Floats
     top: Longs  # Per region: no bucket above this has a message.
     seen: Flags  # At a factor's first message: whether this pass over the touched variables has requeued it.
     owed: Ints  # Per hub: updates since the residuals that depend on it were recomputed.
@@ -127,35 +132,36 @@ def sweep_active(
 
 
 @inlined
-def _field(queue: Queue, message: int, field: int) -> int:
-    return np.int64(queue.nodes[_u(NODE_FIELDS * message + field)])
+def _field(queue: Queue, node: int, field: int) -> int:
+    return np.int64(queue.nodes[_u(NODE_FIELDS * node + field)])
+
+
+@inlined
+def _is_alone(queue: Queue, node: int) -> bool:
+    return _field(queue, node, _FOLLOWING) == node
+
+
+@inlined
+def _bucket(graph: Graph, region: int, rank: int) -> int:
+    return graph.targets.size + region * BUCKETS + rank
+
+
+@inlined
+def _join(queue: Queue, before: int, after: int) -> None:
+    queue.nodes[_u(NODE_FIELDS * before + _FOLLOWING)] = after
+    queue.nodes[_u(NODE_FIELDS * after + _PREVIOUS)] = before
 
 
 @inlined
 def _requeue(graph: Graph, queue: Queue, message: int, residual: float, least: float) -> None:
     region = graph.targets[_u(message)] >> queue.region_shift
     rank = np.float64(residual).view(np.int64) >> _BUCKET_SHIFT
-    bucket = region * BUCKETS + rank if residual >= least else NOWHERE
-    old, node = _field(queue, message, _BUCKET), NODE_FIELDS * message
-    if old != NOWHERE:
-        before, after = _field(queue, message, _PREVIOUS), _field(queue, message, _FOLLOWING)
-        if before == NOWHERE:
-            queue.heads[_u(old)] = after
-        else:
-            queue.nodes[_u(NODE_FIELDS * before + _FOLLOWING)] = after
-        if after == NOWHERE:
-            queue.tails[_u(old)] = before
-        else:
-            queue.nodes[_u(NODE_FIELDS * after + _PREVIOUS)] = before
-    queue.nodes[_u(node + _BUCKET)] = bucket
-    if bucket != NOWHERE:
-        before, queue.tails[_u(bucket)] = queue.tails[_u(bucket)], message
-        queue.nodes[_u(node + _PREVIOUS)], queue.nodes[_u(node + _FOLLOWING)] = before, NOWHERE
-        if before == NOWHERE:
-            queue.heads[_u(bucket)] = message
-        else:
-            queue.nodes[_u(NODE_FIELDS * before + _FOLLOWING)] = message
-        queue.top[_u(region)] = max(queue.top[_u(region)], rank)
+    _join(queue, _field(queue, message, _PREVIOUS), _field(queue, message, _FOLLOWING))
+    queue.nodes[_u(NODE_FIELDS * message + _PREVIOUS)] = message
+    ring = _bucket(graph, region, rank) if residual >= least else message
+    _join(queue, _field(queue, ring, _PREVIOUS), message)
+    _join(queue, message, ring)
+    queue.top[_u(region)] = max(queue.top[_u(region)], rank if residual >= least else -1)
 
 
 @inlined
@@ -164,16 +170,24 @@ def _prefetch_dependents(graph: Graph, near: Neighbours, queue: Queue, message: 
     first = near.starts[_u(variable)]
     for i in range(first, min(near.starts[_u(variable + 1)], first + _MOST_FETCHED)):
         site = site_of(graph, np.int64(near.messages[_u(i)]))
-        prefetch(queue.nodes, NODE_FIELDS * site.first + 3)
+        prefetch(queue.nodes, NODE_FIELDS * site.first)
         prefetch(graph.slots, site.first)
         prefetch(graph.tables, site.table)
         prefetch(graph.messages, site.value)
+
+
+@inlined
+def _requeue_waiting(graph: Graph, queue: Queue, count: int, least: float) -> int:
+    for i in range(count):
+        _requeue(graph, queue, queue.waiting[_u(i)], queue.residuals[_u(i)], least)
+    return 0
 
 
 @compact_helper
 def _requeue_dependents(
     graph: Graph, near: Neighbours, queue: Queue, variable: int, cause: int, least: float
 ) -> None:
+    count = 0
     for i in range(near.starts[_u(variable)], near.starts[_u(variable + 1)]):
         incoming = np.int64(near.messages[_u(i)])
         if incoming == cause:
@@ -181,13 +195,18 @@ def _requeue_dependents(
         site = site_of(graph, incoming)
         if site.arity == 2:
             other = 2 * site.first + 1 - incoming
-            _requeue(graph, queue, other, visit_message(graph, site, other, 0.0, least, NEVER), least)
+            queue.waiting[_u(count)] = other
+            queue.residuals[_u(count)] = visit_message(graph, site, other, 0.0, least, NEVER)
+            count += 1
+            if count == MOST_WAITING:
+                count = _requeue_waiting(graph, queue, count, least)
         elif cause != _TOUCHED or not queue.seen[site.first]:
             queue.seen[site.first] = cause == _TOUCHED
             visit(graph, site, 0, site.arity, 0.0, least, NEVER)
             for position in range(site.arity):
                 if site.first + position != incoming or cause == _TOUCHED:
                     _requeue(graph, queue, site.first + position, residual_at(graph, position), least)
+    _requeue_waiting(graph, queue, count, least)
 
 
 @helper
@@ -210,7 +229,7 @@ def _grow_splash(graph: Graph, near: Neighbours, queue: Queue, splash: Splash, m
                 other, joins, moving = site_of(graph, np.int64(incoming)), incoming != end, False
                 for sibling in range(other.first, other.first + other.arity):
                     joins &= sibling == incoming or splash.stamps[graph.targets[sibling]] != stamp
-                    moving |= _field(queue, sibling, _BUCKET) != NOWHERE
+                    moving |= not _is_alone(queue, sibling)
                     if not joins:
                         break
                 if joins and moving and size < splash.inward.size:
@@ -220,9 +239,9 @@ def _grow_splash(graph: Graph, near: Neighbours, queue: Queue, splash: Splash, m
 
 
 @inlined
-def _top_of(queue: Queue, region: int) -> int:
+def _top_of(graph: Graph, queue: Queue, region: int) -> int:
     rank = queue.top[_u(region)]
-    while rank >= 0 and queue.heads[_u(region * BUCKETS + rank)] == NOWHERE:
+    while rank >= 0 and _is_alone(queue, _bucket(graph, region, rank)):
         rank = rank - 1 if rank > queue.cursor[_LOWEST] else -1
     queue.top[_u(region)] = rank
     return rank
@@ -236,13 +255,13 @@ def _next_turn(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, lea
         8 << queue.region_shift
     )  # One that oscillates must not keep the others waiting for ever.
     for region in range(cursor[_REGION] + 1, queue.top.size):
-        if _top_of(queue, region) >= cursor[_FLOOR]:
+        if _top_of(graph, queue, region) >= cursor[_FLOOR]:
             cursor[_REGION] = region
             return True
     for _ in range(2):
         highest = -1
         for region in range(queue.top.size):
-            highest = max(highest, _top_of(queue, region))
+            highest = max(highest, _top_of(graph, queue, region))
         if highest >= 0:
             cursor[_FLOOR], cursor[_REGION] = max(highest - queue.slack, 0), 0
             while queue.top[cursor[_REGION]] < cursor[_FLOOR]:
@@ -259,10 +278,10 @@ def _next_turn(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, lea
 def _top_message(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, least: float) -> int:
     cursor = queue.cursor
     cursor[_TURN_LEFT] -= 1
-    is_over = _top_of(queue, cursor[_REGION]) < cursor[_FLOOR] or cursor[_TURN_LEFT] < 0
+    is_over = _top_of(graph, queue, cursor[_REGION]) < cursor[_FLOOR] or cursor[_TURN_LEFT] < 0
     if is_over and not _next_turn(graph, near, queue, hubs, least):
         return np.int64(NOWHERE)
-    return np.int64(queue.heads[_u(cursor[_REGION] * BUCKETS + queue.top[_u(cursor[_REGION])])])
+    return _field(queue, _bucket(graph, cursor[_REGION], queue.top[_u(cursor[_REGION])]), _FOLLOWING)
 
 
 def hubs_of(near: Neighbours) -> Ints:
@@ -305,7 +324,7 @@ def update_largest(
             for message in range(site.first, site.first + site.arity):
                 if (
                     (message == inward) == outward
-                    or _field(queue, message, _BUCKET) == NOWHERE
+                    or _is_alone(queue, message)
                     or count == updated.size
                     or step_is_over(graph)
                 ):

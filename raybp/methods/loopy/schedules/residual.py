@@ -10,7 +10,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.methods.loopy.kernels import priorities
-from raybp.methods.loopy.kernels.priorities import BUCKETS, NOWHERE
+from raybp.methods.loopy.kernels.priorities import BUCKETS, NODE_FIELDS
 from raybp.methods.loopy.messages import Messages
 
 
@@ -32,9 +32,9 @@ class Residual:
                 region_shift=shift,
                 slack=tuning.REGION_SLACK,
                 cursor=np.zeros(priorities.CURSOR_FIELDS, np.int64),
-                nodes=np.full(messages.count * priorities.NODE_FIELDS, NOWHERE, np.int32),
-                heads=np.full(regions * BUCKETS, NOWHERE, np.int32),
-                tails=np.full(regions * BUCKETS, NOWHERE, np.int32),
+                nodes=np.arange(messages.count + regions * BUCKETS, dtype=np.uint32).repeat(NODE_FIELDS),
+                waiting=np.empty(priorities.MOST_WAITING, np.int64),
+                residuals=np.empty(priorities.MOST_WAITING),
                 top=np.full(regions, -1, np.int64),
                 seen=np.zeros(messages.count * any(g.arity > 2 for g in messages.state.groups), np.bool_),
                 owed=np.zeros(variables, np.int32),
