@@ -73,6 +73,19 @@ def test_a_check_in_sections_finds_what_a_whole_one_does(placement, states, smal
     assert min(counts) > 3
 
 
+def test_only_scattered_ids_are_fetched_ahead():
+    chain = np.stack([np.arange(4999), np.arange(1, 5000)], axis=1)
+    for scopes, scattered in ((chain, False), (np.random.default_rng(0).permutation(5000)[chain], True)):
+        model = raybp.FactorGraph()
+        model.add_variables(5000, states=2)
+        model.add_factors(scopes, log_tables=np.eye(2)[None])
+        engine = raybp.Engine(model, schedule="synchronous", tolerance=0, max_rounds=1)
+        engine.marginals()
+        graph = engine._solver.shards.runner._shard.backend.host.graph
+        assert graph.scattered is scattered
+        assert not any(each.ctypes.data % 64 for each in (graph.tables, graph.messages, graph.beliefs))
+
+
 @pytest.mark.parametrize("maximise", [False, True])
 def test_vectors_of_factors_match_the_textbook(maximise, small_chunks):
     placements = [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(2)}]

@@ -13,6 +13,7 @@ from raybp._numba.compat import by_reference
 from raybp._numba.compiling import compact_helper, helper, inlined, kernel
 from raybp._numba.lanes import prefetch
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts, ReadLongs
+from raybp.methods.loopy.kernels.beliefs import slots_of
 from raybp.methods.loopy.kernels.graph import DONE, Graph, site_of, step_is_over
 from raybp.methods.loopy.kernels.visits import NEVER, residual_at, visit, visit_message
 
@@ -22,6 +23,7 @@ BUCKETS = (1025 << 3) + 8
 NOWHERE, _TOUCHED = -1, -2
 _HUB_DEGREE, _HUB_PATIENCE = 64, 16
 _WORD = 8
+_MOST_MESSAGES_PER_UPDATE = 24  # In a region that is fetched whole.
 _PREVIOUS, _FOLLOWING, NODE_FIELDS = range(3)
 _REGION, _FLOOR, _TURN_LEFT, _LOWEST, CURSOR_FIELDS = range(5)
 _MOST_FETCHED = MOST_WAITING = 16
@@ -165,8 +167,7 @@ def _requeue(graph: Graph, queue: Queue, message: int, residual: float, least: f
 
 
 @inlined
-def _prefetch_dependents(graph: Graph, near: Neighbours, queue: Queue, message: int) -> None:
-    variable = np.int64(graph.targets[_u(message)])
+def _prefetch_around(graph: Graph, near: Neighbours, queue: Queue, variable: int) -> None:
     first = near.starts[_u(variable)]
     for i in range(first, min(near.starts[_u(variable + 1)], first + _MOST_FETCHED)):
         site = site_of(graph, np.int64(near.messages[_u(i)]))
@@ -275,12 +276,27 @@ def _next_turn(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, lea
 
 
 @inlined
+def _prefetch_region(graph: Graph, near: Neighbours, queue: Queue, last_turn: int) -> None:
+    """Fetching in order is far quicker than update by update, if this turn makes as many as the last."""
+    first = queue.cursor[_REGION] << queue.region_shift
+    end = min(first + (1 << queue.region_shift), near.starts.size - 1)
+    if last_turn * _MOST_MESSAGES_PER_UPDATE >= near.starts[_u(end)] - near.starts[_u(first)]:
+        for variable in range(first, end, 2):  # Two binary tables fill a line of the cache.
+            prefetch(graph.beliefs, slots_of(graph, variable)[0])
+            _prefetch_around(graph, near, queue, variable)
+
+
+@inlined
 def _top_message(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, least: float) -> int:
     cursor = queue.cursor
     cursor[_TURN_LEFT] -= 1
     is_over = _top_of(graph, queue, cursor[_REGION]) < cursor[_FLOOR] or cursor[_TURN_LEFT] < 0
-    if is_over and not _next_turn(graph, near, queue, hubs, least):
-        return np.int64(NOWHERE)
+    if is_over:
+        length = (8 << queue.region_shift) - cursor[_TURN_LEFT]
+        if not _next_turn(graph, near, queue, hubs, least):
+            return np.int64(NOWHERE)
+        if queue.top.size > 1:
+            _prefetch_region(graph, near, queue, length)
     return _field(queue, _bucket(graph, cursor[_REGION], queue.top[_u(cursor[_REGION])]), _FOLLOWING)
 
 
@@ -314,7 +330,7 @@ def update_largest(
         top = _top_message(graph, near, queue, hubs, least)
         if top == NOWHERE:
             break
-        _prefetch_dependents(graph, near, queue, top)
+        _prefetch_around(graph, near, queue, np.int64(graph.targets[_u(top)]))
         size = _grow_splash(graph, near, queue, splash, top) if splash.inward.size else 1
         for step in range(2 * size if splash.inward.size else 1):
             outward = step >= size
