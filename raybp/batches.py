@@ -57,7 +57,7 @@ def stream(solver: Solver, batch: Batch, at_once: bool = False) -> Iterator[Batc
     source, model = solver.source, solver.source.in_memory("A table of cases")
     if batch.cases is None and batch.likelihoods is None:
         raise InputError("Give cases, likelihoods or both.")
-    with solver.running() as run:
+    with solver.turn(), solver.running() as run:
         query, asked = resolve(source, **batch.conditions), source.sorted_ids(batch.variables)
         likelihoods = CaseLikelihoods(source, batch.likelihoods)
     ids = np.arange(model.variable_count, dtype=np.int32) if asked is None else asked
@@ -77,6 +77,8 @@ def stream(solver: Solver, batch: Batch, at_once: bool = False) -> Iterator[Batc
                 raise RunError("The engine's model was replaced while it was streaming cases.")
             run.check_time("all cases were answered")
             with (
+                solver.turn(),
+                solver.turn(),
                 solver.running(run),
                 run.one_of(max(count, 1) / max(size, 1), 1),
                 solver.posing(run, Request(Task.MARGINALS, query, ids)) as problem,

@@ -145,7 +145,7 @@ class Engine:
     def set_model(self, model: "Model | StoredModel") -> None:
         """Answer on another model from now on. If only the numbers in its tables differ, plans and shards stay."""
         source, solver = source_of(model), self._solver
-        with solver.running():
+        with solver.turn(), solver.running():
             check_methods(source, solver.options)
             if isinstance(source, MemorySource) and source.differs_only_in_numbers(solver.source):
                 source.structure = solver.source.structure
@@ -166,7 +166,7 @@ class Engine:
         if keep_messages and variables is not None:
             raise InputError("Messages are kept for all variables, so name none.")
         solver = self._solver
-        with solver.running() as run, self._result_folder(output, keep_messages) as staged:
+        with solver.turn(), solver.running() as run, self._result_folder(output, keep_messages) as staged:
             query, ids = resolve(solver.source, **conditions), self._asked(variables, staged)
             solution, fields = solver.solve(
                 run, Request(Task.MARGINALS, query, ids, 1, 0, staged, keep_messages)
@@ -178,14 +178,14 @@ class Engine:
 
     def log_z(self, **conditions: Unpack[Conditions]) -> LogZ:
         """Return the natural log of Z, which in a belief network is log P(evidence)."""
-        with self._solver.running() as run:
+        with self._solver.turn(), self._solver.running() as run:
             return self._solver.log_z(run, resolve(self._source, **conditions))
 
     def most_probable(
         self, variables: Variables | None = None, *, output: Output = None, **conditions: Unpack[Conditions]
     ) -> Assignment:
         """Return the best assignment of all variables or, with the others summed out, of `variables`."""
-        with self._solver.running() as run, self._result_folder(output) as staged:
+        with self._solver.turn(), self._solver.running() as run, self._result_folder(output) as staged:
             query, ids = resolve(self._source, **conditions), self._asked(variables, staged)
             request = replace(self._best(query, ids), output=staged)
             return self._assignments(run, request, ids)[0].committed(staged)
@@ -193,7 +193,7 @@ class Engine:
     def k_best(self, k: int, **conditions: Unpack[Conditions]) -> list[Assignment]:
         """Return the k best assignments, best first; fewer if only so many are possible."""
         check_count("k", k, 1)
-        with self._solver.running() as run:
+        with self._solver.turn(), self._solver.running() as run:
             request = Request(Task.K_BEST, resolve(self._source, **conditions), count=int(k))
             return self._assignments(run, request, None)
 
@@ -204,7 +204,7 @@ class Engine:
         seed repeats its sequence of them.
         """
         check_count("The number of samples", count, 1, 2**30)
-        with self._solver.running() as run:
+        with self._solver.turn(), self._solver.running() as run:
             if seed is None:
                 stream = np.random.default_rng([run.options.seed, self._draws] if self._seeded else None)
                 seed = run.options.seed if self._seeded and not self._draws else int(stream.integers(2**63))
@@ -224,7 +224,7 @@ class Engine:
         self, factors: Variables | None = None, **conditions: Unpack[Conditions]
     ) -> FactorBeliefs:
         """Return the joint posterior of each factor's variables. A belief network's go by the child's name."""
-        with self._solver.running() as run:
+        with self._solver.turn(), self._solver.running() as run:
             source = self._source
             asked = None if factors is None else source.factor_ids(factors)
             ids = None if asked is None else np.unique(np.array(list(asked.values()), np.int32))
@@ -244,7 +244,7 @@ class Engine:
         """Return P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
         model = self._source.in_memory("An effect")
         cause, result, name = model.names.id_of(treatment), model.names.id_of(outcome), model.names.variable
-        with self._solver.running() as run:
+        with self._solver.turn(), self._solver.running() as run:
             query, states = resolve(self._source, **conditions), model.states(cause)
             if cause == result:
                 raise InputError("The treatment and the outcome must be different variables.")
@@ -316,7 +316,11 @@ class Engine:
         }
         if task not in requests:
             raise UnknownNameError(f"There is no task {task!r}. {suggest(task, requests)}")
-        with self._solver.running() as run, self._solver.posing(run, requests[task]()) as problem:
+        with (
+            self._solver.turn(),
+            self._solver.running() as run,
+            self._solver.posing(run, requests[task]()) as problem,
+        ):
             return describe(problem)
 
     def junction_tree(self) -> JunctionTree:
@@ -325,6 +329,7 @@ class Engine:
 
         self._source.in_memory("A junction tree")
         with (
+            self._solver.turn(),
             self._solver.running() as run,
             self._solver.posing(run, Request(Task.CLIQUES, EMPTY_QUERY)) as problem,
         ):
@@ -412,7 +417,7 @@ class Engine:
     def _joints(
         self, task: Task, ids: Ints | None, conditions: Conditions
     ) -> tuple[list[Joint], dict[str, Any]]:
-        with self._solver.running() as run:
+        with self._solver.turn(), self._solver.running() as run:
             request = Request(task, resolve(self._source, **conditions), ids)
             solution, claims = self._solver.solve(run, request)
         fields: dict[str, Any] = claims | {"log_z": solution.log_total}

@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -52,20 +52,27 @@ class Solver:
         self._lock = threading.Lock()
         self._holder: int | None = None
 
+    def turn(self) -> AbstractContextManager[object]:
+        """Return the lock that keeps a query alone on the shards.
+
+        `running` cannot hold it: Ctrl-C may land as Python code begins to leave a block, which then is never left.
+        """
+        if self._holder == threading.get_ident() and self._lock.locked():
+            raise InputError("A callback cannot query the engine that is calling it. Use a second engine.")
+        return self._lock
+
     @contextmanager
     def running(self, run: Run | None = None) -> Iterator[Run]:
-        """Yield a new run, or go on with one, alone on the shards and under its limits."""
-        if self._holder == (thread := threading.get_ident()):
-            raise InputError("A callback cannot query the engine that is calling it. Use a second engine.")
-        with self._lock:
-            run = run or Run(self.shards)
-            token = set_limits(run.limits)
-            try:
-                self._holder = thread
-                yield run
-            finally:
-                self._holder = None
-                reset_limits(token)
+        """Within a `turn`, yield a new run or go on with one, under its limits."""
+        assert self._lock.locked(), "Write: with solver.turn(), solver.running()"
+        run = run or Run(self.shards)
+        token = set_limits(run.limits)
+        try:
+            self._holder = threading.get_ident()
+            yield run
+        finally:
+            self._holder = None
+            reset_limits(token)
 
     @contextmanager
     def posing(self, run: Run, request: Request) -> Iterator[Problem]:
@@ -135,7 +142,7 @@ class LazyLogZ:
             solver = self._solver and self._solver()
             if solver is None or solver.source is not self._source or not self._is_open(solver.shards):
                 solver = Solver(self._source, self._options, None)
-            with solver.running() as run:
+            with solver.turn(), solver.running() as run:
                 self._result = solver.log_z(run, self._query)
         return self._result
 

@@ -137,6 +137,22 @@ def test_every_kind_of_query_can_be_interrupted_at_any_moment_and_then_asked_aga
     assert done.returncode == 0, done.stderr
 
 
+def test_an_interrupt_on_the_way_out_of_a_query_leaves_the_engine_free():
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name == "__exit__" and frame.f_back.f_code.co_name == "log_z":
+            raise KeyboardInterrupt
+
+    engine, tracer = raybp.Engine(raybp.load(CLINIC)), sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt) as kept:  # As a notebook keeps the last traceback.
+            engine.log_z()
+    finally:
+        sys.settrace(tracer)
+    assert engine.log_z().value == pytest.approx(0) and kept.traceback
+    del kept
+
+
 ONE_KERNEL = """
 import numpy as np
 from raybp.graph.incidence import positions_by_key
