@@ -78,7 +78,6 @@ def stream(solver: Solver, batch: Batch, at_once: bool = False) -> Iterator[Batc
             run.check_time("all cases were answered")
             with (
                 solver.turn(),
-                solver.turn(),
                 solver.running(run),
                 run.one_of(max(count, 1) / max(size, 1), 1),
                 solver.posing(run, Request(Task.MARGINALS, query, ids)) as problem,
