@@ -91,6 +91,20 @@ def test_two_shards_check_convergence_side_by_side():
     assert sent and not any(sent)
 
 
+def test_two_shards_exchange_in_one_crossing():
+    def seconds(rounds):
+        cluster = raybp.SimulatedCluster(2, latency=1.0, jitter=0)
+        options = {"schedule": "synchronous", "tolerance": 0, "max_rounds": rounds}
+        return (
+            raybp.Engine(raybp.generate.ising(6, torus=True), cluster=cluster, **options)
+            .marginals()
+            .stats.seconds
+        )
+
+    command, crossing, answer = 1, 1, 1
+    assert seconds(11) - seconds(1) == pytest.approx(10 * (command + crossing + answer), rel=0.01)
+
+
 def test_reordering_changes_the_order_of_arrival_but_not_a_synchronous_answer():
     def run(**network):
         cluster = raybp.SimulatedCluster(6, jitter=0, **network)

@@ -27,49 +27,59 @@ class Boundary:
     def __init__(self, part: GraphPart, backend: Backend) -> None:
         self.backend, self.homes, self.mirrors = backend, sorted(part.homes), sorted(part.mirrors)
         self.variables = distinct([*part.homes.values(), *part.mirrors.values()])
+        mirrored = np.sort(np.concatenate([NO_IDS, *part.mirrors.values()]))
+        by_several = mirrored[1:][mirrored[1:] == mirrored[:-1]]
+        # What these peers are told depends on no gather, so it need not wait for one.
+        self._sole_mirrors = {
+            peer for peer, own in part.mirrors.items() if not np.isin(own, by_several).any()
+        }
 
     def exchange(self, mail: Mailbox, number: int, links: Links | None = None) -> Steps[Ints]:
         """Gather, then scatter. Return the variables whose beliefs changed."""
         if not self.variables.size:
             return NO_IDS
-        links = links or Links(self.homes, self.mirrors, self.mirrors, self.homes)
-        up, _ = yield from self._pass(mail, number, True, links.gather_to, links.gather_from)
-        down, _ = yield from self._pass(mail, number, False, links.scatter_to, links.scatter_from)
-        return np.concatenate([*up, *down, NO_IDS])
+        return (yield from self._exchange(mail, number, links, Round(0, 0.0), Links((), (), (), ())))[0]
 
     def exchange_and_total(
         self, mail: Mailbox, number: int, own: Round, shards: int
     ) -> Steps[tuple[Ints, Round]]:
-        """Exchange, and also return the round's totals over all shards, which go by way of shard 0."""
+        """Exchange, and also return the round's totals over all shards. Past two shards they go by way of shard 0."""
         first, others = ([], range(1, shards)) if mail.shard == 0 else ([0], [])
-        up, heard = yield from self._pass(mail, number, True, self.homes, self.mirrors, own, first, others)
-        total = Round(own.updates + sum(r.updates for r in heard), max(r.residual for r in (own, *heard)))
-        down, told = yield from self._pass(
-            mail, number, False, self.mirrors, self.homes, total, others, first
-        )
-        return np.concatenate([*up, *down, NO_IDS]), told[0] if told else total
+        pair = [1 - mail.shard]
+        tally = Links(pair, pair, (), ()) if shards == 2 else Links(first, others, others, first)
+        return self._exchange(mail, number, None, own, tally)
 
-    def _pass(
-        self,
-        mail: Mailbox,
-        number: int,
-        homewards: bool,
-        targets: Collection[int],
-        sources: Collection[int],
-        summary: Round | None = None,
-        summary_to: Collection[int] = (),
-        summary_from: Collection[int] = (),
-    ) -> Steps[tuple[list[Ints], list[Round]]]:
-        """Messages are taken in shard order, whatever the order of arrival, so that runs repeat bit for bit."""
-        phase = "gather" if homewards else "scatter"
-        for peer in sorted({*targets, *summary_to}):
-            values = self.backend.send(Link(peer, homewards)) if peer in targets else NO_FLOATS
-            mail.send(peer, phase, values, *[np.array(summary)] * (peer in summary_to), number=number)
-        heard = yield from mail.hear(phase, number, {*sources, *summary_from})
-        changed = [
-            self.backend.receive(Link(peer, not homewards), heard[peer][0]) for peer in sorted(sources)
-        ]
-        return changed, [Round(int(heard[peer][1][0]), float(heard[peer][1][1])) for peer in summary_from]
+    def _exchange(
+        self, mail: Mailbox, number: int, links: Links | None, total: Round, tally: Links
+    ) -> Steps[tuple[Ints, Round]]:
+        """tally: the peers that get and give totals.
+
+        Messages are taken in shard order, whatever the order of arrival, so that runs repeat bit for bit.
+        """
+        links = links or Links(self.homes, self.mirrors, self.mirrors, self.homes)
+
+        def send(phase: str, targets: Collection[int], total_to: Collection[int]) -> None:
+            for peer in sorted({*targets, *total_to}):
+                values = self.backend.send(Link(peer, phase == "gather")) if peer in targets else NO_FLOATS
+                mail.send(peer, phase, values, *[np.array(total)] * (peer in total_to), number=number)
+
+        def receive(phase: str, sources: Collection[int], total_from: Collection[int]) -> Steps[list[Round]]:
+            heard = yield from mail.hear(phase, number, {*sources, *total_from})
+            for peer in sorted(sources):
+                changed.append(self.backend.receive(Link(peer, phase != "gather"), heard[peer][0]))
+            return [Round(int(heard[peer][1][0]), float(heard[peer][1][1])) for peer in total_from]
+
+        changed, early = (
+            [NO_IDS],
+            self._sole_mirrors.intersection(links.scatter_to).difference(tally.scatter_to),
+        )
+        send("gather", links.gather_to, tally.gather_to)
+        send("scatter", early, ())
+        rounds = [total, *(yield from receive("gather", links.gather_from, tally.gather_from))]
+        total = Round(sum(each.updates for each in rounds), max(each.residual for each in rounds))
+        send("scatter", set(links.scatter_to) - early, tally.scatter_to)
+        told = yield from receive("scatter", links.scatter_from, tally.scatter_from)
+        return np.concatenate(changed), told[0] if told else total
 
 
 class Pusher:
