@@ -139,7 +139,7 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        """End this engine's actors and free its shards. A later query would start them again."""
+        """Free this engine's shards, and give its actors back to the cluster. A later query would load them again."""
         self._solver.shards.close()
 
     def set_model(self, model: "Model | StoredModel") -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -59,3 +60,13 @@ def free_memory() -> int:
 def _read(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return file.read(256)
+
+
+def give_back_memory() -> None:
+    """Both allocators keep freed memory for the thread that used it, and an actor's next command has another."""
+    import ctypes
+
+    if arrow := sys.modules.get("pyarrow"):
+        arrow.default_memory_pool().release_unused()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

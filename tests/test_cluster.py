@@ -15,6 +15,7 @@ from rigging import wait_until
 import raybp
 from raybp.cluster import actor
 from raybp.cluster import cluster as cluster_module
+from raybp.cluster.pool import end_idle
 from raybp.cluster.sockets import Sockets
 from raybp.runtime.shard import Envelope
 
@@ -35,6 +36,7 @@ def cluster():
 def no_actor_is_left(cluster):
     yield
     gc.collect()
+    end_idle(cluster.idle_actors)
     wait_until(lambda: not actors(), 30, "the actors to end")
 
 
@@ -48,14 +50,20 @@ def actors():
     return found
 
 
-def test_engines_share_a_cluster_and_each_ends_its_own_actors(cluster):
+def test_engines_share_a_cluster_which_keeps_some_actors_for_the_next(cluster):
     first, second = (raybp.Engine(GRID, cluster=cluster, **ROUNDS) for _ in range(2))
     results = [first.marginals(), second.marginals(evidence={0: 1})]
-    assert len(actors()) == 4
+    started = set(actors())
     first.close()
-    wait_until(lambda: len(actors()) == 2, 30, "the closed engine's actors to end")
+    with raybp.Engine(GRID, cluster=cluster) as exact:
+        assert_allclose(exact.marginals().flat, raybp.Engine(GRID).marginals().flat)
+    assert_array_equal(first.marginals().flat, results[0].flat)
     assert_array_equal(second.marginals().flat, results[0].flat)
-    del second  # The fixture sees its actors end.
+    assert set(actors()) == started and len(started) == 4
+    del first, second
+    wait_until(lambda: len(actors()) == 2, 30, "the actors that are not kept to end")
+    actors()[0].kill()
+    assert raybp.Engine(GRID, cluster=cluster, **ROUNDS).marginals().stats.recoveries == 0
     assert_array_equal(pickle.loads(pickle.dumps(results[1])).probabilities(0), [0, 1])
 
 

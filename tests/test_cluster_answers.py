@@ -17,7 +17,7 @@ class SameActors:
 
     def __init__(self, cluster):
         self._cluster, self._runner = cluster, cluster.runner()
-        self._runner.close = lambda: None
+        self._runner.close = lambda lend=True: None
 
     def __getattr__(self, name):
         return getattr(self._cluster, name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 import queue
 import tempfile
@@ -16,6 +17,7 @@ import ray
 
 from raybp.cluster.sockets import Sockets
 from raybp.limits import Compiling, Limits, limited
+from raybp.quantities import give_back_memory
 from raybp.runtime.runner import Meter, Report
 from raybp.runtime.shard import Command, Envelope, Shard
 from raybp.version import __version__
@@ -42,8 +44,22 @@ class ShardActor:
         self._forgotten = -1
         self._compiling, self._compiling_told = Compiling(), 0.0
 
-    def version(self) -> str:
+    def version(self, *after: object) -> str:
+        """Ray first waits for any calls that are given as `after`."""
         return __version__
+
+    def clear(self, number: int) -> None:
+        """Forget an engine's shard and snapshots, and whatever else it may still send."""
+        self.interrupt(number, True)
+        self.forget(number, None)
+        with self._running:
+            self._shard, self._meter, self._peers = None, None, []
+            self._sockets.connect({})
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    self._events.get_nowait()
+        gc.collect()
+        give_back_memory()
 
     def compiling(self) -> float:
         """Return the seconds that have gone on compiling since this was last asked."""

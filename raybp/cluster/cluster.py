@@ -1,6 +1,7 @@
 """A Ray cluster that engines put their shards on."""
 
 import contextlib
+import itertools
 import math
 import os
 import weakref
@@ -15,6 +16,7 @@ from raybp.errors import ClusterError, InputError, TooLargeError
 from raybp.quantities import check_count, check_number, core_count, free_memory
 
 if TYPE_CHECKING:
+    from raybp.cluster.pool import Idle
     from raybp.cluster.runner import RayRunner
     from raybp.cluster.tasks import RayTasks
 
@@ -51,6 +53,8 @@ class Cluster:
             )
         self._connection = connect(address, min(workers or core_count(), core_count()))
         self._runners: weakref.WeakSet[RayRunner] = weakref.WeakSet()
+        self.idle_actors: list[Idle] = []  # Closed engines leave up to `workers` of them for the next.
+        self.epochs = itertools.count()  # Shared, since an actor ignores any call older than its last.
         self._release = weakref.finalize(self, self._connection.release)
         self._release.atexit = False  # The connection ends itself, in the right order.
         try:
@@ -88,7 +92,11 @@ class Cluster:
         """End all engines' actors, and the private Ray if this is its last user."""
         try:
             for runner in list(self._runners):
-                runner.close()
+                runner.close(lend=False)
+            if self.idle_actors:
+                from raybp.cluster.pool import end_idle
+
+                end_idle(self.idle_actors)
         finally:
             self._release()
 

@@ -1,8 +1,12 @@
-"""One engine's actors: where each runs, which of them still answer, and their replacements."""
+"""One engine's actors: where each runs, which of them still answer, and their replacements.
+
+An engine borrows them from its cluster where it can, since starting one takes over a second.
+"""
 
 import contextlib
 import socket
 from collections import Counter
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -20,6 +24,7 @@ POLL_SECONDS = 0.25
 _START_SECONDS = 120.0  # For the next actor to come up, on a node that may first have to fetch the package.
 _LEAST_RESTART_SECONDS = 10.0
 _SPARE_SECONDS = 0.02
+_WAKING_SECONDS = 2.0  # An idle actor that takes longer to answer is replaced.
 _STARTED_AT_ONCE = 8  # Per node. More would starve each other until Ray gave up on them.
 _HEALTH_CHECK_SHARE = 0.4  # Of the patience.
 
@@ -49,6 +54,15 @@ def still_pending(calls: list[Any], patience: float, raising: bool = True) -> li
     return calls
 
 
+@dataclass(eq=False)
+class Idle:
+    """An actor that no engine has now. `cleared` is the call that empties it."""
+
+    node: str
+    actor: Any
+    cleared: Any
+
+
 class ActorPool:
     """Starts one engine's actors, watches their health, and replaces those that are lost."""
 
@@ -66,18 +80,29 @@ class ActorPool:
         self.patience = self._cluster.patience
         self._excluded_nodes.clear()
 
-    def close(self) -> None:
-        """Kill all the actors."""
-        for index in list(self.actors):
-            self._kill(index)
+    def close(self, epoch: int | None = None) -> None:
+        """Kill all the actors. With the number of an `epoch` after all of theirs, first give some to the cluster."""
+        idle = self._cluster.idle_actors
+        for index in sorted(self.actors):
+            is_sound = self.nodes[index]["NodeID"] not in self._excluded_nodes and not (
+                index == 1 and self._spare_starting
+            )
+            if epoch is not None and is_sound and len(idle) < self._cluster.workers and ray.is_initialized():
+                actor = self.actors.pop(index)
+                with contextlib.suppress(RayError, ValueError):  # It belonged to a Ray that is gone.
+                    idle.append(Idle(self.nodes.pop(index)["NodeID"], actor, actor.clear.remote(epoch)))
+            else:
+                self._kill(index)
 
     def fill(self, count: int) -> list[Any]:
-        """Return the first `count` actors, starting those that are missing."""
+        """Return the first `count` actors, borrowing or starting those that are missing."""
         missing = [index for index in range(count) if index not in self.actors]
-        hosts = self._hosts(len(missing)) if missing else []
-        wave = _STARTED_AT_ONCE * len({host["NodeID"] for host in hosts}) or 1
-        for first in range(0, len(missing), wave):
-            self._start(dict(zip(missing[first : first + wave], hosts[first:], strict=False)))
+        hosts = dict(zip(missing, self._hosts(len(missing)) if missing else [], strict=True))
+        self._borrow(hosts)
+        starting = [(index, host) for index, host in hosts.items() if index not in self.actors]
+        wave = _STARTED_AT_ONCE * len({host["NodeID"] for _, host in starting}) or 1
+        for first in range(0, len(starting), wave):
+            self._start(dict(starting[first : first + wave]))
         return [self.actors[index] for index in range(count)]
 
     def gather(self, calls: list[Any]) -> list[Any]:
@@ -115,6 +140,19 @@ class ActorPool:
 
     def _hosts(self, count: int) -> list["Node"]:
         return self._cluster.hosts(count, self.nodes.values(), self._excluded_nodes)
+
+    def _borrow(self, hosts: dict[int, "Node"]) -> None:
+        """Take an idle actor on each shard's host, if there is one that still answers."""
+        idle, calls = self._cluster.idle_actors, {}
+        for index, host in hosts.items():
+            for each in (each for each in list(idle) if each.node == host["NodeID"] and index not in calls):
+                with contextlib.suppress(ValueError):  # Another thread took it first.
+                    idle.remove(each)
+                    self.actors[index], self.nodes[index] = each.actor, host
+                    calls[index] = each.actor.version.remote(each.cleared)
+        for index in calls.keys() - _answers(calls, _WAKING_SECONDS).keys():
+            self._kill(index)
+        self._warm_nodes.update(self.nodes[index]["NodeID"] for index in calls.keys() & self.nodes.keys())
 
     def _place(self, index: int, host: "Node") -> None:
         place = NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)
@@ -159,9 +197,21 @@ class ActorPool:
         del self.nodes[index]
         if index == 1:
             self._spare_starting = []
-        if ray.is_initialized():
-            with contextlib.suppress(RayError, ValueError):  # It belonged to a Ray that is gone.
-                ray.kill(actor)
+        _kill(actor)
+
+
+def end_idle(idle: list[Idle]) -> None:
+    if ray.is_initialized():  # Ray can abort noisily in an actor that is ended with a call under way.
+        with contextlib.suppress(RayError, ValueError):
+            still_pending([each.cleared for each in idle], _WAKING_SECONDS, raising=False)
+    while idle:
+        _kill(idle.pop().actor)
+
+
+def _kill(actor: Any) -> None:
+    if ray.is_initialized():
+        with contextlib.suppress(RayError, ValueError):  # It belonged to a Ray that is gone.
+            ray.kill(actor)
 
 
 def _answers(calls: dict[Any, Any], seconds: float) -> dict[Any, Any]:

@@ -1,8 +1,8 @@
 """The driver's side of shards on Ray actors: run them, watch them, and never wait for ever."""
 
 import contextlib
-import itertools
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,8 @@ class RayRunner:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster, self._pool = cluster, ActorPool(cluster)
         self._count = 0  # The actors that hold a shard now.
-        self._epochs = itertools.count()
+        self._epochs = cluster.epochs
+        self._is_at_rest = True  # Whether the last calls ended well. If not, an actor may still be at work.
         self._snapshot: _Snapshot | None = None
         self._linked: list[Any] = []
 
@@ -58,9 +59,12 @@ class RayRunner:
     def now(self) -> float:
         return time.time()
 
-    def close(self) -> None:
-        self._count, self._snapshot = 0, None
-        self._pool.close()
+    def close(self, lend: bool = True) -> None:
+        """The main thread has ended if the program is exiting, and then no engine will follow."""
+        self._count, self._snapshot, self._linked = 0, None, []
+        self._pool.close(
+            next(self._epochs) if lend and self._is_at_rest and threading.main_thread().is_alive() else None
+        )
 
     def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
         self._count = 0
@@ -189,7 +193,7 @@ class RayRunner:
     @contextlib.contextmanager
     def _epoch(self) -> Iterator[int]:
         """Number some calls, and turn Ray's errors into ours. After a loss only sound actors remain."""
-        number = next(self._epochs)
+        number, self._is_at_rest = next(self._epochs), False
         try:
             yield number
         except BaseException as error:
@@ -207,6 +211,7 @@ class RayRunner:
             if ours is error:
                 raise
             raise ours from (ours.__cause__ or error)
+        self._is_at_rest = True
 
 
 def _given_back(reports: list[Report]) -> list[Report]:

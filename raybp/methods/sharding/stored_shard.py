@@ -1,13 +1,10 @@
 """Commands by which a shard reads its own parts of a store, and writes its own results."""
 
-import ctypes
-import sys
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from raybp.arrays import NO_IDS, Ints, distinct, find_sorted, starts_of, take_rows
 from raybp.errors import FormatError
@@ -15,6 +12,7 @@ from raybp.files.staging import StagedWrite
 from raybp.methods.sharding.compact import CompactGroup, CompactPart
 from raybp.methods.sharding.shard import GraphShard
 from raybp.model import FactorGroup
+from raybp.quantities import give_back_memory
 from raybp.runtime.shard import Mailbox, Steps
 from raybp.store.labels import numbers
 from raybp.store.model import StoredModel
@@ -77,7 +75,7 @@ def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.nd
         if len(group) and group.arity > 1:
             first, end = manifest.starts[part : part + 2].tolist()
             stored.extents[each.series].append((len(group), max(low, first), min(high, end)))
-    _give_back_memory()
+    give_back_memory()
     return True
 
 
@@ -117,7 +115,7 @@ def assemble(shard: GraphShard, mail: Mailbox) -> Steps[None]:
     check_shapes(stored.store.folder, groups, sizes)
     sizes = sizes if np.ptp(sizes) else np.broadcast_to(sizes[0], sizes.size)
     shard.part = CompactPart(ids, sizes, is_home, groups, homes, mirrors, stored.threads)
-    _give_back_memory()
+    give_back_memory()
 
 
 def reaches(shard: GraphShard, mail: Mailbox, staged: StagedWrite) -> bool:
@@ -147,17 +145,10 @@ def write(
         values = values[rows] if values.dtype == np.int32 else take_rows(starts, values, rows)[1]
     piece, content = encode_piece(variables, values, stored.store.manifest)
     del variables, values, rows
-    _give_back_memory()
+    give_back_memory()
     return (piece, np.frombuffer(content, np.uint8)) if relay else (piece.written_to(staged, content), None)
 
 
 def release(shard: GraphShard, mail: Mailbox) -> None:
     shard.found = NO_IDS
-    _give_back_memory()
-
-
-def _give_back_memory() -> None:
-    """Both allocators keep freed memory for the thread that used it, and an actor's next command has another."""
-    pa.default_memory_pool().release_unused()
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    give_back_memory()
