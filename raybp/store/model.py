@@ -21,6 +21,7 @@ from raybp.quantities import free_memory
 from raybp.store.labels import as_labels, as_name_array, candidates, labels_of, node_types, numbers, states_of
 from raybp.store.manifest import KINDS, read_manifest
 from raybp.store.parts import StoredGroup, check_shapes, decode_factors, decode_variables, join_series
+from raybp.store.recent import RecentTables
 
 # A store up to this size is answered from memory, so that every method and query is open to it.
 SMALL_NODES, SMALL_BYTES = 500_000, 256 * 2**20
@@ -38,10 +39,10 @@ class StoredModel:
     def __init__(self, location: AnyPath) -> None:
         self.folder = Folder(location)
         self.manifest = read_manifest(self.folder)
-        self._last_read: tuple[int, Any] = (-1, None)
+        self._recent = RecentTables()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"folder": self.folder, "manifest": self.manifest, "_last_read": (-1, None)}
+        return {"folder": self.folder, "manifest": self.manifest, "_recent": self._recent}
 
     def __repr__(self) -> str:
         size = f"{self.variable_count:,} variables, {self.factor_count:,} factors, {self.part_count:,} parts"
@@ -149,12 +150,11 @@ class StoredModel:
 
     def variables_of(self, part: int) -> Any:
         """Return a part's variables: their number, position, label and cardinality, and any states and table."""
-        last, table = self._last_read
-        if last != part:
-            content = self.folder.read_checked(self.manifest.parts[part].variables)
-            table = decode_variables(self.folder, self.manifest, part, content)
-            self._last_read = (part, table)
-        return table
+        return self._recent.get(part, self._read_variables)
+
+    def _read_variables(self, part: int) -> Any:
+        content = self.folder.read_checked(self.manifest.parts[part].variables)
+        return decode_variables(self.folder, self.manifest, part, content)
 
     def factors_of(self, part: int) -> tuple[list[StoredGroup], dict[int, str]]:
         contents = list(map(self.folder.read_checked, self.manifest.parts[part].files[1:]))
@@ -214,7 +214,8 @@ class StoredModel:
         coded, ranges = keys.dictionary_encode(), [(part.low, part.high) for part in self.manifest.parts]
         wanted, found, count = coded.dictionary, [], 0
         places = np.full(len(wanted) + 1, -1)  # The last is for a key that is null.
-        for part in range(self.part_count) if column == "position" else candidates(ranges, wanted):
+        parts = range(self.part_count) if column == "position" else candidates(ranges, wanted)
+        for part in self._recent.at_hand_first(parts):
             if count < len(wanted):
                 table = self.variables_of(part)
                 matches = pc.index_in(table[column].cast(wanted.type), wanted)

@@ -21,6 +21,7 @@ from raybp.store.kept_messages import KeptFile
 from raybp.store.labels import Label, candidates, label_range, numbers, state_labels
 from raybp.store.manifest import Manifest
 from raybp.store.parts import parquet_bytes
+from raybp.store.recent import RecentTables
 
 RESULT = FolderFormat("a result folder", "_result.json", "raybp-result", version=2)
 
@@ -108,7 +109,7 @@ class ResultFiles:
         self.files = list(islice(moved, len(pieces)))
         self.pieces = [replace(piece, file=file) for piece, file in zip(pieces, self.files, strict=True)]
         self._kept = None if kept is None else [each._replace(file=next(moved)) for each in kept]
-        self._last_read: tuple[int, Any] = (-1, None)
+        self._recent = RecentTables()
         listed = {"parts": list(map(asdict, self.pieces))} | (
             {} if kept is None else {"messages": self._kept}
         )
@@ -118,7 +119,7 @@ class ResultFiles:
     def open(cls, location: AnyPath) -> "ResultFiles":
         """Open a result that was written earlier."""
         self = cls.__new__(cls)
-        self.folder, self._last_read = Folder(location), (-1, None)
+        self.folder, self._recent = Folder(location), RecentTables()
         self.summary = RESULT.read(self.folder)
         try:
             parts, kept = self.summary.pop("parts"), self.summary.pop("messages", None)
@@ -149,7 +150,7 @@ class ResultFiles:
 
     def __getstate__(self) -> dict[str, Any]:
         """Temporary files travel in the pickle, since the receiver may be elsewhere or outlive the sender."""
-        state = vars(self) | {"_last_read": (-1, None)}
+        state = dict(vars(self))
         if isinstance(self.folder, TemporaryFolder):
             state["folder"] = {name: self.folder.read(name) for name in self.folder.entries()}
         return state
@@ -162,15 +163,14 @@ class ResultFiles:
                 self.folder.write(name, content)
 
     def table(self, number: int) -> Any:
-        last, table = self._last_read
-        if last != number:
-            content = self.folder.read_checked(self.files[number])
-            table = pq.ParquetFile(pa.BufferReader(content)).read().combine_chunks()
-            self._last_read = (number, table)
-        return table
+        return self._recent.get(number, self._read)
 
     def tables(self) -> Iterator[Any]:
-        return map(self.table, range(len(self.files)))
+        return map(self._read, range(len(self.files)))
+
+    def _read(self, number: int) -> Any:
+        content = self.folder.read_checked(self.files[number])
+        return pq.ParquetFile(pa.BufferReader(content)).read().combine_chunks()
 
     def rows_of(self, labels: Any) -> Any:
         """Return the rows of these variables. Files are read only until all are found."""
@@ -204,6 +204,6 @@ class ResultFiles:
         return pa.concat_arrays(found).take(inverse(order))
 
     def _candidates(self, labels: Any) -> list[int]:
-        """Return the files that may have these variables. The one at hand comes first."""
-        found = candidates([(piece.low, piece.high) for piece in self.pieces], labels)
-        return sorted(found, key=lambda number: number != self._last_read[0])
+        return self._recent.at_hand_first(
+            candidates([(piece.low, piece.high) for piece in self.pieces], labels)
+        )
