@@ -2,7 +2,7 @@
 
     python benchmarks/large_graphs.py [--millions 1 10 100]
 
-Each step is the command that a user would run. The largest torus needs 12 GiB of memory and 4 GB of disk.
+Each step is the command that a user would run. The largest torus needs 6 GiB of memory and 4 GB of disk.
 """
 
 import argparse
@@ -106,7 +106,7 @@ def torus(millions: float) -> Usage:
     print(
         f"  ln Z per site {per_site:.8f}, target {BETHE_PER_SITE}: {verdict(abs(per_site - BETHE_PER_SITE) < 1e-8)}"
     )
-    print(f"  driver under 1 GiB: {verdict(driver < 1)}; all under 12 GiB: {verdict(usage.total < 12)}")
+    print(f"  driver under 1 GiB: {verdict(driver < 1)}; all under 5 GiB: {verdict(usage.total < 5)}")
     return usage._replace(seconds=usage.seconds + made.seconds)
 
 

@@ -236,6 +236,21 @@ def test_a_torus_keeps_little_besides_its_messages(tmp_path, large):
     assert 0 < held - (messages + scopes + lists + beliefs + untouched) < 3
 
 
+@pytest.mark.parametrize("warm", [False, True])
+def test_what_a_large_shard_frees_is_not_missed_by_later_queries(tmp_path, large, monkeypatch, warm):
+    store = stored(raybp.generate.ising(9, seed=2, spread=0.5), tmp_path)
+
+    def answers():
+        engine = raybp.Engine(store, cluster=raybp.SimulatedCluster(2), warm_start=warm)
+        posts = [engine.marginals(evidence=evidence) for evidence in ({}, {3: 1}, {})]
+        scores = [post.log_z for post in posts] + [engine.most_probable().log_score]
+        return scores, [post.probabilities(np.arange(81)).tolist() for post in posts]
+
+    expected = answers()
+    monkeypatch.setattr("raybp.tuning.MOST_KEPT_MESSAGE_ENTRIES", 0)
+    assert answers() == expected
+
+
 def test_ids_kept_as_runs_read_like_arrays():
     ids = np.concatenate([np.arange(500, 540), [7], np.arange(100, 160), [161]], dtype=np.int32)
     plain = FactorGroup(ids, ids[:, None] + 3, np.ones((102, 2)), False)

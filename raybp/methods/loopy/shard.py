@@ -209,6 +209,7 @@ class LoopyShard(GraphShard):
         listed = self.origin is None and not self.backend.host.maximise
         beliefs, log_z = yield from self.backend.bethe(listed)
         self._found = beliefs if listed else None
+        self.backend.end()
         return log_z
 
     def found_between(self, first: int, end: int) -> np.ndarray:

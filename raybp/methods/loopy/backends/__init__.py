@@ -73,6 +73,9 @@ class Backend(Protocol):
     def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
         """Return the beliefs if `listed`, and this shard's terms of the Bethe log Z: -inf if a belief has no weight."""
 
+    def end(self) -> None:
+        """Make room for the results. Until the next `begin`, beliefs may be read but not multiplied out."""
+
     def read(self, offset: int, length: int) -> Floats:
         """Return a copy of some of the messages, in the form that checkpoints hold."""
 

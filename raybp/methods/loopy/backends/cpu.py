@@ -14,7 +14,7 @@ from raybp.methods.iterative import Check, Round
 from raybp.methods.loopy.backends import Link, chunks
 from raybp.methods.loopy.backends.state import LoopyState, own_arrays
 from raybp.methods.loopy.kernels import cases, links, passes
-from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph
+from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph, padded
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
@@ -129,6 +129,12 @@ class CpuBackend:
             if link.to_home:
                 log_z += links.bethe_term(state.graph, variables, values.start, self.send(link))
         return beliefs, log_z
+
+    def end(self) -> None:
+        state = self.host  # Only max-sum, to decode, reads the base again.
+        if self.message_count > tuning.MOST_KEPT_MESSAGE_ENTRIES and not state.maximise:
+            state.graph = state.graph._replace(base=padded(state.graph.base.size))
+            self._trial, self._copies = None, {}
 
     def run_cases(self, batch: cases.Batch, query: Query, log_bound: float) -> float:
         """Take part in a batch, on one thread. Return the log scale that each log Z lacks."""
