@@ -8,6 +8,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
+from raybp import containers
 from raybp.errors import InputError
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -38,7 +39,9 @@ def parse_size(text: str) -> int:
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, containers.cpu_quota()))
 
 
 def free_memory() -> int:
@@ -51,10 +54,7 @@ def free_memory() -> int:
         import psutil
 
         free = psutil.virtual_memory().available
-    try:
-        return min(free, int(_read("/sys/fs/cgroup/memory.max")))
-    except (OSError, ValueError):  # No container, or no limit.
-        return free
+    return int(min(free, containers.spare_memory()))
 
 
 def _read(path: str) -> bytes:
