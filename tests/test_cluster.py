@@ -137,6 +137,34 @@ def test_a_loopy_run_recovers(cluster, every_round, monkeypatch, number, victims
     assert_allclose(result.flat, raybp.Engine(GRID, **ROUNDS).marginals(**EVIDENCE).flat, atol=1e-12)
 
 
+def test_a_frozen_actor_does_not_outlast_the_time_limit(cluster):
+    saboteur = Saboteur(5, signal.SIGSTOP)
+    engine = raybp.Engine(GRID, cluster=cluster, callback=saboteur, time_limit=600, **ROUNDS)
+    pool = engine._solver.shards.runner._pool
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(raybp.ClusterError, match=r"for 3 s.+time limit has passed"),
+    ):
+        patch.setattr(type(pool), "seconds_left", property(lambda _: -1 if saboteur.struck else 600))
+        engine.marginals()
+    if saboteur.struck[0].is_running():
+        saboteur.struck[0].resume()
+
+
+def test_a_forked_child_is_refused(cluster):
+    engine = raybp.Engine(GRID, cluster=cluster, **ROUNDS)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        refusals = 0
+        for work in (engine.log_z, raybp.Cluster):
+            try:
+                work()
+            except raybp.ClusterError as error:
+                refusals += "forked" in str(error)
+        os._exit(refusals)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
 def test_a_lone_shard_keeps_its_snapshot_on_a_spare_actor(cluster, every_round):
     def strike_once_saved(progress):
         if progress.rounds == 2:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from raybp.cluster.compat import import_ray
+from raybp.cluster.compat import draining_nodes, import_ray
 from raybp.cluster.connection import connect
 from raybp.display import size_text
 from raybp.errors import ClusterError, InputError, TooLargeError
@@ -105,8 +105,18 @@ class Cluster:
         """Whether raybp started this Ray itself, on this machine."""
         return self._connection.private
 
+    def check_process(self) -> None:
+        """Refuse a forked child, in which any call to Ray would hang."""
+        self._connection.check_process()
+
+    def draining(self) -> set[str]:
+        """Return the ids of the nodes to move away from: those that are being drained, unless all are."""
+        found = set() if self.is_private else draining_nodes()
+        return found if found and any(node["NodeID"] not in found for node in self.nodes()) else set()
+
     def nodes(self) -> list[Node]:
         """Return the live nodes that have CPUs, in a fixed order."""
+        self.check_process()
         if not self._release.alive or not import_ray().is_initialized():
             raise ClusterError("This cluster has been closed.")
         nodes = [
@@ -123,7 +133,8 @@ class Cluster:
 
         taken: the node of each shard that is already placed. excluded_nodes: ids of nodes to use only as a last resort.
         """
-        live = self.nodes()
+        draining = self.draining()
+        live = [node for node in self.nodes() if node["NodeID"] not in draining]
         nodes = [node for node in live if node["NodeID"] not in excluded_nodes] or live
         loads, hosts = Counter(node["NodeID"] for node in taken), []
         for _ in range(shards):

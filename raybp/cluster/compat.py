@@ -27,6 +27,7 @@ HOOKS = {
     "no_native_stack": "ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
     "read_config": "ray._raylet:Config.initialize",
     "token_loader": "ray._raylet:AuthenticationTokenLoader.instance",
+    "draining_nodes": "ray._private.state:state.get_draining_nodes",
     "get_value": "ray.experimental.internal_kv:_internal_kv_get",
     "delete_value": "ray.experimental.internal_kv:_internal_kv_del",
 }
@@ -84,6 +85,11 @@ def ask_head(address: str, seconds: float) -> None:
     """Make one call to a Ray head with this process's token. Raises grpc.RpcError or AuthenticationError."""
     with _get("open_channel")(address, [("grpc.enable_http_proxy", 0)]) as channel:
         channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=seconds)
+
+
+def draining_nodes() -> set[str]:
+    """Return the ids of the nodes that have had notice, as of preemption. Ray still lists them as alive."""
+    return set(_get("draining_nodes")())
 
 
 def take_package(name: str) -> bytes | None:

@@ -67,6 +67,13 @@ class Connection:
             if not self._users:
                 self._end()
 
+    def check_process(self) -> None:
+        if self._process != os.getpid():
+            raise ClusterError(
+                "This process was forked from one that uses Ray, whose connection does not survive a fork. Start "
+                "processes with the 'spawn' method, or answer here without a cluster."
+            )
+
     def _end(self) -> None:
         global _current
         if _current is self and self._process == os.getpid():
@@ -96,6 +103,8 @@ class Connection:
 def connect(address: str | None, cpus: int) -> Connection:
     """Return the connection, making it if need be. With no address, start a private Ray with `cpus` CPUs."""
     global _current
+    if _current is not None:
+        _current.check_process()
     with _lock:
         if _current is not None and not (_current._owned or sys.modules["ray"].is_initialized()):
             _current = None  # The user has shut down the Ray that they had started.

@@ -4,7 +4,9 @@ An engine borrows them from its cluster where it can, since starting one takes o
 """
 
 import contextlib
+import math
 import socket
+import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,12 +18,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raybp.cluster.actor import CONCURRENT_CALLS, ShardActor
 from raybp.cluster.failures import check_versions
 from raybp.errors import ActorLostError, ClusterError
+from raybp.limits import current_limits
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster, Node
 
 POLL_SECONDS = 0.25
-_START_SECONDS = 120.0  # For the next actor to come up, on a node that may first have to fetch the package.
+_START_SECONDS = 120.0  # For the next actor to come up, once its node has the runtime environment.
+_SETUP_SECONDS = 600  # What Ray allows a runtime environment by default.
+_DRAIN_SECONDS = 1.0  # Between looks for nodes that are being drained.
+_GRACE_SECONDS = 3.0  # Of silence after a time limit. A busy actor can be slow to answer, too.
 _LEAST_RESTART_SECONDS = 10.0
 _SPARE_SECONDS = 0.02
 _WAKING_SECONDS = 2.0  # An idle actor that takes longer to answer is replaced.
@@ -74,11 +80,26 @@ class ActorPool:
         self._excluded_nodes: set[str] = set()  # Nodes that Ray may go on listing as alive for a long time.
         self._warm_nodes: set[str] = set()  # Nodes on which an actor has started.
         self._spare_starting: list[Any] = []
+        self._deadline, self._next_look = math.inf, 0.0
 
-    def reset_exclusions(self) -> None:
+    def begin_query(self, time_limit: float) -> None:
         """Use every node again, with the first timeout: a fault in one query need not last into the next."""
-        self.patience = self._cluster.patience
+        self.patience, self._deadline = self._cluster.patience, time.monotonic() + time_limit
         self._excluded_nodes.clear()
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline + current_limits().compiling.seconds - time.monotonic()
+
+    def leave_draining_nodes(self) -> bool:
+        """End the actors on any node that is being drained, and return whether there were some."""
+        if not self.actors or time.monotonic() < self._next_look:
+            return False
+        self._next_look, draining = time.monotonic() + _DRAIN_SECONDS, self._cluster.draining()
+        leaving = [index for index, node in self.nodes.items() if node["NodeID"] in draining]
+        for index in leaving:
+            self._kill(index)
+        return bool(leaving)
 
     def close(self, epoch: int | None = None) -> None:
         """Kill all the actors. With the number of an `epoch` after all of theirs, first give some to the cluster."""
@@ -107,8 +128,9 @@ class ActorPool:
 
     def gather(self, calls: list[Any]) -> list[Any]:
         """Return the results of calls that should be quick."""
-        if still_pending(calls, self.patience):
-            raise ActorLostError(f"An actor did not answer for {self.patience:.0f} s.")
+        seconds = min(self.patience, max(self.seconds_left, 0.0) + _GRACE_SECONDS)
+        if still_pending(calls, seconds):
+            raise ActorLostError(f"An actor did not answer for {seconds:.0f} s.")
         return ray.get(calls)
 
     def health_check(self) -> None:
@@ -164,7 +186,9 @@ class ActorPool:
         versions = {self.actors[index].version.remote(): host["NodeID"] for index, host in hosts.items()}
         nodes = set(versions.values())
         replacing = nodes <= self._warm_nodes and len(nodes) == len(hosts)
-        seconds = max(self.patience, _LEAST_RESTART_SECONDS) if replacing else _START_SECONDS
+        seconds = (
+            max(self.patience, _LEAST_RESTART_SECONDS) if replacing else _START_SECONDS + _setup_seconds()
+        )
         if late := still_pending(list(versions), seconds):
             self._excluded_nodes.update(versions[call] for call in late)
             raise ActorLostError(f"An actor did not start within {seconds:.0f} s.")
@@ -198,6 +222,14 @@ class ActorPool:
         if index == 1:
             self._spare_starting = []
         _kill(actor)
+
+
+def _setup_seconds() -> float:
+    environment = ray.get_runtime_context().runtime_env
+    if not environment.keys() - {"env_vars", "config"}:
+        return 0.0
+    allowed = environment.get("config", {}).get("setup_timeout_seconds", _SETUP_SECONDS)
+    return math.inf if allowed < 0 else allowed
 
 
 def end_idle(idle: list[Idle]) -> None:

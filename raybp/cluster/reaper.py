@@ -19,7 +19,11 @@ def end_processes_of(folder: str) -> None:
             words = process.cmdline()
             renamed = bool(words) and words[0].startswith("ray::")
             paths = [file.path for file in process.open_files()] if renamed else []
-            paths += [word.partition("=")[2] for word in words if word.startswith(("--session", "--log"))]
+            paths += [
+                word.partition("=")[2]
+                for word in words
+                if word.startswith(("--session", "--log", "--object-store"))
+            ]
             if any(path.startswith(folder + os.sep) for path in paths):
                 process.kill()
 

@@ -53,8 +53,11 @@ class RayRunner:
     def holds_shards(self) -> bool:
         return self._count > 0
 
-    def begin_query(self) -> None:
-        self._pool.reset_exclusions()
+    def begin_query(self, time_limit: float) -> None:
+        self._cluster.check_process()
+        self._pool.begin_query(time_limit)
+        if ray.is_initialized() and self._pool.leave_draining_nodes():
+            self._count = 0
 
     def now(self) -> float:
         return time.time()
@@ -79,6 +82,7 @@ class RayRunner:
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
         with self._epoch() as number:
+            self._check_draining()
             actors, limits = self._hosts(), current_limits()
             with _classes_by_value(commands[0]):
                 running = [
@@ -160,6 +164,10 @@ class RayRunner:
         pool.gather([actor.link.remote(number, Sockets.accept) for actor in actors])
         self._linked = actors
 
+    def _check_draining(self) -> None:
+        if self._pool.leave_draining_nodes():
+            raise ActorLostError("A node is being drained.")
+
     def _hosts(self) -> list[Any]:
         if not self._count:
             raise ClusterError(CLOSED)
@@ -175,6 +183,7 @@ class RayRunner:
             results.update(zip(done, ray.get(done), strict=True))
             if len(results) == len(running):
                 return _given_back([results[call] for call in running])
+            self._check_draining()
             looks = [actor.report.remote(number, _CLOSE_POLL_SECONDS if closely else 0.0) for actor in actors]
             answers = self._pool.gather(looks)
             reports = _given_back([report or Report(Status()) for report in answers])
@@ -203,6 +212,11 @@ class RayRunner:
             for actor in self.actors:  # Or they would wait for ever on the one that failed.
                 actor.interrupt.remote(number, True)
             ours = translate_error(error)
+            if isinstance(ours, ActorLostError) and self._pool.seconds_left < 0:
+                self.close()
+                raise ClusterError(
+                    f"{ours} The time limit has passed, so the run does not recover."
+                ) from error
             if isinstance(ours, ActorLostError):
                 self._count = 0
                 self._pool.health_check()

@@ -44,7 +44,7 @@ class Run:
         self.observer = Observer(self.options, self.simulated)
         self.trace, self._compiling = self.observer.trace, Compiling()
         self.allowed = self._deadline = self.options.time_limit or math.inf  # For the query in progress.
-        shards.runner.begin_query()
+        shards.runner.begin_query(self.allowed)
         self._start, self._closings = shards.runner.now(), shards.closings
 
     @property

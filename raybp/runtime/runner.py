@@ -46,7 +46,7 @@ class Runner(Protocol):
     def holds_shards(self) -> bool:
         """False before the first load, and after shards were lost or closed."""
 
-    def begin_query(self) -> None:
+    def begin_query(self, time_limit: float) -> None:
         """Forget anything that could make one query's run depend on the last."""
 
     def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
@@ -139,7 +139,7 @@ class LocalRunner:
     def holds_shards(self) -> bool:
         return self._shard is not None
 
-    def begin_query(self) -> None:
+    def begin_query(self, time_limit: float) -> None:
         pass
 
     def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:

@@ -86,7 +86,7 @@ class SimulatedRunner:
     def holds_shards(self) -> bool:
         return bool(self._shards)
 
-    def begin_query(self) -> None:
+    def begin_query(self, time_limit: float = math.inf) -> None:
         self.time, self.random = 0.0, np.random.default_rng(self._network.seed)
         self._number = 0  # Of the command. It is in every header, and so bears on sizes and times.
 
