@@ -1,4 +1,4 @@
-# A Ray cluster on machines that you reach by SSH. Fill in the addresses and the user, then from the checkout:
+# A Ray cluster on machines that you reach by SSH. Fill in the addresses, the user and the key, then from the checkout:
 #
 #   pip wheel --no-deps --wheel-dir dist .
 #   (umask 077; mkdir -p ~/.ray; test -f ~/.ray/auth_token || openssl rand -hex 32 > ~/.ray/auth_token)
@@ -15,6 +15,7 @@ provider:
 
 auth:
   ssh_user: USER
+  ssh_private_key: ~/.ssh/KEY
 
 min_workers: 2
 max_workers: 2
@@ -28,6 +29,8 @@ setup_commands:
   - chmod 600 ~/.ray/auth_token
   - python3 -m venv ~/raybp-venv
   - ~/raybp-venv/bin/pip install --quiet ~/raybp-wheel/raybp-*.whl
+  # pip would keep an older wheel that has the same version number.
+  - ~/raybp-venv/bin/pip install --quiet --force-reinstall --no-deps ~/raybp-wheel/raybp-*.whl
   - grep -q raybp-venv ~/.bashrc || echo 'export PATH=~/raybp-venv/bin:$PATH RAY_AUTH_MODE=token' >> ~/.bashrc
 
 head_start_ray_commands:

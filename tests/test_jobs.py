@@ -40,7 +40,9 @@ def server():
             code = 404 if answer is None else 200
             if mock.token and given != f"Bearer {mock.token}":
                 code = 403 if given else 401
-            self.send_response(code)
+            mock.headers = self.headers
+            self.send_response(mock.codes.get(self.command, code))
+            self.send_header("Location", "/login?secret=1")
             self.end_headers()
             self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
 
@@ -51,6 +53,7 @@ def server():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
         mock.answers, mock.seen, mock.token = {"/api/version": {"ray_version": "2.61.0"}}, [], None
+        mock.codes = {}
         mock.url = f"127.0.0.1:{mock.server_port}"
         threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
         yield mock
@@ -154,6 +157,30 @@ def test_too_much_input_names_the_remedy(server):
         sparse.truncate(archive.MOST_INPUT_BYTES + 1)
     with pytest.raises(raybp.TooLargeError, match="object store"):
         jobs.submit(["logz", "huge.uai"], server.url)
+
+
+@pytest.mark.parametrize(
+    ("method", "code", "remedy"), [("POST", 302, "RAY_JOB_HEADERS"), ("PUT", 413, "--installed")]
+)
+def test_a_gateway_that_passes_nothing_on_is_an_error(server, method, code, remedy):
+    server.codes[method] = code
+    with pytest.raises(raybp.ClusterError, match=remedy) as refusal:
+        jobs.submit(["logz", "net.bif"], server.url)
+    assert "secret" not in str(refusal.value) and not any("login" in path for _, path, *_ in server.seen)
+
+
+def test_a_gateway_gets_the_users_headers_and_ray_its_own(server, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+    monkeypatch.setenv("RAY_JOB_HEADERS", '{"Cookie": "who=somebody"}')
+    server.token, server.answers["/api/jobs/one/logs"] = TOKEN, {"logs": "who=somebody\n"}
+    assert jobs.Job("one", server.url).logs() == "***\n"
+    assert (server.headers["Cookie"], server.headers["X-Ray-Authorization"]) == (
+        "who=somebody",
+        f"Bearer {TOKEN}",
+    )
+    monkeypatch.setenv("RAY_JOB_HEADERS", "Cookie: who=somebody")
+    with pytest.raises(raybp.InputError, match="must be a JSON object"):
+        jobs.list_jobs(server.url)
 
 
 def test_the_token_goes_only_to_who_asks_and_is_never_shown(server, monkeypatch):

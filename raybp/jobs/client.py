@@ -32,6 +32,12 @@ _POLL_SECONDS, _OUTAGE_SECONDS = 0.5, 60.0
 _RAYS_OWN_LINE = re.compile(r"Running entrypoint for job |.*\tINFO \w+\.py:\d+ -- Runtime env is setting up")
 _DELETE_SECONDS = 120.0
 _NEEDED = ["msgpack", "numba", "numpy", "psutil", "pyarrow", "pymetis", "rich", "typer"]
+# Sets $P to the Python that Ray's own workers run, which need not be on the PATH.
+_FIND_PYTHON = (
+    "P=$(cat /proc/$RAY_RAYLET_PID/cmdline 2>/dev/null | tr '\\0' '\\n' "
+    "| sed -n 's/^--python_worker_command=\\([^ ]*\\).*/\\1/p'); "
+    '[ -x "$P" ] || P=$(command -v python || echo python3)'
+)
 # One line of Python that runs before the driver, which could not even be imported on a cluster that fails it.
 _CLUSTER_CHECK = (
     "import sys; sys.version_info < (3, 11) and "
@@ -273,7 +279,9 @@ def _start(server: Dashboard, job: str, arguments: str, installed: bool = False,
         if not _hold(server, package):
             server.request("PUT", f"/api/packages/gcs/{package}", data=content)
         environment["working_dir"] = f"gcs://{package}"
-    entrypoint = f"python -c '{_CLUSTER_CHECK}' && exec python -m raybp.jobs.driver {arguments}"
+    entrypoint = (
+        f"""{_FIND_PYTHON}; "$P" -c '{_CLUSTER_CHECK}' && exec "$P" -m raybp.jobs.driver {arguments}"""
+    )
     submission = {"submission_id": job, "entrypoint": entrypoint, "runtime_env": environment}
     if server.json("POST", "/api/jobs/", json=submission | fields) is None:
         raise ClusterError(f"{server.url} does not take jobs.")

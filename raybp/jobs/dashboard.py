@@ -3,18 +3,22 @@
 Ray's own client has no time limits, lets RAY_ADDRESS override the address that it is given, and cannot download.
 """
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import requests
+from requests.structures import CaseInsensitiveDict
 
+from raybp.cluster.connection import users_setting
 from raybp.errors import ClusterError, InputError
 
 LEAST_RAY = (2, 61)
 _SECONDS = (10, 120)  # To connect, and for the next byte.
+_SHORTEST_SECRET = 6
 _TOKEN_ADVICE = "Put the cluster's token in RAY_AUTH_TOKEN, or in the file that RAY_AUTH_TOKEN_PATH names."
 
 
@@ -27,7 +31,7 @@ class Dashboard:
 
     def __init__(self, url: str | None) -> None:
         self.url = _checked_url(url or os.environ.get("RAYBP_DASHBOARD"))
-        self._headers: dict[str, str] = {}
+        self._headers, self._has_token = _users_headers(), False
         try:
             version = str(self.json("GET", "/api/version")["ray_version"])
         except (TypeError, KeyError):
@@ -60,13 +64,34 @@ class Dashboard:
         """Return the response, or None for a 404. The user's token is sent only to a dashboard that asks for one."""
         try:
             response = requests.request(
-                method, self.url + path, headers=self._headers, timeout=_SECONDS, **options
+                method,
+                self.url + path,
+                headers=self._headers,
+                timeout=_SECONDS,
+                allow_redirects=False,
+                **options,
             )
         except requests.RequestException as error:
             raise self._unreachable(error) from None
-        if response.status_code == 401 and not self._headers:
-            self._headers = {"Authorization": f"Bearer {self._token()}"}
+        if response.status_code == 401 and not self._has_token:
+            # A gateway may use up the standard header, or strip it. Ray then reads its own.
+            bearer, self._has_token = f"Bearer {self._token()}", True
+            for name in ("Authorization", "X-Ray-Authorization"):
+                self._headers.setdefault(name, bearer)
             return self.request(method, path, **options)
+        if (
+            300 <= response.status_code < 400
+        ):  # Following it would turn a POST into a GET, which submits nothing.
+            target = urlsplit(urljoin(self.url, response.headers.get("Location", "")))
+            raise ClusterError(
+                f"{self.url} redirects to {target.scheme}://{target.netloc.rpartition('@')[2]}. If the dashboard is "
+                "there, give that address. If it is a login page, put your credentials in RAY_JOB_HEADERS."
+            )
+        if response.status_code == 413:
+            raise ClusterError(
+                f"{self.url} refused an upload as too large. Let its gateway take 64 MiB a request, or put the "
+                "inputs at URIs and add --installed."
+            )
         if response.status_code in (401, 403):
             raise ClusterError(f"{self.url} refused the token. {_TOKEN_ADVICE}")
         if response.status_code == 404:
@@ -78,13 +103,12 @@ class Dashboard:
         return response
 
     def redacted(self, text: str) -> str:
-        """Return text with the token blanked out."""
-        token = self._headers.get("Authorization", "").removeprefix("Bearer ")
-        return text.replace(token, "***") if token else text
+        """Return text with the token, and any long value of a header, blanked out."""
+        for secret in (value.removeprefix("Bearer ") for value in self._headers.values()):
+            text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
+        return text
 
     def _token(self) -> str:
-        from raybp.cluster.connection import users_setting
-
         token = users_setting("RAY_AUTH_TOKEN").strip()
         path = Path(users_setting("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
         try:
@@ -103,6 +127,16 @@ class Dashboard:
             error = error.__context__
         cause = getattr(error, "strerror", None) or type(error).__name__
         return UnreachableError(f"No Ray dashboard answers at {self.url}: {cause}. Its port is usually 8265.")
+
+
+def _users_headers() -> CaseInsensitiveDict[str]:
+    try:
+        headers = CaseInsensitiveDict[str](json.loads(users_setting("RAY_JOB_HEADERS") or "{}"))
+        if all(re.fullmatch(r"[!-~]([ -~]*[!-~])?", text) for pair in headers.items() for text in pair):
+            return headers
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise InputError('RAY_JOB_HEADERS must be a JSON object of plain text, as in {"Cookie": "session=..."}.')
 
 
 def _checked_url(url: object) -> str:
