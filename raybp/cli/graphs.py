@@ -8,7 +8,7 @@ import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster
 from raybp.cli.options import BuildOptions, Encoding, OutputOptions, argument, option, output_option
-from raybp.cli.outputs import Output, check_writable
+from raybp.cli.outputs import FORMATS, Output, check_writable
 from raybp.cli.paths import Role, split_type
 from raybp.errors import InputError
 from raybp.files.paths import suffix_of, without_secrets
@@ -219,6 +219,10 @@ def explain(
     from raybp.results.reopened import reopen
 
     is_picture = output is not None and not format and suffix_of(output) in (".svg", ".png")
+    if output and not (format or is_picture or suffix_of(output)[1:] in FORMATS):
+        raise InputError(
+            f"{without_secrets(output)} must end in .svg or .png for a picture, or as a table does."
+        )
     out = Output(OutputOptions(format, None if is_picture else output))
     post = reopen(result)
     if not isinstance(post, Marginals):

@@ -97,7 +97,15 @@ class Folder:
             return file.read_at(size, start) if size else b""
 
     def read_checked(self, file: Written) -> bytes:
-        content = self.read(file.name)
+        try:
+            content = self.read(file.name)
+        except FormatError as error:
+            advice = (
+                ""
+                if self.has(file.name)
+                else " If it was updated or replaced since it was opened, open it again."
+            )
+            raise FormatError(f"{error}{advice}") from None
         if len(content) != file.size or hashlib.sha256(content).hexdigest() != file.sha256:
             sizes = f"it has {len(content):,} bytes, not {file.size:,}"
             raise FormatError(

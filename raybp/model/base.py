@@ -202,7 +202,9 @@ class Model:
         """
         _refuse_set(shape, "The names")
         if isinstance(shape, Iterable) and not isinstance(shape, str) and getattr(shape, "ndim", 1) == 1:
-            shape = listed = list[Any](shape.tolist() if hasattr(shape, "tolist") else shape)
+            are_names = hasattr(shape, "name")  # A column from pandas is never a shape.
+            listed = list[Any](shape.tolist() if hasattr(shape, "tolist") else shape)
+            shape = listed = list(map(name_text, listed)) if are_names else listed
             if any(isinstance(name, str) for name in listed):
                 return self._add_named(listed, states)
         sizes = np.atleast_1d(cast(Any, shape))

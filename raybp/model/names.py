@@ -6,6 +6,7 @@ such as pgmpy's ("Rain", 0), stands for its text.
 """
 
 import itertools
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 from raybp.errors import UnknownNameError, suggest
 
 Name = str | int
+ZERO_FRACTION = r"((?:^|:)-?[0-9]+)[.,]0+$"  # As a column of ids with gaps is saved.
 
 _WORDS_FOR_BOOLEAN = {True: ("true", "yes", "1", "t", "y"), False: ("false", "no", "0", "f", "n")}
 
@@ -139,6 +141,8 @@ class Names:
             if len(matches) > 1:
                 raise UnknownNameError(f"{name!r} could be any of the variables {matches}. Match the case.")
             found = self.find(matches[0] if matches else folded)
+        if found is None and (whole := re.sub(ZERO_FRACTION, r"\1", name_text(name))) != name_text(name):
+            found = self.find_loosely(whole)
         if found is None and name_text(name).startswith("'"):
             found = self.find(name_text(name)[1:])
         return found

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _MOST_NAMED, _MOST_FACTORS_BLAMED = 6, 2000
 _TEXT = frozenset({str})
 _FEW = 50  # Ids. Python compares so many in less time than numpy takes to start.
+_SURELY_MISSPELLED = 5  # So many unknown names and no known one are a mistake, and are never dropped.
 _DO_NEEDS_STATES = "do needs a state for each variable. Leave out those that are not to be set."
 
 
@@ -98,6 +99,12 @@ def _known_only(source: Source, given: Any, encoding: str | None, counts: list[i
 
     def known(variables: Any, loosely: bool = False) -> np.ndarray:
         flags = source.knows(np.asarray(variables).ravel(), loosely).reshape(np.shape(variables))
+        if flags.size >= _SURELY_MISSPELLED and not flags.any():
+            first = name_text(np.ravel(variables)[0])
+            raise UnknownNameError(
+                f"The model has none of the {flags.size:,} variables that were observed, such as {first!r}."
+                + " Its variables are named TYPE:ID." * source.is_typed
+            )
         counts.append(int((~flags).sum()))
         return flags
 

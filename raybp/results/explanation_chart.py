@@ -24,7 +24,7 @@ def draw(explanation: "Explanation", path: AnyPath | None) -> Figure:
     longest = float(np.abs(odds[finite]).max(initial=0.0)) or 1.0
     lengths = np.where(finite, odds, np.sign(odds) * 1.2 * longest)
 
-    figure = Figure(figsize=(7.0, 1.4 + 0.28 * odds.size), dpi=150, layout="constrained")
+    figure = Figure(figsize=(7.5, 1.6 + 0.28 * odds.size), dpi=150, layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(range(odds.size), lengths, color=np.where(odds > 0, _FOR, _AGAINST), height=0.7)
     axes.bar_label(bars, [f"{x:+.3g}" if np.isfinite(x) else "certain" for x in odds], padding=3, fontsize=8)
@@ -41,9 +41,13 @@ def draw(explanation: "Explanation", path: AnyPath | None) -> Figure:
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
     likeliest, next_one = (drawable(explanation.states[state]) for state in (first, second))
-    title = f"{drawable(explanation.variable)} is {likeliest} with probability {probabilities[first]:.4g}"
-    axis = f"← towards {next_one}        log odds        towards {likeliest} →"
-    axes.set_title(title, parse_math=False, fontproperties=Label(title, 11, bold=True).font)
-    axes.set_xlabel(axis, parse_math=False, fontproperties=Label(axis, 9).font)
+    title = f"{drawable(explanation.variable)}\nP({likeliest}) = {probabilities[first]:.4g}"
+    axis = f"Log odds\n← {next_one}   |   {likeliest} →"
+    figure.suptitle(
+        title, parse_math=False, fontproperties=Label(title.replace("\n", ""), 11, bold=True).font
+    )
+    figure.supxlabel(axis, parse_math=False, fontproperties=Label(axis.replace("\n", ""), 9).font)
+    axes.locator_params(axis="x", nbins=5)
+    axes.tick_params(axis="x", labelsize=8)
     save_figure(figure, path)
     return figure

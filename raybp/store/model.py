@@ -16,7 +16,7 @@ from raybp.errors import FormatError, TooLargeError, UnknownNameError, suggest
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
 from raybp.model import FactorGroup, FrozenModel, Model, Name
-from raybp.model.names import Names, name_text
+from raybp.model.names import ZERO_FRACTION, Names, name_text
 from raybp.quantities import free_memory
 from raybp.store.labels import as_labels, as_name_array, candidates, labels_of, node_types, numbers, states_of
 from raybp.store.manifest import KINDS, read_manifest
@@ -230,7 +230,9 @@ class StoredModel:
 
         def rough(labels: Any) -> Any:
             lower = pc.utf8_lower(pc.utf8_normalize(labels.cast(pa.string()), "NFC"))
-            return pc.replace_substring_regex(lower, r"[\s']", "")
+            return pc.replace_substring_regex(
+                pc.replace_substring_regex(lower, r"[\s']", ""), ZERO_FRACTION, r"\1"
+            )
 
         wanted, near = rough(pa.array(texts)), Names()
         for labels in (self.variables_of(part)["label"] for part in range(self.part_count)):

@@ -265,5 +265,5 @@ def test_explaining_on_the_command_line(tmp_path, monkeypatch, capsys):
     assert len(found["rows"]) == 31 and found["marginal"] == pytest.approx(dict(raybp.load("out")["hub"]))
     assert "\n'=$30$," in command(capsys, "explain", "out", "hub", "--format", "csv")[1]
     assert command(capsys, "explain", "out", "hub", "--top", "3", "-o", "why.svg")[0] == 0
-    assert all(text in Path("why.svg").read_text() for text in ("=$30$", "28 others", "hub is ok"))
+    assert all(text in Path("why.svg").read_text() for text in ("=$30$", "28 others", "P(ok) = 0.9"))
     assert command(capsys, "marginals", "m.raybp", "--warm-start", "out", "-o", "next")[0] == 0

@@ -92,6 +92,10 @@ def test_user_1_and_shop_1_are_two_nodes(market, monkeypatch, capsys, is_large):
     assert post["shop:1"] == pytest.approx(
         dict(zip(["good", "fair", "bad"], weights / weights.sum(), strict=True))
     )
+    (market.parent / "seen.csv").write_text("type,id,state\nUser,2.0,fraud\n")
+    assert raybp.Engine(model).log_z(evidence=market.parent / "seen.csv").value == pytest.approx(post.log_z)
+    with pytest.raises(raybp.UnknownNameError, match=r"none of the 5 variables.*TYPE:ID"):
+        raybp.Engine(model).log_z(evidence=dict.fromkeys(range(5), "fraud"), unknown="drop")
     frame = post.to_pandas()
     assert list(frame.columns) == ["variable", "state", "probability", "type", "id"]
     assert (frame["variable"] == frame["type"] + ":" + frame["id"]).all() and len(frame) == 7
@@ -107,7 +111,10 @@ def test_every_form_of_table_gives_the_same_store(tmp_path):
     graph, frame = nx.Graph(), pd.DataFrame(rows, columns=["source", "target", "w"])
     graph.add_weighted_edges_from(rows, "w")
     scores = [pd.Series([0.25], [3]), {"node": [3], "risk": [0.25]}, np.array([[3, 0.25]]), [(3, 0.75, 0.25)]]
-    forms = [(each, {}) for each in (frame, rows, np.array(rows), graph, frame.to_dict("records"))]
+    forms = [
+        (each, {})
+        for each in (frame, rows, np.array(rows), graph, frame.to_dict("records"), [frame[:1], frame[1:]])
+    ]
     forms.append((tmp_path / "bare.csv", {"columns": "source,target,w,time"}))
     for number, (edges, more) in enumerate(forms):
         store = raybp.import_edges(
@@ -127,12 +134,40 @@ def test_a_networkx_graph_keeps_its_lone_nodes_and_tuples(tmp_path):
 
 
 def test_a_score_is_of_the_state_that_it_names_and_else_of_the_second(tmp_path):
-    for column, expected in {"OK": [0.25, 0.75], "bad": [0.75, 0.25], "risk": [0.75, 0.25]}.items():
+    for column in ("OK", "p_ok", "notBad", "bad", "risk", "broken"):
+        expected = [0.25, 0.75] if column in ("OK", "p_ok", "notBad") else [0.75, 0.25]
         priors = {"id": ["a"], column: [0.25]}
         store = raybp.import_edges(
             [("a", "b")], tmp_path / "m.raybp", coupling=ALIKE, states="ok,bad", priors=priors
         )
         assert tables_of(store)["a",] == expected
+
+
+def test_columns_of_priors_are_not_guessed_wrongly(tmp_path):
+    def prior(table, **options):
+        store = raybp.import_edges(
+            [("a", "b")], tmp_path / "m.raybp", coupling=ALIKE, priors=table, **options
+        )
+        return tables_of(store)["a",]
+
+    assert prior({"id": ["a"], "score": [0.25], "age": [40]}) == [0.75, 0.25]
+    assert prior({"cohort": ["b"], "user_id": ["a"], "ok": [1], "bad": [2]}, states="ok,bad") == [1, 2]
+    assert prior(None, states="ok,bad", default_prior=pd.Series({"bad": 1, "ok": 9})) == [9, 1]
+    with pytest.raises(raybp.InputError, match="the columns ok, bad"):
+        prior({"id": ["a"], "ok": [1], "bda": [2]}, states="ok,bad")
+
+
+def test_the_ends_among_named_columns_are_never_guessed(tmp_path):
+    (path := tmp_path / "e.csv").write_text("3,1,2\n3,2,1\n")
+    with pytest.raises(raybp.InputError, match="Say which of the columns"):
+        raybp.import_edges(path, tmp_path / "m.raybp", coupling=ALIKE, columns="time,user,product")
+    store = raybp.import_edges(
+        path, tmp_path / "m.raybp", coupling={3: ALIKE}, columns="w,user,product", by="w", weight="w"
+    )
+    assert (
+        tables_of(store) == {("1", "2"): [[729, 1], [1, 729]]}
+        and "'user' and 'product'" in store.report.notes[0]
+    )
 
 
 def test_values_of_by_match_in_any_case_or_form_of_number(tmp_path):

@@ -1,5 +1,7 @@
 """A store that was updated day by day against one that has read all the rows at once."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,7 +91,29 @@ def test_only_what_changes_is_written(tmp_path):
 def test_a_text_id_turns_integer_ids_into_text(tmp_path):
     store = chain(tmp_path, 20).update(edges=[("19", "new")])
     assert store.variables == [*map(str, range(20)), "new"] and store.states("7") == [0, 1]
-    assert (store.report.nodes, store.report.edges) == (1, 1)
+    assert (store.report.nodes, store.report.edges) == (
+        1,
+        1,
+    ) and "since 'new' is no integer" in store.report.notes[0]
+
+
+@pytest.mark.parametrize("reading", [{"header": False}, {"columns": "source,target,time"}])
+def test_an_update_with_a_header_goes_by_it_though_the_import_had_none(tmp_path, reading):
+    (tmp_path / "e.csv").write_text("a,b,9\n")
+    (tmp_path / "more.csv").write_text("target,source\nd,c\n")
+    store = raybp.import_edges(tmp_path / "e.csv", tmp_path / "m.raybp", coupling=[[1, 2], [3, 4]], **reading)
+    for more in ({"time": [9], "target": ["c"], "source": ["b"]}, tmp_path / "more.csv", [("d", "e")]):
+        store = store.update(edges=more)
+    assert [f.scope for f in store.read().factors()] == list(pairwise("abcde"))
+    with pytest.raises(raybp.InputError, match="needs the columns"):
+        store.update(edges={"time": [9], "source": ["b"], "to": ["c"]})
+
+
+def test_an_update_says_what_became_of_each_coupling_and_takes_a_new_nodes_prior(tmp_path):
+    store = raybp.import_edges([(1, 2, "+")], tmp_path / "m.raybp", by="sign", coupling={"+": ALIKE})
+    store = store.update(couplings={"+": np.eye(2) + 1, "plus": ALIKE}, priors=[(3, 0.5)])
+    assert "'+' was replaced" in store.report.notes[0] and "'plus' is new" in store.report.notes[1]
+    assert store.variables == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ class TableFile:
     @property
     def stored(self) -> list[int]:
         """The picked columns that are in the file itself."""
-        return [column for column in self.picked if column < self.width] or [0]
+        return [column for column in dict.fromkeys(self.picked) if column < self.width] or [0]
 
     def is_in_reach(self) -> bool:
         try:

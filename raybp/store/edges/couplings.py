@@ -12,6 +12,7 @@ import pyarrow as pa
 from raybp.arrays import Floats
 from raybp.errors import FormatError, InputError
 from raybp.files.folder import Folder
+from raybp.files.paths import excerpt
 from raybp.files.reading import open_bytes
 from raybp.formats.tables.columns import decimal_points, is_number
 from raybp.formats.tables.delimited import Lines
@@ -108,7 +109,9 @@ def _coupling_file(
             if extra_rows
             else "as many rows of numbers as columns"
         )
-        raise FormatError(f"{shown}: A coupling table needs {need}, and may have a header of state names.")
+        raise FormatError(
+            f"{shown}: A coupling table needs {need}, and may have a header of state names.{_odd_row(rows)}"
+        )
     header, labels, body = found
     try:
         cells = decimal_points(pa.array(chain(*body)), layout.separator)
@@ -120,6 +123,12 @@ def _coupling_file(
         labels,
         None if numbered and not labels else header,
     )
+
+
+def _odd_row(rows: list[list[str]]) -> str:
+    """Quote the last row that is shorter than another or has text among its numbers, below the first."""
+    odd = [row for row in rows[1:] if len(row) < max(map(len, rows)) or not all(map(is_number, row[1:]))]
+    return f" See the row {excerpt(','.join(odd[-1]))}." if odd else ""
 
 
 def _last_rectangle(

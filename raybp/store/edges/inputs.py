@@ -1,6 +1,8 @@
 """Which columns of an import's tables hold the edges and the priors."""
 
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 
 from raybp.errors import InputError
@@ -27,38 +29,59 @@ def names_two_things(given: EdgeColumns) -> bool:
     return given.source is not None and not named_columns([given.source, str(given.target)], *_ENDS)
 
 
-def edge_columns(given: EdgeColumns) -> Columns:
-    """The columns are the two ends, then any `by`, then any weight."""
-    source, target, header = given.source, given.target, given.header and not given.names
-    more = [name for name in (given.by, given.weight) if name is not None]
+def with_ends(given: EdgeColumns) -> EdgeColumns:
+    """Check the settings. Among the `names` of a file without a header, find the ends."""
+    source, target, more = given.source, given.target, [given.by, given.weight]
     if (source is None) != (target is None) or (source is not None and source == target):
         raise InputError("Name two different columns as source and target, or neither.")
-    if not (header or given.names) and (source is not None or more):
+    if not (given.header or given.names) and any([source, *more]):
         raise InputError(
             "Without a header, name the columns in order: --columns source,target,rating, or columns=[...]."
         )
+    if not given.names or source is not None:
+        return given
+    ends = named_columns(given.names, *_ENDS) or [
+        at for at, name in enumerate(given.names) if name not in more
+    ]
+    if len(ends) != 2:
+        raise InputError(f"Say which of the columns {', '.join(given.names)} are the source and the target.")
+    return replace(given, source=given.names[ends[0]], target=given.names[ends[1]])
+
+
+def edge_columns(given: EdgeColumns, is_update: bool) -> Columns:
+    """The columns are the two ends, then any `by`, then any weight.
+
+    An update inherits the import's settings, but its table may have a header that the import's lacked.
+    """
+    source, target, header = given.source, given.target, given.header and not given.names
+    more = [name for name in (given.by, given.weight) if name is not None]
     choices = _ENDS if source is None or target is None else [(source, target)]
+    is_known = _among([*(name for name in chain(*choices) if source or not name.isdigit()), *more])
+    heeds_names = bool(header or given.names or is_update)
 
     def by_name(names: list[str]) -> list[int] | None:
         ends, others = named_columns(names, *choices), [named_columns(names, [name]) for name in more]
-        if ends is None and source is None and not header and len(names) > 1:
-            ends = [0, 1]
         return None if ends is None or None in others else [*ends, *chain(*filter(None, others))]
 
     def in_order(width: int) -> list[int] | None:
         if given.names:
             return by_name(given.names) if len(given.names) == width else None
-        return None if more else [0, 1]
+        return None if more or width < 2 else [0, 1]
+
+    def in_header(names: list[str]) -> list[int] | None:
+        return (
+            by_name(names) if header or (heeds_names and any(map(is_known, names))) else in_order(len(names))
+        )
 
     def is_data(cells: list[str]) -> bool:
-        if given.names:
-            return len(cells) > 1 and not named_columns(cells, given.names, *_ENDS[:-1])
-        return len(cells) > 1 and (not header or (source is None and all(map(NUMBER.fullmatch, cells[:2]))))
+        if header:
+            return len(cells) > 1 and all(map(NUMBER.fullmatch, cells[:2]))
+        return len(cells) > 1 and not (heeds_names and named_columns(cells, *_ENDS[:-1], *choices[:1]))
 
     needed = ", ".join(map(repr, [source or "source", target or "target", *more]))
     advice = f"It needs the columns {needed}."
     if given.names:
-        advice += f" Its {len(given.names)} columns were said to be {', '.join(given.names)}."
+        advice += f" Without a header, it needs {len(given.names)}: {', '.join(given.names)}."
     elif source is None and not more:
         advice += (
             " Name others with --source and --target, or add --no-header (header=False) if the first two "
@@ -66,17 +89,14 @@ def edge_columns(given: EdgeColumns) -> Columns:
         )
     else:
         advice += " If it has no header, name its columns in order with --columns (columns=[...])."
-    known = _among([*(name for name in chain(*choices) if source or not name.isdigit()), *more])
-    expected = Expected(known, is_data if source is None or not header else None, not header, advice)
-
-    def in_header(names: list[str]) -> list[int] | None:
-        if header:
-            return by_name(names)
-        return (by_name(names) if given.names and named_columns(names, given.names) else None) or (
-            in_order(len(names)) if len(names) > 1 else None
-        )
-
+    expected = Expected(is_known, is_data if source is None or not header else None, not header, advice)
     return Columns(expected, in_header, in_order, ids=2 + (given.by is not None))
+
+
+def _id_column(cells: list[str]) -> list[int] | None:
+    """Return the column with a usual name for ids, or else the only one like user_id."""
+    alike = [column for column, cell in enumerate(cells) if re.search(r"[\W_](id|ID)$|[a-z]I[dD]$", cell)]
+    return named_columns(cells, *((name,) for name in _ID_NAMES)) or (alike if len(alike) == 1 else None)
 
 
 def prior_columns(node: NodeType) -> Columns:
@@ -88,7 +108,7 @@ def prior_columns(node: NodeType) -> Columns:
 
     def weights_in(cells: list[str]) -> list[int] | None:
         filled = [column for column, cell in enumerate(cells) if cell]
-        ids = named_columns(cells, *((name,) for name in _ID_NAMES))
+        ids = _id_column(cells)
         weights = named_columns(cells, states or list(map(str, range(count))))
         if states is None and [cells[column] for column in filled] == list(map(str, range(count + 1))):
             return filled  # pandas numbered the columns.
@@ -99,19 +119,20 @@ def prior_columns(node: NodeType) -> Columns:
         others = [column for column in filled if column not in (weights or ids or filled[:1])]
         if weights is not None:
             return [*(ids if ids and ids[0] in others else others[:1]), *weights] if others else None
+        if count == 2 and named_columns(cells, ["score"]):
+            return None
         if states is None and len(others) == count and not any(is_number(cells[c]) for c in others):
             return [*(ids or filled[:1]), *others]
         return None
 
     def score_in(cells: list[str]) -> list[int] | None:
         filled = [column for column, cell in enumerate(cells) if cell]
-        ids = named_columns(cells, *((name,) for name in _ID_NAMES))
+        ids = _id_column(cells)
         if count != 2 or (not ids and named_columns(cells, states or ("0", "1"))):
             return None
         ids = ids or ([0] if len(filled) == 1 and filled != [0] else filled[:1])
         others = [column for column in filled if column not in ids]
-        if len(others) > 1:
-            others = named_columns(cells, *((name,) for name in (*(states or ()), "score"))) or []
+        others = others if len(others) == 1 else named_columns(cells, ["score"]) or []
         is_named = len(others) == 1 and (
             not is_number(cells[others[0]]) or not cells[ids[0]] or plain_name(cells[ids[0]]) in _ID_NAMES
         )
@@ -138,7 +159,17 @@ def scored_state(file: TableFile, node: NodeType) -> int | None:
     """Return the state whose probability a file of scores gives: the one that it names, or else the second."""
     if len(file.picked) > 2:
         return None
-    return int(not (node.states and plain_name(file.names[file.picked[1]]) == plain_name(node.states[0])))
+    column = _words(file.names[file.picked[1]])
+    named = [index for index, state in enumerate(node.states or ()) if _words(state) <= column]
+    if not named:
+        return 1
+    states = [_words(state) for state in node.states or ()]
+    index = max(named, key=lambda index: len(states[index]))
+    return index ^ bool((column - states[index]) & {"no", "non", "not"})
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())) or {name}
 
 
 NODE_COLUMNS = Columns(Expected(_among(_ID_NAMES)), lambda _: [0], lambda _: [0], ids=1)

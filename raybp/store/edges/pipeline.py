@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ from raybp.store.parts import FACTORS_PER_PART, MAX_PARTS, decode_variables
 from raybp.store.saving import check_totals, commit, part_count
 from raybp.store.schema import MAX_COUPLINGS, EdgeColumns
 from raybp.store.workers import InProcess, workers_on
+
+_SURELY_MISSPELLED = 5  # With fewer priors, none of which is known, an update may just bring new nodes.
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Import:
 
     def __init__(self, staged: StagedWrite, changes: Changes, base: StoredModel | None, cluster: Any) -> None:
         self.staged, self.changes, self.schema, self.base = staged, changes, changes.schema, base
-        self.notes: list[str] = []
+        self.notes = list(changes.notes)
         staged.folder.make(staged.name(SCRATCH))
         self.edges = {index: self._open_edges(index, *given) for index, given in changes.edges.items()}
         self.priors = {index: self._open_priors(index, given) for index, given in changes.priors.items()}
@@ -65,8 +68,13 @@ class Import:
             cluster, partial(_in_reach, staged, [file for each in tables for file in each.files])
         )
         self.tasks = Tasks(staged, workers)
-        for table in (table for table in tables if table.files and table.ignored):
-            self.notes.append(f"Columns of {table.shown} that were not read: {', '.join(table.ignored)}.")
+        given = [columns.names for _, columns in changes.edges.values()]
+        for table, names in zip_longest(tables, given):
+            if table.files and table.ignored:
+                first = table.files[0]
+                known = dict(zip(first.names, names, strict=False)) if names and not first.header else {}
+                ignored = ", ".join(known.get(name, name) for name in table.ignored)
+                self.notes.append(f"Columns of {table.shown} that were not read: {ignored}.")
         if cluster is not None and isinstance(workers, InProcess):
             self.notes.append(
                 "No worker could reach both the input and the output, so this process did all the work."
@@ -103,7 +111,13 @@ class Import:
         routed = tasks.map(route_edges, [(run, starts) for run in final])
 
         named = id_runs + (prior_runs if self.schema.unknown == "keep" else [])
-        integers = all(run.integers for run in named) and (not base or base.manifest.labels == "integer")
+        text_id = next((run.a_text_id for run in named if run.a_text_id), None)
+        integers = not text_id and (not base or base.manifest.labels == "integer")
+        if text_id and base and base.manifest.labels == "integer":
+            self.notes.append(
+                f"All ids are text from now on, since {excerpt(text_id)} is no integer. Integers in a numpy array "
+                "now mean positions, not ids."
+            )
         recipe = Recipe(self.schema, integers, starts.size - 1, base)
         building = [
             (start, pieces_for(part, (own for own, _ in sent)), pieces_for(part, routed), recipe)
@@ -151,8 +165,8 @@ class Import:
             self.staged,
             self._edge_title(index),
             given,
-            edge_columns(columns),
-            columns.names or names,
+            edge_columns(columns, self.base is not None),
+            [names, columns.names or names],
             self.changes.encoding,
         )
 
@@ -160,7 +174,12 @@ class Import:
         node, what = self.schema.nodes[index], self._prior_title(index)
         states = node.states or list(map(str, range(node.count)))
         table = open_table(
-            self.staged, what, given, prior_columns(node), ["id", *states], self.changes.encoding
+            self.staged,
+            what,
+            given,
+            prior_columns(node),
+            [["id", *states], ["id", "score"]],
+            self.changes.encoding,
         )
         for file in table.files[:1]:
             if (scored := scored_state(file, node)) is not None:
@@ -249,7 +268,9 @@ class Import:
             example = next(
                 (excerpt(each.an_unknown[index]) for each in numbered if index in each.an_unknown), ""
             )
-            if count and (self.schema.unknown == "error" or not matched):
+            if count and (
+                self.schema.unknown == "error" or not (matched or (self.base and count < _SURELY_MISSPELLED))
+            ):
                 share = f"{count:,} of the priors' ids are" if matched else "All of the priors' ids are"
                 raise FormatError(
                     f"{self.priors[index].shown}: {share} in no edge, such as {example}. "

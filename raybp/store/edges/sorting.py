@@ -32,7 +32,7 @@ class SortedRun:
     ids: Spill
     firsts: list[str]
     count: int
-    integers: bool
+    a_text_id: str | None  # One that is no integer, as none is in a graph with types.
     edges: Spill | None = None  # Their ends, as places in `ids`; and any place in `values`, and weight.
     edge_type: int = 0
     values: list[str | None] = field(default_factory=list)  # Of `by`, or just None.
@@ -126,8 +126,11 @@ def _sorted_run(
     keys = columns["key"]
     firsts = np.arange(0, len(keys), -(-len(keys) // _SAMPLES_PER_RUN))
     spill = Spill.write(staged, name, columns, [*firsts, len(keys)])
-    integers = not schema.is_typed and pc.all(pc.match_substring_regex(from_sort_keys(keys), INTEGER)).as_py()
-    return SortedRun(spill, keys.take(firsts).to_pylist(), len(keys), integers, **more)
+    ids = keys if schema.is_typed else from_sort_keys(keys)
+    row = 0 if schema.is_typed else pc.index(pc.match_substring_regex(ids, INTEGER), False).as_py()
+    return SortedRun(
+        spill, keys.take(firsts).to_pylist(), len(keys), None if row < 0 else ids[row].as_py(), **more
+    )
 
 
 def _values_of_by(rows: _Rows, schema: Schema, edge_type: int) -> tuple[list[str | None], Ints]:

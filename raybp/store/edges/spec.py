@@ -5,6 +5,7 @@ import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from raybp.model import FactorGraph
 from raybp.model.base import as_floats, check_entries
 from raybp.model.names import name_text
 from raybp.store.edges.couplings import INLINE, Labelled, in_order_of_states, matching_value, read_coupling
-from raybp.store.edges.inputs import edge_columns, names_two_things
+from raybp.store.edges.inputs import names_two_things, with_ends
 from raybp.store.labels import MAX_NODE_TYPES
 from raybp.store.schema import Coupling, EdgeColumns, EdgeType, NodeType, Schema
 
@@ -53,6 +54,7 @@ class Changes:
     priors: dict[int, Any] = field(default_factory=dict)
     encoding: str | None = None
     doubtful: set[int] = field(default_factory=set)  # Edge types whose ends may be meant as two node types.
+    notes: list[str] = field(default_factory=list)
 
 
 def load_spec(path: AnyPath, as_is: str = "/") -> dict[str, Any]:
@@ -133,9 +135,7 @@ def _listed(given: Any, what: str) -> list[str]:
 def _edge_columns(settings: dict[str, Any], what: str) -> EdgeColumns:
     named: dict[str, Any] = {key: name_text(settings[key]) for key in _COLUMN_KEYS[:4] if key in settings}
     names = _listed(settings["columns"], f"The columns of {what}") if "columns" in settings else None
-    columns = EdgeColumns(**named, header=bool(settings.get("header", True)), names=names)
-    edge_columns(columns)  # Refuses settings that contradict each other.
-    return columns
+    return with_ends(EdgeColumns(**named, header=bool(settings.get("header", True)), names=names))
 
 
 def _coupling_title(edge: str, value: str | None) -> str:
@@ -174,10 +174,18 @@ def _states(given: Any, what: str) -> tuple[int, list[str] | None]:
     return count, None if names == list(map(str, range(count))) else names
 
 
-def _default_prior(given: Any, count: int, name: str) -> list[float] | None:
+def _default_prior(given: Any, name: str, count: int, states: list[str] | None) -> list[float] | None:
     if given is None:
         return None
     what = "The default prior" + f" of {name!r}" * (name != ONLY_NODES)
+    if hasattr(given, "items") and type(getattr(given, "index", None)).__name__ != "RangeIndex":
+        by_state, states = (
+            {name_text(state): weight for state, weight in given.items()},
+            states or list(map(str, range(count))),
+        )
+        if by_state.keys() != set(states):
+            raise InputError(f"{what} names the states {list(by_state)}, but they are {states}.")
+        given = list(map(by_state.get, states))
     weights = as_floats(given.split(",") if isinstance(given, str) else given, what)
     check_entries(weights, False, what)
     if weights.shape != (count,) or not weights.any():
@@ -283,9 +291,7 @@ def read_spec(spec: Any) -> Changes:
     for index in set(range(len(names))).difference(states):
         raise InputError(f"The node type {names[index]!r} needs its states.")
     node_types = [
-        NodeType(
-            name, *states[index], _default_prior(nodes[name].get("default_prior"), states[index][0], name)
-        )
+        NodeType(name, *states[index], _default_prior(nodes[name].get("default_prior"), name, *states[index]))
         for index, name in enumerate(names)
     ]
     columns_of = [_edge_columns(settings, repr(name)) for name, settings in edges.items()]
@@ -314,17 +320,27 @@ def _by_type(given: Any, names: list[str], what: str) -> dict[int, Any]:
     if given is None:
         return {}
     if len(names) == 1 and not (isinstance(given, Mapping) and set(given) <= set(names)):
-        is_misnamed = isinstance(given, Mapping) and len(given) == 1 and what == "node type"
+        is_misnamed = (
+            isinstance(given, Mapping)
+            and len(given) == 1
+            and isinstance(next(iter(given)), str)
+            and what == "node type"
+        )
         return {_place(next(iter(given)), names, what) if is_misnamed else 0: given}
     if not isinstance(given, Mapping):
         raise InputError(
-            f"This graph has several {what}s, so say which is meant, as in {{{names[0]!r}: ...}}."
+            f"This graph has several {what}s, so say which is meant: {{{names[0]!r}: ...}}, or {names[0]}=FILE."
         )
     return {_place(name, names, what): each for name, each in given.items()}
 
 
+def _are_settings(given: Mapping[str, Any]) -> bool:
+    """Whether this is not itself a table that happens to have a column named table."""
+    return all(isinstance(given[key], str | bool | int) for key in given.keys() - {"table", "columns"})
+
+
 def read_update(schema: Schema, edges: Any, priors: Any, couplings: Any, encoding: str | None) -> Changes:
-    edge_names = [kind.name for kind in schema.edges]
+    edge_names, before = [kind.name for kind in schema.edges], schema.couplings
     for index, given in _by_type(couplings, edge_names, "edge type").items():
         kind = schema.edges[index]
         extra_rows = schema.nodes[kind.source].count - schema.nodes[kind.target].count
@@ -332,9 +348,12 @@ def read_update(schema: Schema, edges: Any, priors: Any, couplings: Any, encodin
     changes = Changes(
         schema, {}, _by_type(priors, [node.name for node in schema.nodes], "node type"), encoding
     )
+    for old, new in zip_longest(before, schema.couplings):
+        fate = "is new: no earlier edge has that value" if old is None else "was replaced"
+        changes.notes += [f"{_coupling_title(edge_names[new.edge_type], new.value)} {fate}."] * (old != new)
     for index, given in _by_type(edges, edge_names, "edge type").items():
         columns, what = schema.columns[index], f"The edge type {edge_names[index]!r}"
-        if isinstance(given, Mapping) and "table" in given:
+        if isinstance(given, Mapping) and "table" in given and _are_settings(given):
             settings = _checked(given, ("table", *_COLUMN_KEYS), what)
             kept = {key: value for key in ("by", "weight") if (value := getattr(columns, key)) is not None}
             for key in {"by", "weight"}.intersection(settings).difference(kept):

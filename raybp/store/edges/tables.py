@@ -30,9 +30,9 @@ def is_graph(given: Any) -> bool:
 
 
 def open_table(
-    staged: StagedWrite, what: str, given: Any, columns: Columns, names: list[str], encoding: str | None
+    staged: StagedWrite, what: str, given: Any, columns: Columns, names: list[list[str]], encoding: str | None
 ) -> ChunkedTable:
-    """names: those of the columns that are wanted, for a table whose columns have none."""
+    """names: choices for the columns of a table that has no names. The first has those that are wanted."""
     if paths := paths_of(given):
         return open_chunked(paths, columns, encoding)
     written, folder = [], os.urandom(4).hex()
@@ -52,10 +52,13 @@ def open_table(
     )
 
 
-def _arrow_tables(given: Any, what: str, names: list[str]) -> Iterator[Any]:
+def _arrow_tables(given: Any, what: str, names: list[list[str]]) -> Iterator[Any]:
     if hasattr(given, "iter_batches") and hasattr(given, "materialize"):
         # A Ray Dataset streams through this process, since its own writers may see other disks.
         yield from given.iter_batches(batch_size=_ROWS_PER_FILE, batch_format="pyarrow", prefetch_batches=0)
+        return
+    if isinstance(given, list | tuple) and any(hasattr(each, "columns") for each in given[:1]):
+        yield from (table for each in given for table in _arrow_tables(each, what, names))
         return
     try:
         columns = _columns_of(given, names)
@@ -73,11 +76,11 @@ def _arrow_tables(given: Any, what: str, names: list[str]) -> Iterator[Any]:
         ) from None
 
 
-def _columns_of(given: Any, names: list[str]) -> list[tuple[Any, Any]] | None:
+def _columns_of(given: Any, names: list[list[str]]) -> list[tuple[Any, Any]] | None:
     if is_graph(given):
         edges = list(given.edges(data=True))
-        attributes = [(name, [data.get(name) for *_, data in edges]) for name in names[2:]]
-        return [(names[end], [edge[end] for edge in edges]) for end in (0, 1)] + attributes
+        attributes = [(name, [data.get(name) for *_, data in edges]) for name in names[0][2:]]
+        return [(names[0][end], [edge[end] for edge in edges]) for end in (0, 1)] + attributes
     if hasattr(given, "iloc"):
         if given.ndim == 1:
             return [("id", given.index), (given.name if isinstance(given.name, str) else "score", given)]
@@ -91,12 +94,16 @@ def _columns_of(given: Any, names: list[str]) -> list[tuple[Any, Any]] | None:
         return [(name, [row.get(name) for row in given]) for name in given[0]]
     if getattr(given, "ndim", 2) != 2:
         raise ValueError(f"it has the shape {given.shape}.")  # type: ignore[union-attr]
-    cells = list(given.T if isinstance(given, np.ndarray) else zip(*given, strict=True)) or [[]] * len(names)
-    if names[0] == "id" and len(cells) == 2:
-        names = ["id", "score"]
-    if len(cells) != len(names):
-        raise ValueError(f"its rows have {len(cells)} entries, not {len(names)} ({', '.join(names)}).")
-    return list(zip(names, cells, strict=True))
+    if not isinstance(given, np.ndarray) and not all(
+        isinstance(row, list | tuple | np.ndarray) for row in given
+    ):
+        raise ValueError("it is a list, but not of rows.")
+    cells = list(given.T if isinstance(given, np.ndarray) else zip(*given, strict=True)) or [[]] * len(
+        names[0]
+    )
+    for own in (own for own in names if len(own) == len(cells)):
+        return list(zip(own, cells, strict=True))
+    raise ValueError(f"its rows have {len(cells)} entries, not {len(names[0])} ({', '.join(names[0])}).")
 
 
 def _array_of(cells: Any) -> Any:
