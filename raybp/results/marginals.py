@@ -44,7 +44,7 @@ class PerVariable(Result):
         return self._files.tables()
 
     def to_pandas(self) -> "pandas.DataFrame":
-        if self.source.store is None and self.content.files is None:
+        if self.source.store is None and self.content.is_in_memory:
             return super().to_pandas()
         import pyarrow
 

@@ -28,6 +28,7 @@ class StoredValues(Values):
     """`pieces` are the files that the shards wrote. They can be read once they have been committed."""
 
     files: ResultFiles
+    is_in_memory = False
 
     def __init__(self, source: Source, ids: Ints | None, pieces: list[ResultPart]) -> None:
         super().__init__(source, ids, NO_FLOATS)

@@ -60,6 +60,8 @@ class Values:
     ids: those of the variables asked about, sorted. None: all.
     """
 
+    is_in_memory = True
+
     def __init__(self, source: Source, ids: Ints | None, array: np.ndarray) -> None:
         self.source, self.ids, self._array = source, ids, array
         self.files: ResultFiles | None = None

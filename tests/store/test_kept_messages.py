@@ -205,6 +205,16 @@ def test_a_result_opens_again_as_it_was(tmp_path, monkeypatch, is_large):
     assert dict(again.assignment) == dict(result.assignment)
 
 
+def test_writing_a_result_does_not_change_its_data_frame(tmp_path):
+    graph = raybp.FactorGraph()
+    graph.add_variable("a", 2)
+    graph.add_variable("b", ["x", "y"])
+    graph.add_factor(["a", "b"], [[1, 2], [3, 4]])
+    engine = raybp.Engine(graph)
+    assert engine.marginals(output=tmp_path / "out").to_pandas()["state"].tolist() == [0, 1, "x", "y"]
+    assert engine.most_probable(output=tmp_path / "out").to_pandas()["state"].tolist() == [1, "y"]
+
+
 def test_a_released_result_opens():
     folder = Path(__file__).parents[1] / "released" / "0.1.0" / "payments.parquet"
     post, rows = raybp.load(folder), pd.read_parquet(folder)
