@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
 
-_MOST_NAMES_COMPARED = 20_000
+MOST_NAMES_COMPARED = 20_000
 
 
 class RaybpError(Exception):
@@ -63,7 +63,7 @@ class ApproximationWarning(UserWarning):
 
 def suggest(wanted: object, names: Iterable[object]) -> str:
     """Return a sentence that names the nearest of `names`, or the first few when none is near."""
-    known = [str(name) for name in islice(names, _MOST_NAMES_COMPARED)]
+    known = [str(name) for name in islice(names, MOST_NAMES_COMPARED)]
     folded: dict[str, list[str]] = {}
     for name in known:
         folded.setdefault(name.casefold(), []).append(name)

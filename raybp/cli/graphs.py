@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster
-from raybp.cli.options import BuildOptions, Encoding, OutputOptions, argument, option, output_option
+from raybp.cli.options import Address, BuildOptions, Encoding, OutputOptions, argument, option, output_option
 from raybp.cli.outputs import FORMATS, Output, check_writable
 from raybp.cli.paths import Role, split_type
 from raybp.errors import InputError
@@ -146,9 +146,7 @@ def update(
     ] = None,
     encoding: Encoding = None,
     workers: Annotated[int | None, option("Where to run", "Run this many Ray tasks at a time.")] = None,
-    address: Annotated[
-        str | None, option("Where to run", "Join the Ray cluster with this head.", metavar="HOST:PORT")
-    ] = None,
+    address: Address = None,
 ) -> None:
     """Append edges to a store, or replace priors or couplings: all or nothing. With one type, leave out TYPE.
 

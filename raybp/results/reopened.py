@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybp.arrays import Ints
-from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.errors import MOST_NAMES_COMPARED, InputError, UnknownNameError, suggest
 from raybp.files.paths import AnyPath
 from raybp.model import FrozenModel
 from raybp.model.names import Names, name_text
@@ -19,8 +19,6 @@ from raybp.results.stats import Stats
 from raybp.results.stored import StoredValues
 from raybp.store.labels import as_name_array, labels_of, numbers
 from raybp.store.result_files import RESULT, ResultFiles
-
-_NAMES_SUGGESTED = 20_000
 
 
 class _ResultSource(MemorySource):
@@ -64,7 +62,7 @@ class _ReopenedValues(StoredValues):
 
     def _refuse(self, variables: np.ndarray, missing: int) -> NoReturn:
         name = name_text(variables.ravel()[missing])
-        hint = suggest(name, self.files.labels(0)[:_NAMES_SUGGESTED].to_pylist())
+        hint = suggest(name, self.files.labels(0)[:MOST_NAMES_COMPARED].to_pylist())
         raise UnknownNameError(f"{self.files.folder.shown} has no variable {name!r}. {hint}")
 
     def _indexes(self, rows: Any) -> Ints:

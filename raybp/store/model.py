@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybp.display import size_text
-from raybp.errors import FormatError, TooLargeError, UnknownNameError, suggest
+from raybp.errors import MOST_NAMES_COMPARED, FormatError, TooLargeError, UnknownNameError, suggest
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
 from raybp.model import FactorGroup, FrozenModel, Model, Name
@@ -26,7 +26,6 @@ from raybp.store.recent import RecentTables
 # A store up to this size is answered from memory, so that every method and query is open to it.
 SMALL_NODES, SMALL_BYTES = 500_000, 256 * 2**20
 _BYTES_PER_NAME, _COPIES_WHILE_READING = 250, 3
-_NAMES_SUGGESTED = 20_000
 
 
 def is_small(nodes: int, size: int) -> bool:
@@ -251,7 +250,7 @@ class StoredModel:
         if self.manifest.labels == "position":
             hint = f"They are numbered 0 to {self.variable_count - 1}."
         else:
-            hint = suggest(name, self.variables_of(0)["label"][:_NAMES_SUGGESTED].to_pylist())
+            hint = suggest(name, self.variables_of(0)["label"][:MOST_NAMES_COMPARED].to_pylist())
         return UnknownNameError(f"There is no variable {name_text(name)!r}. {hint}")
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybp.arrays import Floats, Ints
+from raybp.arrays import Floats, Ints, inverse
 from raybp.errors import FormatError, suggest
 from raybp.files.paths import excerpt
 from raybp.files.staging import StagedWrite
@@ -100,9 +100,7 @@ def ranked(keys: Any) -> tuple[Any, Ints]:
 
 def _in_order(keys: Any, indices: Any) -> tuple[Any, Ints]:
     order = numbers(pc.sort_indices(keys))
-    places = np.empty(order.size, np.int32)
-    places[order] = np.arange(order.size)
-    return keys.take(order), places[numbers(indices)]
+    return keys.take(order), inverse(order.astype(np.int32))[numbers(indices)]
 
 
 def _ranked_ids(ids: Any, node_type: int | None) -> tuple[Any, Ints]:
