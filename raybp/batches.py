@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     variables: Any
     likelihoods: Any
     keep: Any
+    missing: Any
     conditions: Conditions
 
 
@@ -126,7 +127,9 @@ def _chunks(
             rows = min(size(0), expected - first)
             yield CaseChunk(NO_IDS, np.empty((rows, 0), np.int32), [None] * rows, {})
         return
-    with open_cases(model, batch.cases, keep, asked, batch.conditions.get("encoding")) as table:
+    with open_cases(
+        model, batch.cases, keep, asked, batch.conditions.get("encoding"), batch.missing
+    ) as table:
         for chunk in table.chunks(size(table.width)):
             run.check_time("all cases were read")
             count += len(chunk.errors)

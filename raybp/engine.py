@@ -272,19 +272,22 @@ class Engine:
         *,
         likelihoods: Any = None,
         keep: Name | Sequence[Name] = (),
+        missing: Any = (),
         **conditions: Unpack[Conditions],
     ) -> BatchMarginals:
         """Return marginals per case. `cases` is a list of dicts, a DataFrame, or a CSV, xlsx or Parquet file.
 
-        A blank cell is unknown. `keep` names columns to carry through. A kept variable that is also in
-        `variables` is the held-out truth, and is not observed. An impossible case is marked in `errors`; a
-        cell that names no state is an error.
+        A blank cell is unknown, and so is one spelled as in `missing`. `keep` names columns to carry through. A
+        kept variable that is also in `variables` is the held-out truth, and is not observed. An impossible case
+        is marked in `errors`; a cell that names no state is an error.
 
         likelihoods: soft evidence for each case, with or without `cases`. It is a pair, of variables and of
         weights of shape (cases, variables, states); {variable: weights of shape (cases, states)}; or the path of
         a .npz file with the arrays ids and weights.
         """
-        return batches.whole(self._solver, batches.Batch(cases, variables, likelihoods, keep, conditions))
+        return batches.whole(
+            self._solver, batches.Batch(cases, variables, likelihoods, keep, missing, conditions)
+        )
 
     def stream_marginals(
         self,
@@ -293,10 +296,13 @@ class Engine:
         *,
         likelihoods: Any = None,
         keep: Name | Sequence[Name] = (),
+        missing: Any = (),
         **conditions: Unpack[Conditions],
     ) -> Iterator[BatchMarginals]:
         """Yield `batch_marginals` in chunks, in bounded memory. A cell that names no state marks its row."""
-        return batches.stream(self._solver, batches.Batch(cases, variables, likelihoods, keep, conditions))
+        return batches.stream(
+            self._solver, batches.Batch(cases, variables, likelihoods, keep, missing, conditions)
+        )
 
     def plan(
         self, variables: Variables | None = None, *, task: str = "marginals", **conditions: Unpack[Conditions]

@@ -48,6 +48,10 @@ Encoding = Annotated[
     str | None,
     option("Input", "Of the text files that are read, as in cp1252. Default: UTF-8.", metavar="NAME"),
 ]
+Missing = Annotated[
+    list[str] | None,
+    option("Input", "A cell of the cases that means unknown, as in '?'. Repeat for more.", metavar="TEXT"),
+]
 
 
 @dataclass

@@ -6,7 +6,7 @@ import typer
 
 from raybp.cli.console import BAD_INPUT, note
 from raybp.cli.inputs import open_engine, read_query, read_variables
-from raybp.cli.options import EngineOptions, ModelPath, OutputOptions, QueryOptions, argument, option
+from raybp.cli.options import EngineOptions, Missing, ModelPath, OutputOptions, QueryOptions, argument, option
 from raybp.cli.outputs import Output
 from raybp.cli.paths import Role
 from raybp.errors import InputError
@@ -66,6 +66,7 @@ def marginals(
     cases: Cases = None,
     likelihoods: Likelihoods = None,
     keep: Keep = None,
+    missing: Missing = None,
     keep_messages: Annotated[
         bool,
         option(
@@ -91,7 +92,7 @@ def marginals(
     given = read_query(net, query, wanted)
     with open_engine(net, settings, out.trace) as engine:
         if cases or likelihoods:
-            given |= {"likelihoods": likelihoods, "keep": keep or ()}
+            given |= {"likelihoods": likelihoods, "keep": keep or (), "missing": missing}
             return out.write_cases(engine.stream_marginals(cases or None, wanted or None, **given))
         post = engine.marginals(wanted or None, output=out.folder, keep_messages=keep_messages, **given)
     uai = marginals_text([list(each.values()) for each in post.values()]) if out.format == "uai" else ""
@@ -164,6 +165,7 @@ def log_z(
     cases: Cases = None,
     likelihoods: Likelihoods = None,
     keep: Keep = None,
+    missing: Missing = None,
     settings: EngineOptions,
     where: OutputOptions,
 ) -> None:
@@ -175,7 +177,7 @@ def log_z(
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
         if cases or likelihoods:
-            given |= {"likelihoods": likelihoods, "keep": keep or ()}
+            given |= {"likelihoods": likelihoods, "keep": keep or (), "missing": missing}
             return out.write_cases(engine.stream_marginals(cases or None, [], **given))
         result = engine.log_z(**given)
     out.write(result, uai=log_z_text(result.value))

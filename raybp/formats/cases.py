@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, compress, repeat
+from numbers import Real
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.formats.tables.cells import cell_list, coded, factorized
 from raybp.formats.tables.read import MISSING, Block, open_table
 from raybp.model import FrozenModel
-from raybp.model.names import fold, is_blank
+from raybp.model.names import fold, is_blank, name_text
 
 UNKNOWN, _NO_STATE = -1, -2
+_GAP_HINT = "If that means unknown, name it with missing (--missing)."
 _CELLS_PER_BLOCK = 2**19
 _MOST_SPELLINGS_KEPT, _SMALL_INDEX = 1000, 2**16
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+_ZERO_FRACTION = re.compile(r"^([-+]?\d+)[.,]0+$")
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")  # 1,500 could be thousands.
 
 
@@ -36,12 +39,43 @@ class CaseChunk(NamedTuple):
         return CaseChunk(self.variables, self.states[rows], self.errors[rows], kept)
 
 
+class Gaps:
+    """The spellings of unknown that the user names with `missing`: one text or number, or several.
+
+    `cell in gaps` ignores letter case and surrounding spaces, and takes -1, "-1" and "-1.0" for the same.
+    """
+
+    def __init__(self, missing: Any = ()) -> None:
+        is_list = isinstance(missing, Iterable) and not isinstance(missing, str | bytes | Mapping)
+        given = [each for each in (missing if is_list else [missing]) if not is_blank(each)]
+        if not all(isinstance(each, str | Real) for each in given):
+            raise InputError(
+                f"missing must be a text or number, such as '?', or a list, not {missing!r:.80}."
+            )
+        self._spellings = frozenset(map(self._spelling, given))
+
+    def __contains__(self, cell: Any) -> bool:
+        return bool(self._spellings) and self._spelling(cell) in self._spellings
+
+    @staticmethod
+    def _spelling(cell: Any) -> str:
+        return _ZERO_FRACTION.sub(r"\1", fold(name_text(cell)))
+
+
+NO_GAPS = Gaps()
+
+
 @contextmanager
 def open_cases(
-    model: FrozenModel, cases: Any, keep: Sequence[Any], asked: Ints | None, encoding: str | None
+    model: FrozenModel,
+    cases: Any,
+    keep: Sequence[Any],
+    asked: Ints | None,
+    encoding: str | None,
+    missing: Any = (),
 ) -> Iterator["CaseReader"]:
     """Open a table of cases. asked: the ids of the variables that were asked for by name."""
-    held_out = set() if asked is None else set(asked.tolist())
+    held_out, gaps = set() if asked is None else set(asked.tolist()), Gaps(missing)
     if isinstance(cases, str | PathLike) or hasattr(cases, "itertuples"):
         known = {fold(str(name)) for name in keep} | {
             fold(name) for name in model.names.variables if isinstance(name, str)
@@ -50,7 +84,7 @@ def open_cases(
             cases, lambda cell: fold(cell) in known or model.names.find(cell.strip()) is not None, encoding
         ) as table:
             where, unit = (f"{table.shown}: ", table.unit) if table.shown else ("", "Case")
-            yield CaseReader(model, table.header, table.blocks, keep, held_out, where, unit)
+            yield CaseReader(model, table.header, table.blocks, keep, held_out, gaps, where, unit)
     else:
         records = list(cases) if isinstance(cases, Iterable) else [cases]
         types = set(map(type, records))
@@ -63,7 +97,7 @@ def open_cases(
         header, places = factorized(chain.from_iterable(records), starts[-1])
         header = header if records else list(dict.fromkeys(keep))
         blocks = _record_blocks(records, starts, places, len(header))
-        yield CaseReader(model, header, blocks, keep, held_out, "", "Case")
+        yield CaseReader(model, header, blocks, keep, held_out, gaps, "", "Case")
 
 
 class _Records(NamedTuple):
@@ -97,10 +131,11 @@ class CaseReader:
         blocks: Iterator[Block | _Records],
         keep: Sequence[Any],
         held_out: set[int],
+        gaps: Gaps,
         where: str,
         unit: str,
     ) -> None:
-        self._model, self._blocks, self._unit, self._kept = model, blocks, unit, {}
+        self._model, self._blocks, self._gaps, self._unit, self._kept = model, blocks, gaps, unit, {}
         for name in keep:
             if name in ("log_z", "error"):
                 raise InputError(
@@ -160,7 +195,9 @@ class CaseReader:
             cells, places, rows = list(compress(cells, observed.tolist())), places[observed], rows[observed]
         kinds = model.names.state_kinds(variables, model.cardinalities)
         try:
-            found = states_in_cells(model, variables.take(places), kinds.take(places), *coded(cells), str)
+            found = states_in_cells(
+                model, variables.take(places), kinds.take(places), *coded(cells), str, self._gaps
+            )
         except UnknownNameError:  # By column, each row gets a reason of its own.
             return self._encode(Block(numbers, list(map(block.column, header))))
         states = np.full((len(records), variables.size), UNKNOWN, np.int32)
@@ -177,7 +214,9 @@ class CaseReader:
             found, reasons = self._states_of(variable, cells)
             found.take(codes, out=out, mode="wrap")
             for row in np.flatnonzero(out == _NO_STATE).tolist() if reasons else ():
-                errors[row] = errors[row] or f"{self._unit} {block.numbers[row]}: {reasons[codes[row]]}"
+                errors[row] = (
+                    errors[row] or f"{self._unit} {block.numbers[row]}: {reasons[codes[row]]} {_GAP_HINT}"
+                )
                 out[row] = UNKNOWN
         kept = {name: cell_list(block.columns[column]) for name, column in self._kept.items()}
         for name, cells in kept.items():  # A number that a sheet shows rounded is kept with all its digits.
@@ -192,7 +231,7 @@ class CaseReader:
             is_text = type(cell) is str
             if (state := spellings.get(cell) if is_text else None) is None:
                 try:
-                    state = state_in_cell(self._model, variable, cell)
+                    state = state_in_cell(self._model, variable, cell, self._gaps)
                 except UnknownNameError as error:
                     state, reasons[position] = _NO_STATE, error
                 if is_text and state != _NO_STATE and len(spellings) < _MOST_SPELLINGS_KEPT:
@@ -219,6 +258,7 @@ def states_in_cells(
     cells: list[Any],
     codes: np.ndarray,
     where: Callable[[int], str],
+    gaps: Gaps = NO_GAPS,
 ) -> Ints:
     """Return the state that cells[codes[i]] names for variables[i]. `where` gives the place of i for an error.
 
@@ -233,15 +273,17 @@ def states_in_cells(
     found: list[int] = []
     try:
         for variable, code in zip(variables[firsts].tolist(), codes[firsts].tolist(), strict=True):
-            found.append(state_in_cell(model, variable, cells[code]))
+            found.append(state_in_cell(model, variable, cells[code], gaps))
     except UnknownNameError as error:
         raise UnknownNameError(f"{where(firsts[len(found)])}: {error}") from None
     states[pairs[firsts]] = found
     return states.take(pairs)
 
 
-def state_in_cell(model: FrozenModel, variable: int, cell: Any) -> int:
+def state_in_cell(model: FrozenModel, variable: int, cell: Any, gaps: Gaps = NO_GAPS) -> int:
     """Return the index of the state that a table's cell names, or UNKNOWN if it is blank or marks a gap."""
+    if cell in gaps:
+        return UNKNOWN
     if type(cell) is str and cell.strip() and cell in (states := model.names.state_names(variable) or ()):
         return states.index(cell)
     if is_blank(cell):
