@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         UnknownNameError,
     )
     from raybp.formats.uai_queries import read_evidence
+    from raybp.learning.fitting import fit
     from raybp.loading import load, save
     from raybp.methods.loopy.messages import Messages, Schedule
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
@@ -56,6 +57,7 @@ __all__ = [
     "StoredModel",
     "TooLargeError",
     "UnknownNameError",
+    "fit",
     "generate",
     "import_edges",
     "import_graph",
@@ -81,6 +83,7 @@ _HOMES = {
     "Schedule": "methods.loopy.messages",
     "SimulatedCluster": "runtime.simulated",
     "StoredModel": "store.model",
+    "fit": "learning.fitting",
     "import_edges": "store.edges.importing",
     "import_graph": "store.edges.importing",
     "load": "loading",

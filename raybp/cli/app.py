@@ -29,6 +29,7 @@ _COMMANDS = {
     "effect": ("Questions", "queries:effect"),
     "sample": ("Questions", "queries:sample"),
     "plan": ("Questions", "queries:plan"),
+    "fit": ("Models", "fit:fit"),
     "convert": ("Models", "files:convert"),
     "draw": ("Models", "files:draw"),
     "generate": ("Models", "files:generate"),

@@ -1,0 +1,1 @@
+"""Fitting a model's numbers to data. `fitting.fit` is the entry point."""
