@@ -177,6 +177,19 @@ def test_a_damaged_kernel_cache_is_replaced(tmp_path):
     assert cached.read_bytes() != damaged
 
 
+def test_a_cache_serves_two_types_of_processor_and_the_copy_of_raybp_that_a_job_brings(tmp_path):
+    def cached(**environment):
+        run_a_kernel(NUMBA_CACHE_DIR=str(tmp_path / "cache"), PYTHONSAFEPATH="1", **environment)
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.nbc")}
+
+    installed, sent = Path(raybp.__file__).parents[1], tmp_path / "sent"
+    shutil.copytree(installed / "raybp", sent / "raybp", ignore=shutil.ignore_patterns("*.nbc"))
+    first = cached(PYTHONPATH=str(installed))
+    both = cached(PYTHONPATH=str(installed), NUMBA_CPU_NAME="generic")
+    assert len(both) == 2 and first.items() < both.items()
+    assert cached(PYTHONPATH=f"{sent}{os.pathsep}{installed}", RAYBP_SENT="1") == both
+
+
 def test_loading_a_cached_kernel_imports_nothing_that_only_compiling_needs(tmp_path):
     code = f"{ONE_KERNEL}\nprint('numba.np.arraymath' in __import__('sys').modules)"
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}

@@ -6,9 +6,12 @@ It also misses changes to helpers in other files, so a kernel's cache name holds
 """
 
 import ast
+import filecmp
 import hashlib
 import importlib.util
+import os
 import re
+import sys
 import threading
 import time
 import typing
@@ -84,7 +87,7 @@ class Kernel:
     def load(self) -> Callable[..., Any]:
         with self._lock:
             if self._compiled is None:
-                function = self._function
+                function = _with_installed_cache(self._function)
                 hints = typing.get_type_hints(function, include_extras=True)
                 # Building a named tuple runs Python code, and numba crashes if Ctrl-C lands there.
                 assert not hasattr(hints.pop("return"), "_fields"), "A kernel returns only plain values."
@@ -96,6 +99,21 @@ class Kernel:
                     function, signature, name, _turn_to_compile, fastmath=_FUSED
                 )
             return self._compiled
+
+
+def _with_installed_cache(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the copy of raybp that came with a job use the cache of a node's own copy, if that has the same file."""
+    own = Path(function.__code__.co_filename)
+    if os.environ.get("RAYBP_SENT") and own.is_relative_to(_ROOT):
+        for other in (Path(folder, own.relative_to(_ROOT)) for folder in sys.path):
+            if (
+                os.access(other, os.R_OK)
+                and not other.samefile(own)
+                and filecmp.cmp(other, own, shallow=False)
+            ):
+                function.__code__ = function.__code__.replace(co_filename=str(other))  # numba goes by this.
+                break
+    return function
 
 
 @contextmanager

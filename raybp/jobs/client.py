@@ -278,7 +278,7 @@ def _start(server: Dashboard, job: str, arguments: str, installed: bool = False,
         package, content = archive.package()
         if not _hold(server, package):
             server.request("PUT", f"/api/packages/gcs/{package}", data=content)
-        environment["working_dir"] = f"gcs://{package}"
+        environment["working_dir"], settings["RAYBP_SENT"] = f"gcs://{package}", "1"
     entrypoint = (
         f"""{_FIND_PYTHON}; "$P" -c '{_CLUSTER_CHECK}' && exec "$P" -m raybp.jobs.driver {arguments}"""
     )
