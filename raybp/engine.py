@@ -363,6 +363,11 @@ class Engine:
         return draw(model, path, view=view, marginals=marginals, tree=tree, **query.by_name(model.freeze()))
 
     @property
+    def solver(self) -> Solver:
+        """For the parts of raybp that pose problems of their own, as fitting does. It is not a stable interface."""
+        return self._solver
+
+    @property
     def _source(self) -> Source:
         return self._solver.source
 

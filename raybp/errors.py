@@ -61,6 +61,10 @@ class ApproximationWarning(UserWarning):
     """`auto` could not answer exactly, or propagation did not converge."""
 
 
+class DataWarning(UserWarning):
+    """`fit` could use the cases, but they may not mean what was intended."""
+
+
 def suggest(wanted: object, names: Iterable[object]) -> str:
     """Return a sentence that names the nearest of `names`, or the first few when none is near."""
     known = [str(name) for name in islice(names, MOST_NAMES_COMPARED)]

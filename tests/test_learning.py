@@ -1,14 +1,481 @@
 """Fitting belief networks, against a numpy EM that shares no code with the engine."""
 
+import itertools
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import networkx as nx
+import numpy as np
+import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 
 import raybp
+from raybp import tuning
+from raybp.kinds import NoisyMax, NoisyMin, NoisyOr, Or
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
-def test_complete_cases_are_counted():
+def joint_of(scopes, tables, sizes):
+    operands = [part for scope, table in zip(scopes, tables, strict=True) for part in (table, scope)]
+    return np.einsum(*operands, range(len(sizes)))
+
+
+def numpy_em(scopes, tables, rows, iterations, pseudocount=1.0, weights=None, ties=(), fixed=()):
+    """Textbook EM on the whole joint. Table i is that of variable i; a row has -1 for unknown."""
+    sizes, totals, starts = [table.shape[-1] for table in tables], [], tables
+    for _ in range(iterations):
+        joint, expected, total = joint_of(scopes, tables, sizes), np.zeros(sizes), 0.0
+        for row, weight in zip(rows, np.ones(len(rows)) if weights is None else weights, strict=True):
+            where = tuple(slice(None) if state < 0 else state for state in row)
+            expected[where] += weight * joint[where] / joint[where].sum()
+            total += weight * np.log(joint[where].sum())
+        counts = [np.einsum(expected, range(len(sizes)), scope) for scope in scopes]
+        for tie in ties:
+            pooled = sum(counts[v] for v in tie)
+            counts = [pooled if v in tie else own for v, own in enumerate(counts)]
+        counts = [own + pseudocount for own in counts]
+        counts = [
+            own + start * ~own.any(-1, keepdims=True) for own, start in zip(counts, starts, strict=True)
+        ]
+        tables = [
+            starts[v] if v in fixed else own / own.sum(-1, keepdims=True) for v, own in enumerate(counts)
+        ]
+        totals.append(total)
+    return tables, totals
+
+
+def network(scopes, tables):
     net = raybp.BayesianNetwork()
-    net.add_variables(["A", "B"], ["no", "yes"])
-    net.add_table("A", [0.5, 0.5])
-    net.add_table("B", [[0.5, 0.5]] * 2, "A")
-    fit = raybp.fit(net, [{"A": "no", "B": "yes"}] * 3 + [{"B": "no", "A": "yes"}])
-    assert fit.model.table("B").ravel() == pytest.approx([1 / 5, 4 / 5, 2 / 3, 1 / 3])
+    for variable, table in enumerate(tables):
+        net.add_variable(f"v{variable}", table.shape[-1])
+    for scope, table in zip(scopes, tables, strict=True):
+        net.add_tables([scope], table)
+    return net
+
+
+def random_tables(generator, scopes, sizes):
+    return [generator.dirichlet(np.ones(sizes[s[-1]]), [sizes[v] for v in s[:-1]]) for s in scopes]
+
+
+def draw(generator, scopes, tables, count, blank=0.0):
+    joint = joint_of(scopes, tables, [table.shape[-1] for table in tables])
+    rows = np.transpose(np.unravel_index(generator.choice(joint.size, count, p=joint.ravel()), joint.shape))
+    return np.where(generator.random(rows.shape) < blank, -1, rows)
+
+
+def frame(rows):
+    """A variable that is never seen gets no column."""
+    table = pd.DataFrame(np.where(rows < 0, np.nan, rows)).add_prefix("v")
+    return table.dropna(axis=1, how="all")
+
+
+def problem(seed, count=40):
+    """A random network with loops, another one's tables to start from, and rows with blanks."""
+    generator = np.random.default_rng(seed)
+    sizes = generator.choice([1, 2, 2, 2, 3, 3, 4], generator.integers(2, 8))
+    sizes[-1] = 2
+    scopes = [[*generator.permutation(v)[: generator.integers(4)].tolist(), v] for v in range(sizes.size)]
+    rows = draw(
+        generator, scopes, random_tables(generator, scopes, sizes), count, generator.choice([0.1, 0.4, 0.7])
+    )
+    rows[:, 0] = -1 if seed % 3 == 0 else rows[:, 0]
+    return scopes, random_tables(generator, scopes, sizes), rows
+
+
+def assert_fitted(fit, expected):
+    tables, totals = expected
+    for variable, table in enumerate(tables):
+        assert_allclose(fit.model.table(f"v{variable}"), table, atol=1e-10)
+    assert_allclose(fit.log_likelihoods, totals, rtol=1e-10)
+    assert_climbs(fit)
+
+
+def assert_climbs(fit):
+    assert not np.isnan(fit.objectives).any()
+    assert all(b >= a - 1e-10 * abs(a) for a, b in itertools.pairwise(fit.objectives))
+
+
+def check_against_numpy(seed, count=40, **options):
+    scopes, start, rows = problem(seed, count)
+    weights, pseudocount = (
+        np.random.default_rng(seed).choice([0, 0.5, 1, 7], len(rows)),
+        [0, 1, 0.3][seed % 4 % 3],
+    )
+    given = {"pseudocount": pseudocount, "weights": weights}
+    cases = frame(np.where(weights[:, None] > 0, rows, -1))
+    fit = raybp.fit(network(scopes, start), cases, max_iterations=4, tolerance=0, **given, **options)
+    assert_fitted(fit, numpy_em(scopes, start, rows, 4, **given))
+    return fit
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_em_equals_numpy(seed):
+    check_against_numpy(seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_simulated_workers_equal_numpy(seed):
+    assert check_against_numpy(seed, cluster=raybp.SimulatedCluster(3)).stats.actors == 3
+
+
+def test_threads_and_cases_on_disk_equal_numpy(monkeypatch):
+    for name, value in {
+        "TREE_WORK_FOR_THREADS": 100,
+        "CASE_WORK_PER_STEP": 20_000,
+        "CELLS_PER_CHUNK": 600,
+        "CASE_BYTES_IN_MEMORY": 100,
+    }.items():
+        monkeypatch.setattr(tuning, name, value)
+    for seed in range(4):
+        check_against_numpy(seed, 300, threads=3)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_BUCKET_ENDS", 0), ("MOST_BUCKET_WORK", 700)])
+def test_cases_too_large_for_the_kernel_go_to_the_junction_tree(monkeypatch, limit, value):
+    monkeypatch.setattr(tuning, limit, value)
+    for seed in range(4):
+        check_against_numpy(seed, 12)
+
+
+def test_tiny_probabilities_are_counted_in_logs():
+    scopes = [[0], [0, 1], [0, 1, 2]]
+    start = random_tables(np.random.default_rng(0), scopes, [2, 2, 2])
+    start[1][0], start[2][1, 1] = [1, 1e-305], [1e-302, 1]
+    rows = np.array([[-1, -1, 0], [-1, 1, -1], [0, 1, -1], [1, -1, 1], [-1, -1, -1]])
+    fit = raybp.fit(network(scopes, start), frame(rows), max_iterations=2, tolerance=0)
+    assert_fitted(fit, numpy_em(scopes, start, rows, 2))
+
+
+def test_complete_cases_are_counted_without_a_kernel():
+    scopes, start, _ = problem(1)
+    rows = draw(np.random.default_rng(0), scopes, start, 500)
+    fit = raybp.fit(network(scopes, start), frame(rows))
+    assert_fitted(fit, numpy_em(scopes, start, rows, 2))
+    assert fit.converged and fit.stats.method == "counting" and fit.stats.updates == 0
+    assert (
+        len(raybp.fit(network(scopes, start), frame(rows), tolerance=0, max_iterations=5).log_likelihoods)
+        == 5
+    )
+
+
+def test_equal_cases_cost_one_and_equal_their_weight():
+    scopes, start, rows = problem(4, 20)
+    net, options = network(scopes, start), {"max_iterations": 3, "tolerance": 0}
+    many = raybp.fit(net, frame(np.tile(rows, (3000, 1))), **options)
+    once = raybp.fit(net, frame(rows).assign(n=3000), weights="n", **options)
+    assert_allclose(many.log_likelihoods, once.log_likelihoods)
+    assert many.stats.updates == once.stats.updates > 0
+
+
+def test_memory_does_not_grow_with_the_cases(monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "CELLS_PER_CHUNK", 2**15)
+    monkeypatch.setattr(tuning, "CASE_BYTES_IN_MEMORY", 2**12)
+    pairs, peaks = [(f"v{v}", f"v{v + 1}") for v in range(19)], []
+    for count in (10, 6000, 30_000):
+        frame(np.random.default_rng(0).integers(-1, 3, (count, 20))).to_csv(
+            tmp_path / "cases.csv", index=False
+        )
+        tracemalloc.start()
+        raybp.fit(pairs, tmp_path / "cases.csv", max_iterations=1, tolerance=0)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 200_000  # The further cases take 670,000 bytes at one byte a cell.
+
+
+def hmm(length, prior, moves, emits):
+    net = raybp.BayesianNetwork()
+    hidden = net.add_variables([f"v{t}" for t in range(length)], len(prior))
+    seen = net.add_variables([f"v{length + t}" for t in range(length)], emits.shape[1])
+    net.add_table("v0", prior)
+    net.add_tables(np.column_stack([hidden[:-1], hidden[1:]]), moves)
+    net.add_tables(np.column_stack([hidden, seen]), emits)
+    return net
+
+
+HMM_SCOPES = [[0], [0, 1], [1, 2], [0, 3], [1, 4], [2, 5]]
+HMM_TIES = [[1, 2], [3, 4, 5]]
+
+
+def test_shared_tables_stay_tied_and_others_can_be_tied():
+    generator = np.random.default_rng(0)
+    prior, moves, emits = (generator.dirichlet(np.ones(k), n) for k, n in ((2, ()), (2, 2), (3, 2)))
+    start, rows = [prior, moves, moves, emits, emits, emits], generator.integers(-1, 3, (30, 6))
+    rows[:, :3] = -1
+    expected, options = (
+        numpy_em(HMM_SCOPES, start, rows, 4, ties=HMM_TIES),
+        {"max_iterations": 2, "tolerance": 0},
+    )
+    half = raybp.fit(hmm(3, prior, moves, emits), frame(rows), **options)
+    assert_fitted(raybp.fit(half.model, frame(rows), **options), (expected[0], expected[1][2:]))
+    tied = [[f"v{v}" for v in tie] for tie in HMM_TIES]
+    assert_fitted(
+        raybp.fit(network(HMM_SCOPES, start), frame(rows), tied=tied, max_iterations=4, tolerance=0), expected
+    )
+    with pytest.raises(raybp.ModelError, match="v1, v3 cannot be tied"):
+        raybp.fit(network(HMM_SCOPES, start), frame(rows), tied=[["v1", "v3"]])
+
+
+def test_one_long_sequence_equals_baum_welch():
+    generator, length = np.random.default_rng(1), 1500
+    prior, moves, emits = (generator.dirichlet(np.ones(k), n) for k, n in ((2, ()), (2, 2), (3, 2)))
+    seen = generator.integers(-1, 3, length)
+    likes = np.where(seen[:, None] < 0, 1, emits.T[seen])
+    forward, backward, scales = np.empty((length, 2)), np.ones((length, 2)), np.empty(length)
+    for t in range(length):
+        forward[t] = (forward[t - 1] @ moves if t else prior) * likes[t]
+        scales[t] = forward[t].sum()
+        forward[t] /= scales[t]
+    for t in range(length - 1, 0, -1):
+        backward[t - 1] = moves @ (likes[t] * backward[t]) / scales[t]
+    counts = moves * (forward[:-1].T @ (likes * backward / scales[:, None])[1:])
+    case = {f"v{length + t}": state if state >= 0 else None for t, state in enumerate(seen.tolist())}
+    fit = raybp.fit(hmm(length, prior, moves, emits), [case], pseudocount=0, max_iterations=1, tolerance=0)
+    assert_allclose(fit.log_likelihoods, [np.log(scales).sum()])
+    assert_allclose(fit.model.table("v7"), counts / counts.sum(1, keepdims=True))
+
+
+def test_tied_variables_of_pairs_pool_their_states():
+    cases = [{"a": "x", "b": "y", "c": "z"}, {"a": "x", "b": "x", "c": "y"}]
+    net = raybp.fit([("a", "b"), ("b", "c")], cases, tied=[["b", "c"]], pseudocount=0).model
+    assert net.states("a") == ["x", "y", "z"]
+    assert_allclose(net.table("c"), [[1 / 3, 2 / 3, 0], [0, 0, 1], [1 / 3] * 3])
+
+
+CLASS_SCOPES = [[0], *([0, v] for v in range(1, 6))]
+
+
+def latent_classes():
+    truth = [np.array([0.4, 0.6]), *[np.array([[0.9, 0.1], [0.2, 0.8]])] * 5]
+    rows = draw(np.random.default_rng(0), CLASS_SCOPES, truth, 1000)
+    rows[:, 0] = -1
+    return frame(rows), numpy_em(CLASS_SCOPES, truth, rows, 1)[1][0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_symmetric_start_is_broken(seed):
+    cases, truth = latent_classes()
+    uniform = network(CLASS_SCOPES, [np.array([0.3, 0.7]), *[np.full((2, 2), 0.5)] * 5])
+    fit = raybp.fit(uniform, cases, seed=seed)
+    assert fit.converged and fit.log_likelihoods[-1] > truth and "tell apart the states of v0" in fit.note
+    fit = raybp.fit([("v0", name) for name in cases], cases, hidden={"v0": ["p", "q"]}, seed=seed)
+    assert fit.log_likelihoods[-1] > truth and fit.note is None and fit.model.states("v0") == ["p", "q"]
+
+
+def test_restarts_are_seeded_and_keep_the_best():
+    cases, truth = latent_classes()
+    stuck = network(CLASS_SCOPES, [np.array([1.0, 0.0]), *[np.array([[0.6, 0.4], [0.4, 0.6]])] * 5])
+    assert raybp.fit(stuck, cases, pseudocount=0).log_likelihoods[-1] < truth
+    seen = []
+    fits = [
+        raybp.fit(stuck, cases, pseudocount=0, restarts=3, seed=s, callback=seen.append) for s in (1, 1, 2)
+    ]
+    assert fits[0].log_likelihoods == fits[1].log_likelihoods != fits[2].log_likelihoods
+    ends = {each.restart: each.log_likelihood for each in seen if each.fraction is None}
+    assert len(ends) == 4 and fits[2].log_likelihoods[-1] == max(ends.values()) > truth
+
+
+def test_a_fit_that_is_cut_short_says_so():
+    cases, _ = latent_classes()
+    pairs, hidden = [("h", name) for name in cases], {"h": 2}
+    with pytest.warns(raybp.ApproximationWarning, match="did not converge in 2 iterations"):
+        assert not raybp.fit(pairs, cases, hidden=hidden, max_iterations=2).converged
+    fit = raybp.fit(pairs, cases, hidden=hidden, restarts=5, callback=lambda progress: progress.rounds == 3)
+    assert len(fit.log_likelihoods) == 3 and not fit.converged and "after 0 of 5 restarts" in fit.note
+    fit = raybp.fit(pairs, cases, hidden=hidden, tolerance=0, max_iterations=10**9, time_limit=0.5)
+    assert fit.log_likelihoods and fit.stats.seconds < 5
+
+
+def gate():
+    scopes = [[0], [1], [0, 1, 2], [2, 3]]
+    start = random_tables(np.random.default_rng(0), scopes, [2] * 4)
+    start[2] = np.eye(2)[[[0, 1], [1, 1]]]
+    return scopes, start, draw(np.random.default_rng(0), scopes, start, 60, 0.3)
+
+
+def test_deterministic_tables_are_smoothed_unless_they_are_kept():
+    scopes, start, rows = gate()
+    net, options = network(scopes, start), {"max_iterations": 3, "tolerance": 0}
+    fit = raybp.fit(net, frame(rows), **options)
+    assert_fitted(fit, numpy_em(scopes, start, rows, 3))
+    assert "fills in the zeros in the tables of v2" in fit.note
+    kept = numpy_em(scopes, start, rows, 3, fixed=[2])
+    assert_fitted(raybp.fit(net, frame(rows), fixed="v2", **options), kept)
+    assert_fitted(raybp.fit(net, frame(rows), keep_zeros=True, **options), kept)
+    assert_fitted(raybp.fit(net.with_table("v2", Or(), ["v0", "v1"]), frame(rows), **options), kept)
+
+
+@pytest.mark.parametrize("row", [[1, 0, 0, 1], [1, -1, 0, -1]])
+def test_a_case_that_the_start_rules_out_still_counts(row):
+    scopes, start, rows = gate()
+    net, cases = network(scopes, start), frame(np.vstack([rows, row]))
+    with pytest.warns(raybp.DataWarning, match="impossible under the start: v0=1"):
+        fit = raybp.fit(net, cases, pseudocount=0)
+    assert np.isfinite(fit.log_likelihoods).all() and fit.model.table("v2")[1, :, 0].max() > 0.01
+    assert_climbs(fit)
+    with pytest.raises(raybp.ImpossibleEvidenceError, match=r"v0=1.*v2=0.*Fitting cannot change that"):
+        raybp.fit(net, cases, fixed=["v2"])
+
+
+def test_without_a_prior_an_unseen_row_stays_as_it_started():
+    net = network([[0], [0, 1]], [np.array([0.5, 0.5]), np.array([[0.5, 0.5], [0.2, 0.8]])])
+    fit = raybp.fit(net, [{"v0": 0, "v1": 1}, {"v0": 0}], pseudocount=0)
+    assert_allclose(fit.model.table("v1"), [[0, 1], [0.2, 0.8]], atol=0.01)
+    assert "no case reaches stay as they started: 1 in the tables of v1" in fit.note
+
+
+@pytest.mark.parametrize("kind", [NoisyMax, NoisyMin])
+def test_noisy_kinds_equal_em_on_their_proposals(kind):
+    """The oracle has a hidden variable for what each cause and the leak propose."""
+    generator, sizes = np.random.default_rng(2), [2, 3, 3, 3, 3, 3]
+    scopes = [[0], [1], [0, 2], [1, 3], [4], [2, 3, 4, 5]]
+    start = random_tables(generator, scopes, sizes)
+    start[5] = np.eye(3)[(np.max if kind is NoisyMax else np.min)(np.indices((3, 3, 3)), axis=0)]
+    rows = draw(generator, scopes, start, 80, 0.15)
+    rows[:, 2:5] = -1
+    tables, totals = numpy_em(scopes, start, rows, 3, fixed=[5])
+    net = network(scopes[:2], start[:2])
+    net.add_variable("v5", 3)
+    net.add_table("v5", kind(start[2:4], start[4]), ["v0", "v1"])
+    fit = raybp.fit(net, frame(rows), max_iterations=3, tolerance=0)
+    assert_allclose(fit.log_likelihoods, totals)
+    assert_allclose(fit.model.table("v5"), np.einsum("ax,by,z,xyze->abe", *tables[2:]))
+    assert [factor.kind for factor in fit.model.factors()][-1] == kind.__name__
+
+
+def test_a_noisy_or_of_many_causes_is_recovered():
+    generator, causes = np.random.default_rng(0), [f"c{i}" for i in range(40)]
+    chances, on = generator.uniform(0.1, 0.9, 40), generator.random((3000, 40)) < 0.05
+    cases = pd.DataFrame(on, columns=causes).assign(
+        e=generator.random(3000) > 0.9 * np.prod(1 - on * chances, 1)
+    )
+    net = raybp.BayesianNetwork()
+    net.add_variables([*causes, "e"])
+    net.add_table("e", NoisyOr([0.5] * 40, leak=0.3), causes)
+    fit = raybp.fit(net, cases, tolerance=1e-5)
+    assert_climbs(fit)
+    alone = raybp.Engine(fit.model).batch_marginals(
+        pd.DataFrame(np.eye(41, 40, dtype=int), columns=causes), ["e"]
+    )
+    assert np.abs(alone.to_pandas()["e=1"] - (1 - 0.9 * (1 - np.append(chances, 0)))).mean() < 0.06
+    with pytest.raises(raybp.ImpossibleEvidenceError, match="no leak"):
+        raybp.fit(_without_leak(net, causes), cases)
+
+
+def _without_leak(net, causes):
+    other = net.with_same_variables(raybp.BayesianNetwork)
+    other.add_table("e", NoisyOr([0.5] * len(causes)), causes)
+    return other
+
+
+VISITS = "id,Age,Dose,Well\n1,age 10,2.0,yes\n2,age 9,10,no\n3,age 9,2,?\n4,NA,10, yes\n5,age 10,,no\n"
+PAIRS = [("Dose", "Well"), ("Age", "Well")]
+
+
+@pytest.fixture
+def visits(tmp_path):
+    (tmp_path / "visits.csv").write_text(VISITS)
+    (tmp_path / "edges.csv").write_text("Parent;Child\nDose;Well\nAge;Well\n")
+    return tmp_path / "visits.csv"
+
+
+def test_every_form_of_structure_and_cases_gives_one_network(visits):
+    first = raybp.fit(PAIRS, visits, missing="?")
+    net = first.model
+    assert [net.states(name) for name in net.variables] == [["2", "10"], ["no", "yes"], ["age 9", "age 10"]]
+    assert net.parents("Well") == ["Dose", "Age"] and "left out: 'id'" in first.note
+    table = pd.read_csv(visits, na_values="?")
+    structures = nx.DiGraph(PAIRS), visits.with_name("edges.csv"), pd.DataFrame(PAIRS, columns=["from", "to"])
+    for structure, cases in zip(structures, (table, iter(table.to_dict("records")), table), strict=True):
+        assert_allclose(raybp.fit(structure, cases).model.table("Well"), net.table("Well"))
+    ordered = table.assign(Age=pd.Categorical(table.Age, ["age 10", "age 9", "age 8"]))
+    assert raybp.fit(PAIRS, ordered).model.states("Age") == ["age 10", "age 9", "age 8"]
+
+
+def test_doubtful_states_are_warned_of(visits):
+    with pytest.warns(raybp.DataWarning, match=r"'\?' is taken for a state of Well"):
+        raybp.fit(PAIRS, visits)
+    with pytest.warns(raybp.DataWarning, match="'Aa', 'aa', which differ only in case"):
+        assert raybp.fit([(None, "gene")], [{"gene": "aa"}, {"gene": "Aa"}]).model.states("gene") == [
+            "Aa",
+            "aa",
+        ]
+
+
+AB = network([[0], [0, 1]], [np.array([0.5, 0.5]), np.array([[0.4, 0.6], [0.2, 0.8]])])
+ONE = [{"v0": 0, "v1": 1}]
+
+
+@pytest.mark.parametrize(
+    ("structure", "cases", "options", "message"),
+    [
+        ([("a", "b"), ("b", "c"), ("c", "a")], "unread.csv", {}, "has a cycle: . -> . -> . -> ."),
+        ([("a", "a")], ONE, {}, "has a cycle: a -> a"),
+        ([("v0", "v1")], [{"v0": None, "v1": 1}], {}, "The column 'v0' has no values"),
+        (AB, [{"v0": None, "v1": 1}], {}, "The column 'v0' has no values"),
+        ([("h", "v1")], ONE, {}, "There is no column 'h'.*--hidden h=2"),
+        (AB, [*ONE, {"v1": "maybe"}], {}, "Case 1: Variable 'v1' has no state 'maybe'"),
+        (AB, [{"vO": 0, "v1": 1}], {}, "no column for v0, and no variable for 'vO'"),
+        (AB, [{"x": 0}], {}, "No column is a variable"),
+        (AB, ONE, {"hidden": "v0"}, "named as hidden, but its column has values"),
+        (AB, [], {}, "no cases"),
+        ([("v0", "v1")], pd.DataFrame(columns=["v0", "v1"]), {}, "no cases"),
+        (AB, ONE, {"weights": [-1]}, "Case 1 has the weight '-1'"),
+        (AB, [ONE[0] | {"n": "many"}], {"weights": "n"}, "has the weight 'many'"),
+        (AB, ONE, {"weights": [1, 2]}, "2 weights, but 1 cases"),
+        (AB, ONE * 2, {"weights": [1]}, "1 weights, but more cases"),
+        (AB, ONE, {"weights": "v0"}, "both the weights and a variable"),
+        (AB, ONE, {"pseudocount": -1}, "pseudocount must be"),
+        (AB, ONE, {"tied": ["v0", "v1"]}, "tied must be lists"),
+        (AB, ONE, {"fixed": "v2"}, "no variable 'v2'"),
+        (AB, "unread.csv", {"output": "fitted.xdsl"}, "can be read but not written"),
+        (raybp.MarkovNetwork(), ONE, {}, "Only a belief network"),
+        (nx.Graph([("v0", "v1")]), ONE, {}, "no directions"),
+        (["v0", "v1"], ONE, {}, "but it holds 'v0'"),
+        ([], ONE, {}, "no variables"),
+        ([(None, "id")], pd.DataFrame({"id": range(10_001)}), {}, "more than 10,000 different values"),
+        ([(v, 30) for v in range(30)], pd.DataFrame(np.eye(31)), {}, "table of 30 would have 2,147,483,648"),
+    ],
+)
+def test_bad_input_is_named(structure, cases, options, message):
+    with pytest.raises(raybp.InputError, match=message):
+        raybp.fit(structure, cases, **options)
+
+
+def run_fit(folder, *words):
+    command = [sys.executable, "-m", "raybp", "fit", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+
+
+def test_the_command_writes_what_python_returns(visits):
+    folder, options = visits.parent, ["--missing", "?", "--weights", "id", "--format", "json"]
+    (folder / "edges.csv").write_text("parent,child\nH,Dose\nH,Well\n")
+    done = run_fit(
+        folder,
+        "edges.csv",
+        "visits.csv",
+        "-o",
+        "a.xmlbif",
+        "--hidden",
+        "H=p,q",
+        "--max-iterations",
+        "2",
+        *options,
+    )
+    given = {
+        "missing": "?",
+        "weights": "id",
+        "hidden": {"H": ["p", "q"]},
+        "max_iterations": 2,
+        "tolerance": 0,
+    }
+    fit = raybp.fit([("H", "Dose"), ("H", "Well")], visits, **given)
+    assert done.returncode == 3 and "did not converge in 2" in done.stderr
+    assert json.loads(done.stdout)["log_likelihoods"] == fit.log_likelihoods
+    assert_allclose(raybp.load(folder / "a.xmlbif").table("Well"), fit.model.table("Well"))
+    done = run_fit(folder, "a.xmlbif", "visits.csv", "-o", "b.bif", "--hidden", "H")
+    assert done.returncode == 2 and "visits.csv: Line 4: Variable 'Well' has no state '?'" in done.stderr
+    assert not (folder / "b.bif").exists()

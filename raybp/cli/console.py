@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raybp.display import printable_lines
 from raybp.files.paths import without_secrets
@@ -41,7 +41,7 @@ def _describe(progress: "Progress") -> str:
 
 
 @contextmanager
-def progress_line() -> Iterator[Callable[["Progress"], None]]:
+def progress_line(describe: Callable[[Any], str] = _describe) -> Iterator[Callable[["Progress"], None]]:
     """Yield a callback that, once a run has proved long, keeps one line up to date or logs a line now and then.
 
     While kernels compile there is no progress to show, so a note says that instead.
@@ -60,7 +60,7 @@ def progress_line() -> Iterator[Callable[["Progress"], None]]:
         if time.monotonic() >= due and progress.fraction != 1.0:
             due, shown, told = time.monotonic() + (0.1 if live else _SECONDS_BETWEEN_LINES), True, False
             print(
-                "\r\x1b[K" * live + _describe(progress), end="" if live else "\n", file=sys.stderr, flush=True
+                "\r\x1b[K" * live + describe(progress), end="" if live else "\n", file=sys.stderr, flush=True
             )
 
     show.occasional = True  # type: ignore[attr-defined]  # Many rounds may pass between calls.

@@ -12,7 +12,7 @@ import numpy as np
 
 from raybp.arrays import Ints, Longs, starts_of
 from raybp.errors import InputError, UnknownNameError, suggest
-from raybp.formats.tables.cells import cell_list, coded, factorized
+from raybp.formats.tables.cells import Column, cell_list, coded, factorized
 from raybp.formats.tables.read import MISSING, Block, open_table
 from raybp.model import FrozenModel
 from raybp.model.names import fold, is_blank, name_text
@@ -73,8 +73,12 @@ def open_cases(
     asked: Ints | None,
     encoding: str | None,
     missing: Any = (),
+    skips_others: bool = False,
 ) -> Iterator["CaseReader"]:
-    """Open a table of cases. asked: the ids of the variables that were asked for by name."""
+    """Open a table of cases. asked: the ids of the variables that were asked for by name.
+
+    skips_others: a column that is neither a variable nor kept is listed in `skipped`, and is no error.
+    """
     held_out, gaps = set() if asked is None else set(asked.tolist()), Gaps(missing)
     if isinstance(cases, str | PathLike) or hasattr(cases, "itertuples"):
         known = {fold(str(name)) for name in keep} | {
@@ -84,7 +88,9 @@ def open_cases(
             cases, lambda cell: fold(cell) in known or model.names.find(cell.strip()) is not None, encoding
         ) as table:
             where, unit = (f"{table.shown}: ", table.unit) if table.shown else ("", "Case")
-            yield CaseReader(model, table.header, table.blocks, keep, held_out, gaps, where, unit)
+            yield CaseReader(
+                model, table.header, table.blocks, keep, held_out, gaps, where, unit, skips_others
+            )
     else:
         records = list(cases) if isinstance(cases, Iterable) else [cases]
         types = set(map(type, records))
@@ -97,7 +103,7 @@ def open_cases(
         header, places = factorized(chain.from_iterable(records), starts[-1])
         header = header if records else list(dict.fromkeys(keep))
         blocks = _record_blocks(records, starts, places, len(header))
-        yield CaseReader(model, header, blocks, keep, held_out, gaps, "", "Case")
+        yield CaseReader(model, header, blocks, keep, held_out, gaps, "", "Case", skips_others)
 
 
 class _Records(NamedTuple):
@@ -134,7 +140,9 @@ class CaseReader:
         gaps: Gaps,
         where: str,
         unit: str,
+        skips_others: bool,
     ) -> None:
+        self.where, self.skipped = where, list[Any]()
         self._model, self._blocks, self._gaps, self._unit, self._kept = model, blocks, gaps, unit, {}
         for name in keep:
             if name in ("log_z", "error"):
@@ -154,6 +162,9 @@ class CaseReader:
             except UnknownNameError as error:
                 if column in self._kept.values() or _PANDAS_INDEX.fullmatch(str(name)):
                     continue
+                if skips_others:
+                    self.skipped.append(name)
+                    continue
                 hint = "To carry a column through to the output, name it with keep (--keep)."
                 raise UnknownNameError(
                     f"{where}The column {name!r} is not a variable. {error} {hint}"
@@ -168,6 +179,15 @@ class CaseReader:
         self._header = header
         self.width, self._variables = len(header), np.array(list(self._columns), np.int32)
         self._spellings: dict[int, dict[str, int]] = {variable: {} for variable in self._columns}
+
+    def columns(self) -> Iterator[tuple[int, Column]]:
+        """In place of `chunks`, yield each variable with its cells as they are, block by block."""
+        for block in self._blocks:
+            for variable, at in self._columns.items():
+                yield (
+                    variable,
+                    block.columns[at] if isinstance(block, Block) else block.column(self._header[at]),
+                )
 
     def chunks(self, size: int) -> Iterator[CaseChunk]:
         """Yield chunks of `size` rows, and a last one of fewer. Without rows, yield an empty one."""

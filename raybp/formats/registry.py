@@ -4,6 +4,7 @@ A format's module has `read(path, encoding)`, and `text(model)` if the format ca
 """
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -57,10 +58,15 @@ def save(model: Model, path: AnyPath, format: str | None = None) -> None:
     """Write a model file atomically. `raybp.save` also writes stores."""
     chosen = writable_format(path, format)
     with text_output(path) as stream:
-        try:
-            stream.writelines(import_module(chosen.module).text(model))
-        except ModelError as error:
-            raise error_in(path, f"Cannot write this model as {chosen.title}. {error}") from None
+        stream.writelines(model_text(model, path, chosen))
+
+
+def model_text(model: Model, path: AnyPath, chosen: Format) -> Iterator[str]:
+    """Yield the text of a model's file, or refuse what the format cannot hold."""
+    try:
+        yield from import_module(chosen.module).text(model)
+    except ModelError as error:
+        raise error_in(path, f"Cannot write this model as {chosen.title}. {error}") from None
 
 
 def writable_format(path: AnyPath, format: str | None) -> Format:

@@ -1,42 +1,192 @@
-"""Fits a belief network's tables to complete cases, by counting."""
+"""Fits a belief network of known structure: reads the cases, chooses the starts, and keeps the best climb."""
 
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp.errors import InputError, UnknownNameError
+from raybp.display import listed
+from raybp.engine import Engine
+from raybp.errors import ApproximationWarning, DataWarning, ImpossibleEvidenceError, InputError
 from raybp.files.paths import AnyPath
-from raybp.formats.cases import open_cases
-from raybp.learning.result import Fit
+from raybp.formats.registry import is_store, model_text, writable_format
+from raybp.learning.cases import CaseTable, KeptCases, Notes
+from raybp.learning.em import Climb, Em
+from raybp.learning.parameters import Parameters
+from raybp.learning.result import Fit, FitProgress
+from raybp.learning.structure import starting_network
 from raybp.loading import save
 from raybp.model import BayesianNetwork
+from raybp.model.base import as_name_list
+from raybp.results.stats import Progress
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    """`fit` documents these."""
+
+    pseudocount: float
+    max_iterations: int
+    tolerance: float
+    restarts: int
+    seed: int
+    hidden: Any
+    tied: Any
+    fixed: Any
+    keep_zeros: bool
+    callback: Callable[[FitProgress], object] | None
 
 
 def fit_network(
-    structure: Any, cases: Any, pseudocount: float, output: AnyPath | None, encoding: str | None
+    structure: Any, table: CaseTable, settings: NetworkSettings, output: AnyPath | None, **engine_options: Any
 ) -> Fit:
-    if not isinstance(structure, BayesianNetwork):
-        raise InputError(f"The structure must be a BayesianNetwork, not {structure!r:.80}.")
-    model, fitted = structure.freeze(), structure.with_same_variables(BayesianNetwork)
-    factors = list(structure.factors())
-    scopes = [list(map(structure.id_of, factor.scope)) for factor in factors]
-    counts = [np.zeros(factor.table.shape) for factor in factors]
-    with open_cases(model, cases, (), None, encoding) as table:
-        for chunk in table.chunks(tuning.CASES_PER_CHUNK):
-            if any(chunk.errors):
-                raise UnknownNameError(next(filter(None, chunk.errors)))
-            if chunk.variables.size < model.variable_count or (chunk.states < 0).any():
-                raise InputError("Every case must give the state of every variable.")
-            states = chunk.states.T[np.argsort(chunk.variables)]
-            for scope, own in zip(scopes, counts, strict=True):
-                np.add.at(own, tuple(states[scope]), 1.0)
-    log_likelihood = 0.0
-    for factor, scope, own in zip(factors, scopes, counts, strict=True):
-        log_likelihood += float(own[own > 0] @ factor.log_table[own > 0])
-        own += pseudocount
-        own += factor.table * ~own.any(axis=-1, keepdims=True)
-        fitted.add_tables([scope], own / own.sum(axis=-1, keepdims=True))
+    notes = Notes()
+    net, hidden = starting_network(structure, table, settings.hidden, settings.tied, notes)
+    fixed = list(map(net.id_of, as_name_list(settings.fixed, net.freeze().names)))
+    parameters = Parameters(net, settings.pseudocount, fixed, settings.keep_zeros)
+    if output is not None and not is_store(output):  # What the format cannot hold must not cost the fit.
+        deque(model_text(net, output, writable_format(output, None)), 0)
+
+    def within_iteration(progress: Progress) -> None:
+        em.note_progress(progress.fraction)
+
+    engine = Engine(
+        net, method="junction-tree", seed=settings.seed, callback=within_iteration, **engine_options
+    )
+    with (
+        engine,
+        tempfile.SpooledTemporaryFile(tuning.CASE_BYTES_IN_MEMORY) as scratch,
+        engine.solver.turn(),
+        engine.solver.running() as run,
+    ):
+        cases = KeptCases(parameters.layout, table, scratch)
+        is_seen = cases.has_value[: net.variable_count] | (net.cardinalities == 1)
+        _check_columns(net, parameters, cases, hidden, notes)
+        em = Em(run, parameters, cases, settings.callback)
+        best = _first_climb(
+            em, net, parameters, is_seen, settings, isinstance(structure, BayesianNetwork), notes
+        )
+        for restart in range(1, settings.restarts + 1 if cases.incomplete else 0):
+            if run.is_over:
+                notes.add(f"The run ended after {restart - 1:,} of {settings.restarts:,} restarts.")
+                break
+            start = parameters.random(np.random.default_rng([settings.seed, restart]))
+            climb = em.climb(start, restart, settings.max_iterations, settings.tolerance)
+            best = climb if climb.objectives[-1:] > best.objectives[-1:] else best
+        stats = run.stats(
+            "em" if cases.incomplete else "counting", "collect-distribute", rounds=len(best.objectives)
+        )
+
+    _note_tables(net, parameters, best, settings, notes)
+    for text in notes.doubts:
+        warnings.warn(text, DataWarning, stacklevel=3)
+    if not best.converged and settings.tolerance:
+        remedy = "The run was stopped" if run.stopped else "Allow more iterations or time"
+        notes.add(f"EM did not converge in {stats.rounds:,} iterations. {remedy}.")
+        if not run.stopped:
+            warnings.warn(notes.texts[-1], ApproximationWarning, stacklevel=3)
+    model = parameters.network(best.values)
     if output is not None:
-        save(fitted, output)
-    return Fit(model=fitted, log_likelihoods=[float(log_likelihood)], converged=True)
+        save(model, output)
+    return Fit(
+        model=model,
+        log_likelihoods=best.log_likelihoods,
+        objectives=best.objectives,
+        converged=best.converged,
+        note=" ".join(notes.texts) or None,
+        stats=stats,
+    )
+
+
+def _named(net: BayesianNetwork, variables: Any) -> str:
+    return listed(list(map(net.freeze().names.variable, map(int, variables))))
+
+
+def _check_columns(
+    net: BayesianNetwork, parameters: Parameters, cases: KeptCases, hidden: list[int], notes: Notes
+) -> None:
+    """Refuse what would make a variable hidden by mistake."""
+    count, where = net.variable_count, cases.where
+    has_column, has_value = cases.has_column[:count], cases.has_value[:count]
+    is_declared, skipped = np.isin(np.arange(count), hidden), listed(list(map(repr, cases.skipped)))
+    if not has_column.any():
+        raise InputError(
+            f"{where}No column is a variable of the structure. "
+            f"The columns are {skipped or 'none'}, and the variables {_named(net, range(count))}."
+        )
+    for variable in np.flatnonzero(has_column & ~parameters.sharing_with(has_value) & ~is_declared)[:1]:
+        raise InputError(
+            f"{where}The column {_named(net, [variable])!r} has no values. "
+            "If the variable is hidden, remove the column or name it with hidden (--hidden)."
+        )
+    for variable in np.flatnonzero(has_value & is_declared)[:1]:
+        raise InputError(f"{where}{_named(net, [variable])} is named as hidden, but its column has values.")
+    absent = np.flatnonzero(~has_column & ~is_declared)
+    if absent.size and skipped:
+        raise InputError(
+            f"{where}There is no column for {_named(net, absent)}, and no variable for {skipped}. Correct the "
+            "spelling, or if the variables are hidden, name them with hidden (--hidden)."
+        )
+    if absent.size:
+        notes.add(f"Variables with no column are fitted as hidden: {_named(net, absent)}.")
+    if skipped:
+        notes.add(f"Columns that are not in the structure are left out: {skipped}.")
+
+
+def _first_climb(
+    em: Em,
+    net: BayesianNetwork,
+    parameters: Parameters,
+    is_seen: np.ndarray,
+    settings: NetworkSettings,
+    is_given: bool,
+    notes: Notes,
+) -> Climb:
+    """Climb from the network's own tables, after mending what would keep EM from moving."""
+    start, symmetric = parameters.without_symmetry(is_seen, np.random.default_rng([settings.seed, 0]))
+    if symmetric.size and is_given:
+        notes.add(
+            f"The start does not tell apart the states of {_named(net, symmetric)}, which EM then never would, "
+            "so seeded noise was added to it."
+        )
+    limits = 0, settings.max_iterations, settings.tolerance
+    try:
+        return em.climb(start, *limits)
+    except ImpossibleEvidenceError as error:
+        reason = _as_a_case(error)
+    try:
+        climb = em.climb(parameters.smoothed(start), *limits)
+    except ImpossibleEvidenceError as error:
+        raise ImpossibleEvidenceError(
+            f"{_as_a_case(error)} Fitting cannot change that: zeros stay in fixed tables, in kinds such as a NoisyOr "
+            "with no leak, and under keep_zeros. Correct the case or the table."
+        ) from None
+    notes.warn(f"{reason} The start's zeros were raised a little, so that every case counts.")
+    return climb
+
+
+def _as_a_case(error: ImpossibleEvidenceError) -> str:
+    return str(error).replace("The evidence has probability zero", "A case is impossible under the start", 1)
+
+
+def _note_tables(
+    net: BayesianNetwork, parameters: Parameters, climb: Climb, settings: NetworkSettings, notes: Notes
+) -> None:
+    rows, variables = parameters.unseen(climb.counts)
+    if rows:
+        fate = "are uniform" if settings.pseudocount else "stay as they started"
+        notes.add(f"Rows that no case reaches {fate}: {rows:,} in the tables of {_named(net, variables)}.")
+    if settings.pseudocount and (variables := parameters.with_loose_zeros()).size:
+        notes.add(
+            f"The pseudocount fills in the zeros in the tables of {_named(net, variables)}. "
+            "To keep them, use keep_zeros (--keep-zeros)."
+        )
+    if parameters.unfitted:
+        notes.add(
+            f"Kinds of your own are not fitted, so these stay as given: {_named(net, parameters.unfitted)}."
+        )

@@ -72,13 +72,15 @@ class Cases(NamedTuple):
     states: Ints  # (cases, variables); negative is unknown.
     weighted: Ints  # Sorted.
     log_weights: Floats  # (cases, the states of `weighted` end to end); may be -inf, even for every state.
+    weights: Floats | None = None  # How many times each case counts, where they are summed.
 
     @property
     def size(self) -> int:
         return len(self.states)
 
     def take(self, rows: slice | np.ndarray) -> "Cases":
-        return self._replace(states=self.states[rows], log_weights=self.log_weights[rows])
+        weights = None if self.weights is None else self.weights[rows]
+        return self._replace(states=self.states[rows], log_weights=self.log_weights[rows], weights=weights)
 
 
 class CaseSolutions(NamedTuple):

@@ -34,7 +34,7 @@ def solve_cases(problem: Problem, cases: Cases) -> CaseSolutions:
 
 def _separated(model: FrozenModel, query: Query, cases: Cases) -> tuple[Query, Cases, Floats]:
     """Return the query and the cases in the form that `Cases` promises, and what that takes from each log Z."""
-    (variables, states, weighted, log_weights), sizes = cases, model.cardinalities
+    (variables, states, weighted, log_weights), sizes = cases[:4], model.cardinalities
     found, fixed = find_sorted(query.fixed, variables)
     clashes = ((states[:, found] >= 0) & (states[:, found] != query.states[fixed])).any(axis=1)
     log_constants = np.where(clashes, -np.inf, 0.0)

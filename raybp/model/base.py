@@ -166,6 +166,11 @@ class Model:
         view.flags.writeable = False
         return view
 
+    @property
+    def groups(self) -> tuple[FactorGroup, ...]:
+        """The factors as they were added. Unlike a frozen model's, these show every table that is shared."""
+        return tuple(self._groups)
+
     def id_of(self, variable: Name) -> int:
         """Return a variable's position in `variables`."""
         return self._names.id_of(variable)

@@ -215,6 +215,15 @@ class FrozenModel:
         return starts, variables
 
     @cached_property
+    def value_places(self) -> tuple[Longs, int]:
+        """Where each factor's values start if the groups' are laid end to end, and how many there are in all."""
+        places, size = np.empty(self.factor_count, np.int64), 0
+        for group in self.groups:
+            places[group.ids] = np.arange(size, size + group.values.size, group.values[0].size)
+            size += group.values.size
+        return places, size
+
+    @cached_property
     def has_kinds(self) -> bool:
         return any(group.kind != "table" for group in self.groups)
 

@@ -1,12 +1,13 @@
-"""Marginals, log Z and small joints, for one query or a table of cases, on a tree that a kernel plans for each.
+"""Marginals, log Z, small joints and expected counts, on a tree that a kernel plans for each query or case.
 
 Planning in numpy costs more than a small tree takes to run. A case that turns out to be large is left to
 `TreePlanner`, whose trees are searched for, cut into pieces and shared among threads and actors.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -26,7 +27,7 @@ from raybp.methods.junction_tree.kernels.contraction import BLOCK, new_scratch
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
 from raybp.methods.junction_tree.passes import trace_pass
 from raybp.methods.junction_tree.plan import TreePlanner, elimination_order
-from raybp.model import FrozenModel
+from raybp.model import FactorGroup, FrozenModel
 from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.results.tables import TableGroup
@@ -50,6 +51,11 @@ class BucketPart:
     edges: int  # Room for a greedy rule's graph.
     room: int  # For messages, in entries.
     threads: int
+    counts: bool  # Whether it gives expected counts, and nothing else.
+
+    @property
+    def groups(self) -> tuple[FactorGroup, ...]:
+        return self.model.groups
 
 
 def _new_buckets(part: BucketPart) -> Buckets:
@@ -63,9 +69,13 @@ def _new_buckets(part: BucketPart) -> Buckets:
     def longs(size: int) -> Longs:
         return np.zeros(size, np.int64)
 
-    arities = np.concatenate([np.diff(starts), np.ones(2 * count, np.int64), longs(3 * count)])
+    beliefs, first_belief = factors * part.counts, (first_message + 2 * count + 1) * part.counts
+    unplanned = longs(3 * count + 1 + beliefs)
+    arities = np.concatenate([np.diff(starts), np.ones(2 * count, np.int64), unplanned])
     scope_starts = starts_of(arities)
-    variables = np.concatenate([scopes, every, every, ints(2 * MOST_AXES * count)])
+    variables = np.concatenate(
+        [scopes, every, every, ints(2 * MOST_AXES * count + scopes.size * part.counts)]
+    )
     room = table_sizes(sizes, scope_starts, variables[: scope_starts[-1]]).astype(np.int64) + HEADER
     for group in model.groups:
         room[group.ids[len(group.values) :]] = 0
@@ -73,9 +83,10 @@ def _new_buckets(part: BucketPart) -> Buckets:
     first_entry = int(table_starts[first_message])
     tables = Tables(np.empty(first_entry + part.room), table_starts, scope_starts, variables, sizes.copy())
     for group in model.groups:
-        own = table_starts[group.ids[: len(group.values)]]
-        table_starts[group.ids] = own
-        write_tables(tables.arena, own, group.values.reshape(-1), group.logarithmic)
+        table_starts[group.ids] = table_starts[group.ids[: len(group.values)]]
+    _write_groups(tables, model.groups)
+    if part.counts:
+        scope_starts[first_belief] = variables.size - scopes.size
 
     nodes = Nodes(
         scope_starts=longs(count + 1),
@@ -83,7 +94,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         local_starts=longs(count + 3),
         local_tables=ints(factors + count),
         report_starts=2 * np.arange(count + 1),
-        report_tables=np.repeat(factors + 2 * count + every, 2),
+        report_tables=np.append(np.repeat(factors + 2 * count + every, 2), ints(beliefs)),
         port_starts=longs(count + 1),
         port_in=ints(2 * count),
         port_out=ints(2 * count),
@@ -93,21 +104,22 @@ def _new_buckets(part: BucketPart) -> Buckets:
     )
     run = new_pass(arities.size, count, 2 * count)
     run.enabled[: factors + count] = True
-    # Only a table whose rows sum to 1 can be pruned with its variable.
+    # Only a table whose rows sum to 1 can be pruned with its variable. Counting needs every table.
     table_of, kept = np.full(count, -1, np.int32), every
-    if model.table_of is not None and model.normalised is not None:
+    if model.table_of is not None and model.normalised is not None and not part.counts:
         table_of, kept = model.table_of.astype(np.int32), every[~model.normalised]
     return Buckets(
         tables=tables,
         nodes=nodes,
         run=run,
-        scratch=new_scratch(ints(count), factors + 2 * count + 3, MOST_AXES, int(sizes.max())),
+        scratch=new_scratch(ints(count), factors + beliefs + 2 * count + 3, MOST_AXES, int(sizes.max())),
         graph=new_graph(np.zeros(count), part.edges),
         whole_order=part.order.copy(),
         table_of=table_of,
         kept_variables=kept,
         kept_factors=np.delete(np.arange(factors, dtype=np.int32), table_of[table_of >= 0]),
         first_likelihood=factors,
+        first_belief=first_belief,
         first_entry=first_entry,
         most_entries=float(tuning.MOST_BUCKET_ENTRIES),
         entries_per_end=float(tuning.GREEDY_ENTRIES_PER_END) if part.improves else math.inf,
@@ -119,6 +131,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         **{name: ints(count) for name in ("step_of", "marks", "parents", "first_child", "next_child")},
         toward=ints(count),
         replied=np.zeros(count, np.bool_),
+        beliefs=ints(beliefs),
         free_starts=longs(factors + count + 1),
         free_scopes=ints(scopes.size + count),
         neighbour_starts=longs(count + 1),
@@ -128,6 +141,12 @@ def _new_buckets(part: BucketPart) -> Buckets:
         ones=np.ones(count),
         stages=ints(count),
     )
+
+
+def _write_groups(tables: Tables, groups: tuple[FactorGroup, ...]) -> None:
+    for group in groups:
+        starts = tables.starts[group.ids[: len(group.values)]]
+        write_tables(tables.arena, starts, group.values.reshape(-1), group.logarithmic)
 
 
 class BucketShard(Shard):
@@ -142,13 +161,18 @@ class BucketShard(Shard):
             self.buckets.append(_new_buckets(self.part))
         return self.buckets
 
+    def set_tables(self, mail: Mailbox, groups: tuple[FactorGroup, ...]) -> None:
+        self.part = replace(self.part, model=replace(self.part.model, groups=groups))
+        for buckets in self.buckets:
+            _write_groups(buckets.tables, groups)
+
     def answer_query(self, query: Query, wanted: Ints) -> tuple[float, Floats, int]:
         """Return log Z or NaN, every state's probability or zero, and the messages sent."""
         places = self.part.model.state_starts
         log_z, out = np.empty(1), np.zeros(places.item(-1))
         log_weights = query.log_weights if query.weighted.size else NO_FLOATS
         given = query.fixed, query.states, query.weighted, log_weights, query.masked
-        limits = 1, tuning.MOST_BUCKET_WORK
+        limits = 1, tuning.MOST_BUCKET_WORK, NO_FLOATS
         _, updates, _ = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *limits)
         return log_z.item(), out, updates
 
@@ -170,7 +194,7 @@ class BucketShard(Shard):
         )
         places[wanted] = 0
         given = cases.variables, cases.states.ravel(), cases.weighted, cases.log_weights.ravel(), query.masked
-        limits = tuning.MOST_JOINT_WORK, tuning.MOST_JOINT_WORK // cases.size
+        limits = tuning.MOST_JOINT_WORK, tuning.MOST_JOINT_WORK // cases.size, NO_FLOATS
         done, updates, _ = answer_cases(
             self._copies(1)[0], *given, wanted, places, log_z, table.ravel(), *limits
         )
@@ -189,10 +213,8 @@ class BucketShard(Shard):
         places, starts = np.full(sizes.size, -1), starts_of(sizes[wanted])
         places[wanted] = starts[:-1]
         log_z, out = np.empty(cases.size), np.zeros((cases.size, starts[-1]))
-        shares, budget = [range(cases.size)] * (cases.size > 0), tuning.TREE_WORK_FOR_THREADS
 
-        def answer(thread: int) -> tuple[int, int, int]:
-            rows = slice(shares[thread].start, shares[thread].stop)
+        def answer(thread: int, rows: slice, budget: int) -> tuple[int, int, int]:
             given = (
                 cases.variables,
                 cases.states[rows].ravel(),
@@ -200,13 +222,40 @@ class BucketShard(Shard):
                 cases.log_weights[rows].ravel(),
             )
             found = log_z[rows], out[rows].reshape(-1)
-            limits = budget, tuning.MOST_BUCKET_WORK
+            limits = budget, tuning.MOST_BUCKET_WORK, NO_FLOATS
             return answer_cases(self.buckets[thread], *given, masked, wanted, places, *found, *limits)
+
+        yield from self._share_among_threads(mail, cases.size, answer)
+        return log_z, out
+
+    def count_cases(self, mail: Mailbox, cases: Cases) -> Steps[tuple[Floats, Floats]]:
+        """Return each case's log Z, or NaN if it is too large, and the expected counts of the others."""
+        assert cases.weights is not None
+        places, size = self.part.model.value_places
+        log_z, weights = np.empty(cases.size), cases.weights
+        counts: dict[int, Floats] = defaultdict(lambda: np.zeros(size))
+
+        def count(thread: int, rows: slice, budget: int) -> tuple[int, int, int]:
+            given = cases.variables, cases.states[rows].ravel(), NO_IDS, NO_FLOATS, NO_IDS, NO_IDS
+            found, limits = (log_z[rows], counts[thread]), (budget, tuning.MOST_BUCKET_WORK)
+            return answer_cases(self.buckets[thread], *given, places, *found, *limits, weights[rows])
+
+        yield from self._share_among_threads(mail, cases.size, count)
+        return log_z, sum((counts[thread] for thread in sorted(counts)), np.zeros(size))
+
+    def _share_among_threads(
+        self, mail: Mailbox, count: int, answer: Callable[[int, slice, int], tuple[int, int, int]]
+    ) -> Steps[None]:
+        """Call answer(thread, rows, budget) until all rows are done. Threads join once the work is seen to be large."""
+        shares, budget = [range(count)] * (count > 0), tuning.TREE_WORK_FOR_THREADS
+
+        def take_share(thread: int) -> tuple[int, int, int]:
+            return answer(thread, slice(shares[thread].start, shares[thread].stop), budget)
 
         while shares and not mail.interrupted:
             self._copies(len(shares))
-            done, updates, work = np.array(on_threads(answer, len(shares))).T
-            shares = [left for share, count in zip(shares, done, strict=True) if (left := share[count:])]
+            done, updates, work = np.array(on_threads(take_share, len(shares))).T
+            shares = [left for share, rows in zip(shares, done, strict=True) if (left := share[rows:])]
             work_left = sum(map(len, shares)) * work.sum() / done.sum()
             threads = min(self.part.threads, work_left // tuning.TREE_WORK_FOR_THREADS)
             while 0 < len(shares) < threads and len(longest := max(shares, key=len)) > 1:
@@ -216,7 +265,6 @@ class BucketShard(Shard):
             mail.status.updates += int(updates.sum())
             mail.status.work += int(done.sum())
             yield float(work.sum()) / tuning.WORK_PER_UPDATE
-        return log_z, out
 
 
 def local_shard(problem: Problem) -> BucketShard | None:
@@ -225,6 +273,11 @@ def local_shard(problem: Problem) -> BucketShard | None:
 
 
 def _new_shard(problem: Problem) -> BucketShard | None:
+    part = _new_part(problem, counts=False)
+    return BucketShard(0, part) if part else None
+
+
+def _new_part(problem: Problem, counts: bool) -> BucketPart | None:
     model, options, shards = problem.model, problem.options, problem.run.shards
     count, ends = model.variable_count, model.end_count + model.variable_count + model.factor_count
     if not count or ends > tuning.MOST_BUCKET_ENDS or options.actor_per_node or options.trace == "messages":
@@ -243,11 +296,14 @@ def _new_shard(problem: Problem) -> BucketShard | None:
     order, edges, entries = problem.run.cache.get("order", problem.source.structure, find_order)
     tables = sum(group.values.nbytes for group in model.groups)
     blocks = 8 * (2 * MOST_AXES + 5) * max(int(model.cardinalities.max()) - BLOCK, 0)
-    held = tables + blocks + 16 * int(model.state_starts[-1]) + tuning.BUCKET_BYTES_PER_END * ends
+    beliefs = min(model.entry_count, tuning.MOST_BUCKET_ENTRIES) + HEADER * model.factor_count
+    held = (
+        (1 + counts) * tables + blocks + 16 * int(model.state_starts[-1]) + tuning.BUCKET_BYTES_PER_END * ends
+    )
     # Half the limit is left for the tree of a case that is too large for this.
     spare, wished = (
         shards.memory_limit // 2,
-        8 * (min(entries, tuning.MOST_BUCKET_ENTRIES) + 2 * HEADER * count),
+        8 * (min(entries, tuning.MOST_BUCKET_ENTRIES) + 2 * HEADER * count + beliefs * counts),
     )
     if held > spare or tables > tuning.MOST_BUCKET_ENTRIES * 8:
         return None
@@ -255,7 +311,7 @@ def _new_shard(problem: Problem) -> BucketShard | None:
     threads = min(shards.threads(shards.workers), spare // (held + room))
     planner = TreePlanner(problem)
     method = planner.method_name(planner.uses_forest)
-    return BucketShard(0, BucketPart(model, method, order, given is None, edges + 1, room // 8, threads))
+    return BucketPart(model, method, order, given is None, edges + 1, room // 8, threads, counts)
 
 
 def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solution] | None:
@@ -305,6 +361,22 @@ def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutio
     run.trace_round((), round=float(cases.size), updates=run.updates, **fields)
     stats = run.stats(part.method, _SCHEDULE, rounds=1)
     return CaseSolutions(log_z + query.log_constant, table, large, Solution(0.0, stats, exact=True))
+
+
+def count_cases(problem: Problem, cases: Cases) -> tuple[Floats, Floats]:
+    """Share weighted cases among the workers. Return what `BucketShard.count_cases` does, for all of them.
+
+    The plan and the shards serve every model of the same structure.
+    """
+    run, model = problem.run, problem.model
+    part = run.cache.get("counting", problem.source.structure, lambda: _new_part(problem, counts=True))
+    if part is None:
+        return np.full(cases.size, np.nan), np.zeros(model.value_places[1])
+    run.load(part, BucketShard, lambda: [replace(part, model=model)] * run.shards.workers, model)
+    log_z, counts = zip(
+        *share_cases(run, part.method, cases, partial(command, BucketShard.count_cases)), strict=True
+    )
+    return np.concatenate(log_z), np.add.reduce(counts)
 
 
 def _with_query(cases: Cases, query: Query) -> Cases:

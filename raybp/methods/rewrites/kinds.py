@@ -1,6 +1,7 @@
 """Write a model's factor kinds out as small tables, for the methods that read only tables."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,23 +49,31 @@ def expand_kinds(problem: Problem) -> Problem | str:
 
 
 def _expanded(model: FrozenModel, maximise: bool, hidden: bool) -> FrozenModel:
+    def splits(group: FactorGroup) -> bool:
+        is_large = math.prod(group.shape) > tuning.SMALL_TABLE
+        return hidden and is_large and not (maximise and group.rule and group.rule.sums_hidden_states)
+
+    return decomposed(model, splits)[0]
+
+
+def decomposed(model: FrozenModel, splits: Callable[[FactorGroup], bool]) -> tuple[FrozenModel, list[Ints]]:
     """Return a model of tables with the same distribution over the same ids, which come first.
 
-    A kind with a decomposition gains hidden variables, and the factor's id stays with its last piece. In a
-    belief network that is the child's table, so interventions mask it and leave the rest summing to 1.
+    A kind that `splits`, and has a decomposition, gains hidden variables, and the factor's id stays with its last
+    piece. In a belief network that is the child's table, so interventions mask it and leave the rest summing to 1.
+    For each group, also return the ids of its pieces, of shape (pieces, factors).
     """
-    groups, cardinalities = [], [model.cardinalities]
+    groups, cardinalities, piece_ids = [], [model.cardinalities], []
     table_of = [] if model.table_of is None else [model.table_of]
     variables, factors = model.variable_count, model.factor_count
     pieces_made = sum(group.arity for group in model.groups if group.rule)
     check_limits("Writing the factor kinds as tables", seconds=tuning.SECONDS_PER_PIECE * pieces_made)
     for group in model.groups:
         rule, count = group.rule, len(group)
-        is_large = math.prod(group.shape) > tuning.SMALL_TABLE
-        splits = rule and hidden and is_large and not (maximise and rule.sums_hidden_states)
-        parts = rule.decompose(group.values, group.shape) if rule and splits else None
+        parts = rule.decompose(group.values, group.shape) if rule and splits(group) else None
         if parts is None:
             groups.append(group.as_tables())
+            piece_ids.append(group.ids[None])
             continue
         sizes, pieces = parts
         added = np.arange(variables, variables + count * len(sizes), dtype=np.int32).reshape(
@@ -72,7 +81,8 @@ def _expanded(model: FrozenModel, maximise: bool, hidden: bool) -> FrozenModel:
         )
         columns = np.concatenate([group.scopes.T, added])
         ids = np.arange(factors, factors + count * (len(pieces) - 1), dtype=np.int32).reshape(-1, count)
-        for piece, own in zip(pieces, [*ids, group.ids], strict=True):
+        piece_ids.append(np.vstack([ids, group.ids]))
+        for piece, own in zip(pieces, piece_ids[-1], strict=True):
             scopes = columns[list(piece.positions)].T.copy()
             groups.append(FactorGroup(own, scopes, np.ascontiguousarray(piece.log_tables), True))
         cardinalities.append(np.repeat(np.array(sizes, np.int32), count))
@@ -81,6 +91,6 @@ def _expanded(model: FrozenModel, maximise: bool, hidden: bool) -> FrozenModel:
     # The names stay as they are, so that no query or table of cases can reach a hidden variable.
     result = replace(model, cardinalities=np.concatenate(cardinalities), groups=merge_groups(groups))
     if model.normalised is None:
-        return result
+        return result, piece_ids
     normalised = np.append(model.normalised, np.ones(variables - model.variable_count, np.bool_))
-    return replace(result, table_of=np.concatenate(table_of), normalised=normalised)
+    return replace(result, table_of=np.concatenate(table_of), normalised=normalised), piece_ids

@@ -2,7 +2,8 @@
 
 Step i sums out one variable. Its bucket is node i of the tree, and edge i joins it to the bucket of the first of its
 neighbours to go. The tables are numbered: factors; a likelihood, a marginal and a total for each variable; and
-then, for each edge, the message that is collected along it and the reply.
+then, for each edge, the message that is collected along it and the reply. Buckets that count have, after a gap of
+one, a belief for each factor.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, kernel
+from raybp._numba.compiling import compact_helper, helper, inlined, kernel
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 from raybp.graph.triangulation import DONE, Graph, Rule, eliminate_greedily
 from raybp.methods.junction_tree.kernels.collect_distribute import UPDATES, WORK, Nodes, Pass, pass_whole_tree
@@ -42,6 +43,7 @@ class Buckets(NamedTuple):
     kept_variables: Ints  # These and the next are never pruned.
     kept_factors: Ints
     first_likelihood: int
+    first_belief: int  # 0 unless the buckets count.
     first_entry: int  # Of the arena's room for messages.
     most_entries: float  # Of all of a case's buckets.
     entries_per_end: float  # What trying a greedy rule costs.
@@ -57,6 +59,7 @@ class Buckets(NamedTuple):
     next_child: Ints
     toward: Ints  # Each node's parent once the tree hangs from a wanted variable.
     replied: Flags
+    beliefs: Ints  # The table that takes the belief of each of `nodes.local_tables`.
     free_starts: Longs  # The free variables of each factor, for the greedy rules.
     free_scopes: Ints
     neighbour_starts: Longs
@@ -218,7 +221,7 @@ def _hang_from_wanted(buckets: Buckets, steps: int, wanted: ReadInts) -> None:
     toward, replied, enabled = buckets.toward, buckets.replied, buckets.run.enabled
     marginals = buckets.first_likelihood + buckets.needed.size
     for step in range(steps):
-        toward[step], replied[step] = buckets.parents[step], False
+        toward[step], replied[step] = buckets.parents[step], buckets.first_belief > 0
         enabled[marginals + buckets.orders[step]] = False
     for variable in wanted:
         if buckets.scratch.states[variable] != FREE:
@@ -243,6 +246,34 @@ def _add_port(buckets: Buckets, port: int, node: int, neighbour: int, message: i
     nodes.port_node[port], nodes.port_in[port] = neighbour, message + collects
     reply = message + 1 if buckets.replied[neighbour] else buckets.first_likelihood
     nodes.port_out[port] = message if collects else reply
+
+
+@inlined
+def _lay_out_beliefs(buckets: Buckets, steps: int, address: int) -> int:
+    """Have each bucket report its factors' beliefs on their free variables, and return where their memory ends.
+
+    Factors with only the bucket's own variable free all take its marginal.
+    """
+    tables, nodes, count = buckets.tables, buckets.nodes, buckets.needed.size
+    marginals, table, report = buckets.first_likelihood + count, buckets.first_belief, 0
+    for step in range(steps):
+        marginal = marginals + buckets.orders[step]
+        nodes.report_tables[report], nodes.report_tables[report + 1] = marginal, marginals + count + step
+        report += 2
+        for local in range(nodes.local_starts[step], nodes.local_starts[step + 1]):
+            factor, end, size = nodes.local_tables[local], tables.scope_starts[table], 1
+            for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
+                if buckets.scratch.states[tables.variables[i]] == FREE:
+                    tables.variables[end], end = tables.variables[i], end + 1
+                    size *= tables.cardinalities[tables.variables[i]]
+            buckets.beliefs[local] = marginal
+            if end > tables.scope_starts[table] + 1:
+                buckets.beliefs[local] = nodes.report_tables[report] = table
+                tables.starts[table], tables.scope_starts[table + 1] = address, end
+                table, report, address = table + 1, report + 1, address + HEADER + size
+            buckets.run.enabled[buckets.beliefs[local]] = True
+        nodes.report_starts[step + 1] = report
+    return address
 
 
 @helper
@@ -275,6 +306,8 @@ def _lay_out(buckets: Buckets, steps: int, wanted: ReadInts) -> bool:
                     size *= tables.cardinalities[nodes.scopes[i]]
                 tables.starts[table], address = address, address + HEADER + size
             tables.scope_starts[table + 1] = end
+    if buckets.first_belief:
+        address = _lay_out_beliefs(buckets, steps, address)
     return address <= tables.arena.size
 
 
@@ -314,6 +347,38 @@ def _write_marginals(buckets: Buckets, wanted: ReadInts, places: ReadLongs, out:
             write_probabilities(entries_of(tables, table), holds_logs(tables, table), out[places[variable] :])
 
 
+@compact_helper
+def _add_counts(buckets: Buckets, factors: int, weight: float, places: ReadLongs, counts: Floats) -> None:
+    """Add `weight` times each factor's belief to the entries of its counts that the case leaves open."""
+    tables, scratch = buckets.tables, buckets.scratch
+    variables, strides = scratch.axes, scratch.strides
+    for local in range(factors):
+        factor = buckets.nodes.local_tables[local]
+        at, axes, stride = places[factor], 0, 1
+        for i in range(tables.scope_starts[factor + 1] - 1, tables.scope_starts[factor] - 1, -1):
+            variable = tables.variables[i]
+            if scratch.states[variable] == FREE:
+                variables[axes], strides[axes], buckets.marks[axes], axes = variable, stride, 0, axes + 1
+            else:
+                at += stride * scratch.states[variable]
+            stride *= tables.cardinalities[variable]
+        if not axes:
+            counts[at] += weight
+            continue
+        belief, logs = entries_of(tables, buckets.beliefs[local]), holds_logs(tables, buckets.beliefs[local])
+        mass = 0.0
+        for entry in belief:
+            mass += np.exp(entry) if logs else entry
+        share, digits = weight / mass, buckets.marks
+        for entry in belief:
+            counts[at] += share * (np.exp(entry) if logs else entry)
+            for axis in range(axes):
+                at, digits[axis] = at + strides[axis], digits[axis] + 1
+                if digits[axis] < tables.cardinalities[variables[axis]]:
+                    break
+                at, digits[axis] = at - strides[axis] * digits[axis], 0
+
+
 @kernel
 def answer_cases(
     buckets: Buckets,
@@ -328,6 +393,7 @@ def answer_cases(
     out: Floats,
     budget: int,
     most_work: int,
+    weights: ReadFloats,
 ) -> tuple[int, int, int]:
     """Answer cases until `budget` work is done. Return how many, the messages that they sent, and the work.
 
@@ -335,6 +401,9 @@ def answer_cases(
     log_weights: a row per case, with the states of `weighted` end to end.
     out: a row of zeros per case. A variable's marginal goes at places[variable], unless that is negative.
     log_z is NaN for a case that would take too much memory, or more than `most_work`.
+
+    Buckets that count instead add each possible case, times its entry in `weights`, to `out`. A factor's counts
+    start at places[factor].
     """
     tables, states, run = buckets.tables, buckets.scratch.states, buckets.run
     width, at, factors, steps, updates, work = out.size // log_z.size, 0, 0, 0, 0, 0
@@ -363,7 +432,10 @@ def answer_cases(
             spared = buckets.first_likelihood
             if pass_whole_tree(tables, buckets.nodes, run, buckets.scratch, steps, spared, most_work):
                 log_z[case] = _log_total(buckets, factors, steps)
-                _write_marginals(buckets, wanted, places, out[case * width :])
+                if not buckets.first_belief:
+                    _write_marginals(buckets, wanted, places, out[case * width :])
+                elif log_z[case] > -np.inf:
+                    _add_counts(buckets, factors, weights[case], places, out)
             updates, work = updates + run.counters[UPDATES], work + run.counters[WORK]
         case += 1
     for factor in masked:
