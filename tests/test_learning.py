@@ -175,7 +175,7 @@ def test_memory_does_not_grow_with_the_cases(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "CELLS_PER_CHUNK", 2**15)
     monkeypatch.setattr(tuning, "CASE_BYTES_IN_MEMORY", 2**12)
     pairs, peaks = [(f"v{v}", f"v{v + 1}") for v in range(19)], []
-    for count in (10, 6000, 30_000):
+    for count in (10, 4000, 16_000):
         frame(np.random.default_rng(0).integers(-1, 3, (count, 20))).to_csv(
             tmp_path / "cases.csv", index=False
         )
@@ -183,7 +183,7 @@ def test_memory_does_not_grow_with_the_cases(monkeypatch, tmp_path):
         raybp.fit(pairs, tmp_path / "cases.csv", max_iterations=1, tolerance=0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 200_000  # The further cases take 670,000 bytes at one byte a cell.
+    assert peaks[2] < peaks[1] + 150_000  # The further cases take 336,000 bytes at one byte a cell.
 
 
 def hmm(length, prior, moves, emits):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -50,7 +50,11 @@ class CaseTable:
                 raise InputError(
                     f"weights must be a column's name, or a number for each case, not {weights!r:.80}."
                 )
-            if hasattr(weights, "iloc") and hasattr(cases, "iloc") and not weights.index.equals(cases.index):
+            if (
+                hasattr(weights, "iloc")
+                and hasattr(cases, "iloc")
+                and not cases.index.equals(cast(Any, weights).index)
+            ):
                 raise InputError(
                     "The weights and the cases have different indexes. Align them, or give an array."
                 )
@@ -208,4 +212,4 @@ def _distinct(chunks: list[np.ndarray], weights: list[Floats]) -> tuple[np.ndarr
     _, firsts, rows = np.unique(
         keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True
     )
-    return states[firsts], np.bincount(rows, np.concatenate(weights))
+    return states[firsts], np.asarray(np.bincount(rows, np.concatenate(weights)), np.float64)

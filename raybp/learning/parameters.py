@@ -47,7 +47,7 @@ class _Tables:
     @classmethod
     def of(cls, group: FactorGroup, is_fixed: Flags, keep_zeros: bool) -> "_Tables":
         size, fixed = group.shape[-1], is_fixed[group.scopes[:, -1]]
-        is_free = ~(fixed.any(keepdims=True) if group.shared else fixed)[:, None, None]
+        is_free = ~np.reshape(fixed.any() if group.shared else fixed, (-1, 1, 1))
         rows = (np.exp(group.values) if group.logarithmic else group.values).reshape(len(is_free), -1, size)
         start = np.where(is_free, _normalised(rows, 1 / size), rows)
         # A noisy kind's zeros are its form: a cause that is off proposes nothing.
@@ -147,9 +147,9 @@ class Parameters:
                 entries = (before * size + state) * (after.max() + 1) + after
                 piece_counts = gathered(factors, (before.max() + 1) * size * (after.max() + 1), group.shared)
                 piece = np.zeros_like(piece_counts)
-                np.add.at(piece, (slice(None), entries), flat[:, parameter])
+                np.add.at(piece.T, entries, flat.T[parameter])
                 fractions = flat[:, parameter] / np.where(piece > 0, piece, 1)[:, entries]
-                np.add.at(shares, (slice(None), parameter), piece_counts[:, entries] * fractions)
+                np.add.at(shares.T, parameter, (piece_counts[:, entries] * fractions).T)
             found.append(shares.reshape(own.shape))
         return found
 

@@ -28,7 +28,8 @@ def found_states(
 
     A pandas Categorical gives its categories in their order. Other states are sorted.
     """
-    gaps, spellings, is_ordered = Gaps(table.missing), defaultdict(dict[str, None]), set[int]()
+    gaps, is_ordered = Gaps(table.missing), set[int]()
+    spellings: dict[int, dict[str, None]] = defaultdict(dict)
     table.check_repeatable()
     with table.open(model) as reader:
         empty = set[int]()

@@ -221,9 +221,17 @@ class BucketShard(Shard):
                 cases.weighted,
                 cases.log_weights[rows].ravel(),
             )
-            found = log_z[rows], out[rows].reshape(-1)
             limits = budget, tuning.MOST_BUCKET_WORK, NO_FLOATS
-            return answer_cases(self.buckets[thread], *given, masked, wanted, places, *found, *limits)
+            return answer_cases(
+                self.buckets[thread],
+                *given,
+                masked,
+                wanted,
+                places,
+                log_z[rows],
+                out[rows].reshape(-1),
+                *limits,
+            )
 
         yield from self._share_among_threads(mail, cases.size, answer)
         return log_z, out
