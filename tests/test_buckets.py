@@ -1,6 +1,5 @@
 """Trees that a kernel plans for each query or case: against enumeration, and that they are the ones used."""
 
-import copy
 import sys
 import weakref
 from dataclasses import replace
@@ -113,13 +112,13 @@ def test_cases_are_shared_out_and_large_ones_handed_back(limit, workers, kernel_
     assert 0 < len(handed_back) < len(cases) if limit else not handed_back
 
 
-def test_working_memory_is_converted_for_the_kernel_once_and_freed_on_closing(monkeypatch):
+def test_working_memory_is_made_once_and_freed_on_closing(monkeypatch):
     held, kernel = [], buckets.answer_cases
     monkeypatch.setattr(buckets, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
     engine = raybp.Engine(network(0).build())
-    first, converted = engine.marginals(4), vars(held[0])["unboxed"]
+    first = engine.marginals(4)
     engine.marginals(5)
-    assert vars(held[1])["unboxed"] is converted and "unboxed" not in vars(copy.deepcopy(held[0]))
+    assert held[1] is held[0]
     arena = weakref.ref(held[0].tables.arena)
     held.clear()
     engine.close()

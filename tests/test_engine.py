@@ -245,7 +245,7 @@ def test_a_query_in_this_process_loads_no_heavy_library(cases):
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert "numba" in loaded
+    assert "llvmlite" in loaded
     assert not {
         "ray",
         "networkx",

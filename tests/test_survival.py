@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import raybp
-from raybp._numba import compat, compiling
+from raybp._numba import cache, compat
 from raybp.graph import triangulation
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -160,9 +160,12 @@ print(positions_by_key(np.array([1, 0, 1], np.int32), 2)[1].tolist())
 """
 
 
-def run_a_kernel(**environment):
+def run_a_kernel(first="", **environment):
     done = subprocess.run(
-        [sys.executable, "-c", ONE_KERNEL], env=os.environ | environment, capture_output=True, text=True
+        [sys.executable, "-c", first + ONE_KERNEL],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     assert done.stdout == "[1, 0, 2]\n", done.stderr
 
@@ -177,21 +180,25 @@ def test_a_damaged_kernel_cache_is_replaced(tmp_path):
     assert cached.read_bytes() != damaged
 
 
-def test_a_cache_serves_two_types_of_processor_and_the_copy_of_raybp_that_a_job_brings(tmp_path):
-    def cached(**environment):
-        run_a_kernel(NUMBA_CACHE_DIR=str(tmp_path / "cache"), PYTHONSAFEPATH="1", **environment)
-        return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*.nbc")}
+def test_the_copy_of_raybp_that_a_job_brings_uses_the_kernels_of_a_node_or_leaves_its_own(tmp_path):
+    def run_from(*folders, **environment):
+        path = os.pathsep.join(str(tmp_path / folder) for folder in folders)
+        settings = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "user"), "PYTHONSAFEPATH": "1"}
+        run_a_kernel(hide_the_checkout, PYTHONPATH=path, **settings, **environment)
+        return {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.kernel")}
 
-    installed, sent = Path(raybp.__file__).parents[1], tmp_path / "sent"
-    shutil.copytree(installed / "raybp", sent / "raybp", ignore=shutil.ignore_patterns("*.nbc"))
-    first = cached(PYTHONPATH=str(installed))
-    both = cached(PYTHONPATH=str(installed), NUMBA_CPU_NAME="generic")
-    assert len(both) == 2 and first.items() < both.items()
-    assert cached(PYTHONPATH=f"{sent}{os.pathsep}{installed}", RAYBP_SENT="1") == both
+    hide_the_checkout = f"""import os, sys
+sys.path[:] = [p for p in sys.path if p.startswith({str(tmp_path)!r}) or not os.path.isdir(p + "/raybp")]"""
+    for folder in ("installed", "sent"):
+        shutil.copytree(
+            Path(raybp.__file__).parent, tmp_path / folder / "raybp", ignore=lambda *_: ["__pycache__"]
+        )
+    assert run_from("installed") == run_from("sent", "installed", RAYBP_SENT="1") == {"installed"}
+    assert run_from("sent", RAYBP_SENT="1") == {"installed", "user"}
 
 
 def test_loading_a_cached_kernel_imports_nothing_that_only_compiling_needs(tmp_path):
-    code = f"{ONE_KERNEL}\nprint('numba.np.arraymath' in __import__('sys').modules)"
+    code = f"{ONE_KERNEL}\nprint('numba' in __import__('sys').modules)"
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     for cold in (True, False):
         printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
@@ -202,12 +209,12 @@ def test_processes_that_need_a_kernel_at_once_compile_it_once(tmp_path):
     code = f"""
 from raybp._numba import compat
 import raybp.graph.incidence
-compile_extra = compat._KernelCompiler.compile_extra
+compile_kernel = compat.compile_kernel
 def slowly(*arguments):
     print("compiled", end=" ")
     __import__("time").sleep(1)
-    return compile_extra(*arguments)
-compat._KernelCompiler.compile_extra = slowly
+    return compile_kernel(*arguments)
+compat.compile_kernel = slowly
 print(flush=True)
 input()
 {ONE_KERNEL}"""
@@ -237,40 +244,67 @@ print(compiling.seconds > 0)"""
 
 def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "file").touch()
-    run_a_kernel(
-        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
-        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
-    )
+    run_a_kernel(NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"))
+
+
+def test_machines_of_different_types_keep_their_own_code_in_one_cache(tmp_path):
+    for processor in ({}, {"NUMBA_CPU_NAME": "generic"}, {}):
+        run_a_kernel(NUMBA_CACHE_DIR=str(tmp_path), **processor)
+    assert len(list(tmp_path.rglob("*.kernel"))) == 2
 
 
 def test_a_kernel_is_compiled_again_when_any_module_that_it_imports_changes(tmp_path, monkeypatch):
     def digest():
-        compiling.source_digest.cache_clear()
-        compiling._imports.cache_clear()
-        return compiling.source_digest("raybp.methods.loopy.kernels.priorities")
+        cache.source_digest.cache_clear()
+        cache._read_source.cache_clear()
+        return cache.source_digest("raybp.methods.loopy.kernels.priorities")
 
     shutil.copytree(
         Path(raybp.__file__).parent, tmp_path / "raybp", ignore=shutil.ignore_patterns("__pycache__")
     )
     with monkeypatch.context() as patch:
-        patch.setattr(compiling, "_ROOT", tmp_path)
+        patch.setattr(cache, "_ROOT", tmp_path)
         digests = [digest()]
-        for changed in ("engine.py", "methods/loopy/kernels/kinds.py", "_numba/elementary.py"):
+        for changed in (
+            "engine.py",
+            "methods/loopy/kernels/kinds.py",
+            "_numba/elementary.py",
+            "_numba/entry.py",
+        ):
             with (tmp_path / "raybp" / changed).open("a") as file:
                 file.write("# changed\n")
             digests.append(digest())
-    assert digest() == digests[0] == digests[1] and len(set(digests)) == 3
+    assert digest() == digests[0] == digests[1] and len(set(digests)) == 4
 
 
-def test_a_kernel_that_has_accepted_a_tuple_still_refuses_arrays_of_other_types():
+def test_a_kernel_refuses_arguments_of_other_types():
     ones, ids, starts = np.ones(1), np.zeros(1, np.int32), np.zeros(2, np.int64)
     graph, rule = triangulation.new_graph(ones, 4), triangulation.Rule(ones, ids, ones, ones, 0.0, 0.0)
     rest = starts[:1], ids[:0], 9.0, 99, ids.copy(), starts.copy()
     for each in (graph, graph, pickle.loads(pickle.dumps(graph))):
         assert triangulation.eliminate(each, rule, *rest, ids.copy()) == triangulation.DONE
-    for each, last in ((graph._replace(fill=starts), ids), (graph, ids.view(np.float32))):
-        with pytest.raises(TypeError, match="No matching definition"):
-            triangulation.eliminate(each, rule, *rest, last)
+    frozen = ids.copy()
+    frozen.flags.writeable = False
+    for last in (
+        ids.view(np.float32),
+        starts,
+        ids[None],
+        np.zeros(4, np.int32)[::2],
+        ids.astype(">i4"),
+        frozen,
+        [0],
+    ):
+        with pytest.raises(TypeError, match=r"eliminate\[\d+\] must be array\(int32"):
+            triangulation.eliminate(graph, rule, *rest, last)
+    for wrong, message in (
+        ((graph._replace(fill=starts), rule, *rest), r"\[fill\] must be array"),
+        ((graph, rule[:-1], *rest), "needs 6 values"),
+        ((graph, None, *rest), "needs 6 values"),
+        ((graph, rule, *rest[:3], 1.5, *rest[4:]), "must be int64"),
+        ((graph, rule), "eliminate needs 9 values"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            triangulation.eliminate(*wrong, ids.copy())
 
 
 def test_numba_still_has_the_private_hooks_and_one_that_lacks_them_is_refused():

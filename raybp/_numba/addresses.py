@@ -1,9 +1,8 @@
-"""Arrays by address, which lets one kernel reach the tables of any number of groups without copying them."""
+"""Arrays and kernels by address. One kernel can then reach any number of tables without copying them."""
 
 from typing import Any
 
-from numba import types
-from numba.extending import intrinsic
+from raybp._numba.deferred import compat, intrinsic, types
 
 
 @intrinsic
@@ -15,3 +14,16 @@ def floats_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
     return pointer(types.int64), generate
+
+
+@intrinsic
+def call_kernel(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a kernel that returns an int, without compiling it in. The arguments must have exactly its types."""
+
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        kind = context.call_conv.get_function_type(types.int64, arguments.types)
+        function = builder.inttoptr(given[0], kind.as_pointer())
+        values = compat.cgutils.unpack_tuple(builder, given[1])
+        return context.call_conv.call_function(builder, function, types.int64, arguments.types, values)[1]
+
+    return types.int64(types.int64, arguments), generate

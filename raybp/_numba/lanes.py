@@ -6,10 +6,8 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from raybp._numba.vectors import Vector
+from raybp._numba.deferred import compat, intrinsic, types
 
 _DOUBLE, _LONG, _INDEX = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
 
@@ -42,10 +40,10 @@ def _alternate(size: int, first: int) -> list[int]:
 @intrinsic
 def spaced(_: Any, like: Any, first: Any, step: Any) -> Any:
     """Return the places first, first + step and so on, one for each lane of `like`."""
-    result = types.UniTuple(types.int64, like.size)
+    result = types.UniTuple(types.int64, like.lanes)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        places = [builder.add(arguments[1], builder.mul(arguments[2], _LONG(i))) for i in range(like.size)]
+        places = [builder.add(arguments[1], builder.mul(arguments[2], _LONG(i))) for i in range(like.lanes)]
         return context.make_tuple(builder, result, places)
 
     return result(like, types.int64, types.int64), generate
@@ -71,7 +69,7 @@ def as_floats(_: Any, places: Any) -> Any:
             vector = builder.insert_element(vector, place, _INDEX(i))
         return builder.uitofp(vector, ir.VectorType(_DOUBLE, places.count))
 
-    return Vector(places.count)(places), generate
+    return compat.Vector(places.count)(places), generate
 
 
 @intrinsic
@@ -80,7 +78,7 @@ def gather(_: Any, array: Any, places: Any, offset: Any) -> Any:
         pointers = _pointers(context, builder, signature, arguments, 1)
         return _joined(builder, [builder.load(each, align=8) for each in pointers])
 
-    return Vector(places.count)(array, places, types.int64), generate
+    return compat.Vector(places.count)(array, places, types.int64), generate
 
 
 @intrinsic
@@ -95,7 +93,7 @@ def scatter(_: Any, array: Any, places: Any, offset: Any, vector: Any) -> Any:
 @intrinsic
 def gather_pair(_: Any, array: Any, places: Any, offset: Any) -> Any:
     """Gather at `offset` and at the next, for about the cost of one."""
-    size, result = places.count, types.UniTuple(Vector(places.count), 2)
+    size, result = places.count, types.UniTuple(compat.Vector(places.count), 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pairs = [builder.load(each, align=8) for each in _pointers(context, builder, signature, arguments, 2)]
@@ -110,7 +108,7 @@ def gather_pair(_: Any, array: Any, places: Any, offset: Any) -> Any:
 def scatter_pair(_: Any, array: Any, places: Any, offset: Any, a: Any, b: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         for i, pointer in enumerate(_pointers(context, builder, signature, arguments, 2)):
-            builder.store(_shuffled(builder, arguments[3], arguments[4], [i, i + a.size]), pointer, align=8)
+            builder.store(_shuffled(builder, arguments[3], arguments[4], [i, i + a.lanes]), pointer, align=8)
 
     return types.void(array, places, types.int64, a, b), generate
 
@@ -130,7 +128,7 @@ def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
 @intrinsic
 def gather_four(_: Any, array: Any, places: Any, offset: Any) -> Any:
     """Gather at `offset` and at the next three. Fewer than four lanes get nothing."""
-    result = types.UniTuple(Vector(places.count), 4)
+    result = types.UniTuple(compat.Vector(places.count), 4)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if places.count < 4:

@@ -10,17 +10,16 @@ import os
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from raybp._numba.compiling import inlined
+from raybp._numba.deferred import Deferred, intrinsic, types
 from raybp.arrays import Longs
 
 LINE = 16
 DONE, PAUSED, CLAIMS = 0, LINE, 2 * LINE  # Chunks finished; whether all should return; a word for each share.
 _CAN_YIELD = os.name == "posix"
 _SPINS_BEFORE_YIELDING = 2000
-_yield = types.ExternalFunction("sched_yield", types.int32())
+_yield = Deferred(lambda: types.ExternalFunction("sched_yield", types.int32()))
 
 
 def _atomic(emit: Any) -> Any:

@@ -4,87 +4,56 @@ Vectors take + - * / with each other and with floats, and the lanewise functions
 `all_less` may be given NaN.
 """
 
-import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from raybp._numba.compat import cgutils
+from raybp._numba.deferred import compat, intrinsic, literal_intrinsic, types
 
 _DOUBLE, _LONG, _INDEX = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
 _NO_NAN = ("nnan", "nsz")
 
 
-class Vector(types.Type):
-    def __init__(self, size: int) -> None:
-        self.size = size
-        super().__init__(f"Vector{size}")
+def _is_vector(kind: Any) -> bool:
+    return hasattr(kind, "lanes")
 
 
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(_DOUBLE, vector.size))
+def _widest(*kinds: Any) -> Any:
+    return next(filter(_is_vector, kinds), types.float64)
 
 
 def _call(builder: Any, name: str, result: Any, arguments: list[Any], flags: tuple[str, ...]) -> Any:
     last = arguments[-1].type
     name += f".v{last.count}f64" if isinstance(last, ir.VectorType) else ".f64"
     signature = ir.FunctionType(result, [each.type for each in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    function = compat.cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, arguments, fastmath=flags)
 
 
-def _widened(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
-    if isinstance(given, Vector):
+def widened(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
+    if _is_vector(given):
         return value
     value = context.cast(builder, value, given, types.float64)
-    if not isinstance(wanted, Vector):
+    if not _is_vector(wanted):
         return value
-    first = builder.insert_element(ir.Constant(ir.VectorType(_DOUBLE, wanted.size), None), value, _INDEX(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INDEX, wanted.size), None))
+    first = builder.insert_element(ir.Constant(ir.VectorType(_DOUBLE, wanted.lanes), None), value, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INDEX, wanted.lanes), None))
 
 
 def _lanewise(emit: Any) -> Any:
     @intrinsic
     def operation(_: Any, a: Any, b: Any) -> Any:
-        result = a if isinstance(a, Vector) else b if isinstance(b, Vector) else types.float64
+        result = _widest(a, b)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             pairs = zip(arguments, signature.args, strict=True)
-            widened = (_widened(context, builder, value, given, result) for value, given in pairs)
-            return emit(builder, *widened)
+            operands = (widened(context, builder, value, given, result) for value, given in pairs)
+            return emit(builder, *operands)
 
         return result(a, b), generate
 
     return operation
 
-
-def _overload_operator(function: Any, instruction: str) -> None:
-    """Lowering directly compiles many times quicker than an overload written in Python."""
-
-    @type_callable(function)
-    def _type(_: Any) -> Any:
-        return lambda a, b: a if isinstance(a, Vector) else b if isinstance(b, Vector) else None
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pairs = zip(arguments, signature.args, strict=True)
-        widened = (_widened(context, builder, *pair, signature.return_type) for pair in pairs)
-        return getattr(builder, instruction)(*widened, flags=("contract",))
-
-    for pair in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
-        lower_builtin(function, *pair)(generate)
-
-
-for _function, _instruction in (
-    (operator.add, "fadd"),
-    (operator.sub, "fsub"),
-    (operator.mul, "fmul"),
-    (operator.truediv, "fdiv"),
-):
-    _overload_operator(_function, _instruction)
 
 # The maximum of floats or vectors. On floats, a loop that reduces with it can be vectorised.
 larger = _lanewise(lambda builder, a, b: _call(builder, "llvm.maxnum", a.type, [a, b], _NO_NAN))
@@ -100,11 +69,11 @@ def square_root(_: Any, x: Any) -> Any:
 @intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """Return, lane by lane, `then` if a < b, and else `otherwise`."""
-    result = next((each for each in (a, b, then, otherwise) if isinstance(each, Vector)), types.float64)
+    result = _widest(a, b, then, otherwise)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pairs = zip(arguments, signature.args, strict=True)
-        x, y, *choices = (_widened(context, builder, value, given, result) for value, given in pairs)
+        x, y, *choices = (widened(context, builder, value, given, result) for value, given in pairs)
         return builder.select(builder.fcmp_ordered("<", x, y), *choices)
 
     return result(a, b, then, otherwise), generate
@@ -112,26 +81,26 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def all_less(_: Any, a: Any, b: Any) -> Any:
-    kind = a if isinstance(a, Vector) else b if isinstance(b, Vector) else types.float64
+    kind = _widest(a, b)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pairs = zip(arguments, signature.args, strict=True)
-        less = builder.fcmp_ordered("<", *(_widened(context, builder, *pair, kind) for pair in pairs))
-        bits = ir.IntType(getattr(kind, "size", 1))
+        less = builder.fcmp_ordered("<", *(widened(context, builder, *pair, kind) for pair in pairs))
+        bits = ir.IntType(getattr(kind, "lanes", 1))
         return builder.icmp_unsigned("==", builder.bitcast(less, bits), bits(-1))
 
     return types.boolean(a, b), generate
 
 
-@intrinsic(prefer_literal=True)
+@literal_intrinsic
 def zeros(_: Any, size: Any) -> Any:
     kind = ir.VectorType(_DOUBLE, size.literal_value)
-    return Vector(size.literal_value)(size), lambda *_: ir.Constant(kind, None)
+    return compat.Vector(size.literal_value)(size), lambda *_: ir.Constant(kind, None)
 
 
 @intrinsic
 def width(_: Any, vector: Any) -> Any:
-    return types.int64(vector), lambda *_: _LONG(vector.size)
+    return types.int64(vector), lambda *_: _LONG(vector.lanes)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, start: Any, size: int) -> Any:
@@ -139,18 +108,18 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, start: Any
     return builder.bitcast(builder.gep(data, [start]), ir.VectorType(_DOUBLE, size).as_pointer())
 
 
-@intrinsic(prefer_literal=True)
+@literal_intrinsic
 def load(_: Any, array: Any, start: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, array, *arguments[:2], size.literal_value), align=8)  # type: ignore[call-arg]
 
-    return Vector(size.literal_value)(array, types.int64, size), generate
+    return compat.Vector(size.literal_value)(array, types.int64, size), generate
 
 
 @intrinsic
 def load_like(_: Any, array: Any, start: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, array, *arguments[:2], like.size), align=8)  # type: ignore[call-arg]
+        return builder.load(_address(context, builder, array, *arguments[:2], like.lanes), align=8)  # type: ignore[call-arg]
 
     return like(array, types.int64, like), generate
 
@@ -158,7 +127,7 @@ def load_like(_: Any, array: Any, start: Any, like: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _address(context, builder, array, *arguments[:2], vector.size), align=8)  # type: ignore[call-arg]
+        builder.store(arguments[2], _address(context, builder, array, *arguments[:2], vector.lanes), align=8)  # type: ignore[call-arg]
 
     return types.void(array, types.int64, vector), generate
 
@@ -199,10 +168,10 @@ def on_bits(emit: Any) -> Any:
     @intrinsic
     def operation(_: Any, x: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            kind = ir.VectorType(_LONG, x.size) if isinstance(x, Vector) else _LONG
+            kind = ir.VectorType(_LONG, x.lanes) if _is_vector(x) else _LONG
 
             def constant(value: int) -> Any:
-                return ir.Constant(kind, [value] * x.size if isinstance(x, Vector) else value)
+                return ir.Constant(kind, [value] * x.lanes if _is_vector(x) else value)
 
             bits = emit(builder, builder.bitcast(arguments[0], kind), constant)
             return builder.bitcast(bits, arguments[0].type)

@@ -7,11 +7,9 @@ rotation turns ((a, b), c) into ((a, c), b), which changes one set and the cost 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import inlined, kernel
+from raybp._numba.compiling import by_reference, inlined, kernel
+from raybp._numba.deferred import intrinsic, types
 from raybp._numba.random import random_bits
 from raybp.arrays import Floats, Ints, Longs
 

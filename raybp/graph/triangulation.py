@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import inlined, kernel
+from raybp._numba.compiling import by_reference, inlined, kernel
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts, ReadLongs
 
 DONE, PAUSED, OUT_OF_ROOM, OVER_BOUND = range(4)

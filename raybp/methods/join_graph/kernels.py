@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba.arithmetic import LINEAR_RANGE, Offsets, fill, log_add
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, kernel, view
+from raybp._numba.compiling import by_reference, helper, inlined, kernel, view
 from raybp.arrays import Floats, Ints, Longs, ReadInts
 
 BLOCK = 256

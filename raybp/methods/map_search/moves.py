@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba.arithmetic import Offsets, fill
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, kernel
+from raybp._numba.compiling import by_reference, helper, inlined, kernel
 from raybp._numba.random import random_bits, random_share
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.map_search.trws import LogPotentials

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, kernel
+from raybp._numba.compiling import by_reference, helper, inlined, kernel
 from raybp.arrays import Floats, Ints, Longs
 
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, kernel
+from raybp._numba.compiling import by_reference, helper, kernel
 from raybp.arrays import Floats, Ints, Longs, ReadInts
 
 RULED_OUT = 1e100  # The violation of a state that a unary factor or the evidence forbids.

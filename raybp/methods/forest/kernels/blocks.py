@@ -11,8 +11,7 @@ import numpy as np
 
 from raybp._numba.addresses import floats_at
 from raybp._numba.arithmetic import Offsets
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined
+from raybp._numba.compiling import by_reference, helper, inlined
 from raybp._numba.elementary import exp
 from raybp._numba.vectors import (
     all_less,

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp._numba.arithmetic import Offsets
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, kernel
+from raybp._numba.compiling import by_reference, helper, inlined, kernel
 from raybp._numba.vectors import if_less, lane_max, load, store
 from raybp.arrays import Flags, Ints, Longs, ReadFloats, ReadInts
 from raybp.methods.forest.kernels.blocks import (

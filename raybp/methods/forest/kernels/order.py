@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybp._numba.arithmetic import Offsets
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import inlined, kernel
+from raybp._numba.compiling import by_reference, inlined, kernel
 from raybp.arrays import Flags, Ints, Longs
 
 Bytes = NDArray[np.uint8]

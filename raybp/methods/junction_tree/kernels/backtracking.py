@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba.arithmetic import fill
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import inlined, kernel
+from raybp._numba.compiling import by_reference, inlined, kernel
 from raybp._numba.random import mix
 from raybp.arrays import Floats, Ints, Longs, ReadInts
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, Pass, gather_inputs, scope_of

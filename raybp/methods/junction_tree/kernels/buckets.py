@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import compact_helper, helper, inlined, kernel
+from raybp._numba.compiling import by_reference, compact_helper, helper, inlined, kernel
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 from raybp.graph.triangulation import DONE, Graph, Rule, eliminate_greedily
 from raybp.methods.junction_tree.kernels.collect_distribute import UPDATES, WORK, Nodes, Pass, pass_whole_tree

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp._numba.arithmetic import LINEAR_RANGE, fill
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, kernel, view
+from raybp._numba.compiling import by_reference, helper, inlined, kernel, view
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts
 from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, add_operand, contract
 from raybp.methods.junction_tree.kernels.tables import (

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba.arithmetic import Offsets, fill, largest_weight, log_add, total
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import helper, inlined, view
+from raybp._numba.compiling import by_reference, helper, inlined, view
 from raybp.arrays import Floats, Ints, Longs
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, holds_logs
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raybp._numba import team
-from raybp._numba.compat import by_reference, call_kernel
-from raybp._numba.compiling import helper, kernel
+from raybp._numba.addresses import call_kernel
+from raybp._numba.compiling import by_reference, helper, kernel
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.loopy.kernels import passes
 from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import inlined
+from raybp._numba.compiling import by_reference, inlined
 from raybp._numba.lanes import gather, gather_four, prefetch, scatter, scatter_four
 from raybp._numba.vectors import load_like, store, width
 from raybp.arrays import Floats, Ints, Longs

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from raybp._numba.compiling import compact_helper, inlined
+from raybp._numba.deferred import intrinsic, types
 from raybp._numba.vectors import filled
 from raybp.methods.loopy.kernels.domains import plus, times, unit, zero
 from raybp.methods.loopy.kernels.graph import (

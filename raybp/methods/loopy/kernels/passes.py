@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp._numba import team
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import compact_helper, helper, inlined, kernel
+from raybp._numba.compiling import by_reference, compact_helper, helper, inlined, kernel
 from raybp._numba.lanes import prefetch, prefetch_to_write, scatter_pair, spaced
 from raybp._numba.vectors import lane_max, larger, width, zeros
 from raybp.arrays import Flags, Floats, Ints, Longs

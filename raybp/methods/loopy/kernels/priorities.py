@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raybp._numba.compat import by_reference
-from raybp._numba.compiling import compact_helper, helper, inlined, kernel
+from raybp._numba.compiling import by_reference, compact_helper, helper, inlined, kernel
 from raybp._numba.lanes import prefetch
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts, ReadLongs
 from raybp.methods.loopy.kernels.beliefs import slots_of
