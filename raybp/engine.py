@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from raybp import batches
 from raybp.arrays import Ints
+from raybp.case_queries import CaseQueries
 from raybp.errors import Contradiction, InputError, UnknownNameError, suggest
 from raybp.limits import LEEWAY
 from raybp.methods.auto import check_methods, describe
@@ -21,15 +21,13 @@ from raybp.methods.base import Solution
 from raybp.methods.cases import solve_each
 from raybp.methods.options import checked_options
 from raybp.model import Model, Name
-from raybp.model.base import MAX_ARITY
 from raybp.model.query import EMPTY_QUERY, Query
 from raybp.quantities import check_count
 from raybp.request.resolve import Conditions, resolve
-from raybp.request.source import MemorySource, Source
-from raybp.request.tasks import Request, Task
+from raybp.request.source import MemorySource, Source, Variables
+from raybp.request.tasks import Request, Task, maximising
 from raybp.results import (
     Assignment,
-    BatchMarginals,
     CliqueMarginals,
     Effect,
     FactorBeliefs,
@@ -52,13 +50,11 @@ if TYPE_CHECKING:
 
     from raybp.store.model import StoredModel
 
-# One name, several, or a numpy array of ids.
-Variables = Name | Iterable[Name] | np.ndarray
 Output = str | os.PathLike[str] | None
 _NO_FOLDER = nullcontext()
 
 
-class Engine:
+class Engine(CaseQueries):
     """Answers queries on the model as it stands now. It keeps its plans and actors between queries.
 
     method: "auto" (exact whenever that fits the limits), or another name in raybp.methods.auto.METHODS.
@@ -218,7 +214,7 @@ class Engine:
 
     def joint(self, variables: Variables, **conditions: Unpack[Conditions]) -> Joint:
         """Return the joint posterior of any variables, with axes in the order asked."""
-        return self._joints(Task.JOINT, self._distinct(variables), conditions)[0][0]
+        return self._joints(Task.JOINT, self._source.joint_ids(variables), conditions)[0][0]
 
     def factor_beliefs(
         self, factors: Variables | None = None, **conditions: Unpack[Conditions]
@@ -265,45 +261,6 @@ class Engine:
         seeing, doing = (dict(zip(states, rows[first:], strict=False)) for first in (0, len(states)))
         return Effect(treatment=name(cause), outcome=name(result), seeing=seeing, doing=doing, **claims)
 
-    def batch_marginals(
-        self,
-        cases: Any = None,
-        variables: Variables | None = None,
-        *,
-        likelihoods: Any = None,
-        keep: Name | Sequence[Name] = (),
-        missing: Any = (),
-        **conditions: Unpack[Conditions],
-    ) -> BatchMarginals:
-        """Return marginals per case. `cases` is a list of dicts, a DataFrame, or a CSV, xlsx or Parquet file.
-
-        A blank cell is unknown, and so is one spelled as in `missing`. `keep` names columns to carry through. A
-        kept variable that is also in `variables` is the held-out truth, and is not observed. An impossible case
-        is marked in `errors`; a cell that names no state is an error.
-
-        likelihoods: soft evidence for each case, with or without `cases`. It is a pair, of variables and of
-        weights of shape (cases, variables, states); {variable: weights of shape (cases, states)}; or the path of
-        a .npz file with the arrays ids and weights.
-        """
-        return batches.whole(
-            self._solver, batches.Batch(cases, variables, likelihoods, keep, missing, conditions)
-        )
-
-    def stream_marginals(
-        self,
-        cases: Any = None,
-        variables: Variables | None = None,
-        *,
-        likelihoods: Any = None,
-        keep: Name | Sequence[Name] = (),
-        missing: Any = (),
-        **conditions: Unpack[Conditions],
-    ) -> Iterator[BatchMarginals]:
-        """Yield `batch_marginals` in chunks, in bounded memory. A cell that names no state marks its row."""
-        return batches.stream(
-            self._solver, batches.Batch(cases, variables, likelihoods, keep, missing, conditions)
-        )
-
     def plan(
         self, variables: Variables | None = None, *, task: str = "marginals", **conditions: Unpack[Conditions]
     ) -> Plan:
@@ -317,7 +274,7 @@ class Engine:
             "map": lambda: self._best(query, ids),
             "logz": lambda: Request(Task.LOG_Z, query),
             "joint": lambda: Request(
-                Task.JOINT, query, self._distinct(() if variables is None else variables)
+                Task.JOINT, query, self._source.joint_ids(() if variables is None else variables)
             ),
         }
         if task not in requests:
@@ -377,20 +334,10 @@ class Engine:
             raise InputError("The list of variables is empty. Leave it out to ask about all.")
         return ids
 
-    def _distinct(self, variables: Variables) -> Ints:
-        ids = self._source.find(variables).ids.ravel()
-        if not 0 < ids.size <= MAX_ARITY or len(set(ids.tolist())) < ids.size:
-            raise InputError(f"A joint needs from 1 to {MAX_ARITY} variables, each named once.")
-        return ids
-
     def _best(self, query: Query, ids: Ints | None) -> Request:
-        """Marginal MAP with nothing left to sum over is plain MAP."""
-        if ids is not None:
-            summed = self._source.in_memory("Marginal MAP").cardinalities > 1
-            summed[ids] = summed[query.fixed] = False
-            if summed.any():
-                return Request(Task.MARGINAL_MAP, query, ids)
-        return Request(Task.MAP, query)
+        if ids is None:
+            return Request(Task.MAP, query)
+        return maximising(self._source.in_memory("Marginal MAP"), query, ids)
 
     def _result_folder(self, output: Output, needed: bool = False) -> AbstractContextManager[Any]:
         """Yield the staged write of a result's folder, if it has one. That of a store in parts may be temporary."""

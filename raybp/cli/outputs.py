@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
@@ -19,7 +18,7 @@ from raybp.files.paths import local_path, suffix_of, without_secrets
 
 if TYPE_CHECKING:
     from raybp.formats.tables import TableWriter
-    from raybp.results import BatchMarginals, Result
+    from raybp.results import CaseTable, Result
 
 FORMATS = ("table", "json", "csv", "tsv", "parquet", "xlsx", "uai")
 _BY_SUFFIX = {"txt": "table", "mar": "uai", "map": "uai", "mmap": "uai", "mpe": "uai", "pr": "uai"}
@@ -84,7 +83,7 @@ class Output:
             if columns[0] == "variable" and list(columns[-2:]) == ["type", "id"]:  # The name says both.
                 columns, rows = columns[:-2], (row[:-2] for row in rows)
             with self.stream() as stream:
-                _print_table(stream, list(map(str, columns)), iter(rows), footer)
+                _print_table(stream, list(map(str, columns)), iter(rows), footer, True)
         else:
             with self._writer(columns) as writer:
                 writer.write(rows)
@@ -119,18 +118,17 @@ class Output:
             self.write_rows(result.columns, result.rows(), printable_lines(result.summary + footer))
         self.finish(result)
 
-    def write_cases(self, chunks: Iterator["BatchMarginals"]) -> None:
+    def write_cases(self, chunks: Iterator["CaseTable"]) -> None:
         """Write chunk by chunk, in memory that does not grow with the number of cases."""
-        from raybp.results.base import joint_claims
-
         first = next(chunks)
-        summary, count, failed = first, 0, 0
+        summary, count, failed, reason = first, 0, 0, None
 
-        def counted() -> Iterator["BatchMarginals"]:
-            nonlocal summary, count, failed
+        def counted() -> Iterator["CaseTable"]:
+            nonlocal summary, count, failed, reason
             for chunk in itertools.chain([first], chunks):
-                summary = replace(chunk, **joint_claims([summary, chunk]))
+                summary = chunk if chunk is first else chunk.after(summary)
                 count, failed = count + len(chunk), failed + int((~chunk.answered).sum())
+                reason = reason or (chunk.errors[chunk.answered.argmin()] if failed else None)
                 yield chunk
 
         if self.format == "json":
@@ -140,16 +138,21 @@ class Output:
                 while some := list(itertools.islice(records, _RECORDS_PER_WRITE)):
                     stream.write(between + ",\n".join(some))
                     between = ",\n"
-                print("], " + json.dumps(summary.claims())[1:], file=stream)
+                print("], " + _as_json(summary.json_summary() | summary.claims())[1:], file=stream)
         elif self.format == "table":
-            self.write_rows(first.columns, (row for chunk in counted() for row in chunk.rows()))
+            with self.stream() as stream:
+                rows = (row for chunk in counted() for row in chunk.rows())
+                _print_table(stream, list(map(str, first.columns)), rows, "", False)
         else:
-            types: list[Any] = [str] * len(first.kept) + [float] * (first.table.shape[1] + 1) + [str]
-            with self._writer(first.columns, types) as writer:
+            with self._writer(first.columns, first.column_types) as writer:
                 for chunk in counted():
                     writer.write_columns(chunk.by_column())
+        sys.stdout.flush()
+        for name, score in summary.scores.items():
+            note(f"{name}: {score}.")
         if failed:
-            note(f"{failed:,} of {count:,} cases could not be answered. Their rows say why.")
+            where = "Their rows say why." if first.columns[-1:] == ["error"] else f"The first: {reason}"
+            note(f"{failed:,} of {count:,} cases could not be answered. {where}")
         self.finish(summary, SOME_CASES_FAILED if failed else 0)
 
     def finish(self, result: "Result", status: int = 0) -> None:
@@ -197,8 +200,13 @@ def _bar(probability: float, encoding: str | None) -> str:
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
-def _print_table(stream: TextIO, columns: list[str], rows: Iterator[Sequence[Any]], footer: str) -> None:
-    has_bars, grouped = columns[-1:] == ["probability"], columns == ["variable", "state", "probability"]
+def _print_table(
+    stream: TextIO, columns: list[str], rows: Iterator[Sequence[Any]], footer: str, bars: bool
+) -> None:
+    has_bars, grouped = (
+        bars and columns[-1:] == ["probability"],
+        columns == ["variable", "state", "probability"],
+    )
 
     def lines() -> Iterator[list[str]]:
         previous = None

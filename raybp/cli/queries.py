@@ -1,5 +1,7 @@
 """The commands that ask a model questions."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -18,28 +20,50 @@ QueryFile = Annotated[
     option("Query", "A UAI query file that lists the variables to ask about.", metavar="FILE"),
     Role.INPUT,
 ]
-Cases = Annotated[
-    str | None,
-    option("Query", "A CSV, xlsx or Parquet table with a row per case; blank means unknown.", metavar="FILE"),
-    Role.INPUT,
-]
-Likelihoods = Annotated[
-    str | None,
-    option(
-        "Query",
-        "Soft evidence per case: a .npz file with ids, and weights of shape (cases, ids, states).",
-        metavar="FILE",
-    ),
-    Role.INPUT,
-]
-Keep = Annotated[
-    list[str] | None, option("Query", "Carry this column of --cases through, as for an id.", metavar="COLUMN")
-]
 
 
-def _check_keep(cases: str | None, keep: list[str] | None) -> None:
-    if keep and not cases:
-        raise InputError("--keep names a column of --cases FILE, which is missing.")
+@dataclass
+class CaseOptions:
+    """A table of cases, each of which is answered in a row of its own."""
+
+    cases: Annotated[
+        str | None,
+        option(
+            "Cases", "A CSV, xlsx or Parquet table with a row per case; blank means unknown.", metavar="FILE"
+        ),
+        Role.INPUT,
+    ] = None
+    likelihoods: Annotated[
+        str | None,
+        option(
+            "Cases",
+            "Soft evidence per case: a .npz file with ids, and weights of shape (cases, ids, states).",
+            metavar="FILE",
+        ),
+        Role.INPUT,
+    ] = None
+    keep: Annotated[
+        list[str] | None,
+        option(
+            "Cases",
+            "Carry this column through, as for an id. If it is also asked about, it is the truth to score against.",
+            metavar="COLUMN",
+        ),
+    ] = None
+    missing: Missing = None
+
+    def __post_init__(self) -> None:
+        if not self.cases and (self.keep or self.missing):
+            flag = "--keep names a column" if self.keep else "--missing names cells"
+            raise InputError(f"{flag} of --cases FILE, which is missing.")
+
+    def __bool__(self) -> bool:
+        return bool(self.cases or self.likelihoods)
+
+    def answered_by(self, stream: Callable[..., Any], variables: list[Any] | None, **given: Any) -> Any:
+        """Return the chunks that one of an engine's `stream_` calls yields."""
+        own = {"likelihoods": self.likelihoods or None, "keep": self.keep or (), "missing": self.missing}
+        return stream(self.cases or None, variables, **own, **given)
 
 
 def _open(
@@ -63,10 +87,7 @@ def marginals(
     *,
     query: QueryOptions,
     query_file: QueryFile = None,
-    cases: Cases = None,
-    likelihoods: Likelihoods = None,
-    keep: Keep = None,
-    missing: Missing = None,
+    table: CaseOptions,
     keep_messages: Annotated[
         bool,
         option(
@@ -84,16 +105,14 @@ def marginals(
     """
     from raybp.formats.uai_queries import marginals_text
 
-    out, net = _open(model, query, where, single=not (cases or likelihoods), folder=keep_messages)
-    if keep_messages and (cases or likelihoods or not out.folder):
+    out, net = _open(model, query, where, single=not table, folder=keep_messages)
+    if keep_messages and (table or not out.folder):
         raise InputError("--keep-messages needs --output NAME.parquet, and one query, not --cases.")
-    _check_keep(cases, keep)
     wanted = read_variables(net, variables, query_file, query.encoding)
     given = read_query(net, query, wanted)
     with open_engine(net, settings, out.trace) as engine:
-        if cases or likelihoods:
-            given |= {"likelihoods": likelihoods, "keep": keep or (), "missing": missing}
-            return out.write_cases(engine.stream_marginals(cases or None, wanted or None, **given))
+        if table:
+            return out.write_cases(table.answered_by(engine.stream_marginals, wanted or None, **given))
         post = engine.marginals(wanted or None, output=out.folder, keep_messages=keep_messages, **given)
     uai = marginals_text([list(each.values()) for each in post.values()]) if out.format == "uai" else ""
     out.write(post, uai=uai)
@@ -113,6 +132,10 @@ def most_probable(
     probability: Annotated[
         bool, option("Query", "Also find log Z, to give the assignment's probability.", "--probability")
     ] = False,
+    table: CaseOptions,
+    fill: Annotated[
+        bool, option("Cases", "Write the table itself, with its blanks filled in.", "--fill")
+    ] = False,
     settings: EngineOptions,
     where: OutputOptions,
 ) -> None:
@@ -122,12 +145,19 @@ def most_probable(
     """
     from raybp.formats.uai_queries import assignment_text, marginal_map_text
 
-    out, net = _open(model, query, where, single=best is None)
+    if table and (best is not None or probability):
+        raise InputError("--best and --probability are for one query, not for --cases.")
+    if fill and not table.cases:
+        raise InputError("--fill fills the blanks of --cases FILE, which is missing.")
+    out, net = _open(model, query, where, single=best is None and not table)
     wanted = read_variables(net, variables, query_file, query.encoding)
     if wanted and best is not None:
         raise InputError("--best lists assignments of all variables, so name none.")
     given = read_query(net, query, wanted)
     with open_engine(net, settings, out.trace) as engine:
+        if table:
+            chunks = table.answered_by(engine.stream_most_probable, wanted or None, fill=fill, **given)
+            return out.write_cases(chunks)
         found = (
             [engine.most_probable(wanted or None, output=out.folder, **given)]
             if best is None
@@ -162,23 +192,18 @@ def log_z(
     model: ModelPath,
     *,
     query: QueryOptions,
-    cases: Cases = None,
-    likelihoods: Likelihoods = None,
-    keep: Keep = None,
-    missing: Missing = None,
+    table: CaseOptions,
     settings: EngineOptions,
     where: OutputOptions,
 ) -> None:
     """Print the natural log of Z, which in a belief network is log P(evidence). The UAI format holds log10."""
     from raybp.formats.uai_queries import log_z_text
 
-    out, net = Output(where, uai=not (cases or likelihoods)), load_model(model, encoding=query.encoding)
-    _check_keep(cases, keep)
+    out, net = Output(where, uai=not table), load_model(model, encoding=query.encoding)
     given = read_query(net, query)
     with open_engine(net, settings, out.trace) as engine:
-        if cases or likelihoods:
-            given |= {"likelihoods": likelihoods, "keep": keep or (), "missing": missing}
-            return out.write_cases(engine.stream_marginals(cases or None, [], **given))
+        if table:
+            return out.write_cases(table.answered_by(engine.stream_marginals, [], **given))
         result = engine.log_z(**given)
     out.write(result, uai=log_z_text(result.value))
 
@@ -188,6 +213,7 @@ def joint(
     variables: Annotated[list[str], argument("The table's axes, in order.", "VAR...")],
     *,
     query: QueryOptions,
+    table: CaseOptions,
     settings: EngineOptions,
     where: OutputOptions,
 ) -> None:
@@ -195,6 +221,8 @@ def joint(
     out, net = Output(where), load_model(model, encoding=query.encoding)
     given = read_query(net, query, variables)
     with open_engine(net, settings, out.trace) as engine:
+        if table:
+            return out.write_cases(table.answered_by(engine.stream_joint, variables, **given))
         result = engine.joint(variables, **given)
     out.write(result)
 

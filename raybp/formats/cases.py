@@ -15,14 +15,13 @@ from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.formats.tables.cells import Column, cell_list, coded, factorized
 from raybp.formats.tables.read import MISSING, Block, open_table
 from raybp.model import FrozenModel
-from raybp.model.names import fold, is_blank, name_text
+from raybp.model.names import ZERO_FRACTION, fold, is_blank, name_text
 
 UNKNOWN, _NO_STATE = -1, -2
 _GAP_HINT = "If that means unknown, name it with missing (--missing)."
 _CELLS_PER_BLOCK = 2**19
 _MOST_SPELLINGS_KEPT, _SMALL_INDEX = 1000, 2**16
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
-_ZERO_FRACTION = re.compile(r"^([-+]?\d+)[.,]0+$")
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")  # 1,500 could be thousands.
 
 
@@ -33,10 +32,12 @@ class CaseChunk(NamedTuple):
     states: Ints  # (rows, variables), or UNKNOWN.
     errors: list[str | None]
     kept: dict[Any, list[Any]]
+    truth: Mapping[int, Ints] = {}  # The states of each variable that is held out, or UNKNOWN.
 
     def take(self, rows: slice) -> "CaseChunk":
         kept = {name: cells[rows] for name, cells in self.kept.items()}
-        return CaseChunk(self.variables, self.states[rows], self.errors[rows], kept)
+        truth = {variable: states[rows] for variable, states in self.truth.items()}
+        return CaseChunk(self.variables, self.states[rows], self.errors[rows], kept, truth)
 
 
 class Gaps:
@@ -59,7 +60,7 @@ class Gaps:
 
     @staticmethod
     def _spelling(cell: Any) -> str:
-        return _ZERO_FRACTION.sub(r"\1", fold(name_text(cell)))
+        return re.sub(ZERO_FRACTION, r"\1", fold(name_text(cell)))
 
 
 NO_GAPS = Gaps()
@@ -173,9 +174,8 @@ class CaseReader:
                 first = header[self._columns[variable]]
                 raise InputError(f"{where}The columns {first!r} and {name!r} are the same variable.")
             self._columns[variable] = column
-        for variable in held_out.intersection(self._columns):
-            if self._columns[variable] in self._kept.values():
-                del self._columns[variable]
+        kept = set(self._kept.values())
+        self._is_truth = np.array([v in held_out and at in kept for v, at in self._columns.items()], np.bool_)
         self._header = header
         self.width, self._variables = len(header), np.array(list(self._columns), np.int32)
         self._spellings: dict[int, dict[str, int]] = {variable: {} for variable in self._columns}
@@ -189,8 +189,25 @@ class CaseReader:
                     block.columns[at] if isinstance(block, Block) else block.column(self._header[at]),
                 )
 
+    def keep_all(self) -> dict[Any, int]:
+        """Keep the variables' columns too, all in the table's order. Return the variable of each, by its name."""
+        names = {at: self._header[at] for at in self._columns.values()} | {
+            at: n for n, at in self._kept.items()
+        }
+        self._kept = {names[at]: at for at in sorted(names)}
+        return {names[at]: variable for variable, at in self._columns.items()}
+
     def chunks(self, size: int) -> Iterator[CaseChunk]:
         """Yield chunks of `size` rows, and a last one of fewer. Without rows, yield an empty one."""
+        return map(self._held_out, self._chunks(size)) if self._is_truth.any() else self._chunks(size)
+
+    def _held_out(self, chunk: CaseChunk) -> CaseChunk:
+        observed = ~self._is_truth
+        truth = dict(zip(chunk.variables[~observed].tolist(), chunk.states.T[~observed], strict=True))
+        states = chunk.states.compress(observed, axis=1)
+        return chunk._replace(variables=chunk.variables[observed], states=states, truth=truth)
+
+    def _chunks(self, size: int) -> Iterator[CaseChunk]:
         no_states = np.empty((0, self._variables.size), np.int32)
         held = [CaseChunk(self._variables, no_states, [], {name: [] for name in self._kept})]
         count, is_first = 0, True

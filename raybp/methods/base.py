@@ -1,5 +1,6 @@
 """What a method is: it declares what it can do, plans a problem, and runs the plan to a solution."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
@@ -84,13 +85,21 @@ class Cases(NamedTuple):
 
 
 class CaseSolutions(NamedTuple):
-    """Marginals for a table of cases."""
+    """The answers to a table of cases."""
 
-    log_z: Floats  # -inf for a case that is impossible.
-    table: Floats  # (cases, the states of the variables asked about)
+    log_z: Floats  # After maximising, the log score. -inf for a case that is impossible.
+    table: np.ndarray  # (cases, answer_width)
     unconverged: Flags  # From a method, these are handed back, to be answered one by one.
     weakest: Solution  # Has the claims that hold for all the cases.
     final: bool = False  # Whether one by one would do no better, so that no case is handed back.
+
+
+def answer_width(model: FrozenModel, task: Task, ids: Ints | None) -> int:
+    """Return the numbers in one case's answer: the marginals of `ids` end to end, their joint, or a state for each."""
+    sizes = model.cardinalities if ids is None else model.cardinalities[ids]
+    if task is Task.JOINT:
+        return math.prod(sizes.tolist())
+    return sizes.size if task in (Task.MAP, Task.MARGINAL_MAP) else int(sizes.sum())
 
 
 class Rewrite(Protocol):

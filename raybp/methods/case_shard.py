@@ -19,7 +19,7 @@ from raybp.methods.base import NoAnswer, Problem, Solution
 from raybp.model import FrozenModel
 from raybp.model.query import Query
 from raybp.request.source import MemorySource
-from raybp.request.tasks import Request
+from raybp.request.tasks import Request, Task, maximising
 from raybp.runtime.group import ShardGroup
 from raybp.runtime.options import Options
 from raybp.runtime.run import Run, Unfinished
@@ -31,12 +31,21 @@ Outcome = Solution | Contradiction | NoAnswer
 
 
 def outcome_of(problem: Problem) -> Outcome:
-    """Return a solution that has the probabilities of only the request's ids, or why there is none."""
-    model, ids = problem.model, problem.request.ids
+    """Return a solution whose `probabilities` are the case's row of the table, or why there is none."""
+    model, ids, task = problem.model, problem.request.ids, problem.task
+    if task is Task.MARGINAL_MAP and ids is not None:
+        problem = Problem(problem.run, problem.source, maximising(model, problem.query, ids))
     try:
         solution = solve(problem)
     except (Contradiction, NoAnswer) as error:
         return error.with_traceback(None)
+    if task is Task.JOINT:
+        return replace(solution, probabilities=solution.tables[0].probabilities.ravel(), tables=[])
+    if solution.states is not None:
+        states = solution.states[0]
+        score = solution.log_total if solution.scored else problem.query.log_score(model, states)
+        row = (states if ids is None else states[ids]).astype(float)
+        return replace(solution, log_total=score, probabilities=row, states=None)
     assert solution.probabilities is not None and ids is not None
     columns = spans(model.state_starts[ids], model.cardinalities[ids])
     return replace(solution, probabilities=solution.probabilities[columns])

@@ -7,14 +7,14 @@ import numpy as np
 from raybp.arrays import Floats, find_sorted, spans, starts_of, take_rows
 from raybp.errors import Contradiction
 from raybp.methods.auto import methods_for, prepared
-from raybp.methods.base import Cases, CaseSolutions, NoAnswer, Problem, Solution
+from raybp.methods.base import Cases, CaseSolutions, NoAnswer, Problem, Solution, answer_width
 from raybp.methods.case_shard import Outcome, outcome_of, shared_outcomes
 from raybp.model import FrozenModel
 from raybp.model.query import Query
 
 
 def solve_cases(problem: Problem, cases: Cases) -> CaseSolutions:
-    """Return the marginals of the request's ids for each case."""
+    """Answer the request for each case: marginals, a joint, MAP or marginal MAP."""
     query, cases, log_constants = _separated(problem.model, problem.query, cases)
     problem = problem if query is problem.query else problem.asking(query=query)
     found = _in_bulk(problem, cases)
@@ -95,6 +95,8 @@ def _in_bulk(problem: Problem, cases: Cases) -> CaseSolutions | None:
             reasons += [own] if own else []
             continue
         if found := method.answer_cases(own, cases):
+            width = answer_width(problem.model, problem.task, problem.request.ids)
+            found = found._replace(table=found.table[:, :width])  # A rewrite's own variables come last.
             return found._replace(weakest=replace(found.weakest, reason=reasons[0])) if reasons else found
         if not cases.size:
             return None
@@ -135,14 +137,13 @@ def _weakest(problem: Problem, solutions: list[Solution]) -> Solution:
 
 
 def solve_each(problem: Problem, queries: list[Query], marks_failures: bool = False) -> CaseSolutions:
-    """Return the marginals of the request's ids under each query in turn.
+    """Answer the request under each query in turn.
 
     marks_failures: a query with no answer counts as unconverged, and the others go on.
     """
     run, model, ids, count = problem.run, problem.model, problem.request.ids, len(queries)
-    assert ids is not None
     log_z: Floats = np.full(count, -np.inf)
-    table, unconverged = np.zeros((count, model.cardinalities[ids].sum())), np.zeros(count, np.bool_)
+    table, unconverged = np.zeros((count, answer_width(model, problem.task, ids))), np.zeros(count, np.bool_)
     weakest = Solution(-np.inf, run.stats(run.options.method, "collect-distribute"), exact=True)
     shared: dict[int, Outcome] = {}
     for case, query in enumerate(queries):

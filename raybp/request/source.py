@@ -1,7 +1,7 @@
 """Where a model lives: whole in this process, or in a store whose parts only the workers read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,12 +10,15 @@ import numpy as np
 from raybp.arrays import Flags, Ints, are_below, distinct
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel, Name
-from raybp.model.base import as_name_list
+from raybp.model.base import MAX_ARITY, as_name_list
 from raybp.model.fingerprints import digest
 from raybp.model.query import Query
 
 if TYPE_CHECKING:
     from raybp.store.model import StoredModel
+
+# One name, several, or a numpy array of ids.
+Variables = Name | Iterable[Name] | np.ndarray
 
 
 class Lookup(NamedTuple):
@@ -97,6 +100,12 @@ class Source(ABC):
             return None
         ids = self.find(variables).ids.ravel()
         return distinct([ids]) if ids.size > 1 else ids
+
+    def joint_ids(self, variables: Any) -> Ints:
+        ids = self.find(variables).ids.ravel()
+        if not 0 < ids.size <= MAX_ARITY or len(set(ids.tolist())) < ids.size:
+            raise InputError(f"A joint needs from 1 to {MAX_ARITY} variables, each named once.")
+        return ids
 
     def factor_ids(self, factors: Any) -> dict[Name, int]:
         """Return ids by name: the child's in a belief network. One whose name is missing or shared goes by its id."""

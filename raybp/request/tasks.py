@@ -5,6 +5,7 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 from raybp.arrays import Ints
+from raybp.model import FrozenModel
 from raybp.model.query import Query
 
 if TYPE_CHECKING:
@@ -36,3 +37,10 @@ class Request:
     seed: int = 0
     output: "StagedWrite | None" = None  # Where shards write a result that no process holds whole.
     keeps_messages: bool = False  # They go to `output` too.
+
+
+def maximising(model: FrozenModel, query: Query, ids: Ints) -> Request:
+    """Return the request for the best states of some variables. With nothing left to sum over, it is plain MAP."""
+    summed = model.cardinalities > 1
+    summed[ids] = summed[query.fixed] = False
+    return Request(Task.MARGINAL_MAP, query, ids) if summed.any() else Request(Task.MAP, query)

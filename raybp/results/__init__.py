@@ -2,20 +2,25 @@
 
 from raybp.results.assignments import Assignment, Samples
 from raybp.results.base import LogZ, Result
-from raybp.results.batch import BatchMarginals
+from raybp.results.batch import BatchAssignments, BatchJoint, BatchMarginals, CaseTable, FilledTable
 from raybp.results.effect import Effect
 from raybp.results.marginals import Marginals
 from raybp.results.plan import JunctionTree, Plan
+from raybp.results.scores import Score
 from raybp.results.tables import CliqueMarginals, FactorBeliefs, Joint
 from raybp.results.values import Distribution
 
 __all__ = [
     "Assignment",
+    "BatchAssignments",
+    "BatchJoint",
     "BatchMarginals",
+    "CaseTable",
     "CliqueMarginals",
     "Distribution",
     "Effect",
     "FactorBeliefs",
+    "FilledTable",
     "Joint",
     "JunctionTree",
     "LogZ",
@@ -23,4 +28,5 @@ __all__ = [
     "Plan",
     "Result",
     "Samples",
+    "Score",
 ]

@@ -1,4 +1,4 @@
-"""Marginals, log Z, small joints and expected counts, on a tree that a kernel plans for each query or case.
+"""Marginals, log Z, best states, small joints and expected counts, on a tree that a kernel plans for each case.
 
 Planning in numpy costs more than a small tree takes to run. A case that turns out to be large is left to
 `TreePlanner`, whose trees are searched for, cut into pieces and shared among threads and actors.
@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 
 import numpy as np
 
@@ -19,9 +18,16 @@ from raybp.errors import Contradiction
 from raybp.graph.ordering import search_order
 from raybp.graph.relevance import whole_model
 from raybp.graph.triangulation import new_graph
-from raybp.methods.base import Cases, CaseSolutions, Problem, Solution, share_cases
+from raybp.methods.base import Cases, CaseSolutions, Problem, Solution, answer_width, share_cases
 from raybp.methods.junction_tree.cliques import graph_of
-from raybp.methods.junction_tree.kernels.buckets import MOST_AXES, Buckets, answer_cases
+from raybp.methods.junction_tree.kernels.buckets import (
+    BEST,
+    JOINT,
+    MARGINALS,
+    MOST_AXES,
+    Buckets,
+    answer_cases,
+)
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, new_pass
 from raybp.methods.junction_tree.kernels.contraction import BLOCK, new_scratch
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
@@ -36,8 +42,16 @@ from raybp.runtime.shard import Mailbox, Shard, Steps, command
 from raybp.runtime.threads import on_threads
 
 _SCHEDULE = "collect-distribute"
-_JOINTS = frozenset({Task.JOINT, Task.MARGINAL_MAP})
-TASKS = _JOINTS | {Task.MARGINALS, Task.LOG_Z}
+_ASKED = {
+    Task.MARGINALS: MARGINALS,
+    Task.LOG_Z: MARGINALS,
+    Task.MAP: BEST,
+    Task.MARGINAL_MAP: BEST,
+    Task.JOINT: JOINT,
+}
+TASKS = frozenset(_ASKED) - {
+    Task.MAP
+}  # Of single queries. A kept tree prunes nothing either, and reuses messages.
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +154,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         zeros=np.zeros(count),
         ones=np.ones(count),
         stages=ints(count),
+        goes_last=np.zeros(count, np.bool_),
     )
 
 
@@ -166,53 +181,35 @@ class BucketShard(Shard):
         for buckets in self.buckets:
             _write_groups(buckets.tables, groups)
 
-    def answer_query(self, query: Query, wanted: Ints) -> tuple[float, Floats, int]:
-        """Return log Z or NaN, every state's probability or zero, and the messages sent."""
-        places = self.part.model.state_starts
-        log_z, out = np.empty(1), np.zeros(places.item(-1))
+    def answer_query(self, query: Query, task: Task, wanted: Ints) -> tuple[float, Floats, int]:
+        """Return log Z, a log score or NaN; the answer; and the messages sent.
+
+        The answer is a joint; or has every state's probability, or every variable's state, with zeros where not asked.
+        """
+        model, asked = self.part.model, _ASKED[task]
+        places, width = model.state_starts, model.state_starts.item(-1)
+        if asked == BEST:
+            places, width = np.full(model.variable_count, -1), model.variable_count
+            places[wanted], places[query.fixed] = wanted, query.fixed
+        elif asked == JOINT and (width := answer_width(model, task, wanted)) > tuning.MOST_JOINT_ENTRIES:
+            return math.nan, NO_FLOATS, 0
+        log_z, out = np.empty(1), np.zeros(width)
         log_weights = query.log_weights if query.weighted.size else NO_FLOATS
         given = query.fixed, query.states, query.weighted, log_weights, query.masked
-        limits = 1, tuning.MOST_BUCKET_WORK, NO_FLOATS
-        _, updates, _ = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *limits)
+        rule = 1, tuning.MOST_BUCKET_WORK, NO_FLOATS, asked
+        _, updates, _ = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *rule)
         return log_z.item(), out, updates
 
-    def answer_joint(self, query: Query, ids: Ints) -> tuple[float, Floats, int]:
-        """Return log Z or NaN, the joint of some variables, and the messages sent.
-
-        Each joint state of all but the last is a case. Its Z weighs the marginal of the last.
-        """
-        sizes, fixed = self.part.model.cardinalities, set(query.fixed.tolist())
-        shape, others, wanted = sizes[ids].tolist(), ids[:-1], ids[-1:]
-        if not shape or not fixed.isdisjoint(others.tolist()) or math.prod(shape) > tuning.MOST_JOINT_ENTRIES:
-            return math.nan, NO_FLOATS, 0
-        states = np.array(list(product(*map(range, shape[:-1]))), np.int32)
-        cases = _with_query(Cases(others, states, NO_IDS, np.empty((len(states), 0))), query)
-        places, log_z, table = (
-            np.full(sizes.size, -1),
-            np.empty(cases.size),
-            np.zeros((cases.size, shape[-1])),
-        )
-        places[wanted] = 0
-        given = cases.variables, cases.states.ravel(), cases.weighted, cases.log_weights.ravel(), query.masked
-        limits = tuning.MOST_JOINT_WORK, tuning.MOST_JOINT_WORK // cases.size, NO_FLOATS
-        done, updates, _ = answer_cases(
-            self._copies(1)[0], *given, wanted, places, log_z, table.ravel(), *limits
-        )
-        largest = float(log_z.max()) if done == cases.size else math.nan
-        if not math.isfinite(largest):
-            return largest, NO_FLOATS, updates
-        table *= np.exp(log_z - largest)[:, None]
-        total = table.sum()
-        return largest + math.log(total), (table / total).reshape(shape), updates
-
     def answer_cases(
-        self, mail: Mailbox, masked: Ints, wanted: Ints, cases: Cases
+        self, mail: Mailbox, masked: Ints, task: Task, wanted: Ints, cases: Cases
     ) -> Steps[tuple[Floats, Floats]]:
-        """Return each case's log Z, or NaN if it is too large, and its wanted marginals."""
-        sizes = self.part.model.cardinalities
-        places, starts = np.full(sizes.size, -1), starts_of(sizes[wanted])
-        places[wanted] = starts[:-1]
-        log_z, out = np.empty(cases.size), np.zeros((cases.size, starts[-1]))
+        """Return each case's log Z, or NaN if it is too large, and its row of the table."""
+        model, asked = self.part.model, _ASKED[task]
+        places = np.full(model.variable_count, -1)
+        places[wanted] = (
+            np.arange(wanted.size) if asked == BEST else starts_of(model.cardinalities[wanted])[:-1]
+        )
+        log_z, out = np.empty(cases.size), np.zeros((cases.size, answer_width(model, task, wanted)))
 
         def answer(thread: int, rows: slice, budget: int) -> tuple[int, int, int]:
             given = (
@@ -221,7 +218,7 @@ class BucketShard(Shard):
                 cases.weighted,
                 cases.log_weights[rows].ravel(),
             )
-            limits = budget, tuning.MOST_BUCKET_WORK, NO_FLOATS
+            limits = budget, tuning.MOST_BUCKET_WORK, NO_FLOATS, asked
             return answer_cases(
                 self.buckets[thread],
                 *given,
@@ -246,7 +243,9 @@ class BucketShard(Shard):
         def count(thread: int, rows: slice, budget: int) -> tuple[int, int, int]:
             given = cases.variables, cases.states[rows].ravel(), NO_IDS, NO_FLOATS, NO_IDS, NO_IDS
             found, limits = (log_z[rows], counts[thread]), (budget, tuning.MOST_BUCKET_WORK)
-            return answer_cases(self.buckets[thread], *given, places, *found, *limits, weights[rows])
+            return answer_cases(
+                self.buckets[thread], *given, places, *found, *limits, weights[rows], MARGINALS
+            )
 
         yield from self._share_among_threads(mail, cases.size, count)
         return log_z, sum((counts[thread] for thread in sorted(counts)), np.zeros(size))
@@ -330,7 +329,7 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
     run, query, task, ids, part = problem.run, problem.query, problem.task, problem.request.ids, shard.part
     if ids is None:
         ids = NO_IDS if task is Task.LOG_Z else np.arange(part.model.variable_count, dtype=np.int32)
-    log_total, found, updates = (shard.answer_joint if task in _JOINTS else shard.answer_query)(query, ids)
+    log_total, found, updates = shard.answer_query(query, task, ids)
     log_total += query.log_constant
 
     def report() -> Solution:
@@ -344,12 +343,10 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
         if task is Task.MARGINALS:
             solution.probabilities = found
         elif task is Task.JOINT:
-            solution.tables = [TableGroup(np.zeros(1, np.int32), ids[None], found[None])]
+            shape = 1, *part.model.cardinalities[ids].tolist()
+            solution.tables = [TableGroup(np.zeros(1, np.int32), ids[None], found.reshape(shape))]
         elif task is Task.MARGINAL_MAP:
-            states, best = np.zeros((1, part.model.variable_count), np.int32), found.argmax()
-            states[0, query.fixed], states[0, ids] = query.states, np.unravel_index(best, found.shape)
-            solution.states, solution.scored = states, True
-            solution.log_total += math.log(found.flat[best])
+            solution.states, solution.scored = found.astype(np.int32)[None], True
         return problem.restore(solution)
 
     return None if math.isnan(log_total) else report
@@ -358,9 +355,9 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
 def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutions:
     """Share the cases among the workers. Those that are too large are handed back."""
     run, query, wanted = problem.run, problem.query, problem.request.ids
-    assert wanted is not None
+    wanted = np.arange(part.model.variable_count, dtype=np.int32) if wanted is None else wanted
     run.load(part, BucketShard, lambda: [part] * run.shards.workers)
-    answer = partial(command, BucketShard.answer_cases, query.masked, wanted)
+    answer = partial(command, BucketShard.answer_cases, query.masked, problem.task, wanted)
     results = share_cases(run, part.method, _with_query(cases, query), answer)
     log_z, table = map(np.concatenate, zip(*results, strict=True))
     large = np.isnan(log_z)

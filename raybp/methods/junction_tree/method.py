@@ -10,7 +10,16 @@ from raybp import tuning
 from raybp.arrays import Ints
 from raybp.errors import TooLargeError
 from raybp.limits import exceeded_limit
-from raybp.methods.base import APPROXIMABLE, Cases, CaseSolutions, Method, MethodPlan, Problem, Solution
+from raybp.methods.base import (
+    APPROXIMABLE,
+    Cases,
+    CaseSolutions,
+    Method,
+    MethodPlan,
+    Problem,
+    Solution,
+    answer_width,
+)
 from raybp.methods.junction_tree import buckets
 from raybp.methods.junction_tree.passes import solve_on_tree
 from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, exact_seconds
@@ -64,8 +73,11 @@ class JunctionTreeMethod(Method):
         return _plan(problem, tree, reason, solve)
 
     def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
-        shard = buckets.local_shard(problem)
-        if shard is None:
+        shard, task, ids = buckets.local_shard(problem), problem.task, problem.request.ids
+        width = answer_width(problem.model, task, ids) if task is Task.JOINT else 0
+        if (
+            shard is None or width > tuning.MOST_JOINT_ENTRIES_PER_CASE
+        ):  # The kernel cannot pause within a case.
             return None
         return problem.run.attempt(partial(buckets.solve_cases, problem, shard.part, cases))
 

@@ -153,7 +153,7 @@ class Loopy(Method):
         in_turn = options.trace or options.warm_start or options.checkpoint or options.actor_per_node
         if in_turn or not cases.size or not isinstance(options.schedule or Synchronous(), Synchronous):
             return None
-        if any(calls_back(group) for group in problem.model.groups):
+        if problem.task is not Task.MARGINALS or any(calls_back(group) for group in problem.model.groups):
             return None
         partition = partition_of(problem)
         each = float(np.max(partition.held + _memory(partition, "synchronous"))) * partition.count

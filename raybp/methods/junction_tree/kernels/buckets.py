@@ -14,7 +14,8 @@ from raybp._numba.compiling import by_reference, compact_helper, helper, inlined
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 from raybp.graph.triangulation import DONE, Graph, Rule, eliminate_greedily
 from raybp.methods.junction_tree.kernels.collect_distribute import UPDATES, WORK, Nodes, Pass, pass_whole_tree
-from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, offset_here
+from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch
+from raybp.methods.junction_tree.kernels.decisions import log_entry, write_best, write_joint
 from raybp.methods.junction_tree.kernels.tables import (
     HEADER,
     Tables,
@@ -26,6 +27,8 @@ from raybp.methods.junction_tree.kernels.tables import (
 
 MOST_AXES = 32  # Of a bucket. One with more would pass any bound on its entries.
 _RULES = 4
+_WORK_PER_LOG = 50
+MARGINALS, BEST, JOINT = range(3)  # What is asked of the wanted variables. For the last two, they go last.
 
 
 @by_reference
@@ -67,6 +70,7 @@ class Buckets(NamedTuple):
     zeros: Floats
     ones: Floats
     stages: Ints
+    goes_last: Flags
 
 
 @inlined
@@ -102,10 +106,13 @@ def _prune(buckets: Buckets, columns: ReadInts, weighted: ReadInts, wanted: Read
             buckets.factors[factors], factors = factor, factors + 1
             for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
                 count = _need(buckets, tables.variables[i], count)
-    steps = 0
+    steps, later = 0, 0
     for variable in buckets.whole_order:
-        buckets.orders[steps] = variable
-        steps += buckets.needed[variable] & (states[variable] == FREE)
+        is_step, is_late = buckets.needed[variable] & (states[variable] == FREE), buckets.goes_last[variable]
+        buckets.orders[steps] = buckets.marks[later] = variable
+        steps, later = steps + (is_step & ~is_late), later + (is_step & is_late)
+    for i in range(later):
+        buckets.orders[steps], steps = buckets.marks[i], steps + 1
     return factors, steps
 
 
@@ -189,6 +196,7 @@ def _improve_order(buckets: Buckets, factors: int, steps: int, entries: float) -
         first_order[step] = buckets.orders[step]
         buckets.weights[step] = tables.cardinalities[first_order[step]]
         graph.log_states[step] = np.log(buckets.weights[step])
+        buckets.stages[step] = buckets.goes_last[first_order[step]]
     buckets.free_starts[0] = 0
     for row in range(factors):
         factor = buckets.factors[row]
@@ -223,7 +231,7 @@ def _hang_from_wanted(buckets: Buckets, steps: int, wanted: ReadInts) -> None:
         toward[step], replied[step] = buckets.parents[step], buckets.first_belief > 0
         enabled[marginals + buckets.orders[step]] = False
     for variable in wanted:
-        if buckets.scratch.states[variable] != FREE:
+        if buckets.scratch.states[variable] != FREE or buckets.goes_last[variable]:
             continue
         enabled[marginals + variable] = True
         node = top = buckets.step_of[variable]
@@ -328,9 +336,7 @@ def _log_total(buckets: Buckets, factors: int, steps: int) -> float:
         if buckets.toward[step] < 0:
             result += tables.arena[tables.starts[totals + step]]
     for factor in buckets.nodes.local_tables[buckets.nodes.local_starts[steps] : factors]:
-        start = tables.starts[factor]
-        entry = tables.arena[start + HEADER + offset_here(tables, buckets.scratch, factor)]
-        result += tables.arena[start] + (entry if holds_logs(tables, factor) else np.log(entry))
+        result += tables.arena[tables.starts[factor]] + log_entry(tables, buckets.scratch, np.int64(factor))
     return result
 
 
@@ -393,21 +399,26 @@ def answer_cases(
     budget: int,
     most_work: int,
     weights: ReadFloats,
+    asked: int,
 ) -> tuple[int, int, int]:
     """Answer cases until `budget` work is done. Return how many, the messages that they sent, and the work.
 
     cases: (log_z.size, columns.size) states, negative for unknown.
     log_weights: a row per case, with the states of `weighted` end to end.
     out: a row of zeros per case. A variable's marginal goes at places[variable], unless that is negative.
+    asked: BEST puts its state there instead, and that assignment's log score in log_z. JOINT fills the row.
     log_z is NaN for a case that would take too much memory, or more than `most_work`.
 
     Buckets that count instead add each possible case, times its entry in `weights`, to `out`. A factor's counts
     start at places[factor].
     """
     tables, states, run = buckets.tables, buckets.scratch.states, buckets.run
-    width, at, factors, steps, updates, work = out.size // log_z.size, 0, 0, 0, 0, 0
+    width, at, factors, steps, first, updates, work = out.size // log_z.size, 0, 0, 0, 0, 0, 0
     for variable in range(states.size):
         states[variable] = FREE if tables.cardinalities[variable] > 1 else 0
+        buckets.goes_last[variable] = False
+    for variable in wanted:
+        buckets.goes_last[variable] = asked != MARGINALS
     for factor in masked:
         buckets.masked[factor] = True
     case = 0
@@ -423,6 +434,10 @@ def answer_cases(
             at += size
         if not alike:
             factors, steps = _plan(buckets, columns, weighted, wanted)
+            first = steps
+            for step in range(steps):
+                first -= buckets.goes_last[buckets.orders[step]]
+                run.maximises[step] = asked == BEST and buckets.goes_last[buckets.orders[step]]
         log_z[case] = np.nan
         work += buckets.work_per_end * (factors + max(steps, 0)) + 10 * states.size
         if steps < 0:
@@ -431,10 +446,17 @@ def answer_cases(
             spared = buckets.first_likelihood
             if pass_whole_tree(tables, buckets.nodes, run, buckets.scratch, steps, spared, most_work):
                 log_z[case] = _log_total(buckets, factors, steps)
-                if not buckets.first_belief:
-                    _write_marginals(buckets, wanted, places, out[case * width :])
+                row, nodes = out[case * width : (case + 1) * width], buckets.nodes
+                if buckets.first_belief:
+                    if log_z[case] > -np.inf:
+                        _add_counts(buckets, factors, weights[case], places, out)
+                elif asked == MARGINALS:
+                    _write_marginals(buckets, wanted, places, row)
+                elif asked == BEST:
+                    write_best(tables, nodes, buckets.scratch, first, steps, places, row)
                 elif log_z[case] > -np.inf:
-                    _add_counts(buckets, factors, weights[case], places, out)
+                    write_joint(tables, nodes, buckets.scratch, first, steps, wanted, row)
+                    work += _WORK_PER_LOG * width * (1 + steps - first)
             updates, work = updates + run.counters[UPDATES], work + run.counters[WORK]
         case += 1
     for factor in masked:
