@@ -1,6 +1,5 @@
 """The driver API: ask a model questions, wherever it and its shards live."""
 
-import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,11 +13,11 @@ import numpy as np
 
 from raybp.arrays import Ints
 from raybp.case_queries import CaseQueries
-from raybp.errors import Contradiction, InputError, UnknownNameError, suggest
+from raybp.causal_queries import CausalQueries
+from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.limits import LEEWAY
 from raybp.methods.auto import check_methods, describe
 from raybp.methods.base import Solution
-from raybp.methods.cases import solve_each
 from raybp.methods.options import checked_options
 from raybp.model import Model, Name
 from raybp.model.query import EMPTY_QUERY, Query
@@ -29,7 +28,6 @@ from raybp.request.tasks import Request, Task, maximising
 from raybp.results import (
     Assignment,
     CliqueMarginals,
-    Effect,
     FactorBeliefs,
     Joint,
     JunctionTree,
@@ -54,7 +52,7 @@ Output = str | os.PathLike[str] | None
 _NO_FOLDER = nullcontext()
 
 
-class Engine(CaseQueries):
+class Engine(CaseQueries, CausalQueries):
     """Answers queries on the model as it stands now. It keeps its plans and actors between queries.
 
     method: "auto" (exact whenever that fits the limits), or another name in raybp.methods.auto.METHODS.
@@ -235,31 +233,6 @@ class Engine(CaseQueries):
         tree = self.junction_tree()
         count = len(tree.cliques)
         return CliqueMarginals(tree=tree, cliques=joints[:count], separators=joints[count:], **fields)
-
-    def effect(self, treatment: Name, outcome: Name, **conditions: Unpack[Conditions]) -> Effect:
-        """Return P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
-        model = self._source.in_memory("An effect")
-        cause, result, name = model.names.id_of(treatment), model.names.id_of(outcome), model.names.variable
-        with self._solver.turn(), self._solver.running() as run:
-            query, states = resolve(self._source, **conditions), model.states(cause)
-            if cause == result:
-                raise InputError("The treatment and the outcome must be different variables.")
-            if cause in query.fixed:
-                raise InputError(f"The treatment {name(cause)} cannot also be in the evidence or in do.")
-            queries = [query.with_fixed(np.array([cause]), np.array([state])) for state in range(len(states))]
-            queries += [query.do_operator(model, cause, state) for state in range(len(states))]
-            request = Request(Task.MARGINALS, query, np.array([result], np.int32))
-            with self._solver.posing(run, request) as problem:
-                found = solve_each(problem, queries)
-                if found.log_z[: len(states)].max() == -math.inf:
-                    raise Contradiction
-            claims = self._solver.claims(run, found.weakest)
-        rows = [
-            dict(zip(model.states(result), row.tolist(), strict=True)) if row.any() else None
-            for row in found.table
-        ]
-        seeing, doing = (dict(zip(states, rows[first:], strict=False)) for first in (0, len(states)))
-        return Effect(treatment=name(cause), outcome=name(result), seeing=seeing, doing=doing, **claims)
 
     def plan(
         self, variables: Variables | None = None, *, task: str = "marginals", **conditions: Unpack[Conditions]

@@ -27,6 +27,7 @@ _COMMANDS = {
     "logz": ("Questions", "queries:log_z"),
     "joint": ("Questions", "queries:joint"),
     "effect": ("Questions", "queries:effect"),
+    "counterfactual": ("Questions", "queries:counterfactual"),
     "sample": ("Questions", "queries:sample"),
     "plan": ("Questions", "queries:plan"),
     "fit": ("Models", "fit:fit"),

@@ -1,7 +1,7 @@
 """The commands that ask a model questions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import typer
@@ -241,6 +241,26 @@ def effect(
     given = read_query(net, query, [treatment, outcome])
     with open_engine(net, settings, out.trace) as engine:
         result = engine.effect(treatment, outcome, **given)
+    out.write(result)
+
+
+def counterfactual(
+    model: ModelPath,
+    variables: Variables = None,
+    *,
+    query: QueryOptions,
+    settings: EngineOptions,
+    where: OutputOptions,
+) -> None:
+    """Print what would have been under --do, in the very case that the evidence describes.
+
+    Example: raybp counterfactual trial.bif Recovery -e Drug=no -e Recovery=slow --do Drug=yes
+    """
+    out, net = Output(where), load_model(model, encoding=query.encoding)
+    given = read_query(net, replace(query, do=None), variables or ())
+    given["do"] = read_query(net, QueryOptions(do=query.do))["evidence"].by_name(net.freeze())["do"]
+    with open_engine(net, settings, out.trace) as engine:
+        result = engine.counterfactual(variables or None, **given)
     out.write(result)
 
 
