@@ -2,19 +2,11 @@
 
 from typing import NoReturn
 
-import typer
-
 from raybp import cli
 
 
-def _add_job_commands(app: typer.Typer) -> None:
-    from raybp.jobs import commands
-
-    commands.register(app)
-
-
 def main() -> NoReturn:
-    cli.main(_add_job_commands)
+    cli.main({"submit": ("Jobs", "raybp.jobs.commands:submit"), "jobs": ("Jobs", "raybp.jobs.commands:JOBS")})
 
 
 if __name__ == "__main__":

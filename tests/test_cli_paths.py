@@ -1,6 +1,5 @@
 """Every command's files: none is overwritten by an output, each may be a URI or is refused, and no key is printed."""
 
-import inspect
 import json
 import os
 import shutil
@@ -9,12 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 from test_cli import run  # noqa: F401
 
 import raybp
 from raybp.cli import make_app
-from raybp.cli.paths import roles_of
 from raybp.jobs.request import request_for
 
 EDGES = "import-edges edges.csv --coupling weights.csv"
@@ -93,8 +90,13 @@ def test_outputs_may_lie_beside_inputs(here, line):
     assert here(line).status == 0
 
 
+def all_commands():
+    app = make_app()
+    return {name: app.get_command(None, name) for name in app.list_commands(None)}
+
+
 def test_every_parameter_that_names_a_file_has_a_role():
-    commands = typer.main.get_command(make_app()).commands
+    commands = all_commands()
     for name in commands:
         parameters = commands[name].params
         files = {
@@ -102,8 +104,8 @@ def test_every_parameter_that_names_a_file_has_a_role():
             for each in parameters
             if str(each.metavar).endswith(("MODEL", "FILE", "PATH", "FOLDER", ".raybp"))
         }
-        assert files and files <= roles_of(commands[name].callback).keys()
-        assert "Path" not in str(inspect.signature(commands[name].callback))
+        assert files and files <= commands[name].roles.keys()
+        assert all(each.type.name in ("text", "integer", "float", "boolean") for each in parameters)
 
 
 def test_inputs_and_outputs_may_be_uris(here):
@@ -136,7 +138,7 @@ def test_a_uri_is_refused_where_only_a_local_path_works(here, words):
     "uri", ["nowhere://AKIA:hun,ter/2@bucket/t.csv", "nowhere://bucket/t.bif?id=AKIA&secret=hunter2"]
 )
 def test_no_option_prints_a_key(here, uri):
-    commands = typer.main.get_command(make_app()).commands
+    commands = all_commands()
     lines = [
         "{}",
         "logz {}",

@@ -9,15 +9,15 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Annotated, NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
-import typer
+import click
 
 import raybp
 from raybp.cli.console import BAD_INPUT, FAILED, INTERRUPTED, note
-from raybp.cli.options import expanded
-from raybp.errors import ApproximationWarning, InputError, RaybpError
+from raybp.cli.parameters import Command, write_sections
+from raybp.errors import ApproximationWarning, InputError, RaybpError, suggest
 from raybp.files.paths import hide_secrets
 
 # Each command's heading in the help, and its function. Its module is imported only if needed.
@@ -42,70 +42,67 @@ _COMMANDS = {
 }
 
 
-def make_app(names: Iterable[str] = _COMMANDS, listed_only: bool = False) -> typer.Typer:
-    """Return a typer application with these commands. By default it has all but those for jobs.
+class Commands(click.Group):
+    """A table of commands, each with its heading in the help and the name of its function or its own table."""
 
-    listed_only: leave out their options, which are slow to build. The help can then list them, but none can run.
-    """
-    app = typer.Typer(
-        callback=_root,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+    def __init__(self, table: Mapping[str, tuple[str, str]], **settings: Any) -> None:
+        super().__init__(
+            context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120}, **settings
+        )
+        self._table = table
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self._table)
+
+    def get_command(self, ctx: click.Context, name: str) -> Any:
+        if name not in self._table:
+            ctx.fail(f"No such command {name!r}. {suggest(name, self._table)}")
+        found = pkgutil.resolve_name(self._table[name][1])
+        return found if isinstance(found, click.Command) else Command(name, found)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        summaries = (self.get_command(ctx, name).help.partition("\n\n")[0] for name in self._table)
+        pairs = zip(self._table.items(), summaries, strict=True)
+        write_sections(formatter, ((heading, (name, text)) for (name, (heading, _)), text in pairs))
+
+
+def make_app(more: Mapping[str, tuple[str, str]] | None = None) -> Commands:
+    """Return this package's commands, and any more."""
+    table = {name: (heading, f"raybp.cli.{place}") for name, (heading, place) in _COMMANDS.items()}
+    app = Commands(
+        {**table, **(more or {})},
+        help="Inference in discrete graphical models, by message passing in this process or on Ray actors.\n\n"
+        "Try: raybp marginals alarm.bif TPR -e BP=LOW --do CO=HIGH",
         epilog="Exit status: 0 answered; 1 the run failed; 2 bad input or impossible evidence; "
         "3 answered, but not converged; 4 some cases could not be answered.",
     )
-    for name in names:
-        panel, place = _COMMANDS[name]
-        command = pkgutil.resolve_name(f"raybp.cli.{place}")
-        runnable = (lambda: None) if listed_only else expanded(command)
-        app.command(name, help=command.__doc__, rich_help_panel=panel)(runnable)
-    return app
+    return click.version_option(raybp.__version__, message="raybp %(version)s", help="Print the version.")(
+        app
+    )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"raybp {raybp.__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Inference in discrete graphical models, by message passing in this process or on Ray actors.
-
-    Try: raybp marginals alarm.bif TPR -e BP=LOW --do CO=HIGH
-    """
-
-
-def main(add_commands: Callable[[typer.Typer], None] = lambda _: None) -> NoReturn:
-    """Run the command in sys.argv, and exit with its status.
-
-    add_commands: adds further commands. It is not called if one of this package's own is named.
-    """
+def main(more: Mapping[str, tuple[str, str]] | None = None) -> NoReturn:
+    """Run the command in sys.argv, and exit with its status."""
     warnings.simplefilter("ignore", ApproximationWarning)  # Each result's note is printed instead.
     # Unwinding on SIGTERM stops a private Ray.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal shows what it can. Pipes and files get UTF-8.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    gc.set_threshold(100_000)  # Importing numba makes so many objects that collecting doubles its time.
-    if sys.argv[1:] and sys.argv[1] in _COMMANDS:
-        app = make_app([sys.argv[1]])
-    else:
-        app = make_app(listed_only=_COMMANDS.keys().isdisjoint(sys.argv))
-        add_commands(app)
+    gc.set_threshold(
+        100_000
+    )  # Imports make so many objects that collecting would be much of a small command.
     try:
-        status = app(standalone_mode=False)  # Typer would print a usage error with any key that it quotes.
+        status = _run(make_app(more))
         sys.stdout.flush()
-        sys.exit(status or 0)
-    except typer.TyperException as error:
-        if not error.format_message():  # No command was named, and the help has been printed.
-            sys.exit(BAD_INPUT)
-        command = getattr(getattr(error, "ctx", None), "command_path", "raybp")
-        _fail(f"{error.format_message()}\nSee: {command} --help", BAD_INPUT)
+        sys.exit(status)
+    except click.exceptions.NoArgsIsHelpError as error:
+        print(error.format_message())
+        sys.exit(BAD_INPUT)
+    except click.UsageError as error:
+        _fail(
+            f"{error.format_message()}\nSee: {error.ctx.command_path if error.ctx else 'raybp'} --help",
+            BAD_INPUT,
+        )
     except RaybpError as error:
         _fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED)
     except MemoryError:
@@ -122,6 +119,16 @@ def main(add_commands: Callable[[typer.Typer], None] = lambda _: None) -> NoRetu
         _fail(f"raybp failed unexpectedly.\n{traceback.format_exc().rstrip()}")
     finally:
         gc.freeze()  # Spares a last collection of everything.
+
+
+def _run(app: Commands) -> int:
+    """click's own `main` would print a usage error with any key that it quotes."""
+    try:
+        with app.make_context("raybp", sys.argv[1:]) as context:
+            app.invoke(context)
+    except click.exceptions.Exit as ended:
+        return ended.exit_code
+    return 0
 
 
 def _fail(message: str, status: int = FAILED) -> NoReturn:

@@ -6,22 +6,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import typer
-
 import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster, open_engine, read_query
-from raybp.cli.options import (
-    BuildOptions,
-    Encoding,
-    EngineOptions,
-    ModelPath,
-    QueryOptions,
-    argument,
-    option,
-    output_option,
-)
+from raybp.cli.options import BuildOptions, Encoding, EngineOptions, ModelPath, QueryOptions, output_option
 from raybp.cli.outputs import check_writable
+from raybp.cli.parameters import argument, option
 from raybp.cli.paths import Role, flag
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.files.paths import without_secrets
@@ -70,14 +60,14 @@ def convert(
     *,
     source_format: Annotated[
         str | None,
-        typer.Option("--from", metavar="NAME", help="The model's format, if its suffix does not say."),
+        option(None, "The model's format, if its suffix does not say.", "--from", metavar="NAME"),
     ] = None,
     target_format: Annotated[
         str | None,
-        typer.Option("--to", metavar="NAME", help="The format to write, if its suffix does not say."),
+        option(None, "The format to write, if its suffix does not say.", "--to", metavar="NAME"),
     ] = None,
     parts: Annotated[
-        int | None, typer.Option(help="Cut a store into this many parts. Default: by its size.")
+        int | None, option(None, "Cut a store into this many parts. Default: by its size.")
     ] = None,
     encoding: Encoding = None,
 ) -> None:
@@ -95,10 +85,8 @@ def draw(
     model: ModelPath,
     *,
     output: Annotated[str, output_option("The picture to write: .svg or .png.", "FILE"), Role.OUTPUT],
-    view: Annotated[
-        str, typer.Option(metavar="NAME", help="network, factor-graph or junction-tree.")
-    ] = "network",
-    posteriors: Annotated[bool, typer.Option(help="Draw each variable's posterior as bars.")] = True,
+    view: Annotated[str, option(None, "network, factor-graph or junction-tree.", metavar="NAME")] = "network",
+    posteriors: Annotated[bool, option(None, "Draw each variable's posterior as bars.")] = True,
     query: QueryOptions,
     settings: EngineOptions,
 ) -> None:
@@ -117,14 +105,14 @@ def draw(
 def generate(
     family: Annotated[str, argument(", ".join(FAMILIES) + ".")],
     *,
-    size: Annotated[int, typer.Option(help=SIZE_HELP)],
+    size: Annotated[int, option(None, SIZE_HELP)],
     output: Annotated[
         str,
         output_option("The model to write: .uai, .fg, or NAME.raybp for a store of any size."),
         Role.OUTPUT,
     ],
     shape: FamilyOptions,
-    seed: Annotated[int, typer.Option(help="Seed of every random choice.")] = 0,
+    seed: Annotated[int, option(None, "Seed of every random choice.")] = 0,
     build: BuildOptions,
 ) -> None:
     """Write a benchmark model: an Ising or Potts grid, a random tree, an LDPC code or a power-law graph."""

@@ -5,22 +5,14 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from click.exceptions import Exit
 
 import raybp
 from raybp.cli.console import NOT_CONVERGED, note, progress_line
 from raybp.cli.inputs import open_cluster
-from raybp.cli.options import (
-    Address,
-    BuildOptions,
-    Encoding,
-    Missing,
-    OutputOptions,
-    argument,
-    option,
-    output_option,
-)
+from raybp.cli.options import Address, BuildOptions, Encoding, Missing, OutputOptions, output_option
 from raybp.cli.outputs import Output, check_writable
+from raybp.cli.parameters import argument, option
 from raybp.cli.paths import Role
 from raybp.errors import DataWarning, InputError
 from raybp.files.paths import without_secrets
@@ -105,9 +97,7 @@ def fit(
     ],
     *,
     output: Annotated[str, output_option("The fitted model to write, such as NAME.bif."), Role.OUTPUT],
-    format: Annotated[
-        str, typer.Option(help="Of what is printed: table, csv or json.", metavar="NAME")
-    ] = "table",
+    format: Annotated[str, option(None, "Of what is printed: table, csv or json.", metavar="NAME")] = "table",
     missing: Missing = None,
     settings: FitOptions,
     variables: VariableOptions,
@@ -138,7 +128,7 @@ def fit(
         note(result.note)
     note(f"Wrote {without_secrets(output)}: {result.summary}.")
     if not result.converged and settings.tolerance:
-        raise typer.Exit(NOT_CONVERGED)
+        raise Exit(NOT_CONVERGED)
 
 
 def _describe(progress: "FitProgress") -> str:

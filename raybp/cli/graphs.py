@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster
-from raybp.cli.options import Address, BuildOptions, Encoding, OutputOptions, argument, option, output_option
+from raybp.cli.options import Address, BuildOptions, Encoding, OutputOptions, output_option
 from raybp.cli.outputs import FORMATS, Output, check_writable
+from raybp.cli.parameters import argument, option
 from raybp.cli.paths import Role, split_type
 from raybp.errors import InputError
 from raybp.files.paths import suffix_of, without_secrets

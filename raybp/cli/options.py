@@ -1,27 +1,12 @@
 """Options that several commands share. Each group is a dataclass, declared once."""
 
-import dataclasses
 import functools
-import inspect
-import typing
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import typer
-
-from raybp.cli.paths import Role, check_paths
+from raybp.cli.parameters import argument, option
+from raybp.cli.paths import Role
 from raybp.methods.auto import METHODS
-
-
-def argument(text: str, metavar: str | None = None) -> Any:
-    """Return a typer argument with this help."""
-    return typer.Argument(help=text, metavar=metavar)
-
-
-def option(panel: str | None, text: str, *names: str, **more: Any) -> Any:
-    """Return a typer option that the help lists under the heading `panel`."""
-    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
 def output_option(text: str, metavar: str = "PATH", panel: str | None = None) -> Any:
@@ -174,30 +159,3 @@ class BuildOptions:
         ),
     ] = None
     address: Address = None
-
-
-def expanded(command: Callable[..., None]) -> Callable[..., None]:
-    """Return the command as typer needs it, with the fields of each dataclass parameter as options.
-
-    When it is called, its paths are checked first, and it is then handed the dataclasses.
-    """
-    hints = typing.get_type_hints(command, include_extras=True)
-    groups = {
-        name: hint
-        for name, hint in hints.items()
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint)
-    }
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        parameters += inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
-
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        check_paths(run, given)
-        for name, group in groups.items():
-            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
-        command(**given)
-
-    run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run

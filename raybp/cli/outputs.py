@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TextIO
 
-import typer
+from click.exceptions import Exit
 
 from raybp.cli.console import NOT_CONVERGED, SOME_CASES_FAILED, note
 from raybp.cli.options import OutputOptions
@@ -170,7 +170,7 @@ class Output:
             )
         if result.note:
             note(result.note)
-        raise typer.Exit(status or (0 if result.converged else NOT_CONVERGED))
+        raise Exit(status or (0 if result.converged else NOT_CONVERGED))
 
 
 def check_writable(path: str) -> None:

@@ -4,14 +4,11 @@ A parameter declares its Role in its annotation. Job submission reads the same r
 """
 
 import enum
-import inspect
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
-
-import typer
 
 from raybp.errors import InputError
 from raybp.files.paths import is_uri, lies_within, local_path, same_file, suffix_of, without_secrets
@@ -53,18 +50,6 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def roles_of(command: Callable[..., Any]) -> dict[str, tuple[Role, str]]:
-    """Return the role of each parameter that has one, and what messages call that parameter."""
-    roles = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        marks = getattr(parameter.annotation, "__metadata__", ())
-        positional = any(isinstance(mark, typer.models.ArgumentInfo) for mark in marks)
-        label = name.upper() if positional else flag(name)
-        if role := next((mark for mark in marks if isinstance(mark, Role)), None):
-            roles[name] = role, label
-    return roles
-
-
 def split_type(text: str) -> tuple[str | None, str]:
     """Return NAME=VALUE as a pair. A path may have an equals sign too, as a partition's folder has."""
     name, equals, value = text.partition("=")
@@ -81,10 +66,10 @@ def files_read(role: Role, text: str) -> list[str]:
     return [text] if role in (Role.INPUT, Role.NAMED_INPUT, Role.SPEC) else []
 
 
-def check_paths(command: Callable[..., Any], given: Mapping[str, Any]) -> None:
+def check_paths(roles: Mapping[str, tuple[Role, str]], given: Mapping[str, Any]) -> None:
     """Refuse a URI where only a local path works, and an output that would overwrite an input or another output."""
     inputs, outputs = [], []
-    for name, (role, label) in roles_of(command).items():
+    for name, (role, label) in roles.items():
         value = given.get(name) or []
         for text in [value] if isinstance(value, str) else value:
             if role in _LOCAL_ONLY and any(is_uri(part.strip()) for part in text.split(",")):

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-import typer
+from click.exceptions import Exit
 
 from raybp.cli.console import BAD_INPUT, note
 from raybp.cli.inputs import open_engine, read_query, read_variables
-from raybp.cli.options import EngineOptions, Missing, ModelPath, OutputOptions, QueryOptions, argument, option
+from raybp.cli.options import EngineOptions, Missing, ModelPath, OutputOptions, QueryOptions
 from raybp.cli.outputs import Output
+from raybp.cli.parameters import argument, option
 from raybp.cli.paths import Role
 from raybp.errors import InputError
 from raybp.loading import load_model
@@ -303,4 +304,4 @@ def plan(
         out.write_rows(list(found.to_dict()), [list(found.to_dict().values())])
     if not found.fits:
         note("Error: This query would be refused.")
-        raise typer.Exit(BAD_INPUT)
+        raise Exit(BAD_INPUT)

@@ -14,7 +14,8 @@ import raybp
 from raybp.cli.console import FAILED, SOME_CASES_FAILED, note
 from raybp.cli.files import FAMILIES, SIZE_HELP, FamilyOptions, generator_of
 from raybp.cli.inputs import read_query
-from raybp.cli.options import QueryOptions, argument, option, output_option
+from raybp.cli.options import QueryOptions, output_option
+from raybp.cli.parameters import argument, option
 from raybp.cli.paths import Role, flag
 from raybp.errors import InputError
 from raybp.files.paths import without_secrets

@@ -31,7 +31,7 @@ _ANSWERED = {0: "succeeded", 3: "not converged", 4: "some cases failed"}
 _POLL_SECONDS, _OUTAGE_SECONDS = 0.5, 60.0
 _RAYS_OWN_LINE = re.compile(r"Running entrypoint for job |.*\tINFO \w+\.py:\d+ -- Runtime env is setting up")
 _DELETE_SECONDS = 120.0
-_NEEDED = ["msgpack", "numba", "numpy", "psutil", "pyarrow", "pymetis", "rich", "typer"]
+_NEEDED = ["click", "msgpack", "numba", "numpy", "psutil", "pyarrow", "pymetis", "rich"]
 # Sets $P to the Python that Ray's own workers run, which need not be on the PATH.
 _FIND_PYTHON = (
     "P=$(cat /proc/$RAY_RAYLET_PID/cmdline 2>/dev/null | tr '\\0' '\\n' "

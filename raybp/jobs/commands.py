@@ -5,35 +5,36 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
+from click.exceptions import Exit
 
 from raybp import jobs
+from raybp.cli.app import Commands
 from raybp.cli.console import BAD_INPUT, FAILED, note
-from raybp.cli.options import OutputOptions, argument, output_option
+from raybp.cli.options import OutputOptions, output_option
 from raybp.cli.outputs import Output
+from raybp.cli.parameters import argument, option
 from raybp.display import printable_lines
 from raybp.errors import RunError
 
 DashboardUrl = Annotated[
     str | None,
-    typer.Option(
+    option(
+        None,
+        "The cluster's dashboard, as in http://10.0.0.5:8265. A token comes from RAY_AUTH_TOKEN.",
         metavar="URL",
         envvar="RAYBP_DASHBOARD",
-        help="The cluster's dashboard, as in http://10.0.0.5:8265. A token comes from RAY_AUTH_TOKEN.",
     ),
 ]
 JobId = Annotated[str, argument("As `raybp jobs list` shows it.", "JOB")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, option(None, "Print JSON.", "--json")]
 
 
 def submit(
     command: Annotated[list[str], argument("Any other raybp command.", "-- COMMAND...")],
     dashboard: DashboardUrl = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", "--no-wait", help="Print the job's id and return.")
-    ] = False,
+    detach: Annotated[bool, option(None, "Print the job's id and return.", "--detach", "--no-wait")] = False,
     installed: Annotated[
-        bool, typer.Option("--installed", help="Use the cluster's own raybp instead of sending this one.")
+        bool, option(None, "Use the cluster's own raybp instead of sending this one.", "--installed")
     ] = False,
 ) -> None:
     """Run a command on a Ray cluster: send its files, show its progress, and bring back its results.
@@ -56,7 +57,7 @@ def submit(
             raise RunError(
                 f"Job {job.id} {'was stopped.' if status.error is None else f'failed. {status.error}'}"
             )
-        raise typer.Exit(BAD_INPUT if status.exit_status == BAD_INPUT else FAILED)
+        raise Exit(BAD_INPUT if status.exit_status == BAD_INPUT else FAILED)
     _fetch(job, None)
 
 
@@ -81,7 +82,7 @@ def status(job: JobId, dashboard: DashboardUrl = None, as_json: AsJson = False) 
 def logs(
     job: JobId,
     dashboard: DashboardUrl = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    follow: Annotated[bool, option(None, "Go on until the job ends.", "--follow", "-f")] = False,
 ) -> None:
     """Print a job's progress, notes and errors."""
     found = jobs.Job(job, dashboard)
@@ -101,7 +102,7 @@ def fetch(
         str | None,
         output_option("Where to put the result. Default: the job's own name for it, in this folder."),
     ] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="First wait for the job to end.")] = False,
+    wait: Annotated[bool, option(None, "First wait for the job to end.", "--wait")] = False,
 ) -> None:
     """Bring back a job's results. The exit status is the job's."""
     found = jobs.Job(job, dashboard)
@@ -121,7 +122,7 @@ def _fetch(job: "jobs.Job", output: str | None) -> None:
     sys.stdout.flush()
     for path in results.paths:
         note(f"Fetched {path}.")
-    raise typer.Exit(results.exit_status)
+    raise Exit(results.exit_status)
 
 
 def _fields(job: "jobs.Status") -> dict[str, object]:
@@ -133,11 +134,10 @@ def _print_table(found: list["jobs.Status"]) -> None:
     Output(OutputOptions()).write_rows(["job", "state", "started", "seconds", "command"], rows)
 
 
-def register(app: typer.Typer) -> None:
-    """Add `submit` and `jobs` to the table of commands."""
-    group = typer.Typer(no_args_is_help=True, help="List, follow, stop, fetch and delete submitted jobs.")
-    group.command("list")(list_jobs)
-    for command in (status, logs, stop, fetch, delete):
-        group.command()(command)
-    app.command("submit", rich_help_panel="Jobs")(submit)
-    app.add_typer(group, name="jobs", rich_help_panel="Jobs")
+JOBS = Commands(
+    {
+        each.__name__.removesuffix("_jobs"): ("Commands", f"{__name__}:{each.__name__}")
+        for each in (list_jobs, status, logs, stop, fetch, delete)
+    },
+    help="List, follow, stop, fetch and delete submitted jobs.",
+)

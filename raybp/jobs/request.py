@@ -8,10 +8,10 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import typer
+import click
 
 from raybp.cli import make_app
-from raybp.cli.paths import SCHEDULE_FILE, Role, check_paths, files_read, roles_of
+from raybp.cli.paths import SCHEDULE_FILE, Role, check_paths, files_read
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
 from raybp.files.paths import hide_secrets, is_uri, without_secrets
 from raybp.jobs.archive import HEAD_FILES, OUTPUTS, JobRequest, check_destination
@@ -25,8 +25,8 @@ def request_for(arguments: Sequence[Any]) -> JobRequest:
 
     words = [] if isinstance(arguments, str) else [str(word) for word in arguments]
     command, given = _parsed(words)
-    check_paths(command.callback, given)
-    roles = {name: role for name, (role, _) in roles_of(command.callback).items()}
+    check_paths(command.roles, given)
+    roles = {name: role for name, (role, _) in command.roles.items()}
     shown = shlex.join(map(without_secrets, words))
     request = JobRequest([words[0]], shown, checkpoint=given.pop("checkpoint", None))
     names = {parameter.name for parameter in command.params}
@@ -60,24 +60,25 @@ def request_for(arguments: Sequence[Any]) -> JobRequest:
 
 def _parsed(words: list[str]) -> tuple[Any, dict[str, Any]]:
     """Return the command, and the values of those of its parameters that were given."""
-    group: Any = typer.main.get_command(make_app())
-    commands = group.commands
+    app = make_app()
+    commands = app.list_commands(root := click.Context(app))
     if not words:
         raise InputError("A job is a command as a list of words, as in: -- marginals alarm.bif -e BP=LOW")
     if words[0] not in commands:
         raise UnknownNameError(
             f"There is no command {without_secrets(words[0])!r} to submit. {suggest(words[0], commands)}"
         )
+    command = app.get_command(root, words[0])
     try:
-        context = commands[words[0]].make_context(words[0], words[1:], help_option_names=[])
-    except typer.TyperException as error:
+        context = command.make_context(words[0], words[1:], help_option_names=[])
+    except click.UsageError as error:
         raise InputError(reduce(hide_secrets, words, error.format_message())) from None
     given = {
         name: value
         for name, value in context.params.items()
         if context.get_parameter_source(name).name != "DEFAULT"
     }
-    return commands[words[0]], given
+    return command, given
 
 
 def _on_cluster(request: JobRequest, text: str) -> str | None:
