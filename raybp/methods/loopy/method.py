@@ -171,7 +171,11 @@ def _memory(partition: Partition, schedule: str) -> Any:
     decoding = _DECODING_BYTES if partition.problem.task is Task.MAP else 0
     per_message = (4 if states == 2 else 8) + _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + decoding
     return (
-        8 * (sizes.table_values + sizes.message_values * (2 if partition.run.options.tolerance else 1))
+        8
+        * (
+            sizes.table_values
+            + sizes.message_values * (2 if partition.run.options.tolerance or decoding else 1)
+        )
         + 16 * sizes.factors * (sizes.table_values > 0)
         + per_message * sizes.messages
         + (36 + 16 * states + 32 * (1 if states == 2 else states)) * (sizes.variables + partition.mirrors)
@@ -268,7 +272,7 @@ def _decode(problem: Problem, count: int) -> tuple[float, bool]:
     def is_late(_: list[Report]) -> bool:
         return not run.simulated and (run.interrupted or run.seconds_left < -LEEWAY / 4)
 
-    run.call(command(readout.begin_decoding, query))
+    run.call(command(readout.begin_decoding, query), is_late)
     going_on, undecided = (False,) * count, (1,) * count
     while any(undecided):
         hurried = turns >= tuning.CAREFUL_DECODING_TURNS * count

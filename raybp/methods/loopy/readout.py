@@ -18,13 +18,17 @@ from raybp.runtime.shard import Mailbox, Steps
 class Decoder:
     """Gives a shard's variables their best states after max-sum, each given the neighbours decided before it."""
 
-    def __init__(self, shard: LoopyShard, query: Query) -> None:
+    def __init__(self, shard: LoopyShard, query: Query, clear: Ints) -> None:
         self._state, sizes = shard.backend.host, shard.part.cardinalities
         self.decided, self.distances = np.full((2, sizes.size), -1, np.int32)
         self.hurried = False  # Whether time ran out, so that some variables took their best states alone.
         self._order = np.empty(sizes.size, np.int32)
         found, local = find_sorted(shard.part.variable_ids, query.fixed)
         self.decided[local] = query.states[found]
+        self._clear, self._doubted = clear, np.zeros(sizes.size, np.bool_)
+        if (shared := shard.boundary.variables).size:  # Their other factors are out of sight.
+            clear[shared] = -1
+            reading.doubt_around(self._state.graph, shared, *self._state.messages_by_variable, self._doubted)
 
     def decide_from(self, mail: Mailbox, sources: Any) -> Steps[None]:
         """Decide, breadth first, every variable that the sources lead to. None stands for all."""
@@ -42,13 +46,19 @@ class Decoder:
             yield 0.0
             some, self.hurried = left[: tuning.VARIABLES_DECODED_PER_STEP], self.hurried or mail.interrupted
             listed = (np.empty(0, np.int64), NO_IDS) if self.hurried else state.messages_by_variable
-            left = left[reading.decode(deciding, some, *listed, self.hurried, scores) :]
+            left = left[
+                reading.decode(deciding, some, *listed, self._clear, self._doubted, self.hurried, scores) :
+            ]
             state.raise_any_error()
 
 
-def begin_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> None:
+def begin_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[None]:
     shard.found = NO_IDS
-    shard.decoder = Decoder(shard, query)
+    unknown = np.full(shard.part.cardinalities.size, -1, np.int32)
+    yield 0.0
+    shard.decoder = Decoder(
+        shard, query, unknown if mail.interrupted else (yield from shard.backend.clear_states())
+    )
 
 
 def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> Steps[tuple[bool, int]]:

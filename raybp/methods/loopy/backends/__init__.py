@@ -67,6 +67,9 @@ class Backend(Protocol):
     def end_trial(self, residual: float) -> Steps[Check]:
         """Compare the trial's beliefs with the stored ones, and go back to those."""
 
+    def clear_states(self) -> Steps[Ints]:
+        """After max-sum, return each variable's best state if it is clear (see `beliefs.clear_state`), or else -1."""
+
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
         """Return the beliefs of a range of the variables, end to end."""
 

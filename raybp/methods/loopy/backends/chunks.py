@@ -4,7 +4,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp._numba import team
-from raybp.arrays import NO_FLAGS, Longs, starts_of
+from raybp.arrays import NO_FLAGS, NO_IDS, Longs, starts_of
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import passes
@@ -42,6 +42,7 @@ def share_out(state: LoopyState) -> tuple[passes.Work, float]:
         changed=np.zeros(count + -count % 8, np.bool_),
         updated=NO_FLAGS,
         unsettled=np.zeros(count, np.bool_),
+        clear=NO_IDS,
         counters=np.zeros(team.CLAIMS + threads * team.LINE, np.int64),
         results=np.zeros(2 * MOST_STEPS, np.int64),
         sums=np.zeros(len(listed) + bounds.size - 1),

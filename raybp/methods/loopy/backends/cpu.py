@@ -109,6 +109,17 @@ class CpuBackend:
         self._in_trial = False
         return Check(residual, self._move)
 
+    def clear_states(self) -> Steps[Ints]:
+        clear, self._in_trial = np.empty(self.host.part.cardinalities.size, np.int32), True
+        for work in self._sections:
+            self._trial = self._trial_graph()
+            self._forget(self._trial)
+            yield from self._run(passes.TRIAL, work=work)
+            yield from self._run(passes.CLEAR_STATES, work=work._replace(clear=clear))
+            self._free_large_trial()
+        self._in_trial = False
+        return clear
+
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
         part = self.host.part
         end = part.cardinalities.size if end is None else end
@@ -162,6 +173,9 @@ class CpuBackend:
     def _compare(self, work: passes.Work) -> Steps[None]:
         (done,) = yield from self._run(passes.COMPARE, least=self._tolerance, work=work)
         self._move = max(self._move, done.residual)
+        self._free_large_trial()
+
+    def _free_large_trial(self) -> None:
         if self.message_count > tuning.MOST_KEPT_MESSAGE_ENTRIES:
             self._trial, self._copies = None, {}
 

@@ -35,7 +35,16 @@ from raybp.methods.loopy.kernels.domains import (
     times,
     unit,
 )
-from raybp.methods.loopy.kernels.graph import AFTER, BEFORE, DONE, IMPOSSIBLE, Graph, exact_domain, slots_for
+from raybp.methods.loopy.kernels.graph import (
+    AFTER,
+    BEFORE,
+    DONE,
+    IMPOSSIBLE,
+    LOG_BOUND,
+    Graph,
+    exact_domain,
+    slots_for,
+)
 
 LOOK_AHEAD, _MOST_DEGREE_IN_LANES = 128, 48
 SPARE_INCOMING = LOOK_AHEAD + _MOST_DEGREE_IN_LANES  # At the end of Graph.incoming.
@@ -350,6 +359,35 @@ def compare(graph: Graph, trial: Graph, variable: int, size: int, tolerance: flo
             off = _miscalibration(graph, trial, variable, size, value)
             worst = max(worst, off if off >= tolerance else 0.0)
     return min(worst, 2.0)
+
+
+@inlined
+def clear_state(graph: Graph, trial: Graph, variable: int, size: int) -> int:
+    """Return the best state after max-sum, if it stays ahead whichever messages take their values in a trial; or -1.
+
+    Each of the variable's factors then has it in its own best entry, so deciding neighbours likewise cannot change it.
+    """
+    (first, end), slot, best = incoming_of(graph, variable), slots_of(graph, variable)[0], 0
+    rounding = 1e-9 + 1e-13 * graph.status[LOG_BOUND]
+    if size == 2:
+        lead, sign = abs(graph.beliefs[_u(slot)]), np.copysign(1.0, graph.beliefs[_u(slot)])
+        for i in range(first, end if lead < np.inf else first):
+            gain = sign * (graph.messages[graph.incoming[_u(i)]] - trial.messages[graph.incoming[_u(i)]])
+            lead -= if_less(gain, 0.0, 0.0, gain)
+        return int(sign > 0.0) if lead > rounding else -1
+    for state in range(size):
+        best = state if graph.beliefs[_u(slot + state)] > graph.beliefs[_u(slot + best)] else best
+    is_clear = True
+    for state in range(size):
+        lead = graph.beliefs[_u(slot + best)] - graph.beliefs[_u(slot + state)]
+        for i in range(first, end if lead < np.inf else first):
+            other, own = _u(graph.incoming[_u(i)] + state), _u(graph.incoming[_u(i)] + best)
+            gain = (trial.messages[other] - graph.messages[other]) - (
+                trial.messages[own] - graph.messages[own]
+            )
+            lead -= if_less(gain, 0.0, 0.0, gain)
+        is_clear &= (state == best) | (lead > rounding)
+    return best if is_clear else -1
 
 
 @inlined

@@ -42,7 +42,7 @@ FRONTIER = 1  # Only factors beside a changed belief.
 TRIAL = 2  # Into another graph's messages and beliefs.
 LOG_Z = 3  # The terms of the Bethe log Z, and the probabilities.
 # Passes over the variables alone:
-PROBABILITIES, MULTIPLY_OUT, BASE, COMPARE = range(4, 8)
+PROBABILITIES, MULTIPLY_OUT, BASE, COMPARE, CLEAR_STATES = range(4, 9)
 
 _BLOCKS_AHEAD, _PAIRS_AHEAD, _INCOMING_AHEAD = 2, 128, (512, 528)  # How far ahead data is fetched.
 _WRITES_AHEAD = 128  # Entries.
@@ -61,6 +61,7 @@ class Work(NamedTuple):
     changed: Flags  # Per variable, padded to whole words: whether a message has, in this step.
     updated: Flags  # Per message, for a trace: whether it has been stored. Or empty.
     unsettled: Flags  # Per variable, after COMPARE.
+    clear: Ints  # Per variable, after CLEAR_STATES. Or empty.
     counters: Longs
     results: Longs  # (steps, 2): the updates, and the bits of the largest residual.
     sums: Floats  # Per chunk, so that they can be added in a fixed order.
@@ -263,6 +264,8 @@ def _visit_variables(graph: Graph, out: Graph, work: Work, chunk: int, job: Pass
         at, size = beliefs.states_of(graph, variable)
         if job.mode == BASE:
             total += beliefs.write_base(graph, variable, size, states)
+        elif job.mode == CLEAR_STATES:
+            work.clear[variable] = beliefs.clear_state(graph, out, variable, size)
         elif job.mode == COMPARE:
             move = beliefs.compare(graph, out, variable, size, job.least)
             if work.unsettled[variable] != (

@@ -5,7 +5,7 @@ import numpy as np
 from raybp._numba.compiling import helper, inlined, kernel
 from raybp._numba.lanes import prefetch
 from raybp._numba.vectors import filled, zeros
-from raybp.arrays import Floats, ReadInts, ReadLongs
+from raybp.arrays import Flags, Floats, ReadInts, ReadLongs
 from raybp.methods.loopy.kernels.beliefs import incoming_of, slots_of, state_log, states_of
 from raybp.methods.loopy.kernels.domains import MAX_SUM
 from raybp.methods.loopy.kernels.graph import (
@@ -94,18 +94,47 @@ def _prefetch_for(graph: Graph, order: ReadInts, message_starts: ReadLongs, mess
         prefetch(graph.messages, site.value + 1)
 
 
+@helper
+def _doubt_around(
+    graph: Graph, variable: int, message_starts: ReadLongs, messages: ReadInts, doubted: Flags
+) -> None:
+    for i in range(message_starts[variable], message_starts[variable + 1]):
+        site = site_of(graph, np.int64(messages[i]))
+        for end in range(site.first, site.first + site.arity):
+            doubted[graph.targets[end]] = True
+
+
+@kernel
+def doubt_around(
+    graph: Graph, variables: ReadInts, message_starts: ReadLongs, messages: ReadInts, doubted: Flags
+) -> None:
+    for variable in variables:
+        _doubt_around(graph, np.int64(variable), message_starts, messages, doubted)
+
+
 @kernel
 def decode(
-    graph: Graph, order: ReadInts, message_starts: ReadLongs, messages: ReadInts, alone: bool, scores: Floats
+    graph: Graph,
+    order: ReadInts,
+    message_starts: ReadLongs,
+    messages: ReadInts,
+    clear: ReadInts,
+    doubted: Flags,
+    alone: bool,
+    scores: Floats,
 ) -> int:
     """Give each variable in turn its best state after max-sum, given those decided before it unless `alone`.
 
+    A clear state is sure to be the best, unless it is doubted because a neighbour has no such state or took another.
     Return how many were decided in a step's work.
     """
     graph.work[DONE] = 0
     for done, variable in enumerate(order):
         if step_is_over(graph):
             return done
+        if clear[variable] >= 0 and not doubted[variable]:
+            graph.decided[variable] = clear[variable]
+            continue
         if done + 3 * _AHEAD < order.size and not alone:
             _prefetch_for(graph, order[done:], message_starts, messages)
         size = states_of(graph, variable)[1]
@@ -146,4 +175,6 @@ def decode(
         for state in range(size):
             best = state if scores[state] > scores[best] else best
         graph.decided[variable] = best
+        if best != clear[variable] and not alone:
+            _doubt_around(graph, np.int64(variable), message_starts, messages, doubted)
     return order.size
