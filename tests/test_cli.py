@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,7 +36,8 @@ def run(monkeypatch, capsys, cases):
         monkeypatch.setattr(sys, "argv", ["raybp", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended, warnings.catch_warnings():
             main()
-        return Outcome(ended.value.code or 0, *capsys.readouterr())
+        out, err = capsys.readouterr()  # Whether a test is the first to need a kernel depends on the order.
+        return Outcome(ended.value.code or 0, out, re.sub("Compiling kernels.*\n", "", err))
 
     return run
 

@@ -8,6 +8,7 @@ from oracle import Spec, marginal, textbook_bp
 import raybp
 from raybp.methods.fixed_point import FixedPoint
 from raybp.methods.loopy.backends import chunks
+from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import passes
 
@@ -255,3 +256,28 @@ def test_larger_trees_with_energies_of_1e4_are_exact(states, schedule):
         )
         assert post.converged, seed
         assert_allclose(post.flat, exact.flat, atol=1e-5)
+
+
+@pytest.mark.parametrize("placement", [{}, {"cluster": raybp.SimulatedCluster(3)}])
+def test_clear_states_are_those_that_conditioning_would_choose(placement, monkeypatch):
+    clear_states, shares = CpuBackend.clear_states, []
+
+    def watched(backend):
+        clear = yield from clear_states(backend)
+        shares.append(np.mean(clear >= 0))
+        return clear if is_trusted else np.full_like(clear, -1)
+
+    monkeypatch.setattr(CpuBackend, "clear_states", watched)
+    for seed in range(24):
+        spec, found = grouped_spec(seed), []
+        if seed % 3 == 0:  # Ties.
+            spec = Spec(spec.sizes, [(scope, np.round(logs)) for scope, logs in spec.factors])
+        rounds = {"tolerance": 0, "max_rounds": (1, 3, 8, 40)[seed // 2 % 4], "damping": 0.3}
+        engine = raybp.Engine(spec.build(), schedule="synchronous", **rounds, **placement)
+        for is_trusted in (True, False):  # noqa: B007
+            try:
+                found.append(engine.most_probable(evidence=spec.evidence).to_dict()["assignment"])
+            except raybp.RunError as error:
+                found.append(str(error))
+        assert found[0] == found[1]
+    assert min(shares) < 0.3 and max(shares) > 0.9 and np.mean(shares) > (0.05 if placement else 0.4)

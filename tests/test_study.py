@@ -243,9 +243,7 @@ def command(tmp_path, monkeypatch, cases):
 
     def run(words):
         filled = [word.format(cases=cases, plug_ins=plug_ins.__file__) for word in shlex.split(words)]
-        with pytest.raises(SystemExit) as ended:
-            make_app()(["study", "-o", "out", *filled])
-        return ended.value.code
+        return make_app().run(["study", "-o", "out", *filled])
 
     return run
 

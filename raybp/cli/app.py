@@ -51,6 +51,17 @@ class Commands(click.Group):
         )
         self._table = table
 
+    def run(self, arguments: list[str]) -> int:
+        """Return the exit status. click's own `main` would print a usage error with any key that it quotes."""
+        try:
+            with self.make_context("raybp", arguments) as context:
+                self.invoke(context)
+        except click.exceptions.Exit as ended:
+            return ended.exit_code
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        return 0
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self._table)
 
@@ -92,7 +103,7 @@ def main(more: Mapping[str, tuple[str, str]] | None = None) -> NoReturn:
         100_000
     )  # Imports make so many objects that collecting would be much of a small command.
     try:
-        status = _run(make_app(more))
+        status = make_app(more).run(sys.argv[1:])
         sys.stdout.flush()
         sys.exit(status)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -119,16 +130,6 @@ def main(more: Mapping[str, tuple[str, str]] | None = None) -> NoReturn:
         _fail(f"raybp failed unexpectedly.\n{traceback.format_exc().rstrip()}")
     finally:
         gc.freeze()  # Spares a last collection of everything.
-
-
-def _run(app: Commands) -> int:
-    """click's own `main` would print a usage error with any key that it quotes."""
-    try:
-        with app.make_context("raybp", sys.argv[1:]) as context:
-            app.invoke(context)
-    except click.exceptions.Exit as ended:
-        return ended.exit_code
-    return 0
 
 
 def _fail(message: str, status: int = FAILED) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Loops over the factors of a large model. A small one does without them, and so without loading numba."""
+"""Loops over the factors of a large model. A small one does without them, and so without loading LLVM."""
 
 import numpy as np
 
