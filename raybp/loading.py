@@ -1,12 +1,14 @@
 """Loads and saves any model, by choosing between a model file and a store."""
 
 import os
+from collections import deque
 from typing import Any
 
 from raybp import formats
 from raybp.errors import ModelError
 from raybp.files.paths import AnyPath, error_in, is_uri, suffix_of
-from raybp.formats.registry import is_store, writable_format
+from raybp.files.writing import check_local_place
+from raybp.formats.registry import is_store, model_text, writable_format
 from raybp.model import Model
 
 
@@ -34,6 +36,13 @@ def load_model(path: AnyPath, format: str | None = None, *, encoding: str | None
     from raybp.store.model import StoredModel
 
     return StoredModel(path)
+
+
+def check_savable(model: Model, path: AnyPath) -> None:
+    """Refuse now what `save` would: a place that cannot be written, or a model that the format cannot hold."""
+    if not is_store(path):
+        deque(model_text(model, path, writable_format(path, None)), 0)
+        check_local_place(path)
 
 
 def save(model: Model | Any, path: AnyPath, format: str | None = None, *, parts: int | None = None) -> None:

@@ -432,6 +432,7 @@ ONE = [{"v0": 0, "v1": 1}]
         (AB, ONE, {"tied": ["v0", "v1"]}, "tied must be lists"),
         (AB, ONE, {"fixed": "v2"}, "no variable 'v2'"),
         (AB, "unread.csv", {"output": "fitted.xdsl"}, "can be read but not written"),
+        (AB, "unread.csv", {"output": "nowhere/fitted.bif"}, "its folder does not exist"),
         (raybp.MarkovNetwork(), ONE, {}, "Only a belief network"),
         (nx.Graph([("v0", "v1")]), ONE, {}, "no directions"),
         (["v0", "v1"], ONE, {}, "but it holds 'v0'"),

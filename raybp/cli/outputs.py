@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -175,14 +174,13 @@ class Output:
 
 def check_writable(path: str) -> None:
     """Refuse the name of an output file that is a folder, lies in no folder, or is a URI that cannot be reached."""
-    if (local := local_path(path)) is None:
+    from raybp.files.writing import check_local_place
+
+    if local_path(path) is None:
         from raybp.files.folder import Folder
 
         Folder(path).info()
-    elif os.path.isdir(local):
-        raise InputError(f"{local} cannot be written: it is a folder.")
-    elif not os.path.isdir(os.path.dirname(local) or "."):
-        raise InputError(f"{local} cannot be written: its folder does not exist.")
+    check_local_place(path)
 
 
 def _cell(value: Any, column: str) -> str:

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from raybp.errors import InputError
 from raybp.files.locks import clear_abandoned, temporary
 from raybp.files.paths import (
     AnyPath,
@@ -127,3 +128,13 @@ def text_output(path: AnyPath) -> Iterator[TextIO]:
             yield text
         except UnicodeEncodeError as error:
             raise error_in(path, f"{excerpt(error.object)} cannot be written as UTF-8.") from None
+
+
+def check_local_place(path: AnyPath) -> None:
+    """Refuse the name of a local file to write that is a folder, or lies in no folder."""
+    if (local := local_path(path)) is None:
+        return
+    if os.path.isdir(local):
+        raise InputError(f"{local} cannot be written: it is a folder.")
+    if not os.path.isdir(os.path.dirname(local) or "."):
+        raise InputError(f"{local} cannot be written: its folder does not exist.")

@@ -15,6 +15,7 @@ from raybp.arrays import NO_FLOATS, NO_IDS, Flags, Floats, Ints
 from raybp.errors import InputError, RunError, UnknownNameError
 from raybp.files.paths import local_path
 from raybp.formats.cases import CaseReader, open_cases
+from raybp.limits import LEEWAY, current_limits
 from raybp.methods.base import Cases
 from raybp.model import FrozenModel
 from raybp.model.names import name_text
@@ -80,6 +81,7 @@ class CaseTable:
         """Yield the variables, the states of some cases, and their weights."""
         done, given = 0, self._weights
         for chunk in reader.chunks(min(tuning.CASES_PER_CHUNK, _rows_per_chunk(reader.width))):
+            check_time()
             if any(chunk.errors):
                 raise UnknownNameError(reader.where + next(filter(None, chunk.errors)))
             count = len(chunk.errors)
@@ -93,6 +95,11 @@ class CaseTable:
             yield chunk.variables, chunk.states, weights
         if given is not None and given.size > done:
             raise InputError(f"There are {given.size:,} weights, but {done:,} cases.")
+
+
+def check_time() -> None:
+    if current_limits().seconds_left() < -LEEWAY:
+        raise RunError("The time limit passed before all cases were read.")
 
 
 def _rows_per_chunk(width: int) -> int:

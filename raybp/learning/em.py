@@ -8,16 +8,17 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Floats
-from raybp.errors import ImpossibleEvidenceError
+from raybp.errors import ImpossibleEvidenceError, TooLargeError
 from raybp.learning.cases import KeptCases
 from raybp.learning.parameters import Parameters, Values
 from raybp.learning.result import FitProgress
-from raybp.methods.base import Problem
+from raybp.methods.base import COUNTING, Problem
 from raybp.model import FrozenModel
 from raybp.model.query import EMPTY_QUERY
 from raybp.request.resolve import impossible
 from raybp.request.source import MemorySource
 from raybp.request.tasks import Request, Task
+from raybp.results.stats import Progress
 from raybp.runtime.run import Run, Unfinished
 
 
@@ -38,6 +39,31 @@ class Climb:
         return math.inf if before == -math.inf else (now - before) / max(abs(before), 1e-300)
 
 
+class Reporter:
+    """Calls the user's callback after each iteration, and now and then within a long one."""
+
+    def __init__(self, callback: Callable[[FitProgress], object] | None) -> None:
+        self._callback, self._seconds, self._fraction = callback, 0.0, 0.0
+        self.climb, self.restart = Climb([]), 0
+        self.chunk = (
+            0.0,
+            0.0,
+        )  # The shares of all cases that come before the present chunk, and that are in it.
+
+    def hear(self, progress: Progress) -> bool:
+        """The engine's callback. It knows only of the present chunk, or of one large case."""
+        if progress.method == COUNTING:
+            self._fraction = self.chunk[0] + self.chunk[1] * (progress.fraction or 0.0)
+        is_due = progress.seconds - self._seconds > tuning.SECONDS_BETWEEN_REPORTS
+        return is_due and self.wants_stop(progress.seconds, progress.updates, self._fraction)
+
+    def wants_stop(self, seconds: float, updates: int, fraction: float | None = None) -> bool:
+        climb, self._seconds = self.climb, seconds
+        state = seconds, len(climb.objectives), updates, climb.gain, fraction
+        last = climb.log_likelihoods[-1] if climb.log_likelihoods else None
+        return bool(self._callback and self._callback(FitProgress("em", *state, [], last, self.restart)))
+
+
 class Em:
     """Climbs from any number of starts, on the same cases, plan and shards."""
 
@@ -46,23 +72,34 @@ class Em:
         run: Run,
         parameters: Parameters,
         cases: KeptCases,
-        callback: Callable[[FitProgress], object] | None,
+        max_iterations: int,
+        tolerance: float,
+        reporter: Reporter,
     ) -> None:
-        self._run, self._parameters, self._cases, self._callback = run, parameters, cases, callback
-        self._climb, self._restart, self._done, self._reported = Climb([]), 0, (0, 0), 0.0
+        self._run, self._parameters, self._cases, self._reporter = run, parameters, cases, reporter
+        self._max_iterations, self._tolerance = max_iterations, tolerance
 
-    def climb(self, start: Values, restart: int, max_iterations: int, tolerance: float) -> Climb:
+    def climb(self, start: Values, restart: int) -> Climb:
         """Iterate until the objective settles or the run is over. Raise if the start makes a case impossible."""
-        parameters, is_counting = self._parameters, not self._cases.incomplete
-        climb = self._climb = Climb(start)
-        self._restart = restart
-        for iteration in range(max_iterations):
+        run, parameters, tolerance, is_counting = (
+            self._run,
+            self._parameters,
+            self._tolerance,
+            not self._cases.incomplete,
+        )
+        climb = self._reporter.climb = Climb(start)
+        self._reporter.restart = restart
+        for iteration in range(self._max_iterations):
             try:
                 log_likelihood, counts = self._expect(parameters.as_tables(climb.values))
-            except Unfinished:
-                if iteration or restart:
+            except (Unfinished, TooLargeError) as error:
+                if iteration or restart:  # These cases have fitted before, so it is the time that ran out.
                     break
-                raise self._run.unfinished("the first iteration was finished") from None
+                raise (
+                    error
+                    if isinstance(error, TooLargeError)
+                    else run.unfinished("the first iteration was finished")
+                ) from None
             climb.log_likelihoods.append(log_likelihood)
             climb.objectives.append(log_likelihood + parameters.log_prior(climb.values))
             climb.counts = parameters.counts_of(climb.values, counts)
@@ -70,24 +107,10 @@ class Em:
             # Counting is done after one step. A second only gives the log-likelihood of its result.
             has_settled = bool(iteration and is_counting) or (tolerance > 0 and climb.gain <= tolerance)
             climb.converged = has_settled or is_counting
-            self._report(None)
-            if self._run.is_over or (has_settled and tolerance):
+            run.stopped |= self._reporter.wants_stop(run.seconds, run.updates)
+            if run.is_over or (has_settled and tolerance):
                 break
         return climb
-
-    def note_progress(self, fraction: float | None) -> None:
-        """Take the share of the present chunk of cases that is done, and report now and then on a long iteration."""
-        if self._run.seconds - self._reported > tuning.SECONDS_BETWEEN_REPORTS:
-            before, size = self._done
-            self._report((before + (fraction or 0.0) * size) / self._cases.incomplete)
-
-    def _report(self, fraction: float | None) -> None:
-        run, climb, self._reported = self._run, self._climb, self._run.seconds
-        if self._callback:
-            last = climb.log_likelihoods[-1] if climb.log_likelihoods else None
-            state = len(climb.objectives), run.updates, climb.gain, fraction
-            if self._callback(FitProgress("em", run.seconds, *state, [], last, self._restart)):
-                run.stopped = True
 
     def _expect(self, model: FrozenModel) -> tuple[float, Floats]:
         """Return the log-likelihood of all the cases, and the expected count of each of the model's entries."""
@@ -97,7 +120,8 @@ class Em:
         for cases in self._cases:
             from raybp.methods.counts import expected_counts  # Counting alone needs no kernel.
 
-            self._done, done = (done, cases.size), done + cases.size
+            self._reporter.chunk = done / self._cases.incomplete, cases.size / self._cases.incomplete
+            done += cases.size
             log_z, more = expected_counts(
                 Problem(self._run, source, Request(Task.FACTORS, EMPTY_QUERY)), cases
             )

@@ -2,7 +2,6 @@
 
 import tempfile
 import warnings
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
+from raybp.arrays import Flags
 from raybp.display import listed
 from raybp.engine import Engine
 from raybp.errors import ApproximationWarning, DataWarning, ImpossibleEvidenceError, InputError
 from raybp.files.paths import AnyPath
-from raybp.formats.registry import is_store, model_text, writable_format
 from raybp.learning.cases import CaseTable, KeptCases, Notes
-from raybp.learning.em import Climb, Em
-from raybp.learning.parameters import Parameters
+from raybp.learning.em import Climb, Em, Reporter
+from raybp.learning.parameters import Parameters, Values
 from raybp.learning.result import Fit, FitProgress
 from raybp.learning.structure import starting_network
-from raybp.loading import save
+from raybp.loading import check_savable, save
 from raybp.model import BayesianNetwork
 from raybp.model.base import as_name_list
-from raybp.results.stats import Progress
 
 
 @dataclass(frozen=True)
@@ -45,44 +43,42 @@ class NetworkSettings:
 def fit_network(
     structure: Any, table: CaseTable, settings: NetworkSettings, output: AnyPath | None, **engine_options: Any
 ) -> Fit:
-    notes = Notes()
-    net, hidden = starting_network(structure, table, settings.hidden, settings.tied, notes)
-    fixed = list(map(net.id_of, as_name_list(settings.fixed, net.freeze().names)))
-    parameters = Parameters(net, settings.pseudocount, fixed, settings.keep_zeros)
-    if output is not None and not is_store(output):  # What the format cannot hold must not cost the fit.
-        deque(model_text(net, output, writable_format(output, None)), 0)
-
-    def within_iteration(progress: Progress) -> None:
-        em.note_progress(progress.fraction)
-
-    engine = Engine(
-        net, method="junction-tree", seed=settings.seed, callback=within_iteration, **engine_options
-    )
+    notes, progress = Notes(), Reporter(settings.callback)
+    # The engine gives only its limits and its shards. Each iteration brings a model of its own.
+    options = {"method": "junction-tree", "seed": settings.seed, "callback": progress.hear, **engine_options}
     with (
-        engine,
-        tempfile.SpooledTemporaryFile(tuning.CASE_BYTES_IN_MEMORY) as scratch,
+        Engine(BayesianNetwork(), **options) as engine,
         engine.solver.turn(),
         engine.solver.running() as run,
+        tempfile.SpooledTemporaryFile(tuning.CASE_BYTES_IN_MEMORY) as scratch,
     ):
+        net, hidden = starting_network(structure, table, settings.hidden, settings.tied, notes)
+        fixed = list(map(net.id_of, as_name_list(settings.fixed, net.freeze().names)))
+        parameters = Parameters(net, settings.pseudocount, fixed, settings.keep_zeros)
+        if output is not None:
+            check_savable(net, output)  # A mistake in its name or format must not cost the fit.
         cases = KeptCases(parameters.layout, table, scratch)
-        is_seen = cases.has_value[: net.variable_count] | (net.cardinalities == 1)
         _check_columns(net, parameters, cases, hidden, notes)
-        em = Em(run, parameters, cases, settings.callback)
-        best = _first_climb(
-            em, net, parameters, is_seen, settings, isinstance(structure, BayesianNetwork), notes
-        )
+
+        is_seen = cases.has_value[: net.variable_count] | (net.cardinalities == 1)
+        start, symmetric = parameters.without_symmetry(is_seen, np.random.default_rng([settings.seed, 0]))
+        if symmetric.size and isinstance(structure, BayesianNetwork):
+            notes.add(
+                f"The start does not tell apart the states of {_named(net, symmetric)}, which EM then never would, "
+                "so seeded noise was added to it."
+            )
+        em = Em(run, parameters, cases, settings.max_iterations, settings.tolerance, progress)
+        best = _first_climb(em, parameters, start, notes)
         for restart in range(1, settings.restarts + 1 if cases.incomplete else 0):
             if run.is_over:
                 notes.add(f"The run ended after {restart - 1:,} of {settings.restarts:,} restarts.")
                 break
-            start = parameters.random(np.random.default_rng([settings.seed, restart]))
-            climb = em.climb(start, restart, settings.max_iterations, settings.tolerance)
+            climb = em.climb(parameters.random(np.random.default_rng([settings.seed, restart])), restart)
             best = climb if climb.objectives[-1:] > best.objectives[-1:] else best
-        stats = run.stats(
-            "em" if cases.incomplete else "counting", "collect-distribute", rounds=len(best.objectives)
-        )
+        method = "em" if cases.incomplete else "counting"
+        stats = run.stats(method, "collect-distribute", rounds=len(best.objectives))
 
-    _note_tables(net, parameters, best, settings, notes)
+    _note_tables(net, parameters, is_seen, best, settings, notes)
     for text in notes.doubts:
         warnings.warn(text, DataWarning, stacklevel=3)
     if not best.converged and settings.tolerance:
@@ -138,29 +134,14 @@ def _check_columns(
         notes.add(f"Columns that are not in the structure are left out: {skipped}.")
 
 
-def _first_climb(
-    em: Em,
-    net: BayesianNetwork,
-    parameters: Parameters,
-    is_seen: np.ndarray,
-    settings: NetworkSettings,
-    is_given: bool,
-    notes: Notes,
-) -> Climb:
-    """Climb from the network's own tables, after mending what would keep EM from moving."""
-    start, symmetric = parameters.without_symmetry(is_seen, np.random.default_rng([settings.seed, 0]))
-    if symmetric.size and is_given:
-        notes.add(
-            f"The start does not tell apart the states of {_named(net, symmetric)}, which EM then never would, "
-            "so seeded noise was added to it."
-        )
-    limits = 0, settings.max_iterations, settings.tolerance
+def _first_climb(em: Em, parameters: Parameters, start: Values, notes: Notes) -> Climb:
+    """Climb from the start or, if its zeros rule out a case, from just beside it."""
     try:
-        return em.climb(start, *limits)
+        return em.climb(start, 0)
     except ImpossibleEvidenceError as error:
         reason = _as_a_case(error)
     try:
-        climb = em.climb(parameters.smoothed(start), *limits)
+        climb = em.climb(parameters.smoothed(start), 0)
     except ImpossibleEvidenceError as error:
         raise ImpossibleEvidenceError(
             f"{_as_a_case(error)} Fitting cannot change that: zeros stay in fixed tables, in kinds such as a NoisyOr "
@@ -175,7 +156,12 @@ def _as_a_case(error: ImpossibleEvidenceError) -> str:
 
 
 def _note_tables(
-    net: BayesianNetwork, parameters: Parameters, climb: Climb, settings: NetworkSettings, notes: Notes
+    net: BayesianNetwork,
+    parameters: Parameters,
+    is_seen: Flags,
+    climb: Climb,
+    settings: NetworkSettings,
+    notes: Notes,
 ) -> None:
     rows, variables = parameters.unseen(climb.counts)
     if rows:
@@ -185,6 +171,10 @@ def _note_tables(
         notes.add(
             f"The pseudocount fills in the zeros in the tables of {_named(net, variables)}. "
             "To keep them, use keep_zeros (--keep-zeros)."
+        )
+    if (variables := parameters.uninformed(is_seen)).size:
+        notes.add(
+            f"The cases say nothing of {_named(net, variables)}: these are hidden and have no children."
         )
     if parameters.unfitted:
         notes.add(

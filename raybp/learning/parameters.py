@@ -177,6 +177,14 @@ class Parameters:
         ]
         return sum(int(each.sum()) for each in rows), self._children([each.any(axis=1) for each in rows])
 
+    def uninformed(self, is_seen: Flags) -> Ints:
+        """Return the hidden variables that have no children, and a free table that is tied to no other's."""
+        informs = is_seen.copy()
+        for group in self._net.groups:
+            informs[group.scopes[:, :-1]] = True
+        free = self._children([each.is_free.ravel() for each in self._tables])
+        return free[~self.sharing_with(informs)[free]]
+
     def with_loose_zeros(self) -> Ints:
         """Return the variables whose tables start with zeros that need not stay."""
         return self._children(

@@ -10,7 +10,7 @@ from raybp.errors import InputError
 from raybp.formats.cases import Gaps
 from raybp.formats.tables.cells import coded
 from raybp.formats.tables.read import MISSING
-from raybp.learning.cases import CaseTable, Notes
+from raybp.learning.cases import CaseTable, Notes, check_time
 from raybp.model import FrozenModel
 from raybp.model.names import fold, is_blank, name_text
 
@@ -34,6 +34,7 @@ def found_states(
     with table.open(model) as reader:
         empty = set[int]()
         for variable, column in reader.columns():
+            check_time()
             cells, own = coded(column)[0], spellings[pools[variable]]
             if hasattr(column, "cat"):
                 cells = column.cat.categories.tolist()

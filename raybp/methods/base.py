@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 APPROXIMABLE = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP, Task.FACTORS})
+COUNTING = "expected counts"  # The method that progress names while cases are counted.
 
 
 class NoAnswer(RunError):

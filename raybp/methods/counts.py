@@ -4,7 +4,7 @@ import numpy as np
 
 from raybp.arrays import Floats
 from raybp.errors import Contradiction, TooLargeError
-from raybp.methods.base import Cases, Problem, Solution
+from raybp.methods.base import COUNTING, Cases, Problem, Solution
 from raybp.methods.forest.method import LargeForest
 from raybp.methods.junction_tree.buckets import count_cases
 from raybp.methods.junction_tree.method import JunctionTreeMethod
@@ -17,8 +17,11 @@ def expected_counts(problem: Problem, cases: Cases) -> tuple[Floats, Floats]:
     its counts. An impossible case adds nothing.
     """
     assert cases.weights is not None and problem.query.is_empty
-    log_z, counts = problem.run.attempt(lambda: count_cases(problem, cases))
+    run = problem.run
+    log_z, counts = run.attempt(lambda: count_cases(problem, cases))
     for case in np.flatnonzero(np.isnan(log_z)).tolist():
+        if run.report_progress(COUNTING, run.updates, fraction=case / cases.size):
+            raise run.unfinished("all cases were counted")
         known = cases.states[case] >= 0
         query = problem.query.with_fixed(cases.variables[known], cases.states[case, known])
         try:
@@ -30,6 +33,7 @@ def expected_counts(problem: Problem, cases: Cases) -> tuple[Floats, Floats]:
         for factors, _, beliefs in solution.tables:
             entries = problem.model.value_places[0][factors, None] + np.arange(beliefs[0].size)
             np.add.at(counts, entries.ravel(), cases.weights[case] * beliefs.ravel())
+    run.losses_in_a_row = 0  # The caller keeps these counts, so a later loss does not undo them.
     return log_z, counts
 
 

@@ -18,7 +18,7 @@ from raybp.errors import Contradiction
 from raybp.graph.ordering import search_order
 from raybp.graph.relevance import whole_model
 from raybp.graph.triangulation import new_graph
-from raybp.methods.base import Cases, CaseSolutions, Problem, Solution, answer_width, share_cases
+from raybp.methods.base import COUNTING, Cases, CaseSolutions, Problem, Solution, answer_width, share_cases
 from raybp.methods.junction_tree.cliques import graph_of
 from raybp.methods.junction_tree.kernels.buckets import (
     BEST,
@@ -379,7 +379,7 @@ def count_cases(problem: Problem, cases: Cases) -> tuple[Floats, Floats]:
         return np.full(cases.size, np.nan), np.zeros(model.value_places[1])
     run.load(part, BucketShard, lambda: [replace(part, model=model)] * run.shards.workers, model)
     log_z, counts = zip(
-        *share_cases(run, part.method, cases, partial(command, BucketShard.count_cases)), strict=True
+        *share_cases(run, COUNTING, cases, partial(command, BucketShard.count_cases)), strict=True
     )
     return np.concatenate(log_z), np.add.reduce(counts)
 
