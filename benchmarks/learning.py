@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -77,22 +76,16 @@ def fit_alone(path: str) -> tuple[float, float]:
 
 
 def growth(seed: int) -> Iterator[Row]:
-    """Fit half a million cases and then more, each in a process of its own."""
-    random, found = np.random.default_rng(seed), []
+    """Fit a CSV file of 200,000 cases and then one of a million, each in a process of its own."""
+    random = np.random.default_rng(seed)
     with tempfile.TemporaryDirectory() as folder:
-        for part in range(4):
-            drawn("alarm", 500_000, 0.25, random).to_parquet(Path(folder) / f"{part}.parquet")
-            found += [alone(fit_alone, folder)] if part != 2 else []
-    for (seconds, peak), millions in zip(found[1:], (1, 2), strict=True):
-        work, peer = f"{millions} million cases of alarm", "half a million"
-        yield Row(f"peak memory for {work}", peer, peak, found[0][1], 0.95, unit="GiB")
-        yield Row(
-            f"reading and 2 iterations, per million, for {work}",
-            peer,
-            seconds / millions,
-            2 * found[0][0],
-            0.8,
-        )
+        drawn("alarm", 200_000, 0.25, random).to_csv(path := f"{folder}/cases.csv", index=False)
+        few_seconds, few_peak = alone(fit_alone, path)
+        for _ in range(4):
+            drawn("alarm", 200_000, 0.25, random).to_csv(path, index=False, header=False, mode="a")
+        seconds, peak = alone(fit_alone, path)
+    yield Row("peak memory for a million cases of alarm", "a fifth of them", peak, few_peak, 0.95, unit="GiB")
+    yield Row("reading those, and 2 iterations", "5 times a fifth", seconds, 5 * few_seconds, 0.8)
 
 
 def counting(seed: int) -> Row:

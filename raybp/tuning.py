@@ -206,7 +206,7 @@ CAREFUL_DECODING_TURNS = 64  # Per shard. After these, a shard decides all that 
 RANGES_ARE_FINE = 0.005  # A cut this small, as on a grid in memory order, leaves METIS nothing to win.
 
 # Fitting a belief network.
-CASE_BYTES_IN_MEMORY = 2**24  # Further cases wait in a temporary file between iterations.
+CASE_BYTES_IN_MEMORY = 2**22  # Further cases wait in a temporary file between iterations.
 SECONDS_BETWEEN_REPORTS = 1.0  # Within an iteration.
 
 BYTES_PER_PROCESS = 300 * 2**20  # Python, its libraries, and one part of a store being read or written.
