@@ -15,6 +15,7 @@ from raybp.errors import FormatError
 from raybp.files import limits
 from raybp.formats.tables import CsvWriter, open_table, table_output
 from raybp.formats.tables import write as output_module
+from raybp.formats.tables.cells import cell_list
 
 CLEAN = "id,BP,Âge\n1,LOW,TRUE\n,,\n3,None,NA\n"
 HEADER = ["id", "BP", "Âge"]
@@ -24,7 +25,7 @@ CASES = [["1", "LOW", "TRUE"], ["", "", ""], ["3", "None", "NA"]]
 def read(path):
     with open_table(path, lambda cell: cell.strip().lower() in {"id", "bp", "âge", "0", "1", "2"}) as table:
         rows = (
-            zip(numbers, map(list, zip(*columns, strict=True)), strict=True)
+            zip(numbers, map(list, zip(*map(cell_list, columns), strict=True)), strict=True)
             for numbers, columns in table.blocks
         )
         return table.header, [row for block in rows for row in block]
@@ -188,6 +189,8 @@ def test_text_reads_alike_by_column_and_by_row(tmp_path, monkeypatch):
             expected = outcome(path)
         with monkeypatch.context() as patch:
             patch.setattr("raybp.formats.tables.read._MOST_CHARACTERS", generator.choice([1, 9, 999]))
+            assert outcome(path) == expected
+            patch.setattr("raybp.formats.tables.read._CHARACTERS_WORTH_ARROW", 0)
             assert outcome(path) == expected
         refused += isinstance(expected, str)
     assert 50 < refused < 400

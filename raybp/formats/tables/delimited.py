@@ -6,7 +6,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
-from typing import Self
+from typing import Any, Self
 
 from raybp.files import limits
 from raybp.files.paths import AnyPath, error_at
@@ -70,6 +70,34 @@ class Lines:
                 return read(size)
         except UnicodeError:
             raise not_utf8(self._path, self.number + 1, self._encoding) from None
+
+
+def split_plain_columns(text: str, separator: str, width: int) -> list[Any] | None:
+    """As `split_columns`, but into Arrow arrays, which is several times quicker once Arrow is imported.
+
+    Return None also for text with quotation marks, spreadsheet guards or padding, or a single column.
+    """
+    is_padded = " " in text and (f"{separator} " in text or "\n " in text or text[0] == " ")
+    has_bare_return = "\r" in text and text.count("\r") != text.count("\r\n")
+    if is_padded or has_bare_return or any(mark in text for mark in "\"'\0\ufeff") or not separator.isascii():
+        return None
+    if width < 2 or separator == ALIGNED or len(text) > limits.MAX_LINE_CHARACTERS:
+        return None
+    import pyarrow as pa
+    from pyarrow import csv as arrow
+
+    names = list(map(str, range(width)))
+    try:
+        table = arrow.read_csv(
+            pa.BufferReader(content := text.encode()),
+            arrow.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 2),
+            arrow.ParseOptions(delimiter=separator, quote_char=False),
+            arrow.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except (pa.ArrowInvalid, UnicodeError):
+        return None
+    has_empty_lines = len(table) != text.count("\n") + (not text.endswith("\n"))
+    return None if has_empty_lines else [column.combine_chunks() for column in table.columns]
 
 
 def split_columns(text: str, separator: str, width: int) -> list[list[str]] | None:

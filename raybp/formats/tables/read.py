@@ -15,8 +15,8 @@ from typing import IO, Any, NamedTuple
 from raybp.errors import FormatError
 from raybp.files.paths import AnyPath, error_at, error_in, excerpt, suffix_of, without_secrets
 from raybp.files.reading import open_bytes, reading
-from raybp.formats.tables.cells import Column
-from raybp.formats.tables.delimited import ALIGNED, Lines, Row, split_columns, split_rows
+from raybp.formats.tables.cells import Column, cell_list
+from raybp.formats.tables.delimited import ALIGNED, Lines, Row, split_columns, split_plain_columns, split_rows
 from raybp.formats.tables.parts import Part, table_parts
 from raybp.formats.tables.sniff import Expected, IsKnown, TableLayout, first_lines, sniff
 from raybp.formats.tables.write import unguarded
@@ -27,6 +27,7 @@ _UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers")
 _TYPED_CELLS_PER_BLOCK = 2**21
 # Text is cut in blocks that fit the cache, unless that would leave few rows to each column.
 _CHARACTERS_PER_BLOCK, _CHARACTERS_PER_COLUMN, _MOST_CHARACTERS = 2**16, 2**12, 2**21
+_CHARACTERS_WORTH_ARROW = 2**21  # Reading so many without it takes as long as importing it.
 _SHEET_ROWS_PER_BLOCK = 256
 
 
@@ -198,8 +199,11 @@ def _delimited_blocks(path: AnyPath, layout: TableLayout, lines: Lines) -> Block
     yield named.header
     next(split_rows(path, lines, separator, layout.line))
     size = min(max(_CHARACTERS_PER_BLOCK, _CHARACTERS_PER_COLUMN * width), _MOST_CHARACTERS)
-    while text := lines.take_text(size):
-        columns = split_columns(gaps_quoted(text), separator, width)
+    taken, plain, plain_size = 0, None, min(_CHARACTERS_PER_BLOCK * width, _MOST_CHARACTERS)
+    while text := lines.take_text(plain_size if plain else size):
+        taken, quoted = taken + len(text), gaps_quoted(text)
+        plain = split_plain_columns(quoted, separator, width) if taken > _CHARACTERS_WORTH_ARROW else None
+        columns = plain or split_columns(quoted, separator, width)
         if block := columns and named.of_columns(lines.number + 1, columns):
             lines.number += len(block.numbers)
         else:
@@ -236,9 +240,11 @@ class _NamedColumns:
             filled += cells[:width]
         return Block(numbers, [filled[column::width] for column in self._named]) if numbers else None
 
-    def of_columns(self, first: int, columns: list[list[str]]) -> Block | None:
+    def of_columns(self, first: int, columns: list[Column]) -> Block | None:
         """Return None if there is a stray value, whose line `of_rows` then names."""
-        if any("".join(columns[at]).strip() for at in (*self._gaps, *range(self._width, len(columns)))):
+        if any(
+            "".join(cell_list(columns[at])).strip() for at in (*self._gaps, *range(self._width, len(columns)))
+        ):
             return None
         return Block(range(first, first + len(columns[0])), [columns[column] for column in self._named])
 
