@@ -11,6 +11,7 @@ import pytest
 import ray
 from numpy.testing import assert_allclose, assert_array_equal
 from rigging import wait_until
+from test_learning import check_against_numpy
 
 import raybp
 from raybp.cluster import actor
@@ -82,6 +83,15 @@ def test_actors_of_one_node_use_sockets_and_so_does_a_replacement(cluster):
         actors()[0].kill()
         assert engine.marginals().stats.recoveries == 1
         assert not carried_by_ray(engine)
+
+
+def test_a_fit_on_actors_equals_numpy_though_one_is_lost(cluster):
+    def kill_one(progress):
+        if progress.rounds == 2 and progress.fraction is None:
+            actors()[0].kill()
+
+    stats = check_against_numpy(1, cluster=cluster, callback=kill_one).stats
+    assert (stats.actors, stats.recoveries) == (2, 1)
 
 
 def test_actors_that_cannot_fit_are_refused_before_any_starts(cluster, monkeypatch):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from rigging import ROOT
-from test_learning import check_against_numpy
 
 import raybp
 
@@ -97,8 +96,3 @@ def test_errors_on_actors_are_ours_and_are_not_retried(cluster, caplog):
         with pytest.raises(raybp.InputError, match="cannot be sent to actors"):
             engine.marginals()
     assert "Recovering" not in caplog.text
-
-
-def test_fitting_on_actors_equals_numpy(cluster):
-    for seed in range(2):
-        assert check_against_numpy(seed, cluster=cluster).stats.actors == 2

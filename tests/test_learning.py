@@ -395,10 +395,16 @@ def test_every_form_of_structure_and_cases_gives_one_network(visits):
     assert raybp.fit(PAIRS, ordered).model.states("Age") == ["age 10", "age 9", "age 8"]
 
 
+def test_a_spreadsheet_with_weights_is_read_as_it_was_saved(tmp_path):
+    (tmp_path / "a.csv").write_text("Cafés\n\nKIND;n\ncaf\u00e9;1,5\n;\ncafe\u0301;1,5\ntea;1\n;\n", "utf-8")
+    net = raybp.fit([(None, "Kind")], tmp_path / "a.csv", weights="N", pseudocount=0).model
+    assert net.states("Kind") == ["café", "tea"] and net.table("Kind").tolist() == [0.75, 0.25]
+
+
 def test_doubtful_states_are_warned_of(visits):
     with pytest.warns(raybp.DataWarning, match=r"'\?' is taken for a state of Well"):
         raybp.fit(PAIRS, visits)
-    with pytest.warns(raybp.DataWarning, match="'Aa', 'aa', which differ only in case"):
+    with pytest.warns(raybp.DataWarning, match="'Aa', 'aa', which differ only in how"):
         assert raybp.fit([(None, "gene")], [{"gene": "aa"}, {"gene": "Aa"}]).model.states("gene") == [
             "Aa",
             "aa",
@@ -436,6 +442,9 @@ ONE = [{"v0": 0, "v1": 1}]
         (raybp.MarkovNetwork(), ONE, {}, "Only a belief network"),
         (nx.Graph([("v0", "v1")]), ONE, {}, "no directions"),
         (["v0", "v1"], ONE, {}, "but it holds 'v0'"),
+        ([("v0", None)], ONE, {}, "The parent 'v0' has no child"),
+        ([("vO", "v1")], ONE, {}, "There is no column 'vO'.*'v0'"),
+        ([("v0", "v1")], pd.DataFrame(columns=["id", "v0", "v1"]), {}, "no cases"),
         ([], ONE, {}, "no variables"),
         ([(None, "id")], pd.DataFrame({"id": range(10_001)}), {}, "more than 10,000 different values"),
         ([(v, 30) for v in range(30)], pd.DataFrame(np.eye(31)), {}, "table of 30 would have 2,147,483,648"),

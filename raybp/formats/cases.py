@@ -180,6 +180,10 @@ class CaseReader:
         self.width, self._variables = len(header), np.array(list(self._columns), np.int32)
         self._spellings: dict[int, dict[str, int]] = {variable: {} for variable in self._columns}
 
+    @property
+    def variables(self) -> Ints:
+        return self._variables
+
     def columns(self) -> Iterator[tuple[int, Column]]:
         """In place of `chunks`, yield each variable with its cells as they are, block by block."""
         for block in self._blocks:

@@ -18,7 +18,7 @@ from raybp.formats.cases import CaseReader, open_cases
 from raybp.limits import LEEWAY, current_limits
 from raybp.methods.base import Cases
 from raybp.model import FrozenModel
-from raybp.model.names import name_text
+from raybp.model.names import is_blank, name_text
 
 MAX_WEIGHT = 1e100
 
@@ -86,7 +86,10 @@ class CaseTable:
                 raise UnknownNameError(reader.where + next(filter(None, chunk.errors)))
             count = len(chunk.errors)
             if self._keep:
-                weights = _checked_weights(chunk.kept[self._keep[0]], done, reader.where)
+                cells = chunk.kept[self._keep[0]]
+                for row in np.flatnonzero(chunk.states.max(axis=1, initial=-1) < 0).tolist():
+                    cells[row] = 0 if is_blank(cells[row]) else cells[row]  # Spreadsheets save empty rows.
+                weights = _checked_weights(cells, done, reader.where)
             else:
                 weights = np.ones(count) if given is None else given[done : done + count]
             if weights.size < count:

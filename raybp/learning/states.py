@@ -1,6 +1,7 @@
 """Finds variables' states in a table of cases, for a structure that does not give them."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from decimal import Decimal
 from typing import Any
@@ -19,12 +20,13 @@ _MANY_NUMBERS = 50
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _ZERO_FRACTION = re.compile(r"^(-?\d+)\.0+$")
 _LIKE_GAPS = {"?", "*", ".", "-", "--", "n/a", "#n/a", "na", "nan", "null", "missing"}
+_TOTALS = {"total", "totals", "grand total", "sum"}
 
 
 def found_states(
     model: FrozenModel, table: CaseTable, pools: list[int], notes: Notes
-) -> tuple[dict[int, list[Any]], set[int]]:
-    """Return the states of each pool of variables that has any, and the variables whose columns have no values.
+) -> tuple[dict[int, list[Any]], set[int], list[Any]]:
+    """Return the states of each pool of variables that has any, the variables with a column, and the other columns.
 
     A pandas Categorical gives its categories in their order. Other states are sorted.
     """
@@ -32,7 +34,7 @@ def found_states(
     spellings: dict[int, dict[str, None]] = defaultdict(dict)
     table.check_repeatable()
     with table.open(model) as reader:
-        empty = set[int]()
+        read = set[int]()
         for variable, column in reader.columns():
             check_time()
             cells, own = coded(column)[0], spellings[pools[variable]]
@@ -40,22 +42,26 @@ def found_states(
                 cells = column.cat.categories.tolist()
                 is_ordered.add(pools[variable])
             own.update(dict.fromkeys(_texts([cell for cell in cells if cell not in own], gaps)))
-            empty.add(variable)
+            read.add(variable)
             if len(own) > MAX_FOUND_STATES:
                 raise InputError(
                     f"{reader.where}The column {model.names.variable(variable)!r} has more than "
                     f"{MAX_FOUND_STATES:,} different values. Cut measurements into ranges first, and leave out ids."
                 )
-        if not empty and not reader.skipped:
+        if not read and (reader.variables.size or not reader.skipped):
             raise InputError(f"{reader.where}There are no cases to fit to.")
     found = {pool: _states(list(own), pool in is_ordered) for pool, own in spellings.items() if own}
     for pool, states in found.items():
         _note_doubts(model.names.variable(pool), list(map(str, states)), notes)
-    return found, {variable for variable in empty if pools[variable] not in found}
+    return found, read, reader.skipped
 
 
 def _texts(cells: list[Any], gaps: Gaps) -> list[str]:
-    texts = (name_text(cell).strip() for cell in cells if not is_blank(cell) and cell not in gaps)
+    texts = (
+        unicodedata.normalize("NFC", name_text(cell).strip())
+        for cell in cells
+        if not is_blank(cell) and cell not in gaps
+    )
     return [text for text in texts if text not in MISSING]
 
 
@@ -81,15 +87,17 @@ def _natural_order(text: str) -> tuple[list[Any], str]:
 def _note_doubts(name: object, states: list[str], notes: Notes) -> None:
     alike = defaultdict(list)
     for state in states:
-        alike[fold(state)].append(state)
+        alike[unicodedata.normalize("NFKC", fold(state)).removesuffix(".") or state].append(state)
     for key, own in alike.items():
         if key in _LIKE_GAPS and not (key == "-" and "+" in alike):
             notes.warn(
                 f"{own[0]!r} is taken for a state of {name}. If it means unknown, name it with missing (--missing)."
             )
+        elif key in _TOTALS:
+            notes.warn(f"{own[0]!r} is taken for a state of {name}. If that is a row of totals, remove it.")
         elif len(own) > 1:
             notes.warn(
-                f"{name} has the separate states {listed(list(map(repr, own)))}, which differ only in case or spaces."
+                f"{name} has the states {listed(list(map(repr, own)))}, which differ only in how they are typed."
             )
     if (
         len(states) > _MANY_NUMBERS

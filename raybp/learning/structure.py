@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raybp.display import listed
-from raybp.errors import FormatError, InputError, ModelError, TooLargeError
+from raybp.errors import FormatError, InputError, ModelError, TooLargeError, suggest
 from raybp.formats.evidence import is_evidence_table
 from raybp.formats.registry import is_store
 from raybp.formats.tables.cells import cell_list
@@ -112,6 +112,10 @@ def _graph_of(structure: Any, encoding: str | None) -> tuple[Parents, dict[str, 
         if isinstance(pair, str) or not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2:
             raise InputError(f"The structure must be {_FORMS}, but it holds {pair!r:.80}.")
         names = [name_text(end) for end in pair if not is_blank(end)]
+        if names and is_blank(pair[1]):
+            raise InputError(
+                f"The parent {names[0]!r} has no child. A variable with no edge is a child with no parent."
+            )
         for name in names:
             parents.setdefault(name, [])
         if len(names) == 2 and names[0] == names[1]:
@@ -139,16 +143,15 @@ def _network_on(
     model, names = outline.freeze(), list(parents)
     given = {outline.id_of(name): states for name, states in hidden.items()}
     pools = _state_pools(outline, ties)
-    found, empty = found_states(model, table, pools, notes)
+    found, read, skipped = found_states(model, table, pools, notes)
     found = {pools[v]: graph_states[name] for v, name in enumerate(names) if name in graph_states} | found
     found |= {pools[variable]: states for variable, states in given.items() if states is not None}
     for variable in (variable for variable, pool in enumerate(pools) if pool not in found):
         name = names[variable]
-        problem = (
-            f"The column {name!r} has no values" if variable in empty else f"There is no column {name!r}"
-        )
+        problem = f"The column {name!r} has no values" if variable in read else f"There is no column {name!r}"
+        near = f" {suggest(name, skipped)}" if skipped and variable not in read else ""
         raise InputError(
-            f"{problem}, so its states are not known. If {name} is hidden, say how many states it has, "
+            f"{problem}, so its states are not known.{near} If {name} is hidden, say how many states it has, "
             f"as in hidden={{{name!r}: 2}} (--hidden {name}=2)."
         )
     return _uniform_network(parents, {name: found[pool] for name, pool in zip(names, pools, strict=True)})
