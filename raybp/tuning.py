@@ -207,6 +207,7 @@ RANGES_ARE_FINE = 0.005  # A cut this small, as on a grid in memory order, leave
 
 # Fitting a belief network.
 CASE_BYTES_IN_MEMORY = 2**22  # Further cases wait in a temporary file between iterations.
+RESTARTS_FROM_SYMMETRY = 5  # On hidden Markov models, about 4 in 10 such starts end at a poor optimum.
 SECONDS_BETWEEN_REPORTS = 1.0  # Within an iteration.
 
 BYTES_PER_PROCESS = 300 * 2**20  # Python, its libraries, and one part of a store being read or written.

@@ -179,7 +179,8 @@ def test_memory_does_not_grow_with_the_cases(monkeypatch, tmp_path):
         frame(np.random.default_rng(0).integers(-1, 3, (count, 20))).to_csv(
             tmp_path / "cases.csv", index=False
         )
-        tracemalloc.start()
+        if count > 10:  # The first fit only loads the kernels.
+            tracemalloc.start()
         raybp.fit(pairs, tmp_path / "cases.csv", max_iterations=1, tolerance=0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
@@ -265,6 +266,23 @@ def test_a_symmetric_start_is_broken(seed):
     assert fit.log_likelihoods[-1] > truth and fit.note is None and fit.model.states("v0") == ["p", "q"]
 
 
+def test_a_hidden_markov_model_is_found_from_a_uniform_start():
+    half, uniform = np.full(2, 0.5), np.full((2, 2), 0.5)
+    truth = raybp.Engine(
+        hmm(20, half, np.array([[0.9, 0.1], [0.1, 0.9]]), np.array([[0.8, 0.2], [0.1, 0.9]]))
+    )
+    cases = truth.sample(60, seed=0).to_pandas().iloc[:, 20:]
+    enough = truth.batch_marginals(cases, []).log_z.sum() - 5
+
+    def ends(**options):
+        start = hmm(20, half, uniform, uniform)
+        return [
+            raybp.fit(start, cases, seed=s, tolerance=1e-4, **options).log_likelihoods[-1] for s in range(3)
+        ]
+
+    assert min(ends(restarts=0)) < enough < min(ends())
+
+
 def test_restarts_are_seeded_and_keep_the_best():
     cases, truth = latent_classes()
     stuck = network(CLASS_SCOPES, [np.array([1.0, 0.0]), *[np.array([[0.6, 0.4], [0.4, 0.6]])] * 5])
@@ -284,7 +302,7 @@ def test_a_fit_that_is_cut_short_says_so():
     with pytest.warns(raybp.ApproximationWarning, match="did not converge in 2 iterations"):
         assert not raybp.fit(pairs, cases, hidden=hidden, max_iterations=2).converged
     fit = raybp.fit(pairs, cases, hidden=hidden, restarts=5, callback=lambda progress: progress.rounds == 3)
-    assert len(fit.log_likelihoods) == 3 and not fit.converged and "after 0 of 5 restarts" in fit.note
+    assert len(fit.log_likelihoods) == 3 and not fit.converged and "before restart 1" in fit.note
     fit = raybp.fit(pairs, cases, hidden=hidden, tolerance=0, max_iterations=10**9, time_limit=0.5)
     assert fit.log_likelihoods and fit.stats.seconds < 5
 

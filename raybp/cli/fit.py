@@ -32,7 +32,10 @@ class FitOptions:
     pseudocount: Annotated[float, _fitting("Is added to every count: a Dirichlet prior.")] = 1.0
     max_iterations: Annotated[int, _fitting("Most iterations from each start.")] = 100
     tolerance: Annotated[float, _fitting("Relative gain that counts as converged; 0 runs them all.")] = 1e-6
-    restarts: Annotated[int, _fitting("Random starts to try after the first. The best is kept.")] = 0
+    restarts: Annotated[
+        int | None,
+        _fitting("Further, random starts; the best is kept. Default: 5 if the start is symmetric, else 0."),
+    ] = None
     seed: Annotated[int, _fitting("Seed of every random choice.")] = 0
     time_limit: Annotated[
         float | None, _fitting("Seconds, after which the fit so far is written.", metavar="SECONDS")

@@ -34,8 +34,9 @@ class Notes:
         self.texts.append(text)
 
     def warn(self, text: str) -> None:
-        self.add(text)
-        self.doubts.append(text)
+        if text not in self.doubts:
+            self.add(text)
+            self.doubts.append(text)
 
 
 class CaseTable:

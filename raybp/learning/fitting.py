@@ -20,7 +20,7 @@ def fit(
     pseudocount: float = 1.0,
     max_iterations: int = 100,
     tolerance: float = 1e-6,
-    restarts: int = 0,
+    restarts: int | None = None,
     seed: int = 0,
     weights: Any = None,
     missing: Any = (),
@@ -43,7 +43,8 @@ def fit(
     cases: a list of dicts, a DataFrame, or a CSV, xlsx or Parquet file. A blank cell is unknown.
     pseudocount: is added to every count, as a Dirichlet prior.
     max_iterations, tolerance: EM stops once the objective gains less than this share. With 0, all iterations run.
-    restarts: how many random starts to try after the first. The best is kept. seed: of every random choice.
+    restarts: how many random starts to try after the first. The best is kept. By default there are none, or 5 if
+    the start does not tell a hidden variable's states apart. seed: of every random choice.
     weights: a column's name, or a number for each case. missing: other spellings of unknown, such as "?".
     hidden: variables that have no values. With pairs, give {variable: its states, or how many}.
     tied: lists of variables that share a table. So do those that the network was given one table for.
@@ -55,7 +56,7 @@ def fit(
     check_number("pseudocount", pseudocount, "from 0 to 1e100", lambda x: 0 <= x <= 1e100)
     check_number("tolerance", tolerance, "0 or more", lambda x: 0 <= x < math.inf)
     check_count("max_iterations", max_iterations, 1)
-    check_count("restarts", restarts, 0)
+    check_count("restarts", 0 if restarts is None else restarts, 0)
     check_count("seed", seed, 0, 2**63 - 1)
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function, not {callback!r:.80}.")
@@ -69,6 +70,6 @@ def fit(
     from raybp.learning.cases import CaseTable
     from raybp.learning.networks import NetworkSettings, fit_network
 
-    search = float(pseudocount), int(max_iterations), float(tolerance), int(restarts), int(seed)
+    search = float(pseudocount), int(max_iterations), float(tolerance), restarts, int(seed)
     settings = NetworkSettings(*search, hidden, tied, fixed, bool(keep_zeros), callback)
     return fit_network(structure, CaseTable(cases, weights, missing, encoding), settings, output, **running)

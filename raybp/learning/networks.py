@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class NetworkSettings:
     pseudocount: float
     max_iterations: int
     tolerance: float
-    restarts: int
+    restarts: int | None
     seed: int
     hidden: Any
     tied: Any
@@ -61,19 +61,16 @@ def fit_network(
         _check_columns(net, parameters, cases, hidden, notes)
 
         is_seen = cases.has_value[: net.variable_count] | (net.cardinalities == 1)
-        start, symmetric = parameters.without_symmetry(is_seen, np.random.default_rng([settings.seed, 0]))
-        if symmetric.size and isinstance(structure, BayesianNetwork):
-            notes.add(
-                f"The start does not tell apart the states of {_named(net, symmetric)}, which EM then never would, "
-                "so seeded noise was added to it."
-            )
+        is_given = isinstance(structure, BayesianNetwork)
         em = Em(run, parameters, cases, settings.max_iterations, settings.tolerance, progress)
-        best = _first_climb(em, parameters, start, notes)
-        for restart in range(1, settings.restarts + 1 if cases.incomplete else 0):
-            if run.is_over:
-                notes.add(f"The run ended after {restart - 1:,} of {settings.restarts:,} restarts.")
+        best = Climb([])
+        for restart, start in enumerate(_starts(net, parameters, is_seen, settings, is_given, notes)):
+            if restart and not cases.incomplete:
                 break
-            climb = em.climb(parameters.random(np.random.default_rng([settings.seed, restart])), restart)
+            if restart and run.is_over:
+                notes.add(f"The run ended before restart {restart:,}.")
+                break
+            climb = _climb(em, parameters, start, restart, notes)
             best = climb if climb.objectives[-1:] > best.objectives[-1:] else best
         method = "em" if cases.incomplete else "counting"
         stats = run.stats(method, "collect-distribute", rounds=len(best.objectives))
@@ -134,14 +131,39 @@ def _check_columns(
         notes.add(f"Columns that are not in the structure are left out: {skipped}.")
 
 
-def _first_climb(em: Em, parameters: Parameters, start: Values, notes: Notes) -> Climb:
+def _starts(
+    net: BayesianNetwork,
+    parameters: Parameters,
+    is_seen: Flags,
+    settings: NetworkSettings,
+    is_given: bool,
+    notes: Notes,
+) -> Iterator[Values]:
+    """Yield the network's own tables, and then random ones. If its own are symmetric, yield those with noise."""
+
+    def generator(restart: int) -> np.random.Generator:
+        return np.random.default_rng([settings.seed, restart])
+
+    start, symmetric = parameters.without_symmetry(is_seen, generator(0))
+    if symmetric.size and is_given:
+        notes.add(
+            f"The start does not tell apart the states of {_named(net, symmetric)}, which EM then never would, "
+            "so seeded noise was added to it."
+        )
+    yield start
+    usual = tuning.RESTARTS_FROM_SYMMETRY if symmetric.size else 0
+    for noise in map(generator, range(1, 1 + (usual if settings.restarts is None else settings.restarts))):
+        yield parameters.without_symmetry(is_seen, noise)[0] if symmetric.size else parameters.random(noise)
+
+
+def _climb(em: Em, parameters: Parameters, start: Values, restart: int, notes: Notes) -> Climb:
     """Climb from the start or, if its zeros rule out a case, from just beside it."""
     try:
-        return em.climb(start, 0)
+        return em.climb(start, restart)
     except ImpossibleEvidenceError as error:
         reason = _as_a_case(error)
     try:
-        climb = em.climb(parameters.smoothed(start), 0)
+        climb = em.climb(parameters.smoothed(start), restart)
     except ImpossibleEvidenceError as error:
         raise ImpossibleEvidenceError(
             f"{_as_a_case(error)} Fitting cannot change that: zeros stay in fixed tables, in kinds such as a NoisyOr "
