@@ -22,6 +22,7 @@ from large_graphs import WORKERS, Usage, show
 from large_graphs import raybp as command
 
 import raybp
+from raybp.store.edges.spec import load_spec
 
 MODEL = {"states": "honest,fraud", "coupling": "1,0.85;0.85,2.5", "default_prior": "0.98,0.02"}
 FLAGS = [word for name, value in MODEL.items() for word in (f"--{name.replace('_', '-')}", value)]
@@ -179,7 +180,10 @@ def marketplace_days(folder: Path, edges: int, seed: int) -> None:
     )
 
     def imported(store: Path, cluster: Any, more: bool) -> raybp.StoredModel:
-        return raybp.import_graph(folder / ("both.toml" if more else "market.toml"), store, cluster=cluster)
+        spec = load_spec(folder / ("both.toml" if more else "market.toml"))
+        spec["edges"]["paid"]["coupling"] = [[1, 0.8], [0.8, 4]]
+        spec["edges"]["rated"]["coupling"] = {"+": example["PRAISE"], "-": 1 - example["PRAISE"]}
+        return raybp.import_graph(spec, store, cluster=cluster)
 
     days(folder, imported, {"paid": folder / "tuesday.csv"}, evidence=folder / "known.csv", unknown="drop")
 

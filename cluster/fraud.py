@@ -1,11 +1,12 @@
-"""Fraud in a marketplace, from CSV files to reasons: import, score, explain, and do it again the next day.
+"""Fraud in a marketplace, from CSV files to reasons: import, fit, score, explain, and go on the next day.
 
     python cluster/fraud.py --edges 10000000 --workers 2 --folder fraud
     python cluster/fraud.py --dashboard http://head:8265          # Each step as a job on a cluster.
 
 The data is made up. Users pay each other and rate shops, mostly in their own town. One user in 50 is a fraud:
-those pay each other more than by chance, praise bad shops and pan good ones. A fifth of them are known, and
-propagation has to find the rest. No step holds all edges or all marginals.
+those pay each other more than by chance, praise bad shops and pan good ones. A fifth of them are known, and as
+many users have been cleared. One shop in 21 has been inspected. The couplings are fitted to those labels, and
+propagation has to find the other frauds. No step holds all edges or all marginals.
 """
 
 import argparse
@@ -37,7 +38,6 @@ target = "payee"
 source_type = "user"
 target_type = "user"
 weight = "strength"
-coupling = [[1, 0.8], [0.8, 4]]
 
 [edges.rated]
 table = "ratings.csv"
@@ -46,14 +46,12 @@ target = "shop_id"
 source_type = "user"
 target_type = "shop"
 by = "sign"
-coupling."+" = [[0.9, 0.6, 0.15], [0.25, 0.5, 0.9]]
-coupling."-" = [[0.1, 0.4, 0.85], [0.75, 0.5, 0.1]]
 """
 PRAISE = np.array(
     [[0.9, 0.6, 0.15], [0.25, 0.5, 0.9]]
 )  # The chance of a +, by the user's state and the shop's.
 EDGES_PER_USER, TOWN, USERS_PER_SHOP = 6, 1000, 10
-FRAUD_EVERY, KNOWN_EVERY = 50, 250
+FRAUD_EVERY, KNOWN_EVERY, INSPECTED_EVERY = 50, 250, 21
 AWAY, RING_SHARE = 0.05, 0.6  # Of all edges, those to another town. Of a fraud's payments, those to its kind.
 NEXT_DAY, EDGES_AT_ONCE = 0.001, 1_000_000
 SCRAMBLE, UNSCRAMBLE = 0x9E3779B1, pow(0x9E3779B1, -1, 2**32)  # So that ids say nothing about towns.
@@ -75,6 +73,10 @@ def numbers_of(ids: Any) -> np.ndarray:
 
 def is_fraud(users: np.ndarray) -> np.ndarray:
     return users % FRAUD_EVERY == FRAUD_EVERY - 1
+
+
+def quality(shops: np.ndarray) -> np.ndarray:
+    return np.digitize(shops % 10, [6, 9])
 
 
 def pairs(random: np.random.Generator, users: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -99,10 +101,21 @@ def payments(random: np.random.Generator, users: int, count: int) -> Iterator[di
 def ratings(random: np.random.Generator, users: int, count: int) -> Iterator[dict[str, Any]]:
     for user, near in pairs(random, users, count):
         shop = near // USERS_PER_SHOP
-        praised = (
-            random.random(user.size) < PRAISE[is_fraud(user).astype(int), np.digitize(shop % 10, [6, 9])]
-        )
+        praised = random.random(user.size) < PRAISE[is_fraud(user).astype(int), quality(shop)]
         yield {"user_id": ids_of(user), "shop_id": ids_of(shop), "sign": pc.if_else(praised, "+", "-")}
+
+
+def labels(users: int) -> Iterator[dict[str, Any]]:
+    frauds, shops = (
+        np.arange(FRAUD_EVERY - 1, users, KNOWN_EVERY),
+        np.arange(0, users // USERS_PER_SHOP, INSPECTED_EVERY),
+    )
+    for kind, numbers, states in (
+        ("user", frauds, np.full(frauds.size, "fraud")),
+        ("user", frauds + KNOWN_EVERY // 2, np.full(frauds.size, "fair")),
+        ("shop", shops, np.array(["good", "fair", "bad"])[quality(shops)]),
+    ):
+        yield {"type": np.full(numbers.size, kind), "id": ids_of(numbers), "state": states}
 
 
 def write_csv(path: Path, blocks: Any) -> None:
@@ -122,10 +135,7 @@ def write_files(folder: Path, edges: int, seed: int = 0) -> None:
     write_csv(folder / "payments.csv", payments(random, users, edges // 2))
     write_csv(folder / "ratings.csv", ratings(random, users, edges // 2))
     write_csv(folder / "tuesday.csv", payments(random, users, max(int(edges * NEXT_DAY), 1)))
-    known = ids_of(np.arange(FRAUD_EVERY - 1, users, KNOWN_EVERY))
-    write_csv(
-        folder / "known.csv", [{"type": ["user"] * known.size, "id": known, "state": ["fraud"] * known.size}]
-    )
+    write_csv(folder / "known.csv", labels(users))
 
 
 def top_suspects(post: Any) -> pa.Table:
@@ -144,6 +154,10 @@ def in_this_program(folder: Path, cluster: Any) -> Iterator[Any]:
     known = {"evidence": folder / "known.csv", "unknown": "drop", "keep_messages": True}
     model = raybp.import_graph(folder / "market.toml", folder / "market.raybp", cluster=cluster)
     print(model, *model.report.notes, sep="\n")
+    store = folder / "market.raybp"  # The fitted store takes the place of the one without couplings.
+    fit = raybp.fit(model, folder / "known.csv", unknown="drop", output=store, cluster=cluster)
+    print(fit, fit.couplings, sep="\n")
+    model = fit.model
     with raybp.Engine(model, tolerance=1e-5, cluster=cluster) as engine:
         print(engine.plan())
         yield engine.marginals(output=folder / "monday.parquet", **known)
@@ -159,6 +173,7 @@ def as_jobs(folder: Path, dashboard: str, installed: bool) -> Iterator[Any]:
     fetched = folder / time.strftime("tuesday-%H%M%S.parquet")  # A fetch replaces no folder.
     for words in (
         ["import-graph", folder / "market.toml", "-o", "head:market.raybp"],
+        ["fit", "head:market.raybp", folder / "known.csv", "--unknown", "drop", "-o", "head:market.raybp"],
         [*score, "-o", "head:monday.parquet"],
         ["update", "head:market.raybp", "--edges", f"paid={folder / 'tuesday.csv'}"],
         [*score, "--warm-start", "head:monday.parquet", "-o", fetched],

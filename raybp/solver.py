@@ -36,6 +36,8 @@ def source_of(model: Any) -> Source:
     """Return the source for a model as it stands now. A small store is read into memory."""
     if isinstance(model, Model):
         return MemorySource(model.freeze())
+    if isinstance(model, Source):
+        return model
     from raybp.request.stored import StoredModel, StoredSource
 
     if not isinstance(model, StoredModel):

@@ -212,6 +212,13 @@ SECONDS_BETWEEN_REPORTS = 1.0  # Within an iteration.
 
 BYTES_PER_PROCESS = 300 * 2**20  # Python, its libraries, and one part of a store being read or written.
 
+# Fitting couplings.
+ROUNDS_PER_EM_STEP = 3  # Couplings and messages settle together, so neither waits for the other.
+TRIAL_TOLERANCE, TRIAL_ROUNDS = 1e-3, 150  # Couplings under which propagation takes longer are passed over.
+FOLDS = 5
+ENOUGH_LABELS = 1000  # Of a state. Scoring more would hardly change what is chosen.
+MOST_NEIGHBOUR_ENTRIES = 2**21  # What the driver holds of the scored nodes' edges.
+
 # Snapshots.
 LEAST_SNAPSHOT_SECONDS, MOST_SNAPSHOT_SECONDS = 1.0, 60.0  # Between them, unless saving is too slow for that.
 SNAPSHOT_SHARE = 0.04  # Of the run time: the most that saving takes, and about the most that a loss undoes.

@@ -9,6 +9,7 @@ from click.exceptions import Exit
 
 import raybp
 from raybp.cli.console import NOT_CONVERGED, note, progress_line
+from raybp.cli.graphs import print_couplings
 from raybp.cli.inputs import open_cluster
 from raybp.cli.options import Address, BuildOptions, Encoding, Missing, OutputOptions, output_option
 from raybp.cli.outputs import Output, check_writable
@@ -44,6 +45,9 @@ class FitOptions:
     weights: Annotated[
         str | None, option("Input", "The column that says how many times each case counts.", metavar="COLUMN")
     ] = None
+    unknown: Annotated[
+        str, option("Input", "A label on a node that the store lacks: error or drop.", metavar="OUTCOME")
+    ] = "error"
     encoding: Encoding = None
     memory_limit: Annotated[
         str | None, _place("Per worker, as in 8GiB. Default: half of what is free.", metavar="SIZE")
@@ -88,14 +92,19 @@ def fit(
     structure: Annotated[
         str,
         argument(
-            "A belief network, whose tables are the start; or a table with the columns parent and child.",
+            "A belief network, whose tables are the start; or a table with the columns parent and child. "
+            "Or an imported graph, NAME.raybp, whose couplings are fitted.",
             "STRUCTURE",
         ),
-        Role.INPUT,
+        Role.REPLACEABLE_INPUT,
     ],
     cases: Annotated[
         str,
-        argument("A CSV, xlsx or Parquet table with a row per case; blank means unknown.", "CASES"),
+        argument(
+            "A CSV, xlsx or Parquet table with a row per case; blank means unknown. "
+            "For a graph, labels as in an evidence file.",
+            "CASES",
+        ),
         Role.INPUT,
     ],
     *,
@@ -109,7 +118,7 @@ def fit(
     ] = None,
     address: Address = None,
 ) -> None:
-    """Fit a model's tables to data, and print the log-likelihood of each iteration.
+    """Fit a model's tables to data, and print the log-likelihood of each iteration. For a graph, print its couplings.
 
     Example: raybp fit edges.csv visits.csv --missing '?' -o fitted.bif
     """
@@ -126,7 +135,9 @@ def fit(
     warnings.simplefilter("ignore", DataWarning)  # The result's note is printed instead.
     with open_cluster(BuildOptions(None, workers, address)) as cluster, progress_line(_describe) as show:
         result = raybp.fit(model, cases, cluster=cluster, callback=show, **given)
-    _print_iterations(result, Output(OutputOptions(format)))
+    (print_couplings if hasattr(result, "couplings") else _print_iterations)(
+        result, Output(OutputOptions(format))
+    )
     if result.note:
         note(result.note)
     note(f"Wrote {without_secrets(output)}: {result.summary}.")
@@ -136,7 +147,9 @@ def fit(
 
 def _describe(progress: "FitProgress") -> str:
     restart = f"restart {progress.restart:,}, " if progress.restart else ""
-    if progress.fraction is None:
+    if progress.method == "couplings":
+        state = f"{progress.rounds:,} rounds of propagation"
+    elif progress.fraction is None:
         state = f"iteration {progress.rounds:,}, log-likelihood {progress.log_likelihood:.8g}"
     else:
         state = f"{progress.fraction:.0%} of iteration {progress.rounds + 1:,}"

@@ -1,6 +1,7 @@
 """The commands for graphs from tables: importing, updating, and explaining a result."""
 
 import functools
+import itertools
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
@@ -187,6 +188,34 @@ def _couplings(model: Any, named: dict[str | None, str]) -> Any:
         else:
             found.setdefault(kind, {})[name.removeprefix(f"{kind}:")] = table
     return found or None
+
+
+def print_couplings(fit: Any, out: Output) -> None:
+    """Write what `raybp fit` found for a graph: a row for each entry of each coupling, or JSON with the scores."""
+    schema = fit.model.manifest.schema
+    if out.format == "json":
+        found = {
+            name: getattr(fit, name)
+            for name in ("couplings", "default_priors", "held_out", "log_likelihoods", "converged", "note")
+        }
+        return out.write_json(_as_json(found))
+    rows = []
+    for coupling in schema.couplings:
+        kind = schema.edges[coupling.edge_type]
+        ends = (
+            schema.nodes[end].states or range(schema.nodes[end].count) for end in (kind.source, kind.target)
+        )
+        entries = zip(itertools.product(*ends), itertools.chain(*coupling.rows), strict=True)
+        rows += [(kind.name, coupling.value or "", *map(str, pair), weight) for pair, weight in entries]
+    out.write_rows(["type", "by", "source", "target", "coupling"], rows)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(each) for key, each in value.items()}
+    return (
+        asdict(value) if hasattr(value, "__dataclass_fields__") else getattr(value, "tolist", lambda: value)()
+    )
 
 
 def explain(

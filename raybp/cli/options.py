@@ -97,7 +97,7 @@ class EngineOptions:
     warm_start: Annotated[
         str | None,
         _method("Start from the messages that this result has kept.", metavar="FOLDER"),
-        Role.INPUT,
+        Role.REPLACEABLE_INPUT,
     ] = None
     seed: Annotated[
         int | None, _method("Seed of every random choice. Default: 0, but new samples each time.")

@@ -20,6 +20,7 @@ class Role(enum.Enum):
     """What a command does with the text of a parameter."""
 
     INPUT = enum.auto()  # Reads this file, folder or URI.
+    REPLACEABLE_INPUT = enum.auto()  # The same. If it is a store or a result, the output may take its place.
     INPUT_OR_VALUE = enum.auto()  # The same, unless the text is a value, such as a table's numbers.
     NAMED_INPUT = enum.auto()  # These two are the same again, after any NAME=.
     NAMED_INPUT_OR_VALUE = enum.auto()
@@ -63,7 +64,7 @@ def files_read(role: Role, text: str) -> list[str]:
     text = split_type(text)[1] if role in (Role.NAMED_INPUT, Role.NAMED_INPUT_OR_VALUE) else text
     if role in (Role.INPUT_OR_VALUE, Role.NAMED_INPUT_OR_VALUE):
         return [text] if is_uri(text) or os.path.isfile(text) or suffix_of(text)[1:].isalpha() else []
-    return [text] if role in (Role.INPUT, Role.NAMED_INPUT, Role.SPEC) else []
+    return [text] if role in (Role.INPUT, Role.REPLACEABLE_INPUT, Role.NAMED_INPUT, Role.SPEC) else []
 
 
 def check_paths(roles: Mapping[str, tuple[Role, str]], given: Mapping[str, Any]) -> None:
@@ -74,6 +75,8 @@ def check_paths(roles: Mapping[str, tuple[Role, str]], given: Mapping[str, Any])
         for text in [value] if isinstance(value, str) else value:
             if role in _LOCAL_ONLY and any(is_uri(part.strip()) for part in text.split(",")):
                 raise InputError(f"{label} takes a local path, not a URI such as {without_secrets(text)}.")
+            if role is Role.REPLACEABLE_INPUT and _is_replaced_whole(text, given.get("output")):
+                continue
             inputs += [Place(label, path) for path in files_read(role, text)]
             outputs += [Place(label, os.path.join(text, file)) for file in _FILES_WITHIN.get(role, ())]
             outputs += [Place(label, text)] if role in (Role.OUTPUT, Role.UPDATED) else []
@@ -91,6 +94,12 @@ def check_apart(inputs: Iterable[Place], outputs: Iterable[Place]) -> None:
                 f"{output.label} {without_secrets(output.path)} {relation} {other.label} "
                 f"{without_secrets(other.path)}, so writing it could destroy data. Choose another {output.label}."
             )
+
+
+def _is_replaced_whole(path: str, output: str | None) -> bool:
+    """Whether the output is this very folder. Its writer replaces only its own kind, and only once it is done."""
+    is_folder = suffix_of(path) in (".raybp", ".parquet", "") and not os.path.isfile(local_path(path) or "")
+    return output is not None and is_folder and same_file(path, output)
 
 
 def _is_stream(path: str) -> bool:

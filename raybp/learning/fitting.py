@@ -28,6 +28,7 @@ def fit(
     tied: Iterable[Iterable[Name]] = (),
     fixed: Name | Iterable[Name] = (),
     keep_zeros: bool = False,
+    unknown: str = "error",
     output: AnyPath | None = None,
     encoding: str | None = None,
     time_limit: float | None = None,
@@ -40,6 +41,8 @@ def fit(
 
     structure: a BayesianNetwork, whose tables are the start; or (parent, child) pairs or a DiGraph, whose states
     come from the cases; or the path of a model, or of a table with the columns parent and child.
+    Or a store from `import_graph` or `import_edges`, whose couplings are fitted. `cases` are then labels on some of
+    its nodes, in any form that evidence takes, and unknown="drop" leaves out those on nodes that it lacks.
     cases: a list of dicts, a DataFrame, or a CSV, xlsx or Parquet file. A blank cell is unknown.
     pseudocount: is added to every count, as a Dirichlet prior.
     max_iterations, tolerance: EM stops once the objective gains less than this share. With 0, all iterations run.
@@ -66,6 +69,27 @@ def fit(
         structure = read_structure(structure, encoding)
     if getattr(structure, "kind", None) == "BayesianNetwork":  # In a store.
         structure = structure.read()
+    if hasattr(structure, "manifest"):
+        from raybp.learning.couplings.fitting import Settings, fit_couplings
+
+        _refuse(
+            "a belief network",
+            restarts=restarts,
+            weights=weights is not None,
+            missing=missing,
+            hidden=hidden,
+            tied=tied,
+            fixed=fixed,
+            keep_zeros=keep_zeros,
+        )
+        own = Settings(
+            float(pseudocount), int(max_iterations), float(tolerance), int(seed), time_limit, callback
+        )
+        options = {"memory_limit": memory_limit, "threads": threads, "cluster": cluster}
+        return fit_couplings(
+            structure, cases, own, output, {"encoding": encoding, "unknown": unknown}, options
+        )
+    _refuse("a store's couplings", unknown=unknown != "error")
     running = {"time_limit": time_limit, "memory_limit": memory_limit, "threads": threads, "cluster": cluster}
     from raybp.learning.cases import CaseTable
     from raybp.learning.networks import NetworkSettings, fit_network
@@ -73,3 +97,8 @@ def fit(
     search = float(pseudocount), int(max_iterations), float(tolerance), restarts, int(seed)
     settings = NetworkSettings(*search, hidden, tied, fixed, bool(keep_zeros), callback)
     return fit_network(structure, CaseTable(cases, weights, missing, encoding), settings, output, **running)
+
+
+def _refuse(purpose: str, **given: Any) -> None:
+    for name in (name for name, value in given.items() if value):
+        raise InputError(f"{name} (--{name.replace('_', '-')}) is only for fitting {purpose}.")

@@ -49,6 +49,7 @@ class Solution:
         default_factory=list
     )  # In place of the arrays, if the source is in parts.
     kept: "list[KeptFile] | None" = None  # The files of messages, if they were asked for.
+    readings: list[Any] | None = None  # What the request's `readout` returned on each shard.
     # What an approximate method has proven of the true log Z, or of the best log score:
     upper_bound: float | None = None
     lower_bound: float | None = None

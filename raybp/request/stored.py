@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raybp.arrays import Flags, Ints
+from raybp.arrays import Flags, Floats, Ints
 from raybp.model import FrozenModel, Name
 from raybp.model.fingerprints import digest
 from raybp.model.names import Names
@@ -37,18 +37,25 @@ class _NamesByRow(Names):
         return (node_types(self._rows) if self._by_type else cardinalities)[variables].astype(np.int64)
 
 
+class Overlay(NamedTuple):
+    """Numbers to try on an imported graph. Its store does not change, and its shards stay loaded."""
+
+    couplings: list[Floats]  # In place of the schema's.
+    log_fields: list[Floats]  # Per node type: added to the log prior of each of its nodes.
+
+
 class StoredSource(Source):
     """Its ids for inference are the numbers under which variables are stored, which differ from their positions."""
 
     in_parts = True
     store: StoredModel
 
-    def __init__(self, store: StoredModel) -> None:
-        self.store, self.structure = store, store.fingerprint
+    def __init__(self, store: StoredModel, overlay: Overlay | None = None) -> None:
+        self.store, self.overlay, self.structure = store, overlay, (store.fingerprint, overlay is None)
         self.variable_count, self.factor_count = store.variable_count, store.factor_count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredSource, (self.store,)
+        return StoredSource, (self.store, self.overlay)
 
     @cached_property
     def model(self) -> FrozenModel:  # type: ignore[override]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raybp.arrays import Ints
 from raybp.model import FrozenModel
@@ -37,6 +37,7 @@ class Request:
     seed: int = 0
     output: "StagedWrite | None" = None  # Where shards write a result that no process holds whole.
     keeps_messages: bool = False  # They go to `output` too.
+    readout: Any = None  # A command for loopy shards to run on their last messages, for `Solution.readings`.
 
 
 def maximising(model: FrozenModel, query: Query, ids: Ints) -> Request:

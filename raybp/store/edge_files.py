@@ -58,14 +58,15 @@ class Edges(NamedTuple):
             self.packed[firsts], None if self.weights is None else np.add.reduceat(self.weights, firsts)
         )
 
-    def tables(self, coupling: Floats) -> tuple[Floats, bool]:
-        """Return the factors' tables, and whether these are logs. A weight raises the coupling to its power."""
-        if self.weights is None:
-            return coupling[None], False
-        with np.errstate(invalid="ignore"):
-            logs = self.weights[:, None, None] * log(coupling)
-        logs[self.weights == 0] = 0.0
-        return logs, True
+
+def edge_tables(coupling: Floats, weights: Floats | None) -> tuple[Floats, bool]:
+    """Return the factors' tables, and whether these are logs. A weight raises the coupling to its power."""
+    if weights is None:
+        return coupling[None], False
+    with np.errstate(invalid="ignore"):
+        logs = weights[:, None, None] * log(coupling)
+    logs[weights == 0] = 0.0
+    return logs, True
 
 
 EdgeFile = dict[int, Edges]  # By series.

@@ -12,7 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybp.display import size_text
-from raybp.errors import MOST_NAMES_COMPARED, FormatError, TooLargeError, UnknownNameError, suggest
+from raybp.errors import (
+    MOST_NAMES_COMPARED,
+    FormatError,
+    InputError,
+    TooLargeError,
+    UnknownNameError,
+    suggest,
+)
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
 from raybp.model import FactorGroup, FrozenModel, Model, Name
@@ -22,6 +29,7 @@ from raybp.store.labels import as_labels, as_name_array, candidates, labels_of, 
 from raybp.store.manifest import KINDS, read_manifest
 from raybp.store.parts import StoredGroup, check_shapes, decode_factors, decode_variables, join_series
 from raybp.store.recent import RecentTables
+from raybp.store.schema import Schema
 
 # A store up to this size is answered from memory, so that every method and query is open to it.
 SMALL_NODES, SMALL_BYTES = 500_000, 256 * 2**20
@@ -34,6 +42,8 @@ def is_small(nodes: int, size: int) -> bool:
 
 class StoredModel:
     """What `raybp.load` returns for a NAME.raybp store. Give it to an Engine, or `read()` it into memory."""
+
+    temporary: Folder | None = None  # If it lies in one, which lasts as long as this does.
 
     def __init__(self, location: AnyPath) -> None:
         self.folder = Folder(location)
@@ -94,6 +104,15 @@ class StoredModel:
         """Return the names of a variable's states."""
         row = self.find([variable])
         return list(states_of(row, 0, self.manifest.state_lists) or range(row["cardinality"][0].as_py()))
+
+    def schema_for(self, otherwise: str) -> Schema:
+        """Return what an imported graph's nodes and edges mean. `otherwise` is what follows for any other store."""
+        if self.manifest.schema is None:
+            raise InputError(
+                f"{self.folder.shown} does not say what its edges mean, so {otherwise}. That needs a store "
+                "of version 2 from import_graph or import_edges. Import it again."
+            )
+        return self.manifest.schema
 
     def update(
         self,

@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raybp.arrays import Ints, distinct
+from raybp.arrays import Floats, Ints, distinct
 from raybp.errors import FormatError, ModelError
 from raybp.files.folder import Folder, Written
 from raybp.files.staging import StagedWrite
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.base import MAX_STATES, check_entries
 from raybp.model.factors import Sizes
-from raybp.store.edge_files import EdgeFile, by_series, decode_edges, joined
+from raybp.store.edge_files import EdgeFile, by_series, decode_edges, edge_tables, joined
 from raybp.store.labels import label_range, node_types, numbers
 from raybp.store.manifest import Manifest, PartEntry
 from raybp.store.schema import Schema
@@ -41,6 +41,7 @@ class StoredGroup:
     group: FactorGroup
     anchors: np.ndarray  # For each factor, the place of its anchor in its scope.
     numbered: bool = True  # If not, the group's ids are ignored, and the manifest numbers its factors.
+    weights: Floats | None = None  # Of an imported graph's edges, whose tables already have these powers.
 
     @property
     def anchor_variables(self) -> Ints:
@@ -151,8 +152,9 @@ def edge_groups(schema: Schema, files: list[EdgeFile]) -> list[StoredGroup]:
         edges, kind = joined(pieces), schema.edge_type_of(series)
         if kind.weighted and kind.duplicates == "merge" and len(pieces) > 1:
             edges = edges.sorted().merged()
+        tables = edge_tables(schema.coupling_of(series).table, edges.weights)
         groups.append(
-            unnumbered(series, edges.scopes, *edges.tables(schema.coupling_of(series).table), edges.anchors)
+            replace(unnumbered(series, edges.scopes, *tables, edges.anchors), weights=edges.weights)
         )
     return groups
 

@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from raybp.arrays import Ints
 from raybp.errors import TooLargeError
-from raybp.files.folder import Folder, Written
+from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
 from raybp.files.staging import StagedWrite, staged_write
 from raybp.model import FrozenModel, Model
 from raybp.model.base import MAX_VARIABLES
 from raybp.quantities import check_count
-from raybp.store.manifest import KINDS, MAX_FACTORS, STORE, Manifest
+from raybp.store.manifest import KINDS, MAX_FACTORS, STORE, Manifest, PartEntry
 from raybp.store.model import StoredModel, is_small
 from raybp.store.parts import (
     FACTORS_PER_PART,
@@ -79,21 +79,17 @@ def save_model(model: Model | StoredModel, location: AnyPath, parts: int | None 
 
 def _copy(model: StoredModel, location: AnyPath) -> StoredModel:
     with new_store(location) as staged:
-
-        def copied(file: Written) -> Written:
-            name = file.name.rpartition("/")[2]
-            return staged.folder.write(staged.name(name), model.folder.read_checked(file))
-
-        entries = [
-            replace(
-                part,
-                variables=copied(part.variables),
-                factors=copied(part.factors),
-                edges=list(map(copied, part.edges)),
-            )
-            for part in model.manifest.parts
-        ]
+        entries = [copy_part(staged, model, part) for part in range(model.part_count)]
         return commit(staged, replace(model.manifest, parts=entries))
+
+
+def copy_part(staged: StagedWrite, model: StoredModel, part: int) -> PartEntry:
+    entry = model.manifest.parts[part]
+    variables, factors, *edges = (
+        staged.folder.write(staged.name(file.name.rpartition("/")[2]), model.folder.read_checked(file))
+        for file in entry.files
+    )
+    return replace(entry, variables=variables, factors=factors, edges=edges)
 
 
 def _locality_order(model: FrozenModel) -> Ints | None:

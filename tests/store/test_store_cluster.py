@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose
+from planted import market
 from pyarrow import fs
 from store_helpers import command, content, files_under, in_parts
 from typed_graphs import Graph, propagate
@@ -159,6 +160,30 @@ def test_the_fraud_example_finds_far_more_fraud_than_chance(cluster, tmp_path):
     example["write_files"](tmp_path, 30_000)
     outcome = example["report"](example["in_this_program"](tmp_path, cluster), tmp_path)
     assert outcome.converged and outcome.precision > 0.5 and outcome.updates[1] < outcome.updates[0]
+
+
+def test_actors_fit_the_couplings_that_one_process_does_though_one_is_killed(cluster, tmp_path, monkeypatch):
+    import ray
+
+    graph = market(3, users=1500, default_prior=None)
+    store, engines, victims = raybp.import_graph(graph.spec, tmp_path / "m.raybp", parts=3), [], [1]
+    expected = raybp.fit(store, graph.labels, max_iterations=20, tolerance=0)
+    enter = raybp.Engine.__enter__
+    monkeypatch.setattr(raybp.Engine, "__enter__", lambda engine: engines.append(engine) or enter(engine))
+    for method in ("read", "factors_of"):  # In the driver alone.
+        monkeypatch.setattr(raybp.StoredModel, method, None)
+
+    def kill(progress):
+        if victims and progress.rounds > 10:
+            ray.kill(engines[0].solver.shards.runner.actors[victims.pop()])
+
+    settings = {"max_iterations": 20, "tolerance": 0, "callback": kill, "cluster": cluster}
+    fit = raybp.fit(store, graph.labels, output=tmp_path / "f.raybp", **settings)
+    assert (fit.stats.actors, fit.stats.recoveries) == (2, 1)
+    assert_allclose(fit.default_priors["user"], expected.default_priors["user"])
+    for name in ("paid", "shared"):
+        assert_allclose(fit.couplings[name], expected.couplings[name], rtol=0.02)
+    assert fit.held_out["user"].fitted.auc == pytest.approx(expected.held_out["user"].fitted.auc, abs=0.01)
 
 
 @pytest.mark.parametrize("seed", [5, 11])

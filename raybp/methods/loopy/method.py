@@ -244,12 +244,13 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
         held = float(np.max(partition.held + _memory(partition, "synchronous")))
         shards = run.call(command(readout.factor_beliefs, query, problem.request.ids, held))
         tables = [group for groups in shards for group in groups]
+    readings = problem.request.readout and run.call(problem.request.readout)
     found = partition.fetch()
     if problem.request.keeps_messages:
         from raybp.methods.loopy.kept import keep_messages
 
         found["kept"] = keep_messages(problem, partition.count)
-    found |= {"tables": tables, "scored": True, "origin": "loopy propagation"}
+    found |= {"tables": tables, "readings": readings, "scored": True, "origin": "loopy propagation"}
     return Solution(log_total, iteration.stats(), converged=iteration.converged, **found)
 
 

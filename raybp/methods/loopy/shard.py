@@ -48,6 +48,7 @@ class LoopyShard(GraphShard):
 
     _messages: Messages
     _settings: RunSettings
+    _keeps_warm = False
     _found: np.ndarray | None  # None: the beliefs, which have not been written out.
 
     def __init__(self, index: int, origin: Any) -> None:
@@ -59,6 +60,7 @@ class LoopyShard(GraphShard):
         self._drifts = (
             False  # Whether beliefs have been corrected since they were multiplied out. All shards agree.
         )
+        self._carried: Floats | None = None  # The messages from before the tables changed, for a warm start.
         self.decoder: Any = None
         self.keeping: Any = None  # While `kept` writes messages, and while it reads them.
         self.starting: Any = None
@@ -84,6 +86,8 @@ class LoopyShard(GraphShard):
         self._found = values
 
     def set_tables(self, mail: Mailbox, groups: list[FactorGroup]) -> None:
+        if self._laid and not self._laid.maximise and self._keeps_warm:
+            self._carried = self.backend.read(0, self.backend.host.graph.factor_values)
         super().set_tables(mail, groups)
         self._laid = None
 
@@ -98,6 +102,10 @@ class LoopyShard(GraphShard):
     def begin(self, mail: Mailbox, query: Query, settings: RunSettings) -> Steps[None]:
         self._settings, self._last_cleaned, self._path, self._drifts = settings, 0, None, False
         self._least = settings.tolerance * tuning.SETTLING_MARGIN
+        carried, self._carried, self._keeps_warm = self._carried, None, settings.warm
+        if carried is not None and settings.warm and not self.backend.host.maximise:
+            yield from self.backend.begin(query, settings.log_bound, False)
+            self.backend.write(0, carried)
         yield from self.backend.begin(query, settings.log_bound, settings.warm)
         self._messages = Messages(self.backend.host, settings.tolerance, (settings.seed, mail.shard))
         if settings.traced:

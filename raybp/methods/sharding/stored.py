@@ -13,6 +13,7 @@ from raybp.methods.sharding.partition import Partition
 from raybp.methods.sharding.shard import GraphShard
 from raybp.model.factors import Sizes
 from raybp.model.kind import KindName, find_kind
+from raybp.request.stored import StoredSource
 from raybp.runtime.shard import Command, Result, command
 from raybp.store.model import StoredModel
 from raybp.store.parts import loads
@@ -24,7 +25,8 @@ class StoredPartition(Partition):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        assert problem.source.store is not None
+        assert isinstance(problem.source, StoredSource)
+        self._overlay = problem.source.overlay
         self._store, manifest = problem.source.store, problem.source.store.manifest
         blocks = Sizes(*(column[manifest.blocks.variables > 0] for column in manifest.blocks))
         load = loads(blocks)
@@ -46,6 +48,8 @@ class StoredPartition(Partition):
         indexes = sizes.factors + sizes.ends + copies * sizes.messages
         values = sizes.table_values + 2 * shared_values
         self.held = tuning.BYTES_PER_PROCESS + names + 4 * indexes + 8 * values
+        if self._overlay:  # Edges keep their weights, and new tables are made beside the old ones.
+            self.held = self.held + 10 * sizes.table_values + 8 * sizes.message_values + 9 * sizes.variables
 
     def load(self, kind: type[GraphShard]) -> None:
         def empty_parts() -> list[stored_shard.StoredPart]:
@@ -53,11 +57,13 @@ class StoredPartition(Partition):
             kinds: dict[str, str] = {name: KindName.of(find_kind(name)) for name in used}
             threads = self.run.shards.threads(self.count)
             return [
-                stored_shard.StoredPart(self._store, self._bounds, s, threads, kinds)
+                stored_shard.StoredPart(self._store, self._bounds, s, threads, kinds, bool(self._overlay))
                 for s in range(self.count)
             ]
 
         self.run.load(self.problem.source.structure, kind, empty_parts, fill=self._read_parts)
+        if self._overlay:
+            self.run.call(command(stored_shard.lay_over, self._overlay))
 
     def fetch(self) -> dict[str, Any]:
         """Have the shards write their results. One that cannot reach the folder hands the driver its files."""

@@ -2,21 +2,24 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Ints, distinct, find_sorted, starts_of, take_rows
+from raybp.arrays import NO_IDS, Floats, Ints, distinct, find_sorted, starts_of, take_rows
 from raybp.errors import FormatError
 from raybp.files.staging import StagedWrite
 from raybp.methods.sharding.compact import CompactGroup, CompactPart
 from raybp.methods.sharding.shard import GraphShard
 from raybp.model import FactorGroup
 from raybp.quantities import give_back_memory
+from raybp.request.stored import Overlay
 from raybp.runtime.shard import Mailbox, Steps
-from raybp.store.labels import numbers
+from raybp.store.edge_files import edge_tables
+from raybp.store.labels import node_types, numbers
 from raybp.store.model import StoredModel
-from raybp.store.parts import check_shapes, decode_factors, decode_variables, join_series
+from raybp.store.parts import check_shapes, decode_factors, decode_variables, join_series, unnumbered
 from raybp.store.result_files import ResultPart, encode_piece
 
 
@@ -29,6 +32,11 @@ class StoredPart:
     shard: int
     threads: int
     kinds: dict[str, str]  # KindNames, which carry their classes to workers that have not imported them.
+    takes_overlays: bool = False  # If so, `types` and `weights` are kept.
+    overlay: Overlay | None = None
+    types: list[np.ndarray] = field(default_factory=list)  # Of the variables at home, part by part.
+    weights: dict[int, list[Floats]] = field(default_factory=lambda: defaultdict(list))  # By series.
+    series: list[int] = field(default_factory=list)  # Of each of the shard's groups. An overlay's come after.
     variable_files: dict[int, bytes] = field(default_factory=dict)  # Kept as stored, which is compact.
     sizes: list[Ints] = field(default_factory=list)
     pieces: dict[int, list[FactorGroup]] = field(default_factory=lambda: defaultdict(list))  # By series.
@@ -42,6 +50,9 @@ class StoredPart:
     @property
     def range(self) -> list[int]:
         return self.bounds[self.shard : self.shard + 2]
+
+    def weights_of(self, series: int) -> Floats | None:
+        return self.weights[series][0] if series in self.weights else None
 
     def variables(self, part: int) -> Any:
         """Return those of a part's variables that are at home here."""
@@ -63,15 +74,21 @@ def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.nd
     except FormatError:
         return False
     stored.variable_files[part] = bytes(variables)
-    stored.sizes.append(numbers(stored.variables(part)["cardinality"]).copy())
+    at_home = stored.variables(part)
+    stored.sizes.append(numbers(at_home["cardinality"]).copy())
+    stored.types += [node_types(at_home).astype(np.uint8)] if stored.takes_overlays else []
+    del at_home
     whole = low <= manifest.starts[part] and manifest.starts[part + 1] <= high
     for each in decode_factors(folder, manifest, part, factors)[0]:
         group = replace(each.group, kind=stored.kinds.get(each.group.kind, each.group.kind))
+        rows: Any = slice(None)
         if not whole:
             anchors = each.anchor_variables
-            group = group.take(np.flatnonzero((anchors >= low) & (anchors < high)))
+            group = group.take(rows := np.flatnonzero((anchors >= low) & (anchors < high)))
         if len(group):
             stored.pieces[each.series].append(group)
+        if stored.takes_overlays and each.weights is not None:
+            stored.weights[each.series].append(each.weights[rows])
         if len(group) and group.arity > 1:
             first, end = manifest.starts[part : part + 2].tolist()
             stored.extents[each.series].append((len(group), max(low, first), min(high, end)))
@@ -96,8 +113,10 @@ def assemble(shard: GraphShard, mail: Mailbox) -> Steps[None]:
         scopes[outside] = foreign
         yield 0.0
     pieces.clear()
+    stored.series = sorted(stored.pieces)
+    stored.weights = {series: [np.concatenate(own)] for series, own in stored.weights.items()}
     groups: list[FactorGroup] = [
-        CompactGroup(**vars(join_series(stored.pieces.pop(series)))) for series in sorted(stored.pieces)
+        CompactGroup(**vars(join_series(stored.pieces.pop(series)))) for series in stored.series
     ]
     is_home, sizes = np.zeros(ids.size, np.bool_), np.zeros(ids.size, np.int32)
     is_home[first : first + high - low] = True
@@ -116,6 +135,26 @@ def assemble(shard: GraphShard, mail: Mailbox) -> Steps[None]:
     sizes = sizes if np.ptp(sizes) else np.broadcast_to(sizes[0], sizes.size)
     shard.part = CompactPart(ids, sizes, is_home, groups, homes, mirrors, stored.threads)
     give_back_memory()
+
+
+def lay_over(shard: GraphShard, mail: Mailbox, overlay: Overlay) -> None:
+    """Give the edges the overlay's couplings, and each node its type's field as one more unary factor."""
+    stored: StoredPart = shard.origin
+    if stored.overlay and all(map(np.array_equal, chain(*overlay), chain(*stored.overlay))):
+        return
+    schema, part, stored.overlay = stored.store.manifest.schema, shard.part, overlay
+    assert schema is not None and isinstance(part, CompactPart)
+    groups = part.groups[: len(stored.series)]
+    for at, series in enumerate(stored.series):
+        if series >= schema.first_edge_series:
+            coupling = overlay.couplings[series - schema.first_edge_series]
+            values, logarithmic = edge_tables(coupling, stored.weights_of(series))
+            groups[at] = replace(groups[at], values=values, logarithmic=logarithmic)
+    types = np.concatenate(stored.types)
+    for index, logs in enumerate(overlay.log_fields):
+        if logs.any() and (nodes := part.home.start + np.argwhere(types == index)).size:
+            groups.append(unnumbered(0, nodes, logs, True).group)
+    shard.set_tables(mail, groups)
 
 
 def reaches(shard: GraphShard, mail: Mailbox, staged: StagedWrite) -> bool:

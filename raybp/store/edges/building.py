@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raybp.arrays import find_sorted
+from raybp.arrays import NO_IDS, find_sorted
 from raybp.files.folder import Written
 from raybp.files.staging import StagedWrite
 from raybp.store.edge_files import EdgeFile, Edges, by_series, decode_edges, encode_edges, joined
@@ -61,7 +61,7 @@ def build_part(
         files = [decode_edges(base.folder.read_checked(file)) for file in old.edges]
     if np.array_equal(numbers(variables["position"]), np.arange(start, start + len(variables))):
         variables = variables.drop_columns("position")
-    priors = _priors(schema, start, variables, priors, nodes.filter(nodes["prior"].is_valid()))
+    priors = prior_groups(schema, start, variables, priors, nodes.filter(nodes["prior"].is_valid()))
     added, outcome = _without_duplicates(schema, arrived, files)
     edge_files = _append(staged, part, schema, files, old.edges if old else [], added)
     entry = describe_part(
@@ -85,17 +85,19 @@ def _variables(nodes: Any, recipe: Recipe) -> Any:
     )
 
 
-def _priors(
+def prior_groups(
     schema: Schema, start: int, variables: Any, old: list[StoredGroup], given: Any
 ) -> list[StoredGroup]:
     """Return a part's unary factors. A node's own prior is the one `given` now, or else its `old` one."""
     groups, types, earlier = [], node_types(variables), {each.series: each.group for each in old}
     for index, node in enumerate(schema.nodes):
-        own = given.filter(numbers(given["type"]) == index)
-        ids, rows = (
-            numbers(own["number"]),
-            numbers(own["prior"].combine_chunks().flatten()).reshape(-1, node.count),
-        )
+        ids, rows = NO_IDS, np.empty((0, node.count))
+        if given is not None:
+            own = given.filter(numbers(given["type"]) == index)
+            ids, rows = (
+                numbers(own["number"]),
+                numbers(own["prior"].combine_chunks().flatten()).reshape(-1, node.count),
+            )
         if (before := earlier.get(2 * index + 1)) is not None:
             ids, firsts = np.unique(np.concatenate([ids, before.scopes[:, 0]]), return_index=True)
             rows = np.concatenate([rows, before.values])[firsts]

@@ -95,10 +95,5 @@ def update(
         raise InputError("There is nothing to update. Give edges, priors or couplings.")
     with new_store(location) as staged:
         base = StoredModel(location)  # Read only now: whoever commits from here on ends this write.
-        if base.manifest.schema is None:
-            raise InputError(
-                f"{base.folder.shown} does not say what its edges mean, so it cannot be updated. Only a store "
-                "of version 2 from import_graph or import_edges can. Import it again."
-            )
-        changes = read_update(base.manifest.schema, edges, priors, couplings, encoding)
+        changes = read_update(base.schema_for("it cannot be updated"), edges, priors, couplings, encoding)
         return ImportedModel(location, Import(staged, changes, base, cluster).run(None))

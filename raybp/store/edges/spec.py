@@ -138,7 +138,7 @@ def _edge_columns(settings: dict[str, Any], what: str) -> EdgeColumns:
     return with_ends(EdgeColumns(**named, header=bool(settings.get("header", True)), names=names))
 
 
-def _coupling_title(edge: str, value: str | None) -> str:
+def coupling_title(edge: str, value: str | None) -> str:
     return (
         "The coupling table"
         + f" of {edge!r}" * (edge != ONLY_EDGES)
@@ -155,12 +155,12 @@ def _read_couplings(
             if kind.has_by
             else "one table, or else name a column as `by`"
         )
-        raise InputError(f"{_coupling_title(kind.name, None)} must be {need}.")
+        raise InputError(f"{coupling_title(kind.name, None)} must be {need}.")
     tables: dict[str | None, Any] = (
         {name_text(value): each for value, each in given.items()} if kind.has_by else {None: given}
     )
     return {
-        value: read_coupling(each, _coupling_title(kind.name, value), extra_rows, encoding)
+        value: read_coupling(each, coupling_title(kind.name, value), extra_rows, encoding)
         for value, each in tables.items()
     }
 
@@ -236,7 +236,7 @@ def _with_couplings(schema: Schema, index: int, given: dict[str | None, Labelled
     kind, couplings, old = schema.edges[index], list(schema.couplings), schema.couplings_of(index)
     for value, labelled in given.items():
         value = value and (matching_value(value, old) or value)
-        what = _coupling_title(kind.name, value)
+        what = coupling_title(kind.name, value)
         table = in_order_of_states(labelled, schema.nodes[kind.source], schema.nodes[kind.target], what)
         if (before := old.get(value)) is None:
             couplings.append(new_coupling(schema, index, value, table))
@@ -350,7 +350,7 @@ def read_update(schema: Schema, edges: Any, priors: Any, couplings: Any, encodin
     )
     for old, new in zip_longest(before, schema.couplings):
         fate = "is new: no earlier edge has that value" if old is None else "was replaced"
-        changes.notes += [f"{_coupling_title(edge_names[new.edge_type], new.value)} {fate}."] * (old != new)
+        changes.notes += [f"{coupling_title(edge_names[new.edge_type], new.value)} {fate}."] * (old != new)
     for index, given in _by_type(edges, edge_names, "edge type").items():
         columns, what = schema.columns[index], f"The edge type {edge_names[index]!r}"
         if isinstance(given, Mapping) and "table" in given and _are_settings(given):

@@ -1,0 +1,122 @@
+"""EM for a stochastic block model, which learns from all the edges and not only from those with labelled ends.
+
+A coupling is a lift: how many edges join two states, over how many would by chance. Counts alone would repeat the
+rarity of a state on every edge, though its prior has said that once already.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from raybp.arrays import Floats, log
+from raybp.learning.couplings.graph import Graph, Logs, Tally
+from raybp.learning.couplings.labels import Labels
+
+_NOISE = 0.3  # In the logs at the start, where nothing else tells two states apart.
+_FIRST_STOP, _STILL_MOVING = 3, 0.03
+
+
+class Path(NamedTuple):
+    tallies: list[Tally]  # Of a few early iterations, and of the last.
+    converged: bool
+
+
+def em(
+    graph: Graph, labels: Labels, pseudocount: float, most: int, tolerance: float, random: np.random.Generator
+) -> Path:
+    """The share of each state is estimated too, as a field on top of the priors.
+
+    The likelihood's gain goes with the square of a step, so that is what `tolerance` bounds.
+    """
+    logs, shares, tallies = _start(graph, labels, random), graph.shares(labels), list[Tally]()
+    # Without labels, only its priors say which state is which.
+    pinned = [
+        has_prior and not labels.counts(index).any() for index, has_prior in enumerate(graph.has_priors)
+    ]
+    for iteration in range(1, most + 1):
+        fields = [log(own / prior) for own, prior in zip(shares, graph.mean_priors, strict=True)]
+        tally = graph.step(logs, fields, labels.evidence)
+        shares = [own if pin else new for own, new, pin in zip(shares, tally.shares, pinned, strict=True)]
+        before, logs = logs, lifts(graph, tally, pseudocount, by_type=True)
+        move = max(float(np.ptp(logs[index] - before[index])) for index in graph.fitted)
+        if move**2 < tolerance or iteration == most or graph.is_over:
+            break
+        if iteration == _FIRST_STOP << len(tallies) and move > _STILL_MOVING:
+            tallies.append(tally)
+    return Path([*tallies, tally], move**2 < tolerance)
+
+
+def _start(graph: Graph, labels: Labels, random: np.random.Generator) -> Logs:
+    """Start from all ones, or where labels leave states alike, from the store's coupling or from noise."""
+    unseen = [labels.counts(index)[: node.count] == 0 for index, node in enumerate(graph.schema.nodes)]
+    alike, found = [each & (each.sum() > 1) for each in unseen], []
+    for coupling, kind, given in zip(graph.schema.couplings, graph.kinds, graph.given, strict=True):
+        open_to_choice = np.logical_or.outer(alike[kind.source], alike[kind.target])
+        noise = _NOISE * random.normal(size=given.shape) * open_to_choice
+        logs = given if given.any() and open_to_choice.any() else noise
+        found.append((logs + logs.T) / 2 if coupling.symmetric else logs)
+    return found
+
+
+def lifts(
+    graph: Graph, tally: Tally, pseudocount: float, *, by_type: bool = False, by_degree: float = 0.0
+) -> Logs:
+    """Chance is each state's share of the ends of all edges. So a hub is no evidence, but its mix of edges is.
+
+    by_type: of the edges of the same type instead, so that only their values of `by` and other ends are evidence.
+    by_degree: how far to go towards each state's share of the nodes, so that having many edges is evidence too.
+    """
+    ends: dict[object, Floats] = {}
+    keys = [
+        [(each.edge_type, end) if by_type else node for end, node in enumerate((kind.source, kind.target))]
+        for each, kind in zip(graph.schema.couplings, graph.kinds, strict=True)
+    ]
+    for own, (_, pairs, _) in zip(keys, tally.counts, strict=True):
+        for key, axes in zip(own, ((0, 2), (0, 1)), strict=True):
+            ends[key] = ends.get(key, 1e-6) + pairs.sum(axis=axes)
+    found = []
+    for coupling, kind, own, counts in zip(
+        graph.schema.couplings, graph.kinds, keys, tally.counts, strict=True
+    ):
+        rows, columns = (
+            ends[key] ** (1 - by_degree) * (tally.totals[node] + 1e-6) ** by_degree
+            for key, node in zip(own, (kind.source, kind.target), strict=True)
+        )
+        rows, columns, pseudocount = rows / rows.sum(), columns / columns.sum(), max(pseudocount, 1e-3)
+        logs = _log_lift(counts.weights, counts.pairs, np.outer(rows, columns), pseudocount)
+        # Where little is known of an end, its counts only echo the last guess, which could drift anywhere.
+        known = np.full(2, counts.known_ends.sum()) if coupling.symmetric else counts.known_ends
+        of_source, of_target = pseudocount / (pseudocount + 2 * known)
+        logs += of_source * (rows @ logs - logs)
+        logs += of_target * ((logs @ columns)[:, None] - logs)
+        found.append((logs + logs.T) / 2 if coupling.symmetric else logs)
+    return found
+
+
+def _log_lift(weights: Floats, pairs: Floats, chance: Floats, pseudocount: float) -> Floats:
+    """Fit P(pair | weight) ~ chance * lift^weight. The pseudocount is added to what is seen and what is expected."""
+    if not weights.size:
+        return np.zeros_like(chance)
+    start = log((pairs.sum(axis=0) + pseudocount) / (pairs.sum() * chance + pseudocount))
+    if weights.size == 1 and weights[0] == 1:
+        return start
+    sizes, seen, log_chance = (
+        pairs.sum(axis=(1, 2)),
+        np.tensordot(weights, pairs, 1).ravel(),
+        log(chance).ravel(),
+    )
+    scale = np.sqrt(np.tensordot(weights**2, pairs, 1).ravel() + pseudocount)  # Evens out the curvature.
+
+    def loss(scaled: Floats) -> tuple[float, Floats]:
+        logs = scaled / scale
+        scores, lift = np.outer(weights, logs) + log_chance, np.exp(np.minimum(logs, 50.0))
+        log_z = np.logaddexp.reduce(scores, axis=1)
+        expected = (sizes * weights) @ np.exp(scores - log_z[:, None])
+        value = sizes @ log_z - seen @ logs + pseudocount * (lift - logs).sum()
+        return value, (expected - seen + pseudocount * (lift - 1)) / scale
+
+    best = minimize(
+        loss, np.zeros(seen.size), jac=True, method="L-BFGS-B", options={"ftol": 1e-14, "gtol": 1e-6}
+    )
+    return (best.x / scale).reshape(chance.shape)

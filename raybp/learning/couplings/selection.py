@@ -1,0 +1,67 @@
+"""Chooses the couplings: those of the block model, unless others predict hidden labels plainly better.
+
+The block model is the most precise where it holds. Where it does not, EM may use the states to explain something
+else, such as communities, and short loops make its couplings too strong.
+"""
+
+from raybp.arrays import Floats
+from raybp.learning.couplings.block_model import lifts
+from raybp.learning.couplings.graph import Logs, Tally
+from raybp.learning.couplings.validation import Freedom, Trial, Validation, adjusted
+
+_BY_DEGREE = 0.2  # Beyond about this the probabilities suffer, since no prior offsets what degrees add.
+_WEAKER = 0.8, 0.55, 0.3
+# Adjusting gains a few nats by chance, on the very labels that judge it. That must not oust a model that holds.
+_MARGIN, _MARGIN_OVER_BLOCK_MODEL = 2.0, 10.0
+_LIKENESS = Freedom(strength=0.0, likeness=1.0, states=0.0, entries=0.0)
+_WIDENING = Freedom(0.2, 0.1, 0.03, 0.03), Freedom(0.5, 0.3, 0.3, 0.3)
+
+
+class Selection:
+    """path: the tallies of some of EM's iterations. fields: default priors to set, if they plainly help."""
+
+    def __init__(
+        self, validation: Validation, path: list[Tally], fields: list[Floats], pseudocount: float
+    ) -> None:
+        self._validation, graph = validation, validation.graph
+        preferred = lifts(graph, path[-1], pseudocount, by_degree=_BY_DEGREE)
+        alone = validation.attempt(graph.ones)
+        assert alone is not None
+        plain = adjusted(validation, alone, _LIKENESS, _MARGIN)  # One number for each coupling.
+        self._first = validation.attempt(preferred)
+        if any(new is not old for new, old in zip(fields, graph.fields, strict=True)):
+            before, graph.fields = graph.fields, fields
+            trial = validation.attempt(preferred, self._first)
+            if trial and all(trial.beats(other, _MARGIN_OVER_BLOCK_MODEL) for other in (self._first, plain)):
+                self._first = plain = trial
+            else:
+                graph.fields = before
+        self.chosen: list[Trial] = [self._first] if self._first else []  # Each replaced the one before.
+        for by_type in (False, True):
+            self._try(lifts(graph, path[-1], pseudocount, by_type=by_type))
+        block_model = self.chosen[-1].logs if self.chosen else None
+        for tally in path[:-1]:
+            self._try(lifts(graph, tally, pseudocount, by_type=True))
+        if any(each.any() for each in graph.given):
+            self._try(graph.given)
+        strongest = self.chosen[-1].logs if self.chosen else preferred
+        for power in _WEAKER:
+            if not self._try([power * each for each in strongest]) and self.chosen:
+                break
+        self._consider(plain)
+        for freedom in _WIDENING:
+            margin = _MARGIN_OVER_BLOCK_MODEL if self.chosen[-1].logs is block_model else _MARGIN
+            if (trial := adjusted(validation, self.chosen[-1], freedom, margin)) is not self.chosen[-1]:
+                self.chosen.append(trial)
+        self.is_the_block_models = self.chosen[-1].logs is block_model
+
+    def _try(self, logs: Logs) -> bool:
+        return self._consider(self._validation.attempt(logs, self.chosen[-1] if self.chosen else None))
+
+    def _consider(self, trial: Trial | None) -> bool:
+        """Choose a trial that is the best so far, and beats the first. Return whether it is the best."""
+        if trial is None or (self.chosen and trial.loss >= self.chosen[-1].loss):
+            return False
+        if trial.beats(self._first):
+            self.chosen[:] = [*(each._replace(ends={}) for each in self.chosen), trial]
+        return True
