@@ -299,7 +299,7 @@ def test_restarts_are_seeded_and_keep_the_best():
 def test_a_fit_that_is_cut_short_says_so():
     cases, _ = latent_classes()
     pairs, hidden = [("h", name) for name in cases], {"h": 2}
-    with pytest.warns(raybp.ApproximationWarning, match="did not converge in 2 iterations"):
+    with pytest.warns(raybp.ApproximationWarning, match="did not converge by iteration 2"):
         assert not raybp.fit(pairs, cases, hidden=hidden, max_iterations=2).converged
     fit = raybp.fit(pairs, cases, hidden=hidden, restarts=5, callback=lambda progress: progress.rounds == 3)
     assert len(fit.log_likelihoods) == 3 and not fit.converged and "before restart 1" in fit.note
@@ -501,7 +501,7 @@ def test_the_command_writes_what_python_returns(visits):
         "tolerance": 0,
     }
     fit = raybp.fit([("H", "Dose"), ("H", "Well")], visits, **given)
-    assert done.returncode == 3 and "did not converge in 2" in done.stderr
+    assert done.returncode == 3 and "did not converge by iteration 2" in done.stderr
     assert json.loads(done.stdout)["log_likelihoods"] == fit.log_likelihoods
     assert_allclose(raybp.load(folder / "a.xmlbif").table("Well"), fit.model.table("Well"))
     done = run_fit(folder, "a.xmlbif", "visits.csv", "-o", "b.bif", "--hidden", "H")

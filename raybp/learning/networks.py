@@ -80,7 +80,7 @@ def fit_network(
         warnings.warn(text, DataWarning, stacklevel=3)
     if not best.converged and settings.tolerance:
         remedy = "The run was stopped" if run.stopped else "Allow more iterations or time"
-        notes.add(f"EM did not converge in {stats.rounds:,} iterations. {remedy}.")
+        notes.add(f"EM did not converge by iteration {stats.rounds:,}. {remedy}.")
         if not run.stopped:
             warnings.warn(notes.texts[-1], ApproximationWarning, stacklevel=3)
     model = parameters.network(best.values)
