@@ -1,9 +1,11 @@
-"""The memory and the CPUs that Linux control groups allow this process, under version 1 and version 2.
+"""The memory and the CPUs that this process is allowed: by Linux control groups of either version, and by Ray.
 
-Ray and psutil look only at the root group or at none, and importing either would slow every start.
+Ray and psutil look only at the root group or at none.
 """
 
 import math
+import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -67,3 +69,12 @@ def cpu_quota() -> float:
         for folder in _folders("cpu")
     ]
     return min((each[0] / each[1] for each in quotas if len(each) == 2 and min(each) > 0), default=math.inf)
+
+
+def task_resources() -> dict[str, float]:
+    """Return what Ray has reserved for the task or actor that this process runs. With no CPU it may use one."""
+    ray = sys.modules.get("ray")
+    if ray is None or "RAY_RAYLET_PID" not in os.environ or not ray.is_initialized():
+        return {}
+    context = ray.get_runtime_context()
+    return {"CPU": 1} | context.get_assigned_resources() if context.worker.mode == ray.WORKER_MODE else {}

@@ -4,13 +4,16 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
 from raybp import containers
 from raybp.errors import InputError
 
+_FRESH_SECONDS = 0.25
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -39,27 +42,23 @@ def parse_size(text: str) -> int:
 
 
 def core_count() -> int:
-    """Return the cores that this process may use, within its container's quota."""
+    """Return the cores that this process may use, within its container's quota and its Ray task's CPUs."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, containers.cpu_quota()))
+    return math.ceil(min(cores, containers.cpu_quota(), containers.task_resources().get("CPU", cores)))
 
 
 def free_memory() -> int:
-    """Return the bytes free on this machine, or within this container's limit."""
-    try:  # On Linux. psutil reads the same line, but takes a fifth of a new engine's first small query.
-        free = 1024 * int(_read("/proc/meminfo").partition(b"MemAvailable:")[2].split(b"kB", 1)[0])
-    except (OSError, ValueError):
-        free = 0
-    if not free:
-        import psutil
-
-        free = psutil.virtual_memory().available
-    return int(min(free, containers.spare_memory()))
+    """Return the bytes free on this machine, within this container's limit and this Ray task's memory."""
+    free = _available_memory(time.monotonic() // _FRESH_SECONDS)
+    return int(min(free, containers.spare_memory(), containers.task_resources().get("memory", free)))
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read(256)
+@lru_cache(1)
+def _available_memory(moment: float) -> int:
+    """It is read once a moment, since that takes a fifth of a new engine's first small query."""
+    import psutil
+
+    return psutil.virtual_memory().available
 
 
 def give_back_memory() -> None:

@@ -4,6 +4,8 @@ import gc
 import os
 import pickle
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -104,10 +106,52 @@ def test_actors_that_cannot_fit_are_refused_before_any_starts(cluster, monkeypat
         raybp.Cluster(workers=50)
 
 
-@pytest.mark.parametrize("given", [{"workers": 0}, {"address": 6379}, {"patience": 0}, {"patience": "long"}])
+@pytest.mark.parametrize(
+    "given",
+    [
+        *({"workers": 0}, {"address": 6379}, {"patience": 0}, {"patience": "long"}, {"wait": -1}),
+        *(
+            {"resources": each}
+            for each in ("CPU", "CPU=0", "CPU=1.5", "cpu=1,CPU=2", "memory=8", {"ssd": "a"}, 4)
+        ),
+        {"placement_group": "mine"},
+    ],
+)
 def test_bad_settings_are_refused(given):
     with pytest.raises(raybp.InputError, match=next(iter(given))):
         raybp.Cluster(**given)
+
+
+def test_a_private_ray_keeps_to_named_cpus_and_memory_and_has_nothing_else(cluster):
+    with raybp.Cluster(1, resources={"CPU": 1, "memory": "200MiB"}) as small:
+        assert (small.threads_per_shard(1), small.memory_per_shard(1)) == (1, 200 * 2**20)
+    with pytest.raises(raybp.InputError, match="no resource 'ssd'"):
+        raybp.Cluster(resources="ssd=1")
+
+
+def test_ray_client_is_refused_with_the_remedy(monkeypatch):
+    with pytest.raises(raybp.InputError, match=r"raybp submit .* -- python"):
+        raybp.Cluster(address="ray://127.0.0.1:1")
+    monkeypatch.setattr(ray.util.client.ray, "is_connected", lambda: True, raising=False)
+    with pytest.raises(raybp.InputError, match="Ray Client"):
+        raybp.Cluster()
+
+
+def test_closing_an_engine_from_another_thread_ends_its_query(cluster, caplog):
+    running = threading.Event()
+    options = ROUNDS | {"max_rounds": 10**9, "callback": lambda _: running.set()}
+    engine = raybp.Engine(GRID, cluster=cluster, **options)
+    with ThreadPoolExecutor() as threads:
+        for is_due in (
+            lambda: engine._solver.shards.runner.actors,
+            running.is_set,
+        ):  # While starting, and later.
+            query = threads.submit(engine.marginals)
+            wait_until(is_due, 300, "the query")
+            engine.close()
+            with pytest.raises(raybp.ClusterError, match="closed during the query"):
+                query.result(30)
+            assert not engine._solver.shards.runner.actors and "Recovering" not in caplog.text
 
 
 def test_a_second_ray_is_refused(cluster):
@@ -149,11 +193,11 @@ def test_a_loopy_run_recovers(cluster, every_round, monkeypatch, number, victims
 
 def test_a_frozen_actor_does_not_outlast_the_time_limit(cluster):
     saboteur = Saboteur(5, signal.SIGSTOP)
-    engine = raybp.Engine(GRID, cluster=cluster, callback=saboteur, time_limit=600, **ROUNDS)
+    engine = raybp.Engine(GRID, cluster=cluster, callback=saboteur, time_limit=100, **ROUNDS)
     pool = engine._solver.shards.runner._pool
     with (
         pytest.MonkeyPatch.context() as patch,
-        pytest.raises(raybp.ClusterError, match=r"for 3 s.+time limit has passed"),
+        pytest.raises(raybp.ClusterError, match=r"for 2 s.+time limit has passed"),
     ):
         patch.setattr(type(pool), "seconds_left", property(lambda _: -1 if saboteur.struck else 600))
         engine.marginals()

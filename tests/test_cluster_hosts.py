@@ -22,7 +22,7 @@ JOINING = """
 import socket, sys, ray, raybp
 def refusal(*workers, address=sys.argv[1]):
     try:
-        raybp.Cluster(*workers, address=address)
+        raybp.Cluster(*workers, address=address, wait=0)
     except raybp.RaybpError as error:
         print(" ".join(str(error).split()))
 refusal(address="localhost")

@@ -32,9 +32,10 @@ for token in (None, "0" * 64):
         print(repr(str(error)))
 """
 
-# As in a Ray job, on a cluster that keeps its state in Redis. Nothing listens on port 1 of the sealed host.
+# As in a Ray job that asks for a private Ray, on a cluster that keeps its state in Redis.
+# Nothing listens on port 1 of the sealed host.
 IN_A_JOB = """
-import os, raybp
+import os, threading, raybp
 os.environ.update(
     RAY_ADDRESS="127.0.0.1:1",
     RAY_REDIS_ADDRESS="127.0.0.1:1",
@@ -45,10 +46,27 @@ os.environ.update(
 def settings():
     return {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
 import ray
+try:
+    raybp.Cluster(1)
+except raybp.ClusterError as error:
+    print(error)
 before = settings()
-with raybp.Cluster(1) as cluster:
+with raybp.Cluster(1, address="local") as cluster:
     assert raybp.Engine(raybp.generate.ising(3), cluster=cluster).marginals().stats.actors == 1
     assert settings() == before  # So a dashboard, or a child process, gets the user's token and not the private one.
+
+    # Closing it from another thread ends a query, which must not then start a Ray of the default kind.
+    endless = {"schedule": "synchronous", "tolerance": 0, "max_rounds": 10**9}
+    closer = threading.Thread(target=cluster.close)
+    engine = raybp.Engine(
+        raybp.generate.ising(3), cluster=cluster, callback=lambda _: closer.ident or closer.start(), **endless
+    )
+    try:
+        engine.marginals()
+    except raybp.ClusterError as error:
+        print(error)
+    closer.join()
+    assert not ray.is_initialized()
 """
 
 USERS_OWN = """
@@ -61,6 +79,10 @@ with raybp.Cluster() as cluster:
     assert (cluster.is_private, result.stats.actors) == (False, 2)
 assert ray.is_initialized() and ray.get_runtime_context().get_job_id() == session
 assert ray.get(ray.put(7)) == 7
+try:
+    raybp.Cluster(3)
+except raybp.ClusterError as error:  # No node will join this Ray, so there is nothing to wait for.
+    assert int(str(error).partition("has 2 CPUs, after a wait of ")[2].split()[0]) < 30
 try:
     engine.marginals()
 except raybp.ClusterError as error:
@@ -151,6 +173,16 @@ def test_nothing_is_left_after_ctrl_c_twice_during_the_start(host):
     assert not left_behind(host)
 
 
+def test_nothing_is_left_after_a_kill_during_the_start(host):
+    driver = start(host, WAITING)
+    wait_until(
+        lambda: len(host.processes("_worker.py")) > 1, 60, "a worker, besides the raylet that names it"
+    )
+    signal_driver(host, signal.SIGKILL)
+    driver.communicate(timeout=60)
+    wait_until(lambda: not left_behind(host), 30, "Ray's processes and folder to go")
+
+
 def test_nothing_is_left_after_an_error_and_ray_prints_nothing_among_results(host):
     script = QUERY.format(hold="hold.calls = getattr(hold, 'calls', 0) + 1; 1 / (2 - hold.calls); input()")
     driver = start(host, script)
@@ -165,6 +197,9 @@ def test_nothing_is_left_after_an_error_and_ray_prints_nothing_among_results(hos
 def test_the_users_environment_neither_steers_it_nor_receives_its_token(host):
     done = host.run(sys.executable, "-c", IN_A_JOB)
     assert done.returncode == 0, done.stderr
+    joining, closing = done.stdout.splitlines()
+    assert "No Ray cluster answers at 127.0.0.1:1" in joining and "closed" in closing
+    assert not left_behind(host)
 
 
 def test_a_users_own_ray_is_used_and_left_alone(host):

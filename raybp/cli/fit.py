@@ -11,7 +11,15 @@ import raybp
 from raybp.cli.console import NOT_CONVERGED, note, progress_line
 from raybp.cli.graphs import print_couplings
 from raybp.cli.inputs import open_cluster
-from raybp.cli.options import Address, BuildOptions, Encoding, Missing, OutputOptions, output_option
+from raybp.cli.options import (
+    Address,
+    BuildOptions,
+    Encoding,
+    Missing,
+    OutputOptions,
+    Resources,
+    output_option,
+)
 from raybp.cli.outputs import Output, check_writable
 from raybp.cli.parameters import argument, option
 from raybp.cli.paths import Role
@@ -117,6 +125,7 @@ def fit(
         int | None, _place("Run on this many Ray actors, on a private local Ray unless --address is given.")
     ] = None,
     address: Address = None,
+    resources: Resources = None,
 ) -> None:
     """Fit a model's tables to data, and print the log-likelihood of each iteration. For a graph, print its couplings.
 
@@ -133,7 +142,10 @@ def fit(
     given: dict[str, Any] = asdict(settings) | variables.keywords() | {"missing": missing, "output": output}
     model = read_structure(structure, settings.encoding)
     warnings.simplefilter("ignore", DataWarning)  # The result's note is printed instead.
-    with open_cluster(BuildOptions(None, workers, address)) as cluster, progress_line(_describe) as show:
+    with (
+        open_cluster(BuildOptions(None, workers, address, resources)) as cluster,
+        progress_line(_describe) as show,
+    ):
         result = raybp.fit(model, cases, cluster=cluster, callback=show, **given)
     (print_couplings if hasattr(result, "couplings") else _print_iterations)(
         result, Output(OutputOptions(format))

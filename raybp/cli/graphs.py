@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import raybp
 from raybp.cli.console import note
 from raybp.cli.inputs import open_cluster
-from raybp.cli.options import Address, BuildOptions, Encoding, OutputOptions, output_option
+from raybp.cli.options import Address, BuildOptions, Encoding, OutputOptions, Resources, output_option
 from raybp.cli.outputs import FORMATS, Output, check_writable
 from raybp.cli.parameters import argument, option
 from raybp.cli.paths import Role, split_type
@@ -149,6 +149,7 @@ def update(
     encoding: Encoding = None,
     workers: Annotated[int | None, option("Where to run", "Run this many Ray tasks at a time.")] = None,
     address: Address = None,
+    resources: Resources = None,
 ) -> None:
     """Append edges to a store, or replace priors or couplings: all or nothing. With one type, leave out TYPE.
 
@@ -169,7 +170,7 @@ def update(
         tables(priors, "--priors"),
         _couplings(model, _named(coupling, "--coupling")),
     )
-    with open_cluster(BuildOptions(None, workers, address)) as cluster:
+    with open_cluster(BuildOptions(None, workers, address, resources)) as cluster:
         _report("Updated", model.update(*given, encoding=encoding, cluster=cluster), "new ")
 
 

@@ -1,15 +1,18 @@
 """From command-line text to a model, a query and an engine. All input is checked before Ray starts."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import raybp
 from raybp.cli.console import note, progress_line
 from raybp.cli.options import BuildOptions, EngineOptions, QueryOptions
 from raybp.errors import InputError, UnknownNameError
+from raybp.limits import current_limits, limited
 
 if TYPE_CHECKING:
     from raybp.engine import Engine
@@ -81,9 +84,9 @@ def read_variables(
 
 def open_cluster(options: BuildOptions) -> AbstractContextManager[Any]:
     """Return the cluster that the options ask for, or a context that yields None."""
-    if options.workers is None and options.address is None:
+    if options.workers is None and options.address is None and options.resources is None:
         return nullcontext()
-    return raybp.Cluster(options.workers, address=options.address)
+    return raybp.Cluster(options.workers, address=options.address, resources=options.resources)
 
 
 def _seconds_left(limit: float) -> float:
@@ -97,19 +100,25 @@ def open_engine(
 ) -> Iterator["Engine"]:
     """Yield an engine, on a cluster if one is asked for. A `dry` one only plans, and starts no Ray of its own."""
     settings = asdict(options)
-    workers, address, per_node = (settings.pop(name) for name in ("workers", "address", "actor_per_node"))
+    workers, address, resources, per_node = map(
+        settings.pop, ("workers", "address", "resources", "actor_per_node")
+    )
     settings["order"] = options.order and [name.strip() for name in options.order.split(",")]
     if options.time_limit is not None and options.time_limit > 0:
         settings["time_limit"] = _seconds_left(options.time_limit)
     with ExitStack() as stack:
         settings |= {"trace": trace, "callback": stack.enter_context(progress_line())}
         engine = raybp.Engine(model, **settings)
-        if workers is not None or address is not None or per_node:
+        if workers is not None or address is not None or resources is not None or per_node:
             cluster: Any
             if dry and not address:
                 cluster = raybp.SimulatedCluster(1 if workers is None else workers)
             else:
-                cluster = stack.enter_context(raybp.Cluster(workers, address=address))
+                left = partial(_seconds_left, options.time_limit) if options.time_limit else lambda: math.inf
+                with limited(current_limits()._replace(seconds_left=left)):  # It bounds the wait for workers.
+                    cluster = stack.enter_context(
+                        raybp.Cluster(workers, address=address, resources=resources)
+                    )
             settings["time_limit"] = options.time_limit and _seconds_left(options.time_limit)
             engine = raybp.Engine(model, cluster=cluster, actor_per_node=per_node, **settings)
         yield stack.enter_context(engine)

@@ -29,6 +29,13 @@ ModelPath = Annotated[
     Role.INPUT,
 ]
 Address = Annotated[str | None, _place("Join the Ray cluster with this head.", metavar="HOST:PORT")]
+Resources = Annotated[
+    str | None,
+    _place(
+        "What each worker reserves, as in CPU=4,memory=8GiB,ssd=1. Default: its share of what its node has free.",
+        metavar="NAME=AMOUNT,...",
+    ),
+]
 Encoding = Annotated[
     str | None,
     option("Input", "Of the text files that are read, as in cp1252. Default: UTF-8.", metavar="NAME"),
@@ -106,6 +113,7 @@ class EngineOptions:
         int | None, _place("Run on this many Ray actors, on a private local Ray unless --address is given.")
     ] = None
     address: Address = None
+    resources: Resources = None
     actor_per_node: Annotated[
         bool, _place("One Ray actor per variable, factor or clique.", "--actor-per-node")
     ] = False
@@ -159,3 +167,4 @@ class BuildOptions:
         ),
     ] = None
     address: Address = None
+    resources: Resources = None

@@ -6,31 +6,39 @@ import math
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from raybp.cluster.activity import Activity
 from raybp.cluster.compat import draining_nodes, import_ray
-from raybp.cluster.connection import connect
+from raybp.cluster.connection import connect, is_initialized, job_address
+from raybp.cluster.resources import BYTES_PER_ACTOR, Share, checked_resources
 from raybp.display import size_text
-from raybp.errors import ClusterError, InputError, TooLargeError
+from raybp.errors import ActorLostError, ClusterError, InputError, TooLargeError
+from raybp.files.locks import in_this_process
 from raybp.quantities import check_count, check_number, core_count, free_memory
 
 if TYPE_CHECKING:
     from raybp.cluster.pool import Idle
+    from raybp.cluster.reservation import GivenGroup, Reservation
     from raybp.cluster.runner import RayRunner
     from raybp.cluster.tasks import RayTasks
 
-BYTES_PER_ACTOR = 130 * 2**20  # Python, numpy, numba and Ray, before any shard.
 _USABLE_MEMORY = 0.7  # Ray's memory monitor kills actors well before the machine is full.
 _PATIENCE = 20.0
+_MOST_WORKERS = 10_000
 
 Node = dict[str, Any]  # As ray.nodes() gives it.
 
 
 class Cluster:
-    """Starts a private Ray on this machine, or with `address` joins an existing one.
+    """Starts a private Ray on this machine, or joins an existing one: at `address`, or that of a surrounding Ray job.
 
     workers: the shards that each engine gets. By default one per core here, or one per node of a joined cluster.
+    resources: what each worker reserves, as in {"CPU": 4, "memory": "8GiB", "ssd": 1}. By default, its share of
+        the free CPUs on its node, and of half the free memory.
+    placement_group: a Ray placement group to run in, instead of reserving anything.
+    wait: the seconds to wait for workers. Default: RAYBP_WAIT, or 600; 60 if the cluster is too small and fixed.
     patience: the seconds of silence after which an actor counts as lost. Default: RAYBP_PATIENCE, or 20.
     A private Ray listens on loopback only, needs a token and contacts nothing outside. If the program has
     already called ray.init(), that Ray is used as it is and never shut down.
@@ -39,33 +47,54 @@ class Cluster:
     simulated = False
 
     def __init__(
-        self, workers: int | None = None, *, address: str | None = None, patience: float | None = None
+        self,
+        workers: int | None = None,
+        *,
+        address: str | None = None,
+        resources: Mapping[str, float | str] | str | None = None,
+        placement_group: Any = None,
+        wait: float | None = None,
+        patience: float | None = None,
     ) -> None:
-        self.patience = _checked_patience(patience)
+        self.patience = _checked_seconds("patience", patience, 1, finite=True) or _PATIENCE
+        self._named, wait = checked_resources(resources), _checked_seconds("wait", wait, 0, finite=False)
         if workers is not None:
-            check_count("workers", workers, 1)
+            check_count("workers", workers, 1, _MOST_WORKERS)
         if address is not None and not isinstance(address, str):
             raise InputError(f"address must be text, as in '10.0.0.5:6379', not {address!r}.")
-        if address is None and (workers or 0) * BYTES_PER_ACTOR > free_memory() * _USABLE_MEMORY:
-            raise TooLargeError(
-                f"{workers} workers need {size_text((workers or 0) * BYTES_PER_ACTOR)} before any work, "
-                f"but {size_text(free_memory())} is free. Ask for fewer."
+        if placement_group is not None and not hasattr(placement_group, "bundle_specs"):
+            raise InputError(
+                f"placement_group must come from ray.util.placement_group, not {placement_group!r:.80}."
             )
-        self._connection = connect(address, min(workers or core_count(), core_count()))
+        if placement_group is not None and self._named:
+            raise InputError(
+                "Give resources or a placement_group, not both: the group's bundles are its resources."
+            )
+        head = None if address == "local" else address or job_address()
+        if head is None and not is_initialized():
+            self._check_private(workers)
+        self._connection = connect(head, min(workers or core_count(), core_count()))
         self._runners: weakref.WeakSet[RayRunner] = weakref.WeakSet()
         self.idle_actors: list[Idle] = []  # Closed engines leave up to `workers` of them for the next.
         self.epochs = itertools.count()  # Shared, since an actor ignores any call older than its last.
-        self._release = weakref.finalize(self, self._connection.release)
+        self._activity, self._is_closed, undo = Activity(), False, contextlib.ExitStack()
+        self._reservation: Reservation | GivenGroup | None = None
+        undo.callback(self._connection.release)
+        self._release = weakref.finalize(self, in_this_process(undo.close))
         self._release.atexit = False  # The connection ends itself, in the right order.
         try:
-            nodes = self.nodes()
-            cpus = int(sum(node["Resources"]["CPU"] for node in nodes))
-            self.workers = int(workers or (cpus if len(nodes) == 1 and address is None else len(nodes)))
-            if self.workers > cpus and not self._connection.private:
-                raise ClusterError(
-                    f"{self.workers} workers were asked for, but the cluster has {cpus} CPUs. "
-                    "Add nodes, or ask for fewer."
-                )
+            if self.is_private and placement_group is None:
+                self._check_private(workers)
+                cpus = self.nodes()[0]["Resources"]["CPU"]
+                self.workers = int(workers or max(cpus // max(self._named.get("CPU", 1), 1), 1))
+            else:
+                from raybp.cluster.reservation import reservation_for
+
+                self._reservation = reservation_for(placement_group, self._named, wait, self._activity)
+                undo.callback(self._reservation.close)
+                with self._activity.calling():
+                    self._reservation.acquire(workers and int(workers), per_cpu=address is None)
+                self.workers = self._reservation.workers
         except BaseException:
             self.close()
             raise
@@ -89,8 +118,10 @@ class Cluster:
         return f"<Cluster of {self.workers} workers at {self._connection.address or 'a private local Ray'}>"
 
     def close(self) -> None:
-        """End all engines' actors, and the private Ray if this is its last user."""
+        """End all engines' actors and queries, free what was reserved, and end a private Ray with its last user."""
+        self._is_closed = True
         try:
+            self._activity.stop()
             for runner in list(self._runners):
                 runner.close(lend=False)
             if self.idle_actors:
@@ -105,9 +136,15 @@ class Cluster:
         """Whether raybp started this Ray itself, on this machine."""
         return self._connection.private
 
-    def check_process(self) -> None:
-        """Refuse a forked child, in which any call to Ray would hang."""
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Mark a block that calls Ray. The workers' CPUs are not lent meanwhile, and `close` waits for it."""
         self._connection.check_process()
+        with self._activity.calling():
+            self._check_open()
+            if self._reservation:
+                self._reservation.take_back()
+            yield
 
     def draining(self) -> set[str]:
         """Return the ids of the nodes to move away from: those that are being drained, unless all are."""
@@ -116,37 +153,32 @@ class Cluster:
 
     def nodes(self) -> list[Node]:
         """Return the live nodes that have CPUs, in a fixed order."""
-        self.check_process()
-        if not self._release.alive or not import_ray().is_initialized():
-            raise ClusterError("This cluster has been closed.")
-        nodes = [
-            node for node in import_ray().nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
-        ]
-        if not nodes:
-            raise ClusterError("The cluster has no live node with a CPU. Add a worker node.")
+        self._check_open()
+        nodes = [node for node in import_ray().nodes() if node["Alive"] and node["Resources"].get("CPU")]
         return sorted(nodes, key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
 
     def hosts(
         self, shards: int, taken: Iterable[Node] = (), excluded_nodes: Collection[str] = ()
     ) -> list[Node]:
-        """Return a node for each new shard, in proportion to their CPUs. Ray's own spreading is only a hint.
+        """Return a node for each new shard, in proportion to the CPUs that this cluster has there.
 
         taken: the node of each shard that is already placed. excluded_nodes: ids of nodes to use only as a last resort.
         """
-        draining = self.draining()
-        live = [node for node in self.nodes() if node["NodeID"] not in draining]
-        nodes = [node for node in live if node["NodeID"] not in excluded_nodes] or live
-        loads, hosts = Counter(node["NodeID"] for node in taken), []
-        for _ in range(shards):
-            hosts.append(min(nodes, key=lambda node: loads[node["NodeID"]] / node["Resources"]["CPU"]))
-            loads[hosts[-1]["NodeID"]] += 1
-        return hosts
+        live, draining = {node["NodeID"] for node in self.nodes()}, self.draining()
+        avoided = draining | live.intersection(excluded_nodes)
+        if self._reservation:
+            self._reservation.move_off(live, avoided if live - avoided else draining)
+        nodes, shares = {node["NodeID"]: node for node in self.nodes()}, self._shares()
+        for left_out in (avoided, draining, set()):
+            if usable := {node: shares[node] for node in nodes if node in shares and node not in left_out}:
+                return [nodes[node] for node in _spread(shards, usable, [each["NodeID"] for each in taken])]
+        raise ActorLostError("The workers' nodes were lost.")
 
     def runner(self) -> "RayRunner":
         """Return a new runner, which puts one engine's shards on actors."""
         from raybp.cluster.runner import RayRunner
 
-        self.nodes()
+        self._check_open()
         runner = RayRunner(self)
         self._runners.add(runner)
         return runner
@@ -159,33 +191,63 @@ class Cluster:
 
     def threads_per_shard(self, shards: int) -> int:
         """Return the threads that each of so many shards can use on the most crowded node."""
-        return max(1, min(int(self._cpus(node)) // count for node, count in self._loads(shards)))
+        return max(1, min(int(share.cpus) // count for share, count in self._loads(shards)))
 
     def memory_per_shard(self, shards: int) -> int:
         """Return the bytes that each of so many shards can use on the most crowded node."""
-        return min(self._memory(node) // count for node, count in self._loads(shards))
+        return min(int(share.memory) // count for share, count in self._loads(shards))
 
     def most_shards(self) -> int:
-        """Return how many actors fit in the nodes' memory."""
-        return int(sum(map(self._memory, self.nodes())) * _USABLE_MEMORY // BYTES_PER_ACTOR)
+        """Return how many actors fit in the workers' memory."""
+        return int(sum(share.memory for share in self._shares().values()) * _USABLE_MEMORY // BYTES_PER_ACTOR)
 
-    def _loads(self, shards: int) -> list[tuple[Node, int]]:
-        hosts = self.hosts(shards)
-        ids = [node["NodeID"] for node in hosts]
-        return [(hosts[ids.index(each)], ids.count(each)) for each in dict.fromkeys(ids)]
+    def _loads(self, shards: int) -> list[tuple[Share, int]]:
+        if not self._shares():  # The last query gave up waiting for new nodes.
+            with self.in_use():
+                self.hosts(0)
+        shares = self._shares()
+        return [(shares[node], count) for node, count in Counter(_spread(shards, shares)).items()]
 
-    def _cpus(self, node: Node) -> float:
-        return core_count() if self.is_private else node["Resources"]["CPU"]
+    def _shares(self) -> dict[str, Share]:
+        self._check_open()
+        if self._reservation:
+            return self._reservation.shares
+        most = [self.workers * self._named.get(name, math.inf) for name in ("CPU", "memory")]
+        return {self.nodes()[0]["NodeID"]: Share(*map(min, (core_count(), free_memory()), most))}
 
-    def _memory(self, node: Node) -> int:
-        return free_memory() if self.is_private else int(node["Resources"].get("memory", 0))
+    def _check_open(self) -> None:
+        self._connection.check_process()
+        if self._is_closed or not is_initialized():
+            raise ClusterError("This cluster has been closed.")
+
+    def _check_private(self, workers: int | None) -> None:
+        if others := self._named.keys() - {"CPU", "memory"}:
+            raise InputError(
+                f"A private Ray has no resource {min(others)!r}. Give the address of a cluster that has."
+            )
+        if (workers or 0) * BYTES_PER_ACTOR > free_memory() * _USABLE_MEMORY:
+            raise TooLargeError(
+                f"{workers} workers need {size_text((workers or 0) * BYTES_PER_ACTOR)} before any work, "
+                f"but {size_text(free_memory())} is free. Ask for fewer."
+            )
 
 
-def _checked_patience(given: float | None) -> float:
-    seconds: Any = os.environ.get("RAYBP_PATIENCE", _PATIENCE) if given is None else given
+def _spread(shards: int, shares: dict[str, Share], taken: Iterable[str] = ()) -> list[str]:
+    loads, hosts = Counter(taken), []
+    for _ in range(shards):
+        hosts.append(min(shares, key=lambda node: loads[node] / shares[node].cpus))
+        loads[hosts[-1]] += 1
+    return hosts
+
+
+def _checked_seconds(name: str, given: float | None, least: float, finite: bool) -> float | None:
+    """Return the seconds that were given, or else those in the environment, if any."""
+    seconds: Any = given
     if given is None:
-        with contextlib.suppress(ValueError):
+        name = f"RAYBP_{name.upper()}"
+        seconds = os.environ.get(name) or None
+        with contextlib.suppress(ValueError, TypeError):
             seconds = float(seconds)
-    name = "RAYBP_PATIENCE" if given is None else "patience"
-    check_number(name, seconds, "1 second or more", lambda x: 1 <= x < math.inf)
-    return float(seconds)
+    rule = f"{least} second{'s' * (least != 1)} or more"
+    check_number(name, seconds, rule, lambda x: least <= x and not (finite and x == math.inf), optional=True)
+    return None if seconds is None else float(seconds)

@@ -28,9 +28,15 @@ HOOKS = {
     "read_config": "ray._raylet:Config.initialize",
     "token_loader": "ray._raylet:AuthenticationTokenLoader.instance",
     "draining_nodes": "ray._private.state:state.get_draining_nodes",
+    "free_resources": "ray._private.state:available_resources_per_node",
+    "cluster_state": "ray._raylet:InnerGcsClient.get_cluster_resource_state",
+    "cluster_state_reply": "ray.core.generated.autoscaler_pb2:GetClusterResourceStateReply",
+    "jobs": "ray._raylet:InnerGcsClient.get_all_job_info",
+    "is_head": "ray._private.node:Node.is_head",
     "get_value": "ray.experimental.internal_kv:_internal_kv_get",
     "delete_value": "ray.experimental.internal_kv:_internal_kv_del",
 }
+_ASK_SECONDS = 5
 _REPORTED_BY_US = ("A worker died or was killed", "The node with node id")
 
 
@@ -90,6 +96,32 @@ def ask_head(address: str, seconds: float) -> None:
 def draining_nodes() -> set[str]:
     """Return the ids of the nodes that have had notice, as of preemption. Ray still lists them as alive."""
     return set(_get("draining_nodes")())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """Return what nobody has reserved on each node."""
+    return dict(_get("free_resources")())
+
+
+def waiting_requests() -> tuple[list[dict[str, float]], list[dict[str, float]]]:
+    """Return the resources that tasks and actors are waiting for, and those that placement groups are."""
+    reply = _get("worker").gcs_client.get_cluster_resource_state(_ASK_SECONDS)
+    state = _get("cluster_state_reply").FromString(reply).cluster_resource_state
+    tasks = [each.request for each in state.pending_resource_requests]
+    bundles = [each for group in state.pending_gang_resource_requests for each in group.requests]
+    return [dict(each.resources_bundle) for each in tasks], [dict(each.resources_bundle) for each in bundles]
+
+
+def job_has_tasks() -> bool:
+    """Return whether this job's driver has tasks that have not ended, or actors that have not started."""
+    job = import_ray().get_runtime_context().get_job_id()
+    found = _get("worker").gcs_client.get_all_job_info(job_or_submission_id=job, timeout=_ASK_SECONDS)
+    return any(each.is_running_tasks for each in found.values())
+
+
+def started_here() -> bool:
+    """Return whether this process's own ray.init() started the cluster, which no node is then likely to join."""
+    return bool(_get("is_head")(_get("worker").node))
 
 
 def take_package(name: str) -> bytes | None:

@@ -100,16 +100,23 @@ class Connection:
         thread.start_ray()
 
 
+def job_address() -> str | None:
+    """Return the cluster of the Ray job that runs this program, unless the program has a Ray already."""
+    _check_process()
+    in_job = users_setting("RAY_JOB_CONFIG_JSON_ENV_VAR") and not is_initialized()
+    return (users_setting("RAY_ADDRESS") or "auto") if in_job else None
+
+
 def connect(address: str | None, cpus: int) -> Connection:
     """Return the connection, making it if need be. With no address, start a private Ray with `cpus` CPUs."""
     global _current
-    if _current is not None:
-        _current.check_process()
+    _check_process()
+    _refuse_ray_client((users_setting("RAY_ADDRESS") if address == "auto" else address) or "")
     with _lock:
-        if _current is not None and not (_current._owned or sys.modules["ray"].is_initialized()):
+        if _current is not None and not (_current._owned or is_initialized()):
             _current = None  # The user has shut down the Ray that they had started.
         if _current is None:
-            users_own = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+            users_own = is_initialized()
             known = sys.modules["ray"].get_runtime_context().gcs_address if users_own else address
             connection = _current = Connection(known, owned=not users_own)
             if not users_own:
@@ -132,6 +139,26 @@ def users_setting(name: str) -> str:
     """Return an environment variable as the user set it, and never as a starting private Ray has it."""
     with _lock:
         return os.environ.get(name, "")
+
+
+def _check_process() -> None:
+    """Refuse a forked child, in which any call to Ray would hang."""
+    if _current is not None:
+        _current.check_process()
+
+
+def is_initialized() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _refuse_ray_client(address: str) -> None:
+    if address.startswith("ray://") or (
+        "ray" in sys.modules and sys.modules["ray"].util.client.ray.is_connected()
+    ):
+        raise InputError(
+            "raybp does not run through Ray Client (ray://): its driver must be on one of the cluster's nodes. Run "
+            "this program there as a job: raybp submit --dashboard http://HEAD:8265 -- python SCRIPT.py"
+        )
 
 
 def _resolved(address: str | None) -> str | None:

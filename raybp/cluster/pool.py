@@ -17,24 +17,23 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raybp.cluster.actor import CONCURRENT_CALLS, ShardActor
 from raybp.cluster.failures import check_versions
+from raybp.cluster.waiting import answers, start_seconds, still_pending
 from raybp.errors import ActorLostError, ClusterError
 from raybp.limits import current_limits
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster, Node
 
-POLL_SECONDS = 0.25
-_START_SECONDS = 120.0  # For the next actor to come up, once its node has the runtime environment.
-_SETUP_SECONDS = 600  # What Ray allows a runtime environment by default.
 _DRAIN_SECONDS = 1.0  # Between looks for nodes that are being drained.
-_GRACE_SECONDS = 3.0  # Of silence after a time limit. A busy actor can be slow to answer, too.
+# The silence that counts as a loss once a time limit has passed: so long, or this share of the limit.
+_GRACE_SECONDS, _GRACE_SHARE = 2.0, 0.02
 _LEAST_RESTART_SECONDS = 10.0
 _SPARE_SECONDS = 0.02
 _WAKING_SECONDS = 2.0  # An idle actor that takes longer to answer is replaced.
 _STARTED_AT_ONCE = 8  # Per node. More would starve each other until Ray gave up on them.
 _HEALTH_CHECK_SHARE = 0.4  # Of the patience.
 
-# Actors reserve no CPU, so that engines can share a cluster. Ray's own restarts would lose state silently.
+# The cluster holds CPUs and memory for all its actors. Ray's own restarts would lose state silently.
 _OPTIONS: dict[str, Any] = {
     "num_cpus": 0,
     "max_restarts": 0,
@@ -43,21 +42,6 @@ _OPTIONS: dict[str, Any] = {
     "max_concurrency": CONCURRENT_CALLS,
 }
 _Actor: Any = ray.remote(**_OPTIONS)(ShardActor)
-
-
-def still_pending(calls: list[Any], patience: float, raising: bool = True) -> list[Any]:
-    """Wait until all calls have ended, or none has for `patience` seconds. Return those that have not.
-
-    The wait is counted in short polls, so that time for which this process was suspended does not count.
-    """
-    waited = 0.0
-    while calls and waited < patience:
-        poll = min(POLL_SECONDS, patience)
-        done, calls = ray.wait(calls, num_returns=len(calls), timeout=poll, fetch_local=False)
-        if raising:
-            ray.get(done)
-        waited = 0.0 if done else waited + poll
-    return calls
 
 
 @dataclass(eq=False)
@@ -80,11 +64,12 @@ class ActorPool:
         self._excluded_nodes: set[str] = set()  # Nodes that Ray may go on listing as alive for a long time.
         self._warm_nodes: set[str] = set()  # Nodes on which an actor has started.
         self._spare_starting: list[Any] = []
-        self._deadline, self._next_look = math.inf, 0.0
+        self._deadline, self._grace, self._next_look = math.inf, math.inf, 0.0
 
     def begin_query(self, time_limit: float) -> None:
         """Use every node again, with the first timeout: a fault in one query need not last into the next."""
         self.patience, self._deadline = self._cluster.patience, time.monotonic() + time_limit
+        self._grace = max(_GRACE_SECONDS, _GRACE_SHARE * time_limit)
         self._excluded_nodes.clear()
 
     @property
@@ -128,7 +113,7 @@ class ActorPool:
 
     def gather(self, calls: list[Any]) -> list[Any]:
         """Return the results of calls that should be quick."""
-        seconds = min(self.patience, max(self.seconds_left, 0.0) + _GRACE_SECONDS)
+        seconds = min(self.patience, max(self.seconds_left + self._grace / 2, self._grace))
         if still_pending(calls, seconds):
             raise ActorLostError(f"An actor did not answer for {seconds:.0f} s.")
         return ray.get(calls)
@@ -136,8 +121,8 @@ class ActorPool:
     def health_check(self) -> None:
         """After a fault, kill the actors that do not answer the driver or cannot reach each other."""
         seconds = self.patience * _HEALTH_CHECK_SHARE
-        answers = _answers({index: actor.version.remote() for index, actor in self.actors.items()}, seconds)
-        absent = self.actors.keys() - answers.keys()
+        found = answers({index: actor.version.remote() for index, actor in self.actors.items()}, seconds)
+        absent = self.actors.keys() - found.keys()
         for node in {self.nodes[index]["NodeID"]: self.nodes[index] for index in absent}.values():
             if not _accepts_connections(node, seconds / 2):
                 self._excluded_nodes.add(node["NodeID"])
@@ -172,7 +157,7 @@ class ActorPool:
                     idle.remove(each)
                     self.actors[index], self.nodes[index] = each.actor, host
                     calls[index] = each.actor.version.remote(each.cleared)
-        for index in calls.keys() - _answers(calls, _WAKING_SECONDS).keys():
+        for index in calls.keys() - answers(calls, _WAKING_SECONDS).keys():
             self._kill(index)
         self._warm_nodes.update(self.nodes[index]["NodeID"] for index in calls.keys() & self.nodes.keys())
 
@@ -186,9 +171,7 @@ class ActorPool:
         versions = {self.actors[index].version.remote(): host["NodeID"] for index, host in hosts.items()}
         nodes = set(versions.values())
         replacing = nodes <= self._warm_nodes and len(nodes) == len(hosts)
-        seconds = (
-            max(self.patience, _LEAST_RESTART_SECONDS) if replacing else _START_SECONDS + _setup_seconds()
-        )
+        seconds = max(self.patience, _LEAST_RESTART_SECONDS) if replacing else start_seconds()
         if late := still_pending(list(versions), seconds):
             self._excluded_nodes.update(versions[call] for call in late)
             raise ActorLostError(f"An actor did not start within {seconds:.0f} s.")
@@ -205,7 +188,7 @@ class ActorPool:
         if len(probes) < 2:
             return False
         calls = {node: probe.unreachable.remote(probes, seconds) for node, probe in probes.items()}
-        cuts = {(node, far) for node, fars in _answers(calls, 2 * seconds).items() for far in fars}
+        cuts = {(node, far) for node, fars in answers(calls, 2 * seconds).items() for far in fars}
         here, found = ray.get_runtime_context().get_node_id(), bool(cuts)
         while cuts:
             counts = Counter(node for cut in cuts for node in cut)
@@ -224,14 +207,6 @@ class ActorPool:
         _kill(actor)
 
 
-def _setup_seconds() -> float:
-    environment = ray.get_runtime_context().runtime_env
-    if not environment.keys() - {"env_vars", "config"}:
-        return 0.0
-    allowed = environment.get("config", {}).get("setup_timeout_seconds", _SETUP_SECONDS)
-    return math.inf if allowed < 0 else allowed
-
-
 def end_idle(idle: list[Idle]) -> None:
     if ray.is_initialized():  # Ray can abort noisily in an actor that is ended with a call under way.
         with contextlib.suppress(RayError, ValueError):
@@ -244,16 +219,6 @@ def _kill(actor: Any) -> None:
     if ray.is_initialized():
         with contextlib.suppress(RayError, ValueError):  # It belonged to a Ray that is gone.
             ray.kill(actor)
-
-
-def _answers(calls: dict[Any, Any], seconds: float) -> dict[Any, Any]:
-    """Return the results of those calls that succeed in time."""
-    late, found = set(still_pending(list(calls.values()), seconds, raising=False)), {}
-    for key, call in calls.items():
-        if call not in late:
-            with contextlib.suppress(RayError):
-                found[key] = ray.get(call)
-    return found
 
 
 def _accepts_connections(node: "Node", seconds: float) -> bool:

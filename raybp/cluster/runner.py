@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from raybp.cluster.activity import Activity, check_stopped
 from raybp.cluster.failures import translate_error
-from raybp.cluster.pool import POLL_SECONDS, ActorPool, still_pending
+from raybp.cluster.pool import ActorPool
 from raybp.cluster.sockets import Sockets
+from raybp.cluster.waiting import POLL_SECONDS, still_pending
 from raybp.errors import ActorLostError, ClusterError, InputError
 from raybp.limits import current_limits
 from raybp.runtime.runner import CLOSED, Report, Watch, pieces_of
@@ -44,6 +46,7 @@ class RayRunner:
         self._is_at_rest = True  # Whether the last calls ended well. If not, an actor may still be at work.
         self._snapshot: _Snapshot | None = None
         self._linked: list[Any] = []
+        self._activity = Activity()
 
     @property
     def actors(self) -> list[Any]:
@@ -54,16 +57,17 @@ class RayRunner:
         return self._count > 0
 
     def begin_query(self, time_limit: float) -> None:
-        self._cluster.check_process()
         self._pool.begin_query(time_limit)
-        if ray.is_initialized() and self._pool.leave_draining_nodes():
-            self._count = 0
+        with self._cluster.in_use(), self._activity.calling():
+            if self._pool.leave_draining_nodes():
+                self._count = 0
 
     def now(self) -> float:
         return time.time()
 
     def close(self, lend: bool = True) -> None:
         """The main thread has ended if the program is exiting, and then no engine will follow."""
+        self._activity.stop()
         self._count, self._snapshot, self._linked = 0, None, []
         self._pool.close(
             next(self._epochs) if lend and self._is_at_rest and threading.main_thread().is_alive() else None
@@ -142,7 +146,8 @@ class RayRunner:
 
     def forget(self) -> None:
         self._snapshot, number = None, next(self._epochs)
-        if ray.is_initialized():  # Ray can abort noisily in an actor that is ended with a call under way.
+        # Ray can abort noisily in an actor that is ended with a call under way.
+        with contextlib.suppress(ClusterError), self._cluster.in_use(), self._activity.calling():
             calls = [actor.forget.remote(number, None) for actor in self.actors]
             still_pending(calls, 4 * POLL_SECONDS, raising=False)
 
@@ -177,6 +182,7 @@ class RayRunner:
         interrupted, stalled_for, before = False, 0.0, None
         results: dict[Any, Report] = {}
         while True:
+            check_stopped()
             closely, start = watch.closely and not interrupted, time.monotonic()
             pending = [call for call in running if call not in results]
             done, _ = ray.wait(pending, num_returns=len(pending), timeout=0.001 if closely else POLL_SECONDS)
@@ -201,11 +207,22 @@ class RayRunner:
 
     @contextlib.contextmanager
     def _epoch(self) -> Iterator[int]:
-        """Number some calls, and turn Ray's errors into ours. After a loss only sound actors remain."""
-        number, self._is_at_rest = next(self._epochs), False
+        """Number some calls, which another thread's `close` can stop."""
+        with (
+            self._cluster.in_use(),
+            self._activity.calling(),
+            self._handling_faults(next(self._epochs)) as number,
+        ):
+            yield number
+
+    @contextlib.contextmanager
+    def _handling_faults(self, number: int) -> Iterator[int]:
+        """Turn Ray's errors into ours. After a loss only sound actors remain."""
+        self._is_at_rest = False
         try:
             yield number
         except BaseException as error:
+            check_stopped()
             if not ray.is_initialized():
                 self.close()
                 raise ClusterError("Ray was shut down during the query.") from error

@@ -1,23 +1,27 @@
 """Independent Ray tasks that work on files, on those nodes that can reach the files."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raybp.cluster.activity import check_stopped
 from raybp.cluster.failures import check_versions, translate_error
+from raybp.cluster.waiting import POLL_SECONDS, start_seconds, still_pending
 from raybp.errors import ClusterError
 from raybp.version import __version__
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
 
-PROBE_SECONDS = 120.0
 TASK_SECONDS = 3600.0  # After which, with no task finishing, the cluster counts as stuck.
+_CANCEL_SECONDS = 10.0
 _MOST_LOSSES = 3
 
 
@@ -29,11 +33,11 @@ def _probe(in_reach: Callable[[], bool]) -> tuple[str, bool]:
     return __version__, in_reach()
 
 
-# Like actors, tasks reserve no CPU: on a busy cluster that would be a silent wait.
+# Like actors, tasks run within the cluster's reservation.
 _task: Any = ray.remote(num_cpus=0, max_retries=0)(_call)
 
 
-def _start(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def start_on(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
     place = NodeAffinitySchedulingStrategy(node, soft=False)
     return _task.options(scheduling_strategy=place).remote(function, *arguments)
 
@@ -42,29 +46,24 @@ class RayTasks:
     """Runs a task at a time on each of `hosts`. The task of a lost worker is run again."""
 
     def __init__(self, cluster: "Cluster", in_reach: Callable[[], bool]) -> None:
-        self._cluster = cluster
-        hosts = [node["NodeID"] for node in cluster.hosts(cluster.workers)]
-        probes = {node: _start(node, _probe, in_reach) for node in dict.fromkeys(hosts)}
-        done, _ = ray.wait(list(probes.values()), num_returns=len(probes), timeout=PROBE_SECONDS)
-        try:
-            answers = {node: ray.get(probe) for node, probe in probes.items() if probe in done}
-        except RayError as error:
-            raise translate_error(error, "task") from error
-        check_versions(version for version, _ in answers.values())
-        self.hosts = [node for node in hosts if node in answers and answers[node][1]]
+        self._cluster, self._in_reach = cluster, in_reach
+        self._left: set[str] = set()  # Nodes that were lost or drained.
+        with cluster.in_use():
+            self.hosts = self._reaching()
 
     def map(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Call `function` with each tuple of arguments, and return the results in order."""
         results: list[Any] = [None] * len(arguments)
-        losses = [0] * len(arguments)
-        waiting, idle = deque(range(len(arguments))), deque(self.hosts)
+        losses, waiting = [0] * len(arguments), deque(range(len(arguments)))
         running: dict[Any, tuple[int, str]] = {}
-        try:
+        with self._cluster.in_use(), _cancelling(running):
             while waiting or running:
-                while waiting and idle:
-                    index, node = waiting.popleft(), idle.popleft()
-                    running[_start(node, function, *arguments[index])] = index, node
-                finished = self._next(list(running))
+                self._leave(self._cluster.draining())
+                idle = Counter(self.hosts) - Counter(node for _, node in running.values())
+                for node in islice(idle.elements(), len(waiting)):
+                    index = waiting.popleft()
+                    running[start_on(node, function, *arguments[index])] = index, node
+                finished = _first_finished(list(running))
                 index, node = running.pop(finished)
                 try:
                     results[index] = ray.get(finished)
@@ -74,22 +73,43 @@ class RayTasks:
                         raise translate_error(error, "task") from error
                     waiting.append(index)
                     # Ray lists a dead node as alive for a while, so a second loss also rules it out.
-                    gone = losses[index] > 1 or all(each["NodeID"] != node for each in self._cluster.nodes())
-                    if gone and len(self.hosts) > 1:
-                        self.hosts.remove(node)
-                        continue
-                idle.append(node)
-        finally:
-            for task in running:  # They must not write into a staged write that is being removed.
-                ray.cancel(task, force=True)
-            if running:
-                ray.wait(list(running), num_returns=len(running), timeout=10)
+                    if losses[index] > 1 or all(each["NodeID"] != node for each in self._cluster.nodes()):
+                        self._leave({node})
         return results
 
-    @staticmethod
-    def _next(tasks: list[Any]) -> Any:
-        deadline = time.monotonic() + TASK_SECONDS
-        while time.monotonic() < deadline:
-            for finished in ray.wait(tasks, timeout=1.0)[0]:
-                return finished
-        raise ClusterError(f"No task finished within {TASK_SECONDS:.0f} s. A node may be frozen or cut off.")
+    def _reaching(self) -> list[str]:
+        cluster = self._cluster
+        hosts = [node["NodeID"] for node in cluster.hosts(cluster.workers, excluded_nodes=self._left)]
+        probes = {node: start_on(node, _probe, self._in_reach) for node in dict.fromkeys(hosts)}
+        try:
+            late = still_pending(list(probes.values()), start_seconds())
+            answers = {node: ray.get(probe) for node, probe in probes.items() if probe not in late}
+        except RayError as error:
+            raise translate_error(error, "task") from error
+        check_versions(version for version, _ in answers.values())
+        return [node for node in hosts if node in answers and answers[node][1]]
+
+    def _leave(self, nodes: set[str]) -> None:
+        if not nodes.isdisjoint(self.hosts):
+            self._left |= nodes
+            self.hosts = [node for node in self.hosts if node not in nodes] or self._reaching() or self.hosts
+
+
+@contextmanager
+def _cancelling(tasks: Collection[Any]) -> Iterator[None]:
+    """Tasks that are left must not write into a staged write that is being removed."""
+    try:
+        yield
+    finally:
+        if tasks and ray.is_initialized():
+            for task in tasks:
+                ray.cancel(task, force=True)
+            ray.wait(list(tasks), num_returns=len(tasks), timeout=_CANCEL_SECONDS)
+
+
+def _first_finished(tasks: list[Any]) -> Any:
+    for _ in range(math.ceil(TASK_SECONDS / POLL_SECONDS)):
+        check_stopped()
+        for finished in ray.wait(tasks, timeout=POLL_SECONDS)[0]:
+            return finished
+    raise ClusterError(f"No task finished within {TASK_SECONDS:.0f} s. A node may be frozen or cut off.")

@@ -13,6 +13,7 @@ import numpy as np
 from raybp.arrays import Ints, Longs, starts_of
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.formats.tables.cells import Column, cell_list, coded, factorized
+from raybp.formats.tables.datasets import is_dataset
 from raybp.formats.tables.read import MISSING, Block, open_table
 from raybp.model import FrozenModel
 from raybp.model.names import ZERO_FRACTION, fold, is_blank, name_text
@@ -81,7 +82,7 @@ def open_cases(
     skips_others: a column that is neither a variable nor kept is listed in `skipped`, and is no error.
     """
     held_out, gaps = set() if asked is None else set(asked.tolist()), Gaps(missing)
-    if isinstance(cases, str | PathLike) or hasattr(cases, "itertuples"):
+    if isinstance(cases, str | PathLike) or hasattr(cases, "itertuples") or is_dataset(cases):
         known = {fold(str(name)) for name in keep} | {
             fold(name) for name in model.names.variables if isinstance(name, str)
         }
@@ -97,7 +98,7 @@ def open_cases(
         types = set(map(type, records))
         if not all(issubclass(each, Mapping) for each in types):
             raise InputError(
-                "cases must be a list of dicts, a DataFrame, or the path of a CSV, xlsx or Parquet file."
+                "cases must be a list of dicts, a DataFrame, a Ray Dataset, or the path of a CSV, xlsx or Parquet file."
             )
         records = records if types <= {dict} else list(map(dict, records))
         starts = starts_of(np.fromiter(map(len, records), np.intp, len(records)))

@@ -12,6 +12,8 @@ from raybp.results.trace import Trace
 
 if TYPE_CHECKING:
     import pandas
+    import pyarrow
+    import ray.data
 
 RESULT_FORMAT_VERSION = 1
 
@@ -54,6 +56,12 @@ class Result:
 
         return pandas.DataFrame(self.rows(), columns=self.columns)
 
+    def to_ray(self) -> "ray.data.Dataset":
+        """Return the table of `to_pandas` as a Ray Dataset, which lasts as long as the running Ray."""
+        from raybp.formats.tables.datasets import dataset_of
+
+        return dataset_of(self._arrow_tables())
+
     def to_dict(self) -> dict[str, Any]:
         """Return the result as it is written in JSON, where every name is text."""
         return self._fields() | self.claims()
@@ -63,6 +71,17 @@ class Result:
         claims: dict[str, Any] = {"exact": self.exact, "converged": self.converged, "note": self.note}
         claims |= {"dropped": self.dropped} if self.dropped else {}
         return claims | {"stats": asdict(self.stats), "format_version": RESULT_FORMAT_VERSION}
+
+    def _arrow_tables(self) -> Iterator["pyarrow.Table"]:
+        import pyarrow as pa
+
+        from raybp.formats.tables.cells import arrow_array
+
+        frame = self.to_pandas()
+        arrays = [arrow_array(cells) for _, cells in frame.items()]
+        # Results must agree on their types to be joined, though one has no error and another has some.
+        arrays = [each.cast("string") if each.type in ("null", "large_string") else each for each in arrays]
+        yield pa.table(arrays, names=list(map(str, frame.columns)))
 
     def _fields(self) -> dict[str, Any]:
         raise NotImplementedError

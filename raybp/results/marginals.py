@@ -67,6 +67,13 @@ class PerVariable(Result):
             self.content.commit(staged, summary, kept)
         return self
 
+    def _arrow_tables(self) -> Iterator["pyarrow.Table"]:
+        return (
+            super()._arrow_tables()
+            if self.source.store is None and self.content.is_in_memory
+            else self.tables()
+        )
+
     def _with_types(self, rows: Iterator[Sequence[Any]]) -> Iterator[Sequence[Any]]:
         """In a graph with node types, a row ends in the two halves of its variable's name."""
         return ((*row, *row[0].split(":", 1)) for row in rows) if self.source.is_typed else rows

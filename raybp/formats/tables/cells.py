@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raybp.model.names import is_blank
+from raybp.model.names import is_blank, name_text
 
 Column = Any
 
@@ -29,6 +29,19 @@ def cell_list(column: Column) -> list[Any]:
     if column.type in ("string", "large_string"):  # Far quicker than Arrow's own conversion.
         return column.to_numpy(zero_copy_only=False).tolist()
     return column.to_pylist()
+
+
+def arrow_array(cells: Any) -> Any:
+    """Return cells as an Arrow array: of their own type, or else of text."""
+    import pyarrow as pa
+
+    try:
+        array = cells if isinstance(cells, pa.Array | pa.ChunkedArray) else pa.array(cells, from_pandas=True)
+        if not (pa.types.is_list(array.type) and isinstance(next(iter(cells), None), tuple)):
+            return array
+    except (pa.ArrowException, OverflowError):  # Mixed types, or objects such as UUIDs.
+        pass
+    return pa.array([None if is_blank(cell) else name_text(cell) for cell in cells], pa.string())
 
 
 def coded(column: Column) -> tuple[list[Any], np.ndarray]:

@@ -1,4 +1,4 @@
-"""Streams a table in blocks of columns: a CSV, xlsx or Parquet file, a folder of such files, or a DataFrame."""
+"""Streams a table in blocks of columns: a CSV, xlsx or Parquet file, a folder of them, a DataFrame or a Dataset."""
 
 import io
 import os
@@ -16,6 +16,7 @@ from raybp.errors import FormatError
 from raybp.files.paths import AnyPath, error_at, error_in, excerpt, suffix_of, without_secrets
 from raybp.files.reading import open_bytes, reading
 from raybp.formats.tables.cells import Column, cell_list
+from raybp.formats.tables.datasets import dataset_tables, is_dataset
 from raybp.formats.tables.delimited import ALIGNED, Lines, Row, split_columns, split_plain_columns, split_rows
 from raybp.formats.tables.parts import Part, table_parts
 from raybp.formats.tables.sniff import Expected, IsKnown, TableLayout, first_lines, sniff
@@ -58,11 +59,15 @@ class Table:
 
 @contextmanager
 def open_table(source: Any, is_known: IsKnown, encoding: str | None = None) -> Iterator[Table]:
-    """Open a DataFrame, or the path or URI of a table, which may be compressed.
+    """Open a DataFrame, a Ray Dataset, or the path or URI of a table, which may be compressed.
 
     is_known: whether a cell names a column that the caller expects. It finds the separator, the sheet and
     the header under a title. A header is returned even if it has no known name.
     """
+    if is_dataset(source):
+        with closing(_dataset_blocks(source)) as blocks:
+            yield Table(next(blocks).columns, blocks, "", "Row")
+        return
     if not isinstance(source, str | os.PathLike):
         yield Table(list(source.columns), _frame_blocks(source), "", "Row")
         return
@@ -86,6 +91,29 @@ def _frame_blocks(frame: Any) -> Blocks:
     for first in range(0, len(frame), step):
         some = frame if len(frame) <= step else frame.iloc[first : first + step]
         yield Block(range(first, first + len(some)), [column for _, column in some.items()])
+
+
+def _dataset_blocks(dataset: Any) -> Blocks:
+    """Yield the header, then the rows, numbered from 0."""
+    header, number = None, 0
+    with closing(dataset_tables(dataset)) as tables:
+        for table in tables:
+            if header is None:
+                yield Block([0], header := table.column_names)
+            if added := set(table.column_names).difference(header):
+                raise FormatError(
+                    f"The Dataset's first rows lack the column {excerpt(min(added))}. Give all rows the same columns."
+                )
+            columns = dict(zip(table.column_names, table.columns, strict=True))
+            yield Block(
+                range(number, number := number + len(table)),
+                [
+                    _readable(columns[name].combine_chunks()) if name in columns else [None] * len(table)
+                    for name in header
+                ],
+            )
+    if header is None:
+        yield Block([0], dataset.columns() or [])
 
 
 def _folder_blocks(parts: list[Part], is_known: IsKnown, encoding: str | None) -> Blocks:
@@ -151,22 +179,28 @@ def _seekable(path: AnyPath, stream: io.BufferedReader) -> Iterator[IO[bytes]]:
         yield file
 
 
+def _readable(column: Any) -> Column:
+    """Dates can be out of Python's range, and text undecodable. That must show here, where the path is known."""
+    import pyarrow as pa
+
+    column.validate(full=True)
+    kind = getattr(column.type, "value_type", column.type)
+    is_plain = not (
+        pa.types.is_temporal(kind) or pa.types.is_nested(kind) or isinstance(kind, pa.ExtensionType)
+    )
+    return column if is_plain else column.to_pylist()
+
+
 def _parquet_blocks(path: AnyPath, file: IO[bytes]) -> Blocks:
     import pyarrow as pa
     import pyarrow.parquet
-
-    def readable(column: Any) -> Any:
-        """Dates can be out of Python's range, and text undecodable. That must show here, where the path is known."""
-        column.validate(full=True)
-        kind = getattr(column.type, "value_type", column.type)
-        return column.to_pylist() if pa.types.is_temporal(kind) or pa.types.is_nested(kind) else column
 
     try:
         parquet, number = pyarrow.parquet.ParquetFile(file), 1
         header = parquet.schema_arrow.names
         yield Block([0], header)
         for batch in parquet.iter_batches(_TYPED_CELLS_PER_BLOCK // (len(header) + 32), use_threads=False):
-            yield Block(range(number, number := number + len(batch)), list(map(readable, batch.columns)))
+            yield Block(range(number, number := number + len(batch)), list(map(_readable, batch.columns)))
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise error_in(path, f"The file is not valid Parquet: {error}") from None
 

@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from raybp.errors import InputError
 from raybp.files.staging import StagedWrite
+from raybp.formats.tables.cells import arrow_array
 from raybp.formats.tables.chunks import ChunkedTable, Columns, open_chunked
+from raybp.formats.tables.datasets import dataset_tables, is_dataset
 from raybp.formats.tables.parts import path_inside
-from raybp.model.names import is_blank, name_text
 from raybp.store.edges.scratch import SCRATCH
 from raybp.store.parts import parquet_bytes
 
@@ -53,9 +54,8 @@ def open_table(
 
 
 def _arrow_tables(given: Any, what: str, names: list[list[str]]) -> Iterator[Any]:
-    if hasattr(given, "iter_batches") and hasattr(given, "materialize"):
-        # A Ray Dataset streams through this process, since its own writers may see other disks.
-        yield from given.iter_batches(batch_size=_ROWS_PER_FILE, batch_format="pyarrow", prefetch_batches=0)
+    if is_dataset(given):
+        yield from dataset_tables(given, _ROWS_PER_FILE)
         return
     if isinstance(given, list | tuple) and any(hasattr(each, "columns") for each in given[:1]):
         yield from (table for each in given for table in _arrow_tables(each, what, names))
@@ -66,7 +66,7 @@ def _arrow_tables(given: Any, what: str, names: list[list[str]]) -> Iterator[Any
             pa.table(given)
             if columns is None
             else pa.table(
-                [_array_of(cells) for _, cells in columns], names=[str(name) for name, _ in columns]
+                [arrow_array(cells) for _, cells in columns], names=[str(name) for name, _ in columns]
             )
         )
     except (pa.ArrowException, TypeError, ValueError) as error:
@@ -104,13 +104,3 @@ def _columns_of(given: Any, names: list[list[str]]) -> list[tuple[Any, Any]] | N
     for own in (own for own in names if len(own) == len(cells)):
         return list(zip(own, cells, strict=True))
     raise ValueError(f"its rows have {len(cells)} entries, not {len(names[0])} ({', '.join(names[0])}).")
-
-
-def _array_of(cells: Any) -> Any:
-    try:
-        array = cells if isinstance(cells, pa.Array | pa.ChunkedArray) else pa.array(cells, from_pandas=True)
-        if not (pa.types.is_list(array.type) and isinstance(next(iter(cells), None), tuple)):
-            return array
-    except (pa.ArrowException, OverflowError):  # Mixed types, or objects such as UUIDs.
-        pass
-    return pa.array([None if is_blank(cell) else name_text(cell) for cell in cells], pa.string())
