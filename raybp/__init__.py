@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         ModelError,
         RaybpError,
         RunError,
+        StorageError,
         TooLargeError,
         UnknownNameError,
     )
@@ -56,6 +57,7 @@ __all__ = [
     "RunError",
     "Schedule",
     "SimulatedCluster",
+    "StorageError",
     "StoredModel",
     "TooLargeError",
     "UnknownNameError",

@@ -49,6 +49,10 @@ class ClusterError(RunError):
     """Ray could not be started or reached, lacks resources, or lost an actor."""
 
 
+class StorageError(RunError):
+    """An object store stayed out of reach, or went on refusing requests for now. The same run may succeed later."""
+
+
 class ActorLostError(ClusterError):
     """An actor died, froze or was cut off. A query recovers from a few of these by itself."""
 

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
@@ -31,6 +32,19 @@ def check_count(name: str, value: Any, least: int, most: float = math.inf) -> No
         return
     rule = f"a whole number from {least} " + ("up" if most == math.inf else f"to {most:,}")
     check_number(name, value, rule, lambda x: isinstance(x, Integral) and least <= int(x) <= most)
+
+
+def checked_seconds(name: str, given: float | None, least: float, finite: bool = False) -> float | None:
+    """Return the seconds that were given, or else those in the environment variable RAYBP_NAME, if any."""
+    seconds: Any = given
+    if given is None:
+        name = f"RAYBP_{name.upper()}"
+        seconds = os.environ.get(name) or None
+        with suppress(ValueError, TypeError):
+            seconds = float(seconds)
+    rule = f"{least} second{'s' * (least != 1)} or more"
+    check_number(name, seconds, rule, lambda x: least <= x and not (finite and x == math.inf), optional=True)
+    return None if seconds is None else float(seconds)
 
 
 def parse_size(text: str) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from raybp.cluster.resources import BYTES_PER_ACTOR, Share, checked_resources
 from raybp.display import size_text
 from raybp.errors import ActorLostError, ClusterError, InputError, TooLargeError
 from raybp.files.locks import in_this_process
-from raybp.quantities import check_count, check_number, core_count, free_memory
+from raybp.quantities import check_count, checked_seconds, core_count, free_memory
 
 if TYPE_CHECKING:
     from raybp.cluster.pool import Idle
@@ -56,8 +55,8 @@ class Cluster:
         wait: float | None = None,
         patience: float | None = None,
     ) -> None:
-        self.patience = _checked_seconds("patience", patience, 1, finite=True) or _PATIENCE
-        self._named, wait = checked_resources(resources), _checked_seconds("wait", wait, 0, finite=False)
+        self.patience = checked_seconds("patience", patience, 1, finite=True) or _PATIENCE
+        self._named, wait = checked_resources(resources), checked_seconds("wait", wait, 0)
         if workers is not None:
             check_count("workers", workers, 1, _MOST_WORKERS)
         if address is not None and not isinstance(address, str):
@@ -238,16 +237,3 @@ def _spread(shards: int, shares: dict[str, Share], taken: Iterable[str] = ()) ->
         hosts.append(min(shares, key=lambda node: loads[node] / shares[node].cpus))
         loads[hosts[-1]] += 1
     return hosts
-
-
-def _checked_seconds(name: str, given: float | None, least: float, finite: bool) -> float | None:
-    """Return the seconds that were given, or else those in the environment, if any."""
-    seconds: Any = given
-    if given is None:
-        name = f"RAYBP_{name.upper()}"
-        seconds = os.environ.get(name) or None
-        with contextlib.suppress(ValueError, TypeError):
-            seconds = float(seconds)
-    rule = f"{least} second{'s' * (least != 1)} or more"
-    check_number(name, seconds, rule, lambda x: least <= x and not (finite and x == math.inf), optional=True)
-    return None if seconds is None else float(seconds)

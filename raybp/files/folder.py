@@ -17,6 +17,7 @@ from pyarrow import ArrowException, fs
 from raybp.errors import FormatError, RaybpError, RunError
 from raybp.files.locks import clear_abandoned, in_this_process, remove, temporary
 from raybp.files.paths import AnyPath, cause_of, filesystem_of, is_uri, without_secrets
+from raybp.files.remote import impatient
 from raybp.files.writing import replacing
 
 
@@ -85,6 +86,13 @@ class Folder:
 
     def has(self, name: str) -> bool:
         return bool(self.info(name).is_file)
+
+    def reaches(self, name: str, size: int | None = None) -> bool:
+        """Whether this process sees a file, with this size if one is given. It waits for no object store."""
+        with suppress(RaybpError), impatient():
+            found = self.info(name)
+            return bool(found.is_file and size in (None, found.size))
+        return False
 
     def entries(self, name: str = "") -> dict[str, Any]:
         with self.failures("list the folder", name):

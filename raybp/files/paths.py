@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -87,7 +88,7 @@ def local_path(path: AnyPath) -> str | None:
 
 
 def filesystem_of(path: AnyPath) -> tuple[Any, str]:
-    """Return the pyarrow file system that holds a path or URI, and the path within it."""
+    """Return the file system that holds a path or URI, and the path within it."""
     from pyarrow import ArrowException, fs
 
     if (local := local_path(path)) is not None:
@@ -98,11 +99,14 @@ def filesystem_of(path: AnyPath) -> tuple[Any, str]:
         raise FormatError(
             f"{refusal} In a key, name or option, write / as %2F, ? as %3F, # as %23 and @ as %40."
         )
+    from raybp.files.remote import RemoteSystem
+
+    uri, server = f"{start}{credentials}{place}?{options}".removesuffix("?"), place.partition("/")[0]
     try:
-        system, inner = fs.FileSystem.from_uri(f"{start}{credentials}{place}?{options}".removesuffix("?"))
+        system = RemoteSystem(uri, start + place, f"{start}{server}?{options}", partial(cause_of, path=path))
     except (ArrowException, OSError, ValueError, ImportError) as error:
         raise FormatError(f"{refusal} {cause_of(error, path)}.") from None
-    return system, inner.rstrip("/")
+    return system, system.root.rstrip("/")
 
 
 def compression_of(path: AnyPath) -> str | None:

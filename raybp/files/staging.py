@@ -19,9 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raybp.errors import FormatError, RaybpError, RunError
+from raybp.errors import FormatError, RaybpError, RunError, StorageError
 from raybp.files.folder import Folder, Written
 from raybp.files.locks import locked, remove
+from raybp.files.remote import impatient
+from raybp.files.writing import unsent_place
 
 # A writer on another machine is taken for dead when its commit has stood still for so long.
 PATIENCE_SECONDS = 10.0
@@ -106,6 +108,14 @@ class StagedWrite:
         self.prefix = f"_raybp-{self.token}"  # Readers of a Parquet folder pass over names that start with _.
         self.exclusive = False  # Whether a lock keeps out this machine's other writers.
         self.committed = False
+        self._is_spared = False  # It may hold the only copy of some files, old or new.
+        self._is_original = True  # Not a copy in another process.
+        self._unsent: StagedWrite | None = (
+            None  # On this machine, for files that an object store did not take.
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_is_original": False, "_unsent": None}
 
     def name(self, file: str) -> str:
         return f"{self.prefix}/{file}"
@@ -117,20 +127,76 @@ class StagedWrite:
 
     def is_in_reach(self) -> bool:
         """Whether this process sees the same folder as the one that began the staged write, and may write to it."""
-        try:
+        with suppress(RaybpError), impatient():
             return self.folder.has(self.name(_MARK)) and bool(self.folder.write(self.name(_MARK), b"."))
-        except RaybpError:
-            return False
+        return False
+
+    def write_part(self, name: str, content: Any) -> Written:
+        """Write a file of a result. If an object store does not take it, the writer that began holds on to it."""
+        try:
+            return self.folder.write(name, content)
+        except StorageError:
+            if not self._is_original:
+                raise
+            return self._local_copy().folder.write(name, content)
 
     def commit(self, index: dict[str, Any], files: Sequence[Written], *, as_parts: bool = False) -> None:
         """Switch to these files, and remove all others. Some may be those of earlier writes.
 
         as_parts: the files leave the staged write and get their `part_name`, so that they read as one Parquet table.
+        They are then a run's result, which is kept on this machine if an object store fails.
         """
+        try:
+            if unsent := self._unsent:
+                for file in (file for file in files if unsent.folder.has(file.name)):
+                    self.folder.write(file.name, unsent.folder.read(file.name))
+            self._commit(index, files, as_parts)
+        except StorageError as error:
+            if not as_parts:
+                raise
+            if not self.committed:
+                self._is_spared = True
+                raise StorageError(f"{error} {self._rescue(index, files)}") from None
+        if self._unsent:
+            remove(Path(self._unsent.folder.location).parent)
+
+    def _local_copy(self) -> "StagedWrite":
+        if self._unsent is None:
+            self._unsent = StagedWrite(Folder(unsent_place(self.folder.location)), self._format, self.token)
+            self._unsent.folder.make(self.prefix)
+            self._unsent.folder.write(self.name(_MARK), b".")
+        return self._unsent
+
+    def _rescue(self, index: dict[str, Any], files: Sequence[Written]) -> str:
+        """Put the result together on this machine, as far as its files can be had. Return where it is."""
+        local = self._local_copy()
+        place = f"on {socket.gethostname()} in {local.folder.location}"
+        try:
+            self._gather({file.name: self.part_name(number, file) for number, file in enumerate(files)})
+        except RaybpError:
+            local.folder.write(self.name(self._format.index), self._index_text(index))
+            return (
+                f"The result's files are kept, some in {self.folder.label(self.prefix)} and the rest {place}."
+            )
+        local.commit(index, files, as_parts=True)
+        return f"The result is kept {place}."
+
+    def _gather(self, moves: dict[str, str]) -> None:
+        """Copy files to this machine, whether or not they have been moved to their final names."""
+        local = self._local_copy().folder
+        for name in (name for name in moves if not local.has(name)):
+            local.write(name, self.folder.read(name if self.folder.has(name) else moves[name]))
+
+    def _index_text(self, index: dict[str, Any]) -> bytes:
+        format = self._format
+        return json.dumps(
+            {"format": format.name, "version": format.version, **index}, allow_nan=False
+        ).encode()
+
+    def _commit(self, index: dict[str, Any], files: Sequence[Written], as_parts: bool) -> None:
         folder, format = self.folder, self._format
-        content = json.dumps({"format": format.name, "version": format.version, **index}, allow_nan=False)
         self._check([])
-        folder.write(self.name(format.index), content.encode())
+        folder.write(self.name(format.index), self._index_text(index))
         moves = {file.name: self.part_name(number, file) for number, file in enumerate(files) if as_parts}
         kept: dict[str, set[str]] = {}
         for prefix, _, name in (file.name.partition("/") for file in files if not self._owns(file)):
@@ -243,7 +309,7 @@ class StagedWrite:
         Meanwhile a file that is not Parquet stops readers, who would take some of the rows for all.
         """
         folder, stop = self.folder, f"incomplete-{self.token}.parquet"
-        old = sorted(filter(PART_NAME.fullmatch, names))
+        old, can_undo = sorted(filter(PART_NAME.fullmatch, names)), True
         folder.delete(self.name(_MARK))  # If deleting is forbidden, fail before anything has changed.
         try:
             folder.write(stop, b"raybp is replacing this result, or was killed. Write the result again.\n")
@@ -252,8 +318,13 @@ class StagedWrite:
             for source, target in moves.items():
                 folder.move(source, target)
             self._move_index()
+        except StorageError:
+            can_undo = False
+            self._gather(moves)  # Undoing deletes the new parts.
+            can_undo = True
+            raise
         finally:
-            if not self.committed and not self._is_current():
+            if can_undo and not self.committed and not self._is_current():
                 for name in filter(folder.has, moves.values()):
                     folder.delete(name)
                 # A writer that was taken for dead finds no staged write, and so has nothing to move back.
@@ -286,7 +357,7 @@ def staged_write(folder: Folder, format: FolderFormat) -> Iterator[StagedWrite]:
             folder.write(staged.name(_MARK), b".")
             yield staged
         finally:
-            if not staged.committed:
+            if not staged.committed and not staged._is_spared:
                 staged.discard()
                 if not existed and folder.is_local:
                     with suppress(OSError):

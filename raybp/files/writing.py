@@ -7,6 +7,7 @@ import io
 import lzma
 import os
 import shutil
+import socket
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from raybp.errors import InputError
+from raybp.errors import InputError, StorageError
 from raybp.files.locks import clear_abandoned, temporary
 from raybp.files.paths import (
     AnyPath,
@@ -73,12 +74,25 @@ def atomic_output(path: AnyPath) -> Iterator[Path]:
 def _upload(uri: AnyPath) -> Iterator[Path]:
     from pyarrow import fs
 
-    system, inner = filesystem_of(uri)
-    if system.get_file_info(inner).type == fs.FileType.Directory:
-        raise OSError("It is a directory")
+    from raybp.files.remote import impatient
+
+    with suppress(StorageError), impatient():  # The content must be made all the same, to be kept.
+        system, inner = filesystem_of(uri)
+        if system.get_file_info(inner).type == fs.FileType.Directory:
+            raise OSError("It is a directory")
     with _scratch_file(uri) as written:
         yield written
-        fs.copy_files(str(written), inner, destination_filesystem=system)
+        try:
+            system, inner = filesystem_of(uri)
+            system.upload(written, inner)
+        except StorageError as error:
+            kept = shutil.move(written, unsent_place(uri))
+            raise StorageError(f"{error} The file is kept on {socket.gethostname()} as {kept}.") from None
+
+
+def unsent_place(uri: AnyPath) -> Path:
+    """Return a new place on this machine for what could not be sent to a URI. It is never cleared."""
+    return Path(tempfile.mkdtemp(prefix="raybp-unsent-"), Path(without_secrets(uri)).name)
 
 
 def _scratch_file(path: AnyPath) -> AbstractContextManager[Path]:

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from raybp.display import size_text
 from raybp.errors import (
     MOST_NAMES_COMPARED,
-    FormatError,
     InputError,
     TooLargeError,
     UnknownNameError,
@@ -180,10 +179,7 @@ class StoredModel:
 
     def is_in_reach(self) -> bool:
         """Whether this process can see the store's files."""
-        try:
-            return self.folder.has(self.manifest.files[0].name)
-        except FormatError:
-            return False
+        return self.folder.reaches(self.manifest.files[0].name)
 
     def all_variables(self) -> Any:
         return pa.concat_tables(map(self.variables_of, range(self.part_count))).sort_by("position")

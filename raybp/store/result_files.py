@@ -38,7 +38,7 @@ class ResultPart:
     file: Written | None = None
 
     def written_to(self, staged: StagedWrite, content: Any) -> "ResultPart":
-        return replace(self, file=staged.folder.write(staged.name(f"{self.first}.parquet"), content))
+        return replace(self, file=staged.write_part(staged.name(f"{self.first}.parquet"), content))
 
 
 def encode_piece(

@@ -84,10 +84,7 @@ class TableFile:
         return [column for column in dict.fromkeys(self.picked) if column < self.width] or [0]
 
     def is_in_reach(self) -> bool:
-        try:
-            return bool(self.folder.info(self.name).size == self.size)
-        except FormatError:
-            return False
+        return self.folder.reaches(self.name, self.size)
 
     def chunks(self) -> list["Chunk"]:
         if self.separator is None:

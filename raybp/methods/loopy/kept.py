@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp.arrays import Floats, Ints, Longs, distinct
-from raybp.errors import FormatError, InputError
+from raybp.errors import FormatError, InputError, StorageError
 from raybp.files.folder import Folder, Written
 from raybp.files.staging import StagedWrite
 from raybp.methods.base import Problem
@@ -66,7 +66,7 @@ def keep_messages(problem: Problem, count: int) -> list[KeptFile]:
     while any(written := run.call(command(_keep_next))):
         for own, (kept, relayed) in ((own, each) for own, each in zip(files, written, strict=True) if each):
             own.append(
-                kept if relayed is None else kept._replace(file=staged.folder.write(kept.file.name, relayed))
+                kept if relayed is None else kept._replace(file=staged.write_part(kept.file.name, relayed))
             )
     return [kept for own in files for kept in own]
 
@@ -78,7 +78,10 @@ def _begin_keeping(
         in_reach = staged.is_in_reach()
         for number, (suffix, content, *anchors) in enumerate(_encoded(shard, query, starts)):
             name = staged.name(f"messages-{mail.shard}-{number}.{suffix}")
-            file = staged.folder.write(name, content) if in_reach else Written(name, 0, "")
+            try:
+                file = staged.write_part(name, content) if in_reach else Written(name, 0, "")
+            except StorageError:
+                file, in_reach = Written(name, 0, ""), False
             yield KeptFile(file, *anchors), None if in_reach else np.frombuffer(content, np.uint8)
 
     shard.keeping = files()
@@ -222,7 +225,7 @@ def _start_from(shard: LoopyShard, mail: Mailbox, file: Written | None, relayed:
         return True
     try:
         content = start.folder.read_checked(file) if relayed is None else relayed
-    except FormatError:
+    except (FormatError, StorageError):
         return False
     chunk = MessageChunk.decode(content, start.folder.label(file.name))
     scopes = chunk.scopes if start.ids is None else start.ids.take(chunk.scopes, mode="clip")

@@ -7,6 +7,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import starts_of
+from raybp.files.staging import StagedWrite
 from raybp.methods.base import Problem
 from raybp.methods.sharding import stored_shard
 from raybp.methods.sharding.partition import Partition
@@ -17,6 +18,7 @@ from raybp.request.stored import StoredSource
 from raybp.runtime.shard import Command, Result, command
 from raybp.store.model import StoredModel
 from raybp.store.parts import loads
+from raybp.store.result_files import ResultPart
 from raybp.store.workers import workers_on
 
 
@@ -73,11 +75,11 @@ class StoredPartition(Partition):
             assert staged is not None
             own = [part if reaches else None for part, reaches in zip(parts, in_reach, strict=True)]
             written = run.call([command(stored_shard.write, staged, wanted, part, False) for part in own])
-            pieces += [each[0] for each in written if each]
+            pieces += _all_written(staged, written)
             for shard, part in enumerate(parts):
                 if part is not None and not in_reach[shard]:
                     relayed = self._alone(shard, command(stored_shard.write, staged, wanted, part, True))
-                    pieces += [relayed[0].written_to(staged, relayed[1])] if relayed else []
+                    pieces += _all_written(staged, [relayed])
         run.call(command(stored_shard.release))
         return {"pieces": pieces}
 
@@ -119,6 +121,12 @@ class StoredPartition(Partition):
             outside = max(low - starts[part], 0) + max(starts[part + 1] - high, 0)
             found += manifest.parts[part].outsiders + outside
         return min(found, starts[-1] - (high - low), int(self.sizes.messages[shard]))
+
+
+def _all_written(staged: StagedWrite, found: list[tuple[ResultPart, Any] | None]) -> list[ResultPart]:
+    """Return the shards' pieces, after writing those that came as bytes."""
+    pairs = filter(None, found)
+    return [piece if content is None else piece.written_to(staged, content) for piece, content in pairs]
 
 
 def _measure_cut(model: StoredModel, parts: list[int], low: int, high: int) -> tuple[int, int, int]:

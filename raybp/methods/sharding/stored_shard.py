@@ -1,6 +1,7 @@
 """Commands by which a shard reads its own parts of a store, and writes its own results."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raybp.arrays import NO_IDS, Floats, Ints, distinct, find_sorted, starts_of, take_rows
-from raybp.errors import FormatError
+from raybp.errors import FormatError, StorageError
 from raybp.files.staging import StagedWrite
 from raybp.methods.sharding.compact import CompactGroup, CompactPart
 from raybp.methods.sharding.shard import GraphShard
@@ -71,7 +72,7 @@ def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.nd
     entry = manifest.parts[part]
     try:
         variables, *factors = relayed or map(folder.read_checked, entry.files)
-    except FormatError:
+    except (FormatError, StorageError):
         return False
     stored.variable_files[part] = bytes(variables)
     at_home = stored.variables(part)
@@ -164,7 +165,7 @@ def reaches(shard: GraphShard, mail: Mailbox, staged: StagedWrite) -> bool:
 def write(
     shard: GraphShard, mail: Mailbox, staged: StagedWrite, wanted: Ints | None, part: int | None, relay: bool
 ) -> tuple[ResultPart, Any] | None:
-    """Write the results for a part's variables. With `relay`, return the bytes for the driver to write."""
+    """Write the results for a part's variables. With `relay`, or if that fails, return the bytes for the driver."""
     stored: StoredPart = shard.origin
     if part is None:
         return None
@@ -185,7 +186,10 @@ def write(
     piece, content = encode_piece(variables, values, stored.store.manifest)
     del variables, values, rows
     give_back_memory()
-    return (piece, np.frombuffer(content, np.uint8)) if relay else (piece.written_to(staged, content), None)
+    if not relay:
+        with suppress(StorageError):
+            return piece.written_to(staged, content), None
+    return piece, np.frombuffer(content, np.uint8)
 
 
 def release(shard: GraphShard, mail: Mailbox) -> None:
