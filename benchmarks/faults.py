@@ -47,8 +47,9 @@ FAULTS = (
     "cut briefly",
     "freeze host",
     "cut host",
+    "drain host",
 )
-_LOSE_A_NODE = ("kill host", "freeze host", "cut host")
+_LOSE_A_NODE = ("kill host", "freeze host", "cut host", "drain host")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def plan(count: int, seed: int, patience: float) -> list[Trial]:
     trials = [(fault, "synchronous") for fault in FAULTS] + [("kill host", "job"), ("kill driver", "job")]
     trials += [(fault, "junction-tree") for fault in ("kill actor", "cut link", "freeze actor", "kill host")]
     trials += [(fault, "residual") for fault in ("kill actor", "cut link", "freeze actor", "kill driver")]
-    trials += [(fault, "synchronous") for fault in FAULTS[:4]]
+    trials += [("drain host", method) for method in ("junction-tree", "residual", "job")]
     return [Trial(*trials[i % len(trials)], seed + i, patience) for i in range(count)]
 
 
@@ -108,7 +109,8 @@ def drive(trial: Trial, address: str) -> None:
         while not landed:  # An exact query is short, so ask again and again.
             cue(wait=False)
             results.append(engine.marginals())
-    answers = {"marginals": [each.flat.tolist() for each in results]}
+        hosts = [node["NodeManagerAddress"] for node in engine._solver.shards.runner._pool.nodes.values()]
+    answers = {"marginals": [each.flat.tolist() for each in results], "hosts": hosts}
     print(json.dumps(answers | {"recoveries": sum(each.stats.recoveries for each in results)}))
 
 
@@ -125,6 +127,9 @@ def strike(rig: Rig, trial: Trial, driver: str) -> Host:
             host.signal(signal.SIGSTOP)
         case "cut host":
             rig.cut(host)
+        case "drain host":
+            rig.drain(host)
+            time.sleep(1.5)  # The driver looks for notices once a second.
         case "cut link":
             rig.cut(*rig.workers)
         case "cut briefly":
@@ -160,6 +165,8 @@ def _driven(rig: Rig, trial: Trial) -> tuple[Host, list, int, str]:
     if driver.returncode:
         raise RuntimeError(f"The driver failed: {log}")
     answers = json.loads(printed.splitlines()[-1])
+    if trial.fault == "drain host" and host.ip in answers["hosts"]:
+        raise RuntimeError(f"A shard stayed on the host that is being drained: {log}")
     return host, answers["marginals"], answers["recoveries"], log
 
 
@@ -206,7 +213,8 @@ def run_trial(rig: Rig, trial: Trial, repairing: bool = True) -> Outcome:
     if repairing:
         repair(rig, trial, host)
     error, resumed = float(np.abs(np.array(answers) - expected).max()), "Resuming from round" in log
-    felt = recoveries > 0 or trial.fault in ("cut briefly", "kill driver")
+    between_queries = (trial.fault, trial.method) == ("drain host", "junction-tree")  # Shards then just move.
+    felt = recoveries > 0 or trial.fault in ("cut briefly", "kill driver") or between_queries
     saved = resumed or trial.method != "synchronous" or not (recoveries or trial.fault == "kill driver")
     return Outcome(error, recoveries, resumed, error <= ALLOWED[trial.method] and felt and saved)
 

@@ -4,6 +4,8 @@
 #   kubectl apply -f cluster/rayjob.yaml
 #
 # It needs KubeRay 1.6 or later, and an image of Ray with raybp installed in it.
+# The cluster starts with no workers. The autoscaler adds a pod for each that raybp asks for, and replaces any
+# that is preempted. Keep --resources within a pod's limits, less the 30% of memory that Ray's object store takes.
 # The model and the result are in an object store, since the pods go when the job ends.
 # KubeRay counts exit status 3 (not converged) as a failure; the result is there.
 apiVersion: ray.io/v1
@@ -12,12 +14,15 @@ metadata:
   name: raybp-marginals
 spec:
   entrypoint: >-
-    raybp marginals s3://BUCKET/payments.raybp --address auto --workers 3
+    raybp marginals s3://BUCKET/payments.raybp --workers 3 --resources CPU=4,memory=10GiB
     --output s3://BUCKET/payments-marginals.parquet
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
   rayClusterSpec:
     rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
     authOptions:
       mode: token
     headGroupSpec:
@@ -26,6 +31,7 @@ spec:
         disable-usage-stats: "true"
       template:
         spec:
+          restartPolicy: Never
           containers:
             - name: head
               image: REGISTRY/raybp:0.1.0
@@ -36,12 +42,13 @@ spec:
                 limits: {cpu: 2, memory: 8Gi}
     workerGroupSpecs:
       - groupName: shards
-        replicas: 3
-        minReplicas: 3
-        maxReplicas: 3
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 6  # Room for replacements, while pods that are being drained still count.
         rayStartParams: {}
         template:
           spec:
+            restartPolicy: Never
             containers:
               - name: worker
                 image: REGISTRY/raybp:0.1.0

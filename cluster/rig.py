@@ -27,6 +27,16 @@ SUBNET = "192.0.2"  # Reserved for documentation, so no real host has one of the
 TOOLS = ("unshare", "nsenter", "ip", "nft")
 DELAY_TOOLS = ("vde_switch", "wirefilter")
 _START_SECONDS = 180
+_RAY = Path(sys.executable).with_name("ray")
+_AS_A_SERVICE = {"PATH": "/usr/bin:/bin"}  # As under systemd, Ray's own Python is not on the PATH.
+_DRAIN = """
+import sys, time, ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as PREEMPTION
+head = ray._raylet.GcsClient(sys.argv[1])
+for node in head.get_all_node_info().values():
+    if node.node_manager_address == sys.argv[2] and node.state == node.ALIVE:
+        assert head.drain_node(node.node_id.hex(), PREEMPTION, "", int(time.time() + 600) * 1000)[0]
+"""
 _INIT = (
     "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); sys.stdin.read()"
 )
@@ -203,7 +213,9 @@ class Rig:
             else:
                 options += ["--address", self.address]
             with (host.disk / "ray.log").open("w") as log:
-                starting.append(host.start("ray", "start", *options, stdout=log, stderr=log))
+                starting.append(
+                    host.start(_RAY, "start", *options, env=_AS_A_SERVICE, stdout=log, stderr=log)
+                )
         for host, process in zip(hosts, starting, strict=True):
             if not process.wait(_START_SECONDS):
                 continue
@@ -217,6 +229,10 @@ class Rig:
         for other in others or [each for each in (*self.hosts, self.laptop) if each is not host]:
             host.check("nft", f"add element inet rig cut {{ {other.ip} }}")
             other.check("nft", f"add element inet rig cut {{ {host.ip} }}")
+
+    def drain(self, host: Host) -> None:
+        """Give a host ten minutes' notice of preemption."""
+        self.head.check(sys.executable, "-c", _DRAIN, self.address, host.ip)
 
     def heal(self) -> None:
         """Undo every cut."""

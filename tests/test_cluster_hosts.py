@@ -121,6 +121,47 @@ def test_the_package_travels_with_more_than_100_mib_of_input(hosts, cli):
     assert "working_dir_files" in done.stderr
 
 
+PIPELINE = """
+import shutil, sys, time, ray, raybp
+from helper import doubled
+from raybp.cluster.compat import waiting_requests
+assert shutil.which("python") != sys.executable
+with raybp.Cluster() as cluster:
+    print("Holding.", file=sys.stderr, flush=True)
+    result = raybp.Engine(raybp.load(sys.argv[1]), cluster=cluster).log_z()
+    print(result.stats.actors, cluster.tasks(lambda: True).map(doubled, [(1,), (2,), (3,)]))
+    while not waiting_requests()[1]:
+        time.sleep(0.2)
+    time.sleep(3)
+open("value.txt", "w").write(open("notes/label.txt").read() + repr(result.value))
+sys.exit(7)
+"""
+
+
+def test_a_users_script_and_a_command_share_the_hosts_and_both_finish(hosts, cli):
+    disk, grid = hosts.laptop.disk, raybp.generate.ising(3)
+    raybp.save(grid, disk / "shared.uai")
+    (disk / "notes").mkdir()
+    files = {"pipeline.py": PIPELINE, "helper.py": "def doubled(x): return 2 * x", "notes/label.txt": "Z: "}
+    for name, text in files.items():
+        (disk / name).write_text(text)
+    words = ["--installed", "--detach", "--include=notes", "--", "python", "pipeline.py", "shared.uai"]
+    first = cli("submit", *words).stdout.strip()
+    wait_until(
+        lambda: any(
+            "Holding." in log.read_text() for log in hosts.head.disk.glob(f"ray/*/logs/*{first}.log")
+        ),
+        120,
+        "it",
+    )
+    second = cli("submit", "--installed", "--", "logz", "shared.uai", "--workers=2", "--format=json")
+    assert "other work holds too much of the cluster. Waiting up to 600 s" in second.stderr
+    assert cli("jobs", "fetch", first, "--wait", status=7).stdout == "3 [2, 4, 6]\n"
+    (written,) = (disk / first).iterdir()
+    found = [float(written.read_text().removeprefix("Z: ")), json.loads(second.stdout)["log_z"]]
+    assert found == pytest.approx([raybp.Engine(grid).log_z().value] * 2)
+
+
 def test_a_job_is_listed_and_stopped(hosts, cli):
     raybp.save(raybp.generate.ising(3), hosts.laptop.disk / "small.uai")
     endless = ["--schedule=synchronous", "--tolerance=0", "--max-rounds=1000000000", "--workers=1"]

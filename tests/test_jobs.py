@@ -12,8 +12,10 @@ import pytest
 
 import raybp
 from raybp import jobs
+from raybp.cluster.resources import checked_resources
 from raybp.jobs import archive
 from raybp.jobs.request import request_for
+from raybp.quantities import parse_size
 
 TOKEN = "5ecret" * 8
 
@@ -108,6 +110,24 @@ def test_a_spec_goes_with_its_tables_and_files_on_the_head_stay():
         request_for(["update", "g.raybp", "--edges", "cases.csv"])
 
 
+def test_a_script_goes_with_the_modules_that_it_imports_and_the_files_that_it_is_given():
+    files = {
+        "run": "import os, a.b",
+        "a/b": "from c import d",
+        "a/e": "",
+        "c": "import a, raybp",
+        "raybp": "",
+        "no": "",
+    }
+    Path("code/a").mkdir(parents=True)
+    for name, text in files.items():
+        Path(f"code/{name}.py").write_text(text)
+    words = ["code/run.py", "--cases=cases.csv", "new.csv", ".", "/etc"]
+    request = request_for(["python3", *words], ["net.bif"])
+    assert request.arguments == words and set(request.modules) == {"a/b.py", "a/e.py", "c.py"}
+    assert set(request.inputs) == {"work/code/run.py", "work/cases.csv", "work/net.bif"}
+
+
 def test_what_is_not_here_stays_where_it_is_and_keys_are_not_shown():
     request = request_for(["map", "/not/here/big.raybp", "-o", "s3://key:secret@bucket/out.parquet"])
     assert not request.inputs and not request.outputs and "/not/here" in request.notes[0]
@@ -123,6 +143,11 @@ def test_what_is_not_here_stays_where_it_is_and_keys_are_not_shown():
         (["marginal", "net.bif"], "Did you mean 'marginals'"),
         (["submit"], "no command 'submit'"),
         (["marginals"], "Missing argument"),
+        (["mine.py"], "write: -- python SCRIPT"),
+        (["python", "-c", "1"], "no options for Python"),
+        (["python", "none.py"], "No such file"),
+        (["python", "broken.py"], r"broken.py: This is not valid Python.*line 1"),
+        (["python", "mine.py", "full/../../outside.csv"], "outside the current folder"),
         (["marginals", "net.bif", "--dampin", "1"], "No such option"),
         (["marginals", "nte.bif"], "no such file"),
         (["marginals", "net.bif", "-o", "nowhere/out.csv"], "folder does not exist"),
@@ -132,6 +157,8 @@ def test_what_is_not_here_stays_where_it_is_and_keys_are_not_shown():
 )
 def test_a_bad_command_is_refused_before_anything_is_sent(server, words, cause):
     Path("full/folder").mkdir(parents=True)
+    Path("broken.py").write_text("def")
+    Path("../outside.csv").touch()
     with pytest.raises(raybp.InputError, match=cause):
         jobs.submit(words, server.url)
     assert not server.seen
@@ -296,5 +323,14 @@ def test_the_cluster_configs_are_well_formed():
     validate_config(prepare_config(yaml.safe_load((folder / "ray-cluster.yaml").read_text())))
     spec = yaml.safe_load((folder / "rayjob.yaml").read_text())["spec"]
     request = request_for(spec["entrypoint"].split()[1:])
-    assert f"--workers={spec['rayClusterSpec']['workerGroupSpecs'][0]['replicas']}" in request.arguments
+    options = dict(word.split("=", 1) for word in request.arguments if word.startswith("--") and "=" in word)
+    (group,) = spec["rayClusterSpec"]["workerGroupSpecs"]
+    limits, each = group["template"]["spec"]["containers"][0]["resources"]["limits"], options["--resources"]
+    assert spec["rayClusterSpec"]["enableInTreeAutoscaling"] and group["minReplicas"] == 0
+    assert (
+        group["maxReplicas"] > int(options["--workers"]) and checked_resources(each)["CPU"] == limits["cpu"]
+    )
+    assert checked_resources(each)["memory"] <= 0.7 * parse_size(
+        limits["memory"]
+    )  # The rest is Ray's object store.
     assert not request.inputs and not request.outputs

@@ -20,7 +20,7 @@ from raybp.files.writing import atomic_output
 
 FORMAT_VERSION = 1
 _RESULTS_MARK = b"raybp results %d" % FORMAT_VERSION
-REQUEST, STDOUT, OUTPUTS, HEAD_FILES = "request.json", "stdout", "outputs", "head"
+REQUEST, STDOUT, OUTPUTS, HEAD_FILES, WORK = "request.json", "stdout", "outputs", "head", "work"
 MOST_INPUT_BYTES = 2**31  # They wait in the head's memory until the job starts.
 PIECE_BYTES = 2**26  # Ray takes at most 100 MiB at a time.
 
@@ -34,6 +34,8 @@ class JobRequest:
     inputs: dict[str, Path] = field(default_factory=dict)  # By their names on the cluster.
     outputs: dict[str, Path] = field(default_factory=dict)  # By option: where the user wants them.
     written: dict[str, str] = field(default_factory=dict)  # Files made for the job, with their text.
+    modules: dict[str, Path] = field(default_factory=dict)  # A script's, which every node needs.
+    is_script: bool = False
     joins_cluster: bool = False
     uses_head_files: bool = False
     checkpoint: str | None = None
@@ -50,13 +52,18 @@ def results_name(job: str) -> str:
     return f"raybp-results/{job}.zip"
 
 
-def package() -> tuple[str, bytes]:
-    """Return a name and raybp itself. The same code has the same name, so nodes keep its compiled kernels."""
-    root, buffer = Path(raybp.__file__).parent, io.BytesIO()
+def own_files() -> dict[str, Path]:
+    """Return raybp itself."""
+    files = _files("raybp", Path(raybp.__file__).parent)
+    return {name: path for name, path in files if "__pycache__" not in path.parts}
+
+
+def package(files: dict[str, Path]) -> tuple[str, bytes]:
+    """Return a name and a zip of code. The same code has the same name, so nodes keep it and its compiled kernels."""
+    buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, path in _files("raybp", root):
-            if "__pycache__" not in path.parts:
-                archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for name, path in files.items():
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return f"_ray_pkg_{hashlib.sha256(buffer.getvalue()).hexdigest()[:24]}.zip", buffer.getvalue()
 
 
@@ -64,11 +71,11 @@ def pack_request(request: JobRequest, file: IO[bytes]) -> None:
     """Write a request and its input files as a zip. Ray's own packer would drop whatever a .gitignore names."""
     fields = {
         name: getattr(request, name)
-        for name in ("arguments", "joins_cluster", "uses_head_files", "checkpoint")
+        for name in ("arguments", "is_script", "joins_cluster", "uses_head_files", "checkpoint")
     }
     header = {"format": FORMAT_VERSION, "version": raybp.__version__, "outputs": list(request.outputs)}
     try:
-        files = [each for name, path in request.inputs.items() for each in _files(name, path)]
+        files = dict(each for name, path in request.inputs.items() for each in _files(name, path)).items()
         size = sum(path.stat().st_size for _, path in files)
         if size > MOST_INPUT_BYTES:
             raise TooLargeError(
@@ -91,7 +98,7 @@ def pack_results(folder: Path, target: Path) -> None:
     """Pack what a job printed and wrote, in a file that only its owner can read."""
     target.parent.mkdir(mode=0o700, exist_ok=True)
     target.touch(mode=0o600, exist_ok=False)
-    with zipfile.ZipFile(target, "w") as archive:
+    with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
         archive.comment = _RESULTS_MARK
         for name, path in (*_files(STDOUT, folder / STDOUT), *_files(OUTPUTS, folder / OUTPUTS)):
             archive.write(path, name)

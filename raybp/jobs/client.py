@@ -31,6 +31,7 @@ _ANSWERED = {0: "succeeded", 3: "not converged", 4: "some cases failed"}
 _POLL_SECONDS, _OUTAGE_SECONDS = 0.5, 60.0
 _RAYS_OWN_LINE = re.compile(r"Running entrypoint for job |.*\tINFO \w+\.py:\d+ -- Runtime env is setting up")
 _DELETE_SECONDS = 120.0
+_PASSED_ON = ("RAYBP_PATIENCE", "RAYBP_WAIT", "RAYBP_STORAGE_WAIT")
 _NEEDED = ["click", "msgpack", "numba", "numpy", "psutil", "pyarrow", "pymetis", "rich"]
 # Sets $P to the Python that Ray's own workers run, which need not be on the PATH.
 _FIND_PYTHON = (
@@ -64,6 +65,7 @@ class Status:
     started: datetime
     seconds: float
     error: str | None  # Why it failed.
+    is_script: bool = False
 
     @property
     def finished(self) -> bool:
@@ -72,15 +74,16 @@ class Status:
 
     @property
     def answered(self) -> bool:
-        """Whether there are results to fetch."""
-        return self.state in _ANSWERED.values()
+        """Whether there are results to fetch. A script has them even if it failed."""
+        has_run = self.is_script and self.state == "failed" and self.exit_status is not None
+        return has_run or self.state in _ANSWERED.values()
 
 
 @dataclass(frozen=True)
 class Results:
     """What a fetch brought back."""
 
-    exit_status: int  # 0, or as on the command line 3 or 4.
+    exit_status: int  # 0, or as on the command line 3 or 4; or a script's own.
     text: str  # What the command printed.
     paths: list[Path]  # The files and folders that were written here.
 
@@ -234,15 +237,21 @@ def submit(
     dashboard: str | None = None,
     *,
     installed: bool = False,
+    include: Sequence[str | os.PathLike[str]] = (),
     tell: Callable[[str], object] = lambda _: None,
 ) -> Job:
     """Start a command, given as a list of words, on all of a cluster's nodes. Its input files go with it.
 
+    The words may also be "python", a script and its arguments. The files that it writes are fetched into a
+    folder named after the job.
+    include: further files and folders that a script opens, within the current folder.
     installed: use the raybp that is installed on the cluster, instead of sending this one.
     tell: is given a line on each step of the upload.
     """
-    request = request_for(arguments)
+    request = request_for(arguments, [include] if isinstance(include, str | os.PathLike) else include)
     server, name = Dashboard(dashboard), _new_id()
+    if request.is_script:
+        request.outputs["output"] = Path(name)
     for text in request.notes:
         tell(text)
     pieces = _send_request(server, name, request, tell)
@@ -251,9 +260,11 @@ def submit(
         "raybp": raybp.__version__,
         "command": request.shown,
         "outputs": json.dumps(names),
-        "inputs": json.dumps([os.path.realpath(path) for path in request.inputs.values()]),
-    }
-    _start(server, name, f"run {name} {pieces}", installed, metadata=metadata)
+        "inputs": json.dumps(
+            [os.path.realpath(path) for path in request.inputs.values() if not request.is_script]
+        ),
+    } | ({"script": "yes"} if request.is_script else {})
+    _start(server, name, f"run {name} {pieces}", installed, request.modules, metadata=metadata)
     job = Job(name, server)
     job._destinations = {option: path.absolute() for option, path in request.outputs.items()}
     return job
@@ -270,21 +281,34 @@ def _new_id() -> str:
     return f"raybp-{secrets.token_hex(5)}"
 
 
-def _start(server: Dashboard, job: str, arguments: str, installed: bool = False, **fields: Any) -> None:
+def _start(
+    server: Dashboard,
+    job: str,
+    arguments: str,
+    installed: bool = False,
+    modules: dict[str, Path] | None = None,
+    **fields: Any,
+) -> None:
     """Submit a Ray job that runs raybp.jobs.driver. `arguments` reach a shell, so they hold no text of the user's."""
-    settings = {key: os.environ[key] for key in ("RAYBP_PATIENCE",) if key in os.environ}
+    settings = {key: os.environ[key] for key in _PASSED_ON if key in os.environ}
     environment: dict[str, Any] = {"env_vars": settings}
     if not installed:
-        package, content = archive.package()
-        if not _hold(server, package):
-            server.request("PUT", f"/api/packages/gcs/{package}", data=content)
-        environment["working_dir"], settings["RAYBP_SENT"] = f"gcs://{package}", "1"
+        environment["working_dir"], settings["RAYBP_SENT"] = _send_code(server, archive.own_files()), "1"
+    if modules:
+        environment["py_modules"] = [_send_code(server, modules)]
     entrypoint = (
         f"""{_FIND_PYTHON}; "$P" -c '{_CLUSTER_CHECK}' && exec "$P" -m raybp.jobs.driver {arguments}"""
     )
     submission = {"submission_id": job, "entrypoint": entrypoint, "runtime_env": environment}
     if server.json("POST", "/api/jobs/", json=submission | fields) is None:
         raise ClusterError(f"{server.url} does not take jobs.")
+
+
+def _send_code(server: Dashboard, files: dict[str, Path]) -> str:
+    package, content = archive.package(files)
+    if not _hold(server, package):
+        server.request("PUT", f"/api/packages/gcs/{package}", data=content)
+    return f"gcs://{package}"
 
 
 def _send_request(
@@ -327,7 +351,9 @@ def _is_ours(details: dict[str, Any]) -> bool:
 
 def _status(server: Dashboard, details: dict[str, Any]) -> Status:
     state, code = details["status"].lower(), details.get("driver_exit_code")
-    state = _ANSWERED.get(code or 1, state) if state == "failed" else state  # To Ray, 3 and 4 are failures.
+    is_script = "script" in details["metadata"]
+    if state == "failed" and not is_script:  # To Ray, 3 and 4 are failures.
+        state = _ANSWERED.get(code or 1, state)
     start, end = details["start_time"] / 1000, (details.get("end_time") or 0) / 1000
     return Status(
         details["submission_id"],
@@ -337,6 +363,7 @@ def _status(server: Dashboard, details: dict[str, Any]) -> Status:
         datetime.fromtimestamp(start).astimezone(),
         max((end or time.time()) - start, 0.0),
         _cause(server, details) if state == "failed" else None,
+        is_script,
     )
 
 

@@ -30,18 +30,24 @@ AsJson = Annotated[bool, option(None, "Print JSON.", "--json")]
 
 
 def submit(
-    command: Annotated[list[str], argument("Any other raybp command.", "-- COMMAND...")],
+    command: Annotated[
+        list[str], argument("Any other raybp command, or python SCRIPT ARGUMENTS...", "-- COMMAND...")
+    ],
     dashboard: DashboardUrl = None,
     detach: Annotated[bool, option(None, "Print the job's id and return.", "--detach", "--no-wait")] = False,
     installed: Annotated[
         bool, option(None, "Use the cluster's own raybp instead of sending this one.", "--installed")
     ] = False,
+    include: Annotated[
+        list[str] | None,
+        option(None, "Also send this file or folder with a script. Repeat for more.", metavar="PATH"),
+    ] = None,
 ) -> None:
-    """Run a command on a Ray cluster: send its files, show its progress, and bring back its results.
+    """Run a command or a script on a Ray cluster: send its files, show its progress, and bring back its results.
 
     Example: raybp submit --dashboard http://head:8265 -- marginals big.raybp -o marginals.parquet
     """
-    job = jobs.submit(command, dashboard, installed=installed, tell=note)
+    job = jobs.submit(command, dashboard, installed=installed, include=include or (), tell=note)
     if detach:
         return print(job.id)
     note(f"Submitted job {job.id}.")

@@ -19,6 +19,7 @@ from raybp.cluster import compat
 from raybp.cluster.connection import connect
 from raybp.errors import ClusterError, RaybpError
 from raybp.jobs import archive
+from raybp.jobs.scripts import collect_written, stamps_of
 
 _ANSWERED = (0, 3, 4)
 
@@ -49,6 +50,8 @@ def _receive(job: str, pieces: int, folder: Path) -> None:
 
 def _command(request: dict[str, Any]) -> list[str]:
     name, *rest = request["arguments"]
+    if request["is_script"]:
+        return [sys.executable, "--", name, *rest]
     options = [f"--address={os.environ['RAY_ADDRESS']}"] if request["joins_cluster"] else []
     if request["checkpoint"] is not None:  # It must outlive the job's own folder.
         root = Path.home() / "raybp-checkpoints"
@@ -73,13 +76,19 @@ def run(job: str, pieces: int) -> int:
         if request["uses_head_files"]:  # They outlive the job's own folder.
             (kept := Path.home() / "raybp-files").mkdir(mode=0o700, exist_ok=True)
             (folder / archive.HEAD_FILES).symlink_to(kept)
+        is_script = request["is_script"]
+        work = folder / archive.WORK if is_script else folder
+        before = stamps_of(work) if is_script else {}
         with (folder / archive.STDOUT).open("wb") as stdout:
             environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
             # A stopped job does not wait for its command, as Ray could kill it before its folder is removed.
-            status = subprocess.Popen(_command(request), stdout=stdout, cwd=folder, env=environment).wait()
+            status = subprocess.Popen(_command(request), stdout=stdout, cwd=work, env=environment).wait()
         if status < 0:
-            raise ClusterError(f"The driver was killed by {signal.Signals(-status).name}.")
-        if status in _ANSWERED:
+            print(f"Error: The driver was killed by {signal.Signals(-status).name}.", file=sys.stderr)
+            status = 1
+        if is_script:  # What it wrote before it failed is kept too.
+            collect_written(work, before, folder / archive.OUTPUTS / "output" / job)
+        if is_script or status in _ANSWERED:
             archive.pack_results(folder, logs / archive.results_name(job))
         return status
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from functools import reduce
@@ -13,17 +14,22 @@ import click
 from raybp.cli import make_app
 from raybp.cli.paths import SCHEDULE_FILE, Role, check_paths, files_read
 from raybp.errors import FormatError, InputError, UnknownNameError, suggest
-from raybp.files.paths import hide_secrets, is_uri, without_secrets
+from raybp.files.paths import AnyPath, hide_secrets, is_uri, without_secrets
 from raybp.jobs.archive import HEAD_FILES, OUTPUTS, JobRequest, check_destination
+from raybp.jobs.scripts import script_request
 
 ON_HEAD = "head:"  # Before the name of a file that stays on the cluster's head, from one job to the next.
 
 
-def request_for(arguments: Sequence[Any]) -> JobRequest:
+def request_for(arguments: Sequence[Any], include: Sequence[AnyPath] = ()) -> JobRequest:
     """Return the request that runs a command as a job. A bad command is refused here, before anything is sent."""
     from raybp.formats.registry import is_store
 
     words = [] if isinstance(arguments, str) else [str(word) for word in arguments]
+    if words and re.fullmatch(r"python[\d.]*", words[0]):
+        return script_request(words, include)
+    if include:
+        raise InputError("--include is for a script. A command's files are sent without it.")
     command, given = _parsed(words)
     check_paths(command.roles, given)
     roles = {name: role for name, (role, _) in command.roles.items()}
@@ -65,9 +71,12 @@ def _parsed(words: list[str]) -> tuple[Any, dict[str, Any]]:
     if not words:
         raise InputError("A job is a command as a list of words, as in: -- marginals alarm.bif -e BP=LOW")
     if words[0] not in commands:
-        raise UnknownNameError(
-            f"There is no command {without_secrets(words[0])!r} to submit. {suggest(words[0], commands)}"
+        advice = (
+            "For a script, write: -- python SCRIPT"
+            if ".py" in words[0]
+            else suggest(words[0], [*commands, "python"])
         )
+        raise UnknownNameError(f"There is no command {without_secrets(words[0])!r} to submit. {advice}")
     command = app.get_command(root, words[0])
     try:
         context = command.make_context(words[0], words[1:], help_option_names=[])
