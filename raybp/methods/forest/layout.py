@@ -57,7 +57,12 @@ def order_steps(model: FrozenModel) -> Forest | None:
         np.empty(factors, np.uint8),
         np.zeros(count + 1, np.bool_),
     )
-    degrees, links, queue = np.zeros(count, np.int32), np.zeros(count, np.int64), np.empty(count, np.uint32)
+    # A page of np.zeros that is read before it is written would fault twice.
+    degrees, links, queue = (
+        np.full(count, 0, np.int32),
+        np.full(count, 0, np.int64),
+        np.empty(count, np.uint32),
+    )
     for first, last in pieces(factors):
         order.link_variables(forest, degrees, links, first, last)
     leaves = np.flatnonzero(degrees <= 1)

@@ -407,7 +407,7 @@ def backtrack(
         factor, parent, only = read_step(forest, step)
         if variables.sizes[parent] <= LANES:
             last = max(end, step - budget // STEP_WORK - 1)
-            reached = backtrack_small(forest, variables, blocks, tables, step, last)
+            reached = backtrack_small(forest, variables, blocks, step, last)
             if reached != step:
                 step, budget = reached, budget - (step - reached) * STEP_WORK
                 continue

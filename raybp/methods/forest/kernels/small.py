@@ -10,7 +10,7 @@ import numpy as np
 
 from raybp._numba.addresses import floats_at
 from raybp._numba.compiling import helper, inlined
-from raybp._numba.vectors import if_less, lane, lane_sum, larger, load, store, zeros
+from raybp._numba.vectors import if_less, lane_sum, larger, load, store, zeros
 from raybp.methods.forest.kernels.blocks import (
     LANES,
     Blocks,
@@ -37,6 +37,8 @@ from raybp.methods.forest.kernels.inputs import (
     is_row,
 )
 from raybp.methods.forest.kernels.order import Forest, read_step
+
+_CHOSEN = -2  # In place of a state: the variable's block now has its best state for each of its parent's.
 
 
 @inlined
@@ -88,16 +90,20 @@ def collect_small(
             at = tables.sources[SOURCE * np.int64(tables.numbers[factor]) + NARROW]
             if not at:
                 break
-            message = load(blocks.weights, at + LANES * variables.states[child], LANES)
+            message = choices = load(blocks.weights, at + LANES * variables.states[child], LANES)
         else:
             fits, a, b, c, d = _rows(blocks, tables, factor, child)
             if not fits:
                 break
             message = combine(combine(a, b, maximise), combine(c, d, maximise), maximise)
+            choices = if_less(larger(a, b), larger(c, d), if_less(c, d, 3.0, 2.0), if_less(a, b, 1.0, 0.0))
         product = load(blocks.weights, start_of(blocks, parent), LANES) * message
         if not are_plain(product):
             break
         store(blocks.weights, start_of(blocks, parent), product)
+        if maximise and variables.states[child] == FREE:
+            store(blocks.weights, start_of(blocks, child), choices)
+            variables.states[child] = _CHOSEN
         step += 1
     return step
 
@@ -122,19 +128,14 @@ def distribute_small(
 
 
 @helper
-def backtrack_small(
-    forest: Forest, variables: Variables, blocks: Blocks, tables: Tables, step: int, end: int
-) -> int:
+def backtrack_small(forest: Forest, variables: Variables, blocks: Blocks, step: int, end: int) -> int:
     while step > end:
         factor, parent, child = read_step(forest, step)
-        if factor >= forest.pairs:
+        if factor >= forest.pairs or variables.states[child] == FREE:
             break
-        if variables.states[child] == FREE:
-            fits, a, b, c, d = _rows(blocks, tables, factor, child)
-            if not fits:
-                break
-            # Choosing for every state of the parent does not wait for the step before.
-            choices = if_less(larger(a, b), larger(c, d), if_less(c, d, 3.0, 2.0), if_less(a, b, 1.0, 0.0))
-            variables.states[child] = int(lane(choices, variables.states[parent]))
+        if variables.states[child] == _CHOSEN:
+            variables.states[child] = blocks.weights[
+                np.uint64(start_of(blocks, child) + variables.states[parent])
+            ]
         step -= 1
     return step
