@@ -31,7 +31,7 @@ from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
 from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, stages_across
 from raybp.methods.loopy.shard import LoopyShard, RunSettings
 from raybp.methods.sharding import partition_of
-from raybp.methods.sharding.partition import Partition
+from raybp.methods.sharding.partition import Partition, most
 from raybp.request.tasks import Task
 from raybp.runtime.options import Options
 from raybp.runtime.runner import Report
@@ -156,7 +156,7 @@ class Loopy(Method):
         if problem.task is not Task.MARGINALS or any(calls_back(group) for group in problem.model.groups):
             return None
         partition = partition_of(problem)
-        each = float(np.max(partition.held + _memory(partition, "synchronous"))) * partition.count
+        each = most(partition.held + _memory(partition, "synchronous")) * partition.count
         threads = int(min(shards.threads(shards.workers), shards.memory_limit / 2 // max(each, 1.0)))
         longest = partition.pass_seconds() * partition.count * rounds_in_bulk(options)
         if not threads or longest > tuning.LONGEST_SHARED_CASE:  # A step must not hold up Ctrl-C.
@@ -167,7 +167,7 @@ class Loopy(Method):
 def _memory(partition: Partition, schedule: str) -> Any:
     """Return the bytes of each shard's tables, messages, beliefs and queues."""
     sizes = partition.sizes
-    states = np.sum(sizes.states) / max(np.sum(sizes.variables), 1e-9)  # Of the average variable.
+    states = most(sizes.states) / max(most(sizes.variables), 1e-9)  # Of the average variable.
     decoding = _DECODING_BYTES if partition.problem.task is Task.MAP else 0
     per_message = (4 if states == 2 else 8) + _SCHEDULE_BYTES.get(schedule, _ANY_SCHEDULE_BYTES) + decoding
     return (
@@ -197,7 +197,7 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
         limit = partition.run.shards.memory_limit
-        fits = name != "residual" or np.max(partition.held + _memory(partition, name)) <= limit
+        fits = name != "residual" or most(partition.held + _memory(partition, name)) <= limit
         schedule = find_schedule(name if fits else "synchronous")
         yield Setting(schedule, damping if options.damping is None else options.damping, *patience)
 
@@ -241,7 +241,7 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
         iteration.converged &= not hurried
     tables = []
     if problem.task is Task.FACTORS:
-        held = float(np.max(partition.held + _memory(partition, "synchronous")))
+        held = most(partition.held + _memory(partition, "synchronous"))
         shards = run.call(command(readout.factor_beliefs, query, problem.request.ids, held))
         tables = [group for groups in shards for group in groups]
     readings = problem.request.readout and run.call(problem.request.readout)

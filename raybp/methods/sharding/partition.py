@@ -21,6 +21,11 @@ from raybp.runtime.shard import command
 MAX_MESSAGES, MAX_MESSAGE_VALUES = 2**31 - 1, 2**32 - 2**10  # On one shard.
 
 
+def most(per_shard: Any) -> float:
+    """np.max of one number would be much of a small query."""
+    return float(per_shard.max() if isinstance(per_shard, np.ndarray) else per_shard)
+
+
 class Partition(ABC):
     """The arrays have an entry for each shard, or one for all. They are estimates, known before any is loaded."""
 
@@ -49,17 +54,16 @@ class Partition(ABC):
     def pass_seconds(self) -> float:
         """Return the least time that one pass over the fullest shard takes."""
         sizes = self.sizes
-        items = np.max(sizes.messages + sizes.states)
-        work = np.max(sizes.work)
-        return float(tuning.LOOPY_SECONDS_PER_MESSAGE * items + tuning.LOOPY_SECONDS_PER_WORK * work)
+        items, work = most(sizes.messages + sizes.states), most(sizes.work)
+        return tuning.LOOPY_SECONDS_PER_MESSAGE * items + tuning.LOOPY_SECONDS_PER_WORK * work
 
     def plan(self, method: str, title: str, memory: Any, solve: Callable[[], Solution]) -> MethodPlan:
         """Return the plan of a method that needs this `memory` on each shard, beyond its part."""
-        needed, limit = float(np.max(self.held + memory)), self.run.shards.memory_limit
+        needed, limit = most(self.held + memory), self.run.shards.memory_limit
         reason = exceeded_limit(title, needed, tuning.LEAST_PASSES * self.pass_seconds())
-        if (fullest := int(np.max(self.sizes.messages))) > MAX_MESSAGES:
+        if (fullest := int(most(self.sizes.messages))) > MAX_MESSAGES:
             reason = f"A worker would hold {fullest:,} messages, past the limit of {MAX_MESSAGES:,}."
-        elif (fullest := int(np.max(self.sizes.message_values + self.sizes.states))) > MAX_MESSAGE_VALUES:
+        elif (fullest := int(most(self.sizes.message_values + self.sizes.states))) > MAX_MESSAGE_VALUES:
             reason = (
                 f"A worker would hold {fullest:,} message entries, past the limit of {MAX_MESSAGE_VALUES:,}."
             )
@@ -90,17 +94,21 @@ class MemoryPartition(Partition):
         model, options = problem.model, problem.options
         nodes = max(model.variable_count + model.factor_count, 1)
         self.count = nodes if options.actor_per_node else self.run.shards.workers
-        totals = np.zeros(len(Sizes._fields))
-        totals[:2] = model.variable_count, model.state_starts[-1]
-        for group in model.groups:
-            totals += len(group) * np.array(group.sizes, float)
-        self.sizes = sizes = Sizes(*(totals / self.count))
-        shared_values = sum(group.values.size for group in model.groups if group.shared)
+        self.sizes, shared_values = self.run.cache.get("sizes", problem.source.structure, self._measure)
+        sizes = self.sizes
         self.mirrors = self.mirrored = 0
         # Kernels copy the scopes. A lone shard in this process reads all else from the model itself.
         self.held = 4 * sizes.messages + 8 * shared_values
         if self.run.shards.placement:
             self.held += 4 * (sizes.factors + sizes.ends) + 8 * (sizes.table_values + shared_values)
+
+    def _measure(self) -> tuple[Sizes, int]:
+        """Return a shard's share of the model, and the entries of the tables that factors share."""
+        model, totals = self.problem.model, np.zeros(len(Sizes._fields))
+        totals[:2] = model.variable_count, model.state_starts[-1]
+        for group in model.groups:
+            totals += len(group) * np.array(group.sizes, float)
+        return Sizes(*(totals / self.count).tolist()), sum(g.values.size for g in model.groups if g.shared)
 
     @property
     def cut(self) -> Cut | None:  # type: ignore[override]

@@ -82,10 +82,10 @@ class GraphPart:
             else:
                 constant += float(np.broadcast_to(rows, (len(group), 1)).sum())
         if query.weighted.size:
-            found, weighted = self.at_home(query.weighted)
-            if found.size == query.weighted.size == self.cardinalities.size and (np.diff(weighted) > 0).all():
+            if np.array_equal(query.weighted, self.variable_ids) and not self.homes:
                 logs += query.log_weights
             else:
+                found, weighted = self.at_home(query.weighted)
                 logs[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
         if query.fixed.size:
             found, fixed = self.at_home(query.fixed)

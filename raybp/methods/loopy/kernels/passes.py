@@ -14,6 +14,7 @@ from raybp._numba.lanes import prefetch, prefetch_to_write, scatter_pair, spaced
 from raybp._numba.vectors import lane_max, larger, width, zeros
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.loopy.kernels import beliefs
+from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     ALLOWED,
@@ -34,7 +35,7 @@ from raybp.methods.loopy.kernels.graph import (
     with_states,
     write_rows,
 )
-from raybp.methods.loopy.kernels.updates import BETHE, binary_pair, recompute, recompute_in
+from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in
 
 # Passes with both phases:
 SYNCHRONOUS = 0
@@ -109,7 +110,9 @@ def _visit_block(
 ) -> float:
     """Recompute and store a vector's worth of factors. Return their largest residual."""
     count, residual = value_count(graph, site), np.nan
-    if site.states:
+    if site.states == 2:
+        residual = binary_factor(graph, site, like, domain, job.damping, floor)
+    elif site.states:
         residual = recompute_in(graph, site, like, domain, 0, site.arity, job.damping, floor)
     elif domain >= 0:
         a, b, moved_a, moved_b, sound = binary_pair(graph, site, like, domain, job.damping, floor)

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from raybp._numba.compiling import compact_helper, inlined
-from raybp._numba.elementary import exp, log, magnitude, rough_inverse
-from raybp._numba.lanes import gather, gather_pair, look_up, spaced
+from raybp._numba.elementary import exp, log, magnitude
 from raybp._numba.vectors import all_less, filled, if_less, lane_max, lane_sum, larger, smaller
 from raybp.methods.loopy.kernels.domains import (
     LOGS,
@@ -21,7 +20,6 @@ from raybp.methods.loopy.kernels.domains import (
     TRUSTED,
     WEIGHTS,
     inverse,
-    is_within,
     over,
     plus,
     stored,
@@ -37,7 +35,6 @@ from raybp.methods.loopy.kernels.graph import (
     LOG_BOUND,
     OLD,
     RESIDUALS,
-    TABLE_STEP,
     VALUES,
     Graph,
     Site,
@@ -51,7 +48,6 @@ from raybp.methods.loopy.kernels.graph import (
 )
 from raybp.methods.loopy.kernels.sum_product import factor_to_variable, variable_to_factor
 
-_LARGEST_ODDS = 2.0**1000
 BETHE = -1.0  # In place of a damping: find the factor's term of the Bethe log Z, and no messages.
 
 
@@ -213,54 +209,3 @@ def recompute(
         recompute_in(graph, site, like, WEIGHTS, low, high, damping, floor) if domain == WEIGHTS else np.nan
     )
     return result if result == result else recompute_in(graph, site, like, LOGS, low, high, damping, floor)
-
-
-@inlined
-def binary_message(
-    graph: Graph, domain: int, table: Any, belief: Any, back: Any, old: Any, damping: float, floor: float
-) -> tuple[Any, Any, bool]:
-    """Return the damped message through a 2 x 2 table, its residual, and whether `recompute` would agree.
-
-    table: its four entries, with the target's state first. belief, back: the source's, and the message to it.
-    """
-    residual = filled(old, 0.0)
-    if domain == MAX_SUM:
-        # Both logs of a cavity are at most 0, so that certainty does not swamp the table.
-        off, on = smaller(back - belief, 0.0), smaller(belief - back, 0.0)
-        fresh = larger(table[2] + off, table[3] + on) - larger(table[0] + off, table[1] + on)
-        if floor < np.inf and not all_less(magnitude(fresh - old), 2.0 * floor):
-            small_fresh, small_old = exp(0.0 - magnitude(fresh)), exp(0.0 - magnitude(old))
-            gap = if_less(fresh * old, 0.0, 1.0 - small_fresh * small_old, magnitude(small_fresh - small_old))
-            residual = 2.0 * gap / ((1.0 + small_fresh) * (1.0 + small_old))
-        trusted = all_less(magnitude(fresh), graph.status[LOG_BOUND]) & all_less(magnitude(back), np.inf)
-        return fresh + damping * (old - fresh), residual, trusted
-    belief = smaller(belief, _LARGEST_ODDS)
-    scale = rough_inverse(back + belief)
-    back_share, belief_share = back * scale, belief * scale
-    off, on = table[0] * back_share + table[1] * belief_share, table[2] * back_share + table[3] * belief_share
-    fresh_mass, old_mass, moved = on + off, 1.0 + old, 2.0 * magnitude(on - old * off)
-    if floor < np.inf and not all_less(moved, floor * (fresh_mass * old_mass)):
-        residual = moved / (fresh_mass * old_mass)
-    fresh_share, old_share = (1.0 - damping) * old_mass, damping * fresh_mass
-    new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
-    return new, residual, all_less(graph.status[LEAST_WEIGHT], smaller(on, off)) & is_within(back, TRUSTED)
-
-
-@inlined
-def binary_pair(
-    graph: Graph, site: Site, like: Any, domain: int, damping: float, floor: float
-) -> tuple[Any, Any, Any, Any, bool]:
-    """`recompute` for a 2 x 2 table, in registers. Return both messages, both residuals, and whether they are sound."""
-    ends, tables = spaced(like, site.first, 2), spaced(like, site.table, field(graph, site.row, TABLE_STEP))
-    (t00, t01), (t10, t11) = gather_pair(graph.tables, tables, 0), gather_pair(graph.tables, tables, 2)
-    old_a, old_b = gather_pair(graph.messages, spaced(like, site.value, 2), 0)
-    a = gather(graph.beliefs, look_up(graph.slots, ends, 0), 0)
-    b = gather(graph.beliefs, look_up(graph.slots, ends, 1), 0)
-    new_a, moved_a, sound_a = binary_message(
-        graph, domain, (t00, t01, t10, t11), b, old_b, old_a, damping, floor
-    )
-    new_b, moved_b, sound_b = binary_message(
-        graph, domain, (t00, t10, t01, t11), a, old_a, old_b, damping, floor
-    )
-    unmasked = graph.masked.size == 0 or all_less(gather(graph.masked, ends, 0), 1.0)
-    return new_a, new_b, moved_a, moved_b, sound_a & sound_b & unmasked

@@ -6,6 +6,7 @@ from raybp._numba.compiling import compact_helper, inlined, kernel
 from raybp._numba.vectors import zeros
 from raybp.arrays import Floats, Ints, ReadInts, ReadLongs
 from raybp.methods.loopy.kernels.beliefs import replace_message
+from raybp.methods.loopy.kernels.binary import binary_message
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
@@ -22,7 +23,7 @@ from raybp.methods.loopy.kernels.graph import (
     slots_for,
     step_is_over,
 )
-from raybp.methods.loopy.kernels.updates import binary_message, recompute
+from raybp.methods.loopy.kernels.updates import recompute
 
 NEVER = np.inf  # As the least residual that is stored.
 _u = np.uint64

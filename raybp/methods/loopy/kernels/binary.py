@@ -1,0 +1,124 @@
+"""`updates.recompute` for factors on binary variables, with one division a message where it takes five.
+
+It works on odds, and is sound only while they are far from zero and infinity. The caller then falls back.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from raybp._numba.compiling import inlined
+from raybp._numba.elementary import exp, magnitude, rough_inverse
+from raybp._numba.lanes import gather, gather_pair, look_up, spaced
+from raybp._numba.vectors import all_less, filled, if_less, lane_max, larger, smaller
+from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, is_within, times
+from raybp.methods.loopy.kernels.graph import (
+    CAVITIES,
+    FRESH,
+    LEAST_WEIGHT,
+    LOG_BOUND,
+    TABLE_STEP,
+    VALUES,
+    Graph,
+    Site,
+    field,
+    get,
+    put,
+    read_rows,
+)
+from raybp.methods.loopy.kernels.sum_product import factor_to_variable
+
+_LARGEST_ODDS = 2.0**1000
+
+
+@inlined
+def _cavity(domain: int, belief: Any, own: Any) -> tuple[Any, Any, bool]:
+    """Return both entries of belief / own, whose weights total from 1 to 2, and whether they are sound."""
+    if domain == MAX_SUM:  # Both logs are at most 0, so that certainty does not swamp the table.
+        return smaller(own - belief, 0.0), smaller(belief - own, 0.0), all_less(magnitude(own), np.inf)
+    belief = smaller(belief, _LARGEST_ODDS)
+    scale = rough_inverse(own + belief)
+    return own * scale, belief * scale, is_within(own, TRUSTED)
+
+
+@inlined
+def _update(
+    graph: Graph, domain: int, off: Any, on: Any, old: Any, damping: float, floor: float
+) -> tuple[Any, Any, bool]:
+    """Return the damped message, given its fresh entries, which are at most 2; its residual; and if they are sound."""
+    residual = filled(old, 0.0)
+    if domain == MAX_SUM:
+        fresh = on - off
+        if floor < np.inf and not all_less(magnitude(fresh - old), 2.0 * floor):
+            small_fresh, small_old = exp(0.0 - magnitude(fresh)), exp(0.0 - magnitude(old))
+            gap = if_less(fresh * old, 0.0, 1.0 - small_fresh * small_old, magnitude(small_fresh - small_old))
+            residual = 2.0 * gap / ((1.0 + small_fresh) * (1.0 + small_old))
+        return fresh + damping * (old - fresh), residual, all_less(magnitude(fresh), graph.status[LOG_BOUND])
+    fresh_mass, old_mass, moved = on + off, 1.0 + old, 2.0 * magnitude(on - old * off)
+    if floor < np.inf and not all_less(moved, floor * (fresh_mass * old_mass)):
+        residual = moved / (fresh_mass * old_mass)
+    fresh_share, old_share = (1.0 - damping) * old_mass, damping * fresh_mass
+    new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
+    return new, residual, all_less(graph.status[LEAST_WEIGHT], smaller(on, off))
+
+
+@inlined
+def binary_factor(graph: Graph, site: Site, like: Any, domain: int, damping: float, floor: float) -> float:
+    """Write all the damped messages to VALUES. Return the largest residual, or NaN if they are not sound."""
+    ends, sound, largest = spaced(like, site.first, site.arity), True, filled(like, 0.0)
+    read_rows(graph, graph.messages, spaced(like, site.value, site.arity), site.arity, VALUES, 0, False)
+    for position in range(site.arity):
+        belief = gather(graph.beliefs, look_up(graph.slots, ends, position), 0)
+        off, on, fine = _cavity(domain, belief, get(graph, VALUES, position, like))
+        half = 0.0 if domain == MAX_SUM else 0.5  # Or the messages would grow with the arity.
+        put(graph, CAVITIES, 2 * position, times(domain, off, half))
+        put(graph, CAVITIES, 2 * position + 1, times(domain, on, half))
+        sound &= fine
+    if not sound:
+        return np.nan
+    factor_to_variable(graph, site, like, domain)
+    for position in range(site.arity):
+        off, on = get(graph, FRESH, 2 * position, like), get(graph, FRESH, 2 * position + 1, like)
+        new, residual, fine = _update(
+            graph, domain, off, on, get(graph, VALUES, position, like), damping, floor
+        )
+        put(graph, VALUES, position, new)
+        largest, sound = larger(largest, if_less(0.0, residual, residual, 0.0)), sound & fine
+    return lane_max(largest) if sound else np.nan
+
+
+@inlined
+def binary_message(
+    graph: Graph, domain: int, table: Any, belief: Any, back: Any, old: Any, damping: float, floor: float
+) -> tuple[Any, Any, bool]:
+    """Return the damped message through a 2 x 2 table, its residual, and whether they are sound.
+
+    table: its four entries, with the target's state first. belief, back: the source's, and the message to it.
+    """
+    zero, one, fine = _cavity(domain, belief, back)
+    if domain == MAX_SUM:
+        off, on = larger(table[0] + zero, table[1] + one), larger(table[2] + zero, table[3] + one)
+    else:
+        off, on = table[0] * zero + table[1] * one, table[2] * zero + table[3] * one
+    new, residual, sound = _update(graph, domain, off, on, old, damping, floor)
+    return new, residual, sound & fine
+
+
+@inlined
+def binary_pair(
+    graph: Graph, site: Site, like: Any, domain: int, damping: float, floor: float
+) -> tuple[Any, Any, Any, Any, bool]:
+    """Work on a 2 x 2 table in registers. Return both messages, both residuals, and whether they are sound."""
+    ends, tables = spaced(like, site.first, 2), spaced(like, site.table, field(graph, site.row, TABLE_STEP))
+    (t00, t01), (t10, t11) = gather_pair(graph.tables, tables, 0), gather_pair(graph.tables, tables, 2)
+    old_a, old_b = gather_pair(graph.messages, spaced(like, site.value, 2), 0)
+    a = gather(graph.beliefs, look_up(graph.slots, ends, 0), 0)
+    b = gather(graph.beliefs, look_up(graph.slots, ends, 1), 0)
+    new_a, moved_a, sound_a = binary_message(
+        graph, domain, (t00, t01, t10, t11), b, old_b, old_a, damping, floor
+    )
+    new_b, moved_b, sound_b = binary_message(
+        graph, domain, (t00, t10, t01, t11), a, old_a, old_b, damping, floor
+    )
+    unmasked = graph.masked.size == 0 or all_less(gather(graph.masked, ends, 0), 1.0)
+    return new_a, new_b, moved_a, moved_b, sound_a & sound_b & unmasked
