@@ -186,6 +186,7 @@ SETTLING_MARGIN = 0.25
 TIGHTENING = 0.9  # Of a queue's threshold, towards that margin, after each such check.
 FRONTIER_TIGHTENING = 0.8  # The same for a frontier. A larger step would set the whole graph moving again.
 # With so few shared variables for each message, stale news costs less than waiting for peers after every pass.
+LEAST_ENDS_PER_THREAD = 2**18  # For a schedule that needs a shard for each thread.
 THIN_CUT, PASSES_PER_THIN_EXCHANGE = 0.005, 4
 DENSE_FRONTIER = 0.2  # Above this share of moving messages, nearly all factors are beside one.
 FRONTIER_STEPS = 16  # In a round, however few messages they update.

@@ -11,6 +11,7 @@ from raybp.methods.loopy.backends import chunks
 from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import passes
+from raybp.methods.loopy.shard import LoopyShard
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -281,3 +282,53 @@ def test_clear_states_are_those_that_conditioning_would_choose(placement, monkey
                 found.append(str(error))
         assert found[0] == found[1]
     assert min(shares) < 0.3 and max(shares) > 0.9 and np.mean(shares) > (0.05 if placement else 0.4)
+
+
+@pytest.fixture
+def divisible(monkeypatch):
+    monkeypatch.setattr("raybp.tuning.LEAST_ENDS_PER_THREAD", 50)
+    return raybp.generate.ising(12, coupling=0.2, field_spread=1.0, seed=1)
+
+
+@pytest.mark.parametrize(
+    "schedule", ["random", "active-set", "asynchronous", "residual", "splash", "spanning-tree"]
+)
+def test_threads_take_a_shard_each_under_a_serial_schedule_and_runs_repeat(schedule, divisible):
+    whole = raybp.Engine(divisible, schedule="synchronous", tolerance=1e-10)
+    engines = [
+        raybp.Engine(divisible, schedule=schedule, tolerance=1e-10, threads=3, trace=t) for t in (False, True)
+    ]
+    plain, traced = (engine.marginals(evidence={5: 1}) for engine in engines)
+    assert engines[0].plan().shards == 3 and plain.converged and not plain.stats.actors
+    assert_allclose(plain.flat, whole.marginals(evidence={5: 1}).flat, atol=1e-8)
+    assert_array_equal(plain.flat, traced.flat)
+    assert engines[0].most_probable().log_score == pytest.approx(whole.most_probable().log_score)
+
+
+def test_a_graph_stays_whole_where_shards_would_change_a_promise(divisible, tmp_path):
+    def shards(**options):
+        return raybp.Engine(divisible, **{"schedule": "residual", "threads": 3} | options).plan().shards
+
+    alone = raybp.Engine(divisible, schedule="residual", threads=1).plan().memory
+    assert (
+        shards(checkpoint=tmp_path)
+        == shards(schedule="sequential")
+        == shards(memory_limit=int(alone) + 1)
+        == 1
+    )
+
+
+def test_an_error_or_an_interrupt_on_one_thread_ends_all_and_leaves_the_engine_usable(divisible, monkeypatch):
+    engine, check = raybp.Engine(divisible, schedule="residual", threads=3), LoopyShard.check
+    expected = engine.marginals().flat
+    for index, error in ((0, KeyboardInterrupt), (2, MemoryError)):
+
+        def failing(shard, mail, index=index, error=error):
+            if mail.shard == index:
+                raise error
+            return check(shard, mail)
+
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr(LoopyShard, "check", failing)
+            engine.marginals()
+        assert_array_equal(engine.marginals().flat, expected)

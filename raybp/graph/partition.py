@@ -25,8 +25,11 @@ def node_per_shard(model: FrozenModel) -> Cut:
     return Cut(max(total, 1), shards[variables:], shards[:variables])
 
 
-def cut_graph(model: FrozenModel, shards: int, seed: int) -> Cut:
-    """Balance messages across shards with few mirrors. A factor goes to the home of its least shared variable."""
+def cut_graph(model: FrozenModel, shards: int, seed: int, by_ranges: bool = False) -> Cut:
+    """Balance messages across shards with few mirrors. A factor goes to the home of its least shared variable.
+
+    by_ranges: cut the ids into ranges, however many mirrors that takes.
+    """
     incidence = Incidence.of(model)
     starts, scopes = incidence.scope_starts, incidence.scopes
     if not scopes.size:
@@ -38,7 +41,7 @@ def cut_graph(model: FrozenModel, shards: int, seed: int) -> Cut:
     sources = anchors[row_of_each(starts)]
 
     homes = ((np.cumsum(loads) - loads) * shards // loads.sum()).astype(np.int32)
-    crossing = np.count_nonzero(homes[sources] != homes[scopes])
+    crossing = 0 if by_ranges else np.count_nonzero(homes[sources] != homes[scopes])
     if crossing > tuning.RANGES_ARE_FINE * scopes.size and model.variable_count > 2 * shards:
         homes = bisect_recursively(sources, scopes, loads, shards, seed)
     return Cut(shards, homes[anchors], homes)

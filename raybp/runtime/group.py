@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from raybp.errors import TooLargeError
 from raybp.quantities import core_count, free_memory
+from raybp.runtime.local import LocalRunner
 from raybp.runtime.options import Options
-from raybp.runtime.runner import LocalRunner, Placement, Runner
+from raybp.runtime.runner import Placement, Runner
 
 Value = TypeVar("Value")
 
@@ -55,9 +56,9 @@ class ShardGroup:
 
     def threads(self, shards: int) -> int:
         """Return the threads that each of so many shards gets."""
-        return self.options.threads or (
-            self.placement.threads_per_shard(shards) if self.placement else core_count()
-        )
+        if self.placement:
+            return self.options.threads or self.placement.threads_per_shard(shards)
+        return max(1, (self.options.threads or core_count()) // shards)
 
     @cached_property
     def memory_limit(self) -> int:

@@ -1,11 +1,9 @@
-"""Runners host shards: here in this process, elsewhere on Ray actors or on a simulated network."""
+"""Runners host shards: in this process, on Ray actors or on a simulated network."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from raybp.errors import RunError
 from raybp.runtime.shard import Command, SentMessage, Shard, Status
 
 CLOSED = "The engine or its cluster was closed during the query."
@@ -127,44 +125,3 @@ class Meter:
         report = self.report()
         report.result, self._shard.result = self._shard.result, None
         return report
-
-
-class LocalRunner:
-    """One shard, in the calling thread."""
-
-    def __init__(self) -> None:
-        self._shard: Shard | None = None
-
-    @property
-    def holds_shards(self) -> bool:
-        return self._shard is not None
-
-    def begin_query(self, time_limit: float) -> None:
-        pass
-
-    def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
-        self._shard = None  # Frees the old arrays before the new ones are made.
-        (part,) = parts
-        self._shard = kind(0, part)
-
-    def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
-        shard = self._shard
-        if shard is None:
-            raise RunError(CLOSED)
-        shard.start(0, commands[0])
-        meter = Meter(shard, watch.traced)
-        while True:
-            start = time.perf_counter()
-            shard.step()
-            meter.stepped(start, time.perf_counter())
-            if shard.done:
-                return [meter.final_report()]
-            if watch.observe([meter.report()]):
-                shard.interrupt()
-            assert shard.ready, "A shard with no peers is waiting for one."
-
-    def now(self) -> float:
-        return time.perf_counter()
-
-    def close(self) -> None:
-        self._shard = None

@@ -41,6 +41,8 @@ from raybp.schedules import find_schedule, name_of
 _BYTES_PER_SHARED_STATE = 130
 # Per message, for a schedule's indexes and queues.
 _SCHEDULE_BYTES = {"synchronous": 0, "frontier": 0, "active-set": 24, "sequential": 24}
+# These use one thread of a shard, and keep their meaning on several shards.
+_DIVISIBLE = "random", "active-set", "asynchronous", "residual", "splash", "spanning-tree"
 _ANY_SCHEDULE_BYTES, _DECODING_BYTES = 64, 32
 
 
@@ -66,7 +68,9 @@ class LoopyIteration(FixedPoint):
         undamps = bool(counters.damping and self.tolerance)
         if undamps and 2 * counters.updates >= self.most_updates and self.is_forest():
             counters.damping = 0.0
-        if getattr(schedule, "asynchronous", False) and len(self.counts) > 1 and not self.ladder.adapts:
+        # Threads keep to rounds, so that a run in one process repeats.
+        is_apart = self.run.shards.placement and len(self.counts) > 1
+        if getattr(schedule, "asynchronous", False) and is_apart and not self.ladder.adapts:
             return self._run_freely()
         if isinstance(schedule, Synchronous | Frontier):
             halfway = self.most_updates / 2 - counters.updates if undamps else 0
@@ -143,8 +147,14 @@ class Loopy(Method):
         return None
 
     def plan(self, problem: Problem) -> MethodPlan:
-        partition, named = partition_of(problem), problem.options.schedule
-        memory = _memory(partition, "synchronous" if named is None else name_of(named))
+        named, partition = problem.options.schedule, partition_of(problem)
+        schedule = "synchronous" if named is None else name_of(named)
+        # A checkpoint belongs to one partition, and must not depend on the machine's cores.
+        if schedule in _DIVISIBLE and problem.options.checkpoint is None:
+            divided = partition_of(problem, single_threaded=True)
+            if divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit:
+                partition = divided
+        memory = _memory(partition, schedule)
         return partition.plan("bp", "Loopy propagation", memory, partial(_propagate, problem, partition))
 
     def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
@@ -156,7 +166,7 @@ class Loopy(Method):
         if problem.task is not Task.MARGINALS or any(calls_back(group) for group in problem.model.groups):
             return None
         partition = partition_of(problem)
-        each = most(partition.held + _memory(partition, "synchronous")) * partition.count
+        each = partition.needs(_memory(partition, "synchronous")) * partition.count
         threads = int(min(shards.threads(shards.workers), shards.memory_limit / 2 // max(each, 1.0)))
         longest = partition.pass_seconds() * partition.count * rounds_in_bulk(options)
         if not threads or longest > tuning.LONGEST_SHARED_CASE:  # A step must not hold up Ctrl-C.
@@ -197,7 +207,7 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
         limit = partition.run.shards.memory_limit
-        fits = name != "residual" or most(partition.held + _memory(partition, name)) <= limit
+        fits = name != "residual" or partition.needs(_memory(partition, name)) <= limit
         schedule = find_schedule(name if fits else "synchronous")
         yield Setting(schedule, damping if options.damping is None else options.damping, *patience)
 
@@ -241,7 +251,7 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
         iteration.converged &= not hurried
     tables = []
     if problem.task is Task.FACTORS:
-        held = most(partition.held + _memory(partition, "synchronous"))
+        held = partition.needs(_memory(partition, "synchronous"))
         shards = run.call(command(readout.factor_beliefs, query, problem.request.ids, held))
         tables = [group for groups in shards for group in groups]
     readings = problem.request.readout and run.call(problem.request.readout)

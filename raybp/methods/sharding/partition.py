@@ -57,9 +57,13 @@ class Partition(ABC):
         items, work = most(sizes.messages + sizes.states), most(sizes.work)
         return tuning.LOOPY_SECONDS_PER_MESSAGE * items + tuning.LOOPY_SECONDS_PER_WORK * work
 
+    def needs(self, memory: Any) -> float:
+        """Return the bytes that the fullest process takes, if each shard has this `memory` beyond its part."""
+        return most(self.held + memory) * (1 if self.run.shards.placement else self.count)
+
     def plan(self, method: str, title: str, memory: Any, solve: Callable[[], Solution]) -> MethodPlan:
         """Return the plan of a method that needs this `memory` on each shard, beyond its part."""
-        needed, limit = most(self.held + memory), self.run.shards.memory_limit
+        needed, limit = self.needs(memory), self.run.shards.memory_limit
         reason = exceeded_limit(title, needed, tuning.LEAST_PASSES * self.pass_seconds())
         if (fullest := int(most(self.sizes.messages))) > MAX_MESSAGES:
             reason = f"A worker would hold {fullest:,} messages, past the limit of {MAX_MESSAGES:,}."
@@ -89,17 +93,23 @@ class Partition(ABC):
 class MemoryPartition(Partition):
     """The shards of a model that the driver holds."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, single_threaded: bool) -> None:
         super().__init__(problem)
         model, options = problem.model, problem.options
         nodes = max(model.variable_count + model.factor_count, 1)
         self.count = nodes if options.actor_per_node else self.run.shards.workers
-        self.sizes, shared_values = self.run.cache.get("sizes", problem.source.structure, self._measure)
+        if single_threaded and not self.run.shards.placement:
+            self.count = max(
+                1, min(self.run.shards.threads(1), model.end_count // tuning.LEAST_ENDS_PER_THREAD)
+            )
+        self.sizes, shared_values = self.run.cache.get(
+            "sizes", (problem.source.structure, self.count), self._measure
+        )
         sizes = self.sizes
         self.mirrors = self.mirrored = 0
         # Kernels copy the scopes. A lone shard in this process reads all else from the model itself.
         self.held = 4 * sizes.messages + 8 * shared_values
-        if self.run.shards.placement:
+        if self.run.shards.placement or self.count > 1:
             self.held += 4 * (sizes.factors + sizes.ends) + 8 * (sizes.table_values + shared_values)
 
     def _measure(self) -> tuple[Sizes, int]:
@@ -115,9 +125,10 @@ class MemoryPartition(Partition):
         model, options = self.problem.model, self.problem.options
         if self.count == 1 and not options.actor_per_node:
             return None
-        per_node, seed = options.actor_per_node, options.seed
-        make = partial(node_per_shard, model) if per_node else partial(cut_graph, model, self.count, seed)
-        return self.run.cache.get("cut", self.problem.source.structure, make)
+        on_threads = not self.run.shards.placement  # There METIS takes longer than it saves.
+        make = partial(cut_graph, model, self.count, options.seed, on_threads)
+        make = partial(node_per_shard, model) if options.actor_per_node else make
+        return self.run.cache.get("cut", (self.problem.source.structure, self.count), make)
 
     def load(self, kind: type[GraphShard]) -> None:
         run, model = self.run, self.problem.model
@@ -128,7 +139,7 @@ class MemoryPartition(Partition):
             threads, cut = run.shards.threads(self.count), self.cut
             return graph_parts(model, cut, threads) if cut else [whole_graph(model, threads)]
 
-        run.load(self.problem.source.structure, kind, make_parts, model)
+        run.load((self.problem.source.structure, self.count), kind, make_parts, model)
         name = model.names.variable
         run.observer.label = lambda end: str(name(end)) if end >= 0 else model.factor_label(~end)
 
