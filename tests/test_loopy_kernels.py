@@ -83,7 +83,7 @@ def test_only_scattered_ids_are_fetched_ahead():
         model.add_factors(scopes, log_tables=np.eye(2)[None])
         engine = raybp.Engine(model, schedule="synchronous", tolerance=0, max_rounds=1)
         engine.marginals()
-        graph = engine._solver.shards.runner._shard.backend.host.graph
+        graph = engine._solver.shards.runner._shards[0].backend.host.graph
         assert graph.scattered is scattered
         assert not any(each.ctypes.data % 64 for each in (graph.tables, graph.messages, graph.beliefs))
 
@@ -152,6 +152,41 @@ def test_irregular_graphs_stay_in_vectors_and_out_of_logs(name, most, query, mon
         assert name in ("zeros", "Parity")
         updates = 20 * 3200 * (2 + (name == "Parity"))
     assert 1 < sum(work) / updates < most
+
+
+@pytest.mark.parametrize("query", ["marginals", "most_probable"])
+@pytest.mark.parametrize("strength", [0.4, 3, 300])
+def test_binary_formulas_decide_and_sum_as_the_general_ones_do_in_less_work(strength, query, monkeypatch):
+    random, ring, work, run_steps = np.random.default_rng(1), np.arange(64), {}, passes.run_steps
+    fields_, tables = random.normal(size=(64, 2)) * 3 * strength, random.normal(size=(128, 2, 2)) * strength
+    triples = random.normal(size=(16, 2, 2, 2)) * strength
+
+    def counted(graph, out, shared, thread, mode, *arguments):
+        done = run_steps(graph, out, shared, thread, mode, *arguments)
+        work[mode] = graph.work[fields.DONE] / graph.targets.size
+        return done
+
+    def answer(states, rounds):
+        def padded(logs):  # A third state that never happens changes no number.
+            return np.pad(logs, [(0, 0)] + [(0, states - 2)] * (logs.ndim - 1), constant_values=-np.inf)
+
+        graph = raybp.FactorGraph()
+        graph.add_variables(64, states=states)
+        graph.add_factors(ring[:, None], log_tables=padded(fields_))
+        graph.add_factors(
+            np.c_[np.tile(ring, 2), np.r_[(ring + 1) % 64, (ring + 8) % 64]], log_tables=padded(tables)
+        )
+        graph.add_factors(ring[:48].reshape(3, 16).T, log_tables=padded(triples))
+        return getattr(raybp.Engine(graph, schedule="synchronous", max_rounds=rounds), query)(evidence={3: 1})
+
+    monkeypatch.setattr(passes, "run_steps", counted)
+    for rounds in (2, 8, 14, 60):
+        general, binary = answer(3, rounds), answer(2, rounds)
+        assert binary.converged == general.converged
+        total = "log_z" if query == "marginals" else "log_score"
+        assert getattr(binary, total) == pytest.approx(getattr(general, total), abs=1e-7)
+    if strength < 1:
+        assert binary.converged and work[passes.COMPARE] < 3 and work.get(passes.LOG_Z, 0) < 5
 
 
 @pytest.mark.parametrize("schedule", ["synchronous", "frontier"])

@@ -49,6 +49,7 @@ from raybp.methods.loopy.kernels.graph import (
 LOOK_AHEAD, _MOST_DEGREE_IN_LANES = 128, 48
 SPARE_INCOMING = LOOK_AHEAD + _MOST_DEGREE_IN_LANES  # At the end of Graph.incoming.
 _MOST_PLAIN_FACTORS = 200  # A longer product would probably underflow.
+_CERTAIN = 250.0  # Log odds.
 _u = np.uint64  # An index that cannot be negative needs no check for that.
 
 
@@ -153,15 +154,28 @@ def _multiply_states(
 
 
 @inlined
-def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool:
-    """`multiply_out` for a vector's worth of variables, or return False if they are not all binary and plain."""
+def _binary_lanes(graph: Graph, variable: int, like: Any) -> tuple[int, Any, Any, bool]:
+    """For a vector's worth of variables, return the first slot, where their messages are listed, and their degrees.
+
+    Also return whether all are binary, and none is a hub.
+    """
     slot, lanes = slots_of(graph, variable)[0], spaced(like, variable, 1)
     last, count = slots_of(graph, variable + width(like) - 1)
-    if last + count != slot + width(like):
-        return False
     firsts = look_up(graph.incoming_starts, lanes, 0)
     degrees = as_floats(look_up(graph.incoming_starts, lanes, 1)) - as_floats(firsts)
-    if lane_max(degrees) > _MOST_DEGREE_IN_LANES:
+    return (
+        slot,
+        firsts,
+        degrees,
+        last + count == slot + width(like) and lane_max(degrees) <= _MOST_DEGREE_IN_LANES,
+    )
+
+
+@inlined
+def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool:
+    """`multiply_out` for a vector's worth of variables, or return False if they are not all binary and plain."""
+    slot, firsts, degrees, fit = _binary_lanes(graph, variable, like)
+    if not fit:
         return False
     odds = low = high = load_like(graph.base, slot, like)
     for i in range(int(lane_max(degrees))):
@@ -345,6 +359,36 @@ def _is_calibrated(graph: Graph, trial: Graph, size: int, best: int, value: int,
 
 
 @inlined
+def compare_binary(graph: Graph, trial: Graph, variable: int, like: Any, tolerance: float) -> float:
+    """`compare` for a vector's worth of variables, if all are binary and plainly settled. Otherwise return NaN."""
+    slot, firsts, degrees, fit = _binary_lanes(graph, variable, like)
+    if not fit:
+        return np.nan
+    odds, fresh_odds = load_like(graph.beliefs, slot, like), load_like(trial.beliefs, slot, like)
+    if graph.maximise:
+        odds, fresh_odds = exp(smaller(odds, _CERTAIN)), exp(smaller(fresh_odds, _CERTAIN))
+    odds, fresh_odds = smaller(odds, 1.0 / TRUSTED), smaller(fresh_odds, 1.0 / TRUSTED)
+    off = 1.0 / (1.0 + odds)
+    moved, spread = 2.0 * magnitude(off - 1.0 / (1.0 + fresh_odds)), odds * off * off
+    sound, bound = all_less(moved, tolerance), min(tolerance, 0.01)
+    for i in range(int(lane_max(degrees)) if sound else 0):
+        places = look_up(graph.incoming, firsts, i)
+        old, fresh = gather(graph.messages, places, 0), gather(trial.messages, places, 0)
+        if graph.maximise:
+            growth = 1.1 * if_less(1.0, odds, old - fresh, fresh - old)
+        else:
+            growth = if_less(1.0, odds, old, fresh) / if_less(1.0, odds, fresh, old) - 1.0
+            sound &= is_within(if_less(i, degrees, old, 1.0), TRUSTED) & is_within(
+                if_less(i, degrees, fresh, 1.0), TRUSTED
+            )
+        growth = if_less(i, degrees, growth, 0.0)
+        sound &= all_less(growth * magnitude(growth), bound / 4) & all_less(
+            2.05 * spread * magnitude(growth), bound
+        )
+    return lane_max(moved) if sound else np.nan
+
+
+@inlined
 def compare(graph: Graph, trial: Graph, variable: int, size: int, tolerance: float) -> float:
     """Return how far a belief moves in a trial or, if that reaches the tolerance, its worst miscalibration."""
     before, after, worst = BEFORE * graph.section_size, AFTER * graph.section_size, 0.0
@@ -353,6 +397,7 @@ def compare(graph: Graph, trial: Graph, variable: int, size: int, tolerance: flo
     for state in range(size):
         worst += abs(graph.scratch[_u(before + state)] - graph.scratch[_u(after + state)])
     first, end = incoming_of(graph, variable)
+    graph.work[DONE] += 4 * size * (end - first)
     for i in range(first, end):
         value = np.int64(graph.incoming[_u(i)])
         if value < graph.factor_values and not _is_calibrated(graph, trial, size, best, value, tolerance):

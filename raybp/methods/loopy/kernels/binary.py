@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from raybp._numba.compiling import inlined
-from raybp._numba.elementary import exp, magnitude, rough_inverse
+from raybp._numba.elementary import exp, log, magnitude, rough_inverse
 from raybp._numba.lanes import gather, gather_pair, look_up, spaced
-from raybp._numba.vectors import all_less, filled, if_less, lane_max, larger, smaller
-from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, is_within, times
+from raybp._numba.vectors import all_less, filled, if_less, lane_max, lane_sum, larger, smaller
+from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS, is_within, times
 from raybp.methods.loopy.kernels.graph import (
     CAVITIES,
+    DONE,
     FRESH,
     LEAST_WEIGHT,
     LOG_BOUND,
@@ -105,20 +106,39 @@ def binary_message(
 
 
 @inlined
-def binary_pair(
-    graph: Graph, site: Site, like: Any, domain: int, damping: float, floor: float
-) -> tuple[Any, Any, Any, Any, bool]:
-    """Work on a 2 x 2 table in registers. Return both messages, both residuals, and whether they are sound."""
+def _read_pair(graph: Graph, site: Site, like: Any) -> Any:
+    """Return a 2 x 2 table's entries, its variables' beliefs, its messages, and whether no query has removed it."""
     ends, tables = spaced(like, site.first, 2), spaced(like, site.table, field(graph, site.row, TABLE_STEP))
     (t00, t01), (t10, t11) = gather_pair(graph.tables, tables, 0), gather_pair(graph.tables, tables, 2)
     old_a, old_b = gather_pair(graph.messages, spaced(like, site.value, 2), 0)
     a = gather(graph.beliefs, look_up(graph.slots, ends, 0), 0)
     b = gather(graph.beliefs, look_up(graph.slots, ends, 1), 0)
+    unmasked = graph.masked.size == 0 or all_less(gather(graph.masked, ends, 0), 1.0)
+    return t00, t01, t10, t11, a, b, old_a, old_b, unmasked
+
+
+@inlined
+def pair_bethe_term(graph: Graph, site: Site, like: Any) -> float:
+    """`updates._bethe_term` for a 2 x 2 table, with one logarithm."""
+    t00, t01, t10, t11, a, b, old_a, old_b, unmasked = _read_pair(graph, site, like)
+    (a0, a1, sound_a), (b0, b1, sound_b) = _cavity(WEIGHTS, a, old_a), _cavity(WEIGHTS, b, old_b)
+    mass = a0 * (t00 * b0 + t01 * b1) + a1 * (t10 * b0 + t11 * b1)
+    masses = (a0 + a1 * old_a) * (b0 + b1 * old_b)
+    graph.work[DONE] += 16
+    sound = unmasked & sound_a & sound_b & all_less(TRUSTED, mass) & is_within(masses, TRUSTED)
+    return lane_sum(log(mass / masses)) if sound else np.nan
+
+
+@inlined
+def binary_pair(
+    graph: Graph, site: Site, like: Any, domain: int, damping: float, floor: float
+) -> tuple[Any, Any, Any, Any, bool]:
+    """Work on a 2 x 2 table in registers. Return both messages, both residuals, and whether they are sound."""
+    t00, t01, t10, t11, a, b, old_a, old_b, unmasked = _read_pair(graph, site, like)
     new_a, moved_a, sound_a = binary_message(
         graph, domain, (t00, t01, t10, t11), b, old_b, old_a, damping, floor
     )
     new_b, moved_b, sound_b = binary_message(
         graph, domain, (t00, t10, t01, t11), a, old_a, old_b, damping, floor
     )
-    unmasked = graph.masked.size == 0 or all_less(gather(graph.masked, ends, 0), 1.0)
     return new_a, new_b, moved_a, moved_b, sound_a & sound_b & unmasked

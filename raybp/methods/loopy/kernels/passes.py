@@ -14,7 +14,7 @@ from raybp._numba.lanes import prefetch, prefetch_to_write, scatter_pair, spaced
 from raybp._numba.vectors import lane_max, larger, width, zeros
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.loopy.kernels import beliefs
-from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair
+from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, pair_bethe_term
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     ALLOWED,
@@ -206,7 +206,11 @@ def _visit_factors(
     if job.mode == LOG_Z:
         term, none = 0.0, np.int64(0)
         for factor in range(first, middle, LANES):
-            term += recompute(graph, site_in(graph, group, factor), wide, none, none, BETHE, 0.0)
+            site = site_in(graph, group, factor)
+            own = (
+                pair_bethe_term(graph, site, wide) if field(graph, site.row, KIND) == BINARY_PAIR else np.nan
+            )
+            term += own if own == own else recompute(graph, site, wide, none, none, BETHE, 0.0)
         for factor in range(middle, end):
             term += recompute(graph, site_in(graph, group, factor), one, none, none, BETHE, 0.0)
         work.sums[chunk] = term
@@ -263,14 +267,21 @@ def _visit_variables(graph: Graph, out: Graph, work: Work, chunk: int, job: Pass
     origin = beliefs.states_of(graph, work.variable_chunks[0])[0] if first < end else 0
     found = states if states.size else graph.scratch
     graph.work[DONE] += np.int64(graph.incoming_starts[end] - graph.incoming_starts[first]) + end - first
+    settled_until = first
     for variable in range(first, end if job.mode >= LOG_Z and job.mode != MULTIPLY_OUT else first):
+        if job.mode == COMPARE and not variable % LANES and variable + LANES <= end:
+            move = beliefs.compare_binary(graph, out, variable, zeros(LANES), job.least)
+            if move == move:
+                settled_until, largest = variable + LANES, max(largest, move)
         at, size = beliefs.states_of(graph, variable)
         if job.mode == BASE:
             total += beliefs.write_base(graph, variable, size, states)
         elif job.mode == CLEAR_STATES:
             work.clear[variable] = beliefs.clear_state(graph, out, variable, size)
         elif job.mode == COMPARE:
-            move = beliefs.compare(graph, out, variable, size, job.least)
+            move = (
+                beliefs.compare(graph, out, variable, size, job.least) if variable >= settled_until else 0.0
+            )
             if work.unsettled[variable] != (
                 move >= job.least
             ):  # Flags that are never written take no memory.
