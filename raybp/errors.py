@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from itertools import islice
 
 MOST_NAMES_COMPARED = 20_000
+SURELY_MISSPELLED = 5  # So many unknown names and no known one are a mistake. Fewer may just be new.
 
 
 class RaybpError(Exception):

@@ -125,9 +125,9 @@ def import_graph(
     """
     from raybp.store.edges.spec import read_spec
 
-    read_spec(spec)  # A mistake in it is reported before Ray starts.
+    changes = read_spec(spec)  # A mistake in it is reported before Ray starts.
     with open_cluster(build) as cluster:
-        _report("Wrote", raybp.import_graph(spec, output, parts=build.parts, cluster=cluster))
+        _report("Wrote", raybp.import_graph(changes, output, parts=build.parts, cluster=cluster))
 
 
 def update(

@@ -23,7 +23,7 @@ from raybp.arrays import (
     is_increasing,
     starts_of,
 )
-from raybp.errors import ImpossibleEvidenceError, InputError, UnknownNameError, suggest
+from raybp.errors import SURELY_MISSPELLED, ImpossibleEvidenceError, InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel
 from raybp.model.names import is_blank, name_text
 from raybp.model.query import EMPTY_QUERY, Query, tables_of
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 _MOST_NAMED, _MOST_FACTORS_BLAMED = 6, 2000
 _TEXT = frozenset({str})
 _FEW = 50  # Ids. Python compares so many in less time than numpy takes to start.
-_SURELY_MISSPELLED = 5  # So many unknown names and no known one are a mistake, and are never dropped.
 _DO_NEEDS_STATES = "do needs a state for each variable. Leave out those that are not to be set."
 
 
@@ -99,7 +98,7 @@ def _known_only(source: Source, given: Any, encoding: str | None, counts: list[i
 
     def known(variables: Any, loosely: bool = False) -> np.ndarray:
         flags = source.knows(np.asarray(variables).ravel(), loosely).reshape(np.shape(variables))
-        if flags.size >= _SURELY_MISSPELLED and not flags.any():
+        if flags.size >= SURELY_MISSPELLED and not flags.any():
             first = name_text(np.ravel(variables)[0])
             raise UnknownNameError(
                 f"The model has none of the {flags.size:,} variables that were observed, such as {first!r}."

@@ -43,6 +43,7 @@ class StoredModel:
     """What `raybp.load` returns for a NAME.raybp store. Give it to an Engine, or `read()` it into memory."""
 
     temporary: Folder | None = None  # If it lies in one, which lasts as long as this does.
+    _known: tuple[str, Any, Any] | None = None  # What `knows` has just found, which is looked up next.
 
     def __init__(self, location: AnyPath) -> None:
         self.folder = Folder(location)
@@ -202,7 +203,9 @@ class StoredModel:
     def knows(self, variables: np.ndarray, loosely: bool) -> np.ndarray:
         """Flag those that `find` would find, or `loosely`, those that `find_cells` would."""
         known = np.ones(variables.size, np.bool_)
-        missing = self.rows_with(*self.keys(variables))[1]
+        column, keys = self.keys(variables)
+        rows, missing = self.rows_with(column, keys)
+        self._known = column, keys.take(np.delete(np.arange(len(keys)), missing)), rows
         known[missing] = self._near(variables[missing].tolist())[1] if loosely and missing.size else False
         return known
 
@@ -225,6 +228,9 @@ class StoredModel:
 
     def rows_with(self, column: str, keys: Any) -> tuple[Any, np.ndarray]:
         """Return the row of each key and the positions of keys that have none, searching one part at a time."""
+        known, self._known = self._known, None
+        if known and known[0] == column and known[1].equals(keys):
+            return known[2], np.empty(0, np.int64)
         coded, ranges = keys.dictionary_encode(), [(part.low, part.high) for part in self.manifest.parts]
         wanted, found, count = coded.dictionary, [], 0
         places = np.full(len(wanted) + 1, -1)  # The last is for a key that is null.

@@ -43,6 +43,7 @@ class EdgeColumns:
     weight: str | None = None
     header: bool = True
     names: list[str] | None = None
+    doubtful: bool = False  # Whether the two ends, which have one node type, may have been meant as two.
 
 
 @dataclass(frozen=True)

@@ -277,3 +277,8 @@ def test_explaining_on_the_command_line(tmp_path, monkeypatch, capsys):
     assert command(capsys, "explain", "out", "hub", "--top", "3", "-o", "why.svg")[0] == 0
     assert all(text in Path("why.svg").read_text() for text in ("=$30$", "28 others", "P(ok) = 0.9"))
     assert command(capsys, "marginals", "m.raybp", "--warm-start", "out", "-o", "next")[0] == 0
+    assert (
+        command(capsys, "marginals", "m.raybp", "--warm-start", "out", "--keep-messages", "-o", "out")[0] == 0
+    )
+    assert raybp.load("out").stats.rounds == 1
+    assert "lies within" in command(capsys, "marginals", "m.raybp", "--warm-start", "out", "-o", "out/in")[2]

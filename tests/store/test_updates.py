@@ -185,3 +185,20 @@ def test_updating_on_the_command_line(tmp_path, monkeypatch, capsys):
     status, _, notes = command(capsys, "update", "m.raybp", "--edges", "day=1/e.csv", "--coupling=-=1,2;2,1")
     assert status == 0 and "1 new nodes, 1 new edges" in notes
     assert [f.table.tolist() for f in raybp.load("m.raybp").read().factors()] == [ALIKE, [[1, 2], [2, 1]]]
+
+
+@pytest.mark.parametrize("declared", [{}, {"source_type": "node"}])
+def test_an_update_too_notes_ids_that_two_columns_share(tmp_path, declared):
+    edges = {"table": {"user": [1], "product": [2]}, "source": "user", "target": "product", "coupling": ALIKE}
+    model = raybp.import_graph({"edges": edges | declared}, tmp_path / "m.raybp")
+    notes = model.update(edges={"user": [3, 4], "product": [4, 5]}).report.notes
+    assert any("Ids in both 'user' and 'product', such as '4'" in note for note in notes) == (not declared)
+
+
+def test_a_row_of_totals_is_not_taken_for_a_node(tmp_path):
+    (tmp_path / "scores.csv").write_text("id,score\n1,0.25\n2,0.5\nTotal,0.75\n")
+    settings = {"output": tmp_path / "m.raybp", "coupling": ALIKE, "priors": tmp_path / "scores.csv"}
+    with pytest.raises(raybp.FormatError, match="'Total', which is in no edge"):
+        raybp.import_edges([(1, 2)], **settings)
+    assert raybp.import_edges([(1, 2)], unknown="drop", **settings).variables == [1, 2]
+    assert raybp.import_edges([("1", "2"), ("2", "Total")], **settings).report.priors == 3

@@ -18,6 +18,7 @@ from raybp.methods.base import Problem
 from raybp.methods.loopy.kernels import layout
 from raybp.methods.loopy.kernels.matching import copy_matches
 from raybp.methods.loopy.shard import LoopyShard
+from raybp.methods.sharding.relay import read_in_turns
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
@@ -179,14 +180,7 @@ def warm_start(problem: Problem, location: str, log_bound: float) -> str:
     wanted = [
         [c.file for c in chunks if ids is not None or (c.low < high and low < c.high)] for low, high in ranges
     ]
-    for files in zip_longest(*wanted):
-        done = run.call([command(_start_from, file, None) for file in files])
-        for shard in (shard for shard, was_read in enumerate(done) if not was_read):
-            content = np.frombuffer(result.folder.read_checked(files[shard]), np.uint8)
-            relayed = [
-                (files[shard], content) if other == shard else (None, None) for other in range(len(files))
-            ]
-            run.call([command(_start_from, *each) for each in relayed])
+    read_in_turns(run, _start_from, wanted, result.folder, lambda file: [file])
     run.call(command(_end_starting))
     return f"{zlib.crc32(''.join(each.file.sha256 for each in kept).encode()):08x}"
 
@@ -218,13 +212,11 @@ def _begin_starting(shard: LoopyShard, mail: Mailbox, start: _Start) -> tuple[in
     return tuple(shard.origin.range) if shard.origin else _EVERYWHERE
 
 
-def _start_from(shard: LoopyShard, mail: Mailbox, file: Written | None, relayed: np.ndarray | None) -> bool:
-    """Take in a chunk, if one is named. Return False if it cannot be read from here."""
+def _start_from(shard: LoopyShard, mail: Mailbox, file: Written, relayed: list[np.ndarray] | None) -> bool:
+    """Take in a chunk. Return False if it cannot be read from here."""
     start, groups = shard.starting
-    if file is None:
-        return True
     try:
-        content = start.folder.read_checked(file) if relayed is None else relayed
+        content = start.folder.read_checked(file) if relayed is None else relayed[0]
     except (FormatError, StorageError):
         return False
     chunk = MessageChunk.decode(content, start.folder.label(file.name))

@@ -11,11 +11,12 @@ from raybp.files.staging import StagedWrite
 from raybp.methods.base import Problem
 from raybp.methods.sharding import stored_shard
 from raybp.methods.sharding.partition import Partition
+from raybp.methods.sharding.relay import call_alone, read_in_turns
 from raybp.methods.sharding.shard import GraphShard
 from raybp.model.factors import Sizes
 from raybp.model.kind import KindName, find_kind
 from raybp.request.stored import StoredSource
-from raybp.runtime.shard import Command, Result, command
+from raybp.runtime.shard import command
 from raybp.store.model import StoredModel
 from raybp.store.parts import loads
 from raybp.store.result_files import ResultPart
@@ -71,14 +72,14 @@ class StoredPartition(Partition):
         """Have the shards write their results. One that cannot reach the folder hands the driver its files."""
         run, staged, wanted, pieces = self.run, self.problem.request.output, self.problem.request.ids, []
         in_reach = run.call(command(stored_shard.reaches, staged)) if staged else []
-        for parts in self._turns() if staged else ():
+        for parts in zip_longest(*self._parts) if staged else ():
             assert staged is not None
             own = [part if reaches else None for part, reaches in zip(parts, in_reach, strict=True)]
             written = run.call([command(stored_shard.write, staged, wanted, part, False) for part in own])
             pieces += _all_written(staged, written)
             for shard, part in enumerate(parts):
                 if part is not None and not in_reach[shard]:
-                    relayed = self._alone(shard, command(stored_shard.write, staged, wanted, part, True))
+                    relayed = call_alone(run, shard, command(stored_shard.write, staged, wanted, part, True))
                     pieces += _all_written(staged, [relayed])
         run.call(command(stored_shard.release))
         return {"pieces": pieces}
@@ -94,24 +95,15 @@ class StoredPartition(Partition):
         return self.sizes.messages, *np.sum(workers.map(_measure_cut, shards), axis=0).tolist()
 
     def _read_parts(self) -> None:
-        """Have each shard read its parts. The driver relays any that a shard cannot reach."""
         store = self._store
-        for parts in self._turns():
-            done = self.run.call([command(stored_shard.read, part, None) for part in parts])
-            for shard, part in enumerate(parts):
-                if part is not None and not done[shard]:
-                    entry = store.manifest.parts[part]
-                    files = [np.frombuffer(store.folder.read_checked(f), np.uint8) for f in entry.files]
-                    self._alone(shard, command(stored_shard.read, part, files))
+        read_in_turns(
+            self.run,
+            stored_shard.read,
+            self._parts,
+            store.folder,
+            lambda part: store.manifest.parts[part].files,
+        )
         self.run.call(command(stored_shard.assemble))
-
-    def _turns(self) -> list[tuple[int | None, ...]]:
-        """Return a part for each shard, turn by turn, so that no command takes long or returns much."""
-        return list(zip_longest(*self._parts))
-
-    def _alone(self, shard: int, own: Command[Result]) -> Result:
-        idle: Any = command(stored_shard.read, None, None)
-        return self.run.call([own if other == shard else idle for other in range(self.count)])[shard]
 
     def _most_mirrors(self, shard: int) -> int:
         low, high = self._bounds[shard : shard + 2]

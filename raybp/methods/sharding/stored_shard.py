@@ -63,11 +63,9 @@ class StoredPart:
         return table[max(low - start, 0) : high - start]
 
 
-def read(shard: GraphShard, mail: Mailbox, part: int | None, relayed: list[np.ndarray] | None) -> bool:
-    """Take in a part, if one is named. Return False if it cannot be read from here, so that the driver relays it."""
+def read(shard: GraphShard, mail: Mailbox, part: int, relayed: list[np.ndarray] | None) -> bool:
+    """Take in a part. Return False if it cannot be read from here, so that the driver relays it."""
     stored: StoredPart = shard.origin
-    if part is None:
-        return True
     folder, manifest, (low, high) = stored.store.folder, stored.store.manifest, stored.range
     entry = manifest.parts[part]
     try:

@@ -20,6 +20,7 @@ from raybp.store.schema import Schema
 
 Span = tuple[str | None, str | None]
 PRIOR = pa.large_list(pa.float64())
+_TOTAL = r"^([^:]*:)?(Grand [Tt]otal|GRAND TOTAL|Totals?|TOTALS?):?$"  # As a spreadsheet labels its last row.
 
 
 def cut_ids(runs: list[SortedRun], parts: int) -> list[Span]:
@@ -111,6 +112,14 @@ def number_ids(
     )
     replies = {"place": (np.cumsum(kept, dtype=np.int32) - 1)[places], "degree": degrees[places]}
     unknown = np.flatnonzero(~is_known)
+    if unknown.size and schema.unknown == "keep":
+        for total in (
+            names.take(unknown).filter(pc.match_substring_regex(names.take(unknown), _TOTAL)).to_pylist()
+        ):
+            raise FormatError(
+                f"The priors have a row for {excerpt(total)}, which is in no edge, and seems to sum up the others. "
+                "Remove it, or drop all such priors with --unknown drop (unknown='drop')."
+            )
     examples = unknown[np.unique(types[unknown], return_index=True)[1]].tolist()
     return Numbered(
         int((kept & (stored < 0)).sum()),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from raybp.arrays import Longs, starts_of
-from raybp.errors import FormatError, InputError, TooLargeError
+from raybp.errors import SURELY_MISSPELLED, FormatError, InputError, TooLargeError
 from raybp.files.paths import excerpt
 from raybp.files.staging import StagedWrite
 from raybp.formats.tables.chunks import ChunkedTable, TableFile
@@ -28,8 +28,6 @@ from raybp.store.parts import FACTORS_PER_PART, MAX_PARTS, decode_variables
 from raybp.store.saving import check_totals, commit, part_count
 from raybp.store.schema import MAX_COUPLINGS, EdgeColumns
 from raybp.store.workers import InProcess, workers_on
-
-_SURELY_MISSPELLED = 5  # With fewer priors, none of which is known, an update may just bring new nodes.
 
 
 @dataclass(frozen=True)
@@ -204,7 +202,7 @@ class Import:
     def _sort_edges(self) -> tuple[list[SortedRun], int]:
         """Return the runs of edges, and the number of lines that are none."""
         tasks = [
-            (chunk, self.schema, index, index in self.changes.doubtful)
+            (chunk, self.schema, index, self.schema.columns[index].doubtful)
             for index, table in self.edges.items()
             for chunk in table.chunks()
         ]
@@ -269,7 +267,7 @@ class Import:
                 (excerpt(each.an_unknown[index]) for each in numbered if index in each.an_unknown), ""
             )
             if count and (
-                self.schema.unknown == "error" or not (matched or (self.base and count < _SURELY_MISSPELLED))
+                self.schema.unknown == "error" or not (matched or (self.base and count < SURELY_MISSPELLED))
             ):
                 share = f"{count:,} of the priors' ids are" if matched else "All of the priors' ids are"
                 raise FormatError(
@@ -283,7 +281,9 @@ class Import:
                 self.notes.append(f"The table of {self._prior_title(index)} has no rows.")
         if count := sum(each.at_both_ends for each in numbered):
             example = next(excerpt(each.one_at_both_ends) for each in numbered if each.one_at_both_ends)
-            columns = self.schema.columns[min(self.changes.doubtful)]
+            columns = next(
+                own for index, (_, own) in self.changes.edges.items() if self.schema.columns[index].doubtful
+            )
             self.notes.append(
                 f"Ids in both {columns.source!r} and {columns.target!r}, such as {example}, each merged into one "
                 f"node: {count:,}. If these columns hold different kinds of thing, give each its own node type "

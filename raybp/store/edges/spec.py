@@ -53,7 +53,6 @@ class Changes:
     edges: dict[int, tuple[Any, EdgeColumns]] = field(default_factory=dict)
     priors: dict[int, Any] = field(default_factory=dict)
     encoding: str | None = None
-    doubtful: set[int] = field(default_factory=set)  # Edge types whose ends may be meant as two node types.
     notes: list[str] = field(default_factory=list)
 
 
@@ -255,6 +254,9 @@ def _with_couplings(schema: Schema, index: int, given: dict[str | None, Labelled
 
 
 def read_spec(spec: Any) -> Changes:
+    """A spec that has been read already is returned as it is."""
+    if isinstance(spec, Changes):
+        return spec
     spec = load_spec(spec) if isinstance(spec, str | os.PathLike) else spec
     spec = _checked(spec, ("nodes", "edges", "unknown", "encoding"), "The spec")
     nodes = _types(spec.get("nodes", {}), _NODE_KEYS, ONLY_NODES)
@@ -295,6 +297,10 @@ def read_spec(spec: Any) -> Changes:
         for index, name in enumerate(names)
     ]
     columns_of = [_edge_columns(settings, repr(name)) for name, settings in edges.items()]
+    columns_of = [
+        replace(own, doubtful="source_type" not in settings and names_two_things(own))
+        for own, settings in zip(columns_of, edges.values(), strict=True)
+    ]
     schema = Schema(node_types, kinds, [], columns_of, spec.get("unknown", "keep"))
     for index, kind in enumerate(kinds):
         schema = _with_couplings(schema, index, couplings[index])
@@ -307,11 +313,6 @@ def read_spec(spec: Any) -> Changes:
         {index: (settings["table"], columns_of[index]) for index, settings in listed},
         {index: settings["priors"] for index, settings in enumerate(nodes.values()) if "priors" in settings},
         encoding,
-        {
-            index
-            for index, each in listed
-            if "source_type" not in each and names_two_things(columns_of[index])
-        },
     )
 
 
