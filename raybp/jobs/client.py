@@ -35,7 +35,7 @@ _PASSED_ON = ("RAYBP_PATIENCE", "RAYBP_WAIT", "RAYBP_STORAGE_WAIT")
 _NEEDED = ["click", "msgpack", "numba", "numpy", "psutil", "pyarrow", "pymetis", "rich"]
 # Sets $P to the Python that Ray's own workers run, which need not be on the PATH.
 _FIND_PYTHON = (
-    "P=$(cat /proc/$RAY_RAYLET_PID/cmdline 2>/dev/null | tr '\\0' '\\n' "
+    "P=$(cat /proc/$RAYBP_RAYLET/cmdline 2>/dev/null | tr '\\0' '\\n' "
     "| sed -n 's/^--python_worker_command=\\([^ ]*\\).*/\\1/p'); "
     '[ -x "$P" ] || P=$(command -v python || echo python3)'
 )
@@ -291,6 +291,9 @@ def _start(
 ) -> None:
     """Submit a Ray job that runs raybp.jobs.driver. `arguments` reach a shell, so they hold no text of the user's."""
     settings = {key: os.environ[key] for key in _PASSED_ON if key in os.environ}
+    settings["RAYBP_RAYLET"] = (
+        "${RAY_RAYLET_PID}"  # Ray hides this variable from a job, but fills it in here.
+    )
     environment: dict[str, Any] = {"env_vars": settings}
     if not installed:
         environment["working_dir"], settings["RAYBP_SENT"] = _send_code(server, archive.own_files()), "1"
