@@ -1,6 +1,7 @@
 """The UAI 2014 competition's models under a time limit that includes loading: a row per model.
 
 MAR is compared with the competition's answers, and MAP with toulbar2 (pip install pytoulbar2) at the same limit.
+Marginal MAP is compared with the best score of any solver in the UAI 2022 competition, at 20 s.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import numpy as np
 from common import alone, data_folder, peak_gib, verdict
 
 import raybp
-from raybp.formats.uai_queries import read_evidence, read_result
+from raybp.formats.uai_queries import read_evidence, read_query, read_result
 from raybp.model.query import EMPTY_QUERY
 
 SAVED_FORMAT_VERSION = 1
@@ -28,12 +29,18 @@ def ask(path: Path, task: str, options: argparse.Namespace) -> tuple[Any, dict[i
     warnings.simplefilter("ignore", raybp.ApproximationWarning)
     with raybp.Cluster(options.workers) if options.workers else nullcontext() as cluster:
         start = time.perf_counter()
-        model, evidence = raybp.load(path), read_evidence(f"{path}.evid")
+        model, evidence = raybp.load(path), {} if path.suffix == ".gz" else read_evidence(f"{path}.evid")
+        asked = np.array(read_query(path.with_suffix(".query"))) if path.suffix == ".gz" else None
         limit = max(options.limit - (time.perf_counter() - start), 0.01)
         with raybp.Engine(
-            model, method=options.method, time_limit=limit, memory_limit=options.memory, cluster=cluster
+            model,
+            method=options.method,
+            time_limit=limit,
+            memory_limit=options.memory,
+            seed=options.seed,
+            cluster=cluster,
         ) as engine:
-            result = getattr(engine, task)(evidence=evidence)
+            result = getattr(engine, task)(asked, evidence=evidence)
             return result, evidence, time.perf_counter() - start
 
 
@@ -65,6 +72,19 @@ def map_row(path: Path, options: argparse.Namespace) -> dict[str, Any]:
     return {"score": best.log_score, "gap": best.gap, "optimal": best.optimal, "seconds": seconds}
 
 
+def marginal_map_row(path: Path, options: argparse.Namespace) -> dict[str, Any]:
+    """The assignment is scored again, by a query of its own on the model as it was read."""
+    best, _, seconds = ask(path, "most_probable", options)
+    check = raybp.Engine(raybp.load(path), method="elimination").log_z(evidence=dict(best.assignment))
+    is_sound = best.log_score_exact and math.isclose(best.log_score, check.value, rel_tol=1e-9)
+    return {
+        "score": check.value / math.log(10),
+        "sound": is_sound,
+        "optimal": best.optimal,
+        "seconds": seconds,
+    }
+
+
 def toulbar2_score(path: Path, limit: float) -> float:
     """Run toulbar2 with its defaults, and score its assignment on the model as ours is scored."""
     import pytoulbar2
@@ -92,7 +112,11 @@ def saved_toulbar2_score(path: Path, options: argparse.Namespace) -> float:
 
 
 def models(task: str, options: argparse.Namespace) -> list[Path]:
-    paths = sorted((data_folder() / "uai2014" / task).glob("*.uai")) if options.task in (task, None) else []
+    paths = (
+        sorted((data_folder() / "uai2014" / task).glob("*.uai.gz" if task == "MMAP" else "*.uai"))
+        if options.task in (task, None)
+        else []
+    )
     return [path for path in paths if not options.names or any(name in path.stem for name in options.names)]
 
 
@@ -140,21 +164,43 @@ def run_map(options: argparse.Namespace) -> list[float]:
     return seconds
 
 
+def run_marginal_map(options: argparse.Namespace) -> list[float]:
+    seconds, level = [], []
+    for path in models("MMAP", options):
+        name, row = path.name.removesuffix(".uai.gz"), alone(marginal_map_row, path, options)
+        published = json.loads(path.with_name("best.json").read_text())[name]
+        seconds.append(row["seconds"])
+        level.append(row["sound"] and round(row["score"], 1) >= published["log10_at_20_seconds"])
+        claim = "optimal" if row["optimal"] else "scored exactly" if row["sound"] else "NOT EXACT"
+        print(
+            f"MMAP {name:18} log10 {row['score']:9.3f}  {claim:14}  {row['seconds']:5.1f} s  published "
+            f"{published['log10_at_20_seconds']} at 20 s, {published['log10_within_an_hour']} in an hour  "
+            f"{verdict(level[-1])}",
+            flush=True,
+        )
+    if level:
+        print(
+            f"Level with the published score: {sum(level)} of {len(level)} (target: all)  {verdict(all(level))}"
+        )
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only the models with one of these in their name")
-    parser.add_argument("--task", choices=["MAR", "MAP"], help="default: both")
+    parser.add_argument("--task", choices=["MAR", "MAP", "MMAP"], help="default: all")
     parser.add_argument("--limit", type=float, default=20.0, help="seconds a model (default: 20)")
     parser.add_argument(
         "--memory", default="4GiB", help="per worker (default: 4GiB, half of an 8 GiB machine)"
     )
     parser.add_argument("--workers", type=int, help="run on this many Ray actors (default: in one process)")
     parser.add_argument("--method", default="auto")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--toulbar2-rows", type=Path, help="a JSON file to save toulbar2's scores in, and reuse"
     )
     options = parser.parse_args()
-    seconds = run_marginals(options) + run_map(options)
+    seconds = run_marginals(options) + run_map(options) + run_marginal_map(options)
     if not seconds:
         parser.error("no model has such a name")
     most = 1.1 * options.limit

@@ -332,7 +332,8 @@ class Engine(CaseQueries, CausalQueries):
 
     def _assignments(self, run: Run, request: Request, ids: Ints | None) -> list[Assignment]:
         solution, claims = self._solver.solve(run, request)
-        claims |= {"optimal": solution.exact, "find_log_z": LazyLogZ(self._solver, request.query)}
+        claims |= {"optimal": solution.exact, "log_score_exact": not solution.estimated}
+        claims |= {"find_log_z": LazyLogZ(self._solver, request.query)}
         found: list[Assignment] = []
         for states in [None] if solution.states is None else solution.states:
             if found and run.seconds_left < -LEEWAY:

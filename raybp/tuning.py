@@ -168,6 +168,31 @@ DECODINGS = 12
 MOST_MOVED_VARIABLES = 2**14  # At once. More would miss the cache, and take seconds.
 SMALL_BUCKET, LARGEST_BUCKET, MOST_MESSAGE_ENTRIES = 2**7, 2**13, 2**23  # Of large-neighbourhood moves.
 
+# The search for marginal MAP.
+LARGEST_SUMMED_BUCKET = (
+    2**6
+)  # Larger tables slow the search for the first assignment by more than they guide it.
+SHARE_FOR_FIRST_MAP, SHARE_FOR_ONLY_MAP = (
+    0.15,
+    0.3,
+)  # The former if the search for it goes on beside the windows.
+# Where each score is a hard query: the share for the first, the longest exact one without a time limit, the margin
+# of the time that is kept back for more, and their number.
+SHARE_FOR_FIRST_SCORE, EXACT_SCORE_SECONDS, SCORING_MARGIN, MOST_HARD_SCORES = 0.3, 30.0, 1.3, 2
+FIRST_WINDOW = (32, 4)  # Its variables, and how many of them are maximised.
+WINDOW_SPREADS = (1, 1, 2, 4)  # Those are drawn from so many times as many.
+WINDOW_GROWTH, WINDOW_SHRINKING = 0.25, 3  # Steps in the logs of those two numbers: one down is so many up.
+WINDOW_ENTRIES, WINDOW_VISITS = (
+    (2**15, 2**18, 2**21),
+    3,
+)  # Each size gives way once no variable gains in so many.
+KICKS, KICK_TEMPERATURES = 20, (0.5, 20.0)
+WINDOW_TURN, PROPOSAL_TURN = 0.1, 0.2
+POOL_SIZE, FEWEST_PARENTS, MOST_PARENTS, MOST_RECOMBINED_ENTRIES = 24, 3, 12, 2**20
+PARENTS_GAINED = 0.3  # After a recombination that fits. One that does not loses a parent.
+WINDOW_SECONDS_PER_WORK, WINDOW_SECONDS_PER_CALL = 5e-10, 2e-4
+CONTRACTING_SECONDS, CONTRACTING_SECONDS_PER_END, RESTORING_SECONDS_PER_VARIABLE = 2e-3, 5e-7, 1e-5
+
 # Loopy propagation.
 LOOPY_SECONDS_PER_MESSAGE, LOOPY_SECONDS_PER_WORK = 2e-8, 5e-10  # Of a pass on the general kernel, at best.
 LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and of the work after the last.

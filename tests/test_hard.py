@@ -26,7 +26,7 @@ from raybp.methods.junction_tree import search
 from raybp.methods.map_search import trws
 from raybp.methods.map_search.local_search import LocalSearch
 from raybp.methods.map_search.penalised_model import PenalisedModel
-from raybp.methods.rewrites.max_eliminate import max_eliminate
+from raybp.methods.rewrites.eliminate import max_eliminate
 from raybp.methods.rewrites.simplify import simplify
 from raybp.request.resolve import resolve
 from raybp.request.source import MemorySource

@@ -25,6 +25,7 @@ METHODS = {
         "join_graph:JoinGraphPropagation",
         "map_search:MapSearch",
         "fallback:LastMaxSum",
+        "marginal_map:MarginalMapSearch",
     ],
     "junction-tree": ["junction_tree:JunctionTreeMethod"],
     "elimination": ["junction_tree:VariableElimination"],
@@ -117,47 +118,54 @@ def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "
 
 
 def solve(problem: "Problem") -> "Solution":
+    """Answer a query, and give Ctrl-C its usual meaning again."""
+    run = problem.run
+    try:
+        answer = best_answer(problem)
+    finally:
+        run.end_anytime()
+    if run.interrupted and (answer.exact or run.share < 1 or problem.request.output):
+        raise KeyboardInterrupt  # It cut nothing short, or was meant for more than this one query.
+    return answer
+
+
+def best_answer(problem: "Problem") -> "Solution":
     """Run each plan that fits, until one is exact. If an exact one overruns, go on down the list."""
     run = problem.run
     reasons: list[str] = []
-    try:
-        for method, plan in _plans(problem, reasons):
-            if plan.infeasible:
-                failure: Exception = TooLargeError(f"{plan.infeasible} {plan.remedy}")
-                reasons.append(plan.infeasible)
-                continue
-            if run.options.checkpoint is not None and not method.saves_progress and not problem.answer:
-                run.warn_once(
-                    f"Nothing is saved to {run.options.checkpoint} for this query: its method has no rounds to "
-                    "resume from, as method='bp' has. If this run is killed, it starts again."
-                )
-            # A stopped run must not replace a finished result.
-            if reasons and problem.request.output is None:
-                run.become_anytime()
-            try:
-                solution = plan.run()
-            except RunError as error:
-                from raybp.methods.base import NoAnswer
-                from raybp.runtime.run import Unfinished
+    for method, plan in _plans(problem, reasons):
+        if plan.infeasible:
+            failure: Exception = TooLargeError(f"{plan.infeasible} {plan.remedy}")
+            reasons.append(plan.infeasible)
+            continue
+        if run.options.checkpoint is not None and not method.saves_progress and not problem.answer:
+            run.warn_once(
+                f"Nothing is saved to {run.options.checkpoint} for this query: its method has no rounds to "
+                "resume from, as method='bp' has. If this run is killed, it starts again."
+            )
+        # A stopped run must not replace a finished result.
+        if reasons and problem.request.output is None:
+            run.become_anytime()
+        try:
+            solution = plan.run()
+        except RunError as error:
+            from raybp.methods.base import NoAnswer
+            from raybp.runtime.run import Unfinished
 
-                may_go_on = problem.may_approximate and (run.anytime or not run.stopped)
-                if isinstance(error, Unfinished) and may_go_on:
-                    reasons[:] = [
-                        f"The exact method {'was stopped' if run.stopped else 'would not have finished in time'}."
-                    ]
-                elif not isinstance(error, NoAnswer):
-                    raise
-                failure = error
-                continue
-            problem.answer = solution
-            if solution.exact:
-                break
-    finally:
-        run.end_anytime()
+            may_go_on = problem.may_approximate and (run.anytime or not run.stopped)
+            if isinstance(error, Unfinished) and may_go_on:
+                reasons[:] = [
+                    f"The exact method {'was stopped' if run.stopped else 'would not have finished in time'}."
+                ]
+            elif not isinstance(error, NoAnswer):
+                raise
+            failure = error
+            continue
+        problem.answer = solution
+        if solution.exact:
+            break
     if (answer := problem.answer) is None:
         raise failure
-    if run.interrupted and (answer.exact or run.share < 1 or problem.request.output):
-        raise KeyboardInterrupt  # It cut nothing short, or was meant for more than this one query.
     return replace(answer, reason=reasons[0]) if reasons else answer
 
 

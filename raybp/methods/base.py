@@ -54,6 +54,7 @@ class Solution:
     upper_bound: float | None = None
     lower_bound: float | None = None
     scored: bool = False  # Whether `log_total` is the assignment's own score, which need not be found again.
+    estimated: bool = False  # Whether that score is itself approximate.
     origin: str = ""  # What an approximate answer comes from, in words.
     reason: str | None = None  # Why no earlier method in the list could answer.
     advice: str = ""  # What more time would buy.
@@ -124,6 +125,10 @@ class Rewrite(Protocol):
 class Problem:
     """A request on a source, within a run. It may be a `rewrite` of an `original` problem."""
 
+    exact_seconds: float | None = (
+        None  # That an exact answer may take without a time limit, if not the usual.
+    )
+
     def __init__(
         self, run: Run, source: Source, request: Request, origin: "tuple[Problem, Rewrite] | None" = None
     ) -> None:
@@ -139,7 +144,8 @@ class Problem:
     @property
     def may_approximate(self) -> bool:
         """Whether another method follows if the exact one cannot answer."""
-        return self.options.method == "auto" and self.options.schedule is None and self.task in APPROXIMABLE
+        follows = self.task in APPROXIMABLE or self.task is Task.MARGINAL_MAP
+        return follows and self.options.method == "auto" and self.options.schedule is None
 
     @property
     def answer(self) -> Solution | None:

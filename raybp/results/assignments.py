@@ -22,10 +22,12 @@ class Assignment(PerVariable):
 
     `optimal`: it is proven that no assignment scores higher (in a list of the k best, none that is not
     earlier in the list).
+    `log_score_exact`: False only in marginal MAP, where even the sum for one assignment may have to be estimated.
     """
 
     log_score: float
     optimal: bool
+    log_score_exact: bool = True
     upper_bound: float | None = None  # No assignment has a higher log score. None after plain max-sum.
     find_log_z: Callable[[], LogZ]
 
@@ -77,7 +79,8 @@ class Assignment(PerVariable):
     @property
     def summary(self) -> str:
         bound = f", at most {self.upper_bound:.6f} (gap {self.gap:.3g})" if self.gap else ""
-        return f"log score = {self.log_score:.6f} ({self.quality}){bound}"
+        relation = "=" if self.log_score_exact else "is estimated at"
+        return f"log score {relation} {self.log_score:.6f} ({self.quality}){bound}"
 
     @property
     def columns(self) -> list[str]:
@@ -88,14 +91,15 @@ class Assignment(PerVariable):
 
     def json_entries(self) -> tuple[str, Iterator[tuple[str, Any]], dict[str, Any]]:
         entries = ((str(name), str(state)) for name, state in self.content.chosen())
-        names = ("log_score", "optimal", "upper_bound", "gap")
+        names = ("log_score", "log_score_exact", "optimal", "upper_bound", "gap")
         return "assignment", entries, {name: getattr(self, name) for name in names}
 
     def _row_count(self) -> int:
         return len(self.content)
 
     def _caption(self) -> str:
-        return f"Assignment ({'optimal' if self.optimal else self.quality}), log score {self.log_score:.6g}"
+        score = f"log score {'' if self.log_score_exact else 'about '}{self.log_score:.6g}"
+        return f"Assignment ({'optimal' if self.optimal else self.quality}), {score}"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -92,6 +92,7 @@ def reopen(location: AnyPath) -> Marginals | Assignment:
         }
         if "log_score" in saved:
             own = {name: saved[name] for name in ("log_score", "optimal", "upper_bound")}
+            own["log_score_exact"] = saved.get("log_score_exact", True)
             return Assignment(find_log_z=_no_log_z, **own, **fields)
         return Marginals(**{name: saved[name] for name in saved if name.startswith("log_z")}, **fields)
     except (KeyError, TypeError):

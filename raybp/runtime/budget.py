@@ -37,7 +37,7 @@ class Budget:
     @property
     def pace(self) -> float:
         """Seconds on the clock for each that is counted. They differ on a slow or busy machine."""
-        return self.used / self._counted if self._counted > 0.05 else 1.0
+        return self.used / self._counted if self._counted > 0.05 and self.used > 0 else 1.0
 
 
 @contextmanager

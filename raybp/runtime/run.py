@@ -87,7 +87,7 @@ class Run:
         return self.within(max(self.seconds_left, 1e-3) / left, count)
 
     @contextmanager
-    def within(self, seconds: float, count: int = 1) -> Iterator[None]:
+    def within(self, seconds: float, count: float = 1) -> Iterator[None]:
         """Give the block a time limit of its own."""
         before = self.share, self.allowed, self._deadline
         self.share, self.allowed = self.share / count, seconds

@@ -66,6 +66,7 @@ class BucketPart:
     room: int  # For messages, in entries.
     threads: int
     counts: bool  # Whether it gives expected counts, and nothing else.
+    most_entries: int = tuning.MOST_BUCKET_ENTRIES  # Of all the buckets of a case.
 
     @property
     def groups(self) -> tuple[FactorGroup, ...]:
@@ -135,7 +136,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         first_likelihood=factors,
         first_belief=first_belief,
         first_entry=first_entry,
-        most_entries=float(tuning.MOST_BUCKET_ENTRIES),
+        most_entries=float(part.most_entries),
         entries_per_end=float(tuning.GREEDY_ENTRIES_PER_END) if part.improves else math.inf,
         work_per_end=tuning.BUCKET_WORK_PER_END,
         needed=np.zeros(count, np.bool_),
@@ -181,8 +182,8 @@ class BucketShard(Shard):
         for buckets in self.buckets:
             _write_groups(buckets.tables, groups)
 
-    def answer_query(self, query: Query, task: Task, wanted: Ints) -> tuple[float, Floats, int]:
-        """Return log Z, a log score or NaN; the answer; and the messages sent.
+    def answer_query(self, query: Query, task: Task, wanted: Ints) -> tuple[float, Floats, int, int]:
+        """Return log Z, a log score or NaN; the answer; the messages sent; and the work.
 
         The answer is a joint; or has every state's probability, or every variable's state, with zeros where not asked.
         """
@@ -192,13 +193,13 @@ class BucketShard(Shard):
             places, width = np.full(model.variable_count, -1), model.variable_count
             places[wanted], places[query.fixed] = wanted, query.fixed
         elif asked == JOINT and (width := answer_width(model, task, wanted)) > tuning.MOST_JOINT_ENTRIES:
-            return math.nan, NO_FLOATS, 0
+            return math.nan, NO_FLOATS, 0, 0
         log_z, out = np.empty(1), np.zeros(width)
         log_weights = query.log_weights if query.weighted.size else NO_FLOATS
         given = query.fixed, query.states, query.weighted, log_weights, query.masked
         rule = 1, tuning.MOST_BUCKET_WORK, NO_FLOATS, asked
-        _, updates, _ = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *rule)
-        return log_z.item(), out, updates
+        _, updates, work = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *rule)
+        return log_z.item(), out, updates, work
 
     def answer_cases(
         self, mail: Mailbox, masked: Ints, task: Task, wanted: Ints, cases: Cases
@@ -280,11 +281,12 @@ def local_shard(problem: Problem) -> BucketShard | None:
 
 
 def _new_shard(problem: Problem) -> BucketShard | None:
-    part = _new_part(problem, counts=False)
+    part = new_part(problem)
     return BucketShard(0, part) if part else None
 
 
-def _new_part(problem: Problem, counts: bool) -> BucketPart | None:
+def new_part(problem: Problem, counts: bool = False, copies: int = 1) -> BucketPart | None:
+    """Return a part of which so many `copies` fit the memory, or None if there is none."""
     model, options, shards = problem.model, problem.options, problem.run.shards
     count, ends = model.variable_count, model.end_count + model.variable_count + model.factor_count
     if not count or ends > tuning.MOST_BUCKET_ENDS or options.actor_per_node or options.trace == "messages":
@@ -309,7 +311,7 @@ def _new_part(problem: Problem, counts: bool) -> BucketPart | None:
     )
     # Half the limit is left for the tree of a case that is too large for this.
     spare, wished = (
-        shards.memory_limit // 2,
+        shards.memory_limit // 2 // copies,
         8 * (min(entries, tuning.MOST_BUCKET_ENTRIES) + 2 * HEADER * count + beliefs * counts),
     )
     if held > spare or tables > tuning.MOST_BUCKET_ENTRIES * 8:
@@ -329,7 +331,7 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
     run, query, task, ids, part = problem.run, problem.query, problem.task, problem.request.ids, shard.part
     if ids is None:
         ids = NO_IDS if task is Task.LOG_Z else np.arange(part.model.variable_count, dtype=np.int32)
-    log_total, found, updates = shard.answer_query(query, task, ids)
+    log_total, found, updates, _ = shard.answer_query(query, task, ids)
     log_total += query.log_constant
 
     def report() -> Solution:
@@ -374,7 +376,7 @@ def count_cases(problem: Problem, cases: Cases) -> tuple[Floats, Floats]:
     The plan and the shards serve every model of the same structure.
     """
     run, model = problem.run, problem.model
-    part = run.cache.get("counting", problem.source.structure, lambda: _new_part(problem, counts=True))
+    part = run.cache.get("counting", problem.source.structure, lambda: new_part(problem, counts=True))
     if part is None:
         return np.full(cases.size, np.nan), np.zeros(model.value_places[1])
     run.load(part, BucketShard, lambda: [replace(part, model=model)] * run.shards.workers, model)

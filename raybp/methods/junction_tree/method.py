@@ -165,6 +165,8 @@ def _plan(problem: Problem, tree: TreePlan | None, infeasible: str | None, solve
     other = (
         "use method='auto' or 'bp' for an approximate answer" if approximable else "ask about fewer variables"
     )
+    if problem.task is Task.MARGINAL_MAP:
+        other = "use method='auto', with no schedule, for an approximate answer"
     remedy = f"Raise the limit, observe more variables, or {other}."
     count = problem.request.count
     if problem.task is Task.SAMPLES and not infeasible:

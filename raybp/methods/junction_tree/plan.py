@@ -145,7 +145,11 @@ def exact_seconds(problem: Problem) -> float:
     options = problem.options
     if options.timed:
         return max(problem.run.seconds_left, 1e-3)
-    return options.time_limit or (tuning.AUTO_SECONDS if options.method == "auto" else math.inf)
+    return (
+        problem.exact_seconds
+        or options.time_limit
+        or (tuning.AUTO_SECONDS if options.method == "auto" else math.inf)
+    )
 
 
 def elimination_order(model: FrozenModel, names: Any) -> Ints | None:

@@ -1,7 +1,7 @@
 """One lane of the search for the best assignment: propose, polish, and cross with the best so far."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,10 +9,8 @@ from raybp import tuning
 from raybp.arrays import Flags, Floats, Ints
 from raybp.methods.join_graph import kernels as join_kernels
 from raybp.methods.map_search import moves
+from raybp.methods.map_search.lanes import CountedSteps
 from raybp.methods.map_search.penalised_model import PenalisedModel
-
-# Yields the counted seconds of each step.
-CountedSteps = Generator[float, None, None]
 
 
 class LocalSearch:
@@ -47,14 +45,7 @@ class LocalSearch:
 
     def steps(self) -> CountedSteps:
         """Share the time equally among the kinds of proposal, for ever. Start afresh whenever gains stop."""
-        kinds = (
-            self._anneal_from_random,
-            self._follow_buckets,
-            self._guided_local_search,
-            self._anneal_from_current,
-            self._perturb,
-            self._large_neighbourhood_step,
-        )
+        kinds = self._kinds()
         spent, began, tries = [0.0] * len(kinds), 0.0, 0
         while True:
             kind, tries = spent.index(min(spent)), tries + 1
@@ -67,6 +58,16 @@ class LocalSearch:
                 spent[kind] += seconds
                 self._seconds += seconds
                 yield seconds
+
+    def _kinds(self) -> list[Callable[[], CountedSteps]]:
+        return [
+            self._anneal_from_random,
+            self._follow_buckets,
+            self._guided_local_search,
+            self._anneal_from_current,
+            self._perturb,
+            self._large_neighbourhood_step,
+        ]
 
     def polish_and_cross(self, states: Ints, scale: float | None = None) -> CountedSteps:
         """Polish a proposal, and cross it with the best assignment."""

@@ -17,7 +17,7 @@ from raybp.methods.join_graph.base import AnytimeMethod, is_hopeless
 from raybp.methods.junction_tree.search import Search, setup_costs
 from raybp.methods.map_search.penalised_model import bucket_limit, search_memory
 from raybp.methods.map_search.shard import Incumbent, SearchPart, SearchShard
-from raybp.methods.rewrites.max_eliminate import max_eliminate
+from raybp.methods.rewrites.eliminate import max_eliminate
 from raybp.model import FrozenModel
 from raybp.request.tasks import Task
 from raybp.runtime.budget import Budget
@@ -92,9 +92,9 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
         upper, progress = min(upper, found[0].upper_bound), max(progress, found[0][3:])
         if upper == -math.inf:
             raise Contradiction
-        if best is None or leader.score > best.score + _rounding(leader.score):
+        if best is None or leader.score > best.score + rounding(leader.score):
             best, gained_at = leader, budget.used
-        optimal = upper < math.inf and best.score >= upper - _rounding(upper)
+        optimal = upper < math.inf and best.score >= upper - rounding(upper)
         fields = {"residual": progress[1], "free_energy": None, "schedule": "trw-s", "damping": 0.0}
         run.trace_round((), round=float(before + progress[0]), updates=run.updates, **fields)
         run.report_progress("join-graph", run.updates, before + progress[0], progress[1])
@@ -127,6 +127,6 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
     return problem.restore(replace(solution, upper_bound=upper))
 
 
-def _rounding(score: float) -> float:
+def rounding(score: float) -> float:
     """Return the difference that rounding can explain. Each table peaks at 0 here, so no constant inflates it."""
     return min(1e-11 * (10 + abs(score)), 1e-7) + 2 * math.ulp(score) if math.isfinite(score) else 0.0

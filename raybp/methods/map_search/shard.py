@@ -19,12 +19,12 @@ from raybp.methods.join_graph.mini_buckets import join_graph
 from raybp.methods.join_graph.part import join_parts
 from raybp.methods.join_graph.shard import JoinShard
 from raybp.methods.map_search import trws
-from raybp.methods.map_search.local_search import CountedSteps, LocalSearch
+from raybp.methods.map_search.lanes import CountedSteps, Lanes
+from raybp.methods.map_search.local_search import LocalSearch
 from raybp.methods.map_search.penalised_model import PenalisedModel, bucket_limit, search_memory
 from raybp.methods.rewrites.simplify import model_of
 from raybp.model import FrozenModel
 from raybp.runtime.shard import Mailbox, Shard, Steps
-from raybp.runtime.threads import on_threads
 
 
 class Incumbent(NamedTuple):
@@ -59,38 +59,25 @@ class SearchShard(Shard):
         self._limit = bucket_limit(part.model, part.lanes, part.memory_limit)
         seeds = np.random.default_rng(part.seed).integers(2**62, size=part.lanes).tolist()
         self._lanes = [LocalSearch(self._penalised, seed, self._limit) for seed in seeds]
-        self._steps: list[Iterator[float]] = [lane.steps() for lane in self._lanes]
+        steps: list[Iterator[float]] = [lane.steps() for lane in self._lanes]
         if part.bounds:
             state = self._penalised.new_dual()
-            self._steps[0] = chain(self._sweep(state), self._split_buckets(state), self._steps[0])
+            steps[0] = chain(self._sweep(state), self._split_buckets(state), steps[0])
         self._seconds = 0.0
         self._buckets: join_kernels.Clusters | None = None
-        self._owed = [0.0] * part.lanes
+        self._side_by_side = Lanes(steps, part.threads)
         self._upper, self._rounds, self._residual = math.inf, 0, 2.0
 
     def search(self, mail: Mailbox, known: Ints | None, seconds: float, in_all: float) -> Steps[Incumbent]:
         """Go on for so many counted seconds of about `in_all`, given the best assignment that any shard has."""
-        lanes, threads, rounds = self._lanes, min(self._part.threads, self._part.lanes), self._rounds
+        lanes, rounds = self._lanes, self._rounds
         self._seconds = in_all
         for lane in lanes:
             lane.buckets = self._buckets
             if known is not None:
                 lane.remember(np.array(known), lane.score_of(np.array(known)))
-
-        def work(thread: int) -> None:
-            for lane in range(thread, len(lanes), threads):
-                self._owed[lane] += length
-                while self._owed[lane] > 0:
-                    self._owed[lane] -= next(self._steps[lane])
-
-        count = math.ceil(seconds / tuning.SEARCH_SECONDS_PER_STEP)
-        length = seconds / count
-        for _ in range(count):
-            on_threads(work, threads)
-            mail.status.updates = (self._rounds - rounds) * self._penalised.scores.strides.size
-            yield length / tuning.SEARCH_SECONDS_PER_UPDATE
-            if mail.interrupted:
-                break
+        yield from self._side_by_side.advance(mail, seconds)
+        mail.status.updates = (self._rounds - rounds) * self._penalised.scores.strides.size
         best, least = max(lanes, key=lambda lane: lane.best_score), self._penalised.least_possible
         score, upper = (value if value >= least else -math.inf for value in (best.best_score, self._upper))
         return Incumbent(best.best_states, score, upper, self._rounds, self._residual)

@@ -64,7 +64,7 @@ def _unary_logs(model: FrozenModel, query: Query) -> Floats:
 
 def simplify(model: FrozenModel, query: Query, subgraph: RelevantSubgraph) -> Simplified:
     """Raise Contradiction if the rules show that the evidence is impossible. They stop when the time is up."""
-    rewriter = _Rewriter(model, query, subgraph)
+    rewriter = Rewriter(model, query, subgraph)
     for _ in range(tuning.MOST_SIMPLIFYING_ROUNDS):
         if _is_late() or not (rewriter.prune() | rewriter.split() | rewriter.merge()):
             break
@@ -89,7 +89,7 @@ def _other_axes(axis: int, arity: int) -> tuple[int, ...]:
     return tuple(each + 1 for each in range(arity) if each != axis)
 
 
-class _Rewriter:
+class Rewriter:
     def __init__(self, model: FrozenModel, query: Query, subgraph: RelevantSubgraph) -> None:
         self._sizes, self._starts = model.cardinalities, model.state_starts
         self._constant = query.log_constant
@@ -133,7 +133,7 @@ class _Rewriter:
         counts = np.bincount(owners, minlength=self._sizes.size)
         if not counts.all():
             raise Contradiction
-        self._recode(self._ids, starts_of(counts), np.flatnonzero(alive) - self._starts[owners])
+        self.recode(self._ids, starts_of(counts), np.flatnonzero(alive) - self._starts[owners])
         return True
 
     def split(self) -> bool:
@@ -167,7 +167,7 @@ class _Rewriter:
                 leaders[follower], leads[leader] = leader, True
                 picks[self._starts[follower] : self._starts[follower + 1]] = partners
         if leads.any():
-            self._recode(leaders, self._starts, picks)
+            self.recode(leaders, self._starts, picks)
         return bool(leads.any())
 
     def result(self, original: FrozenModel) -> Simplified:
@@ -216,7 +216,7 @@ class _Rewriter:
             for each in alike.values()
         ]
 
-    def _recode(self, leaders: Ints, starts: Longs, picks: Longs) -> None:
+    def recode(self, leaders: Ints, starts: Longs, picks: Longs) -> None:
         """Replace each variable v by its leader, whose new state s stands for v's state picks[starts[v] + s]."""
         lengths = np.diff(starts)
         weights = self._unary[self._starts[row_of_each(starts)] + picks]

@@ -1,8 +1,4 @@
-"""Maximise out the cheap variables of hard constraints, before a local search.
-
-Such a variable, like a link in a chain of OR gates, can change only together with its neighbours. With it
-gone, they can change one at a time.
-"""
+"""Maximise or sum out the variables with small buckets, before a local search."""
 
 import heapq
 import math
@@ -16,12 +12,13 @@ from raybp.arrays import Floats, Ints
 from raybp.errors import Contradiction
 from raybp.methods.rewrites.simplify import model_of
 from raybp.model import FrozenModel
+from raybp.model.tables import log_sum
 from raybp.request.tasks import Request
 
 
 @dataclass(frozen=True, eq=False)
-class MaxEliminated:
-    """A variable that was maximised out has one state. Its best state is a function of some that were left."""
+class Eliminated:
+    """A variable that has gone has one state. Its likeliest state is a function of some that went later or stayed."""
 
     model: FrozenModel
     log_constant: float
@@ -37,15 +34,26 @@ class MaxEliminated:
         return states
 
     def restore_probabilities(self, probabilities: Floats) -> Floats:
-        raise NotImplementedError("Maximising a variable out keeps only the best assignment.")
+        raise NotImplementedError("Variables are eliminated only in a search for the best assignment.")
 
 
-def max_eliminate(model: FrozenModel, most: int) -> MaxEliminated:
-    """Take up to `most` variables out of a simplified model, smallest bucket first."""
+def max_eliminate(model: FrozenModel, most: int) -> Eliminated:
+    """Maximise out up to `most` cheap variables of hard constraints.
+
+    Such a variable, like a link in a chain of OR gates, can change only together with its neighbours. With it
+    gone, they can change one at a time.
+    """
     constrained = [g.scopes[(g.log_rows() == -np.inf).any(axis=1)].ravel() for g in model.groups]
-    candidates = set(np.concatenate([np.empty(0, np.int32), *constrained]).tolist())
+    candidates = np.concatenate([np.empty(0, np.int32), *constrained])
+    return eliminate(model, set(candidates.tolist()), most, tuning.LARGEST_ELIMINATED_BUCKET, maximise=True)
+
+
+def eliminate(
+    model: FrozenModel, candidates: set[int], most: int, largest: int, maximise: bool
+) -> Eliminated:
+    """Take up to `most` candidates out of a simplified model, smallest bucket first, up to `largest` entries."""
     if not candidates or model.factor_count > 20 * most:
-        return MaxEliminated(model, 0.0, [])
+        return Eliminated(model, 0.0, [])
     sizes: list[int] = model.cardinalities.tolist()
     tables: dict[int, tuple[list[int], Floats]] = {}
     holders: dict[int, set[int]] = defaultdict(set)
@@ -63,7 +71,7 @@ def max_eliminate(model: FrozenModel, most: int) -> MaxEliminated:
         for table in zip(group.ids.tolist(), group.scopes.tolist(), group.values, strict=True):
             add(*table)
     queue, steps = sorted(map(bucket, candidates)), list[tuple[int, list[int], np.ndarray]]()
-    while queue and queue[0][0] <= tuning.LARGEST_ELIMINATED_BUCKET and len(steps) < most:
+    while queue and queue[0][0] <= largest and len(steps) < most:
         size, variable, _ = heapq.heappop(queue)
         if (now := bucket(variable))[0] > size:
             heapq.heappush(queue, now)
@@ -78,7 +86,11 @@ def max_eliminate(model: FrozenModel, most: int) -> MaxEliminated:
                 holders[other].discard(number)
         if total.max() == -np.inf:
             raise Contradiction
-        add(model.factor_count + len(steps), axes[:-1], total.max(axis=-1))
+        add(
+            model.factor_count + len(steps),
+            axes[:-1],
+            total.max(axis=-1) if maximise else log_sum(total, -1)[..., 0],
+        )
         steps.append((variable, axes[:-1], total.argmax(axis=-1)))
         sizes[variable] = 1
 
@@ -90,4 +102,4 @@ def max_eliminate(model: FrozenModel, most: int) -> MaxEliminated:
         (np.array([scope for scope, _ in each], np.int32), np.stack([logs for _, logs in each]))
         for each in alike.values()
     ]
-    return MaxEliminated(model_of(model, np.array(sizes, np.int32), stacked), constant, steps)
+    return Eliminated(model_of(model, np.array(sizes, np.int32), stacked), constant, steps)
