@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -16,6 +17,8 @@ from raybp.files.writing import atomic_output
 
 _FAMILY = "DejaVu Sans"  # It comes with matplotlib.
 _MOST_CHARACTERS = 30
+# Text stays searchable, in fonts that publishers accept, and one picture is always the same bytes.
+_SAVING: Any = {"svg.fonttype": "none", "svg.hashsalt": "raybp", "pdf.fonttype": 42}
 
 
 @dataclass(frozen=True)
@@ -36,24 +39,25 @@ class Label:
         return _width(self)
 
 
-def drawable(text: object) -> str:
+def drawable(text: object, most_characters: int = _MOST_CHARACTERS) -> str:
     """Return a name fit to draw. Characters that no installed font has are spelled out."""
-    shown = printable(text, _MOST_CHARACTERS)
+    shown = printable(text, most_characters)
     return "".join(letter if _family_with(letter) else spelled_out(letter) for letter in shown)
 
 
 def picture_format(path: AnyPath | None) -> str | None:
     kind = None if path is None else Path(without_secrets(path)).suffix.lower()[1:]
-    if kind not in (None, "svg", "png"):
-        raise FormatError(f"{without_secrets(str(path))}: a picture's name must end in .svg or .png.")
+    if kind not in (None, "svg", "png", "pdf"):
+        raise FormatError(f"{without_secrets(str(path))}: a picture's name must end in .svg, .pdf or .png.")
     return kind
 
 
 def save_figure(figure: Figure, path: AnyPath | None) -> None:
     if path is not None:
-        # Text stays searchable, and one picture is always the same bytes. Only rcParams can ask for that.
-        with atomic_output(path) as temporary, rc_context({"svg.fonttype": "none", "svg.hashsalt": "raybp"}):
-            figure.savefig(temporary, format=picture_format(path), dpi=figure.dpi, metadata={"Date": None})
+        kind = picture_format(path)
+        undated = {"CreationDate" if kind == "pdf" else "Date": None}
+        with atomic_output(path) as temporary, rc_context(_SAVING):
+            figure.savefig(temporary, format=kind, dpi=figure.dpi, metadata=undated)
 
 
 def _font(families: list[str], size: float = 10.0, bold: bool = False) -> FontProperties:

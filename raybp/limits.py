@@ -19,6 +19,7 @@ class Compiling:
     """Times the compiling of kernels, which no time limit counts. numba compiles one at a time."""
 
     _state: tuple[float, float | None] = 0.0, None  # Seconds so far, and when any more began.
+    in_all = 0.0  # Seconds, over every call of this process and the actors that served it.
 
     @property
     def now(self) -> bool:
@@ -43,6 +44,7 @@ class Compiling:
     def add(self, seconds: float) -> None:
         if seconds > 0:
             self._state = self._state[0] + seconds, self._state[1]
+            Compiling.in_all += seconds
             COMPILING_LOG.info("Compiled for %.1f s.", seconds)
 
 

@@ -33,7 +33,7 @@ def find_schedule(schedule: Any) -> Any:
         if schedule in _LOOPY:
             module, kind = _LOOPY[schedule]
             return getattr(importlib.import_module(f"{_BUILT_IN}.{module}"), kind)()
-        schedule = _import_class(schedule)
+        schedule = import_class(schedule)
     if isinstance(schedule, type) and hasattr(schedule, "select"):
         try:
             schedule = schedule()
@@ -61,7 +61,7 @@ def fingerprint_of(schedule: Any) -> str | None:
     return name_of(schedule) + (f" ({digest(settings)[:8]})" if settings else "")
 
 
-def _import_class(text: str) -> Any:
+def import_class(text: str) -> Any:
     source, _, name = text.rpartition(":")
     if text.endswith(".py"):
         source, name = text, ""

@@ -189,7 +189,7 @@ def test_an_empty_model_gives_only_a_title():
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"path": "picture.pdf"}, FormatError, r"\.svg or \.png"),
+        ({"path": "picture.gif"}, FormatError, r"\.svg, \.pdf or \.png"),
         ({"path": "absent/picture.svg"}, FormatError, "does not exist"),
         ({"view": "factorgraph"}, UnknownNameError, "Did you mean 'factor-graph'"),
         ({"view": "junction-tree"}, InputError, "needs a tree"),

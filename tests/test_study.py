@@ -17,6 +17,7 @@ from plug_ins import Backwards, Divides, Returns
 
 import raybp
 from raybp.cli import make_app
+from raybp.limits import Compiling, current_limits
 from raybp.study import Study, StudyRun, StudySetting, geometry, standings
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -35,7 +36,7 @@ def test_every_run_is_the_one_that_an_engine_makes():
     table = study.to_pandas()
     assert len(table) == len(study) == (3 * 2 + 1) * 2 * 2
     assert not table.duplicated(["schedule", "damping", "shards", "seed"]).any()
-    assert (table.placement == "simulated").all() and (table.format_version == 1).all()
+    assert (table.placement == "simulated").all() and (table.format_version == 2).all()
     for run in study.runs:
         name, damping, shards = run.setting
         network = raybp.SimulatedCluster(
@@ -113,6 +114,34 @@ def test_times_hold_neither_a_first_call_nor_tracing(monkeypatch):
     (run,) = Study(GRID, Returns(select), exact=False).run().runs
     assert len(jumps) > 5 and run.converged and run.course["updates"][-1] == run.updates
     assert 0 < run.course["seconds"][-1] <= run.seconds < 3600
+
+
+def test_a_run_that_compiles_is_timed_again(monkeypatch):
+    """A late kernel, on a seed that is not traced, costs an hour."""
+    calls, clock = itertools.count(), time.perf_counter
+    monkeypatch.setattr(Compiling, "in_all", 0.0)
+    monkeypatch.setattr("raybp.runtime.runner.LocalRunner.now", lambda _: clock() + Compiling.in_all)
+
+    def select(messages):
+        if next(calls) == 4:
+            current_limits().compiling.add(3600)
+        return range(messages.count)
+
+    (run,) = Study(GRID, Returns(select), exact=False, traced=0).run().runs
+    assert Compiling.in_all >= 3600 > run.seconds > 0 and run.converged and not run.course.size
+
+
+def test_shards_on_threads_are_told_apart(monkeypatch):
+    monkeypatch.setattr("raybp.tuning.LEAST_ENDS_PER_THREAD", 20)
+    study = Study(grids(0), ["residual", "synchronous"], threads=2, exact=False).run()
+    assert [(run.shards_used, run.threads, len(run.detail.busy)) for run in study.runs] == [
+        (2, 2, 2),
+        (1, 2, 1),
+    ]
+    assert (
+        study.runs[0].updates == raybp.Engine(grids(0), schedule="residual", threads=2).log_z().stats.updates
+    )
+    assert "2 on threads" in study.summary() and "residual, 2 shards on threads" in study.summary()
 
 
 def test_a_time_limit_ends_each_run():

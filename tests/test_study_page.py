@@ -88,7 +88,7 @@ def test_the_page_refers_to_nothing_outside_and_its_pictures_hold_names_as_text(
     pictures = [
         ElementTree.fromstring(base64.b64decode(text)) for text in re.findall(r'base64,([^"]*)', page)
     ]
-    assert len(pictures) == 1 + 2 * 4
+    assert len(pictures) == 2 + 2 * 4
     for picture in pictures:
         assert any(HOSTILE[3] in text for text in picture.itertext())
         assert not any(node.tag.endswith("script") or "onload" in node.attrib for node in picture.iter())

@@ -39,6 +39,7 @@ _COMMANDS = {
     "update": ("Graphs", "graphs:update"),
     "explain": ("Graphs", "graphs:explain"),
     "study": ("Schedules", "study:study"),
+    "chart": ("Schedules", "study:chart"),
 }
 
 

@@ -84,7 +84,7 @@ def _note_written(path: str, net: Any) -> None:
 def draw(
     model: ModelPath,
     *,
-    output: Annotated[str, output_option("The picture to write: .svg or .png.", "FILE"), Role.OUTPUT],
+    output: Annotated[str, output_option("The picture to write: .svg, .pdf or .png.", "FILE"), Role.OUTPUT],
     view: Annotated[str, option(None, "network, factor-graph or junction-tree.", metavar="NAME")] = "network",
     posteriors: Annotated[bool, option(None, "Draw each variable's posterior as bars.")] = True,
     query: QueryOptions,

@@ -1,14 +1,15 @@
-"""The command that compares schedules."""
+"""The commands that compare schedules, and draw the comparison."""
 
 import functools
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import raybp
 from raybp.cli.console import FAILED, SOME_CASES_FAILED, note
@@ -42,6 +43,9 @@ class RunOptions:
         float | None, _each("Seconds allowed; virtual if simulated.", metavar="SECONDS")
     ] = None
     exact: Annotated[bool, _each("Measure the true error, if an exact answer is cheap.")] = True
+    traced: Annotated[
+        int | None, _each("Trace only so many seeds, which is quicker. Default: all.", metavar="SEEDS")
+    ] = None
     threads: Annotated[int | None, _each("Threads per process. Default: its share of the cores.")] = None
 
 
@@ -64,6 +68,28 @@ class NetworkOptions:
     ] = None
 
 
+def _swept_option(annotation: Any) -> Any:
+    """Return the option of a generated model as one that takes several values."""
+    kind, declared = get_args(annotation)
+    return (
+        annotation
+        if kind is bool
+        else Annotated[list[str] | None, declared._replace(settings={"metavar": "X,..."})]
+    )
+
+
+_FAMILY_OPTIONS = {
+    "size": Annotated[int | None, option("Generated model", SIZE_HELP)]
+} | FamilyOptions.__annotations__
+SweptFamilyOptions: Any = make_dataclass(
+    "SweptFamilyOptions",
+    [
+        (name, _swept_option(each), getattr(FamilyOptions, name, None))
+        for name, each in _FAMILY_OPTIONS.items()
+    ],
+)
+
+
 def study(
     model: Annotated[
         str, argument(f"A model file; or, with --size, {', '.join(FAMILIES)}.", "MODEL"), Role.INPUT_OR_VALUE
@@ -81,6 +107,12 @@ def study(
             metavar="NAME,...",
         ),
         Role.SCHEDULES,
+    ] = None,
+    parameter: Annotated[
+        list[str] | None,
+        _compare(
+            "Values for each plug-in whose constructor takes NAME. Repeat for more.", metavar="NAME=1,2,..."
+        ),
     ] = None,
     damping: Annotated[
         list[str] | None, _compare("Weights of the old message. Default: 0.", metavar="0,0.5,...")
@@ -100,8 +132,11 @@ def study(
     address: Annotated[
         str | None, _each("Put actors on the Ray cluster with this head.", metavar="HOST:PORT")
     ] = None,
-    size: Annotated[int | None, option("Generated model", SIZE_HELP)] = None,
-    shape: FamilyOptions,
+    figures: Annotated[
+        str | None,
+        option("Output", "Also save every chart in FOLDER/figures, as pdf, svg or png.", metavar="FORMAT"),
+    ] = None,
+    shape: SweptFamilyOptions,
     simulate: Annotated[bool, _network("Run every shard here, in virtual time.", "--simulate")] = False,
     network: NetworkOptions,
     query: QueryOptions,
@@ -113,19 +148,25 @@ def study(
     from raybp.quantities import check_count
     from raybp.study import comparison
 
+    if figures not in (None, "pdf", "svg", "png"):
+        raise InputError(f"--figures takes pdf, svg or png, not {figures!r}.")
     check_count("--seeds", seeds, 1, comparison.MAX_RUNS)
     counts = _numbers("--shards", shards, int) or [1]
     if address is not None and (simulate or max(counts) == 1):
         raise InputError("--address is for real actors: it needs --shards above 1, and no --simulate.")
     cluster = _simulated_cluster(network, simulate, max(counts))
-    source, title = _model(model, size, shape, query.encoding)
+    source, sweep, title = _model(model, shape, query.encoding)
     conditions = {}
     if query != QueryOptions(encoding=query.encoding):
-        first = source(seed) if callable(source) else source
+        first = (
+            source(seed, **{name: each[0] for name, each in sweep.items()}) if callable(source) else source
+        )
         conditions = read_query(first, query)["evidence"].by_name(first.freeze())
     plan = comparison.Study(
         source,
         _split(schedules) or comparison.DEFAULT_SCHEDULES,
+        sweep=sweep,
+        parameters=_named_values("--parameter", parameter),
         damping=_numbers("--damping", damping, float) or 0.0,
         shards=counts,
         seeds=range(seed, seed + seeds),
@@ -144,7 +185,65 @@ def study(
     finally:
         if plan.runs:  # Also after Ctrl-C or an error, so that no finished run is lost.
             note(f"Wrote {len(plan.runs):,} of {len(plan):,} runs to {output}. Open {plan.save(output)}")
+    if figures:
+        folder = Path(output, "figures")
+        note(f"Wrote {len(plan.save_figures(folder, figures))} charts to {folder}.")
     _conclude(plan)
+
+
+def chart(
+    folder: Annotated[str, argument("The folder that raybp study wrote.", "FOLDER")],
+    name: Annotated[str | None, argument("The chart. Without one, list those there are.", "CHART")] = None,
+    *,
+    output: Annotated[
+        str | None, output_option("The picture to write: .pdf, .svg or .png.", "FILE"), Role.OUTPUT
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        option(
+            None,
+            "Keep these schedules, shards, dampings or swept values. Repeat for more.",
+            metavar="NAME=A,B,...",
+        ),
+    ] = None,
+    colour: Annotated[
+        list[str] | None,
+        option(None, "Give a schedule another colour. Repeat for more.", metavar="SCHEDULE=COLOUR"),
+    ] = None,
+    bands: Annotated[
+        bool | None,
+        option(None, "Shade the spread over seeds. Default: for up to six schedules.", "--bands/--no-bands"),
+    ] = None,
+) -> None:
+    """Draw one chart of a saved study, for a paper.
+
+    Example: raybp chart results converged-by-updates --only size=20 -o figure.pdf
+    """
+    from raybp.study import load
+
+    if (name is None) != (output is None):
+        raise InputError("Name a chart and give --output, or do neither to list the charts.")
+    results = load(folder)
+    if name is None:
+        print(*results.charts(), sep="\n")
+        return
+    colours = {schedule: shade for schedule, _, shade in (text.rpartition("=") for text in colour or ())}
+    results.figure(name, output, bands=bands, colours=colours, **_named_values("--only", only))
+    note(f"Wrote {without_secrets(output or '')}.")
+
+
+def _named_values(option_name: str, texts: list[str] | None) -> dict[str, list[Any]]:
+    from raybp.study.records import value_of
+
+    found: dict[str, list[Any]] = {}
+    for text in texts or ():
+        name, _, values = text.partition("=")
+        parts = [part.strip() for part in re.split(r",(?![^(]*\))", values)]  # A label may hold commas.
+        if not name.strip() or not all(parts):
+            raise InputError(f"{option_name} takes NAME=VALUES, as in bound=0,2,8, not {text!r}.")
+        name = {"schedule": "schedules"}.get(name.strip(), name.strip().replace("-", "_"))
+        found.setdefault(name, []).extend(parts if name == "schedules" else map(value_of, parts))
+    return found
 
 
 def _split(texts: list[str] | None) -> list[str]:
@@ -159,21 +258,30 @@ def _numbers(name: str, texts: list[str] | None, kind: type) -> list[Any]:
         raise InputError(f"{name} takes {wanted} between commas, not {','.join(texts or ())!r}.") from None
 
 
-def _model(model: str, size: int | None, shape: FamilyOptions, encoding: str | None) -> tuple[Any, str]:
-    """Return a model or a function from a seed to one, and a title."""
-    given = shape.given()
-    if size is not None and (model in FAMILIES or not Path(model).exists()):
+def _model(model: str, shape: Any, encoding: str | None) -> tuple[Any, dict[str, list[Any]], str]:
+    """Return a model or a function from a seed to one, the values that are swept, and a title."""
+    given = {
+        name: [True]
+        if texts is True
+        else _numbers(flag(name), texts, get_args(get_args(_FAMILY_OPTIONS[name])[0])[0])
+        for name, texts in vars(shape).items()
+        if texts
+    }
+    if "size" in given and (model in FAMILIES or not Path(model).exists()):
         details = "".join(
-            f", {name.replace('_', ' ')} {value:g}".removesuffix(" 1" * (value is True))
-            for name, value in given.items()
+            f", {name.replace('_', ' ')}"
+            + f" {'/'.join(f'{value:g}' for value in values)}" * (values[0] is not True)
+            for name, values in given.items()
         )
         generator = generator_of(model, given)
-        return lambda seed: generator(size=size, seed=seed, **given), f"{model}, size {size}{details}"
+        fixed = {name: values[0] for name, values in given.items() if len(values) == 1}
+        sweep = {name: values for name, values in given.items() if name not in fixed}
+        return lambda seed, **swept: generator(seed=seed, **fixed, **swept), sweep, model + details
     if model in FAMILIES and not Path(model).is_file():
         raise InputError(f"To generate {model} models, add --size.")
-    for name in [*given, *["size"] * (size is not None)]:
+    for name in given:
         raise InputError(f"{flag(name)} is for a generated model ({', '.join(FAMILIES)}), not for a file.")
-    return load_model(model, encoding=encoding), Path(without_secrets(model)).name
+    return load_model(model, encoding=encoding), {}, Path(without_secrets(model)).name
 
 
 def _simulated_cluster(network: NetworkOptions, simulate: bool, shards: int) -> Any:

@@ -3,6 +3,8 @@
 from raybp.runtime.simulated import SimulatedCluster
 from raybp.study.comparison import Study
 from raybp.study.records import StudyRun, StudySetting
+from raybp.study.results import StudyResults
+from raybp.study.saved import load
 from raybp.study.standings import Standing
 
-__all__ = ["SimulatedCluster", "Standing", "Study", "StudyRun", "StudySetting"]
+__all__ = ["SimulatedCluster", "Standing", "Study", "StudyResults", "StudyRun", "StudySetting", "load"]

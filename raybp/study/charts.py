@@ -49,12 +49,7 @@ _MOST_SEEDS_DRAWN, _MOST_DOTS, _MOST_POINTS = 3, 20, 70
 Colours = Mapping[str, Any]
 
 
-def colours_for(schedules: Sequence[str]) -> Colours:
-    shades = colormaps["tab20"](np.r_[0:20:2, 1:20:2])
-    return {name: shades[number % len(shades)] for number, name in enumerate(schedules)}
-
-
-def log_axis(axis: Any, text: Callable[[float], str] = "{:g}".format) -> None:
+def log_axis(axis: Any, text: Callable[[float], str] = "{:g}".format, most_ticks: int = 8) -> None:
     """Label a log axis in plain text. Call when the data are drawn."""
     getattr(axis.axes, f"set_{axis.axis_name}scale")("log")
     low, high = axis.get_view_interval()
@@ -62,16 +57,17 @@ def log_axis(axis: Any, text: Callable[[float], str] = "{:g}".format) -> None:
         middle = math.sqrt(low * high)
         low, high = middle / 2.5, middle * 2.5
         axis.set_view_interval(low, high, ignore=True)
-    steps = (1,) if high > 100 * low else (1, 3) if high > 20 * low else (1, 2, 5)
-    axis.set_major_locator(LogLocator(subs=steps, numticks=8))
+    crowding = (high / low) ** (8 / most_ticks)
+    steps = (1,) if crowding > 100 and high > 20 * low else (1, 3) if crowding > 20 else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=steps, numticks=most_ticks + 1))
     axis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
     axis.set_minor_locator(NullLocator())
 
 
-def fitted(name: str, inches: float) -> str:
+def fitted(name: str, inches: float, size: float = 9, most_characters: int = 60) -> str:
     """Return a name cut to a width."""
-    shown = drawable(name)
-    while Label(shown, 9).width > 72 * inches:
+    shown = drawable(name, most_characters)
+    while Label(shown, size).width > 72 * inches:
         shown = shown[:-2] + "…"
     return shown
 

@@ -19,7 +19,7 @@ from raybp.study.charts import WIDTH, Colours, fitted, log_axis, schedule_legend
 from raybp.study.question import Question
 from raybp.study.records import Detail
 
-_MOST_PIXELS, _MOST_NODES, _MOST_ROWS = 100, 400, 64
+_MOST_PIXELS, _MOST_NODES, _MOST_ROWS, _MOST_NAMED = 100, 400, 64, 4
 _HEAT = ListedColormap(colormaps["inferno_r"](np.linspace(0, 0.85, 48))).with_extremes(bad="#cfd8e3")
 
 
@@ -106,6 +106,13 @@ class UpdateMaps:
         bar = figure.colorbar(ScalarMappable(scale, _HEAT), ax=panels, label="updates per message", aspect=30)
         log_axis(bar.ax.yaxis, count_text)
         return figure
+
+    def busiest(self, heat: Floats) -> list[tuple[object, float]]:
+        """Return the variables with the most updates per message, or none if all have about as many."""
+        if np.nanmax(heat) <= np.nanmin(heat) + 1:
+            return []
+        top = np.argsort(-heat, kind="stable")[:_MOST_NAMED].tolist()
+        return [(self._model.names.variable(v), float(heat[v])) for v in top if np.isfinite(heat[v])]
 
     @cached_property
     def _layout(self) -> tuple[Floats, Floats]:

@@ -1,12 +1,14 @@
 """Running one setting on one question, with times that hold neither compiling nor tracing.
 
-On a real clock a setting runs twice: untraced for its figures, then traced for its course. Each follows a
-one-round query that cuts the graph, loads the shards and compiles. In virtual time one traced run does.
+On a real clock a setting runs twice: traced for its course, and untraced for its figures. The first leaves every
+kernel and module loaded for the second, which follows a one-round query that cuts the graph and loads the shards.
+A run during which anything was compiled all the same is made again. In virtual time one run does.
 """
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,19 @@ from raybp import generate
 from raybp.display import printable
 from raybp.engine import Engine
 from raybp.errors import ImpossibleEvidenceError, RaybpError, RunError
+from raybp.limits import Compiling
+from raybp.quantities import core_count
 from raybp.results.stats import Progress
 from raybp.results.trace import Trace
 from raybp.runtime.simulated import SimulatedCluster
-from raybp.schedules import LOOPY_SCHEDULES
 from raybp.study.question import Answer, Question
 from raybp.study.records import ROUND, Detail, StudyRun, StudySetting
+from raybp.study.sweeps import Entrant
 
 _MOST_TRACED_BELIEFS = 3e7  # States times rounds.
 _TIME_SLICES = 400
 _LONGEST_FAILURE = 1000
+_MOST_TRIES = 3
 
 Clock = list[tuple[int, float]]  # (updates, seconds) along an untraced run.
 
@@ -42,34 +47,43 @@ class _Borrowed:
 class Bench:
     """Places engines. On a real cluster they take turns on one set of actors, which thus stay warm."""
 
-    def __init__(self, cluster: Any, schedules: dict[str, Any], options: dict[str, Any]) -> None:
-        self._cluster, self._schedules, self._options = cluster, schedules, options
+    def __init__(self, cluster: Any, entrants: dict[str, Entrant], options: dict[str, Any]) -> None:
+        self._cluster, self._entrants, self._options = cluster, entrants, options
         self._simulated = isinstance(cluster, SimulatedCluster)
         self._actors: Any = None
         self._warmed: set[int] = set()
+        self._compiled, self._shards_used = 0.0, 1  # Of the last query.
 
     def close(self) -> None:
         if self._actors is not None:
             self._actors.close()
         self._actors, self._warmed = None, set()
 
-    def measure(self, question: Question, setting: StudySetting, seed: int, detailed: bool) -> StudyRun:
+    def measure(
+        self, question: Question, setting: StudySetting, seed: int, traced: bool, detailed: bool
+    ) -> StudyRun:
         """Return the record of a run, also of one that fails."""
-        placement = "simulated" if self._simulated else "actors" if setting.shards > 1 else "process"
         record = StudyRun(
-            setting=setting, seed=seed, task=question.task, placement=placement, outcome="failed"
+            setting=setting,
+            seed=seed,
+            task=question.task,
+            placement="simulated" if self._simulated else "actors" if setting.shards > 1 else "process",
+            outcome="failed",
+            tolerance=self._options["tolerance"],
+            variant=question.variant,
+            parameters=self._entrants[setting.schedule].parameters,
         )
         try:
-            answer, trace, clock = self._timed_and_traced(question, setting, seed)
+            answer, trace, clock = self._timed_and_traced(question, setting, seed, traced, detailed)
         except ImpossibleEvidenceError:
             raise
         except Exception as error:  # A user's schedule may raise anything, even while it is copied.
-            if placement == "actors":
+            if record.placement == "actors":
                 self.close()
             cause = str(error) if isinstance(error, RaybpError) else f"{type(error).__name__}: {error}"
             return replace(record, failure=printable(cause, _LONGEST_FAILURE))
-        stats, course = answer.stats, _course(question, trace, clock)
-        return replace(
+        stats = answer.stats
+        record = replace(
             record,
             outcome="converged" if answer.converged else stats.diagnosis or "stopped",
             rounds=stats.updates / max(int(question.degrees.sum()), 1),
@@ -77,12 +91,20 @@ class Bench:
             seconds=stats.seconds,
             residual=stats.residual,
             bytes=stats.bytes,
+            recoveries=stats.recoveries,
+            shards_used=self._shards_used,
+            threads=self._options["threads"] or self._threads(setting.shards),
+            **question.scores(answer),
+        )
+        if trace is None:
+            return record
+        course = _course(question, trace, clock)
+        return replace(
+            record,
             waiting_share=float(course["waiting_share"][-1]) if course.size else None,
             staleness=trace.staleness if trace.deliveries else None,
-            recoveries=stats.recoveries,
             course=course,
-            detail=_detail(question, trace, setting.shards) if detailed else None,
-            **question.scores(answer),
+            detail=_detail(question, trace, self._shards_used) if detailed else None,
         )
 
     def first_messages(
@@ -97,41 +119,60 @@ class Bench:
             return None
 
     def _timed_and_traced(
-        self, question: Question, setting: StudySetting, seed: int
-    ) -> tuple[Answer, Trace, Clock]:
+        self, question: Question, setting: StudySetting, seed: int, traced: bool, is_first: bool
+    ) -> tuple[Answer, Trace | None, Clock]:
         beliefs = question.model.freeze().state_starts[-1] * float(self._options["max_rounds"])
         level = "beliefs" if question.truth is not None and beliefs <= _MOST_TRACED_BELIEFS else True
-        clock: Clock = []
+        ask = partial(self._ask, question, setting, seed)
         if self._simulated:
-            timed = traced = self._ask(question, setting, seed, lambda _: False, trace=level)
-        else:
-            if self._schedules[setting.schedule] is None:
-                self._load_every_kernel(setting.shards)
-            timed = self._ask(question, setting, seed, lambda at: clock.append((at.updates, at.seconds)))
-            # Tracing takes time, so the traced run ends where a time limit ended the other.
-            last = timed.stats.updates if self._options["time_limit"] and not timed.converged else np.inf
-            traced = self._ask(
-                question, setting, seed, lambda at: at.updates >= last, trace=level, time_limit=None
-            )
-        assert traced.trace is not None
-        return timed, traced.trace, clock
+            answer = ask(None, trace=traced and level)
+            return answer, answer.trace, []
+        if self._entrants[setting.schedule].schedule is None:
+            self._load_every_kernel(setting.shards)
+        if not traced or not self._options["time_limit"]:
+            trace = ask(None, trace=level).trace if traced else None
+            answer, clock = self._timed(ask)
+            return answer, trace, clock
+        # Tracing takes time, so the traced run must end where the time limit ended the other.
+        if is_first:
+            ask(None)
+        answer, clock = self._timed(ask)
+        last = np.inf if answer.converged else answer.stats.updates
+        return answer, ask(lambda at: at.updates >= last, trace=level, time_limit=None).trace, clock
+
+    def _timed(self, ask: Callable[..., Answer]) -> tuple[Answer, Clock]:
+        clock: Clock = []
+        for _ in range(_MOST_TRIES):
+            clock.clear()
+            answer = ask(lambda at: clock.append((at.updates, at.seconds)), occasional=True)
+            if not self._compiled:
+                return answer, clock
+        # A plug-in that compiles anew for every query.
+        stats = replace(answer.stats, seconds=max(answer.stats.seconds - self._compiled, 0.0))
+        return replace(answer, stats=stats), [(stats.updates, stats.seconds)]
 
     def _ask(
         self,
         question: Question,
         setting: StudySetting,
         seed: int,
-        stop: Callable[[Progress], object],
+        stop: Callable[[Progress], object] | None,
+        occasional: bool = False,
         **more: Any,
     ) -> Answer:
+        """occasional: `stop` need not hear of every round, which would slow the quickest schedules."""
         warming = not self._simulated
+
+        def callback(progress: Progress) -> object:
+            return warming or (stop and stop(progress))
+
         with Engine(
             question.model,
             method="bp",
-            schedule=self._schedules[setting.schedule],
+            schedule=self._entrants[setting.schedule].schedule,
             damping=setting.damping,
             seed=seed,
-            callback=lambda progress: warming or stop(progress),
+            callback=callback if warming or stop else None,
             cluster=self._placement(setting.shards, seed),
             **self._options | more,
         ) as engine:
@@ -139,16 +180,25 @@ class Bench:
                 with contextlib.suppress(RunError):  # One round of max-sum may find no possible assignment.
                     question.ask(engine)
                 warming = False
-            return question.ask(engine)
+            callback.occasional, before = occasional, Compiling.in_all  # type: ignore[attr-defined]
+            answer = question.ask(engine)
+            self._compiled = Compiling.in_all - before
+            self._shards_used = (
+                answer.stats.actors or engine.plan(task=question.task, **question.query).shards
+            )
+            return answer
 
     def _load_every_kernel(self, shards: int) -> None:
-        """The adaptive default may turn to any schedule, long after its first round."""
+        """The adaptive default may turn to another schedule, long after its first round."""
         if shards not in self._warmed:
             grid = generate.ising(4 + shards)
-            for name in LOOPY_SCHEDULES:
+            for name in ("synchronous", "frontier", "residual"):
                 with Engine(grid, schedule=name, max_rounds=2, cluster=self._placement(shards, 0)) as engine:
                     engine.marginals()
             self._warmed.add(shards)
+
+    def _threads(self, shards: int) -> int:
+        return int(self._cluster.threads_per_shard(shards)) if self._simulated or shards > 1 else core_count()
 
     def _placement(self, shards: int, seed: int) -> Any:
         cluster = self._cluster

@@ -10,6 +10,7 @@ from raybp.arrays import Floats, row_of_each
 from raybp.engine import Engine
 from raybp.model import Model
 from raybp.results import Assignment, Marginals
+from raybp.study.records import Values
 
 TASKS = {"marginals": "sum-product", "map": "max-sum"}
 _EXACT_SECONDS = 5.0
@@ -22,6 +23,7 @@ class Question:
     model: Model
     task: str
     query: dict[str, Any]
+    variant: Values = ()
     truth: Answer | None = None
 
     def ask(self, engine: Engine) -> Answer:
