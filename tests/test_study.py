@@ -104,7 +104,7 @@ def test_there_is_no_true_error_where_exact_is_too_costly_or_unwanted():
 def test_times_hold_neither_a_first_call_nor_tracing(monkeypatch):
     """The clock jumps an hour at a schedule's first call, as when it compiles, and at every traced call."""
     jumps, clock = [], time.perf_counter
-    monkeypatch.setattr("raybp.runtime.runner.LocalRunner.now", lambda _: clock() + 3600 * len(jumps))
+    monkeypatch.setattr("raybp.runtime.local.LocalRunner.now", lambda _: clock() + 3600 * len(jumps))
 
     def select(messages):
         if not jumps or messages.visits is not None:
@@ -120,7 +120,7 @@ def test_a_run_that_compiles_is_timed_again(monkeypatch):
     """A late kernel, on a seed that is not traced, costs an hour."""
     calls, clock = itertools.count(), time.perf_counter
     monkeypatch.setattr(Compiling, "in_all", 0.0)
-    monkeypatch.setattr("raybp.runtime.runner.LocalRunner.now", lambda _: clock() + Compiling.in_all)
+    monkeypatch.setattr("raybp.runtime.local.LocalRunner.now", lambda _: clock() + Compiling.in_all)
 
     def select(messages):
         if next(calls) == 4:

@@ -3,13 +3,14 @@
 import functools
 import os
 import re
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+from click.exceptions import Exit
 
 import raybp
 from raybp.cli.console import FAILED, SOME_CASES_FAILED, note
@@ -318,4 +319,4 @@ def _conclude(plan: "Study") -> None:
     for cause in list(dict.fromkeys(failures))[:10]:
         note(f"Failed: {cause}")
     if failures:
-        sys.exit(FAILED if len(failures) == len(plan) else SOME_CASES_FAILED)
+        raise Exit(FAILED if len(failures) == len(plan) else SOME_CASES_FAILED)
