@@ -34,10 +34,12 @@ if TYPE_CHECKING:
     from raybp.model import BayesianNetwork, FactorGraph, MarkovNetwork
     from raybp.results.stats import Progress
     from raybp.runtime.simulated import SimulatedCluster
+    from raybp.schedules import WAIT
     from raybp.store.edges.importing import import_edges, import_graph
     from raybp.store.model import StoredModel
 
 __all__ = [
+    "WAIT",
     "ApproximationWarning",
     "BayesianNetwork",
     "CheckpointError",
@@ -88,6 +90,7 @@ _HOMES = {
     "SimulatedCluster": "runtime.simulated",
     "StoredModel": "store.model",
     "fit": "learning.fitting",
+    "WAIT": "schedules",
     "import_edges": "store.edges.importing",
     "import_graph": "store.edges.importing",
     "load": "loading",

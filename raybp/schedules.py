@@ -1,12 +1,13 @@
 """Schedules decide what is sent next. Each one listed here faces the same tests."""
 
+import enum
 import importlib
 import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
 
-from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.errors import InputError, RunError, UnknownNameError, suggest
 from raybp.model.fingerprints import digest, settings_of
 
 TREE_SCHEDULES = ("collect-distribute", "dataflow")
@@ -27,6 +28,23 @@ _NAMES = {(f"{_BUILT_IN}.{module}", kind): name for name, (module, kind) in _LOO
 LOOPY_SCHEDULES = tuple(_LOOPY)
 
 
+class _Wait(enum.Enum):
+    WAIT = "There is work, but none until a peer sends news."
+
+
+WAIT = _Wait.WAIT
+
+
+def is_plug_in(schedule: Any) -> bool:
+    """Whether this is a user's schedule object."""
+    return schedule is not None and not type(schedule).__module__.startswith("raybp.")
+
+
+def can_choose(schedule: Any) -> bool:
+    """Whether a class or an object follows the protocol for schedules."""
+    return any(callable(getattr(schedule, name, None)) for name in ("select", "priority"))
+
+
 def find_schedule(schedule: Any) -> Any:
     """Return a loopy schedule given by name, as `module:Class` or `file.py:Class`, as a class or as an object."""
     if isinstance(schedule, str):
@@ -34,17 +52,29 @@ def find_schedule(schedule: Any) -> Any:
             module, kind = _LOOPY[schedule]
             return getattr(importlib.import_module(f"{_BUILT_IN}.{module}"), kind)()
         schedule = import_class(schedule)
-    if isinstance(schedule, type) and hasattr(schedule, "select"):
+    if isinstance(schedule, type) and can_choose(schedule):
         try:
             schedule = schedule()
         except TypeError as error:
             raise InputError(
                 f"The schedule {schedule.__name__} cannot be made without arguments: {error}"
             ) from None
-    built_in = type(schedule).__module__.startswith(_BUILT_IN)
-    if not built_in and not callable(getattr(schedule, "select", None)):
-        raise InputError(f"A schedule needs a method select(messages), which {schedule!r:.80} does not have.")
+    if not (is_plug_in(schedule) and can_choose(schedule)) and not type(schedule).__module__.startswith(
+        _BUILT_IN
+    ):
+        raise InputError(
+            f"A schedule needs select(messages) or priority(residual, sent), which {schedule!r:.80} does not have."
+        )
     return schedule
+
+
+def has_priority(schedule: Any) -> bool:
+    """Whether the built-in queue runs this schedule. One that also has `select` may use `priority` as it likes."""
+    return hasattr(schedule, "priority") and not hasattr(schedule, "select")
+
+
+def priority_failure(schedule: Any) -> RunError:
+    return RunError(f"The priority of {type(schedule).__name__} returned NaN or raised an error.")
 
 
 def name_of(schedule: Any) -> str:
@@ -77,9 +107,7 @@ def import_class(text: str) -> Any:
             f"The schedule in {source} could not be loaded: {type(error).__name__}: {error}"
         ) from error
     classes = {
-        key: value
-        for key, value in vars(module).items()
-        if isinstance(value, type) and hasattr(value, "select")
+        key: value for key, value in vars(module).items() if isinstance(value, type) and can_choose(value)
     }
     own = [key for key, value in classes.items() if value.__module__ == module.__name__]
     if not name and len(own) == 1:

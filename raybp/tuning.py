@@ -213,6 +213,7 @@ FRONTIER_TIGHTENING = 0.8  # The same for a frontier. A larger step would set th
 # With so few shared variables for each message, stale news costs less than waiting for peers after every pass.
 LEAST_ENDS_PER_THREAD = 2**18  # For a schedule that needs a shard for each thread.
 THIN_CUT, PASSES_PER_THIN_EXCHANGE = 0.005, 4
+DENSE_BATCH = 0.15  # Above this share of the messages, a parallel batch is quicker as part of a whole round.
 DENSE_FRONTIER = 0.2  # Above this share of moving messages, nearly all factors are beside one.
 FRONTIER_STEPS = 16  # In a round, however few messages they update.
 # A larger queue misses the cache at every update, so it is cut into regions. The slack is in eighths of an octave.

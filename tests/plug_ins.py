@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import raybp
+
 
 class Backwards:
     def select(self, messages):
@@ -29,3 +31,28 @@ class Lazy:
 
     def select(self, messages):
         return np.flatnonzero(messages.residuals()[: messages.count // 2] >= messages.tolerance)
+
+
+class Flood:
+    parallel = True
+
+    def select(self, messages):
+        return np.arange(messages.count)
+
+
+class Decay:
+    @staticmethod
+    def priority(residual, sent):
+        return residual / (1 + sent)
+
+
+class InStep:
+    asynchronous = True
+
+    def __init__(self, bound, skips):
+        self.bound, self.skips = bound, skips
+
+    def select(self, messages):
+        if any(messages.clock - clock > self.bound for clock in messages.peer_clocks.values()):
+            return raybp.WAIT
+        return np.flatnonzero(messages.residuals() >= messages.tolerance * self.skips)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from llvmlite import ir
+
 from raybp._numba.deferred import compat, intrinsic, types
 
 
@@ -27,3 +29,14 @@ def call_kernel(_: Any, address: Any, arguments: Any) -> Any:
         return context.call_conv.call_function(builder, function, types.int64, arguments.types, values)[1]
 
     return types.int64(types.int64, arguments), generate
+
+
+@intrinsic
+def call_priority(_: Any, address: Any, residual: Any, sent: Any) -> Any:
+    """Call the C function double(double, int64) at an address."""
+
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        kind = ir.FunctionType(given[1].type, [each.type for each in given[1:]])
+        return builder.call(builder.inttoptr(given[0], kind.as_pointer()), given[1:])
+
+    return types.float64(types.int64, types.float64, types.int64), generate

@@ -21,6 +21,7 @@ from raybp.errors import ActorLostError, ClusterError, InputError
 from raybp.limits import current_limits
 from raybp.runtime.runner import CLOSED, Report, Watch, pieces_of
 from raybp.runtime.shard import Command, ResumableShard, Shard, Status
+from raybp.schedules import can_choose
 
 if TYPE_CHECKING:
     from raybp.cluster.cluster import Cluster
@@ -254,7 +255,7 @@ def _given_back(reports: list[Report]) -> list[Report]:
 @contextlib.contextmanager
 def _classes_by_value(command: Command) -> Iterator[None]:
     """Send a user's schedule with its code, since the workers may not have its file."""
-    schedules = [argument for argument in command.arguments if hasattr(argument, "select")]
+    schedules = [argument for argument in command.arguments if can_choose(argument)]
     names = {base.__module__ for schedule in schedules for base in type(schedule).__mro__}
     modules = [
         sys.modules[name]

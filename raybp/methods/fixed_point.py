@@ -195,7 +195,7 @@ class FixedPoint:
 
     def _iterate(self) -> None:
         counters, tolerance, idle_checks, stop = self.counters, self.tolerance, 0, False
-        most_checks = self.options.max_rounds
+        most_checks, clocks = self.options.max_rounds, list[tuple[int, bool]]()
         while counters.updates < self.most_updates and counters.checks <= most_checks and not stop:
             if self.snapshots and self.snapshots.due:
                 self.snapshots.save(self._saved())
@@ -216,8 +216,14 @@ class FixedPoint:
                 elif residual < tolerance and not last.updates:
                     stop |= self._count(self._update(IterativeShard.update_unsettled, counters.damping))[1]
                 elif not last.updates:
-                    idle_checks += 1
+                    before, clocks = clocks, self.run.call_untraced(command(IterativeShard.clock))
+                    idle_checks = idle_checks + 1 if clocks == before else 1
                     self._stalled = idle_checks > 1
+                    if self._stalled and (waiting := [s for s, (_, waits) in enumerate(clocks) if waits]):
+                        self.run.warn_once(
+                            f"The schedule {self.schedule_name} returned WAIT on {len(waiting)} of {len(clocks)} "
+                            f"shards, such as shard {waiting[0]}, but no shard has news to send."
+                        )
                     stop |= self._stalled
                     self.call(command(IterativeShard.mark_all_stale))
             if self.ladder.adapts and not stop:

@@ -51,6 +51,10 @@ class IterativeShard(ResumableShard):
         """Update the messages into the variables that the last check found unsettled, or else a whole round."""
         return self.advance(mail, damping, 1, most)
 
+    def clock(self, mail: Mailbox) -> tuple[int, bool]:
+        """Return how many batches the schedule has done here, and whether it is waiting for a peer."""
+        return 0, False
+
     def mark_all_stale(self, mail: Mailbox) -> None:
         """Make the schedule look at every message again."""
 

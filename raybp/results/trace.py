@@ -19,6 +19,7 @@ _COLUMNS = {
     "rounds": ("round", "time", "updates", "residual", "free_energy", "bytes", "schedule", "damping"),
     "messages": ("time", "shard", "source", "target", "state", "probability"),
     "deliveries": ("source", "target", "sent", "received", "bytes"),
+    "batches": ("time", "shard", "clock", "slowest_peer", "size"),
 }
 
 
@@ -67,6 +68,17 @@ class Delivery:
     bytes: int
 
 
+@dataclass(frozen=True)
+class TracedBatch:
+    """One selection by a user's schedule, with the shard's clock and the least that it had heard from a peer."""
+
+    time: float
+    shard: int
+    clock: int
+    slowest_peer: int | None
+    size: int
+
+
 @dataclass(repr=False)
 class Trace:
     """What a traced run recorded."""
@@ -77,6 +89,7 @@ class Trace:
     deliveries: list[Delivery] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     updates_by_variable: np.ndarray | None = None  # Loopy propagation only.
+    batches: list[TracedBatch] = field(default_factory=list)
 
     @property
     def staleness(self) -> float:
@@ -96,7 +109,7 @@ class Trace:
         return [*_COLUMNS[table], *per_shard, "simulated"]
 
     def rows(self, table: str = "rounds") -> list[dict[str, Any]]:
-        """Return the "rounds", the "deliveries" of envelopes, or the "messages" with a row per state."""
+        """Return the "rounds", the "batches", the "deliveries" of envelopes, or the "messages" with a row per state."""
         columns = self.columns(table)
         if table == "messages":
             cells = [
@@ -150,6 +163,9 @@ class Trace:
                 for name, value in counters.items()
                 if value is not None
             ]
+        events += [
+            event(f"clock {b.shard}", "C", b.shard, b.time, args={"clock": b.clock}) for b in self.batches
+        ]
         for sent in self.messages:
             values = {"probabilities": sent.probabilities.tolist()}
             name = f"{sent.source} -> {sent.target}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from raybp.results.stats import Progress
-from raybp.results.trace import Delivery, Message, Trace, TracedRound
+from raybp.results.trace import Delivery, Message, Trace, TracedBatch, TracedRound
 from raybp.runtime.options import Options
 from raybp.runtime.runner import Report
 
@@ -43,6 +43,7 @@ class Observer:
                 Delivery(source, shard, sent - zero, taken - zero, size)
                 for source, sent, taken, size in report.deliveries
             ]
+            self.trace.batches += [TracedBatch(time - zero, shard, *batch) for time, batch in report.batches]
             messages = [
                 Message(time - zero, shard, self.label(source), self.label(target), values, (source, target))
                 for time, (source, target, values) in report.messages

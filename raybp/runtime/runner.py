@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from raybp.runtime.shard import Command, SentMessage, Shard, Status
+from raybp.runtime.shard import Batch, Command, SentMessage, Shard, Status
 
 CLOSED = "The engine or its cluster was closed during the query."
 _VALUES_IN_FLIGHT = 2**22
@@ -22,6 +22,7 @@ class Report:
     waiting: bool = False  # It has finished, or can do nothing until mail comes.
     snapshot: Any = None
     messages: list[tuple[float, SentMessage]] = field(default_factory=list)
+    batches: list[tuple[float, Batch]] = field(default_factory=list)
     spans: list[tuple[float, float]] = field(default_factory=list)
     # Each is (source, sent, taken, bytes).
     deliveries: list[tuple[int, float, float, int]] = field(default_factory=list)
@@ -110,7 +111,9 @@ class Meter:
         if self._traced:
             report.spans.append((start, end))
             report.messages += [(end, message) for message in mail.messages]
+            report.batches += [(start, batch) for batch in mail.batches]
             mail.messages.clear()
+            mail.batches.clear()
             report.snapshot, mail.snapshot = mail.snapshot or report.snapshot, None
 
     def delivered(self, source: int, sent: float, taken: float, size: int) -> None:

@@ -99,6 +99,14 @@ class SentMessage(NamedTuple):
     probabilities: np.ndarray
 
 
+class Batch(NamedTuple):
+    """What a user's schedule selected, for a trace."""
+
+    clock: int
+    slowest_peer: int | None  # The least clock that the shard had heard.
+    size: int
+
+
 @dataclass
 class Mailbox:
     """A running command's link to its peers and its host."""
@@ -110,6 +118,7 @@ class Mailbox:
     inbox: list[Envelope] = field(default_factory=list)
     outbox: list[Envelope] = field(default_factory=list)
     messages: list[SentMessage] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
     snapshot: Any = None  # For a trace of a run that never pauses.
 
     def send(self, target: int, phase: str, *arrays: np.ndarray, number: int = 0) -> None:

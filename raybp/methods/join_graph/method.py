@@ -16,9 +16,10 @@ from raybp.methods.fixed_point import FixedPoint
 from raybp.methods.iterative import Ladder, Setting
 from raybp.methods.join_graph import mini_buckets
 from raybp.methods.join_graph.base import AnytimeMethod
+from raybp.methods.join_graph.messages import LargestQuarter, Moving, Sweeps
 from raybp.methods.join_graph.mini_buckets import JoinGraph
 from raybp.methods.join_graph.part import join_parts
-from raybp.methods.join_graph.shard import ClusterMessages, JoinShard
+from raybp.methods.join_graph.shard import JoinShard
 from raybp.methods.junction_tree.cutset_conditioning import CutsetConditioning
 from raybp.methods.junction_tree.search import Search
 from raybp.model import FrozenModel
@@ -27,30 +28,8 @@ from raybp.runtime.budget import Budget
 from raybp.runtime.shard import Command, Result, command
 from raybp.schedules import name_of
 
-
-class _Sweeps:
-    """Up the order and down again."""
-
-    def select(self, messages: ClusterMessages) -> np.ndarray:
-        return np.arange(messages.count)
-
-
-class _Moving:
-    """The messages that have not settled: in order, or the largest quarter by residual."""
-
-    def __init__(self, largest_first: bool) -> None:
-        self._largest_first = largest_first
-
-    def select(self, messages: ClusterMessages) -> np.ndarray:
-        residuals = messages.residuals()
-        moving = np.flatnonzero(residuals >= messages.tolerance / 4)
-        if not self._largest_first:
-            return moving
-        return moving[np.argsort(-residuals[moving], kind="stable")][: messages.count // 4 + 1]
-
-
 # The compiled forms of these schedules know only factor graphs.
-_ON_CLUSTERS = {"synchronous": None, "residual": _Moving(True), "active-set": _Moving(False)}
+_ON_CLUSTERS = {"synchronous": Sweeps(parallel=True), "residual": LargestQuarter(), "active-set": Moving()}
 
 
 class OutOfTime(NoAnswer):
@@ -93,7 +72,7 @@ class JoinIteration(FixedPoint):
         run.load(object(), JoinShard, lambda: join_parts(problem.model, graph, shards))
         self.upper_bound = math.inf
         self._name = name_of(options.schedule) if options.schedule else "sequential"
-        schedule = _ON_CLUSTERS.get(self._name, options.schedule or _Sweeps())
+        schedule = _ON_CLUSTERS.get(self._name, options.schedule or Sweeps())
         # On a graph that never settles, a few times the usual rounds show as much as all of them would.
         steps = tuning.JOIN_LADDER if options.tolerance else ((0.0, math.inf),)
         if options.damping is not None or options.schedule is not None:
@@ -104,7 +83,7 @@ class JoinIteration(FixedPoint):
     def solve(self) -> None:
         """Set `probabilities` and `log_z`."""
         if self.graph.is_tree:  # Each sweep gets past at least one border between shards.
-            self.apply(Setting(_Sweeps(), 0.0))
+            self.apply(Setting(Sweeps(), 0.0))
             self.counters.updates = sum(self.advance()[0].updates for _ in range(2 * len(self.counts) - 1))
             self.converged, self.counters.residual = True, 0.0
         else:

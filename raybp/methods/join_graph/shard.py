@@ -2,41 +2,18 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from raybp import tuning
 from raybp.arrays import NO_FLOATS, Floats, Ints, batches, row_of_each, spans, starts_of
 from raybp.methods.iterative import Beliefs, Check, IterativeShard, Round
 from raybp.methods.join_graph import kernels
+from raybp.methods.join_graph.messages import ClusterMessages, LargestQuarter
 from raybp.methods.join_graph.part import JoinPart
-from raybp.methods.schedule_view import ScheduleView
 from raybp.runtime.shard import Mailbox, Steps
-
-
-class ClusterMessages(ScheduleView):
-    """What a schedule sees of a join graph: this shard's messages between clusters, numbered from 0.
-
-    A message's `factors` entry is the cluster that sends it, and its `variables` entry the one it goes to.
-    """
-
-    def __init__(self, shard: "JoinShard", tolerance: float, seed: tuple[int, int]) -> None:
-        super().__init__(shard.own.size, tolerance, seed)
-        self._shard, sources = shard, shard.graph.sources
-        self.factors, self.variables = sources[shard.own], sources[shard.graph.opposites[shard.own]]
-
-    def residuals(self) -> Floats:
-        shard, residuals = self._shard, np.empty(self.count)
-        kernels.propagate(shard.graph, shard.own, NO_FLOATS, 0.0, shard.floor, residuals)
-        return residuals
-
-    def dependents(self, messages: ArrayLike) -> np.ndarray:
-        graph, own = self._shard.graph, self._shard.own
-        chosen = np.unique(self._checked(messages))
-        heard = np.bincount(self.variables[chosen], minlength=graph.upward.size)
-        return np.flatnonzero(heard[self.factors] > np.isin(graph.opposites[own], own[chosen]))
+from raybp.schedules import has_priority, is_plug_in
 
 
 class JoinShard(IterativeShard):
@@ -62,21 +39,35 @@ class JoinShard(IterativeShard):
     def begin(self, mail: Mailbox, tolerance: float, seed: int) -> int:
         """Start from uniform messages, and return how many there are here."""
         self._reset(uniform=True)
-        self._view = ClusterMessages(self, tolerance, (seed, mail.shard))
+        self._view = ClusterMessages(self._part, self.graph, self.own, tolerance, seed)
         return self.own.size
 
     def set_schedule(self, mail: Mailbox, schedule: Any) -> None:
-        """None stands for synchronous rounds."""
-        self._schedule = deepcopy(schedule)
+        self._schedule = LargestQuarter(schedule) if has_priority(schedule) else deepcopy(schedule)
+        self._view.drop_batch()
+
+    def clock(self, mail: Mailbox) -> tuple[int, bool]:
+        return self._view.clock, self._view.clocks.is_waiting
 
     def advance(self, mail: Mailbox, damping: float, rounds: int, most: int) -> Steps[list[Round]]:
-        residual = yield from self._round(mail, self._schedule, damping)
+        view, residual, self._beliefs = self._view, 0.0, None
+        view.batches = mail.batches if is_plug_in(self._schedule) else None
+        while mail.status.updates < max(self.own.size, 1) and not mail.interrupted:
+            ids = view.next_messages(self._schedule, 2**31)
+            if not ids.size:
+                break
+            is_parallel = getattr(self._schedule, "parallel", False)
+            residual = max(residual, (yield from self._update(mail, self.own[ids], damping, is_parallel)))
+            np.add.at(cast(np.ndarray, view.visits), ids, 1)
+            view.took(ids.size)
+        yield from self._exchange(mail)
         return [Round(mail.status.updates, residual)]
 
     def check(self, mail: Mailbox) -> Steps[Check]:
         """The trial round is kept, since a second copy of the messages would not fit."""
         before = yield from self.beliefs(mail, True)
-        residual = yield from self._round(mail, None, 0.0)
+        residual = yield from self._update(mail, self.own, 0.0, True)
+        yield from self._exchange(mail)
         after = yield from self.beliefs(mail, True)
         mail.status.updates = 0
         if mail.interrupted or before.probabilities.size != after.probabilities.size:
@@ -85,25 +76,35 @@ class JoinShard(IterativeShard):
         moves = np.bincount(row_of_each(starts), np.abs(after.probabilities - before.probabilities))
         return Check(residual, float(moves.max(initial=0.0)))
 
-    def _round(self, mail: Mailbox, schedule: Any, damping: float) -> Steps[float]:
-        """Update about a round's worth of messages, tell the neighbours, and return the largest residual."""
+    def _update(self, mail: Mailbox, chosen: Ints, damping: float, is_parallel: bool) -> Steps[float]:
+        """Return the largest residual."""
         values, largest, self._beliefs = self.graph.values, 0.0, None
-        out = values if schedule is not None else values.copy()
-        while mail.status.updates < self.own.size and not mail.interrupted:
-            chosen = self.own[self._view.selected_by(schedule)] if schedule is not None else self.own
-            if not chosen.size:
-                break
-            for batch in self._batches(mail, self.graph.sources[chosen]):
-                residuals = np.empty(batch.stop - batch.start)
-                kernels.propagate(self.graph, chosen[batch], out, damping, self.floor, residuals)
-                largest = max(largest, residuals.max())
-                mail.status.updates += residuals.size
-                yield self._work(self.graph.sources[chosen[batch]])
-        if schedule is None:
+        out = values.copy() if is_parallel else values
+        for batch in self._batches(mail, self.graph.sources[chosen]):
+            residuals = np.empty(batch.stop - batch.start)
+            kernels.propagate(self.graph, chosen[batch], out, damping, self.floor, residuals)
+            largest = max(largest, residuals.max())
+            mail.status.updates += residuals.size
+            yield self._work(self.graph.sources[chosen[batch]])
+        if is_parallel:
             values[:] = out
-        self._send(mail, list(self._outgoing))
-        yield from self._hear(mail, list(self._outgoing))
+        self._view.touch(chosen)
         return float(largest)
+
+    def _exchange(self, mail: Mailbox) -> Steps[None]:
+        """Swap messages with the neighbours. For a user's schedule, also swap clocks and the senders' beliefs."""
+        view, sources, peers = self._view, self.graph.sources, list(self._outgoing)
+        self._send(mail, peers)
+        watching = peers if is_plug_in(self._schedule) else []
+        for peer in watching:
+            mail.send(
+                peer, "state", view.clocks.told(), view.own_beliefs(np.unique(sources[self._outgoing[peer]]))
+            )
+        yield from self._hear(mail, peers)
+        for peer, (clock, beliefs) in (yield from mail.hear("state", 0, watching)).items():
+            view.clocks.hear(peer, clock)
+            view.hear_beliefs(np.unique(sources[self._incoming[peer]]), beliefs)
+            view.touch(self._incoming[peer])
 
     def beliefs(self, mail: Mailbox, listed: bool) -> Steps[Beliefs]:
         if self._beliefs:

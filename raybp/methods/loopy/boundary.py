@@ -8,6 +8,7 @@ import numpy as np
 from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, distinct
 from raybp.methods.iterative import Round
 from raybp.methods.loopy.backends import Backend, Link
+from raybp.methods.schedule_view import Clocks
 from raybp.methods.sharding.shard import GraphPart
 from raybp.runtime.shard import Mailbox, Steps
 
@@ -26,6 +27,7 @@ class Boundary:
 
     def __init__(self, part: GraphPart, backend: Backend) -> None:
         self.backend, self.homes, self.mirrors = backend, sorted(part.homes), sorted(part.mirrors)
+        self.clocks: Clocks | None = None  # Of a user's schedule. Each envelope then ends with them.
         self.variables = distinct([*part.homes.values(), *part.mirrors.values()])
         mirrored = np.sort(np.concatenate([NO_IDS, *part.mirrors.values()]))
         by_several = mirrored[1:][mirrored[1:] == mirrored[:-1]]
@@ -33,6 +35,13 @@ class Boundary:
         self._sole_mirrors = {
             peer for peer, own in part.mirrors.items() if not np.isin(own, by_several).any()
         }
+
+    def send(self, mail: Mailbox, peer: int, phase: str, *arrays: np.ndarray, number: int = 0) -> None:
+        mail.send(peer, phase, *arrays, *([self.clocks.told()] if self.clocks else []), number=number)
+
+    def hear_clock(self, peer: int, arrays: tuple[np.ndarray, ...]) -> None:
+        if self.clocks:
+            self.clocks.hear(peer, arrays[-1])
 
     def exchange(self, mail: Mailbox, number: int, links: Links | None = None) -> Steps[Ints]:
         """Gather, then scatter. Return the variables whose beliefs changed."""
@@ -61,12 +70,13 @@ class Boundary:
         def send(phase: str, targets: Collection[int], total_to: Collection[int]) -> None:
             for peer in sorted({*targets, *total_to}):
                 values = self.backend.send(Link(peer, phase == "gather")) if peer in targets else NO_FLOATS
-                mail.send(peer, phase, values, *[np.array(total)] * (peer in total_to), number=number)
+                self.send(mail, peer, phase, values, *[np.array(total)] * (peer in total_to), number=number)
 
         def receive(phase: str, sources: Collection[int], total_from: Collection[int]) -> Steps[list[Round]]:
             heard = yield from mail.hear(phase, number, {*sources, *total_from})
             for peer in sorted(sources):
                 changed.append(self.backend.receive(Link(peer, phase != "gather"), heard[peer][0]))
+                self.hear_clock(peer, heard[peer])
             return [Round(int(heard[peer][1][0]), float(heard[peer][1][1])) for peer in total_from]
 
         changed, early = (
@@ -96,6 +106,7 @@ class Pusher:
         self._last_sent = {
             peer: self._outgoing(peer) for peer in self._peers
         }  # An exchange has just sent this.
+        self._last_clocks = dict.fromkeys(self._peers, self._clock)
 
     @property
     def waiting(self) -> bool:
@@ -106,7 +117,8 @@ class Pusher:
         mail, changed = self._mail, [NO_IDS]
         self._unacknowledged.difference_update(envelope.source for envelope in mail.take("taken"))
         for envelope in mail.take("push"):
-            for values, to_home in zip(envelope.arrays, (False, True), strict=True):
+            self._boundary.hear_clock(envelope.source, envelope.arrays)
+            for values, to_home in zip(envelope.arrays, (False, True), strict=False):
                 if values.size:
                     changed.append(self._boundary.backend.receive(Link(envelope.source, to_home), values))
             mail.send(envelope.source, "taken")
@@ -114,11 +126,18 @@ class Pusher:
 
     def push(self) -> None:
         for peer in (peer for peer in self._peers if peer not in self._unacknowledged):
-            arrays = self._outgoing(peer)
-            if not all(map(self._unchanged, arrays, self._last_sent[peer])):
-                self._mail.send(peer, "push", *arrays)
-                self._last_sent[peer] = arrays
+            arrays, clock = self._outgoing(peer), self._clock
+            if (
+                not all(map(self._unchanged, arrays, self._last_sent[peer]))
+                or clock != self._last_clocks[peer]
+            ):
+                self._boundary.send(self._mail, peer, "push", *arrays)
+                self._last_sent[peer], self._last_clocks[peer] = arrays, clock
                 self._unacknowledged.add(peer)
+
+    @property
+    def _clock(self) -> list[int]:
+        return self._boundary.clocks.told().tolist() if self._boundary.clocks else []
 
     def _outgoing(self, peer: int) -> list[Floats]:
         boundary = self._boundary

@@ -8,46 +8,77 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import NO_IDS, Flags, Floats, Ints, distinct, row_of_each, spans, starts_of, take_rows
-from raybp.methods.loopy.backends.state import LoopyState
+from raybp import tuning
+from raybp.arrays import (
+    NO_FLOATS,
+    NO_IDS,
+    Flags,
+    Floats,
+    Ints,
+    distinct,
+    find_sorted,
+    row_of_each,
+    spans,
+    starts_of,
+    take_rows,
+)
+from raybp.errors import InputError
+from raybp.methods.loopy.backends import Backend
 from raybp.methods.loopy.kernels import reading, visits
-from raybp.methods.schedule_view import ScheduleView
-from raybp.runtime.shard import SentMessage
+from raybp.methods.schedule_view import ScheduleView, as_rows, read_only
+from raybp.runtime.shard import SentMessage, at_once
 
 
 @runtime_checkable
 class Schedule(Protocol):
     """Chooses which messages go next. Each shard runs its own copy, made afresh for every query.
 
-    Set a class attribute `asynchronous = True` to let shards run without waiting for each other.
+    Set the class attribute `asynchronous = True` to let shards run without waiting for each other, and
+    `parallel = True` to compute each batch from one old state. In place of `select`, a schedule may have
+    priority(residual, sent), by which the built-in queue then orders the messages.
     """
 
-    def select(self, messages: "Messages") -> ArrayLike:
-        """Return the messages to update, in order. Return none when nothing here needs updating."""
+    def select(self, messages: "Messages") -> Any:
+        """Return the messages to update, in order; none if nothing here needs updating; or raybp.WAIT."""
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+class _Touched:
+    """Variables whose beliefs have changed since the last look. At first, all have."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._pieces: list[np.ndarray] | None = None
+
+    def add(self, variables: np.ndarray | None) -> None:
+        if variables is None or self._pieces is None or sum(map(len, self._pieces)) > self._most:
+            self._pieces = None
+        else:
+            self._pieces.append(variables)
+            if len(self._pieces) > 64:
+                self._pieces = [distinct(self._pieces)]
+
+    def take(self) -> Ints | None:
+        """Return them, some more than once; or None for all."""
+        pieces, self._pieces = self._pieces, []
+        return None if pieces is None else np.concatenate([NO_IDS, *pieces], dtype=np.int32)
 
 
 class Messages(ScheduleView):
-    """One shard's factor-to-variable messages, numbered from 0 to count - 1 in memory order.
+    """One shard's factor-to-variable messages, numbered from 0 to count - 1 in memory order."""
 
-    tolerance: the residual below which a message has settled. random: a generator seeded for this shard.
-    """
-
-    def __init__(self, state: LoopyState, tolerance: float, seed: Any) -> None:
-        super().__init__(state.message_count, tolerance, seed)
-        self.state = state
+    def __init__(self, backend: Backend, tolerance: float, seed: int, shard: int) -> None:
+        self._backend, self.state = backend, backend.host
+        peers = sorted({*self.state.part.homes, *self.state.part.mirrors})
+        super().__init__(backend.message_count, tolerance, seed, shard, peers)
         self.damping = 0.0
         self.threshold = tolerance  # The least residual that a queue keeps.
         self.updates = 0
         self.largest_residual = 0.0  # Among updates since the program last cleared it.
-        self.visits: np.ndarray | None = None  # Updates per message, while tracing.
         self.journal: list[SentMessage] | None = None
-        self._touched: list[np.ndarray] | None = None  # None: every variable.
+        self._touched, self._unseen = (
+            _Touched(self.count),
+            _Touched(self.count),
+        )  # For residuals, and for `changed`.
 
     @cached_property
     def _residuals(self) -> Floats:
@@ -56,22 +87,43 @@ class Messages(ScheduleView):
     @cached_property
     def variables(self) -> np.ndarray:
         """The id of the variable that each message goes to."""
-        return _read_only(self.state.part.variable_ids[self.state.targets])
+        return read_only(self.state.part.variable_ids[self.state.targets])
 
     @cached_property
     def factors(self) -> np.ndarray:
         """The id of the factor that each message comes from."""
-        return _read_only(self.state.per_message([group.ids for group in self.state.groups], np.int64))
+        return read_only(self.state.per_message([group.ids for group in self.state.groups], np.int64))
 
-    def residuals(self) -> Floats:
-        """Return how far each message would move, in L1 distance, if it were recomputed now."""
-        touched = self.take_touched()
-        stale = np.arange(self.count) if touched.size * 4 > self.count else self._around(touched)
-        ids, fresh, done = stale.astype(np.int32), np.empty(stale.size), 0
-        while done < ids.size:
-            done += visits.visit_all(self.state.graph, ids[done:], False, 0.0, fresh[done:])
-        self._residuals[stale] = fresh
+    @cached_property
+    def on_cut(self) -> np.ndarray:
+        """Whether each message's variable is shared with a peer."""
+        is_shared = np.zeros(self.state.part.cardinalities.size, np.bool_)
+        for link in self.state.links.values():
+            is_shared[link.variables] = True
+        return read_only(is_shared[self.state.targets])
+
+    def residuals(self, messages: ArrayLike | None = None) -> Floats:
+        """Return how far these messages, or all, would move if they were recomputed now, in L1 distance."""
+        if messages is not None:
+            return self._recompute(self._checked(messages), 0.0, NO_FLOATS)
+        stale = self._around(self._touched.take())
+        self._residuals[stale] = self._recompute(stale, 0.0, NO_FLOATS)
         return self._residuals.copy()
+
+    def changed(self) -> np.ndarray:
+        """Return the messages whose residual may have changed since the last call. At first these are all."""
+        return self._around(self._unseen.take())
+
+    def beliefs(self, variables: ArrayLike) -> Floats:
+        """Return a row of probabilities for each of these variables. Short rows are padded with zeros."""
+        part, ids = self.state.part, np.ravel(variables)
+        found, local = find_sorted(part.variable_ids, ids if ids.dtype.kind in "iu" else NO_IDS)
+        if found.size < ids.size:
+            stranger = np.delete(ids, found)[:1].tolist()[0]
+            raise InputError(f"{stranger!r:.80} is not the id of a variable on shard {self.shard}.")
+        logs = np.empty(part.cardinalities[local].sum())
+        reading.read_beliefs(self.state.graph, local, logs)
+        return as_rows(logs, part.cardinalities[local])
 
     def dependents(self, messages: ArrayLike) -> np.ndarray:
         """Return the messages that are computed from any of these."""
@@ -87,15 +139,11 @@ class Messages(ScheduleView):
 
     def touch(self, variables: np.ndarray | None) -> None:
         """Note that these variables' beliefs have changed behind the schedule's back. None: all of them."""
-        if variables is None or self._touched is None or sum(map(len, self._touched[-64:])) > self.count:
-            self._touched = None
-        else:
-            self._touched.append(variables)
-            if len(self._touched) > 64:
-                self._touched = [distinct(self._touched)]
+        self._touched.add(variables)
+        self._unseen.add(variables)
 
     def take_touched(self) -> Ints:
-        touched = self.take_some_touched()
+        touched = self._touched.take()
         return (
             np.arange(self.state.part.cardinalities.size, dtype=np.int32)
             if touched is None
@@ -104,21 +152,39 @@ class Messages(ScheduleView):
 
     def take_some_touched(self) -> Ints | None:
         """Return the variables touched since the last call, some more than once; or None for all."""
-        touched, self._touched = self._touched, []
-        return None if touched is None else np.concatenate([NO_IDS, *touched], dtype=np.int32)
+        return self._touched.take()
 
     def update(self, messages: Ints) -> int:
         """Recompute and store messages one after another, for up to a step's work. Return how many were done."""
-        residuals = np.empty(messages.size)
+        graph, residuals = self.state.graph, np.empty(messages.size)
         if self.journal is None:
-            messages = messages[: visits.visit_all(self.state.graph, messages, True, self.damping, residuals)]
+            messages = messages[
+                : visits.visit_all(graph, messages, True, self.damping, residuals, NO_FLOATS)[0]
+            ]
         else:
             for i in range(messages.size):
                 self.note_cavities(messages[i : i + 1])
-                visits.visit_all(self.state.graph, messages[i : i + 1], True, self.damping, residuals[i:])
+                visits.visit_all(graph, messages[i : i + 1], True, self.damping, residuals[i:], NO_FLOATS)
                 self.note_messages(messages[i : i + 1])
         self.count_updates(messages, float(residuals[: messages.size].max(initial=0.0)))
-        self.touch(self.state.targets[messages] if messages.size * 4 < self.count else None)
+        self._touch_targets(messages)
+        return messages.size
+
+    def update_together(self, messages: Ints) -> int:
+        """Recompute distinct messages from one old state, and store them all."""
+        if self.journal is not None:
+            self.note_cavities(messages)
+        if messages.size > tuning.DENSE_BATCH * self.count:
+            residual = self._round_of(messages)
+        else:
+            sizes = self._sizes(messages)
+            fresh = np.empty(np.sum(sizes - (sizes == 2)))
+            residual = float(self._recompute(messages, self.damping, fresh).max())
+            visits.store_all(self.state.graph, messages, fresh, False)
+        if self.journal is not None:
+            self.note_messages(messages)
+        self.count_updates(messages, residual)
+        self._touch_targets(messages)
         return messages.size
 
     def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> None:
@@ -134,7 +200,7 @@ class Messages(ScheduleView):
         for array, saved in zip(changing, before, strict=True):
             array[:] = saved
         self.update(updated[:count])
-        self._touched = []
+        self._touched.take()
 
     def count_updates(self, messages: Ints, residual: float) -> None:
         self.updates += messages.size
@@ -165,10 +231,8 @@ class Messages(ScheduleView):
 
     def _note(self, messages: np.ndarray, to_factor: bool) -> None:
         assert self.journal is not None
-        starts = starts_of(self.state.part.cardinalities[self.state.targets[messages]])
-        values = np.empty(starts[-1])
-        reading.read_messages(self.state.graph, messages.astype(np.int32), to_factor, values)
-        rows = np.split(values, starts[1:-1])
+        sizes = self._sizes(messages)
+        rows = np.split(self._read(messages.astype(np.int32), to_factor), starts_of(sizes)[1:-1])
         for message, logs in zip(messages, rows, strict=False):
             weights = np.exp(logs - logs.max()) if logs.max() > -np.inf else np.zeros(logs.size)
             ends = int(self.variables[message]), ~int(self.factors[message])
@@ -183,6 +247,55 @@ class Messages(ScheduleView):
         starts, factors = self.state.factor_starts, self._factor_of[messages]
         return starts[factors], starts[factors + 1] - starts[factors]
 
-    def _around(self, variables: Ints) -> np.ndarray:
-        incoming = take_rows(*self.state.messages_by_variable, variables)[1]
-        return distinct([spans(*self._factor_spans(incoming))])
+    def _around(self, variables: Ints | None) -> Ints:
+        """Return the messages of the factors beside these variables, or all if those are many."""
+        if variables is None or variables.size * 4 > self.count:
+            return np.arange(self.count, dtype=np.int32)
+        incoming = take_rows(*self.state.messages_by_variable, distinct([variables]))[1]
+        return distinct([spans(*self._factor_spans(incoming))]).astype(np.int32)
+
+    def _touch_targets(self, messages: Ints) -> None:
+        self.touch(self.state.targets[messages] if messages.size * 4 < self.count else None)
+
+    def _recompute(self, messages: Ints, damping: float, out: Floats) -> Floats:
+        """Return the residuals, and write the fresh messages to `out` unless it is empty. Nothing is stored."""
+        residuals, done = np.empty(messages.size), 0
+        while done < messages.size:
+            more, written = visits.visit_all(
+                self.state.graph, messages[done:], False, damping, residuals[done:], out
+            )
+            done, out = done + more, out[written:]
+        return residuals
+
+    def _round_of(self, messages: Ints) -> float:
+        """Update all on vectors and threads, and put back those that were not selected. Return the largest residual."""
+        stored = self.state.graph.messages[: self.state.graph.factor_values]
+        old = stored.copy() if messages.size < self.count else None
+        residual = at_once(self._backend.parallel_round(self.damping)).residual
+        if old is not None:
+            kept = np.ones(self.count, np.bool_)
+            kept[messages] = False
+            np.copyto(
+                stored, old, where=kept if stored.size == self.count else kept.repeat(self._slot_counts)
+            )
+            at_once(self._backend.multiply_out(False))
+        return residual
+
+    @cached_property
+    def _slot_counts(self) -> np.ndarray:
+        sizes = self.state.part.cardinalities[self.state.targets]
+        return sizes - (sizes == 2)
+
+    def _sizes(self, ids: np.ndarray) -> np.ndarray:
+        return self.state.part.cardinalities[self.state.targets[ids]]
+
+    def _read(self, ids: Ints, to_factor: bool = False) -> Floats:
+        logs = np.empty(self._sizes(ids).sum())
+        reading.read_messages(self.state.graph, ids, to_factor, logs)
+        return logs
+
+    def _write(self, ids: Ints, logs: Floats) -> None:
+        visits.store_all(self.state.graph, ids, logs, True)
+        self._touch_targets(ids)
+        if self.journal is not None:
+            self.note_messages(ids)

@@ -36,7 +36,7 @@ from raybp.request.tasks import Task
 from raybp.runtime.options import Options
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import Command, Result, command
-from raybp.schedules import find_schedule, name_of
+from raybp.schedules import find_schedule, has_priority, name_of
 
 _BYTES_PER_SHARED_STATE = 130
 # Per message, for a schedule's indexes and queues.
@@ -70,7 +70,7 @@ class LoopyIteration(FixedPoint):
             counters.damping = 0.0
         # Threads keep to rounds, so that a run in one process repeats.
         is_apart = self.run.shards.placement and len(self.counts) > 1
-        if getattr(schedule, "asynchronous", False) and is_apart and not self.ladder.adapts:
+        if getattr(schedule, "asynchronous", has_priority(schedule)) and is_apart and not self.ladder.adapts:
             return self._run_freely()
         if isinstance(schedule, Synchronous | Frontier):
             halfway = self.most_updates / 2 - counters.updates if undamps else 0
@@ -150,7 +150,7 @@ class Loopy(Method):
         named, partition = problem.options.schedule, partition_of(problem)
         schedule = "synchronous" if named is None else name_of(named)
         # A checkpoint belongs to one partition, and must not depend on the machine's cores.
-        if schedule in _DIVISIBLE and problem.options.checkpoint is None:
+        if (schedule in _DIVISIBLE or has_priority(named)) and problem.options.checkpoint is None:
             divided = partition_of(problem, single_threaded=True)
             if divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit:
                 partition = divided

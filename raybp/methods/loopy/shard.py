@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_IDS, Floats, Ints
+from raybp.arrays import Floats, Ints
 from raybp.methods.iterative import Beliefs, Check, Patience, Round
 from raybp.methods.loopy.backends import Backend
 from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
 from raybp.methods.loopy.messages import Messages
 from raybp.methods.loopy.migration import migrate_format_1
+from raybp.methods.loopy.schedules.residual import Residual
 from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous
 from raybp.methods.sharding.shard import GraphShard
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.runtime.shard import Mailbox, Steps, at_once
+from raybp.schedules import has_priority, is_plug_in
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class LoopyShard(GraphShard):
         self._laid: _Laid | None = None
         self._schedule: Any = None
         self._stages: list[tuple[int, Ints, Links]] = []
-        self._selected, self._last_cleaned, self._least = NO_IDS, 0, 0.0
+        self._last_cleaned, self._least = 0, 0.0
         self._drifts = (
             False  # Whether beliefs have been corrected since they were multiplied out. All shards agree.
         )
@@ -107,19 +109,28 @@ class LoopyShard(GraphShard):
             yield from self.backend.begin(query, settings.log_bound, False)
             self.backend.write(0, carried)
         yield from self.backend.begin(query, settings.log_bound, settings.warm)
-        self._messages = Messages(self.backend.host, settings.tolerance, (settings.seed, mail.shard))
+        self._messages = Messages(self.backend, settings.tolerance, settings.seed, mail.shard)
+        self.boundary.clocks = None
         if settings.traced:
             self._messages.visits = np.zeros(self._messages.count, np.int64)
         yield from self.boundary.exchange(mail, 0)
 
     def set_schedule(self, mail: Mailbox, schedule: Any, stages: list[Stage] | None = None) -> None:
         self._schedule = schedule if isinstance(schedule, Synchronous | Frontier) else deepcopy(schedule)
-        self._selected = NO_IDS
+        if has_priority(schedule):
+            self._schedule = Residual(schedule)
+        elif is_plug_in(schedule):
+            self.boundary.clocks = self._messages.clocks
+            self._messages.visits = np.zeros(self._messages.count, np.int64)
+        self._messages.drop_batch()
         self._messages.touch(None)
         self._stages = [
             (number, np.flatnonzero(np.isin(self._messages.factors, factors)).astype(np.int32), links)
             for number, factors, links in stages or ()
         ]
+
+    def clock(self, mail: Mailbox) -> tuple[int, bool]:
+        return self._messages.clock, self._messages.clocks.is_waiting
 
     def mark_all_stale(self, mail: Mailbox) -> None:
         self._messages.touch(None)
@@ -152,12 +163,15 @@ class LoopyShard(GraphShard):
         """Update and push with no barrier, until interrupted. Call `flush` next."""
         messages, status = self._attach(mail, damping), mail.status
         pusher, before, largest = Pusher(self.boundary, mail, self._settings.tolerance), messages.updates, 0.0
-        quiet = noted = 0
+        quiet, noted, clocks = 0, 0, messages.clocks
         while not mail.interrupted:
-            messages.touch(pusher.pull())
-            messages.largest_residual = 0.0
-            yield from self._clean()
-            count = self._step(min(per_step, before + most - messages.updates))
+            messages.touch(news := pusher.pull())
+            messages.largest_residual, count = 0.0, 0
+            # Shards that answered each other's clocks with more batches would never rest.
+            if not self.boundary.clocks or news.size or quiet < messages.count or clocks.is_awaited:
+                yield from self._clean()
+                count = self._step(min(per_step, before + most - messages.updates))
+            clocks.is_waiting &= quiet < messages.count or clocks.is_awaited
             pusher.push()
             status.updates, status.residual = messages.updates - before, messages.largest_residual
             largest = max(largest, status.residual)
@@ -166,7 +180,8 @@ class LoopyShard(GraphShard):
             if self._settings.traced and (not noted or status.updates >= noted + messages.count / 4):
                 mail.snapshot = at_once(self.beliefs(mail, self._settings.records_beliefs))
                 noted = max(status.updates, 1)
-            busy = count > 0 and quiet < messages.count
+            busy = count > 0 and (quiet < messages.count or clocks.is_awaited)
+            busy |= bool(mail.inbox)  # Mail that came during this step would not wake the shard again.
             status.idle = not busy and not pusher.waiting
             yield float(count) if busy else None
             status.idle = False
@@ -255,6 +270,7 @@ class LoopyShard(GraphShard):
     def _attach(self, mail: Mailbox, damping: float) -> Messages:
         self._messages.damping = damping
         self._messages.journal = mail.messages if self._settings.records_messages else None
+        self._messages.batches = mail.batches if self._settings.traced and self.boundary.clocks else None
         return self._messages
 
     def _rounds(self, mail: Mailbox, count: int, most: int) -> Steps[list[Round]]:
@@ -325,13 +341,15 @@ class LoopyShard(GraphShard):
     def _step(self, budget: int) -> int:
         """Make up to so many of the schedule's updates, and return how many."""
         messages, before = self._messages, self._messages.updates
-        if budget <= 0 or not messages.count:
+        if budget <= 0 and messages.count:
             return 0
-        if not hasattr(self._schedule, "select"):  # A built-in one, whose kernel both chooses and updates.
+        if hasattr(self._schedule, "select"):
+            ids = messages.next_messages(self._schedule, budget)
+            update = (
+                messages.update_together if getattr(self._schedule, "parallel", False) else messages.update
+            )
+            messages.took(update(ids) if ids.size else 0)
+        elif messages.count:  # Its kernel both chooses and updates.
             self._schedule.advance(messages, budget)
-        else:
-            if not self._selected.size:
-                self._selected = messages.selected_by(self._schedule)
-            self._selected = self._selected[messages.update(self._selected[:budget]) :]
         messages.state.raise_any_error()
         return messages.updates - before

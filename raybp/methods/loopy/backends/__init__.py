@@ -44,6 +44,9 @@ class Backend(Protocol):
         What other shards have sent is used once and then forgotten, so an exchange must follow.
         """
 
+    def parallel_round(self, damping: float) -> Steps[Round]:
+        """Run one synchronous round, and keep what other shards have sent."""
+
     def extend_frontier(self, variables: Ints | None) -> None:
         """Add the factors beside these variables to the frontier, or all factors."""
 

@@ -58,6 +58,9 @@ class CpuBackend:
         steps = min(most, chunks.MOST_STEPS, math.ceil(tuning.LOOPY_WORK_PER_STEP / self.round_work))
         return (yield from self._run(passes.SYNCHRONOUS, damping, steps=steps, settled_at=settled_at))
 
+    def parallel_round(self, damping: float) -> Steps[Round]:
+        return (yield from self._run(passes.SYNCHRONOUS, damping))[0]
+
     def extend_frontier(self, variables: Ints | None) -> None:
         if variables is None:
             self.is_dense = True

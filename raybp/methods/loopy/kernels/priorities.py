@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from raybp._numba.addresses import call_priority
 from raybp._numba.compiling import by_reference, compact_helper, helper, inlined, kernel
 from raybp._numba.lanes import prefetch
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts, ReadLongs
@@ -24,7 +25,7 @@ _HUB_DEGREE, _HUB_PATIENCE = 64, 16
 _WORD = 8
 _MOST_MESSAGES_PER_UPDATE = 24  # In a region that is fetched whole.
 _PREVIOUS, _FOLLOWING, NODE_FIELDS = range(3)
-_REGION, _FLOOR, _TURN_LEFT, _LOWEST, CURSOR_FIELDS = range(5)
+_REGION, _FLOOR, _TURN_LEFT, _LOWEST, HAS_NAN, CURSOR_FIELDS = range(6)
 _MOST_FETCHED = MOST_WAITING = 16
 _u = np.uint64
 
@@ -55,6 +56,8 @@ class Queue(NamedTuple):
 
     region_shift: int
     slack: int
+    priority: int  # The address of a user's priority(residual, sent), or 0 for the residual itself,
+    sent: Longs  # and then each message's updates.
     cursor: Longs
     # The two neighbours of each message, and then of each bucket, in a ring of a bucket and its messages. A message
     # that is not queued is a ring by itself, so no operation has a case to mispredict.
@@ -154,9 +157,22 @@ def _join(queue: Queue, before: int, after: int) -> None:
 
 
 @inlined
+def _rank_of(queue: Queue, priority: float) -> int:
+    """A priority may have either sign. Sizes count from 2**-128 to 2**128, which keeps the buckets close together."""
+    bits = int(np.float64(abs(priority)).view(np.int64) >> _BUCKET_SHIFT)
+    size = min(max(bits - (895 << 3), 0), 256 << 3)
+    rank = (256 << 3) + (size if priority > 0.0 else -size)
+    queue.cursor[_LOWEST] = min(queue.cursor[_LOWEST], rank)
+    queue.cursor[HAS_NAN] |= priority != priority
+    return rank
+
+
+@inlined
 def _requeue(graph: Graph, queue: Queue, message: int, residual: float, least: float) -> None:
     region = graph.targets[_u(message)] >> queue.region_shift
     rank = np.float64(residual).view(np.int64) >> _BUCKET_SHIFT
+    if queue.priority and residual >= least:
+        rank = _rank_of(queue, call_priority(queue.priority, residual, queue.sent[_u(message)]))
     _join(queue, _field(queue, message, _PREVIOUS), _field(queue, message, _FOLLOWING))
     queue.nodes[_u(NODE_FIELDS * message + _PREVIOUS)] = message
     ring = _bucket(graph, region, rank) if residual >= least else message
@@ -299,6 +315,12 @@ def _top_message(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, l
     return _field(queue, _bucket(graph, cursor[_REGION], queue.top[_u(cursor[_REGION])]), _FOLLOWING)
 
 
+def new_cursor() -> Longs:
+    cursor = np.zeros(CURSOR_FIELDS, np.int64)
+    cursor[_LOWEST] = BUCKETS
+    return cursor
+
+
 def hubs_of(near: Neighbours) -> Ints:
     return np.flatnonzero(np.diff(near.starts) > _HUB_DEGREE).astype(np.int32)
 
@@ -324,7 +346,8 @@ def update_largest(
         ]:
             queue.seen[site_of(graph, np.int64(incoming)).first] = False
     count, largest, graph.work[DONE] = 0, 0.0, 0
-    queue.cursor[_LOWEST] = np.float64(least).view(np.int64) >> _BUCKET_SHIFT  # `least` only ever falls.
+    if not queue.priority:
+        queue.cursor[_LOWEST] = np.float64(least).view(np.int64) >> _BUCKET_SHIFT  # `least` only ever falls.
     while count < updated.size and not step_is_over(graph):
         top = _top_message(graph, near, queue, hubs, least)
         if top == NOWHERE:
@@ -347,6 +370,8 @@ def update_largest(
                 residual = visit_message(graph, site, message, damping, 0.0, 0.0)
                 updated[count], largest = message, max(largest, residual)
                 count += 1
+                if queue.priority:
+                    queue.sent[_u(message)] += 1
                 left = visit_message(graph, site, message, 0.0, least, NEVER) if damping else 0.0
                 _requeue(graph, queue, message, left, least)
                 # Recomputing all that depends on a hub after each update would cost its degree squared.

@@ -50,6 +50,19 @@ def read_messages(graph: Graph, messages: ReadInts, to_factor: bool, out: Floats
 
 
 @kernel
+def read_beliefs(graph: Graph, variables: ReadLongs, out: Floats) -> None:
+    """Write the logs of these variables' beliefs end to end."""
+    written = 0
+    for variable in variables:
+        slot, size = slots_of(graph, variable)[0], states_of(graph, variable)[1]
+        for state in range(size):
+            out[written], written = (
+                state_log(exact_domain(graph), graph.beliefs, slot, size, state),
+                written + 1,
+            )
+
+
+@kernel
 def read_cavities(graph: Graph, group: int, factor: int, out: Floats) -> None:
     """Write the log cavities of a group's factors, from this one on, end to end."""
     site = site_in(graph, group, factor)

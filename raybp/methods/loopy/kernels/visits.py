@@ -7,7 +7,7 @@ from raybp._numba.vectors import zeros
 from raybp.arrays import Floats, Ints, ReadInts, ReadLongs
 from raybp.methods.loopy.kernels.beliefs import replace_message
 from raybp.methods.loopy.kernels.binary import binary_message
-from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
+from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS, stored
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
     DONE,
@@ -16,6 +16,7 @@ from raybp.methods.loopy.kernels.graph import (
     VALUES,
     Graph,
     Site,
+    exact_domain,
     field,
     offsets_at,
     site_of,
@@ -63,9 +64,11 @@ def _visit_binary(
     if not (sound and 0.0 < (1.0 + abs(old) if graph.maximise else old) < 2.0**360):
         return False
     graph.scratch[_u(RESIDUALS * graph.section_size + position)] = residual
+    graph.scratch[_u(position)] = new  # VALUES is the first section.
     if residual >= least:
-        graph.scratch[0] = new
-        replace_message(graph, np.int64(graph.slots[_u(site.first + position)]), 1, value, graph.scratch, 0)
+        replace_message(
+            graph, np.int64(graph.slots[_u(site.first + position)]), 1, value, graph.scratch, position
+        )
     return True
 
 
@@ -73,7 +76,7 @@ def _visit_binary(
 def visit(graph: Graph, site: Site, low: int, high: int, damping: float, floor: float, least: float) -> None:
     """Recompute some of a factor's messages, which never depend on each other, and store those that move by `least`.
 
-    `residual_at` then has their residuals, of which those below `floor` may be 0.
+    VALUES then has the messages, and `residual_at` their residuals, of which those below `floor` may be 0.
     """
     graph.work[DONE] += 16
     if field(graph, site.row, KIND) == BINARY_PAIR and not (graph.masked.size and graph.masked[site.first]):
@@ -93,24 +96,54 @@ def visit_message(
 
 
 @kernel
-def visit_all(graph: Graph, messages: ReadInts, store: bool, damping: float, residuals: Floats) -> int:
-    """Recompute messages one after another, for up to a step's work, and store them if asked. Return how many."""
-    graph.work[DONE], done = 0, 0
+def visit_all(
+    graph: Graph, messages: ReadInts, store: bool, damping: float, residuals: Floats, out: Floats
+) -> tuple[int, int]:
+    """Recompute messages one after another, for up to a step's work. Store them if asked, or else write them to `out`
+    unless that is empty. Return how many were done, and the entries written.
+    """
+    graph.work[DONE], done, written = 0, 0, 0
     while done < messages.size and not step_is_over(graph):
         first, count = np.int64(messages[done]), 1
         site = site_of(graph, first)
         low = first - site.first
+        is_pair = (
+            out.size and site.arity == 2
+        )  # If only its second message fell back, that would overwrite the first.
         while (
             low + count < site.arity
             and done + count < messages.size
             and messages[done + count] == first + count
+            and not is_pair
         ):
             count += 1
         visit(graph, site, low, low + count, damping, 0.0, 0.0 if store else NEVER)
         for i in range(count):
             residuals[done + i] = residual_at(graph, low + i)
+        if out.size:
+            for at in range(offsets_at(graph, site, low)[1], offsets_at(graph, site, low + count)[1]):
+                out[written], written = graph.scratch[at], written + 1
         done += count
-    return done
+    return done, written
+
+
+@kernel
+def store_all(graph: Graph, messages: ReadInts, values: Floats, are_logs: bool) -> None:
+    """Replace messages by values that lie end to end: in the stored form, or as a log for each state."""
+    at = 0
+    for message in messages:
+        site = site_of(graph, np.int64(message))
+        size, high = size_at(graph, site, message - site.first), -np.inf
+        if are_logs:
+            for i in range(at, at + size):
+                high = max(high, values[i])
+            for i in range(at, at + slots_for(size)):
+                values[i] = stored(
+                    exact_domain(graph), values[i + 1] - values[i] if size == 2 else values[i] - high
+                )
+        value = site.value + offsets_at(graph, site, message - site.first)[1]
+        replace_message(graph, np.int64(graph.slots[message]), slots_for(size), value, values, at)
+        at += size if are_logs else slots_for(size)
 
 
 @kernel

@@ -12,13 +12,20 @@ from raybp import tuning
 from raybp.methods.loopy.kernels import priorities
 from raybp.methods.loopy.kernels.priorities import BUCKETS, NODE_FIELDS
 from raybp.methods.loopy.messages import Messages
+from raybp.schedules import priority_failure
 
 
 class Residual:
     asynchronous = True
     factors_per_splash = 0
 
-    def __init__(self) -> None:
+    def __init__(self, plug_in: Any = None) -> None:
+        """plug_in: a schedule whose priority takes the place of the residual."""
+        self._plug_in, self._priority = plug_in, None
+        if plug_in is not None:
+            from raybp.methods.priority import compiled_priority
+
+            self._priority = compiled_priority(plug_in)
         self._memory: Any = None  # What the kernel keeps between calls.
 
     def advance(self, messages: Messages, budget: int) -> None:
@@ -31,7 +38,9 @@ class Residual:
             queue = priorities.Queue(
                 region_shift=shift,
                 slack=tuning.REGION_SLACK,
-                cursor=np.zeros(priorities.CURSOR_FIELDS, np.int64),
+                priority=self._priority.address if self._priority else 0,
+                sent=np.zeros(messages.count if self._priority else 0, np.int64),
+                cursor=priorities.new_cursor(),
                 nodes=np.arange(messages.count + regions * BUCKETS, dtype=np.uint32).repeat(NODE_FIELDS),
                 waiting=np.empty(priorities.MOST_WAITING, np.int64),
                 residuals=np.empty(priorities.MOST_WAITING),
@@ -52,6 +61,8 @@ class Residual:
         settings: Any = messages.take_touched(), messages.damping, messages.threshold
         loop = partial(priorities.update_largest, messages.state.graph, *self._memory, *settings)
         messages.run_loop(loop, budget)
+        if queue.cursor[priorities.HAS_NAN]:
+            raise priority_failure(self._plug_in)
 
 
 def _region_shift(messages: int, variables: int) -> int:
