@@ -42,6 +42,11 @@ def pairwise(edges):
 GRID = raybp.generate.ising(7, seed=1)
 RING = pairwise([[i, (i + 1) % 6] for i in range(6)])
 TRIANGLE = pairwise([[0, 1], [1, 2], [2, 0]])
+PLUG_INS = {
+    "TopTenth": "top_tenth.py",
+    "WeightDecay": "weight_decay.py",
+    "BoundedStaleness": "bounded_staleness.py",
+}
 
 
 def query_on(model):
@@ -66,11 +71,11 @@ def test_exact_answers(cluster, model, per_node, schedule):
     assert_allclose(there.batch_marginals(cases).table, here.batch_marginals(cases).table, atol=1e-12)
 
 
-@pytest.mark.parametrize("schedule", ["synchronous", "sequential", "asynchronous", "residual", "TopTenth"])
+@pytest.mark.parametrize("schedule", ["synchronous", "sequential", "asynchronous", "residual", *PLUG_INS])
 @pytest.mark.parametrize(("model", "actors"), [(GRID, 2), (TRIANGLE, 6)], ids=["shards", "nodes"])
 def test_loopy_answers(cluster, tmp_path, model, actors, schedule):
-    file = Path(shutil.copy(ROOT / "scheduler" / "top_tenth.py", tmp_path))
-    options = {"schedule": f"{file}:TopTenth" if schedule == "TopTenth" else schedule, "tolerance": 1e-10}
+    file = Path(shutil.copy(ROOT / "scheduler" / PLUG_INS.get(schedule, "top_tenth.py"), tmp_path))
+    options = {"schedule": f"{file}:{schedule}" if schedule in PLUG_INS else schedule, "tolerance": 1e-10}
     here, query = raybp.Engine(model, **options), query_on(model)
     there = raybp.Engine(model, cluster=cluster, actor_per_node=actors > 2, **options)
     file.unlink()  # The workers never had it.

@@ -1,0 +1,20 @@
+"""Three published schedules beside the two that they set out to improve, on frustrated grids without damping."""
+
+from common import arguments, publish
+from noise_injection import NoiseInjection
+from randomised import Randomised
+from weight_decay import WeightDecay
+
+from raybp import generate
+from raybp.study import Study
+
+given = arguments(__doc__, size=11, seeds=50)
+study = Study(
+    lambda seed: generate.ising(given.size, spread=2.0, field_spread=1.0, seed=seed),
+    ["synchronous", Randomised, "residual", WeightDecay, NoiseInjection],
+    seeds=given.seeds,
+    tolerance=1e-5,
+    max_rounds=500,
+    title="published schedules on frustrated grids",
+)
+publish(study, given.output / "literature")
