@@ -241,9 +241,9 @@ BYTES_PER_PROCESS = 300 * 2**20  # Python, its libraries, and one part of a stor
 
 # Fitting couplings.
 ROUNDS_PER_EM_STEP = 3  # Couplings and messages settle together, so neither waits for the other.
-TRIAL_TOLERANCE, TRIAL_ROUNDS = 1e-3, 150  # Couplings under which propagation takes longer are passed over.
+TRIAL_TOLERANCE, TRIAL_ROUNDS = 1e-3, 80  # Couplings under which propagation takes longer are passed over.
 FOLDS = 5
-ENOUGH_LABELS = 1000  # Of a state. Scoring more would hardly change what is chosen.
+ENOUGH_LABELS = 400  # Of a state. Scoring more would hardly change what is chosen.
 MOST_NEIGHBOUR_ENTRIES = 2**21  # What the driver holds of the scored nodes' edges.
 
 # Snapshots.

@@ -3,7 +3,8 @@
 1. A fifth of the labels is held out. The rest of this is done without them, and scored on them.
 2. EM fits a block model (`block_model`).
 3. Cross-validation keeps its couplings, or finds better ones (`selection`).
-4. Unless labels are plentiful, steps 2 and 3 are repeated with all of them.
+4. Unless labels are plentiful, steps 2 and 3 are repeated with all of them: only the last of step 3, if the
+   block model plainly failed.
 """
 
 import math
@@ -25,7 +26,7 @@ from raybp.learning.couplings.block_model import em
 from raybp.learning.couplings.graph import Graph, Logs
 from raybp.learning.couplings.labels import UNLABELLED, Labels
 from raybp.learning.couplings.scores import HeldOut, score
-from raybp.learning.couplings.selection import Selection
+from raybp.learning.couplings.selection import Selection, refined
 from raybp.learning.couplings.validation import Validation
 from raybp.learning.result import Fit, FitProgress
 from raybp.model.query import Query
@@ -91,6 +92,7 @@ class _Found(NamedTuple):
     logs: Logs
     log_likelihoods: list[float]
     converged: bool
+    rules_out_block_model: bool
 
 
 def fit_couplings(
@@ -162,8 +164,11 @@ def _fit_and_score(
                 f"The labels{_of(graph, index)} are too few to hold any out, so the fit is not checked."
             )
     if len(held) and np.bincount(held.classes).min() < tuning.ENOUGH_LABELS and not graph.is_over:
-        fields, again = graph.fields, _fit(graph, labels, types, settings, random)
-        found, graph.fields = (found, fields) if graph.is_over else (again, graph.fields)
+        if not found.rules_out_block_model:
+            fields, again = graph.fields, _fit(graph, labels, types, settings, random)
+            found, graph.fields = (found, fields) if graph.is_over else (again, graph.fields)
+        elif trial := refined(Validation(graph, labels, types, random), found.logs):
+            found = found._replace(logs=trial.logs)
     return found._replace(logs=_stable(graph, found.logs, labels, rest)), scores
 
 
@@ -183,7 +188,12 @@ def _fit(
         Validation(graph, labels, types, random), path.tallies, optional, settings.pseudocount
     )
     converged = path.converged or not selection.is_the_block_models
-    return _Found(selection.chosen[-1].logs, [-each.loss for each in selection.chosen], converged)
+    return _Found(
+        selection.chosen[-1].logs,
+        [-each.loss for each in selection.chosen],
+        converged,
+        selection.is_far_from_it,
+    )
 
 
 def _stable(graph: Graph, logs: Logs, labels: Labels, fewer: Labels) -> Logs:

@@ -13,8 +13,15 @@ _BY_DEGREE = 0.2  # Beyond about this the probabilities suffer, since no prior o
 _WEAKER = 0.8, 0.55, 0.3
 # Adjusting gains a few nats by chance, on the very labels that judge it. That must not oust a model that holds.
 _MARGIN, _MARGIN_OVER_BLOCK_MODEL = 2.0, 10.0
+_DECISIVE = 30.0  # A few more labels would not win back so many.
 _LIKENESS = Freedom(strength=0.0, likeness=1.0, states=0.0, entries=0.0)
 _WIDENING = Freedom(0.2, 0.1, 0.03, 0.03), Freedom(0.5, 0.3, 0.3, 0.3)
+
+
+def refined(validation: Validation, logs: Logs) -> Trial | None:
+    """Go on from couplings that were chosen with fewer labels."""
+    start = validation.attempt(logs)
+    return start and adjusted(validation, start, _WIDENING[-1], _MARGIN)
 
 
 class Selection:
@@ -39,7 +46,7 @@ class Selection:
         self.chosen: list[Trial] = [self._first] if self._first else []  # Each replaced the one before.
         for by_type in (False, True):
             self._try(lifts(graph, path[-1], pseudocount, by_type=by_type))
-        block_model = self.chosen[-1].logs if self.chosen else None
+        block_model = self.chosen[-1] if self.chosen else None
         for tally in path[:-1]:
             self._try(lifts(graph, tally, pseudocount, by_type=True))
         if any(each.any() for each in graph.given):
@@ -50,10 +57,11 @@ class Selection:
                 break
         self._consider(plain)
         for freedom in _WIDENING:
-            margin = _MARGIN_OVER_BLOCK_MODEL if self.chosen[-1].logs is block_model else _MARGIN
+            margin = _MARGIN_OVER_BLOCK_MODEL if self.chosen[-1] is block_model else _MARGIN
             if (trial := adjusted(validation, self.chosen[-1], freedom, margin)) is not self.chosen[-1]:
                 self.chosen.append(trial)
-        self.is_the_block_models = self.chosen[-1].logs is block_model
+        self.is_the_block_models = self.chosen[-1] is block_model
+        self.is_far_from_it = self.chosen[-1].beats(block_model, _DECISIVE)
 
     def _try(self, logs: Logs) -> bool:
         return self._consider(self._validation.attempt(logs, self.chosen[-1] if self.chosen else None))
