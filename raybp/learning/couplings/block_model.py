@@ -94,6 +94,29 @@ def lifts(
     return found
 
 
+def with_shares(graph: Graph, tally: Tally, logs: Logs) -> Logs:
+    """Spread over each node's edges what its prior lacks of the shares that EM has found."""
+    ends = np.array(
+        graph.node_counts, np.float64
+    )  # One more each, which is what an edge's ends have on average.
+    for kind, counts in zip(graph.kinds, tally.counts, strict=True):
+        np.add.at(ends, [kind.source, kind.target], counts.pairs.sum())
+    lacks = [
+        log(found / prior) * nodes / max(own, 1)
+        for found, prior, nodes, own in zip(
+            tally.shares, graph.prior_shares, graph.node_counts, ends, strict=True
+        )
+    ]
+    signs = [
+        np.average(each.weights, weights=each.pairs.sum((1, 2))) if each.pairs.any() else 0.0
+        for each in tally.counts
+    ]
+    return [
+        own + sign * np.add.outer(lacks[kind.source], lacks[kind.target])
+        for own, sign, kind in zip(logs, signs, graph.kinds, strict=True)
+    ]
+
+
 def _log_lift(weights: Floats, pairs: Floats, chance: Floats, pseudocount: float) -> Floats:
     """Fit P(pair | weight) ~ chance * lift^weight. The pseudocount is added to what is seen and what is expected."""
     if not weights.size:

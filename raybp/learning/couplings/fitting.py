@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ from raybp.store.model import StoredModel
 from raybp.store.revising import revising
 from raybp.store.schema import Schema
 
-_RARE = 0.25  # Of an equal share. For so rare a state, no coupling makes up for an even prior.
+_UNEVEN = 4.0  # Nats. Labels whose shares gain so much over their priors' hardly came from those by chance.
 _DRAWN_PER_LABEL, _LEAST_DRAWN = 5, 2000
 _COLLAPSE, _WEAKER = 0.25, 0.85
 
@@ -176,17 +177,19 @@ def _fit(
     graph: Graph, labels: Labels, types: list[int], settings: Settings, random: np.random.Generator
 ) -> _Found:
     path = em(graph, labels, *settings[:3], random)
-    graph.fields, optional = list(graph.no_fields), list(graph.no_fields)
+    graph.fields, optional, surprises = list(graph.no_fields), list(graph.no_fields), {}
     for index, shares in enumerate(graph.shares(labels)):
-        counts = labels.counts(index)[: shares.size]
-        if not graph.has_priors[index]:
+        if not graph.has_priors[index] and not labels.counts(index).any():
             optional[index] = log(path.tallies[-1].shares[index])
-            most = (counts + 2 * np.sqrt(counts) + 3)[counts > 0]  # That chance would allow.
-            if (most < _RARE * counts.sum() / shares.size).any():
-                graph.fields[index] = optional[index] = log(shares)
+        elif not graph.has_priors[index] and (surprise := _surprise(graph, labels, index)) > _UNEVEN:
+            # Couplings that had to make up for a missing prior would rank nodes by their degrees.
+            graph.fields[index] = optional[index] = log(shares)
+            surprises[index] = surprise
     selection = Selection(
         Validation(graph, labels, types, random), path.tallies, optional, settings.pseudocount
     )
+    for index, surprise in surprises.items():
+        selection.drop_field_if_spare(index, surprise)
     converged = path.converged or not selection.is_the_block_models
     return _Found(
         selection.chosen[-1].logs,
@@ -194,6 +197,12 @@ def _fit(
         converged,
         selection.is_far_from_it,
     )
+
+
+def _surprise(graph: Graph, labels: Labels, node_type: int) -> float:
+    """Return how much likelier a type's labels are under the shares that are believed than under its mean prior."""
+    shares = graph.shares(labels)[node_type]
+    return float(labels.counts(node_type)[: shares.size] @ log(shares / graph.mean_priors[node_type]))
 
 
 def _stable(graph: Graph, logs: Logs, labels: Labels, fewer: Labels) -> Logs:
@@ -217,9 +226,8 @@ def _labels(graph: Graph, evidence: Query, notes: list[str]) -> tuple[Labels, li
     labels, types, drawn, remedy = Labels(ids, node_types, evidence.states, priors), [], [], ""
     for index, node in enumerate(graph.schema.nodes):
         counts, whose = labels.counts(index)[: node.count], _of(graph, index)
-        seen, unseen = (
-            [(node.states or range(node.count))[s] for s in np.flatnonzero(f)] for f in (counts, counts == 0)
-        )
+        names = node.states or list(map(str, range(node.count)))
+        seen, unseen = (list(compress(names, flags)) for flags in (counts > 0, counts == 0))
         if len(seen) == 1 and not graph.has_priors[index]:
             remedy = (
                 f"Every label{whose} is {seen[0]!r}, and nothing says how common that is. Label some nodes in other "
@@ -235,6 +243,17 @@ def _labels(graph: Graph, evidence: Query, notes: list[str]) -> tuple[Labels, li
         if len(unseen) > 1 and graph.node_counts[index]:
             notes.append(
                 f"No label{whose} is {listed(unseen)}, so the fit may have swapped the meanings of these states."
+            )
+        share, prior = graph.shares(labels)[index], graph.mean_priors[index]
+        if (
+            graph.has_priors[index]
+            and (prior > 2 * share).any()
+            and _surprise(graph, labels, index) > _UNEVEN
+        ):
+            state = int(np.argmax(prior / share))
+            notes.append(
+                f"The priors{whose} expect {prior[state]:.1%} of nodes to be {names[state]!r}, and the labels "
+                f"{share[state]:.1%}. The probabilities will lean towards the priors."
             )
         if labels.seem_known_to_priors(index):
             notes.append(

@@ -72,6 +72,14 @@ class Graph:
             for t, unit in zip(tables, self.units, strict=True)
         ]
 
+    @property
+    def prior_shares(self) -> list[Floats]:
+        """The mean prior of each type, with any default prior that is being fitted."""
+        return [
+            np.exp(own) if own.any() else prior
+            for own, prior in zip(self.fields, self.mean_priors, strict=True)
+        ]
+
     def shares(self, labels: Labels) -> list[Floats]:
         return [state_shares(labels.counts(index), prior) for index, prior in enumerate(self.mean_priors)]
 

@@ -5,7 +5,7 @@ else, such as communities, and short loops make its couplings too strong.
 """
 
 from raybp.arrays import Floats
-from raybp.learning.couplings.block_model import lifts
+from raybp.learning.couplings.block_model import lifts, with_shares
 from raybp.learning.couplings.graph import Logs, Tally
 from raybp.learning.couplings.validation import Freedom, Trial, Validation, adjusted
 
@@ -46,6 +46,7 @@ class Selection:
         self.chosen: list[Trial] = [self._first] if self._first else []  # Each replaced the one before.
         for by_type in (False, True):
             self._try(lifts(graph, path[-1], pseudocount, by_type=by_type))
+        self._try(with_shares(graph, path[-1], preferred))
         block_model = self.chosen[-1] if self.chosen else None
         for tally in path[:-1]:
             self._try(lifts(graph, tally, pseudocount, by_type=True))
@@ -62,6 +63,14 @@ class Selection:
                 self.chosen.append(trial)
         self.is_the_block_models = self.chosen[-1] is block_model
         self.is_far_from_it = self.chosen[-1].beats(block_model, _DECISIVE)
+
+    def drop_field_if_spare(self, node_type: int, surprise: float) -> None:
+        """Leave a default prior out after all, if the edges make up for it. surprise: what it is worth without them."""
+        graph, best, before = self._validation.graph, self.chosen[-1], self._validation.graph.fields
+        graph.fields = [graph.no_fields[at] if at == node_type else each for at, each in enumerate(before)]
+        trial = self._validation.attempt(best.logs, best)
+        if not trial or trial.loss - best.loss > min(surprise / 2, _MARGIN_OVER_BLOCK_MODEL):
+            graph.fields = before
 
     def _try(self, logs: Logs) -> bool:
         return self._consider(self._validation.attempt(logs, self.chosen[-1] if self.chosen else None))

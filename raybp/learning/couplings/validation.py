@@ -53,7 +53,8 @@ class Validation:
         for fold in np.unique(folds[chosen]):
             evidence = labels.take(~chosen | (folds != fold)).evidence
             self._folds.append((evidence, np.flatnonzero(folds[chosen] == fold)))
-        self._log_priors, shares = log(self._scored.priors).T.copy(), graph.shares(labels)
+        # The priors are taken at their word. Couplings that made up for wrong ones would rank nodes by their degrees.
+        self._log_priors, shares = log(self._scored.priors).T.copy(), graph.prior_shares
         for index in filter(labels.seem_known_to_priors, types):  # They would leave the edges nothing to add.
             self._log_priors[: shares[index].size, self._scored.types == index] = log(shares[index])[:, None]
         self._as_seen, self._at_all = (each.T.copy() for each in sampling_rates(self._scored, shares))
