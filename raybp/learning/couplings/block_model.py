@@ -14,6 +14,7 @@ from raybp.learning.couplings.graph import Graph, Logs, Tally
 from raybp.learning.couplings.labels import Labels
 
 _NOISE = 0.3  # In the logs at the start, where nothing else tells two states apart.
+_STRONGEST_START = 5.0
 _FIRST_STOP, _STILL_MOVING = 3, 0.03
 
 
@@ -51,12 +52,28 @@ def _start(graph: Graph, labels: Labels, random: np.random.Generator) -> Logs:
     """Start from all ones, or where labels leave states alike, from the store's coupling or from noise."""
     unseen = [labels.counts(index)[: node.count] == 0 for index, node in enumerate(graph.schema.nodes)]
     alike, found = [each & (each.sum() > 1) for each in unseen], []
-    for coupling, kind, given in zip(graph.schema.couplings, graph.kinds, graph.given, strict=True):
+    for kind, given in zip(graph.kinds, graph.given, strict=True):
         open_to_choice = np.logical_or.outer(alike[kind.source], alike[kind.target])
         noise = _NOISE * random.normal(size=given.shape) * open_to_choice
         logs = given if given.any() and open_to_choice.any() else noise
-        found.append((logs + logs.T) / 2 if coupling.symmetric else logs)
-    return found
+        found.append(logs)
+    return _balanced(graph, found, graph.shares(labels))
+
+
+def _balanced(graph: Graph, logs: Logs, shares: list[Floats]) -> Logs:
+    """Scale rows and columns until no state is favoured on average. Or all hubs would take it, and never leave."""
+    logs = [(each - each.mean()).clip(-_STRONGEST_START, _STRONGEST_START) for each in logs]
+    for index, kind in enumerate(graph.schema.edges):
+        own = [at for at in graph.with_edges if graph.schema.couplings[at].edge_type == index]
+        for end in (0, 1) * 10 if own and any(logs[at].any() for at in own) else ():
+            mean = np.average([np.exp(logs[at]) for at in own], axis=0, weights=graph.edge_counts[own])
+            scale = shares[kind.source] @ mean if end else (mean @ shares[kind.target])[:, None]
+            for at in own:
+                logs[at] = logs[at] - log(scale)
+    return [
+        (own + own.T) / 2 if each.symmetric else own
+        for own, each in zip(logs, graph.schema.couplings, strict=True)
+    ]
 
 
 def lifts(
@@ -94,15 +111,18 @@ def lifts(
     return found
 
 
-def with_shares(graph: Graph, tally: Tally, logs: Logs) -> Logs:
-    """Spread over each node's edges what its prior lacks of the shares that EM has found."""
+def with_shares(graph: Graph, tally: Tally, logs: Logs, caution: float) -> Logs:
+    """Spread over each node's edges what its prior lacks of the shares that EM has found.
+
+    caution: make rare states rarer by this power. Without EM's field to hold it back, one may flood the graph.
+    """
     ends = np.array(
         graph.node_counts, np.float64
     )  # One more each, which is what an edge's ends have on average.
     for kind, counts in zip(graph.kinds, tally.counts, strict=True):
         np.add.at(ends, [kind.source, kind.target], counts.pairs.sum())
     lacks = [
-        log(found / prior) * nodes / max(own, 1)
+        log(found ** (1 + caution) / prior) * nodes / max(own, 1)
         for found, prior, nodes, own in zip(
             tally.shares, graph.prior_shares, graph.node_counts, ends, strict=True
         )

@@ -55,6 +55,7 @@ class Graph:
         totals, counts = self._tally(self._priors(command(readouts.counts)))
         self.node_counts = [round(each.sum()) for each in totals]
         self.mean_priors = [(each + 1e-9) / (each + 1e-9).sum() for each in totals]
+        self.edge_counts = np.array([each.pairs.sum() for each in counts])
         self.with_edges = {index for index, each in enumerate(counts) if each.weights.size}
         for index in self.with_edges:
             self.units[index] = np.average(

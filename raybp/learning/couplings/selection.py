@@ -10,6 +10,7 @@ from raybp.learning.couplings.graph import Logs, Tally
 from raybp.learning.couplings.validation import Freedom, Trial, Validation, adjusted
 
 _BY_DEGREE = 0.2  # Beyond about this the probabilities suffer, since no prior offsets what degrees add.
+_CAUTIONS = 0.0, 0.15, 0.4, 0.8
 _WEAKER = 0.8, 0.55, 0.3
 # Adjusting gains a few nats by chance, on the very labels that judge it. That must not oust a model that holds.
 _MARGIN, _MARGIN_OVER_BLOCK_MODEL = 2.0, 10.0
@@ -46,7 +47,9 @@ class Selection:
         self.chosen: list[Trial] = [self._first] if self._first else []  # Each replaced the one before.
         for by_type in (False, True):
             self._try(lifts(graph, path[-1], pseudocount, by_type=by_type))
-        self._try(with_shares(graph, path[-1], preferred))
+        for caution in _CAUTIONS:
+            if not self._try(with_shares(graph, path[-1], preferred, caution)) and self._has_beaten(plain):
+                break
         block_model = self.chosen[-1] if self.chosen else None
         for tally in path[:-1]:
             self._try(lifts(graph, tally, pseudocount, by_type=True))
@@ -71,6 +74,9 @@ class Selection:
         trial = self._validation.attempt(best.logs, best)
         if not trial or trial.loss - best.loss > min(surprise / 2, _MARGIN_OVER_BLOCK_MODEL):
             graph.fields = before
+
+    def _has_beaten(self, other: Trial) -> bool:
+        return bool(self.chosen) and self.chosen[-1].loss <= other.loss
 
     def _try(self, logs: Logs) -> bool:
         return self._consider(self._validation.attempt(logs, self.chosen[-1] if self.chosen else None))
