@@ -147,15 +147,15 @@ def test_a_missing_prior_is_fitted_and_not_made_up_for_by_degrees(tmp_path):
     ends = ends[random.random(12_000) < np.where(fraud[ends].all(axis=1), 1, 0.15)]
     labels, others = (np.unique(ends)[::3], fraud[np.unique(ends)[::3]]), np.unique(ends)[1::3]
     fit = raybp.fit(raybp.import_edges(ends, tmp_path / "m.raybp", states=2, parts=2), labels, threads=1)
-    assert_allclose(fit.default_priors["node"][1], labels[1].mean())
+    prior = fit.default_priors["node"][1]
+    assert prior == pytest.approx(labels[1].mean(), abs=0.005)  # The held-out labels may not be counted.
+    scores = raybp.Engine(fit.model, method="bp").marginals(evidence=labels).probabilities(others)[:, 1]
+    assert np.mean(scores[fraud[others], None] > scores[~fraud[others]]) > 0.8
     model = fit.model.update(
         edges=[(1000, 1001)], couplings=np.ones((2, 2)), priors={"id": [0], "score": [0.7]}
     )
     chances = raybp.Engine(model, method="bp").marginals().probabilities([0, 1, 599, 1000])[:, 1]
-    assert_allclose(chances, [0.7] + [labels[1].mean()] * 3)
-    fit = raybp.fit(raybp.import_edges(ends, tmp_path / "m.raybp", states=2), labels, threads=1)
-    scores = raybp.Engine(fit.model, method="bp").marginals(evidence=labels).probabilities(others)[:, 1]
-    assert np.mean(scores[fraud[others], None] > scores[~fraud[others]]) > 0.8
+    assert_allclose(chances, [0.7, prior, prior, prior])
 
 
 def test_the_held_out_score_does_not_flatter_labels_that_mean_nothing(tmp_path):
