@@ -82,6 +82,10 @@ class Cluster:
         self._release = weakref.finalize(self, in_this_process(undo.close))
         self._release.atexit = False  # The connection ends itself, in the right order.
         try:
+            if address == "local" and not self.is_private:
+                raise ClusterError(
+                    f"This process is already connected to {self._connection.address}, so it can have no private Ray."
+                )
             if self.is_private and placement_group is None:
                 self._check_private(workers)
                 cpus = self.nodes()[0]["Resources"]["CPU"]
@@ -148,7 +152,11 @@ class Cluster:
     def draining(self) -> set[str]:
         """Return the ids of the nodes to move away from: those that are being drained, unless all are."""
         found = set() if self.is_private else draining_nodes()
-        return found if found and any(node["NodeID"] not in found for node in self.nodes()) else set()
+        if not found or self._reservation is None:
+            return set()
+        return (
+            found if self._reservation.choices({node["NodeID"] for node in self.nodes()}) - found else set()
+        )
 
     def nodes(self) -> list[Node]:
         """Return the live nodes that have CPUs, in a fixed order."""
@@ -167,7 +175,7 @@ class Cluster:
         avoided = draining | live.intersection(excluded_nodes)
         if self._reservation:
             self._reservation.move_off(live, avoided if live - avoided else draining)
-        nodes, shares = {node["NodeID"]: node for node in self.nodes()}, self._shares()
+        nodes, shares = {node["NodeID"]: node for node in self.nodes()}, self.shares()
         for left_out in (avoided, draining, set()):
             if usable := {node: shares[node] for node in nodes if node in shares and node not in left_out}:
                 return [nodes[node] for node in _spread(shards, usable, [each["NodeID"] for each in taken])]
@@ -198,16 +206,17 @@ class Cluster:
 
     def most_shards(self) -> int:
         """Return how many actors fit in the workers' memory."""
-        return int(sum(share.memory for share in self._shares().values()) * _USABLE_MEMORY // BYTES_PER_ACTOR)
+        return int(sum(share.memory for share in self.shares().values()) * _USABLE_MEMORY // BYTES_PER_ACTOR)
 
     def _loads(self, shards: int) -> list[tuple[Share, int]]:
-        if not self._shares():  # The last query gave up waiting for new nodes.
+        if not self.shares():  # The last query gave up waiting for new nodes.
             with self.in_use():
                 self.hosts(0)
-        shares = self._shares()
+        shares = self.shares()
         return [(shares[node], count) for node, count in Counter(_spread(shards, shares)).items()]
 
-    def _shares(self) -> dict[str, Share]:
+    def shares(self) -> dict[str, Share]:
+        """Return what this cluster may use of each node, by its id."""
         self._check_open()
         if self._reservation:
             return self._reservation.shares

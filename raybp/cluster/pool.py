@@ -151,6 +151,13 @@ class ActorPool:
     def _borrow(self, hosts: dict[int, "Node"]) -> None:
         """Take an idle actor on each shard's host, if there is one that still answers."""
         idle, calls = self._cluster.idle_actors, {}
+        held = self._cluster.shares() if idle else {}
+        for each in (
+            each for each in list(idle) if each.node not in held
+        ):  # It would keep a drained node up.
+            with contextlib.suppress(ValueError):
+                idle.remove(each)
+                _kill(each.actor)
         for index, host in hosts.items():
             for each in (each for each in list(idle) if each.node == host["NodeID"] and index not in calls):
                 with contextlib.suppress(ValueError):  # Another thread took it first.

@@ -87,6 +87,10 @@ class Reservation:
         self._all.add(self)
         threading.Thread(target=self._lend_when_idle, name="raybp-reservation", daemon=True).start()
 
+    def choices(self, live: set[str]) -> set[str]:
+        """Return the nodes to which workers could move."""
+        return live
+
     def move_off(self, live: Collection[str], avoided: set[str]) -> None:
         """Give up nodes that are dead or to be avoided, and ask for others. Wait for those only if none is left."""
         with self._lock:
@@ -272,6 +276,9 @@ class GivenGroup:
             raise ClusterError(
                 f"The placement group has {sum(cpus):g} CPUs, too few for {self.workers or 'any'} workers."
             )
+
+    def choices(self, live: set[str]) -> set[str]:
+        return live.intersection(self.shares)
 
     def move_off(self, live: Collection[str], avoided: set[str]) -> None:
         """Ray itself moves the bundles of a dead node."""
