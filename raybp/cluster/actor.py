@@ -43,6 +43,7 @@ class ShardActor:
         self._copying = threading.Lock()
         self._forgotten = -1
         self._compiling, self._compiling_told = Compiling(), 0.0
+        gc.freeze()  # Or `clear` would search all of Ray's modules for garbage, while the next engine waits.
 
     def version(self, *after: object) -> str:
         """Ray first waits for any calls that are given as `after`."""
