@@ -26,11 +26,10 @@ WORK_PER_UPDATE = 20  # Table entries that the simulator charges as one message 
 # Time.
 AUTO_SECONDS = 180.0  # What `auto` spends on an exact answer when there is no time limit.
 UNTIMED_SECONDS = 10.0  # The most that it then spends on join graphs or local search,
-CHEAP_SECONDS = 0.5  # and what it spends on them once it has a converged answer.
+CHEAP_SECONDS = 0.5  # and what it spends on them once it has a converged answer; twice that for a small MAP.
 # Loopy propagation comes first. If it does not converge it gives way after the more of so many rounds and seconds.
 # Where max-sum converges at all it mostly does so early, and local search finds a better assignment anyway.
 FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (60, 0.5)
-LAST_MAX_SUM = (60, 8.0)  # If local search does not converge either.
 FIRST_SHARE, FIRST_SECONDS = 0.05, 1.0  # Under a time limit it gets the larger, up to half of what is left.
 UNSETTLED_SECONDS_PER_END, UNSETTLED_SECONDS_PER_ENTRY = 1.2e-7, 2e-9  # Of a round of such a run.
 SLICED_SECONDS = 3600.0  # The longest that a sliced run may take when nothing else limits it.
@@ -150,9 +149,9 @@ FORGETTING = 2.5  # How fast earlier disagreements between graphs fade from the 
 UNTIMED_LANES = 2  # Whatever the cores, so that an answer does not depend on them.
 FIRST_TURN, LONGEST_TURN = 0.002, 0.5  # Seconds between exchanges of the best assignment.
 MAP_PATIENCE = 2.0  # Without a time limit: seconds with no gain, beyond as many as the last gain took.
-# On a larger model, whose gap is so wide per variable that it will not close, `auto` searches only briefly unless a
-# time limit asks for more: on spin glasses, ten times as long gains about a thousandth of the score.
-MOST_VARIABLES_FOR_LONG_SEARCH, WIDE_GAP, BRIEF_SECONDS_PER_VARIABLE = 2500, 0.01, 5e-5
+# On a larger model `auto` searches only briefly, unless a time limit asks for more: on spin glasses, ten times as long
+# gains about a thousandth of the score.
+MOST_VARIABLES_FOR_LONG_SEARCH, BRIEF_SECONDS_PER_VARIABLE = 2500, 5e-5
 SHARE_FOR_ELIMINATION, ELIMINATION_SECONDS_PER_VARIABLE, LARGEST_ELIMINATED_BUCKET = 0.1, 1e-4, 2**10
 TRWS_SECONDS_PER_ENTRY, TRWS_SECONDS_PER_SLOT, BUCKET_SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
 SEARCH_SECONDS_PER_UPDATE = 2e-8

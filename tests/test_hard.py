@@ -360,29 +360,40 @@ def test_a_join_graph_that_does_not_converge_leaves_the_converged_answer_and_add
     assert_allclose(post.flat, plain.flat, atol=1e-12)
 
 
-def test_a_large_model_with_a_wide_gap_is_searched_briefly_and_a_range_at_a_time():
+def test_a_large_model_is_searched_briefly_and_a_range_at_a_time():
     graph = spin_glass(14, seed=3)
     constants = {"MOST_VARIABLES_FOR_LONG_SEARCH": 100, "MOST_MOVED_VARIABLES": 50, "AUTO_SECONDS": 1e-6}
     with (
-        patched(MOST_BUCKET_ENDS=0, FIRST_BOUND=4, LARGEST_BOUND=4, FIRST_MAX_SUM=(20, 0.0), **constants),
+        patched(MOST_BUCKET_ENDS=0, FIRST_BOUND=4, LARGEST_BOUND=4, CHEAP_SECONDS=0.02, **constants),
         mock.patch.object(Budget, "count", autospec=True, side_effect=Budget.count) as counted,
     ):
-        best = raybp.Engine(graph).most_probable()
+        best = raybp.Engine(graph, max_rounds=20).most_probable()
     assert sum(call.args[1] for call in counted.call_args_list) < 0.2
     truth = raybp.Engine(graph).most_probable().log_score
     assert 0.97 * truth < best.log_score <= truth + 1e-9 < best.upper_bound
 
 
-def test_max_sum_that_converges_late_still_makes_the_searched_answer_converged():
+@pytest.mark.parametrize("large", [100, 10**4])
+def test_max_sum_that_converges_late_still_makes_the_searched_answer_converged(large):
     graph = spin_glass(12, 0.2)
     plain = raybp.Engine(graph, method="bp").most_probable()
     constants = {"FIRST_MAX_SUM": (2, 0.0), "SHARE_FOR_TRWS": 0, "STEP_SHARE": 0, "UNTIMED_SECONDS": 0.05}
-    results = []
-    for last in ((2, 0.0), tuning.LAST_MAX_SUM):
-        with patched(MOST_BUCKET_ENDS=0, AUTO_SECONDS=1e-6, LAST_MAX_SUM=last, **constants):
-            results.append(raybp.Engine(graph).most_probable())
+    with patched(MOST_BUCKET_ENDS=0, AUTO_SECONDS=1e-6, MOST_VARIABLES_FOR_LONG_SEARCH=large, **constants):
+        results = [raybp.Engine(graph, max_rounds=rounds).most_probable() for rounds in (2, 1000)]
     assert plain.converged and [each.converged for each in results] == [False, True]
     assert results[1].log_score >= max(plain.log_score, results[0].log_score) - 1e-9 and results[1].gap > 0
+
+
+def test_sum_product_that_converges_late_replaces_a_join_graph_that_does_not():
+    graph = spin_glass(12, 0.3)
+    with (
+        small_clusters(8),
+        patched(AUTO_SECONDS=1e-6, JOIN_LADDER=((0.99, 1),), SAMPLED_REACH=0, FIRST_SUM_PRODUCT=(2, 0.0)),
+        patched(MOST_BUCKET_ENDS=0),
+    ):
+        post = raybp.Engine(graph).marginals()
+    assert post.converged and post.log_z_upper_bound < np.inf
+    assert_allclose(post.flat, raybp.Engine(graph, method="bp").marginals().flat, atol=1e-12)
 
 
 def test_a_dense_minor_spares_the_greedy_rules_and_a_narrow_graph_has_none():

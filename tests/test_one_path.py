@@ -171,13 +171,11 @@ def test_watching_a_run_changes_neither_its_method_nor_its_answer(
     task, size, limit, method, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(tuning, "UNTIMED_SECONDS", 0.2)
-    # Too few rounds to converge, so the answer is refined.
-    for name in ("FIRST_SUM_PRODUCT", "FIRST_MAX_SUM", "LAST_MAX_SUM"):
-        monkeypatch.setattr(tuning, name, (3, 0.0))
     monkeypatch.setattr(tuning, "AUTO_SECONDS", 1.0)
     grid, answers = raybp.generate.ising(size, seed=1), []
     for watch in ({}, {"trace": "messages"}, {"checkpoint": tmp_path}, {"callback": lambda _: False}):
-        result = getattr(raybp.Engine(grid, memory_limit=limit, **watch), task)()
+        # Too few rounds to converge, so the answer is refined.
+        result = getattr(raybp.Engine(grid, memory_limit=limit, max_rounds=3, **watch), task)()
         assert result.stats.method == method
         answers.append(result.flat if task == "marginals" else result.chosen)
     assert_allclose(answers, [answers[0]] * 4, atol=1e-12)

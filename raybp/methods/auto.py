@@ -24,7 +24,7 @@ METHODS = {
         "fallback:FirstPropagation",
         "join_graph:JoinGraphPropagation",
         "map_search:MapSearch",
-        "fallback:LastMaxSum",
+        "fallback:LastPropagation",
         "marginal_map:MarginalMapSearch",
     ],
     "junction-tree": ["junction_tree:JunctionTreeMethod"],

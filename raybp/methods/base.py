@@ -125,9 +125,8 @@ class Rewrite(Protocol):
 class Problem:
     """A request on a source, within a run. It may be a `rewrite` of an `original` problem."""
 
-    exact_seconds: float | None = (
-        None  # That an exact answer may take without a time limit, if not the usual.
-    )
+    # Set only for the inner query of another method: what an exact answer may take if there is no time limit.
+    exact_seconds: float | None = None
 
     def __init__(
         self, run: Run, source: Source, request: Request, origin: "tuple[Problem, Rewrite] | None" = None

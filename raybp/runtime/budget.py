@@ -1,5 +1,6 @@
 """How long an approximate method may go on: by the clock under a time limit, and by counted work without one."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -41,14 +42,12 @@ class Budget:
 
 
 @contextmanager
-def approximating(run: Run, cheaply: bool = False) -> Iterator[Budget]:
+def approximating(run: Run, most: float = math.inf) -> Iterator[Budget]:
     """Yield the budget of an approximate answer. A run that was already stopped gets a moment to find one.
 
-    cheaply: a good answer is in hand, so only a time limit asks for more than a moment.
+    most: the counted seconds that it may take, unless a time limit asks for more.
     """
-    seconds, stopped = run.share * tuning.UNTIMED_SECONDS, run.stopped
-    if cheaply:
-        seconds = min(seconds, run.share * tuning.CHEAP_SECONDS)
+    seconds, stopped = run.share * min(most, tuning.UNTIMED_SECONDS), run.stopped
     if run.options.timed:
         reserve = tuning.FINISHING_SHARE * run.allowed
         seconds = max(run.seconds_left - reserve, min(reserve, tuning.GRACE_SECONDS))

@@ -18,9 +18,7 @@ class FirstPropagation(Loopy):
     def plan(self, problem: Problem) -> MethodPlan:
         if not _can_refine(problem):
             return super().plan(problem)
-        least, seconds = tuning.FIRST_MAX_SUM if problem.task is Task.MAP else tuning.FIRST_SUM_PRODUCT
-        is_urgent = problem.task is Task.MAP and problem.options.timed
-        plan = _plan(problem, _rounds(problem, least, 0.0 if is_urgent else seconds))
+        plan = _plan(problem, _first_rounds(problem))
         return replace(plan, run=partial(_propagate, problem, plan.run))
 
     def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
@@ -31,33 +29,28 @@ class FirstPropagation(Loopy):
         return None if refines and is_worth_searching(problem) else super().answer_cases(problem, cases)
 
 
-class LastMaxSum(Method):
-    """Runs max-sum again for longer, if neither it nor local search has converged and no limit forbids."""
+class LastPropagation(Method):
+    """Runs propagation again for all its rounds, if it gave way early and nothing has converged since.
 
-    tasks = frozenset({Task.MAP})
+    Without a time limit, `auto` thus converges wherever method="bp" does.
+    """
+
+    tasks = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP})
     reads_kinds = saves_progress = True
 
     def objection(self, options: Options) -> str | None:
         return Loopy().objection(options)
 
     def plan(self, problem: Problem) -> MethodPlan | None:
-        run, searched = problem.run, problem.answer
-        if (
-            not searched
-            or searched.converged
-            or searched.upper_bound is None
-            or run.stopped
-            or run.options.timed
-        ):
+        run, refined, is_inner = problem.run, problem.answer, problem.exact_seconds is not None
+        if problem.has_converged or run.stopped or run.options.timed or is_inner:
             return None
-        from raybp.methods.join_graph.base import better, is_hopeless
+        if not _can_refine(problem) or _first_rounds(problem) == problem.options.max_rounds:
+            return None
+        from raybp.methods.join_graph.base import better
 
-        rounds = _rounds(problem, *tuning.LAST_MAX_SUM)
-        gap = searched.upper_bound - searched.log_total
-        if rounds <= _rounds(problem, *tuning.FIRST_MAX_SUM) or is_hopeless(problem, gap):
-            return None
-        plan = _plan(problem, rounds)
-        return replace(plan, run=lambda: better(run, plan.run(), searched))
+        plan = Loopy().plan(problem)
+        return replace(plan, run=lambda: better(run, plan.run(), refined)) if refined else plan
 
 
 def _can_refine(problem: Problem) -> bool:
@@ -72,8 +65,15 @@ def _can_refine(problem: Problem) -> bool:
     return searched and not AnytimeMethod().objection(problem.options)
 
 
-def _rounds(problem: Problem, least: int, seconds: float) -> int:
+def _first_rounds(problem: Problem) -> int:
     """Return the rounds after which a run that has not converged gives way."""
+    least, seconds = tuning.FIRST_MAX_SUM if problem.task is Task.MAP else tuning.FIRST_SUM_PRODUCT
+    if problem.task is Task.MAP and problem.options.timed:
+        seconds = 0.0
+    elif (
+        problem.model.end_count >= tuning.MANY_MESSAGES
+    ):  # These rounds skip what has settled, and cost little.
+        least = max(least, sum(patience for *_, patience in tuning.LARGE_LADDER))
     cost = tuning.UNSETTLED_SECONDS_PER_END * problem.model.end_count
     cost += tuning.UNSETTLED_SECONDS_PER_ENTRY * problem.model.entry_count
     return min(problem.options.max_rounds, max(least, int(seconds / (cost + 1e-9))))

@@ -1,5 +1,6 @@
 """What the two methods behind method="join-graph" share. Both go on from the search for an exact tree."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -44,13 +45,12 @@ class AnytimeMethod(Method):
         if not problem.has(Search) and (reason := _too_large(problem)):
             return MethodPlan.refusal(reason, "Raise any limit, or use method='bp'.")
         search, run, answer = problem.once(Search), problem.run, problem.answer
-        # Settled max-sum can be far from the best assignment, which a full search of a small model often proves.
-        cheaply = problem.has_converged and (problem.task is not Task.MAP or is_brief(problem))
-        with approximating(run, cheaply) as budget:
+        most = _most_seconds(problem)
+        with approximating(run, most) as budget:
             allowed = budget.left
         if answer and not search.slices and self.least_seconds(search.problem) > allowed:
             return None
-        thorough = allowed > tuning.CHEAP_SECONDS and not is_brief(problem)
+        thorough = allowed > tuning.CHEAP_SECONDS and (budget.timed or most == math.inf)
         order = search.order_for_buckets() if thorough else search.found.order
         order = sweep_order(search.problem.model) if order is None else order
         try:
@@ -67,7 +67,7 @@ class AnytimeMethod(Method):
         def solve() -> Solution:
             if run.observer.records_messages:
                 run.warn_once("The messages of a join graph are not traced. Those of method='bp' are.")
-            with approximating(run, cheaply) as budget:
+            with approximating(run, most) as budget:
                 solution = improve(budget)
             solution = better(run, answer, solution) if answer else solution
             more = " Give a time limit to spend more." * (not budget.timed and not run.stopped)
@@ -89,15 +89,16 @@ class AnytimeMethod(Method):
         raise NotImplementedError
 
 
-def is_brief(problem: Problem) -> bool:
-    """Return whether `auto` may cut the search for a best assignment short: no limit asks for a long one."""
-    is_large = problem.model.variable_count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH
-    return is_large and problem.task is Task.MAP and problem.may_approximate and not problem.options.timed
-
-
-def is_hopeless(problem: Problem, gap: float) -> bool:
-    """Return whether a brief search may end, because its gap is too wide to close."""
-    return is_brief(problem) and gap > tuning.WIDE_GAP * problem.model.variable_count
+def _most_seconds(problem: Problem) -> float:
+    """Return the most counted work that `auto` spends here without a time limit, if that is less than usual."""
+    count, maximises = problem.model.variable_count, problem.task is Task.MAP
+    is_large = count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH
+    if problem.has_converged:
+        # Settled max-sum can be far from the best assignment, which the search of a small model often proves.
+        return tuning.CHEAP_SECONDS * (2 if maximises and not is_large else 1)
+    if maximises and is_large and problem.may_approximate:
+        return max(tuning.BRIEF_SECONDS_PER_VARIABLE * count, tuning.CHEAP_SECONDS)
+    return math.inf
 
 
 def better(run: Run, plain: Solution, refined: Solution) -> Solution:

@@ -13,7 +13,7 @@ from raybp.arrays import Ints
 from raybp.display import duration_text
 from raybp.errors import Contradiction, RunError
 from raybp.methods.base import NoAnswer, Problem, Solution
-from raybp.methods.join_graph.base import AnytimeMethod, is_hopeless
+from raybp.methods.join_graph.base import AnytimeMethod
 from raybp.methods.junction_tree.search import Search, setup_costs
 from raybp.methods.map_search.penalised_model import bucket_limit, search_memory
 from raybp.methods.map_search.shard import Incumbent, SearchPart, SearchShard
@@ -102,8 +102,6 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
         if upper == math.inf and problem.answer and run.is_over and is_large:
             raise NoAnswer  # The answer in hand is not worth keeping back for a bound.
         patience = 2 * gained_at + tuning.MAP_PATIENCE
-        if is_hopeless(problem, upper - best.score):
-            patience = min(patience, tuning.BRIEF_SECONDS_PER_VARIABLE * model.variable_count)
         stale = not budget.timed and best.score > -math.inf and budget.used > patience
         if optimal or (upper < math.inf and (stale or budget.left <= 0)):
             break
