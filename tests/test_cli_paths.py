@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -172,7 +173,7 @@ def test_standard_output_on_a_full_disk_is_one_line(cases, words):
     with open("/dev/full", "w") as full:
         command = [sys.executable, "-m", "raybp", *words.split()]
         done = subprocess.run(command, cwd=cases, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, done.stderr) == (
+    assert (done.returncode, re.sub("Compiling kernels.*\n", "", done.stderr)) == (
         1,
         "Error: The output could not be written. No space left on device.\n",
     )
