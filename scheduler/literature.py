@@ -8,13 +8,14 @@ from weight_decay import WeightDecay
 from raybp import generate
 from raybp.study import Study
 
-given = arguments(__doc__, size=11, seeds=50)
+given = arguments(__doc__, size=11, seeds=40)
 study = Study(
     lambda seed: generate.ising(given.size, spread=2.0, field_spread=1.0, seed=seed),
     ["synchronous", Randomised, "residual", WeightDecay, NoiseInjection],
     seeds=given.seeds,
     tolerance=1e-5,
-    max_rounds=500,
+    max_rounds=300,
+    traced=1,
     title="published schedules on frustrated grids",
 )
 publish(study, given.output / "literature")
