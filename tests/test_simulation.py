@@ -8,9 +8,11 @@ from collections import Counter
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from plug_ins import Backwards, Returns
 
 import raybp
 from raybp.runtime.shard import Shard
+from raybp.schedules import LOOPY_SCHEDULES
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -58,6 +60,64 @@ def test_a_run_depends_neither_on_earlier_queries_nor_on_tracing(schedule):
     assert first.stats.simulated and first.trace.simulated
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("schedule", [None, *LOOPY_SCHEDULES, Backwards])
+def test_no_kind_of_trace_changes_a_time(schedule, shards):
+    grid, network = raybp.generate.ising(6, spread=0.8), raybp.SimulatedCluster(shards, jitter=1)
+    for limit in (None, 0.01):
+        options = {
+            "method": "bp",
+            "schedule": schedule,
+            "tolerance": 1e-3,
+            "time_limit": limit,
+            "cluster": network,
+        }
+        plain, *traced = (
+            raybp.Engine(grid, trace=level, **options).log_z().stats for level in (False, True, "messages")
+        )
+        assert traced == [plain, plain]
+
+
+def test_each_schedule_has_its_own_cost():
+    def per_update(schedule, **network):
+        cluster = raybp.SimulatedCluster(1, latency=0, **network)
+        stats = (
+            raybp.Engine(raybp.generate.ising(40, spread=0.5), schedule=schedule, cluster=cluster)
+            .log_z()
+            .stats
+        )
+        return stats.seconds / stats.updates
+
+    assert per_update("residual") > 2 * per_update("sequential") > 4 * per_update("synchronous")
+    assert per_update("residual", costs={"residual": (0, 2.0), "sequential": (0, 9.0)}) == pytest.approx(
+        2, rel=1e-4
+    )
+
+
+def test_calibrating_finds_what_a_schedule_takes(monkeypatch):
+    """The processor's clock moves only when the schedule selects: by a millisecond for each message."""
+    clock = [0.0]
+    monkeypatch.setattr("time.thread_time", lambda: clock[0])
+
+    def select(messages):
+        clock[0] += 1e-3 * messages.count
+        return range(messages.count)
+
+    schedule, network = Returns(select), raybp.SimulatedCluster(1, latency=0)
+    calibrated = raybp.study.calibrate(raybp.generate.ising(4), schedule, network)
+    assert calibrated.costs["Returns"] == pytest.approx((0, 1e-3))
+    stats = raybp.Engine(raybp.generate.ising(7), schedule=schedule, cluster=calibrated).marginals().stats
+    assert stats.seconds == pytest.approx(1e-3 * stats.updates)
+    study = raybp.study.Study(
+        raybp.generate.ising(5),
+        [schedule, Returns(lambda m: range(m.count))],
+        cluster=network,
+        calibrate=True,
+    )
+    slow, free = study.run().runs
+    assert (slow.seconds, free.seconds) == pytest.approx((1e-3 * slow.updates, 0))
+
+
 def test_time_is_what_the_options_say():
     def run(**network):
         cluster = raybp.SimulatedCluster(2, **{"jitter": 0, "latency": 0, "envelope_time": 0} | network)
@@ -91,18 +151,16 @@ def test_two_shards_check_convergence_side_by_side():
     assert sent and not any(sent)
 
 
-def test_two_shards_exchange_in_one_crossing():
-    def seconds(rounds):
-        cluster = raybp.SimulatedCluster(2, latency=1.0, jitter=0)
-        options = {"schedule": "synchronous", "tolerance": 0, "max_rounds": rounds}
-        return (
-            raybp.Engine(raybp.generate.ising(6, torus=True), cluster=cluster, **options)
-            .marginals()
-            .stats.seconds
-        )
+@pytest.mark.parametrize(("latency", "trips"), [(1.0, 3), (1e-3, 1)])
+def test_two_shards_exchange_in_one_crossing(latency, trips):
+    """Rounds that take long each need a command and its answer. Quick ones share them, as on real actors."""
 
-    command, crossing, answer = 1, 1, 1
-    assert seconds(11) - seconds(1) == pytest.approx(10 * (command + crossing + answer), rel=0.01)
+    def seconds(rounds):
+        cluster = raybp.SimulatedCluster(2, latency=latency, jitter=0, update_time=1e-12, envelope_time=0)
+        options = {"schedule": "synchronous", "tolerance": 0, "max_rounds": rounds, "cluster": cluster}
+        return raybp.Engine(raybp.generate.ising(6, torus=True), **options).marginals().stats.seconds
+
+    assert seconds(11) - seconds(1) == pytest.approx(10 * trips * latency, rel=0.01)
 
 
 def test_reordering_changes_the_order_of_arrival_but_not_a_synchronous_answer():
@@ -188,6 +246,10 @@ def test_hundreds_of_shards():
         {"bandwidth": 0},
         {"update_time": 0},
         {"seed": -1},
+        {"command_time": 0},
+        {"costs": {"residual": 1e-7}},
+        {"costs": {"residual": (0, -1)}},
+        {"update_time": 1, "costs": {"residual": (0, 1)}},
         {"stragglers": [0]},
         {"stragglers": {2: 5}},
         {"stragglers": {0: 0.5}},

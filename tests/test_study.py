@@ -255,6 +255,8 @@ def test_grids_are_recognised_by_their_edges_alone():
         ({"seeds": range(10**12)}, "limit"),
         ({"seeds": 50_000}, "limit"),
         ({"cluster": 2}, "cluster"),
+        ({"calibrate": True}, "simulated network"),
+        ({"calibrate": "yes", "cluster": NETWORK}, "two workers"),
         ({"task": "logz"}, "marginals"),
         ({"max_rounds": 0}, "max_rounds"),
         ({"evidence": {99: 0}}, "99"),
@@ -344,6 +346,12 @@ def test_ctrl_c_keeps_the_finished_runs(command, monkeypatch):
                 ("--seed -1", "seed"),
                 ("--schedules residual,nope.py:X", "could not be loaded"),
                 ("--latency 0", "needs --simulate"),
+                ("--calibrate process", "needs --simulate"),
+                ("--simulate --calibrate process --update-time 1", "no update_time"),
+                ("--spread 1,x", "between commas"),
+                ("--parameter bound", "NAME=VALUES"),
+                ("--parameter bound=1", "takes a parameter 'bound'"),
+                ("--figures gif", "pdf, svg or png"),
                 ("--simulate --shards 2 --straggler 5", "SHARD=TIMES"),
                 ("--simulate --shards 2 --straggler 2=5", "straggler"),
                 ("--simulate --shards 2 --address head", "real actors"),
@@ -373,6 +381,17 @@ def test_a_study_on_real_actors_starts_them_once_and_outlasts_a_failure(monkeypa
         assert apart.bytes > 0 and apart.staleness > 0 and 0 < apart.waiting_share < 1
         assert (apart.detail.busy.sum(axis=1) > 0).tolist() == [True, True]
     assert study.runs[5].updates == study.runs[1].updates
+
+
+def test_the_command_calibrates_on_real_actors_and_keeps_the_delays_that_are_given(command, monkeypatch):
+    studies = []
+    monkeypatch.setattr(Study, "save", lambda study, _: studies.append(study))
+    words = "ising --size 12 --seeds 1 --schedules synchronous --shards 2,5 --no-exact --simulate --calibrate actors"
+    assert command(words + " --latency 1") == 0
+    (study,) = studies
+    assert study.cluster.latency == 1 and 1e-4 < study.cluster.command_time < 1 and study.cluster.jitter == 0
+    assert [(run.placement, run.converged) for run in study.runs] == [("simulated", True)] * 2
+    assert all(run.seconds > run.rounds for run in study.runs)
 
 
 @pytest.mark.filterwarnings("error")

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, make_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -63,9 +63,15 @@ class NetworkOptions:
         list[str] | None, _network("Slow a shard so many times. Repeat for more.", metavar="SHARD=TIMES")
     ] = None
     bandwidth: Annotated[float | None, _network("Bytes a second on each link. Default: 1e9.")] = None
-    update_time: Annotated[float | None, _network("Of one update. Default: 5e-8.", metavar="SECONDS")] = None
+    update_time: Annotated[
+        float | None, _network("Charge every update this. Default: by its schedule.", metavar="SECONDS")
+    ] = None
     envelope_time: Annotated[
         float | None, _network("To send or take in an envelope. Default: 0.0001.", metavar="SECONDS")
+    ] = None
+    command_time: Annotated[
+        float | None,
+        _network("From the driver to the shards and back. Default: twice the latency.", metavar="SECONDS"),
     ] = None
 
 
@@ -139,6 +145,13 @@ def study(
     ] = None,
     shape: SweptFamilyOptions,
     simulate: Annotated[bool, _network("Run every shard here, in virtual time.", "--simulate")] = False,
+    calibrate: Annotated[
+        str | None,
+        _network(
+            "Measure what each schedule costs: in this process, or on two actors, whose delays are then used too.",
+            metavar="process|actors",
+        ),
+    ] = None,
     network: NetworkOptions,
     query: QueryOptions,
 ) -> None:
@@ -153,7 +166,11 @@ def study(
         raise InputError(f"--figures takes pdf, svg or png, not {figures!r}.")
     check_count("--seeds", seeds, 1, comparison.MAX_RUNS)
     counts = _numbers("--shards", shards, int) or [1]
-    if address is not None and (simulate or max(counts) == 1):
+    if calibrate not in (None, "process", "actors"):
+        raise InputError(f"--calibrate takes process or actors, not {calibrate!r}.")
+    if calibrate and not simulate:
+        raise InputError("--calibrate is for a simulated network, so it needs --simulate.")
+    if address is not None and calibrate != "actors" and (simulate or max(counts) == 1):
         raise InputError("--address is for real actors: it needs --shards above 1, and no --simulate.")
     cluster = _simulated_cluster(network, simulate, max(counts))
     source, sweep, title = _model(model, shape, query.encoding)
@@ -172,6 +189,7 @@ def study(
         shards=counts,
         seeds=range(seed, seed + seeds),
         cluster=cluster,
+        calibrate=bool(calibrate),
         title=title,
         **vars(each_run),
         **conditions,
@@ -180,7 +198,10 @@ def study(
         raise InputError(f"The folder {output} cannot be written to.")
     try:
         with ExitStack() as stack:
-            if address is not None:
+            if calibrate == "actors":
+                plan.calibrate = stack.enter_context(raybp.Cluster(2, address=address))
+                plan.cluster = _measured(cluster, network, plan.calibrate)
+            elif address is not None:
                 plan.cluster = stack.enter_context(raybp.Cluster(max(counts), address=address))
             plan.run(_progress(plan))
     finally:
@@ -213,7 +234,7 @@ def chart(
     ] = None,
     bands: Annotated[
         bool | None,
-        option(None, "Shade the spread over seeds. Default: for up to six schedules.", "--bands/--no-bands"),
+        option(None, "Shade the spread over seeds. Default: for up to five schedules.", "--bands/--no-bands"),
     ] = None,
 ) -> None:
     """Draw one chart of a saved study, for a paper.
@@ -299,6 +320,15 @@ def _simulated_cluster(network: NetworkOptions, simulate: bool, shards: int) -> 
         except ValueError:
             raise InputError(f"--straggler takes SHARD=TIMES, as in 0=5, not {text!r}.") from None
     return raybp.SimulatedCluster(max(shards, 1), stragglers=stragglers, **given)
+
+
+def _measured(simulated: Any, network: NetworkOptions, cluster: Any) -> Any:
+    """Return the simulated network with the delays of real actors, except those that options give."""
+    real = raybp.study.measure_network(cluster)
+    names = "latency", "jitter", "bandwidth", "envelope_time", "command_time"
+    return replace(
+        simulated, **{name: getattr(real, name) for name in names if getattr(network, name) is None}
+    )
 
 
 def _progress(plan: "Study") -> Callable[["StudyRun"], None]:

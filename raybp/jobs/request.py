@@ -36,7 +36,9 @@ def request_for(arguments: Sequence[Any], include: Sequence[AnyPath] = ()) -> Jo
     shown = shlex.join(map(without_secrets, words))
     request = JobRequest([words[0]], shown, checkpoint=given.pop("checkpoint", None))
     names = {parameter.name for parameter in command.params}
-    needs_no_cluster = "simulate" in given or (words[0] == "generate" and not is_store(given["output"]))
+    needs_no_cluster = ("simulate" in given and given.get("calibrate") != "actors") or (
+        words[0] == "generate" and not is_store(given["output"])
+    )
     request.joins_cluster = "address" in names and "address" not in given and not needs_no_cluster
     positional = []
     for parameter in (each for each in command.params if each.name in given):

@@ -160,7 +160,10 @@ class Run:
             observer.record(reports, self._start, False)
             return bool(observe and observe(reports))
 
-        closely = closely or observer.records_messages
+        # Closer looks would move a simulated run's interrupts, so a trace alone does not ask for them.
+        closely = closely or (
+            observer.records_messages and (not self.simulated or bool(self.options.callback))
+        )
         reports = self._run(commands, Watch(watch, closely, self.trace is not None))
         observer.record(reports, self._start, True)
         self.updates += sum(report.status.updates for report in reports)

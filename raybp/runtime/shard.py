@@ -162,6 +162,14 @@ class Mailbox:
             yield None
 
 
+class Activity(NamedTuple):
+    """What a command does on a shard. The simulator sets its price by this."""
+
+    name: str  # Of the schedule whose updates it makes, or else of the command.
+    messages: int | None = None  # If given, it is priced by these and not by its updates.
+    in_series: bool = False  # A real driver asks for many of these in one call.
+
+
 class Shard:
     """A subclass is built from its `part` of the model, which travels to the shard's process once."""
 
@@ -177,6 +185,10 @@ class Shard:
     def set_tables(self, mail: Mailbox, groups: Any) -> None:
         """Take the `groups` of a part that differs from this shard's only in the numbers of its tables."""
         raise NotImplementedError
+
+    def activity(self, command: Command) -> Activity | None:
+        """None leaves the simulator to charge all work alike."""
+        return None
 
     @property
     def done(self) -> bool:

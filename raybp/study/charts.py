@@ -57,9 +57,9 @@ def log_axis(axis: Any, text: Callable[[float], str] = "{:g}".format, most_ticks
         middle = math.sqrt(low * high)
         low, high = middle / 2.5, middle * 2.5
         axis.set_view_interval(low, high, ignore=True)
-    crowding = (high / low) ** (8 / most_ticks)
-    steps = (1,) if crowding > 100 and high > 20 * low else (1, 3) if crowding > 20 else (1, 2, 5)
-    axis.set_major_locator(LogLocator(subs=steps, numticks=most_ticks + 1))
+    decades = math.log10(high / low)
+    steps = (1,) if 2 * decades > most_ticks / 2 + 2 else (1, 3) if 6 * decades > most_ticks else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=steps, numticks=most_ticks + 3))
     axis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
     axis.set_minor_locator(NullLocator())
 

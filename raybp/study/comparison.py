@@ -24,7 +24,8 @@ from raybp.runtime.simulated import MAX_SHARDS, SimulatedCluster
 from raybp.schedules import LOOPY_SCHEDULES
 from raybp.solver import source_of
 from raybp.study import replay
-from raybp.study.measuring import Bench
+from raybp.study.calibration import check_measurable
+from raybp.study.measuring import Bench, Costs
 from raybp.study.question import TASKS, Question
 from raybp.study.records import ADAPTIVE, StudyRun, StudySetting, Values
 from raybp.study.results import StudyResults, make_folder
@@ -46,6 +47,8 @@ class Study(StudyResults):
     seeds: a count, or the seeds. A seed draws the model, the cut, the schedule's choices and the delays.
     cluster: a SimulatedCluster, whose network is used at every number of shards; or a Cluster. Unless
         simulated, one shard runs in this process and more run on actors, by default of a private Ray.
+    calibrate: charge each simulated setting what its work is measured to take: True in this process,
+        or on the actors of a Cluster.
     task: "marginals" (sum-product) or "map" (max-sum). exact: measure the true error where that is cheap.
     traced: trace only so many of the seeds. The others run once, and have no rounds.
     The rest are as in Engine and its queries. `time_limit` is for each run.
@@ -62,6 +65,7 @@ class Study(StudyResults):
         shards: int | Iterable[int] | None = None,
         seeds: int | Iterable[int] = 1,
         cluster: Any = None,
+        calibrate: Any = False,
         task: str = "marginals",
         exact: bool = True,
         traced: int | None = None,
@@ -82,7 +86,12 @@ class Study(StudyResults):
             )
         if traced is not None:
             check_count("traced", traced, 0)
+        if calibrate and (not isinstance(cluster, SimulatedCluster) or cluster.update_time is not None):
+            raise InputError("Calibrating needs a simulated network that has no update_time.")
+        if not isinstance(calibrate, bool):
+            check_measurable(calibrate)
         super().__init__([])
+        self.calibrate, self._costs = calibrate, Costs()
         self.cluster, self.task = cluster, task
         self.options = {"tolerance": tolerance, "max_rounds": max_rounds, "time_limit": time_limit}
         self._engine_options: dict[str, Any] = self.options | {"threads": threads}
@@ -187,7 +196,7 @@ class Study(StudyResults):
             from raybp.cluster import Cluster
 
             cluster = stack.enter_context(Cluster(most))
-        return Bench(cluster, self._entrants, self._engine_options)
+        return Bench(cluster, self._entrants, self._engine_options, self.calibrate, self._costs)
 
     def _keep_replay(self, bench: Bench, question: Question, run: StudyRun) -> None:
         on_factor_graph = run.detail is not None and run.detail.updates_per_message is not None

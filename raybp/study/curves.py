@@ -21,7 +21,7 @@ from raybp.study.standings import Standing
 
 WIDTH = 6.5  # Inches: the text of a page.
 MOST_PANELS, MOST_LINES = 12, 30
-_MOST_BANDS, _MOST_POINTS, _MOST_STEPS = 6, 60, 200
+_MOST_BANDS, _MOST_POINTS, _MOST_STEPS = 5, 60, 200
 _NAME_INCHES = 2.0
 _QUARTILES = 0.25, 0.5, 0.75
 _Z = 1.96  # Of a 95% interval.
@@ -84,7 +84,7 @@ def course_over_seeds(runs: Sequence[StudyRun], measure: str, against: str, floo
             paths.append((x, np.maximum(y, floor)))
     if not paths:
         return None
-    grid = np.geomspace(max(x[0] for x, _ in paths), max(x[-1] for x, _ in paths), _MOST_POINTS)
+    grid = np.geomspace(np.median([x[0] for x, _ in paths]), max(x[-1] for x, _ in paths), _MOST_POINTS)
     values = [y[np.maximum(np.searchsorted(x, grid * (1 + 1e-12), side="right") - 1, 0)] for x, y in paths]
     low, middle, high = np.quantile(values, _QUARTILES, axis=0)
     # Once most runs have ended the median says no more.
@@ -165,7 +165,7 @@ def draw(
         grid[0].set_xlim(values[0], values[-1])
     for axes, lines in zip(grid, panels.values(), strict=False):
         for name, curve in lines.items() if shaded else ():
-            _band(axes, curve, looks[name], places, steps, _top(panels))
+            _band(axes, curve, looks[name], places, steps, _top(panels), min(0.2, 0.4 / len(lines)))
     _scale(grid[0].yaxis, y, None, 8)
     for number, axes in enumerate(grid):
         if number >= len(panels):
@@ -221,14 +221,22 @@ def _line(axes: Axes, curve: Curve, look: Look, places: dict[Any, float] | None,
 
 
 def _band(
-    axes: Axes, curve: Curve, look: Look, places: dict[Any, float] | None, steps: bool, top: float
+    axes: Axes,
+    curve: Curve,
+    look: Look,
+    places: dict[Any, float] | None,
+    steps: bool,
+    top: float,
+    alpha: float,
 ) -> None:
     """A quartile among the runs that did not converge is endless, so its band goes to the top."""
     at = curve.x if places is None else [places[value] for value in curve.x]
     low, high = (
         np.where(np.isfinite(curve.middle), np.minimum(edge, 1.5 * top), np.nan) for edge in curve[2:]
     )
-    axes.fill_between(at, low, high, step="post" if steps else None, color=look.colour, alpha=0.15, lw=0)
+    axes.fill_between(
+        at, low, high, step="post" if steps else None, color=look.colour, alpha=max(alpha, 0.06), lw=0
+    )
 
 
 def _scale(axis: Any, scale: Scale, places: dict[Any, float] | None, most_ticks: int) -> None:

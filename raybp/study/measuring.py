@@ -6,7 +6,7 @@ A run during which anything was compiled all the same is made again. In virtual 
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,9 +21,11 @@ from raybp.limits import Compiling
 from raybp.quantities import core_count
 from raybp.results.stats import Progress
 from raybp.results.trace import Trace
+from raybp.runtime.costs import Cost
 from raybp.runtime.simulated import SimulatedCluster
+from raybp.study.calibration import Borrowed, calibrate
 from raybp.study.question import Answer, Question
-from raybp.study.records import ROUND, Detail, StudyRun, StudySetting
+from raybp.study.records import ROUND, Detail, StudyRun, StudySetting, Values
 from raybp.study.sweeps import Entrant
 
 _MOST_TRACED_BELIEFS = 3e7  # States times rounds.
@@ -32,22 +34,22 @@ _LONGEST_FAILURE = 1000
 _MOST_TRIES = 3
 
 Clock = list[tuple[int, float]]  # (updates, seconds) along an untraced run.
-
-
-class _Borrowed:
-    """Passes everything on to `owner`, except the attributes given."""
-
-    def __init__(self, owner: Any, **own: Any) -> None:
-        vars(self).update(own, _owner=owner)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._owner, name)
+Costs = dict[tuple[Values, StudySetting], Mapping[str, Cost]]
 
 
 class Bench:
     """Places engines. On a real cluster they take turns on one set of actors, which thus stay warm."""
 
-    def __init__(self, cluster: Any, entrants: dict[str, Entrant], options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        cluster: Any,
+        entrants: dict[str, Entrant],
+        options: dict[str, Any],
+        calibrate: Any,
+        costs: Costs,
+    ) -> None:
+        """calibrate: as in Study. costs: where to keep those that are measured."""
+        self._calibrate, self._costs = calibrate, costs
         self._cluster, self._entrants, self._options = cluster, entrants, options
         self._simulated = isinstance(cluster, SimulatedCluster)
         self._actors: Any = None
@@ -173,7 +175,7 @@ class Bench:
             damping=setting.damping,
             seed=seed,
             callback=callback if warming or stop else None,
-            cluster=self._placement(setting.shards, seed),
+            cluster=self._network(question, setting, seed),
             **self._options | more,
         ) as engine:
             if warming:
@@ -197,6 +199,23 @@ class Bench:
                     engine.marginals()
             self._warmed.add(shards)
 
+    def _network(self, question: Question, setting: StudySetting, seed: int) -> Any:
+        """Return the placement of a run. Each setting's costs are measured once, on its first seed."""
+        network, actors = (
+            self._placement(setting.shards, seed),
+            self._calibrate is not True and self._calibrate,
+        )
+        if not self._calibrate:
+            return network
+        key = question.variant, setting._replace(shards=actors.workers) if actors else setting
+        if key not in self._costs:
+            schedule = self._entrants[setting.schedule].schedule
+            options = self._options | {"damping": setting.damping, "seed": seed, "ask": question.ask}
+            self._costs[key] = calibrate(
+                question.model, schedule, network, cluster=actors or None, **options
+            ).costs
+        return replace(network, costs=self._costs[key])
+
     def _threads(self, shards: int) -> int:
         return int(self._cluster.threads_per_shard(shards)) if self._simulated or shards > 1 else core_count()
 
@@ -208,8 +227,8 @@ class Bench:
         if shards == 1:
             return None
         self._actors = self._actors or cluster.runner()
-        kept = _Borrowed(self._actors, close=lambda: None)
-        return _Borrowed(cluster, workers=shards, runner=lambda: kept)
+        kept = Borrowed(self._actors, close=lambda: None)
+        return Borrowed(cluster, workers=shards, runner=lambda: kept)
 
 
 def _course(question: Question, trace: Trace, clock: Clock) -> np.ndarray:

@@ -98,7 +98,10 @@ def _facts(study: "Study") -> dict[str, str]:
         f"jitter {network.jitter:g}",
         f"reordering {network.reordering:g}",
         f"{count_text(network.bandwidth)}B/s",
-        f"{seconds_text(network.update_time)} an update",
+        f"{seconds_text(network.command_time or 2 * network.latency)} a command",
+        f"{seconds_text(network.update_time)} for every update"
+        if network.update_time
+        else f"{'calibrated' if study.calibrate or network.costs else 'typical'} costs for each schedule",
         f"{seconds_text(network.envelope_time)} an envelope",
         *(f"shard {shard} slowed {factor:g} times" for shard, factor in network.stragglers.items()),
     ]

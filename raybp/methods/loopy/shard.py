@@ -20,8 +20,8 @@ from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous
 from raybp.methods.sharding.shard import GraphShard
 from raybp.model import FactorGroup
 from raybp.model.query import Query
-from raybp.runtime.shard import Mailbox, Steps, at_once
-from raybp.schedules import has_priority, is_plug_in
+from raybp.runtime.shard import Activity, Command, Mailbox, Steps, at_once
+from raybp.schedules import has_priority, is_plug_in, name_of
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class LoopyShard(GraphShard):
 
     _messages: Messages
     _settings: RunSettings
+    _schedule_name: str
     _keeps_warm = False
     _found: np.ndarray | None  # None: the beliefs, which have not been written out.
 
@@ -87,6 +88,13 @@ class LoopyShard(GraphShard):
     def found(self, values: np.ndarray) -> None:
         self._found = values
 
+    def activity(self, command: Command) -> Activity | None:
+        name = command.function.__name__
+        if name in ("advance_within", "run_freely"):
+            return Activity(self._schedule_name, None, isinstance(self._schedule, Synchronous | Frontier))
+        # Laying out the tables is part of loading, which simulated times leave out.
+        return Activity(name, self.backend.message_count) if self._laid and name != "prepare" else None
+
     def set_tables(self, mail: Mailbox, groups: list[FactorGroup]) -> None:
         if self._laid and not self._laid.maximise and self._keeps_warm:
             self._carried = self.backend.read(0, self.backend.host.graph.factor_values)
@@ -117,6 +125,7 @@ class LoopyShard(GraphShard):
 
     def set_schedule(self, mail: Mailbox, schedule: Any, stages: list[Stage] | None = None) -> None:
         self._schedule = schedule if isinstance(schedule, Synchronous | Frontier) else deepcopy(schedule)
+        self._schedule_name = name_of(schedule)
         if has_priority(schedule):
             self._schedule = Residual(schedule)
         elif is_plug_in(schedule):
