@@ -81,11 +81,8 @@ def test_no_kind_of_trace_changes_a_time(schedule, shards):
 def test_each_schedule_has_its_own_cost():
     def per_update(schedule, **network):
         cluster = raybp.SimulatedCluster(1, latency=0, **network)
-        stats = (
-            raybp.Engine(raybp.generate.ising(40, spread=0.5), schedule=schedule, cluster=cluster)
-            .log_z()
-            .stats
-        )
+        options = {"schedule": schedule, "tolerance": 0, "max_rounds": 3, "cluster": cluster}
+        stats = raybp.Engine(raybp.generate.ising(40, spread=0.5), **options).log_z().stats
         return stats.seconds / stats.updates
 
     assert per_update("residual") > 2 * per_update("sequential") > 4 * per_update("synchronous")

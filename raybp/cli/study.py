@@ -108,7 +108,7 @@ def study(
     schedules: Annotated[
         list[str] | None,
         _compare(
-            "Ours by name, adaptive, or yours as module:Class or file.py:Class. Default: all of ours.",
+            "Ours by name, adaptive, all (of ours, the default), or yours as module:Class or file.py:Class.",
             "--schedules",
             "--schedule",
             metavar="NAME,...",
@@ -182,7 +182,7 @@ def study(
         conditions = read_query(first, query)["evidence"].by_name(first.freeze())
     plan = comparison.Study(
         source,
-        _split(schedules) or comparison.DEFAULT_SCHEDULES,
+        _split(schedules) or "all",
         sweep=sweep,
         parameters=_named_values("--parameter", parameter),
         damping=_numbers("--damping", damping, float) or 0.0,

@@ -10,6 +10,7 @@ import numba
 import numpy as np
 
 from raybp.errors import InputError
+from raybp.limits import current_limits
 from raybp.runtime.group import Cache
 
 _COMPILED = Cache()  # Each query gets a copy of its schedule, and on actors a new copy of the code.
@@ -36,7 +37,7 @@ def compiled_priority(schedule: Any) -> Any:
             own,
         )
         key = function.__code__, *(each if isinstance(each, Hashable) else object() for each in constants)
-        return _COMPILED.get("priority", key, lambda: _compile(function, own), _KEPT)
+        return _COMPILED.get("priority", key, lambda: _timed(function, own), _KEPT)
     except (numba.errors.NumbaError, TypeError) as error:
         cause = " ".join(
             [line for line in str(error).splitlines() if line and "mode pipeline" not in line][:3]
@@ -45,6 +46,11 @@ def compiled_priority(schedule: Any) -> Any:
             f"The priority of {type(schedule).__name__} must be a function of (residual, sent) that returns a number, "
             f"and that numba can compile: {cause}"
         ) from None
+
+
+def _timed(function: Callable[..., float], own: Any) -> Any:
+    with current_limits().compiling.timing():
+        return _compile(function, own)
 
 
 def _compile(function: Callable[..., float], own: Any) -> Any:

@@ -21,17 +21,15 @@ from raybp.model import FactorGraph, Model
 from raybp.quantities import check_count
 from raybp.request.resolve import resolve
 from raybp.runtime.simulated import MAX_SHARDS, SimulatedCluster
-from raybp.schedules import LOOPY_SCHEDULES
 from raybp.solver import source_of
 from raybp.study import replay
 from raybp.study.calibration import check_measurable
 from raybp.study.measuring import Bench, Costs
 from raybp.study.question import TASKS, Question
-from raybp.study.records import ADAPTIVE, StudyRun, StudySetting, Values
+from raybp.study.records import StudyRun, StudySetting, Values
 from raybp.study.results import StudyResults, make_folder
 from raybp.study.sweeps import MAX_RUNS, entrants_of, values_of, variants_of
 
-DEFAULT_SCHEDULES = (*LOOPY_SCHEDULES, ADAPTIVE)
 _MOST_REPLAYS = 18
 
 
@@ -40,7 +38,7 @@ class Study(StudyResults):
 
     model: a model, or a function from a seed to one.
     schedules: names, "adaptive" (what an engine does when none is named), `module:Class`, `file.py:Class`,
-        classes or objects; or a dict of them by label. Default: all of ours.
+        classes or objects; or a dict of them by label. "all" stands for all of ours.
     sweep: {name: values} for the model's function, which is then called as model(seed=..., name=...).
     parameters: {name: values} for each plug-in class whose constructor takes that name; or {"Class.name": values}.
     damping, shards: one value or several. "adaptive" chooses its own damping.
@@ -57,7 +55,7 @@ class Study(StudyResults):
     def __init__(
         self,
         model: Model | Callable[..., Model],
-        schedules: Any = DEFAULT_SCHEDULES,
+        schedules: Any = "all",
         *,
         sweep: Mapping[str, Any] | None = None,
         parameters: Mapping[str, Any] | None = None,

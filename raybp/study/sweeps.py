@@ -15,6 +15,7 @@ from raybp.schedules import LOOPY_SCHEDULES, TREE_SCHEDULES, find_schedule, impo
 from raybp.study.records import ADAPTIVE, Values, with_values
 
 MAX_RUNS = 100_000
+DEFAULT_SCHEDULES = (*LOOPY_SCHEDULES, ADAPTIVE)
 _LONGEST_LABEL = 60
 
 
@@ -55,6 +56,10 @@ def entrants_of(given: Any, parameters: Any) -> dict[str, Entrant]:
     """Return the schedules by distinct labels, each plug-in once for each combination of its parameters."""
     entries = values_of("schedules", given.items() if isinstance(given, Mapping) else given)
     if not isinstance(given, Mapping):
+        groups = (
+            DEFAULT_SCHEDULES if isinstance(each, str) and each == "all" else [each] for each in entries
+        )
+        entries = [each for group in groups for each in group]
         repeated = {i for i, each in enumerate(entries) if isinstance(each, str) and each in entries[:i]}
         entries = [(None, each) for i, each in enumerate(entries) if i not in repeated]
     swept, offered = _swept("parameters", parameters), set[str]()
@@ -62,7 +67,7 @@ def entrants_of(given: Any, parameters: Any) -> dict[str, Entrant]:
     for label, each in entries:
         if isinstance(each, str) and each in TREE_SCHEDULES:
             raise InputError(f"{each} is an exact pass over a tree. A study compares loopy schedules.")
-        if isinstance(each, str) and each not in (*LOOPY_SCHEDULES, ADAPTIVE):
+        if isinstance(each, str) and each not in DEFAULT_SCHEDULES:
             each = import_class(each)
         own: dict[str, list[Any]] = {}
         for name in inspect.signature(each).parameters if swept and isinstance(each, type) else ():
