@@ -36,8 +36,10 @@ def accuracy(*schedules: str) -> None:
     with raybp.Cluster(2) as cluster:
         for name in schedules or ("synchronous", "asynchronous", "residual", "adaptive"):
             schedule, options = None if name == "adaptive" else name, {"tolerance": TOLERANCE, "threads": 1}
+            # The machine's speed drifts, so the real runs lie on both sides of the calibration.
+            before = _seconds(large, schedule, cluster, 4, **options)[1:]
             on_actors = calibrate(small, schedule, cluster=cluster, **options)
-            real = median(_seconds(large, schedule, cluster, 6, **options)[1:])
+            real = median(before + _seconds(large, schedule, cluster, 4, **options)[1:])
             in_process = calibrate(small, schedule, on_actors, **options)
             errors = [
                 _seconds(large, schedule, each, 1, **options)[0] / real - 1

@@ -18,6 +18,7 @@ from raybp.study.records import IDENTITY, MEASURES, ROUND, StudyRun, StudySettin
 from raybp.study.results import StudyResults
 
 _ADDED = "shards_used", "threads", "tolerance"
+_PREFIXES = records.MODEL_PREFIX, records.PARAMETER_PREFIX
 _OUTCOMES = "converged", "slow", "oscillating", "stalled", "stopped", "failed"
 
 
@@ -88,7 +89,9 @@ def _swept(row: dict[str, Any], prefix: str) -> Values:
 
 def _rows(path: Path, needed: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     with open_table(path, lambda cell: cell.strip().lower() in _KINDS) as table:
-        header = [name.strip().lower() if name.strip().lower() in _KINDS else name for name in table.header]
+        # Only the name of a swept parameter keeps its case, and only if its prefix did.
+        names = (name.strip() for name in table.header)
+        header = [name if name.startswith(_PREFIXES) else name.lower() for name in names]
         if missing := [name for name in (*needed, "format_version") if name not in header]:
             raise error_in(path, f"This is not a study's table: it has no column {missing[0]!r}.")
         for block in table.blocks:
