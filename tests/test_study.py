@@ -107,7 +107,7 @@ def test_times_hold_neither_a_first_call_nor_tracing(monkeypatch):
     monkeypatch.setattr("raybp.runtime.local.LocalRunner.now", lambda _: clock() + 3600 * len(jumps))
 
     def select(messages):
-        if not jumps or messages.visits is not None:
+        if not jumps or messages.batches is not None:
             jumps.append(1)
         return range(messages.count)
 
