@@ -60,7 +60,7 @@ def calibrate(
         raise InputError("Calibrating needs a SimulatedCluster that has no update_time.")
     measured = (network or SimulatedCluster()) if cluster is None else measure_network(cluster)
     schedule = None if isinstance(schedule, str) and schedule == ADAPTIVE else schedule
-    settings = options | {"method": "bp", "schedule": schedule, "threads": 1}
+    settings: dict[str, Any] = options | {"method": "bp", "schedule": schedule, "threads": 1}
 
     def timings(placement: Any, runner: Runner, runs: int = 1) -> list[tuple[float, float]]:
         """Return the seconds of each run, and those for which its shards were busy."""

@@ -210,7 +210,11 @@ class Bench:
         key = question.variant, setting._replace(shards=actors.workers) if actors else setting
         if key not in self._costs:
             schedule = self._entrants[setting.schedule].schedule
-            options = self._options | {"damping": setting.damping, "seed": seed, "ask": question.ask}
+            options: dict[str, Any] = self._options | {
+                "damping": setting.damping,
+                "seed": seed,
+                "ask": question.ask,
+            }
             self._costs[key] = calibrate(
                 question.model, schedule, network, cluster=actors or None, **options
             ).costs
