@@ -1,7 +1,5 @@
 """`auto` with no limit, on graphs too wide for an exact answer: it aims at 2 s, and at converging wherever `bp` does.
 
-Where `bp` is slow or does not converge, `auto` must run it too, and the aim is its time plus 2 s.
-
 The answers agree if they are near those of plain propagation, or for MAP score at least as high.
 """
 
@@ -16,7 +14,7 @@ from common import Row, data_folder, timed
 
 import raybp
 
-AIM_SECONDS, QUICK_ROUNDS = 2.0, 100
+AIM_SECONDS = 2.0
 
 
 def cora(strength: float) -> graphs.Graph:
@@ -51,12 +49,14 @@ def rows(seed: int) -> Iterator[Row]:
         for name, graph in models.items():
             model = graph.in_raybp()[0]
             for task in ("marginals", "log_z", "most_probable"):
-                theirs, plain = timed(getattr(raybp.Engine(model, method="bp"), task))
-                aim = AIM_SECONDS + theirs * (not plain.converged or plain.stats.rounds > QUICK_ROUNDS)
+                rounds = 100 if task == "most_probable" else 1000  # Max-sum mostly converges early or never.
+                plain = getattr(raybp.Engine(model, method="bp", max_rounds=rounds), task)()
                 seconds, ours = timed(getattr(raybp.Engine(model), task))
-                if seconds > aim:  # It may have been compiling.
+                if seconds > AIM_SECONDS:  # It may have been compiling.
                     seconds, ours = timed(getattr(raybp.Engine(model), task))
-                yield Row(f"auto, {task}: {name}", "the aim", seconds, aim, agrees=agrees(task, ours, plain))
+                yield Row(
+                    f"auto, {task}: {name}", "the aim", seconds, AIM_SECONDS, agrees=agrees(task, ours, plain)
+                )
 
 
 def main() -> None:

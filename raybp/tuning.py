@@ -30,6 +30,8 @@ CHEAP_SECONDS = 0.5  # and what it spends on them once it has a converged answer
 # Loopy propagation comes first. If it does not converge it gives way after the more of so many rounds and seconds.
 # Where max-sum converges at all it mostly does so early, and local search finds a better assignment anyway.
 FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (60, 0.5)
+# If local search does not converge either; but not on a large model whose gap for each variable is so wide.
+LAST_MAX_SUM, WIDE_GAP = (60, 8.0), 0.01
 FIRST_SHARE, FIRST_SECONDS = 0.05, 1.0  # Under a time limit it gets the larger, up to half of what is left.
 UNSETTLED_SECONDS_PER_END, UNSETTLED_SECONDS_PER_ENTRY = 1.2e-7, 2e-9  # Of a round of such a run.
 SLICED_SECONDS = 3600.0  # The longest that a sliced run may take when nothing else limits it.

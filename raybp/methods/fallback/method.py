@@ -30,10 +30,7 @@ class FirstPropagation(Loopy):
 
 
 class LastPropagation(Method):
-    """Runs propagation again for all its rounds, if it gave way early and nothing has converged since.
-
-    Without a time limit, `auto` thus converges wherever method="bp" does.
-    """
+    """Runs propagation again for longer, if it gave way early, nothing has converged since and no limit forbids."""
 
     tasks = frozenset({Task.MARGINALS, Task.LOG_Z, Task.MAP})
     reads_kinds = saves_progress = True
@@ -45,11 +42,11 @@ class LastPropagation(Method):
         run, refined, is_inner = problem.run, problem.answer, problem.exact_seconds is not None
         if problem.has_converged or run.stopped or run.options.timed or is_inner:
             return None
-        if not _can_refine(problem) or _first_rounds(problem) == problem.options.max_rounds:
+        if not _can_refine(problem) or (rounds := _last_rounds(problem)) <= _first_rounds(problem):
             return None
         from raybp.methods.join_graph.base import better
 
-        plan = Loopy().plan(problem)
+        plan = _plan(problem, rounds)
         return replace(plan, run=lambda: better(run, plan.run(), refined)) if refined else plan
 
 
@@ -74,6 +71,23 @@ def _first_rounds(problem: Problem) -> int:
         problem.model.end_count >= tuning.MANY_MESSAGES
     ):  # These rounds skip what has settled, and cost little.
         least = max(least, sum(patience for *_, patience in tuning.LARGE_LADDER))
+    return _rounds(problem, least, seconds)
+
+
+def _last_rounds(problem: Problem) -> int:
+    """Sum-product gets all its rounds. Max-sum seldom converges late, and local search has already done better."""
+    found, count = problem.answer, problem.model.variable_count
+    if problem.task is not Task.MAP or not found or found.upper_bound is None:
+        return problem.options.max_rounds
+    is_frustrated = found.upper_bound - found.log_total > tuning.WIDE_GAP * count
+    return (
+        0
+        if is_frustrated and count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH
+        else _rounds(problem, *tuning.LAST_MAX_SUM)
+    )
+
+
+def _rounds(problem: Problem, least: int, seconds: float) -> int:
     cost = tuning.UNSETTLED_SECONDS_PER_END * problem.model.end_count
     cost += tuning.UNSETTLED_SECONDS_PER_ENTRY * problem.model.entry_count
     return min(problem.options.max_rounds, max(least, int(seconds / (cost + 1e-9))))
