@@ -86,7 +86,7 @@ class FixedPoint:
             self._check()
         if not self.converged:
             self._iterate()
-            if self.snapshots:
+            if self.snapshots and self.options.checkpoint is not None:
                 self.snapshots.save_last(self._saved(), self.run.is_over or self.must_stop())
         if self.tolerance and not self.converged and self.has_time_to_check():
             self._check()
@@ -244,6 +244,8 @@ class FixedPoint:
         left = self.most_updates - self.counters.updates
         shares = (-(-left * count // self.total) for count in self.counts)
         shards: list[list[Round]] = self.call([command(function, *arguments, share) for share in shares])
+        if len(shards) == 1:
+            return shards[0]
         return [
             Round(sum(r.updates for r in each), max(r.residual for r in each))
             for each in zip(*shards, strict=True)

@@ -48,17 +48,20 @@ class LoopyCaseShard(Shard):
         step = part.threads * max(
             1, int(min(tuning.LOOPY_CASE_WORK_PER_STEP / each, tuning.ENTRIES_AT_ONCE / shared.size))
         )
+        is_whole = np.array_equal(wanted, part.variable_ids)
         for first in range(0, count, step):
             if mail.interrupted:
                 break
             rows = slice(first, first + step)
-            states = _local_potentials(part, shared, cases.take(rows))
+            states = found.table[rows] if is_whole else np.empty((len(flags[rows]), shared.size))
+            _write_local_potentials(part, shared, cases.take(rows), states)
             outputs = found.log_z[rows], flags[rows], rounds[rows], found.residuals[rows]
             batch = Batch(rule[0], rule[1], rule[2], np.zeros(1, np.int64), states.ravel(), *outputs)
             largest = max(states.max(), -states.min(where=states > -np.inf, initial=0.0))
             log_scale = self._run(batch, query, first_backend.log_bound + largest * shared.size + 1.0)
             found.log_z[rows] += log_scale + log_constant
-            np.take(states, columns, 1, found.table[rows], "clip")
+            if not is_whole:
+                np.take(states, columns, 1, found.table[rows], "clip")
             updates = int(rounds[rows].sum()) * first_backend.message_count
             mail.status.updates, mail.status.work = mail.status.updates + updates, first + len(states)
             yield float(updates)
@@ -70,18 +73,17 @@ class LoopyCaseShard(Shard):
         ]
 
 
-def _local_potentials(part: GraphPart, shared: Floats, cases: Cases) -> Floats:
-    """Return each case's log weight of each state."""
-    logs = np.tile(shared, (cases.size, 1))
+def _write_local_potentials(part: GraphPart, shared: Floats, cases: Cases, logs: Floats) -> None:
+    """Write each case's log weight of each state."""
     if cases.weighted.size == part.cardinalities.size:
-        logs += cases.log_weights
+        np.add(cases.log_weights, shared, out=logs)
     else:
+        logs[:] = shared
         logs[:, part.states_of(cases.weighted)] += cases.log_weights
     columns, sizes = part.states_of(cases.variables), part.cardinalities[cases.variables]
     observed = np.repeat(cases.states, sizes, axis=1)
     states = columns - np.repeat(part.first_states(cases.variables), sizes)
     logs[:, columns] += np.where((observed >= 0) & (observed != states), -np.inf, 0.0)
-    return logs
 
 
 def _is_final(options: Options) -> bool:
@@ -105,7 +107,7 @@ def solve_cases(problem: Problem, cases: Cases, threads: int) -> CaseSolutions:
     results = share_cases(
         run, "bp", cases, lambda share: command(LoopyCaseShard.answer, problem.query, wanted, share, rule)
     )
-    found = _Answers(*map(np.concatenate, zip(*results, strict=True)))
+    found = results[0] if len(results) == 1 else _Answers(*map(np.concatenate, zip(*results, strict=True)))
     unconverged = ~found.converged & (found.log_z > -np.inf)
     stats = run.stats(
         "bp",
