@@ -110,14 +110,14 @@ def test_a_bad_sweep_is_refused_before_any_run(options, cause):
 def test_the_share_converged_counts_every_run():
     results = StudyResults(made_up("mine", [30, 10, -900, 30]) + made_up("never", [-900] * 4))
     for chart, unit in (("converged-by-updates", 1), ("converged-by-time", 100)):
-        (axes,) = results.figure(chart).axes
+        (axes,) = results.figure(chart, bands=True).axes
         mine, never = (line.get_xydata() * [unit, 1] for line in axes.lines)
         np.testing.assert_allclose(mine[1:-1], [[10, 0.25], [30, 0.75], [30, 0.75]])
         assert (mine[0, 1], mine[-1, 1], never[:, 1].max()) == (0, 0.75, 0) and mine[-1, 0] >= 900
     # The Wilson interval of 3 in 4, from tables.
     band = axes.collections[0].get_paths()[0].vertices
     assert np.unique(band[band[:, 0] == band[:, 0].max(), 1]) == pytest.approx([0.3006, 0.9544], abs=1e-4)
-    assert not results.figure(chart, bands=False).axes[0].collections
+    assert not results.figure(chart).axes[0].collections
 
 
 def test_speed_up_pairs_seeds_and_leaves_out_unfinished_runs():
@@ -137,6 +137,22 @@ def test_a_band_runs_between_the_quartiles_of_the_seeds():
     (axes,) = StudyResults(runs).figure("residual-by-updates").axes
     assert axes.lines[0].get_ydata()[[0, -1]].tolist() == [3, 0.3]
     assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {2, 4, 0.2, 0.4}
+
+
+def test_the_course_of_a_run_without_barriers_ends_low_and_is_drawn_for_a_traced_seed():
+    network = raybp.SimulatedCluster(2, latency=1e-5)
+    study = Study(
+        lambda seed: ising(12, spread=0.5, seed=seed),
+        "residual",
+        seeds=3,
+        traced=1,
+        exact=False,
+        cluster=network,
+    ).run()
+    assert [run.course.size > 0 for run in study.runs] == [True, False, False]
+    residuals = study.runs[0].course["residual"]
+    assert residuals[np.argmax(residuals < 1e-4) :].max() < 1e-2
+    assert [line.get_linewidth() for line in study.figure("courses").axes[0].lines][:1] == [1.8]
 
 
 def test_a_schedule_keeps_its_colour():
@@ -186,6 +202,8 @@ def test_the_commands_sweep_save_every_chart_and_draw_again(tmp_path, monkeypatc
     assert make_app().run(["chart", "out", "time-by-size", "-o", "out/again.pdf"]) == 0
     assert Path("out/again.pdf").read_bytes() == saved["time-by-size"]
     assert make_app().run(["chart", "out", "outcomes", "--only", "size=4", "-o", "one.svg"]) == 0
+    assert make_app().run(["chart", str(RELEASED), "speed-up", "-o", "banded.svg"]) == 0
+    assert "PolyCollection" in Path("banded.svg").read_text()
     assert "Strided(stride=2)" in Path("one.svg").read_text()
     capsys.readouterr()
     assert make_app().run(["chart", "out"]) == 0 and "converged-by-size" in capsys.readouterr().out.split()

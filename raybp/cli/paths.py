@@ -29,6 +29,7 @@ class Role(enum.Enum):
     SCHEDULES = enum.auto()  # Imports each local file.py among these names.
     OUTPUT = enum.auto()  # Writes this file, folder or URI.
     REPORT = enum.auto()  # Adds a study's files to this local folder.
+    STUDY = enum.auto()  # Reads those files.
     CHECKPOINT = enum.auto()  # Keeps a checkpoint in this local folder.
 
 
@@ -43,7 +44,7 @@ _FILES_WITHIN = {
     Role.REPORT: ("runs.csv", "rounds.csv", "report.html"),
     Role.CHECKPOINT: ("progress.checkpoint",),
 }
-_LOCAL_ONLY = (Role.SCHEDULES, Role.REPORT, Role.CHECKPOINT)
+_LOCAL_ONLY = (Role.SCHEDULES, Role.REPORT, Role.STUDY, Role.CHECKPOINT)
 
 
 def flag(name: str) -> str:
@@ -61,6 +62,8 @@ def files_read(role: Role, text: str) -> list[str]:
     """Return the files or folders that a command reads because a parameter has this text."""
     if role is Role.SCHEDULES:
         return SCHEDULE_FILE.findall(text)
+    if role is Role.STUDY:
+        return [os.path.join(text, file) for file in _FILES_WITHIN[Role.REPORT]]
     text = split_type(text)[1] if role in (Role.NAMED_INPUT, Role.NAMED_INPUT_OR_VALUE) else text
     if role in (Role.INPUT_OR_VALUE, Role.NAMED_INPUT_OR_VALUE):
         return [text] if is_uri(text) or os.path.isfile(text) or suffix_of(text)[1:].isalpha() else []

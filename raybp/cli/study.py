@@ -214,7 +214,7 @@ def study(
 
 
 def chart(
-    folder: Annotated[str, argument("The folder that raybp study wrote.", "FOLDER")],
+    folder: Annotated[str, argument("The folder that raybp study wrote.", "FOLDER"), Role.STUDY],
     name: Annotated[str | None, argument("The chart. Without one, list those there are.", "CHART")] = None,
     *,
     output: Annotated[
@@ -234,7 +234,12 @@ def chart(
     ] = None,
     bands: Annotated[
         bool | None,
-        option(None, "Shade the spread over seeds. Default: for up to five schedules.", "--bands/--no-bands"),
+        option(
+            None,
+            "Shade the spread over seeds. Default: for up to five schedules.",
+            "--bands/--no-bands",
+            default=None,
+        ),
     ] = None,
 ) -> None:
     """Draw one chart of a saved study, for a paper.

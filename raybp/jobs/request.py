@@ -52,6 +52,8 @@ def request_for(arguments: Sequence[Any], include: Sequence[AnyPath] = ()) -> Jo
                 text = _output(request, parameter.name if is_option else "output", text)
             elif role is Role.SCHEDULES:
                 text = SCHEDULE_FILE.sub(lambda file: _input(request, file[0]), text)
+            elif role is Role.STUDY:
+                text = _input(request, text)
             elif role is Role.UPDATED:
                 text = _updated(request, text)
             elif role is Role.SPEC and os.path.isfile(text):

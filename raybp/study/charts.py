@@ -146,11 +146,11 @@ def outcomes(ranked: Sequence[Standing], colours: Colours, clock: str) -> Figure
 
 
 def typical_seed(ranked: Sequence[Standing]) -> int:
-    """Return the seed of median difficulty. Errors can be compared only on one model."""
+    """Return the traced seed of median difficulty. Errors can be compared only on one model."""
     work: dict[int, float] = defaultdict(float)
-    for run in (run for each in ranked for run in each.runs):
+    for run in (run for each in ranked for run in each.runs if run.course.size):
         work[run.seed] += math.log1p(run.updates or 0)
-    return sorted(work, key=work.__getitem__)[len(work) // 2]
+    return sorted(work, key=work.__getitem__)[len(work) // 2] if work else ranked[0].runs[0].seed
 
 
 def courses(ranked: Sequence[Standing], colours: Colours, clock: str, tolerance: float) -> Figure | None:
@@ -174,7 +174,9 @@ def courses(ranked: Sequence[Standing], colours: Colours, clock: str, tolerance:
         for axes, against in zip(panels, ("updates", "seconds"), strict=True):
             seen: Counter[bytes] = Counter()
             for name, runs in drawn.items():
-                for run in _spread([run for run in runs if run.seed != seed], _MOST_SEEDS_DRAWN):
+                for run in _spread(
+                    [run for run in runs if run.seed != seed and run.course.size], _MOST_SEEDS_DRAWN
+                ):
                     _curve(axes, run, against, measure, floor, c=colours[name], lw=0.7, alpha=0.2)
                 for run in (run for run in runs if run.seed == seed):
                     shape = run.course["residual"].tobytes()

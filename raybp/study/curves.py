@@ -153,8 +153,10 @@ def draw(
     places = places_of(values) if x.kind == "values" else None
     shaded = max(map(len, panels.values())) <= _MOST_BANDS if bands is None else bands
     for axes, (title, lines) in zip(grid, panels.items(), strict=False):
-        for name, curve in lines.items():
-            _line(axes, curve, looks[name], places, steps)
+        shapes = [np.asarray(curve.x).tobytes() + curve.middle.tobytes() for curve in lines.values()]
+        for number, (name, curve) in enumerate(lines.items()):
+            covered = min(shapes[number + 1 :].count(shapes[number]), 2)  # It then shows as a rim.
+            _line(axes, curve, looks[name], places, steps, 1 + 1.2 * covered)
         axes.set_title(fitted(title, WIDTH / across - 0.3, 9, 80), size=9)
         axes.grid(True, linewidth=0.5)
         axes.tick_params(labelsize=8)
@@ -214,9 +216,12 @@ def places_of(values: list[Any]) -> dict[Any, float]:
     return {value: float(number) for number, value in enumerate(values)}
 
 
-def _line(axes: Axes, curve: Curve, look: Look, places: dict[Any, float] | None, steps: bool) -> None:
+def _line(
+    axes: Axes, curve: Curve, look: Look, places: dict[Any, float] | None, steps: bool, widening: float
+) -> None:
     at = curve.x if places is None else [places[value] for value in curve.x]
     style = look.line(places is not None or len(at) == 1)
+    style["linewidth"] *= widening
     axes.plot(at, curve.middle, drawstyle="steps-post" if steps else "default", **style)
 
 

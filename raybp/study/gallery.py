@@ -22,6 +22,7 @@ from raybp.study.sweeps import values_of
 
 MOST_SCHEDULES = 15  # In a chart of one view.
 OF_ONE_VIEW = "outcomes", "courses", "update-map", "timelines"
+_LEAST_FOR_INTERVAL = 10
 _COSTS = {"updates": "updates", "time": "seconds"}
 _SHARE = Scale("Share of runs converged", kind="share")
 
@@ -206,8 +207,12 @@ class Gallery:
             for title, lines in panels.items()
             if (some := [(n, c) for n, c in lines.items() if c and np.isfinite(c.middle).any()])
         }
-        several = any(len(each.runs) > 1 for each in self.ranked)
-        return curves.draw(filled, x, y, looks, several and self._bands, **how) if filled else None
+        # The interval of a share of a few runs would cover the whole chart.
+        has_spread = max(len(each.runs) for each in self.ranked) >= (
+            _LEAST_FOR_INTERVAL if y is _SHARE else 2
+        )
+        bands = False if self._bands is None and not has_spread else self._bands
+        return curves.draw(filled, x, y, looks, bands, **how) if filled else None
 
     def _converged(self, cost: str, views: Views) -> Figure | None:
         span = curves.span_of([each for view in views.values() for each in view], cost)

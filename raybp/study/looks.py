@@ -24,6 +24,7 @@ _OURS = {
     "asynchronous": "#bcbd22",
 }
 _DASHES = (5, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (2.5, 2.5), (5, 1.2, 1, 1.2, 1, 1.2), (9, 2), (1, 3)
+_SALT = 4835  # Keeps the colours of the plug-ins in scheduler/ apart from ours and from each other.
 _MARKERS = "os^Dv<>PX"
 
 
@@ -40,7 +41,7 @@ class Look(NamedTuple):
 def colour_of(schedule: str) -> str:
     """Return a schedule's colour. A plug-in has the same one whatever its parameters."""
     family = family_of(schedule)
-    code = zlib.crc32(family.encode(errors="replace"))
+    code = zlib.crc32(family.encode(errors="replace"), _SALT)
     hue, lightness = code % 360 / 360, (0.28, 0.38, 0.48)[code // 360 % 3]
     return _OURS.get(family) or to_hex(colorsys.hls_to_rgb(hue, lightness, 0.85))
 

@@ -150,8 +150,12 @@ def _findings(ranked: Sequence[Standing]) -> list[str]:
 def _why_slower(loser: Standing, winner: Standing) -> str:
     time = (loser.seconds or 0) / (winner.seconds or 1)
     updates = (loser.updates or 0) / (winner.updates or 1)
-    waiting = loser.median("waiting_share") or 0.0
-    waits = f" Its shards wait {waiting:.0%} of the time." if loser.shards_used > 1 else ""
+    waiting = loser.median("waiting_share")
+    waits = (
+        f" Its shards wait {waiting:.0%} of the time."
+        if waiting is not None and loser.shards_used > 1
+        else ""
+    )
     return (
         f"takes {_times(time)} as long: it makes {_times(updates)} as many updates, "
         f"and each takes {_times(time / updates)} as long.{waits}"

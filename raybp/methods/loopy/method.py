@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,7 @@ class LoopyIteration(FixedPoint):
     cut: Cut | None
     frontier_passes: int
     is_forest: Callable[[], bool]  # A forest has one fixed point, which damping can only delay.
+    _latest_residual: float | None = None  # Of a run without barriers that has just ended.
 
     def apply(self, setting: Setting) -> None:
         stages: list[Any] = [[] for _ in self.counts]
@@ -95,6 +96,14 @@ class LoopyIteration(FixedPoint):
             return False
         return super().update_undamped()
 
+    def trace_round(
+        self, updates: int, residual: float, shards: list[Beliefs], running: Sequence[Report] = ()
+    ) -> None:
+        """A run without barriers returns the largest residual of its whole length, which is old news to a trace."""
+        if not running:
+            residual, self._latest_residual = self._latest_residual or residual, None
+        super().trace_round(updates, residual, shards, running)
+
     def _unwatched_updates(self) -> float:
         """Return the updates left before the last part of the run, which is watched round by round."""
         return self.most_updates * (1 - tuning.WATCHED_SHARE * bool(self.tolerance)) - self.counters.updates
@@ -115,6 +124,7 @@ class LoopyIteration(FixedPoint):
                 counters.history.append((updates / self.total, residual))
                 if run.trace and len(latest) == len(reports):
                     self.trace_round(updates, residual, [latest[shard] for shard in sorted(latest)], reports)
+            self._latest_residual = residual or self._latest_residual
             quiet = all(s.idle for s in statuses) and sum(s.sent - s.received for s in statuses) == 0
             saving = updates > counters.updates and self.snapshots is not None and self.snapshots.due
             return self.report(updates, updates / self.total, residual) or quiet or saving or self.must_stop()
