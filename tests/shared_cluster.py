@@ -60,7 +60,7 @@ def check_answer(engine):
 
 def a_head_without_cpus_waits_with_a_note_and_a_bound_and_asks_for_nodes():
     with pytest.raises(
-        raybp.ClusterError, match=r"2 workers .* has 0 CPUs, after a wait of [12] s.*RAYBP_WAIT"
+        raybp.ClusterError, match=r"2 workers .* has 0 CPUs, after a wait of 1?\d s.*RAYBP_WAIT"
     ):
         raybp.Cluster(2, wait=1)
     wait_until(lambda: not compat.waiting_requests()[1], 30, "the request to be withdrawn")

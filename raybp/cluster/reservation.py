@@ -32,7 +32,8 @@ _WAIT_SECONDS = 600.0  # For an autoscaler's nodes, or for other work to end.
 _JOIN_SECONDS = (
     60.0  # For the next node to join a cluster that is too small, and shows no sign of an autoscaler.
 )
-_PROMPT_SECONDS = 2.0  # Ray grants what is free within this time.
+_PROMPT_SECONDS = 2.0  # Ray usually grants what is free within this time.
+_GRANT_SECONDS = 6.0  # Even a busy head does within this.
 _STALE_SECONDS = 1.5  # Its account of what is free can be this old.
 # Idle for so long, a reservation lends its CPUs to waiting tasks of this program, and to anything that waits.
 _OWN_IDLE_SECONDS, _IDLE_SECONDS = 1.0, 30.0
@@ -206,7 +207,7 @@ class Reservation:
         """Return those pairs whose group is granted promptly, and withdraw the others."""
         ready: Collection[int] = ()
         try:
-            ready = answers({at: group.ready() for at, (_, group) in enumerate(asked)}, _PROMPT_SECONDS)
+            ready = answers({at: group.ready() for at, (_, group) in enumerate(asked)}, _GRANT_SECONDS)
         finally:
             self._remove([group for at, (_, group) in enumerate(asked) if at not in ready])
         return [asked[at] for at in ready]
