@@ -210,10 +210,10 @@ class Weighted:
     floor = 1
 
     def __init__(self, weight):
-        self.weight = weight
+        self._weight = weight
 
     def priority(self, residual, sent):
-        return math.log(residual) - self.weight * sent * self.floor
+        return math.log(residual) - self._weight * sent * self.floor
 
 
 @pytest.mark.parametrize(

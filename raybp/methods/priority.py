@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from collections import namedtuple
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -15,6 +16,7 @@ from raybp.runtime.group import Cache
 
 _COMPILED = Cache()  # Each query gets a copy of its schedule, and on actors a new copy of the code.
 _KEPT = 64
+_COMPILING = threading.Lock()  # Shards on threads all ask at once.
 
 
 def compiled_priority(schedule: Any) -> Any:
@@ -22,9 +24,11 @@ def compiled_priority(schedule: Any) -> Any:
     function, own = schedule.priority, None
     if inspect.ismethod(function):
         owner, function = function.__self__, function.__func__
-        found = {name: getattr(owner, name, None) for name in function.__code__.co_names if name[0] != "_"}
+        found = {name: getattr(owner, name, None) for name in function.__code__.co_names}
         numbers = {name: value for name, value in found.items() if isinstance(value, int | float | np.number)}
-        fields: Any = namedtuple("Schedule", [*numbers, "is_schedule"])  # type: ignore[misc]
+        fields: Any = namedtuple("Schedule", [*numbers, "is_schedule"], rename=True)  # type: ignore[misc]
+        # numba goes by these names, which may start with an underscore.
+        fields._fields = *numbers, "is_schedule"  # type: ignore[assignment]
         own = fields._make([*numbers.values(), True])
     function = getattr(function, "py_func", function)  # The user may have compiled it.
     try:
@@ -37,7 +41,8 @@ def compiled_priority(schedule: Any) -> Any:
             own,
         )
         key = function.__code__, *(each if isinstance(each, Hashable) else object() for each in constants)
-        return _COMPILED.get("priority", key, lambda: _timed(function, own), _KEPT)
+        with _COMPILING:
+            return _COMPILED.get("priority", key, lambda: _timed(function, own), _KEPT)
     except (numba.errors.NumbaError, TypeError) as error:
         cause = " ".join(
             [line for line in str(error).splitlines() if line and "mode pipeline" not in line][:3]
