@@ -162,7 +162,9 @@ class Loopy(Method):
         # A checkpoint belongs to one partition, and must not depend on the machine's cores.
         if (schedule in _DIVISIBLE or has_priority(named)) and problem.options.checkpoint is None:
             divided = partition_of(problem, single_threaded=True)
-            if divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit:
+            fits = divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit
+            # A kind in Python need not be safe on threads, and would gain nothing from them.
+            if divided.count > partition.count and fits and not any(map(calls_back, problem.model.groups)):
                 partition = divided
         memory = _memory(partition, schedule)
         return partition.plan("bp", "Loopy propagation", memory, partial(_propagate, problem, partition))
