@@ -1,5 +1,6 @@
 """Fitting belief networks, against a numpy EM that shares no code with the engine."""
 
+import contextlib
 import itertools
 import json
 import subprocess
@@ -14,6 +15,7 @@ from numpy.testing import assert_allclose
 
 import raybp
 from raybp import tuning
+from raybp.cli.app import main
 from raybp.kinds import NoisyMax, NoisyMin, NoisyOr, Or
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -427,6 +429,56 @@ def test_doubtful_states_are_warned_of(visits):
             "Aa",
             "aa",
         ]
+
+
+def test_codes_that_are_one_number_are_warned_of_and_a_network_keeps_them_apart():
+    cases = [{"code": code} for code in ("1.1", "1.10", "1.10", "2", "2.0")]
+    with pytest.warns(raybp.DataWarning, match="'1.1', '1.10' are one number"):
+        assert raybp.fit([(None, "code")], cases).model.states("code") == ["1.1", "2"]
+    assert raybp.fit([(None, "code")], cases[1:]).note is None
+    net = raybp.BayesianNetwork()
+    net.add_variable("code", ["1.1", "1.10"])
+    assert_allclose(raybp.fit(net, cases[:3]).model.table("code"), [0.4, 0.6])
+
+
+def test_only_the_empty_rows_at_the_end_of_a_file_are_no_cases(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "CASES_PER_CHUNK", 3)
+    (tmp_path / "cases.csv").write_text("a,b\nx,u\nx,v\nx,v\ny,u\n" + ",\n" * 500)
+    fit = raybp.fit([("a", "b")], tmp_path / "cases.csv")
+    assert_allclose(fit.model.table("b"), [[2 / 5, 3 / 5], [2 / 3, 1 / 3]])
+    (tmp_path / "cases.csv").write_text("a,b\nx,u\n" + ",\n" * 7 + "y,v\ny,u\n,\n")
+    frame = pd.read_csv(tmp_path / "cases.csv")[:-1]
+    fits = [raybp.fit([("a", "b")], cases) for cases in (tmp_path / "cases.csv", frame)]
+    assert_allclose(fits[0].log_likelihoods, fits[1].log_likelihoods)
+
+
+def test_the_command_starts_a_cluster_only_once_the_cases_are_checked(tmp_path, monkeypatch, capsys):
+    started = []
+
+    def cluster(workers, **_):
+        started.append(workers)
+        return contextlib.nullcontext(raybp.SimulatedCluster(workers))
+
+    def status(*words):
+        monkeypatch.setattr(sys, "argv", ["raybp", "fit", *words, "--workers", "2", "--time-limit", "100"])
+        with pytest.raises(SystemExit) as ended:
+            sys.exit(main())
+        return ended.value.code
+
+    monkeypatch.setattr(raybp, "Cluster", cluster)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "edges.csv").write_text("parent,child\na,b\n")
+    (tmp_path / "bad.csv").write_text("a,c\nx,u\n")
+    (tmp_path / "good.csv").write_text("a,b\nx,u\ny,v\n,u\n")
+    (tmp_path / "labels.csv").write_text("id,label\n9,1\n")
+    raybp.import_edges(np.array([[0, 1]]), "m.raybp", states=2)
+    assert (
+        status("edges.csv", "bad.csv", "-o", "m.bif") == status("m.raybp", "labels.csv", "-o", "f.raybp") == 2
+    )
+    errors = capsys.readouterr().err
+    assert not started and "no column 'b'" in errors and "no variable '9'" in errors
+    assert not status("edges.csv", "good.csv", "-o", "m.bif") and started == [2]
+    assert raybp.fit([("a", "b")], "good.csv", cluster=lambda: raybp.SimulatedCluster(2)).stats.actors
 
 
 AB = network([[0], [0, 1]], [np.array([0.5, 0.5]), np.array([[0.4, 0.6], [0.2, 0.8]])])

@@ -1,6 +1,7 @@
 """The command that fits a model to data."""
 
 import warnings
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -142,10 +143,11 @@ def fit(
     given: dict[str, Any] = asdict(settings) | variables.keywords() | {"missing": missing, "output": output}
     model = read_structure(structure, settings.encoding)
     warnings.simplefilter("ignore", DataWarning)  # The result's note is printed instead.
-    with (
-        open_cluster(BuildOptions(None, workers, address, resources)) as cluster,
-        progress_line(_describe) as show,
-    ):
+    with ExitStack() as stack, progress_line(_describe) as show:
+
+        def cluster() -> Any:
+            return stack.enter_context(open_cluster(BuildOptions(None, workers, address, resources)))
+
         result = raybp.fit(model, cases, cluster=cluster, callback=show, **given)
     (print_couplings if hasattr(result, "couplings") else _print_iterations)(
         result, Output(OutputOptions(format))

@@ -44,7 +44,7 @@ class CaseTable:
 
     def __init__(self, cases: Any, weights: Any, missing: Any, encoding: str | None) -> None:
         self._cases = list(cases) if isinstance(cases, Iterator) else cases
-        self.missing, self.encoding = missing, encoding
+        self.missing, self.encoding, self.is_file = missing, encoding, isinstance(cases, str | os.PathLike)
         self._keep = [weights] if isinstance(weights, str | Integral) else []
         self._weights = None
         if weights is not None and not self._keep:
@@ -147,7 +147,8 @@ class KeptCases:
         self.has_column, self.has_value = (np.zeros(model.variable_count, np.bool_) for _ in range(2))
         with table.open(model) as reader:
             self.where, self.skipped = reader.where, reader.skipped
-            self._read(table.weighted_chunks(reader))
+            chunks = table.weighted_chunks(reader)
+            self._read(_without_empty_end(chunks) if table.is_file else chunks)
         if not self.weight:
             raise InputError(f"{self.where}There are no cases to fit to, or all have the weight 0.")
 
@@ -213,6 +214,20 @@ class KeptCases:
                 "Set TMPDIR to a folder with more room."
             ) from None
         self._sizes.append(len(states))
+
+
+def _without_empty_end(chunks: Iterator[tuple[Ints, Ints, Floats]]) -> Iterator[tuple[Ints, Ints, Floats]]:
+    """Leave out the empty rows that spreadsheets save below a table. They say nothing, and would slow EM down."""
+    waiting, has_begun = 0.0, False  # The weight of the empty rows since the last value.
+    for variables, states, weights in chunks:
+        end = int(np.flatnonzero(states.max(axis=1, initial=-1) >= 0).max(initial=-1)) + 1
+        has_begun |= end > 0
+        if end and waiting:
+            yield variables, np.full_like(states[:1], -1), np.array([waiting])
+            waiting = 0.0
+        end = end if has_begun else len(states)
+        waiting += float(weights[end:].sum())
+        yield variables, states[:end], weights[:end]
 
 
 def _distinct(chunks: list[np.ndarray], weights: list[Floats]) -> tuple[np.ndarray, Floats]:

@@ -54,6 +54,7 @@ def fit(
     fixed: variables whose tables stay as they are. keep_zeros: the zeros in the other tables stay too.
     output: where to save the fitted model. encoding: that of any text file.
     time_limit, memory_limit, threads, cluster: as for an Engine. At the time limit, the fit so far is returned.
+    cluster may also be a function that returns one. It is called once the cases have been checked.
     callback: is given a FitProgress after each iteration, and returns True to stop.
     """
     check_number("pseudocount", pseudocount, "from 0 to 1e100", lambda x: 0 <= x <= 1e100)

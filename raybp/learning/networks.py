@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from raybp.learning.structure import starting_network
 from raybp.loading import check_savable, save
 from raybp.model import BayesianNetwork
 from raybp.model.base import as_name_list
+from raybp.runtime.run import Run
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,11 @@ def fit_network(
     structure: Any, table: CaseTable, settings: NetworkSettings, output: AnyPath | None, **engine_options: Any
 ) -> Fit:
     notes, progress = Notes(), Reporter(settings.callback)
-    # The engine gives only its limits and its shards. Each iteration brings a model of its own.
     options = {"method": "junction-tree", "seed": settings.seed, "callback": progress.hear, **engine_options}
-    with (
-        Engine(BayesianNetwork(), **options) as engine,
-        engine.solver.turn(),
-        engine.solver.running() as run,
-        tempfile.SpooledTemporaryFile(tuning.CASE_BYTES_IN_MEMORY) as scratch,
-    ):
+    start_cluster = options.pop("cluster") if callable(options["cluster"]) else None
+    with ExitStack() as stack:
+        run = stack.enter_context(_running(options))
+        scratch = stack.enter_context(tempfile.SpooledTemporaryFile(tuning.CASE_BYTES_IN_MEMORY))
         net, hidden = starting_network(structure, table, settings.hidden, settings.tied, notes)
         fixed = list(map(net.id_of, as_name_list(settings.fixed, net.freeze().names)))
         parameters = Parameters(net, settings.pseudocount, fixed, settings.keep_zeros)
@@ -59,6 +58,9 @@ def fit_network(
             check_savable(net, output)  # A mistake in its name or format must not cost the fit.
         cases = KeptCases(parameters.layout, table, scratch)
         _check_columns(net, parameters, cases, hidden, notes)
+        if start_cluster:
+            options["time_limit"] = options["time_limit"] and max(run.seconds_left, 1e-3)
+            run = stack.enter_context(_running(options | {"cluster": start_cluster()}))
 
         is_seen = cases.has_value[: net.variable_count] | (net.cardinalities == 1)
         is_given = isinstance(structure, BayesianNetwork)
@@ -94,6 +96,13 @@ def fit_network(
         note=" ".join(notes.texts) or None,
         stats=stats,
     )
+
+
+@contextmanager
+def _running(options: dict[str, Any]) -> Iterator[Run]:
+    """The engine gives only its limits and its shards. Each iteration brings a model of its own."""
+    with Engine(BayesianNetwork(), **options) as engine, engine.solver.turn(), engine.solver.running() as run:
+        yield run
 
 
 def _named(net: BayesianNetwork, variables: Any) -> str:

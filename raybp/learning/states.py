@@ -53,6 +53,8 @@ def found_states(
     found = {pool: _states(list(own), pool in is_ordered) for pool, own in spellings.items() if own}
     for pool, states in found.items():
         _note_doubts(model.names.variable(pool), list(map(str, states)), notes)
+        if len(states) < len(spellings[pool]):
+            _note_merged(model.names.variable(pool), list(spellings[pool]), notes)
     return found, read, reader.skipped
 
 
@@ -69,13 +71,27 @@ def _states(texts: list[str], is_ordered: bool) -> list[Any]:
     """Return the states that cells name. Spellings of one number are one state, and 0 to n - 1 need no names."""
     if not all(map(_NUMBER.fullmatch, texts)):
         return texts if is_ordered else sorted(texts, key=_natural_order)
-    spellings = defaultdict(list)
-    for text in texts:
-        spellings[Decimal(text)].append(_ZERO_FRACTION.sub(r"\1", text))
+    spellings = _by_number(texts)
     numbers = list(spellings) if is_ordered else sorted(spellings)
     if numbers == list(range(len(numbers))):
         return list(range(len(numbers)))
     return [min(sorted(spellings[number]), key=len) for number in numbers]
+
+
+def _by_number(texts: list[str]) -> dict[Decimal, set[str]]:
+    spellings = defaultdict(set)
+    for text in texts:
+        spellings[Decimal(text)].add(_ZERO_FRACTION.sub(r"\1", text))
+    return spellings
+
+
+def _note_merged(name: object, texts: list[str], notes: Notes) -> None:
+    """Codes such as 1.1 and 1.10, or 7 and 007, may well mean different things."""
+    for own in [sorted(own) for own in _by_number(texts).values() if len(own) > 1][:1]:
+        notes.warn(
+            f"{listed(list(map(repr, own)))} are one number, so they are one state of {name}. "
+            "If they are different codes, give a network that has them as states."
+        )
 
 
 def _natural_order(text: str) -> tuple[list[Any], str]:

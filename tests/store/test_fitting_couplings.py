@@ -141,6 +141,21 @@ def test_awkward_labels_rank_as_well_as_counts_from_the_truth(tmp_path, settings
     assert 0.03 < post.probabilities(graph.names(graph.tested))[:, 1].mean() < 0.09
 
 
+@pytest.mark.parametrize("seed", [0, 2, 3])
+def test_em_neither_fades_nor_crawls_on_unlabelled_nodes_with_few_edges(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    fraud, stolen = random.random(1200) < 0.15, random.random(400) < 0.1
+    ends = random.integers([1200, 400], size=(16_000, 2))
+    ends = ends[random.random(16_000) < np.where(fraud[ends[:, 0]] & stolen[ends[:, 1]], 1, 0.1)]
+    nodes = {"user": {"states": 2, "default_prior": [0.85, 0.15]}, "device": {"states": 2}}
+    edges = {"used": {"table": ends, "source_type": "user", "target_type": "device"}}
+    store = raybp.import_graph({"nodes": nodes, "edges": edges}, tmp_path / "m.raybp")
+    labels = {f"user:{user}": int(fraud[user]) for user in np.unique(ends[:, 0])[::2]}
+    fit = raybp.fit(store, labels, threads=1)
+    (a, b), (c, d) = np.log(fit.couplings["used"])
+    assert fit.converged and abs(a - b - c + d) == pytest.approx(np.log(10), abs=0.6)
+
+
 def test_a_missing_prior_is_fitted_and_not_made_up_for_by_degrees(tmp_path):
     random = np.random.default_rng(0)
     fraud, ends = random.random(600) < 0.15, random.integers(600, size=(12_000, 2))

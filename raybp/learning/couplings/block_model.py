@@ -14,38 +14,73 @@ from raybp.learning.couplings.graph import Graph, Logs, Tally
 from raybp.learning.couplings.labels import Labels
 
 _NOISE = 0.3  # In the logs at the start, where nothing else tells two states apart.
-_STRONGEST_START = 5.0
+_LEAST_CONTRAST, _STRONGEST_START = 0.25, 5.0
 _FIRST_STOP, _STILL_MOVING = 3, 0.03
+_PLAIN_ITERATIONS, _CRAWL, _STRAIGHT = 12, 0.15, 0.8  # Momentum waits until EM has chosen its way.
+
+
+class Point(NamedTuple):
+    logs: Logs
+    log_shares: list[Floats]  # Of each node type's states.
 
 
 class Path(NamedTuple):
     tallies: list[Tally]  # Of a few early iterations, and of the last.
+    end: Point
     converged: bool
 
 
 def em(
-    graph: Graph, labels: Labels, pseudocount: float, most: int, tolerance: float, random: np.random.Generator
+    graph: Graph,
+    labels: Labels,
+    pseudocount: float,
+    most: int,
+    tolerance: float,
+    random: np.random.Generator,
+    start: Point | None = None,
 ) -> Path:
     """The share of each state is estimated too, as a field on top of the priors.
 
     The likelihood's gain goes with the square of a step, so that is what `tolerance` bounds.
     """
-    logs, shares, tallies = _start(graph, labels, random), graph.shares(labels), list[Tally]()
+    at = end = start or Point(_start(graph, labels, random), list(map(log, graph.shares(labels))))
     # Without labels, only its priors say which state is which.
     pinned = [
         has_prior and not labels.counts(index).any() for index, has_prior in enumerate(graph.has_priors)
     ]
+    tallies, streak = list[Tally](), 0
     for iteration in range(1, most + 1):
-        fields = [log(own / prior) for own, prior in zip(shares, graph.mean_priors, strict=True)]
-        tally = graph.step(logs, fields, labels.evidence)
-        shares = [own if pin else new for own, new, pin in zip(shares, tally.shares, pinned, strict=True)]
-        before, logs = logs, lifts(graph, tally, pseudocount, by_type=True)
-        move = max(float(np.ptp(logs[index] - before[index])) for index in graph.fitted)
+        fields = [own - log(prior) for own, prior in zip(at.log_shares, graph.mean_priors, strict=True)]
+        tally = graph.step(at.logs, fields, labels.evidence)
+        shares = zip(at.log_shares, tally.shares, pinned, strict=True)
+        logs = lifts(graph, tally, pseudocount, by_type=True)
+        before, end = end, Point(logs, [own if pin else log(new) for own, new, pin in shares])
+        move = max(float(np.ptp(logs[index] - at.logs[index])) for index in graph.fitted)
         if move**2 < tolerance or iteration == most or graph.is_over:
             break
         if iteration == _FIRST_STOP << len(tallies) and move > _STILL_MOVING:
             tallies.append(tally)
-    return Path([*tallies, tally], move**2 < tolerance)
+        # EM crawls where nodes have no labels and few edges. Nesterov's momentum, with restarts, hurries it.
+        is_crawling = iteration >= _PLAIN_ITERATIONS and move < _CRAWL
+        streak = streak + 1 if is_crawling and _cosine(graph, before, at, end) > _STRAIGHT else 0
+        at = _beyond(before, end, streak / (streak + 2))
+    return Path([*tallies, tally], end, move**2 < tolerance)
+
+
+def _cosine(graph: Graph, before: Point, at: Point, end: Point) -> float:
+    """Return that of the angle between EM's own step from `at`, and the whole of the last move."""
+    step, whole = (
+        np.concatenate([(end.logs[index] - each.logs[index]).ravel() for index in graph.fitted])
+        for each in (at, before)
+    )
+    return float(step @ whole / (np.linalg.norm(step) * np.linalg.norm(whole) + 1e-300))
+
+
+def _beyond(before: Point, end: Point, momentum: float) -> Point:
+    def moved(olds: list[Floats], news: list[Floats]) -> list[Floats]:
+        return [new + momentum * (new - old) for old, new in zip(olds, news, strict=True)]
+
+    return Point(*map(moved, before, end))
 
 
 def _start(graph: Graph, labels: Labels, random: np.random.Generator) -> Logs:
@@ -55,6 +90,11 @@ def _start(graph: Graph, labels: Labels, random: np.random.Generator) -> Logs:
     for kind, given in zip(graph.kinds, graph.given, strict=True):
         open_to_choice = np.logical_or.outer(alike[kind.source], alike[kind.target])
         noise = _NOISE * random.normal(size=given.shape) * open_to_choice
+        # A draw that hardly ties one end's state to the other's would fade, and EM would settle on nothing.
+        contrast = noise - noise.mean(axis=0) - noise.mean(axis=1, keepdims=True) + noise.mean()
+        if (size := np.linalg.norm(contrast)) > 1e-9:
+            least = _LEAST_CONTRAST * np.sqrt(open_to_choice.sum())
+            noise += contrast * max(least / size - 1, 0.0)
         logs = given if given.any() and open_to_choice.any() else noise
         found.append(logs)
     return _balanced(graph, found, graph.shares(labels))

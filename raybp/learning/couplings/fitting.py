@@ -3,8 +3,8 @@
 1. A fifth of the labels is held out. The rest of this is done without them, and scored on them.
 2. EM fits a block model (`block_model`).
 3. Cross-validation keeps its couplings, or finds better ones (`selection`).
-4. Unless labels are plentiful, steps 2 and 3 are repeated with all of them: only the last of step 3, if the
-   block model plainly failed.
+4. Unless labels are plentiful, the fit goes on with all of them: EM alone if its couplings plainly won, the last of
+   step 3 alone if they plainly failed, and otherwise steps 2 and 3 afresh.
 """
 
 import math
@@ -23,11 +23,11 @@ from raybp.display import listed
 from raybp.engine import Engine
 from raybp.errors import ApproximationWarning, InputError
 from raybp.files.paths import AnyPath
-from raybp.learning.couplings.block_model import em
+from raybp.learning.couplings.block_model import Point, em
 from raybp.learning.couplings.graph import Graph, Logs
 from raybp.learning.couplings.labels import UNLABELLED, Labels
 from raybp.learning.couplings.scores import HeldOut, score
-from raybp.learning.couplings.selection import Selection, refined
+from raybp.learning.couplings.selection import Recipe, Selection, refined, renewed
 from raybp.learning.couplings.validation import Validation
 from raybp.learning.result import Fit, FitProgress
 from raybp.model.query import Query
@@ -94,6 +94,8 @@ class _Found(NamedTuple):
     log_likelihoods: list[float]
     converged: bool
     rules_out_block_model: bool
+    end: Point  # Of EM.
+    recipe: Recipe | None  # If the block model has plainly won.
 
 
 def fit_couplings(
@@ -114,6 +116,9 @@ def fit_couplings(
     in_parts: Any = source
     clock = _Clock(settings)
     with revising(store, output) as revision:
+        if callable(options["cluster"]):
+            options = options | {"cluster": options["cluster"]()}
+            clock = _Clock(settings)  # Waiting for workers is not part of the search.
         with Engine(in_parts, method="bp", seed=settings.seed, **options) as engine:
             graph = Graph(engine, store, settings.seed, clock.report)
             found, held_out = _fit_and_score(graph, evidence, settings, notes)
@@ -165,7 +170,13 @@ def _fit_and_score(
                 f"The labels{_of(graph, index)} are too few to hold any out, so the fit is not checked."
             )
     if len(held) and np.bincount(held.classes).min() < tuning.ENOUGH_LABELS and not graph.is_over:
-        if not found.rules_out_block_model:
+        if found.recipe:
+            path = em(graph, labels, *settings[:3], random, found.end)
+            validation, newer = Validation(graph, labels, types, random), found.recipe(path.tallies[-1])
+            if not graph.is_over and (trial := renewed(validation, found.logs, newer)):
+                converged = path.converged if trial.logs is newer else found.converged
+                found = found._replace(logs=trial.logs, converged=converged)
+        elif not found.rules_out_block_model:
             fields, again = graph.fields, _fit(graph, labels, types, settings, random)
             found, graph.fields = (found, fields) if graph.is_over else (again, graph.fields)
         elif trial := refined(Validation(graph, labels, types, random), found.logs):
@@ -196,6 +207,8 @@ def _fit(
         [-each.loss for each in selection.chosen],
         converged,
         selection.is_far_from_it,
+        path.end,
+        selection.recipe,
     )
 
 

@@ -4,6 +4,10 @@ The block model is the most precise where it holds. Where it does not, EM may us
 else, such as communities, and short loops make its couplings too strong.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
 from raybp.arrays import Floats
 from raybp.learning.couplings.block_model import lifts, with_shares
 from raybp.learning.couplings.graph import Logs, Tally
@@ -25,6 +29,16 @@ def refined(validation: Validation, logs: Logs) -> Trial | None:
     return start and adjusted(validation, start, _WIDENING[-1], _MARGIN)
 
 
+Recipe = Callable[[Tally], Logs]  # One way from the block model's counts to couplings.
+
+
+def renewed(validation: Validation, logs: Logs, newer: Logs) -> Trial | None:
+    """Return couplings from more labels, unless those from fewer are plainly better."""
+    old = validation.attempt(logs)
+    new = validation.attempt(newer, old)
+    return old if new is None or (old and old.beats(new)) else new
+
+
 class Selection:
     """path: the tallies of some of EM's iterations. fields: default priors to set, if they plainly help."""
 
@@ -32,7 +46,12 @@ class Selection:
         self, validation: Validation, path: list[Tally], fields: list[Floats], pseudocount: float
     ) -> None:
         self._validation, graph = validation, validation.graph
-        preferred = lifts(graph, path[-1], pseudocount, by_degree=_BY_DEGREE)
+        usual = partial(lifts, graph, pseudocount=pseudocount, by_degree=_BY_DEGREE)
+        self._tally, self._recipe, preferred = path[-1], cast(Recipe, usual), usual(path[-1])
+
+        def spread(caution: float, tally: Tally) -> Logs:
+            return with_shares(graph, tally, usual(tally), caution)
+
         alone = validation.attempt(graph.ones)
         assert alone is not None
         plain = adjusted(validation, alone, _LIKENESS, _MARGIN)  # One number for each coupling.
@@ -40,15 +59,16 @@ class Selection:
         if any(new is not old for new, old in zip(fields, graph.fields, strict=True)):
             before, graph.fields = graph.fields, fields
             trial = validation.attempt(preferred, self._first)
-            if trial and all(trial.beats(other, _MARGIN_OVER_BLOCK_MODEL) for other in (self._first, plain)):
-                self._first = plain = trial
+            # These are the fields of types without labels, which `plain` does not join to the others.
+            if trial and trial.beats(self._first or plain, _MARGIN_OVER_BLOCK_MODEL):
+                self._first = trial
             else:
                 graph.fields = before
         self.chosen: list[Trial] = [self._first] if self._first else []  # Each replaced the one before.
         for by_type in (False, True):
-            self._try(lifts(graph, path[-1], pseudocount, by_type=by_type))
+            self._try_recipe(partial(lifts, graph, pseudocount=pseudocount, by_type=by_type))
         for caution in _CAUTIONS:
-            if not self._try(with_shares(graph, path[-1], preferred, caution)) and self._has_beaten(plain):
+            if not self._try_recipe(partial(spread, caution)) and self._has_beaten(plain):
                 break
         block_model = self.chosen[-1] if self.chosen else None
         for tally in path[:-1]:
@@ -65,6 +85,8 @@ class Selection:
             if (trial := adjusted(validation, self.chosen[-1], freedom, margin)) is not self.chosen[-1]:
                 self.chosen.append(trial)
         self.is_the_block_models = self.chosen[-1] is block_model
+        # Short of a plain win, more labels might well choose otherwise.
+        self.recipe = self._recipe if self.is_the_block_models and self.chosen[-1].beats(plain) else None
         self.is_far_from_it = self.chosen[-1].beats(block_model, _DECISIVE)
 
     def drop_field_if_spare(self, node_type: int, surprise: float) -> None:
@@ -77,6 +99,12 @@ class Selection:
 
     def _has_beaten(self, other: Trial) -> bool:
         return bool(self.chosen) and self.chosen[-1].loss <= other.loss
+
+    def _try_recipe(self, recipe: Recipe) -> bool:
+        count, is_best = len(self.chosen), self._try(recipe(self._tally))
+        if len(self.chosen) > count:
+            self._recipe = recipe
+        return is_best
 
     def _try(self, logs: Logs) -> bool:
         return self._consider(self._validation.attempt(logs, self.chosen[-1] if self.chosen else None))
