@@ -11,8 +11,8 @@ import raybp
 class NoiseInjection:
     asynchronous = True
 
-    def __init__(self, noise: float = 0.25, share: float = 0.05, memory: int = 6) -> None:
-        self.noise, self.memory = noise, memory
+    def __init__(self, noise: float = 0.25, near: float = 1e-3, share: float = 0.05, memory: int = 6) -> None:
+        self.noise, self.near, self.memory = noise, near, memory
         self.share = share  # Of the messages, in a batch. 0 takes one at a time, as the paper does.
 
     def select(self, messages: raybp.Messages) -> np.ndarray:
@@ -21,7 +21,7 @@ class NoiseInjection:
             self._recent, self._last = np.full((self.memory, *now.shape), np.inf), np.empty(0, int)
         last, recent = self._last, self._recent
         gaps = np.abs(recent[:, last] - now[last]).sum(axis=2)
-        back = last[(gaps[1:].min(axis=0) < gaps[0] / 10) & (gaps[0] > 0.01)]  # It has undone a large move.
+        back = last[gaps[1:].min(axis=0) < self.near * gaps[0]]  # Far nearer to an earlier value than to the last.
         noise = messages.random.normal(0, self.noise, now[back].shape)
         messages.set_values(back, np.abs(now[back] + noise * (now[back] > 0)))
         recent[1:, last], recent[0, last] = recent[:-1, last], now[last]
