@@ -21,7 +21,8 @@ class NoiseInjection:
             self._recent, self._last = np.full((self.memory, *now.shape), np.inf), np.empty(0, int)
         last, recent = self._last, self._recent
         gaps = np.abs(recent[:, last] - now[last]).sum(axis=2)
-        back = last[gaps[1:].min(axis=0) < self.near * gaps[0]]  # Far nearer to an earlier value than to the last.
+        # These are far nearer to an earlier value than to their last.
+        back = last[gaps[1:].min(axis=0) < self.near * gaps[0]]
         noise = messages.random.normal(0, self.noise, now[back].shape)
         messages.set_values(back, np.abs(now[back] + noise * (now[back] > 0)))
         recent[1:, last], recent[0, last] = recent[:-1, last], now[last]
