@@ -1,6 +1,6 @@
 """What a schedule is, and what it sees of a shard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -116,7 +116,7 @@ class Messages(ScheduleView):
 
     def beliefs(self, variables: ArrayLike) -> Floats:
         """Return a row of probabilities for each of these variables. Short rows are padded with zeros."""
-        part, ids = self.state.part, np.ravel(variables)
+        part, ids = self.state.part, np.ravel(list(variables) if isinstance(variables, Set) else variables)
         found, local = find_sorted(part.variable_ids, ids if ids.dtype.kind in "iu" else NO_IDS)
         if found.size < ids.size:
             stranger = np.delete(ids, found)[:1].tolist()[0]

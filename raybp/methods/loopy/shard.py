@@ -172,7 +172,7 @@ class LoopyShard(GraphShard):
         """Update and push with no barrier, until interrupted. Call `flush` next."""
         messages, status = self._attach(mail, damping), mail.status
         pusher, before, largest = Pusher(self.boundary, mail, self._settings.tolerance), messages.updates, 0.0
-        quiet, noted, clocks = 0, 0, messages.clocks
+        quiet, noted, clocks, self._drifts = 0, 0, messages.clocks, True
         while not mail.interrupted:
             messages.touch(news := pusher.pull())
             messages.largest_residual, count = 0.0, 0
