@@ -68,7 +68,7 @@ def row(work: str, peer: str, ours: Any, theirs: Any, aim: float) -> Row:
 def rows(seed: int, names: Any = MODELS) -> Iterator[Row]:
     for name in names:
         title, _, options, aim = MODELS[name]
-        alone, *shared = measure(name, seed, [(1, 0)] if options else [(1, 0), (2, 0), (1, 2)])
+        alone, *shared = measure(name, seed, [(1, 0), (2, 0)] if options else [(1, 0), (2, 0), (1, 2)])
         for ours, where, gain in zip(shared, ("2 threads", "2 actors"), (1.6, 1.5), strict=False):
             yield row(f"{title}, {where}", "one thread", ours, alone, gain)
         yield row(f"{title}, one thread", "release 0.1.0", alone, released(name, seed), aim)

@@ -199,7 +199,7 @@ LOOPY_SECONDS_PER_MESSAGE, LOOPY_SECONDS_PER_WORK = 2e-8, 5e-10  # Of a pass on 
 LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and of the work after the last.
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 # A smaller graph stays with synchronous rounds, which give the same numbers in every placement.
-MANY_MESSAGES = 50_000
+MANY_MESSAGES, QUICK_ROUNDS = 50_000, 20
 # Schedules and dampings, with the rounds allowed without halving the residual. Where that keeps halving, the graph
 # settles everywhere at once and there is nothing to skip. A little damping ends the flicker of bipartite graphs.
 LARGE_LADDER = (("synchronous", 0.0, 6), ("frontier", 0.1, 60), ("frontier", 0.4, 40))

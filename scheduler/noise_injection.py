@@ -18,7 +18,7 @@ class NoiseInjection:
     def select(self, messages: raybp.Messages) -> np.ndarray:
         now = messages.values(np.arange(messages.count))
         if not hasattr(self, "_recent"):
-            self._recent, self._last = np.full((self.memory, *now.shape), np.inf), np.empty(0, int)
+            self._recent, self._last = np.full((self.memory, *now.shape), 9.0), np.empty(0, int)
         last, recent = self._last, self._recent
         gaps = np.abs(recent[:, last] - now[last]).sum(axis=2)
         # These are far nearer to an earlier value than to their last.

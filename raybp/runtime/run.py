@@ -166,8 +166,9 @@ class Run:
         )
         reports = self._run(commands, Watch(watch, closely, self.trace is not None))
         observer.record(reports, self._start, True)
-        self.updates += sum(report.status.updates for report in reports)
-        self.bytes += sum(report.status.bytes_sent for report in reports)
+        for report in reports:
+            self.updates += report.status.updates
+            self.bytes += report.status.bytes_sent
         return [report.result for report in reports]
 
     def call_untraced(

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from raybp import tuning
 from raybp.methods.base import Cases, CaseSolutions, Method, MethodPlan, Problem, Solution
 from raybp.methods.loopy.method import Loopy
@@ -71,6 +73,14 @@ def _first_rounds(problem: Problem) -> int:
         problem.model.end_count >= tuning.MANY_MESSAGES
     ):  # These rounds skip what has settled, and cost little.
         least = max(least, sum(patience for *_, patience in tuning.LARGE_LADDER))
+    elif problem.task is Task.MAP:
+        # After the quick synchronous rounds, each update of `residual` recomputes all its neighbours.
+        degrees = np.bincount(problem.model.scopes[1])
+        crowding = max(1.0, float(np.minimum(degrees, 64) @ degrees) / (5 * problem.model.end_count + 1))
+        least, seconds = (
+            min(least, int(tuning.QUICK_ROUNDS + (least - tuning.QUICK_ROUNDS) / crowding)),
+            seconds / crowding,
+        )
     return _rounds(problem, least, seconds)
 
 

@@ -211,7 +211,7 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
     if options.schedule is not None or not options.tolerance:
         yield Setting(options.schedule or find_schedule("synchronous"), options.damping or 0.0)
         return
-    quick = [Setting("synchronous", 0.0, 20)]
+    quick = [Setting("synchronous", 0.0, tuning.QUICK_ROUNDS)]
     if messages >= tuning.MANY_MESSAGES:
         quick = [Setting(*each) for each in tuning.LARGE_LADDER]
         if options.warm_start:  # Most messages have settled, so work only where something moves.
