@@ -26,6 +26,11 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
+def as_flat(collection: Any) -> np.ndarray:
+    """numpy would take a set for one object."""
+    return np.ravel(list(collection) if isinstance(collection, Set) else collection)
+
+
 def as_rows(logs: Floats, sizes: np.ndarray) -> Floats:
     """Normalise logs that lie end to end, into rows that are padded with zeros."""
     rows = np.full((sizes.size, sizes.max(initial=0)), -np.inf)
@@ -190,7 +195,7 @@ class ScheduleView(ABC):
                     f"An iterator gave over {most:,} messages and may never end. Return a batch."
                 )
         try:
-            ids = np.asarray(list(messages) if isinstance(messages, Set) else messages).ravel()
+            ids = as_flat(messages)
         except ValueError:
             raise InputError("The messages are lists of different lengths. Join them into one.") from None
         if ids.size and ids.dtype.kind == "b":

@@ -69,18 +69,15 @@ def _first_rounds(problem: Problem) -> int:
     least, seconds = tuning.FIRST_MAX_SUM if problem.task is Task.MAP else tuning.FIRST_SUM_PRODUCT
     if problem.task is Task.MAP and problem.options.timed:
         seconds = 0.0
-    elif (
-        problem.model.end_count >= tuning.MANY_MESSAGES
-    ):  # These rounds skip what has settled, and cost little.
+    elif problem.model.end_count >= tuning.MANY_MESSAGES:
+        # These rounds skip what has settled, and cost little.
         least = max(least, sum(patience for *_, patience in tuning.LARGE_LADDER))
     elif problem.task is Task.MAP:
         # After the quick synchronous rounds, each update of `residual` recomputes all its neighbours.
         degrees = np.bincount(problem.model.scopes[1])
         crowding = max(1.0, float(np.minimum(degrees, 64) @ degrees) / (5 * problem.model.end_count + 1))
-        least, seconds = (
-            min(least, int(tuning.QUICK_ROUNDS + (least - tuning.QUICK_ROUNDS) / crowding)),
-            seconds / crowding,
-        )
+        least = min(least, int(tuning.QUICK_ROUNDS + (least - tuning.QUICK_ROUNDS) / crowding))
+        seconds /= crowding
     return _rounds(problem, least, seconds)
 
 
@@ -90,11 +87,9 @@ def _last_rounds(problem: Problem) -> int:
     if problem.task is not Task.MAP or not found or found.upper_bound is None:
         return problem.options.max_rounds
     is_frustrated = found.upper_bound - found.log_total > tuning.WIDE_GAP * count
-    return (
-        0
-        if is_frustrated and count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH
-        else _rounds(problem, *tuning.LAST_MAX_SUM)
-    )
+    if is_frustrated and count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH:
+        return 0
+    return _rounds(problem, *tuning.LAST_MAX_SUM)
 
 
 def _rounds(problem: Problem, least: int, seconds: float) -> int:

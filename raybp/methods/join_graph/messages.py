@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, log, spans
+from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, log, spans, starts_of
 from raybp.errors import InputError
 from raybp.methods.join_graph import kernels
 from raybp.methods.join_graph.part import JoinPart
-from raybp.methods.schedule_view import ScheduleView, as_rows, read_only
+from raybp.methods.schedule_view import ScheduleView, as_flat, as_rows, read_only
 from raybp.schedules import priority_failure
 
 
@@ -35,7 +35,7 @@ class ClusterMessages(ScheduleView):
             graph.sources.size, np.bool_
         )  # Messages, of any shard, since `changed` was called.
         self._states = part.graph.cardinalities[part.graph.variables]
-        self._starts = np.cumsum(self._states) - self._states
+        self._starts = starts_of(self._states)
         self._beliefs = np.repeat(1.0 / self._states, self._states)  # Of a peer's cluster: the last heard.
 
     def residuals(self, messages: ArrayLike | None = None) -> Floats:
@@ -57,7 +57,7 @@ class ClusterMessages(ScheduleView):
         )
 
     def beliefs(self, variables: ArrayLike) -> Floats:
-        ids = np.ravel(variables)
+        ids = as_flat(variables)
         for stranger in ids[~np.isin(ids, self.variables) | (ids.dtype.kind not in "iu")][:1].tolist():
             raise InputError(f"{stranger!r:.80} is not the id of a cluster that shard {self.shard} sends to.")
         ids = ids.astype(np.int32)
@@ -90,7 +90,7 @@ class ClusterMessages(ScheduleView):
 
     def _write(self, ids: Ints, logs: Floats) -> None:
         sizes = self._sizes(ids)
-        totals = np.logaddexp.reduceat(logs, np.cumsum(sizes) - sizes) if ids.size else logs
+        totals = np.logaddexp.reduceat(logs, starts_of(sizes)[:-1]) if ids.size else logs
         self._graph.values[spans(self._graph.table_starts[self._own[ids]], sizes)] = logs - totals.repeat(
             sizes
         )

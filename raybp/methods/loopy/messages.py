@@ -1,6 +1,6 @@
 """What a schedule is, and what it sees of a shard."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -19,13 +19,12 @@ from raybp.arrays import (
     find_sorted,
     row_of_each,
     spans,
-    starts_of,
     take_rows,
 )
 from raybp.errors import InputError
 from raybp.methods.loopy.backends import Backend
 from raybp.methods.loopy.kernels import reading, visits
-from raybp.methods.schedule_view import ScheduleView, as_rows, read_only
+from raybp.methods.schedule_view import ScheduleView, as_flat, as_rows, read_only
 from raybp.runtime.shard import SentMessage, at_once
 
 
@@ -116,7 +115,7 @@ class Messages(ScheduleView):
 
     def beliefs(self, variables: ArrayLike) -> Floats:
         """Return a row of probabilities for each of these variables. Short rows are padded with zeros."""
-        part, ids = self.state.part, np.ravel(list(variables) if isinstance(variables, Set) else variables)
+        part, ids = self.state.part, as_flat(variables)
         found, local = find_sorted(part.variable_ids, ids if ids.dtype.kind in "iu" else NO_IDS)
         if found.size < ids.size:
             stranger = np.delete(ids, found)[:1].tolist()[0]
@@ -177,8 +176,7 @@ class Messages(ScheduleView):
         if messages.size > tuning.DENSE_BATCH * self.count:
             residual = self._round_of(messages)
         else:
-            sizes = self._sizes(messages)
-            fresh = np.empty(np.sum(sizes - (sizes == 2)))
+            fresh = np.empty(self._slot_counts[messages].sum())
             residual = float(self._recompute(messages, self.damping, fresh).max())
             visits.store_all(self.state.graph, messages, fresh, False)
         if self.journal is not None:
@@ -232,12 +230,11 @@ class Messages(ScheduleView):
     def _note(self, messages: np.ndarray, to_factor: bool) -> None:
         assert self.journal is not None
         sizes = self._sizes(messages)
-        rows = np.split(self._read(messages.astype(np.int32), to_factor), starts_of(sizes)[1:-1])
-        for message, logs in zip(messages, rows, strict=False):
-            weights = np.exp(logs - logs.max()) if logs.max() > -np.inf else np.zeros(logs.size)
+        rows = as_rows(self._read(messages.astype(np.int32), to_factor), sizes)
+        for message, size, row in zip(messages, sizes, rows, strict=True):
             ends = int(self.variables[message]), ~int(self.factors[message])
             source, target = ends if to_factor else ends[::-1]
-            self.journal.append(SentMessage(source, target, weights / max(weights.sum(), 1.0)))
+            self.journal.append(SentMessage(source, target, row[:size].copy()))
 
     @cached_property
     def _factor_of(self) -> Ints:

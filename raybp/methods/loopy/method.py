@@ -159,12 +159,9 @@ class Loopy(Method):
     def plan(self, problem: Problem) -> MethodPlan:
         named, partition = problem.options.schedule, partition_of(problem)
         schedule = "synchronous" if named is None else name_of(named)
-        # A checkpoint belongs to one partition, and must not depend on the machine's cores.
-        if (schedule in _DIVISIBLE or has_priority(named)) and problem.options.checkpoint is None:
+        if _is_divisible(problem, schedule):
             divided = partition_of(problem, single_threaded=True)
-            fits = divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit
-            # A kind in Python need not be safe on threads, and would gain nothing from them.
-            if divided.count > partition.count and fits and not any(map(calls_back, problem.model.groups)):
+            if divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit:
                 partition = divided
         memory = _memory(partition, schedule)
         return partition.plan("bp", "Loopy propagation", memory, partial(_propagate, problem, partition))
@@ -184,6 +181,18 @@ class Loopy(Method):
         if not threads or longest > tuning.LONGEST_SHARED_CASE:  # A step must not hold up Ctrl-C.
             return None
         return problem.run.attempt(partial(solve_cases, problem, cases, threads))
+
+
+def _is_divisible(problem: Problem, schedule: str) -> bool:
+    """Whether a graph in this process may get a shard for each thread."""
+    options = problem.options
+    if problem.run.shards.placement or problem.source.in_parts:
+        return False
+    # A checkpoint belongs to one partition, and must not depend on the machine's cores.
+    if options.checkpoint is not None or not (schedule in _DIVISIBLE or has_priority(options.schedule)):
+        return False
+    # A kind in Python need not be safe on threads, and would gain nothing from them.
+    return not any(map(calls_back, problem.model.groups))
 
 
 def _memory(partition: Partition, schedule: str) -> Any:

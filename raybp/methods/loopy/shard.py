@@ -124,11 +124,13 @@ class LoopyShard(GraphShard):
         yield from self.boundary.exchange(mail, 0)
 
     def set_schedule(self, mail: Mailbox, schedule: Any, stages: list[Stage] | None = None) -> None:
-        self._schedule = schedule if isinstance(schedule, Synchronous | Frontier) else deepcopy(schedule)
         self._schedule_name = name_of(schedule)
         if has_priority(schedule):
-            self._schedule = Residual(schedule)
-        elif is_plug_in(schedule):
+            schedule = Residual(schedule)
+        elif not isinstance(schedule, Synchronous | Frontier):
+            schedule = deepcopy(schedule)
+        self._schedule = schedule
+        if is_plug_in(schedule):
             self.boundary.clocks = self._messages.clocks
             self._messages.visits = np.zeros(self._messages.count, np.int64)
         self._messages.drop_batch()

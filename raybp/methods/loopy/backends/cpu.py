@@ -100,9 +100,7 @@ class CpuBackend:
     def begin_trial(self, tolerance: float) -> Steps[float]:
         residual, self._move, self._tolerance, self._in_trial = 0.0, 0.0, tolerance, True
         for work in self._sections:
-            self._trial = self._trial_graph()
-            self._forget(self._trial)
-            residual = max(residual, (yield from self._run(passes.TRIAL, work=work))[0].residual)
+            residual = max(residual, (yield from self._run_trial(work)))
             if work is not self._sections[-1]:
                 yield from self._compare(work)
         return residual
@@ -115,9 +113,7 @@ class CpuBackend:
     def clear_states(self) -> Steps[Ints]:
         clear, self._in_trial = np.empty(self.host.part.cardinalities.size, np.int32), True
         for work in self._sections:
-            self._trial = self._trial_graph()
-            self._forget(self._trial)
-            yield from self._run(passes.TRIAL, work=work)
+            yield from self._run_trial(work)
             yield from self._run(passes.CLEAR_STATES, work=work._replace(clear=clear))
             self._free_large_trial()
         self._in_trial = False
@@ -172,6 +168,12 @@ class CpuBackend:
     @cached_property
     def _sections(self) -> list[passes.Work]:
         return chunks.sections_of(self.host, self._work)
+
+    def _run_trial(self, section: passes.Work) -> Steps[float]:
+        """Recompute a section into the trial's arrays, and return the largest residual."""
+        self._trial = self._trial_graph()
+        self._forget(self._trial)
+        return (yield from self._run(passes.TRIAL, work=section))[0].residual
 
     def _compare(self, work: passes.Work) -> Steps[None]:
         (done,) = yield from self._run(passes.COMPARE, least=self._tolerance, work=work)
