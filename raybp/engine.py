@@ -68,6 +68,7 @@ class Engine(CaseQueries, CausalQueries):
     checkpoint: a folder to save progress to, and to resume from.
     trace: True, "beliefs" or "messages". callback: is given a Progress, and returns True to stop.
     cluster: a Cluster or SimulatedCluster. actor_per_node: an actor per variable, factor or clique.
+    device: "cpu", or "cuda" for synchronous loopy propagation on a GPU. That makes "auto" mean "bp".
 
     Every query takes these conditions:
     evidence, do: {variable: state}; a pair of arrays, of ids and of states; or a DataFrame, or the path of a
@@ -100,6 +101,7 @@ class Engine(CaseQueries, CausalQueries):
         callback: Callable[[Progress], object] | None = None,
         cluster: Placement | None = None,
         actor_per_node: bool = False,
+        device: str = "cpu",
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "model", "cluster")}
         if cluster is not None and not hasattr(cluster, "runner"):

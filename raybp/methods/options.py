@@ -12,6 +12,7 @@ from raybp.runtime.threads import MAX_THREADS
 from raybp.schedules import TREE_SCHEDULES, find_schedule
 
 TRACE_LEVELS = ("rounds", "beliefs", "messages")
+DEVICES = ("cpu", "cuda")
 
 _NUMBERS = {
     "damping": (float, "from 0 up to but not including 1", lambda x: 0 <= x < 1),
@@ -26,6 +27,9 @@ _REQUIRED = ("tolerance", "max_rounds")
 def checked_options(**given: Any) -> Options:
     """Return options in which numbers are Python's own, a loopy schedule is an object and `trace` is a level."""
     _check_choice("method", given["method"], METHODS)
+    _check_choice("device", given["device"], DEVICES)
+    if given["device"] != "cpu" and given["method"] == "auto":
+        given["method"] = "bp"
     schedule = given["schedule"]
     if schedule is not None and not (isinstance(schedule, str) and schedule in TREE_SCHEDULES):
         given["schedule"] = find_schedule(schedule)

@@ -25,6 +25,7 @@ class Options:
     trace: str | None
     callback: Callable[[Any], object] | None
     actor_per_node: bool
+    device: str
 
     @property
     def loopy_schedule(self) -> Any:
