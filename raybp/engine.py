@@ -330,7 +330,7 @@ class Engine(CaseQueries, CausalQueries):
             return Values(self._solver.source, ids, array)
         from raybp.results.stored import StoredValues
 
-        return StoredValues(self._source, ids, solution.pieces)
+        return StoredValues(self._source, ids, list(solution.pieces))
 
     def _assignments(self, run: Run, request: Request, ids: Ints | None) -> list[Assignment]:
         solution, claims = self._solver.solve(run, request)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from raybp.display import duration_text, size_text
 from raybp.errors import TooLargeError
@@ -56,15 +56,32 @@ class Limits(NamedTuple):
     compiling: Compiling
 
 
+class Limited(Protocol):
+    """What has limits. They are put together only when asked for, which a small query never does."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+
+class _Given(NamedTuple):
+    limits: Limits
+
+
 _NONE = Limits(math.inf, lambda: math.inf, Compiling())
-_CURRENT = ContextVar("limits", default=_NONE)
-current_limits, set_limits, reset_limits = _CURRENT.get, _CURRENT.set, _CURRENT.reset
+# A run is held by a weak reference. Should Ctrl-C keep it from taking its limits back, they still end with it.
+_CURRENT = ContextVar[Callable[[], Limited | None]]("limits", default=lambda: None)
+set_limits, reset_limits = _CURRENT.set, _CURRENT.reset
+
+
+def current_limits() -> Limits:
+    holder = _CURRENT.get()()
+    return _NONE if holder is None else holder.limits
 
 
 @contextmanager
 def limited(limits: Limits) -> Iterator[None]:
     """Apply the limits to this thread for the length of the block."""
-    token = set_limits(limits)
+    token = set_limits(lambda: _Given(limits))
     try:
         yield
     finally:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 from raybp.errors import ApproximationWarning, Contradiction, InputError
-from raybp.limits import reset_limits, set_limits
 from raybp.methods.auto import check_methods, solve
 from raybp.methods.base import Problem, Solution
 from raybp.model import Model
@@ -52,29 +51,20 @@ class Solver:
         check_methods(source, options)
         self.source, self.options, self.shards = source, options, ShardGroup(options, placement)
         self._lock = threading.Lock()
-        self._holder: int | None = None
 
     def turn(self) -> AbstractContextManager[object]:
         """Return the lock that keeps a query alone on the shards.
 
         `running` cannot hold it: Ctrl-C may land as Python code begins to leave a block, which then is never left.
         """
-        if self._holder == threading.get_ident() and self._lock.locked():
+        if self._lock.locked() and self.shards.holder == threading.get_ident():
             raise InputError("A callback cannot query the engine that is calling it. Use a second engine.")
         return self._lock
 
-    @contextmanager
-    def running(self, run: Run | None = None) -> Iterator[Run]:
-        """Within a `turn`, yield a new run or go on with one, under its limits."""
+    def running(self, run: Run | None = None) -> Run:
+        """Within a `turn`, return a new run or one to go on with, for a `with` block."""
         assert self._lock.locked(), "Write: with solver.turn(), solver.running()"
-        run = run or Run(self.shards)
-        token = set_limits(run.limits)
-        try:
-            self._holder = threading.get_ident()
-            yield run
-        finally:
-            self._holder = None
-            reset_limits(token)
+        return run or Run(self.shards)
 
     @contextmanager
     def posing(self, run: Run, request: Request) -> Iterator[Problem]:

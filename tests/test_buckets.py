@@ -133,13 +133,28 @@ def test_a_repeated_small_query_runs_few_python_functions(cases):
         engine.marginals("Power", evidence={"Power": "no"})["Power"]
     finally:
         sys.setprofile(None)
-    assert calls.count("call") <= 95
+    assert calls.count("call") <= 58
+
+
+def test_the_methods_that_apply_are_found_once_unless_time_may_decide(monkeypatch):
+    asked, model = [], network(0).build()
+    monkeypatch.setattr(method.JunctionTreeMethod, "suits", lambda *_: asked.append(1) or True)
+    for options, times in (({}, 1), ({"time_limit": 60}, 3)):
+        engine = raybp.Engine(model, **options)
+        asked.clear()
+        for variable in range(3):
+            engine.marginals(variable)
+        assert len(asked) == times
+    engine = raybp.Engine(model)
+    engine.marginals(0), engine.set_model(network(1).build()), asked.clear(), engine.marginals(0)
+    assert asked
 
 
 def test_exact_names_are_not_looked_up_one_by_one(cases, monkeypatch):
     engine = raybp.Engine(raybp.load(cases / "lamp.bif"))
     monkeypatch.setattr("raybp.model.names.Names.id_of", None)
     monkeypatch.setattr("raybp.model.names.Names.state_of", None)
+    monkeypatch.setattr("raybp.request.resolve._merged", None)
     assert engine.marginals(["Power"], evidence={"Power": "no"}).probabilities(["Power"]).tolist() == [[0, 1]]
 
 

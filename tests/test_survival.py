@@ -151,6 +151,7 @@ def test_an_interrupt_on_the_way_out_of_a_query_leaves_the_engine_free():
         sys.settrace(tracer)
     assert engine.log_z().value == pytest.approx(0) and kept.traceback
     del kept
+    assert raybp.limits.current_limits().memory == np.inf
 
 
 ONE_KERNEL = """

@@ -1,6 +1,7 @@
 """The list of methods, and the choice among them for each query."""
 
 import importlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from raybp.errors import InputError, RunError, TooLargeError
 
 if TYPE_CHECKING:
-    from raybp.methods.base import Method, MethodPlan, Problem, Solution
+    from raybp.methods.base import Method, Problem, Solution
     from raybp.request.source import Source
     from raybp.results import Plan
     from raybp.runtime.options import Options
@@ -43,44 +44,31 @@ def _load(entry: str) -> "Method":
     return getattr(importlib.import_module(f"raybp.methods.{folder}.method"), name)()
 
 
-def methods_for(options: "Options") -> Iterator["Method"]:
-    """Yield the listed methods that accept the options."""
+def methods_for(problem: "Problem") -> Iterator["Method"]:
+    """Yield the listed methods that apply. Which do is kept for the next query, unless time left may decide it."""
+    run, options, keeps = problem.run, problem.options, problem.request.keeps_messages
+    key, (known, verdicts) = (problem.source, options, problem.task, keeps), run.shards.verdicts
+    if run.allowed < math.inf or run.stopped:
+        verdicts = {}
+    elif key != known:
+        run.shards.verdicts = key, (verdicts := {})
+    if keeps:
+        options = _keeping_messages(options)
     for entry in METHODS[options.method]:
-        if not (method := _load(entry)).objection(options):
+        if entry not in verdicts:
+            verdicts[entry] = _if_applicable(_load(entry), problem, options)
+        if method := verdicts[entry]:
             yield method
 
 
-def check_methods(source: "Source", options: "Options") -> None:
-    """Refuse options under which no method could answer any query on this source."""
-    if not any(methods_for(options)):
-        raise InputError(_load(METHODS[options.method][-1]).objection(options))
-    if source.in_parts:
-        for purpose, wanted in {
-            f"The schedule {options.schedule}": isinstance(options.schedule, str),
-            f"The method {options.method}": not any(method.reads_parts for method in methods_for(options)),
-            "An elimination order": options.order is not None,
-            "An actor per node": options.actor_per_node,
-            f"A trace of {options.trace}": options.trace not in (None, "rounds"),
-        }.items():
-            if wanted:
-                source.in_memory(purpose)
-
-
-def prepared(method: "Method", problem: "Problem") -> "Problem | str | None":
-    """Return the problem in the form that a method reads; or why that is too large; or None if it does not apply."""
-    source = problem.source
-    if (
+def _if_applicable(method: "Method", problem: "Problem", options: "Options") -> "Method | None":
+    is_ruled_out = (
         problem.task not in method.tasks
-        or (source.in_parts and not method.reads_parts)
+        or (problem.source.in_parts and not method.reads_parts)
         or (problem.request.keeps_messages and not method.keeps_messages)
-        or not method.suits(problem)
-    ):
-        return None
-    if method.reads_kinds or not source.model.has_kinds:
-        return problem
-    from raybp.methods.rewrites.kinds import expand_kinds
-
-    return problem.once(expand_kinds)
+        or method.objection(options)
+    )
+    return None if is_ruled_out or not method.suits(problem) else method
 
 
 def _keeping_messages(options: "Options") -> "Options":
@@ -89,32 +77,60 @@ def _keeping_messages(options: "Options") -> "Options":
     return replace(options, method="bp")
 
 
-def _plans(problem: "Problem", reasons: list[str]) -> Iterator[tuple["Method", "MethodPlan"]]:
-    """Yield each applicable method's plan, and note why the others cannot answer. Raise if none applies."""
-    options, planned = problem.options, False
+def _accepting(options: "Options") -> Iterator["Method"]:
+    return (method for method in map(_load, METHODS[options.method]) if not method.objection(options))
+
+
+def check_methods(source: "Source", options: "Options") -> None:
+    """Refuse options under which no method could answer any query on this source."""
+    if not any(_accepting(options)):
+        raise InputError(_load(METHODS[options.method][-1]).objection(options))
+    if source.in_parts:
+        for purpose, wanted in {
+            f"The schedule {options.schedule}": isinstance(options.schedule, str),
+            f"The method {options.method}": not any(method.reads_parts for method in _accepting(options)),
+            "An elimination order": options.order is not None,
+            "An actor per node": options.actor_per_node,
+            f"A trace of {options.trace}": options.trace not in (None, "rounds"),
+        }.items():
+            if wanted:
+                source.in_memory(purpose)
+
+
+def prepared(method: "Method", problem: "Problem", reasons: list[str]) -> "Problem | None":
+    """Return the problem in the form that a method reads. If that is too large, add why to the reasons."""
+    if method.reads_kinds or not problem.source.model.has_kinds:
+        return problem
+    from raybp.methods.rewrites.kinds import expand_kinds
+
+    if isinstance(expanded := problem.once(expand_kinds), str):
+        reasons.append(expanded)
+        return None
+    return expanded
+
+
+def _first_reasons(problem: "Problem") -> list[str]:
+    is_auto = problem.source.in_parts and problem.options.method == "auto"
+    return [_IN_PARTS] if is_auto and not problem.request.keeps_messages else []
+
+
+def _refusal(problem: "Problem", reasons: list[str]) -> Exception:
+    """Return the error for a problem that no listed method has a plan for."""
+    from raybp.methods.base import APPROXIMABLE
+
+    options, task = problem.options, problem.task
+    if task not in APPROXIMABLE:
+        problem.source.in_memory(task.value)
+    if reasons:
+        return TooLargeError(reasons[0])
     if problem.request.keeps_messages:
         options = _keeping_messages(options)
-    reasons += [_IN_PARTS] * (problem.source.in_parts and options.method == "auto")
-    for method in methods_for(options):
-        own = prepared(method, problem)
-        if isinstance(own, str):
-            reasons.append(own)
-        elif own and (plan := method.plan(own)):
-            planned = True
-            yield method, plan
-    if not planned:
-        from raybp.methods.base import APPROXIMABLE
-
-        if problem.task not in APPROXIMABLE:
-            problem.source.in_memory(problem.task.value)
-        if reasons:
-            raise TooLargeError(reasons[0])
-        need = "" if problem.task in APPROXIMABLE else " needs an exact method, and"
-        raise InputError(
-            _load(METHODS[options.method][-1]).objection(options)
-            or f"{problem.task.value}{need} cannot be had from method={options.method!r} on this model. "
-            "Use method='auto'."
-        )
+    need = "" if task in APPROXIMABLE else " needs an exact method, and"
+    return InputError(
+        _load(METHODS[options.method][-1]).objection(options)
+        or f"{task.value}{need} cannot be had from method={options.method!r} on this model. "
+        "Use method='auto'."
+    )
 
 
 def solve(problem: "Problem") -> "Solution":
@@ -123,7 +139,8 @@ def solve(problem: "Problem") -> "Solution":
     try:
         answer = best_answer(problem)
     finally:
-        run.end_anytime()
+        if run.anytime:
+            run.end_anytime()
     if run.interrupted and (answer.exact or run.share < 1 or problem.request.output):
         raise KeyboardInterrupt  # It cut nothing short, or was meant for more than this one query.
     return answer
@@ -131,11 +148,13 @@ def solve(problem: "Problem") -> "Solution":
 
 def best_answer(problem: "Problem") -> "Solution":
     """Run each plan that fits, until one is exact. If an exact one overruns, go on down the list."""
-    run = problem.run
-    reasons: list[str] = []
-    for method, plan in _plans(problem, reasons):
+    run, reasons = problem.run, _first_reasons(problem)
+    failure: Exception | None = None
+    for method in methods_for(problem):
+        if not ((own := prepared(method, problem, reasons)) and (plan := method.plan(own))):
+            continue
         if plan.infeasible:
-            failure: Exception = TooLargeError(f"{plan.infeasible} {plan.remedy}")
+            failure = TooLargeError(f"{plan.infeasible} {plan.remedy}")
             reasons.append(plan.infeasible)
             continue
         if run.options.checkpoint is not None and not method.saves_progress and not problem.answer:
@@ -161,11 +180,11 @@ def best_answer(problem: "Problem") -> "Solution":
                 raise
             failure = error
             continue
-        problem.answer = solution
         if solution.exact:
-            break
+            return solution
+        problem.answer = solution
     if (answer := problem.answer) is None:
-        raise failure
+        raise failure or _refusal(problem, reasons)
     return replace(answer, reason=reasons[0]) if reasons else answer
 
 
@@ -175,9 +194,12 @@ def describe(problem: "Problem") -> "Plan":
     from raybp.results import Plan
 
     fields: dict[str, Any] = {}
-    reasons = list[str]()
+    reasons, plan = _first_reasons(problem), None
     try:
-        for _, plan in _plans(problem, reasons):
+        for method in methods_for(problem):
+            if not ((own := prepared(method, problem, reasons)) and (found := method.plan(own))):
+                continue
+            plan = found
             tree = {name: fields[name] for name in ("width", "nodes", "entries") if name in fields}
             fields = tree | plan.describe() | {"fits": not plan.infeasible}
             reasons += [plan.infeasible] if plan.infeasible else []
@@ -189,6 +211,8 @@ def describe(problem: "Problem") -> "Plan":
         problem.run.end_anytime()
     if problem.run.interrupted:
         raise KeyboardInterrupt
+    if plan is None:
+        raise _refusal(problem, reasons)
     if "method" not in fields:
         raise TooLargeError(f"{plan.infeasible} {plan.remedy}")
     notes = [*(reasons[:1] if fields["fits"] else reasons[-1:]), fields.pop("note", "")]

@@ -1,8 +1,8 @@
 """What a method is: it declares what it can do, plans a problem, and runs the plan to a solution."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -44,10 +44,8 @@ class Solution:
     converged: bool = True
     probabilities: Floats | None = None  # Every state of every variable, end to end; zeros where not asked.
     states: Ints | None = None  # (assignments, variables)
-    tables: list[TableGroup] = field(default_factory=list)
-    pieces: list["ResultPart"] = field(
-        default_factory=list
-    )  # In place of the arrays, if the source is in parts.
+    tables: Sequence[TableGroup] = ()
+    pieces: Sequence["ResultPart"] = ()  # In place of the arrays, if the source is in parts.
     kept: "list[KeptFile] | None" = None  # The files of messages, if they were asked for.
     readings: list[Any] | None = None  # What the request's `readout` returned on each shard.
     # What an approximate method has proven of the true log Z, or of the best log score:
@@ -238,7 +236,10 @@ class Method:
         return None
 
     def suits(self, problem: Problem) -> bool:
-        """Return whether the model has the structure that the method needs. This is asked before any rewrite."""
+        """Return whether the model has the structure that the method needs.
+
+        This is asked before any rewrite. The answer is kept, so it must not depend on the query.
+        """
         return True
 
     def plan(self, problem: Problem) -> MethodPlan | None:

@@ -89,10 +89,8 @@ def _in_bulk(problem: Problem, cases: Cases) -> CaseSolutions | None:
     The best observed case stands for all, since it is the one that an exact method is likeliest to manage.
     """
     run, easiest, reasons = problem.run, None, list[str]()
-    for method in methods_for(problem.options):
-        own = prepared(method, problem)
-        if not isinstance(own, Problem):
-            reasons += [own] if own else []
+    for method in methods_for(problem):
+        if not (own := prepared(method, problem, reasons)):
             continue
         if found := method.answer_cases(own, cases):
             width = answer_width(problem.model, problem.task, problem.request.ids)
@@ -105,8 +103,8 @@ def _in_bulk(problem: Problem, cases: Cases) -> CaseSolutions | None:
             easiest = problem.asking(query=_query_of(problem, cases, case))
         try:
             with run.one_of(cases.size, cases.size):
-                own = prepared(method, easiest)
-                plan = method.plan(own) if isinstance(own, Problem) else None
+                own = prepared(method, easiest, [])
+                plan = method.plan(own) if own else None
         except Contradiction:
             return None
         finally:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from raybp.arrays import Ints
 from raybp.errors import UnknownNameError, suggest
 
 Name = str | int
@@ -149,6 +150,8 @@ class Names:
 
     def id_of(self, name: object, *, loosely: bool = False) -> int:
         """Return a variable's id. `loosely` also accepts one match that ignores case and spaces."""
+        if type(name) is str and name in self._ids:
+            return self._ids[name]
         found = self.find_loosely(name) if loosely else self.find(name)
         if found is None:
             if self.count and not self._variables:
@@ -166,8 +169,8 @@ class Names:
 
     def ids_of(self, names: Any) -> Any:
         """Return the id of a name, or nested lists of ids for nested lists of names."""
-        if type(names) is str and names in self._ids:
-            return self._ids[names]
+        if type(names) is str:
+            return self.id_of(names)
         if isinstance(names, np.ndarray):
             names = names.tolist()
         if type(names) is list and self._ids:
@@ -177,12 +180,21 @@ class Names:
                 pass
         return self.id_of(names) if self.is_one(names) else [self.ids_of(each) for each in names]
 
-    def exact_states(self, variables: list[int], states: list[Any]) -> list[int] | None:
+    def exact_states(self, variables: list[int], states: Iterable[Any]) -> list[int] | None:
         """Return the index of each variable's state, if all are given by their exact names."""
         try:
             return list(map(tuple.index, map(self._states.__getitem__, variables), states))
         except (KeyError, TypeError, ValueError):
             return None
+
+    def exact_assignment(self, given: dict[Any, Any]) -> tuple[Ints, Ints] | None:
+        """Return the sorted ids of a dict's variables and the index of each one's state, if all names are exact."""
+        try:
+            ids = sorted(map(self._ids.__getitem__, given))
+        except KeyError:
+            return None
+        states = self.exact_states(ids, map(given.get, map(self._variables.get, ids)))
+        return None if states is None else (np.array(ids, np.int32), np.array(states, np.int32))
 
     def ids_of_cells(self, texts: list[str], where: Callable[[int], str]) -> list[int]:
         """Return the id of each text, as `id_of` does loosely. `where` gives a position's place for an error."""

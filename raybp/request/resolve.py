@@ -77,12 +77,16 @@ def resolve(
         return replace(resolve(source, evidence, likelihood, do, encoding), dropped=sum(counts))
     if evidence is None and likelihood is None and do is None:
         return EMPTY_QUERY
-    done = [] if do is None else _assignments(source, do, "do", encoding)
-    fixed, states = _merged(source, done + _assignments(source, evidence, "evidence", encoding))
     intervened = masked = NO_IDS
-    if done and any(found.ids.size for found, _ in done):
-        intervened = distinct([found.ids for found, _ in done])
-        masked = distinct([tables_of(found.model, found.rows) for found, _ in done])
+    is_plain = do is None and type(evidence) is dict and not source.in_parts
+    if is_plain and (exact := source.model.names.exact_assignment(evidence)):
+        fixed, states = exact  # Distinct names are distinct variables, so there is nothing to merge.
+    else:
+        done = _assignments(source, do, "do", encoding)
+        fixed, states = _merged(source, done + _assignments(source, evidence, "evidence", encoding))
+        if any(found.ids.size for found, _ in done):
+            intervened = distinct([found.ids for found, _ in done])
+            masked = distinct([tables_of(found.model, found.rows) for found, _ in done])
     if likelihood is None:
         return Query(fixed, states, intervened, masked, NO_IDS, EMPTY_QUERY.weight_starts, NO_FLOATS, 0.0)
     weighted, starts, weights = _likelihoods(source, likelihood)
@@ -195,6 +199,8 @@ def _zero_factor(model: FrozenModel, query: Query) -> str:
 
 def _assignments(source: Source, given: Any, what: str, encoding: str | None) -> list[tuple[Lookup, Ints]]:
     """Return variables with their states, from any form of `evidence` or `do`."""
+    if given is None:
+        return []
     if type(given) is dict:
         return [_from_names(source, given, what)]
     if isinstance(given, AllOf):
@@ -206,7 +212,7 @@ def _assignments(source: Source, given: Any, what: str, encoding: str | None) ->
         return [(found, states)]
     if isinstance(given, str | os.PathLike):
         return [_from_uai(source, given, encoding)]
-    return [] if given is None else [(_from_arrays if _is_pair(given) else _from_names)(source, given, what)]
+    return [(_from_arrays if _is_pair(given) else _from_names)(source, given, what)]
 
 
 def _from_names(source: Source, given: Any, what: str) -> tuple[Lookup, Ints]:

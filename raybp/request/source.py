@@ -68,6 +68,13 @@ class Source(ABC):
     def fingerprints(self, query: Query) -> tuple[str, str]:
         """Return what identifies the model, and a query on it, in a checkpoint."""
 
+    def id_of(self, variable: Any) -> int:
+        """Return the id for inference of one variable."""
+        ids = self.find(variable).ids
+        if ids.ndim:
+            raise InputError(f"Name one variable at a time here, not {variable!r:.80}.")
+        return ids.item()
+
     def positions(self, ids: Ints) -> Ints:
         """Return where variables stand in the model's own order, given their ids for inference."""
         return ids
@@ -98,6 +105,8 @@ class Source(ABC):
     def sorted_ids(self, variables: Any) -> Ints | None:
         if variables is None:
             return None
+        if type(variables) is str:
+            return np.array([self.id_of(variables)], np.int32)
         ids = self.find(variables).ids.ravel()
         return distinct([ids]) if ids.size > 1 else ids
 
@@ -140,10 +149,8 @@ def _every(model: FrozenModel) -> Ints:
 class MemorySource(Source):
     """A model in this process, which may be the copy of a small `store`."""
 
-    in_parts = False
-
     def __init__(self, model: FrozenModel, store: "StoredModel | None" = None) -> None:
-        self.model, self.store, self.structure = model, store, model
+        self.model, self.store, self.structure, self.in_parts = model, store, model, False
         self.variable_count, self.factor_count = model.variable_count, model.factor_count
 
     def find(self, variables: Any) -> Lookup:
@@ -159,6 +166,9 @@ class MemorySource(Source):
         except ValueError:
             raise InputError("These lists of variables differ in length.") from None
         return Lookup(ids, self.model, ids)
+
+    def id_of(self, variable: Any) -> int:
+        return self.model.names.id_of(variable) if type(variable) is str else super().id_of(variable)
 
     def find_cells(self, texts: list[str], where: Callable[[int], str]) -> Lookup:
         return self.at(np.array(self.model.names.ids_of_cells(texts, where), np.int32))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, product, repeat
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -14,7 +14,7 @@ from raybp.model import Name
 from raybp.model.names import is_blank
 from raybp.results.base import Result, joint_claims
 from raybp.results.scores import Score
-from raybp.results.values import asked_ids, common_size
+from raybp.results.values import asked_id, asked_ids, common_size
 
 if TYPE_CHECKING:
     import pandas
@@ -239,7 +239,7 @@ class BatchAssignments(CaseTable):
         return self.exact
 
     def __getitem__(self, variable: Name) -> np.ndarray:
-        return self._named(int(self._places(variable, one=True)))
+        return self._named(int(self._places(variable, asked_id)))
 
     def states(self, variables: Any) -> np.ndarray:
         """Return state indexes, with an axis of cases and then the shape of `variables`."""
@@ -267,11 +267,9 @@ class BatchAssignments(CaseTable):
         states = (self._named(place).tolist() for place in range(self.ids.size))
         return [*self.kept.values(), *states, np.where(self.answered, self.log_totals, np.nan), self.errors]
 
-    def _places(self, variables: Any, one: bool = False) -> np.ndarray:
+    def _places(self, variables: Any, find: Callable[..., Any] = asked_ids) -> np.ndarray:
         order = np.argsort(self.ids)
-        return order[
-            np.searchsorted(self.ids[order], asked_ids(self.source, variables, self.ids[order], one))
-        ]
+        return order[np.searchsorted(self.ids[order], find(self.source, variables, self.ids[order]))]
 
     def _named(self, place: int) -> np.ndarray:
         return np.array([*self.model.states(self.ids.item(place)), None], object)[self.table[:, place]]

@@ -19,7 +19,8 @@ class Distribution(dict[Name, float]):
     """A dict from state to probability, which names the nearest state when asked for one it lacks."""
 
     def __init__(self, model: FrozenModel, variable: int, probabilities: Floats) -> None:
-        super().__init__(zip(model.states(variable), probabilities.tolist(), strict=True))
+        states = model.names.state_names(variable) or range(probabilities.size)
+        self.update(zip(states, probabilities.tolist()))  # noqa: B905 (a keyword makes zip slow)
         self._model, self._variable = model, variable
 
     def __missing__(self, state: object) -> float:
@@ -29,17 +30,23 @@ class Distribution(dict[Name, float]):
         return dict, (dict(self),)
 
 
-def asked_ids(source: Source, variables: Any, among: Ints | None, one: bool = False) -> np.ndarray:
+def asked_ids(source: Source, variables: Any, among: Ints | None) -> np.ndarray:
     """Return ids in the shape of `variables`. They must be `among` the sorted ids that a result holds."""
     ids = source.find(variables).ids
-    if one and ids.ndim:
-        raise InputError(f"Name one variable at a time here, not {variables!r:.80}.")
     if among is None or ids.tobytes() == among.tobytes():
         return ids
     for missing in np.delete(ids, find_sorted(among, ids.ravel())[0])[:1]:
         _, model, (row,) = source.at(np.array([missing]))
         raise UnknownNameError(f"The query did not ask about {model.names.variable(row)!r}.")
     return ids
+
+
+def asked_id(source: Source, variable: Any, among: Ints | None) -> int:
+    """As `asked_ids`, for one variable."""
+    found = source.id_of(variable)
+    if among is None or (among.size == 1 and among.item() == found):
+        return found
+    return asked_ids(source, variable, among).item()
 
 
 def common_size(sizes: np.ndarray) -> int:
@@ -80,11 +87,11 @@ class Values:
         return ((self.source.name(variable), self._distribution(variable)) for variable in self._ids())
 
     def distribution(self, variable: Name) -> Distribution:
-        return self._distribution(asked_ids(self.source, variable, self.ids, one=True).item())
+        return self._distribution(asked_id(self.source, variable, self.ids))
 
     def label_of(self, variable: Name) -> Any:
         """Return a variable's name as the result's files have it."""
-        name = self.source.name(asked_ids(self.source, variable, self.ids, one=True).item())
+        name = self.source.name(asked_id(self.source, variable, self.ids))
         return name if isinstance(self.files and self.files.pieces[0].low, int) else str(name)
 
     def probabilities(self, variables: Any) -> Floats:

@@ -1,20 +1,19 @@
 """What an engine keeps between queries: its shards, and the plans that it has made."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from typing import Any, TypeVar
 
 from raybp.errors import TooLargeError
 from raybp.quantities import core_count, free_memory
 from raybp.runtime.local import LocalRunner
+from raybp.runtime.observer import Observer
 from raybp.runtime.options import Options
 from raybp.runtime.runner import Placement, Runner
 
 Value = TypeVar("Value")
-
-OWN_SHARD = "own shard"  # The kind under which the cache keeps a shard that the driver calls itself.
 
 
 class Cache:
@@ -33,9 +32,6 @@ class Cache:
     def forget(self, kind: str, key: Hashable) -> None:
         self._kinds[kind].pop(key, None)
 
-    def forget_all(self, kind: str) -> None:
-        self._kinds.pop(kind, None)
-
 
 class ShardGroup:
     """The shards of one engine, wherever they are. They hold one message graph at a time."""
@@ -46,9 +42,16 @@ class ShardGroup:
         self.count = self.closings = 0
         self.loaded: tuple[type, Hashable] | None = None  # What the shards hold, if that is whole and sound.
         self.tables: object = None  # The model whose numbers they hold.
+        self.own_shard: tuple[object, Any] = None, None  # A model, and a shard that the driver calls itself.
+        self.verdicts: tuple[object, dict[str, Any]] = None, {}  # A kind of problem, and the methods for it.
         self.checkpoint_owner: str | None = None  # The query that has the checkpoint folder.
         self.warned: set[str] = set()
-        self._process = os.getpid()
+        self.holder: int | None = None  # The thread whose run is under way.
+        self._process, self._memory_limit = os.getpid(), options.memory_limit
+        # What every run starts from. With no trace and no callback there is nothing to observe.
+        self.simulated = bool(placement and placement.simulated)
+        self.seconds_allowed = options.time_limit or math.inf
+        self.idle_observer = None if options.trace or options.callback else Observer(options, self.simulated)
 
     @property
     def workers(self) -> int:
@@ -60,12 +63,13 @@ class ShardGroup:
             return self.options.threads or self.placement.threads_per_shard(shards)
         return max(1, (self.options.threads or core_count()) // shards)
 
-    @cached_property
+    @property
     def memory_limit(self) -> int:
         """Bytes per worker. Measured once, so that this engine's own shards do not count against it."""
-        if self.options.memory_limit:
-            return self.options.memory_limit
-        return (self.placement.memory_per_shard(self.workers) if self.placement else free_memory()) // 2
+        if self._memory_limit is None:
+            free = self.placement.memory_per_shard(self.workers) if self.placement else free_memory()
+            self._memory_limit = free // 2
+        return self._memory_limit
 
     def check_room_for_actors(self, nodes: int, kind: str) -> None:
         assert self.placement is not None
@@ -80,5 +84,5 @@ class ShardGroup:
         """Free the shards. A forked child leaves them to its parent, whose actors they may be."""
         if os.getpid() == self._process:
             self.loaded, self.tables, self.count, self.closings = None, None, 0, self.closings + 1
-            self.cache.forget_all(OWN_SHARD)
+            self.own_shard = None, None
             self.runner.close()

@@ -38,8 +38,7 @@ class LocalRunner:
             shard.start(0, command)
         return _run_alone(shards[0], watch) if len(shards) == 1 else _Team(shards, watch).run()
 
-    def now(self) -> float:
-        return time.perf_counter()
+    now = staticmethod(time.perf_counter)
 
     def close(self) -> None:
         self._shards = []

@@ -4,13 +4,14 @@ import logging
 import math
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from raybp import tuning
 from raybp.errors import ActorLostError, ClusterError, RunError
-from raybp.limits import LEEWAY, Compiling, Limits
+from raybp.limits import LEEWAY, Compiling, Limits, reset_limits, set_limits
 from raybp.results.stats import Progress, Stats, filled
 from raybp.runtime.group import ShardGroup
 from raybp.runtime.observer import Observer
@@ -27,25 +28,36 @@ class Unfinished(RunError):
 
 
 class Run:
-    """The context in which methods command shards. One is made for each public call."""
+    """The context in which methods command shards. One is made for each public call.
 
-    # What every run starts with is set here, once: a small query is mostly such steps.
-    stopped = False  # By the callback or by Ctrl-C.
-    anytime = False  # Whether a stop now still leaves an answer.
-    interrupted = False
-    updates = bytes = recoveries = losses_in_a_row = 0
+    Its limits apply to this thread within `with run`.
+    """
+
+    losses_in_a_row = 0
     dropped = 0  # Entries of the evidence that named no variable.
     snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
     share = 1.0  # Of the call's time, for the query in progress, which may be one of several.
 
     def __init__(self, shards: ShardGroup) -> None:
         self.shards, self.options, self.cache = shards, shards.options, shards.cache
-        self.simulated = bool(shards.placement and shards.placement.simulated)
-        self.observer = Observer(self.options, self.simulated)
+        self.simulated, self.allowed = shards.simulated, shards.seconds_allowed
+        self.observer = shards.idle_observer or Observer(self.options, self.simulated)
         self.trace, self._compiling = self.observer.trace, Compiling()
-        self.allowed = self._deadline = self.options.time_limit or math.inf  # For the query in progress.
+        self.stopped = self.interrupted = False  # By the callback or by Ctrl-C; by Ctrl-C.
+        self.anytime = False  # Whether a stop now still leaves an answer.
+        self.updates = self.bytes = self.recoveries = 0
+        self._deadline = self.allowed  # Both are for the query in progress.
         shards.runner.begin_query(self.allowed)
         self._start, self._closings = shards.runner.now(), shards.closings
+        self._memory_limit = shards.memory_limit
+
+    def __enter__(self) -> Self:
+        self.shards.holder, self._token = threading.get_ident(), set_limits(weakref.ref(self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.shards.holder = None
+        reset_limits(self._token)
 
     @property
     def seconds(self) -> float:
@@ -63,12 +75,8 @@ class Run:
     @property
     def totals(self) -> dict[str, Any]:
         """The fields of Stats that count all the call's methods and queries."""
-        return {
-            "updates": self.updates,
-            "recoveries": self.recoveries,
-            "seconds": self.seconds - self.observer.paused,
-            "bytes": self.bytes,
-        }
+        stats = self.stats("", "")
+        return {name: getattr(stats, name) for name in ("updates", "recoveries", "seconds", "bytes")}
 
     @property
     def is_over(self) -> bool:
@@ -77,7 +85,7 @@ class Run:
     @property
     def limits(self) -> Limits:
         """For work that goes by the real clock, which says nothing of a simulated run."""
-        return Limits(self.shards.memory_limit, self._real_seconds_left, self._compiling)
+        return Limits(self._memory_limit, self._real_seconds_left, self._compiling)
 
     def _real_seconds_left(self) -> float:
         return 0.0 if self.stopped else math.inf if self.simulated else self.seconds_left
@@ -224,10 +232,19 @@ class Run:
         """Return the call's totals so far, with the method's own `fields`."""
         if self.trace:
             self.trace.messages.sort(key=lambda message: message.time)
-        found = self.totals
-        found["method"], found["schedule"], found["simulated"] = method, schedule, self.simulated
-        found["actors"] = self.shards.count if self.shards.placement else 0
-        return filled(Stats, found | fields)
+        shards = self.shards
+        found = {
+            "method": method,
+            "schedule": schedule,
+            "simulated": self.simulated,
+            "actors": shards.count if shards.placement else 0,
+            "updates": self.updates,
+            "recoveries": self.recoveries,
+            "seconds": shards.runner.now() - self._start - self.observer.paused,
+            "bytes": self.bytes,
+        }
+        found.update(fields)
+        return filled(Stats, found)
 
     def _run(self, commands: Command[Any] | list[Command[Any]], watch: Watch) -> list[Report]:
         self._check_open()

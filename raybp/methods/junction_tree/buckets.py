@@ -37,7 +37,6 @@ from raybp.model import FactorGroup, FrozenModel
 from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.results.tables import TableGroup
-from raybp.runtime.group import OWN_SHARD
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
 from raybp.runtime.threads import on_threads
 
@@ -195,10 +194,22 @@ class BucketShard(Shard):
         elif asked == JOINT and (width := answer_width(model, task, wanted)) > tuning.MOST_JOINT_ENTRIES:
             return math.nan, NO_FLOATS, 0, 0
         log_z, out = np.empty(1), np.zeros(width)
-        log_weights = query.log_weights if query.weighted.size else NO_FLOATS
-        given = query.fixed, query.states, query.weighted, log_weights, query.masked
-        rule = 1, tuning.MOST_BUCKET_WORK, NO_FLOATS, asked
-        _, updates, work = answer_cases(self._copies(1)[0], *given, wanted, places, log_z, out, *rule)
+        _, updates, work = answer_cases(
+            (self.buckets or self._copies(1))[0],
+            query.fixed,
+            query.states,
+            query.weighted,
+            query.log_weights if query.weighted.size else NO_FLOATS,
+            query.masked,
+            wanted,
+            places,
+            log_z,
+            out,
+            1,
+            tuning.MOST_BUCKET_WORK,
+            NO_FLOATS,
+            asked,
+        )
         return log_z.item(), out, updates, work
 
     def answer_cases(
@@ -277,12 +288,11 @@ class BucketShard(Shard):
 
 def local_shard(problem: Problem) -> BucketShard | None:
     """Return the model's shard in this process, or None if the model is too large or the options need a kept tree."""
-    return problem.run.cache.get(OWN_SHARD, problem.source.model, lambda: _new_shard(problem), 1)
-
-
-def _new_shard(problem: Problem) -> BucketShard | None:
-    part = new_part(problem)
-    return BucketShard(0, part) if part else None
+    shards, model = problem.run.shards, problem.source.model
+    if shards.own_shard[0] is not model:
+        part = new_part(problem)
+        shards.own_shard = model, part and BucketShard(0, part)
+    return shards.own_shard[1]
 
 
 def new_part(problem: Problem, counts: bool = False, copies: int = 1) -> BucketPart | None:

@@ -142,13 +142,14 @@ def junction_tree(problem: Problem) -> results.JunctionTree:
 
 def _suits_buckets(problem: Problem) -> bool:
     """Whether to try a tree that a kernel plans for this query alone."""
-    task, model, options = problem.task, problem.model, problem.options
+    task, options = problem.task, problem.options
     # Actors and a named schedule say how a whole tree is to be run.
     if task not in buckets.TASKS or problem.run.shards.placement or options.schedule:
         return False
     if problem.request.ids is not None:
         return True
     # Where nothing is pruned, a tree that keeps its messages for the next query is quicker, unless it is small.
+    model = problem.model
     prunes = task is Task.LOG_Z and model.table_of is not None
     return options.method != "bp" and (prunes or model.entry_count <= tuning.SMALL_MODEL_ENTRIES)
 
