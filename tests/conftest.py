@@ -23,6 +23,22 @@ def data():
     return Path(os.environ["RAYBP_DATA"])
 
 
+@pytest.fixture(scope="module")
+def gpu_cluster():
+    """Two workers on a private Ray that believes it has two GPUs. Its actors use numba's CUDA simulator."""
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+    import raybp
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(NvidiaGPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 2)
+        patch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        started = raybp.Cluster(workers=2)
+    with started:
+        yield started
+
+
 @pytest.fixture
 def every_round(monkeypatch):
     """Have loopy runs save their messages at every chance."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import ray
+from gpu_probe import gpus_of
 from numpy.testing import assert_allclose
 from ray.cluster_utils import Cluster as Nodes
 from ray.core.generated.autoscaler_pb2 import DrainNodeReason
@@ -171,6 +172,30 @@ def shards_and_tasks_leave_a_draining_node():
         wait_until(lambda: "CPU" not in compat.free_resources()[plain()], 30, "the reservation to move too")
 
 
+def shards_on_cuda_go_to_the_nodes_with_gpus():
+    plain()
+    with raybp.Cluster(resources={"CPU": 1}) as cluster:
+        with pytest.raises(raybp.ClusterError, match="1 worker needs GPU=1, but the cluster has 0 GPUs"):
+            raybp.Engine(GRID, cluster=cluster, device="cuda")
+        node = add_node(num_cpus=2, num_gpus=2).node_id
+        becomes(2, "GPU")
+        engine = raybp.Engine(GRID, cluster=cluster, device="cuda")
+        found, placement = gpus_of(engine), engine._solver.shards.placement
+        assert sorted(found) == ["0", "1"] and nodes_of(engine) == [node] * 2
+        actors = engine._solver.shards.runner.actors
+        placement._reservation._lend()
+        assert gpus_of(engine) == found and engine._solver.shards.runner.actors == actors
+    becomes(2, "GPU")
+    group = placement_group([{"CPU": 1}, {"CPU": 1, "GPU": 1}])
+    with raybp.Cluster(placement_group=group) as cluster:
+        assert gpus_of(raybp.Engine(GRID, cluster=cluster, device="cuda")) in (["0"], ["1"])
+    with pytest.raises(
+        raybp.ClusterError, match=r"Each of 2 workers needs a bundle with a free GPU, .* has 1"
+    ):
+        raybp.Cluster(2, placement_group=group, device="cuda")
+    remove_placement_group(group)
+
+
 def actors_start_as_slowly_as_the_runtime_environment_may():
     plain()
     ray.shutdown()
@@ -192,6 +217,7 @@ SCENARIOS = [  # In this order, since the cluster changes.
     cases_come_from_a_dataset_and_go_back_though_the_workers_hold_every_cpu,
     a_task_keeps_to_its_own_cpus_and_memory,
     shards_and_tasks_leave_a_draining_node,
+    shards_on_cuda_go_to_the_nodes_with_gpus,
     actors_start_as_slowly_as_the_runtime_environment_may,
 ]
 

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from gpu_probe import gpus_of
 from numpy.testing import assert_allclose, assert_array_equal
 from rigging import wait_until
 from test_learning import check_against_numpy
@@ -20,6 +21,7 @@ from raybp.cluster import actor
 from raybp.cluster import cluster as cluster_module
 from raybp.cluster.pool import end_idle
 from raybp.cluster.sockets import Sockets
+from raybp.errors import ActorLostError
 from raybp.runtime.shard import Envelope
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -30,9 +32,8 @@ ROUNDS = {"schedule": "synchronous", "damping": 0.9, "tolerance": 0, "max_rounds
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with raybp.Cluster(workers=2) as started:
-        yield started
+def cluster(gpu_cluster):
+    return gpu_cluster
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +69,34 @@ def test_engines_share_a_cluster_which_keeps_some_actors_for_the_next(cluster):
     actors()[0].kill()
     assert raybp.Engine(GRID, cluster=cluster, **ROUNDS).marginals().stats.recoveries == 0
     assert_array_equal(pickle.loads(pickle.dumps(results[1])).probabilities(0), [0, 1])
+
+
+def test_each_shard_on_cuda_has_its_own_gpu_and_so_does_a_replacement(cluster):
+    with raybp.Cluster() as mixed:
+        with raybp.Engine(GRID, cluster=mixed) as plain:
+            assert gpus_of(plain, 1) == [None] and ray.available_resources()["GPU"] == 2
+        first, second = (raybp.Engine(GRID, cluster=mixed, device="cuda") for _ in range(2))
+        found = gpus_of(first)
+        assert sorted(found) == ["0", "1"] and gpus_of(second, 1) == found[:1]
+        ray.kill(first._solver.shards.runner.actors[1])
+        with pytest.raises(ActorLostError):
+            gpus_of(first)
+        assert gpus_of(first) == found
+        first.close()
+        kept = set(actors())
+        assert gpus_of(second) == found and set(actors()) == kept
+    wait_until(lambda: ray.available_resources().get("GPU") == 2, 30, "the GPUs to be free")
+
+
+def test_too_few_gpus_are_refused_unless_workers_share_them(cluster):
+    refusal = r"3 workers each need GPU=1, but this machine has 2 GPUs\. .* GPU=0\.5"
+    with raybp.Cluster(3) as three, pytest.raises(raybp.ClusterError, match=refusal):
+        raybp.Engine(GRID, cluster=three, device="cuda")
+    with raybp.Cluster(resources={"GPU": 0.4}) as sharing:
+        assert sharing.workers == 4
+    wait_until(lambda: ray.available_resources().get("GPU") == 2, 30, "the GPUs to be free")
+    with raybp.Cluster(2, resources="gpu=0.5") as sharing:
+        assert gpus_of(raybp.Engine(GRID, cluster=sharing, device="cuda")) in (["0", "0"], ["1", "1"])
 
 
 def test_actors_of_one_node_use_sockets_and_so_does_a_replacement(cluster):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import math
+import os
 import queue
 import tempfile
 import threading
@@ -30,6 +31,8 @@ class ShardActor:
     """One thread runs the command and alone touches the shard. Other calls reach it through a queue."""
 
     def __init__(self) -> None:
+        if gpus := ray.get_gpu_ids():  # Ray does this too, unless the cluster has told it not to.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         self._shard: Shard | None = None
         self._peers: list[Any] = []
         self._events: queue.SimpleQueue[tuple[Envelope, float] | None] = queue.SimpleQueue()

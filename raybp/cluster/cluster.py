@@ -3,21 +3,24 @@
 import contextlib
 import itertools
 import math
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from raybp.cluster.activity import Activity
+from raybp.cluster.callers import Callers
 from raybp.cluster.compat import draining_nodes, import_ray
 from raybp.cluster.connection import connect, is_initialized, job_address
-from raybp.cluster.resources import BYTES_PER_ACTOR, Share, checked_resources
+from raybp.cluster.resources import BYTES_PER_ACTOR, Share, checked_resources, place_of
 from raybp.display import size_text
 from raybp.errors import ActorLostError, ClusterError, InputError, TooLargeError
 from raybp.files.locks import in_this_process
 from raybp.quantities import check_count, checked_seconds, core_count, free_memory
+from raybp.runtime.options import DEVICES
 
 if TYPE_CHECKING:
+    from raybp.cluster.gpus import Gpus
     from raybp.cluster.pool import Idle
     from raybp.cluster.reservation import GivenGroup, Reservation
     from raybp.cluster.runner import RayRunner
@@ -27,7 +30,8 @@ _USABLE_MEMORY = 0.7  # Ray's memory monitor kills actors well before the machin
 _PATIENCE = 20.0
 _MOST_WORKERS = 10_000
 
-Node = dict[str, Any]  # As ray.nodes() gives it.
+Node = dict[str, Any]  # As ray.nodes() gives it. The host of a shard with a GPU also has a "Bundle".
+Key = TypeVar("Key")
 
 
 class Cluster:
@@ -38,6 +42,8 @@ class Cluster:
         the free CPUs on its node, and of half the free memory.
     placement_group: a Ray placement group to run in, instead of reserving anything.
     wait: the seconds to wait for workers. Default: RAYBP_WAIT, or 600; 60 if the cluster is too small and fixed.
+    device: "cuda" to start with a GPU for each worker, as naming GPU in `resources` does. By default there is then a
+        worker for each free GPU. Otherwise the first engine that needs GPUs has them reserved.
     patience: the seconds of silence after which an actor counts as lost. Default: RAYBP_PATIENCE, or 20.
     A private Ray listens on loopback only, needs a token and contacts nothing outside. If the program has
     already called ray.init(), that Ray is used as it is and never shut down.
@@ -53,12 +59,15 @@ class Cluster:
         resources: Mapping[str, float | str] | str | None = None,
         placement_group: Any = None,
         wait: float | None = None,
+        device: str = "cpu",
         patience: float | None = None,
     ) -> None:
         self.patience = checked_seconds("patience", patience, 1, finite=True) or _PATIENCE
         self._named, wait = checked_resources(resources), checked_seconds("wait", wait, 0)
         if workers is not None:
             check_count("workers", workers, 1, _MOST_WORKERS)
+        if device not in DEVICES:
+            raise InputError(f"device must be one of {', '.join(DEVICES)}, not {device!r:.80}.")
         if address is not None and not isinstance(address, str):
             raise InputError(f"address must be text, as in '10.0.0.5:6379', not {address!r}.")
         if placement_group is not None and not hasattr(placement_group, "bundle_specs"):
@@ -76,8 +85,12 @@ class Cluster:
         self._runners: weakref.WeakSet[RayRunner] = weakref.WeakSet()
         self.idle_actors: list[Idle] = []  # Closed engines leave up to `workers` of them for the next.
         self.epochs = itertools.count()  # Shared, since an actor ignores any call older than its last.
-        self._activity, self._is_closed, undo = Activity(), False, contextlib.ExitStack()
+        self._callers, self._is_closed, undo = Callers(), False, contextlib.ExitStack()
         self._reservation: Reservation | GivenGroup | None = None
+        self.gpus: Gpus | None = None
+        self._asked, self._group, self._wait = workers and int(workers), placement_group, wait
+        self._with_gpus: Cluster | None = None
+        self._lock = threading.Lock()
         undo.callback(self._connection.release)
         self._release = weakref.finalize(self, in_this_process(undo.close))
         self._release.atexit = False  # The connection ends itself, in the right order.
@@ -86,21 +99,39 @@ class Cluster:
                 raise ClusterError(
                     f"This process is already connected to {self._connection.address}, so it can have no private Ray."
                 )
-            if self.is_private and placement_group is None:
-                self._check_private(workers)
-                cpus = self.nodes()[0]["Resources"]["CPU"]
-                self.workers = int(workers or max(cpus // max(self._named.get("CPU", 1), 1), 1))
-            else:
-                from raybp.cluster.reservation import reservation_for
-
-                self._reservation = reservation_for(placement_group, self._named, wait, self._activity)
-                undo.callback(self._reservation.close)
-                with self._activity.calling():
-                    self._reservation.acquire(workers and int(workers), per_cpu=address is None)
-                self.workers = self._reservation.workers
+            with self._callers.calling():
+                self.workers = self._reserve(device != "cpu" or "GPU" in self._named, address is None, undo)
         except BaseException:
             self.close()
             raise
+
+    def _reserve(self, on_gpus: bool, per_cpu: bool, undo: contextlib.ExitStack) -> int:
+        """Take what the workers need, and return their number."""
+        from raybp.cluster.gpus import GpuReservation, Gpus
+        from raybp.cluster.reservation import GivenGroup, Reservation, capturing_group
+
+        workers, named, wait = self._asked, self._named, self._wait
+        if self._group is None and not named:
+            self._group = capturing_group()
+        if self._group is not None:
+            self._reservation = GivenGroup(self._group, wait)
+            self._reservation.acquire(workers, per_cpu)
+        elif self.is_private:
+            self._check_private(workers)
+        if on_gpus:
+            self.gpus = Gpus(self._group, named, wait, self.is_private)
+            undo.callback(self.gpus.close)
+            self.gpus.acquire(workers)
+            workers = len(self.gpus.bundles)
+        if self._reservation:
+            return workers or self._reservation.workers
+        if self.is_private:
+            return workers or int(max(self.nodes()[0]["Resources"]["CPU"] // max(named.get("CPU", 1), 1), 1))
+        given = named, wait, self._callers
+        self._reservation = GpuReservation(self.gpus, *given) if self.gpus else Reservation(*given)
+        undo.callback(self._reservation.close)
+        self._reservation.acquire(workers, per_cpu)
+        return self._reservation.workers
 
     def __enter__(self) -> Self:
         return self
@@ -124,7 +155,9 @@ class Cluster:
         """End all engines' actors and queries, free what was reserved, and end a private Ray with its last user."""
         self._is_closed = True
         try:
-            self._activity.stop()
+            self._callers.stop()
+            if self._with_gpus:
+                self._with_gpus.close()
             for runner in list(self._runners):
                 runner.close(lend=False)
             if self.idle_actors:
@@ -139,11 +172,33 @@ class Cluster:
         """Whether raybp started this Ray itself, on this machine."""
         return self._connection.private
 
+    def on_device(self, device: str) -> "Cluster":
+        """Return this cluster if its workers have the device, or else workers that do, which close with it."""
+        if device == "cpu" or self.gpus:
+            return self
+        if others := self._named.keys() - {"CPU", "memory"}:
+            raise InputError(
+                f"This cluster's workers hold {min(others)!r} but no GPU. Name GPU in its resources too."
+            )
+        with self._lock:
+            self._check_open()
+            self._with_gpus = self._with_gpus or Cluster(
+                self._asked,
+                resources=self._named,
+                placement_group=self._group,
+                wait=self._wait,
+                device=device,
+                patience=self.patience,
+            )
+            if self._is_closed:  # By another thread, meanwhile.
+                self._with_gpus.close()
+            return self._with_gpus
+
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Mark a block that calls Ray. The workers' CPUs are not lent meanwhile, and `close` waits for it."""
         self._connection.check_process()
-        with self._activity.calling():
+        with self._callers.calling():
             self._check_open()
             if self._reservation:
                 self._reservation.take_back()
@@ -159,15 +214,16 @@ class Cluster:
         )
 
     def nodes(self) -> list[Node]:
-        """Return the live nodes that have CPUs, in a fixed order."""
+        """Return the live nodes that could have workers, in a fixed order."""
         self._check_open()
-        nodes = [node for node in import_ray().nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        needed = "GPU" if self.gpus else "CPU"
+        nodes = [node for node in import_ray().nodes() if node["Alive"] and node["Resources"].get(needed)]
         return sorted(nodes, key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
 
     def hosts(
         self, shards: int, taken: Iterable[Node] = (), excluded_nodes: Collection[str] = ()
     ) -> list[Node]:
-        """Return a node for each new shard, in proportion to the CPUs that this cluster has there.
+        """Return a node for each new shard, in proportion to the CPUs or GPUs that this cluster has there.
 
         taken: the node of each shard that is already placed. excluded_nodes: ids of nodes to use only as a last resort.
         """
@@ -175,10 +231,16 @@ class Cluster:
         avoided = draining | live.intersection(excluded_nodes)
         if self._reservation:
             self._reservation.move_off(live, avoided if live - avoided else draining)
-        nodes, shares = {node["NodeID"]: node for node in self.nodes()}, self.shares()
+        bundles, shares = self.gpus.nodes() if self.gpus else {}, self.shares()
+        nodes = {node["NodeID"]: node for node in self.nodes()}
+        if self.gpus:
+            hosts = [nodes[node] | {"Bundle": bundle} for bundle, node in bundles.items() if node in nodes]
+        else:
+            hosts = [host for node, host in nodes.items() if node in shares]
         for left_out in (avoided, draining, set()):
-            if usable := {node: shares[node] for node in nodes if node in shares and node not in left_out}:
-                return [nodes[node] for node in _spread(shards, usable, [each["NodeID"] for each in taken])]
+            if usable := {place_of(host): host for host in hosts if host["NodeID"] not in left_out}:
+                sizes = {place: 1.0 if self.gpus else shares[place.node].cpus for place in usable}
+                return [usable[place] for place in _spread(shards, sizes, map(place_of, taken))]
         raise ActorLostError("The workers' nodes were lost.")
 
     def runner(self) -> "RayRunner":
@@ -213,7 +275,8 @@ class Cluster:
             with self.in_use():
                 self.hosts(0)
         shares = self.shares()
-        return [(shares[node], count) for node, count in Counter(_spread(shards, shares)).items()]
+        loads = Counter(_spread(shards, {node: share.cpus for node, share in shares.items()}))
+        return [(shares[node], count) for node, count in loads.items()]
 
     def shares(self) -> dict[str, Share]:
         """Return what this cluster may use of each node, by its id."""
@@ -229,7 +292,7 @@ class Cluster:
             raise ClusterError("This cluster has been closed.")
 
     def _check_private(self, workers: int | None) -> None:
-        if others := self._named.keys() - {"CPU", "memory"}:
+        if others := self._named.keys() - {"CPU", "GPU", "memory"}:
             raise InputError(
                 f"A private Ray has no resource {min(others)!r}. Give the address of a cluster that has."
             )
@@ -240,9 +303,9 @@ class Cluster:
             )
 
 
-def _spread(shards: int, shares: dict[str, Share], taken: Iterable[str] = ()) -> list[str]:
+def _spread(shards: int, sizes: dict[Key, float], taken: Iterable[Key] = ()) -> list[Key]:
     loads, hosts = Counter(taken), []
     for _ in range(shards):
-        hosts.append(min(shares, key=lambda node: loads[node] / shares[node].cpus))
+        hosts.append(min(sizes, key=lambda host: loads[host] / sizes[host]))
         loads[hosts[-1]] += 1
     return hosts

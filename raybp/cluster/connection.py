@@ -295,9 +295,7 @@ class _RayInitThread:
         try:
             with _ray_environment(private=self._folder is not None):
                 if self._folder:
-                    compat.init_private(
-                        self._folder, num_cpus=self._cpus, num_gpus=0, logging_level=logging.ERROR
-                    )
+                    compat.init_private(self._folder, num_cpus=self._cpus, logging_level=logging.ERROR)
                 else:
                     compat.import_ray().init(self._address, logging_level=logging.ERROR)
         except BaseException as error:

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raybp.cluster.actor import CONCURRENT_CALLS, ShardActor
 from raybp.cluster.failures import check_versions
+from raybp.cluster.resources import Place, place_of
 from raybp.cluster.waiting import answers, start_seconds, still_pending
 from raybp.errors import ActorLostError, ClusterError
 from raybp.limits import current_limits
@@ -48,7 +49,7 @@ _Actor: Any = ray.remote(**_OPTIONS)(ShardActor)
 class Idle:
     """An actor that no engine has now. `cleared` is the call that empties it."""
 
-    node: str
+    place: Place
     actor: Any
     cleared: Any
 
@@ -96,7 +97,7 @@ class ActorPool:
             if epoch is not None and is_sound and len(idle) < self._cluster.workers and ray.is_initialized():
                 actor = self.actors.pop(index)
                 with contextlib.suppress(RayError, ValueError):  # It belonged to a Ray that is gone.
-                    idle.append(Idle(self.nodes.pop(index)["NodeID"], actor, actor.clear.remote(epoch)))
+                    idle.append(Idle(place_of(self.nodes.pop(index)), actor, actor.clear.remote(epoch)))
             else:
                 self._kill(index)
 
@@ -153,13 +154,13 @@ class ActorPool:
         idle, calls = self._cluster.idle_actors, {}
         held = self._cluster.shares() if idle else {}
         for each in (
-            each for each in list(idle) if each.node not in held
+            each for each in list(idle) if each.place.node not in held
         ):  # It would keep a drained node up.
             with contextlib.suppress(ValueError):
                 idle.remove(each)
                 _kill(each.actor)
         for index, host in hosts.items():
-            for each in (each for each in list(idle) if each.node == host["NodeID"] and index not in calls):
+            for each in (each for each in list(idle) if each.place == place_of(host) and index not in calls):
                 with contextlib.suppress(ValueError):  # Another thread took it first.
                     idle.remove(each)
                     self.actors[index], self.nodes[index] = each.actor, host
@@ -169,8 +170,11 @@ class ActorPool:
         self._warm_nodes.update(self.nodes[index]["NodeID"] for index in calls.keys() & self.nodes.keys())
 
     def _place(self, index: int, host: "Node") -> None:
-        place = NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)
-        self.actors[index], self.nodes[index] = _Actor.options(scheduling_strategy=place).remote(), host
+        if gpus := self._cluster.gpus:
+            options = gpus.actor_options(host["Bundle"])
+        else:
+            options = {"scheduling_strategy": NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)}
+        self.actors[index], self.nodes[index] = _Actor.options(**options).remote(), host
 
     def _start(self, hosts: dict[int, "Node"]) -> None:
         for index, host in hosts.items():

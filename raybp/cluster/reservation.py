@@ -18,7 +18,7 @@ import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from raybp.cluster import compat
-from raybp.cluster.activity import Activity
+from raybp.cluster.callers import Callers
 from raybp.cluster.resources import LEAST, Resources, Share, resources_text
 from raybp.cluster.tasks import start_on
 from raybp.cluster.waiting import POLL_SECONDS, answers, start_seconds, still_pending
@@ -33,24 +33,17 @@ _JOIN_SECONDS = (
     60.0  # For the next node to join a cluster that is too small, and shows no sign of an autoscaler.
 )
 _PROMPT_SECONDS = 2.0  # Ray usually grants what is free within this time.
-_GRANT_SECONDS = 6.0  # Even a busy head does within this.
+GRANT_SECONDS = 6.0  # Even a busy head does within this.
 _STALE_SECONDS = 1.5  # Its account of what is free can be this old.
 # Idle for so long, a reservation lends its CPUs to waiting tasks of this program, and to anything that waits.
 _OWN_IDLE_SECONDS, _IDLE_SECONDS = 1.0, 30.0
 _NODE_ID, _NODE_GROUP = "ray.io/node-id", "ray.io/node-group"
 
 
-def reservation_for(
-    group: Any, named: Resources, wait: float | None, activity: Activity
-) -> "Reservation | GivenGroup":
-    """A task whose placement group captures its children, as a Ray Tune trial's does, stays within that group."""
-    if (
-        group is None
-        and not named
-        and ray.get_runtime_context().should_capture_child_tasks_in_placement_group
-    ):
-        group = ray.util.get_current_placement_group()
-    return Reservation(named, wait, activity) if group is None else GivenGroup(group, wait)
+def capturing_group() -> Any:
+    """Return this task's placement group if it captures the task's children, as a Ray Tune trial's does."""
+    captures = ray.get_runtime_context().should_capture_child_tasks_in_placement_group
+    return ray.util.get_current_placement_group() if captures else None
 
 
 class Reservation:
@@ -61,8 +54,8 @@ class Reservation:
 
     _all: ClassVar["weakref.WeakSet[Reservation]"] = weakref.WeakSet()
 
-    def __init__(self, named: Resources, wait: float | None, activity: Activity) -> None:
-        self._named, self._wait, self._activity = named, wait, activity
+    def __init__(self, named: Resources, wait: float | None, callers: Callers) -> None:
+        self._named, self._wait, self._callers = named, wait, callers
         self._each, self._memory = LEAST | named, 0.0  # What a worker reserves, and the memory that it has.
         self.workers = 0
         self._hosts: list[str] = []  # The node of each worker that has one.
@@ -70,7 +63,7 @@ class Reservation:
         self._wanted: list[Any] = []  # A request for each worker that has lost its node.
         self._avoided: set[str] = set()
         self._is_lent = False
-        self._lock, self._closed, self._job = threading.RLock(), threading.Event(), _job()
+        self._lock, self._closed, self._job = threading.RLock(), threading.Event(), current_job()
 
     @property
     def shares(self) -> dict[str, Share]:
@@ -144,7 +137,7 @@ class Reservation:
         """Return what keeps the workers waiting, and whether the cluster is large enough for them."""
         nodes = [n["Resources"] for n in ray.nodes() if n["Alive"] and n["NodeID"] not in self._avoided]
         room, cpus = (
-            sum(_fitting(self._each, each) for each in nodes),
+            sum(fitting(self._each, each) for each in nodes),
             sum(each.get("CPU", 0) for each in nodes),
         )
         asked = "1 worker was" if count == 1 else f"{count:,} workers were"
@@ -157,9 +150,9 @@ class Reservation:
     def _spread(self, per_cpu: bool) -> None:
         free = self._free()
         if per_cpu and len(free) == 1:
-            nodes = self._hosts * _fitting(self._each, next(iter(free.values())))
+            nodes = self._hosts * fitting(self._each, next(iter(free.values())))
         else:
-            nodes = [node for node in free if node not in self._hosts and _fitting(self._each, free[node])]
+            nodes = [node for node in free if node not in self._hosts and fitting(self._each, free[node])]
         for node, group in self._granted([(node, self._request([self._each], [node])) for node in nodes]):
             self._groups, self._hosts = [*self._groups, group], [*self._hosts, node]
 
@@ -187,7 +180,11 @@ class Reservation:
     def _free(self) -> dict[str, Resources]:
         """Return what each node with CPUs has free. Unless that is all but our own part, it may be out of date."""
         totals = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
-        totals = {node: cpus for node, cpus in totals.items() if cpus and node not in self._avoided}
+        totals = {
+            node: cpus
+            for node, cpus in totals.items()
+            if (cpus or node in self._hosts) and node not in self._avoided
+        }
         own, deadline = Counter(self._hosts), time.monotonic() + _STALE_SECONDS
         while True:
             reported = compat.free_resources()
@@ -207,7 +204,7 @@ class Reservation:
         """Return those pairs whose group is granted promptly, and withdraw the others."""
         ready: Collection[int] = ()
         try:
-            ready = answers({at: group.ready() for at, (_, group) in enumerate(asked)}, _GRANT_SECONDS)
+            ready = answers({at: group.ready() for at, (_, group) in enumerate(asked)}, GRANT_SECONDS)
         finally:
             self._remove([group for at, (_, group) in enumerate(asked) if at not in ready])
         return [asked[at] for at in ready]
@@ -226,7 +223,7 @@ class Reservation:
     def _remove(self, groups: list[Any]) -> None:
         while groups:
             group = groups.pop()
-            if _job() == self._job:
+            if current_job() == self._job:
                 with contextlib.suppress(ray.exceptions.RayError):  # Ray removes it when this job ends.
                     remove_placement_group(group)
 
@@ -234,10 +231,10 @@ class Reservation:
         """Idle workers that held every CPU would stop a Dataset in the same program for ever."""
         before = False  # Ray's account of what is waiting can be out of date, so it must say so twice.
         while not self._closed.wait(_OWN_IDLE_SECONDS / 2) and threading.main_thread().is_alive():
-            idle, now = self._activity.idle_seconds, False
+            idle, now = self._callers.idle_seconds, False
             if idle >= _OWN_IDLE_SECONDS and not self._is_lent:
                 with self._lock, contextlib.suppress(Exception):  # The user may shut Ray down at any moment.
-                    if _job() != self._job:
+                    if current_job() != self._job:
                         return
                     largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
                     tasks, groups = (_wants_cpus(each, largest) for each in compat.waiting_requests())
@@ -257,7 +254,7 @@ class Reservation:
                     other._lock.release()
 
     def _lend(self) -> None:
-        if self._activity.idle_seconds and not self._is_lent and _job() == self._job:
+        if self._callers.idle_seconds and not self._is_lent and current_job() == self._job:
             self._remove(self._wanted)
             self._pin({name: amount for name, amount in self._each.items() if name != "CPU"})
 
@@ -325,7 +322,7 @@ def wait_for(
         changed = now if told and reason != told else changed
         if wait is not None:
             allowed = wait
-        elif fits or any(_NODE_GROUP in node.get("Labels", ()) for node in ray.nodes()):
+        elif fits or may_grow():
             allowed = _WAIT_SECONDS
         else:
             allowed = 0.0 if compat.started_here() else changed - start + _JOIN_SECONDS
@@ -340,6 +337,11 @@ def wait_for(
         meanwhile()
 
 
+def may_grow() -> bool:
+    """Return whether the cluster shows signs of an autoscaler."""
+    return any(_NODE_GROUP in node.get("Labels", ()) for node in ray.nodes())
+
+
 def _nodes_of(group: Any) -> list[str]:
     """Return the node of each bundle, or nothing until all have one."""
     table = placement_group_table(group)
@@ -347,7 +349,7 @@ def _nodes_of(group: Any) -> list[str]:
     return [nodes[index] for index in sorted(nodes)]
 
 
-def _fitting(each: Resources, free: Resources) -> int:
+def fitting(each: Resources, free: Resources) -> int:
     return min(int(free.get(name, 0) / amount + 1e-9) for name, amount in each.items())
 
 
@@ -355,7 +357,7 @@ def _wants_cpus(requests: Iterable[Resources], most: float) -> bool:
     return any(0 < each.get("CPU", 0) <= most for each in requests)
 
 
-def _job() -> tuple[str, str] | None:
+def current_job() -> tuple[str, str] | None:
     """Return what tells this connection to Ray from a later one."""
     context = ray.is_initialized() and ray.get_runtime_context()
     return (context.get_node_id(), context.get_job_id()) if context else None

@@ -24,6 +24,17 @@ class Share(NamedTuple):
     memory: float
 
 
+class Place(NamedTuple):
+    """Where an actor runs: its node, and the bundle that holds its GPU if it has one."""
+
+    node: str
+    bundle: int | None
+
+
+def place_of(host: Mapping[str, Any]) -> Place:
+    return Place(host["NodeID"], host.get("Bundle"))
+
+
 def checked_resources(given: Any) -> Resources:
     """Return Ray's names and amounts, from a dict or from NAME=AMOUNT,NAME=AMOUNT."""
     if isinstance(given, str) and all("=" in each for each in given.split(",")):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from raybp.cluster.activity import Activity, check_stopped
+from raybp.cluster.callers import Callers, check_stopped
 from raybp.cluster.failures import translate_error
 from raybp.cluster.pool import ActorPool
 from raybp.cluster.sockets import Sockets
@@ -47,7 +47,7 @@ class RayRunner:
         self._is_at_rest = True  # Whether the last calls ended well. If not, an actor may still be at work.
         self._snapshot: _Snapshot | None = None
         self._linked: list[Any] = []
-        self._activity = Activity()
+        self._callers = Callers()
 
     @property
     def actors(self) -> list[Any]:
@@ -59,7 +59,7 @@ class RayRunner:
 
     def begin_query(self, time_limit: float) -> None:
         self._pool.begin_query(time_limit)
-        with self._cluster.in_use(), self._activity.calling():
+        with self._cluster.in_use(), self._callers.calling():
             if self._pool.leave_draining_nodes():
                 self._count = 0
 
@@ -68,7 +68,7 @@ class RayRunner:
 
     def close(self, lend: bool = True) -> None:
         """The main thread has ended if the program is exiting, and then no engine will follow."""
-        self._activity.stop()
+        self._callers.stop()
         self._count, self._snapshot, self._linked = 0, None, []
         self._pool.close(
             next(self._epochs) if lend and self._is_at_rest and threading.main_thread().is_alive() else None
@@ -148,7 +148,7 @@ class RayRunner:
     def forget(self) -> None:
         self._snapshot, number = None, next(self._epochs)
         # Ray can abort noisily in an actor that is ended with a call under way.
-        with contextlib.suppress(ClusterError), self._cluster.in_use(), self._activity.calling():
+        with contextlib.suppress(ClusterError), self._cluster.in_use(), self._callers.calling():
             calls = [actor.forget.remote(number, None) for actor in self.actors]
             still_pending(calls, 4 * POLL_SECONDS, raising=False)
 
@@ -211,7 +211,7 @@ class RayRunner:
         """Number some calls, which another thread's `close` can stop."""
         with (
             self._cluster.in_use(),
-            self._activity.calling(),
+            self._callers.calling(),
             self._handling_faults(next(self._epochs)) as number,
         ):
             yield number

@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raybp.cluster.activity import check_stopped
+from raybp.cluster.callers import check_stopped
 from raybp.cluster.failures import check_versions, translate_error
 from raybp.cluster.waiting import POLL_SECONDS, start_seconds, still_pending
 from raybp.errors import ClusterError

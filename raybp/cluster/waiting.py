@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raybp.cluster.activity import check_stopped
+from raybp.cluster.callers import check_stopped
 
 POLL_SECONDS = 0.25
 _START_SECONDS = 120.0  # For a worker process to come up, once its node has the runtime environment.

@@ -7,12 +7,11 @@ from typing import Any
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.methods.auto import METHODS
 from raybp.quantities import check_count, check_number, parse_size
-from raybp.runtime.options import Options
+from raybp.runtime.options import DEVICES, Options
 from raybp.runtime.threads import MAX_THREADS
 from raybp.schedules import TREE_SCHEDULES, find_schedule
 
 TRACE_LEVELS = ("rounds", "beliefs", "messages")
-DEVICES = ("cpu", "cuda")
 
 _NUMBERS = {
     "damping": (float, "from 0 up to but not including 1", lambda x: 0 <= x < 1),

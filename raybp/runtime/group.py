@@ -37,6 +37,8 @@ class ShardGroup:
     """The shards of one engine, wherever they are. They hold one message graph at a time."""
 
     def __init__(self, options: Options, placement: Placement | None) -> None:
+        if placement and options.device != "cpu":
+            placement = placement.on_device(options.device)
         self.options, self.placement, self.cache = options, placement, Cache()
         self.runner: Runner = placement.runner() if placement else LocalRunner()
         self.count = self.closings = 0

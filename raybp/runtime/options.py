@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+DEVICES = ("cpu", "cuda")
+
 
 @dataclass(frozen=True)
 class Options:

@@ -87,6 +87,9 @@ class Placement(Protocol):
     @property
     def simulated(self) -> bool: ...
 
+    def on_device(self, device: str) -> "Placement":
+        """Return the placement whose workers each have such a device, or raise if there are too few."""
+
     def runner(self) -> Runner: ...
 
     def threads_per_shard(self, shards: int) -> int: ...

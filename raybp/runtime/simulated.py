@@ -89,6 +89,9 @@ class SimulatedCluster:
         usual = TYPICAL_PLUG_IN if activity.messages is None else TYPICAL_COMMAND
         return Cost(*self.costs.get(activity.name, TYPICAL.get(activity.name, usual)))
 
+    def on_device(self, device: str) -> "SimulatedCluster":
+        return self
+
     def runner(self) -> "SimulatedRunner":
         return SimulatedRunner(self)
 

@@ -13,10 +13,10 @@ from raybp.errors import ClusterError
 from raybp.runtime.runner import CLOSED
 
 _STOP_SECONDS = 5.0  # A thread in a user's callback may be waiting for the one that stops it.
-_ENTERED: ContextVar[tuple[tuple["Activity", int], ...]] = ContextVar("activities", default=())
+_ENTERED: ContextVar[tuple[tuple["Callers", int], ...]] = ContextVar("callers", default=())
 
 
-class Activity:
+class Callers:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._threads: list[int] = []
@@ -49,5 +49,5 @@ class Activity:
 
 
 def check_stopped() -> None:
-    if any(activity._stops != stops for activity, stops in _ENTERED.get()):
+    if any(callers._stops != stops for callers, stops in _ENTERED.get()):
         raise ClusterError(CLOSED)
