@@ -68,6 +68,7 @@ def are_below(ids: np.ndarray, count: int) -> bool:
 
 
 def is_increasing(values: np.ndarray) -> bool:
+    values = np.ascontiguousarray(values)  # numpy copies a column far more quickly than it compares one.
     return bool((values[1:] > values[:-1]).all())
 
 

@@ -226,7 +226,7 @@ def test_runs_of_unary_factors_break_at_evidence_repeats_and_strong_rows(logarit
     graph.add_variables(5, 2)
     x = graph.add_variables(3000, 3)
     rows, logs = np.r_[x[:2000], x[7], x[2000:]], random.normal(-30, 2, (1 if shared else 3001, 3))
-    logs[::500, 0], logs[::700, 1] = -600, -np.inf
+    logs[::700, 0], logs[::1100, 1] = -600, -np.inf
     graph.add_factors(rows[:, None], **{"log_tables": logs} if logarithmic else {"tables": np.exp(logs)})
     totals = np.zeros((3005, 3))
     np.add.at(totals, rows, logs)

@@ -58,17 +58,12 @@ def order_steps(model: FrozenModel) -> Forest | None:
         np.zeros(count + 1, np.bool_),
     )
     # A page of np.zeros that is read before it is written would fault twice.
-    degrees, links, queue = (
-        np.full(count, 0, np.int32),
-        np.full(count, 0, np.int64),
-        np.empty(count, np.uint32),
-    )
+    links, at, queued, steps = np.full(count, 0, np.int64), 0, 0, 0
     for first, last in pieces(factors):
-        order.link_variables(forest, degrees, links, first, last)
-    leaves = np.flatnonzero(degrees <= 1)
-    queue[: leaves.size] = leaves
-    state = forest, degrees, links, np.zeros(factors - pairs, np.int32), queue, leaves.size
-    at, queued, steps = 0, leaves.size, 0
+        order.link_variables(forest, links, first, last)
+    for first, last in pieces(count):
+        queued = order.queue_leaves(forest, links, first, last, queued)
+    state = forest, links, np.zeros(factors - pairs, np.int32)
     while at < queued:
         at, queued, steps = order.remove_leaves(*state, at, at + tuning.VARIABLES_AT_ONCE, queued, steps)
     return forest._replace(steps=forest.steps[: FIELDS * steps]) if queued == count else None

@@ -23,7 +23,7 @@ from raybp.runtime.shard import Mailbox, Shard, Steps
 from raybp.runtime.threads import on_threads
 
 _SPARES = 64  # Blocks for each thread. Most are empty, and keep the threads' flags on different cache lines.
-_LINE, _HUGE_PAGE = 8, 2**18  # Floats.
+_LINE, _HUGE_PAGE, _NEVER_REUSED = 8, 2**18, 2**22  # Floats.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,14 @@ def _aligned(size: int) -> Floats:
     step = _HUGE_PAGE if size > 2 * _HUGE_PAGE else _LINE
     whole = np.empty(size + 2 * step)
     return whole[-(whole.ctypes.data // 8) % step :][:size]
+
+
+def _weights_and_exponents(size: int) -> tuple[Floats, Floats]:
+    """Return two empty arrays, of which malloc can give the first to the next query without fresh pages."""
+    if 2 * (size + _HUGE_PAGE) < _NEVER_REUSED:  # It would hand two smaller arrays back to the system.
+        both = _aligned(2 * size)
+        return both[:size], both[size:]
+    return _aligned(size), _aligned(max(size, _NEVER_REUSED))[:size]
 
 
 def _at_once(work: int) -> int:
@@ -93,10 +101,11 @@ class ForestShard(Shard):
         rooms.append(max(_room(most_states, 1), largest * part.directed))
         spares = np.zeros((self._threads, _SPARES), np.int64)
         spares[:, [MESSAGE, JOINT, TABLE, -1]] = most_states, joint, largest, 2 * _LINE
-        sizes = np.concatenate([[0], self._sizes, [1], spares.flat, rooms], dtype=np.uint32, casting="unsafe")
-        sizes += LANES - 1
-        sizes //= LANES
-        self._starts = np.cumsum(sizes, out=sizes)
+        others = np.concatenate([[1], spares.flat, rooms], dtype=np.uint32, casting="unsafe")
+        self._starts = np.empty(1 + self._sizes.size + others.size, np.uint32)
+        self._starts[0] = 0
+        inputs.place_blocks(self._sizes, self._starts)
+        inputs.place_blocks(others, self._starts[self._sizes.size :])
         self._at_once = _at_once(LANES * int(self._starts[self._count]) // self._count)  # Variables.
         self.set_tables(self.mail, part.groups)
 
@@ -126,10 +135,7 @@ class ForestShard(Shard):
             self._sizes, np.full(count + 1, FREE, np.int32), is_leaf, np.zeros_like(is_leaf)
         )
         variables.states[as_index(query.fixed)] = query.states
-        both = _aligned(
-            2 * size
-        )  # malloc would hand two smaller arrays back to the system after every query.
-        blocks = Blocks(both[:size], both[size:], self._starts, np.zeros(self._starts.size, np.bool_))
+        blocks = Blocks(*_weights_and_exponents(size), self._starts, np.zeros(self._starts.size, np.bool_))
         tables = yield from self._tables(blocks, query, logs)
         yield from self._begin(variables, blocks, query, task, logs)
         state, budget = (self._forest, variables, blocks, tables), tuning.TREE_WORK_PER_STEP

@@ -92,6 +92,12 @@ def are_plain(weights: Any) -> bool:
     return all_less(weights, if_less(weights, _SMALLEST_PLAIN, 5e-324, _LARGEST_PLAIN))
 
 
+@inlined
+def are_plain_logs(logs: Any) -> bool:
+    """For logs below 1."""
+    return all_less(-_PLAIN_NATS, if_less(NOTHING, logs, logs, 0.0))
+
+
 @helper
 def rescale(blocks: Blocks, block: int, size: int) -> float:
     """Divide a block by 2**n so that its largest weight is below 2, make it plain if it can be, and return n."""

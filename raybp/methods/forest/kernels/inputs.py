@@ -1,11 +1,12 @@
 """What the passes start from: the tables, and each variable's product of its evidence and unary factors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from raybp._numba.arithmetic import Offsets
 from raybp._numba.compiling import by_reference, helper, inlined, kernel
+from raybp._numba.elementary import exp
 from raybp._numba.vectors import if_less, lane_max, load, store
 from raybp.arrays import Flags, Ints, Longs, ReadFloats, ReadInts
 from raybp.methods.forest.kernels.blocks import (
@@ -14,9 +15,9 @@ from raybp.methods.forest.kernels.blocks import (
     NOTHING,
     Blocks,
     are_plain,
+    are_plain_logs,
     lane_numbers,
     multiply,
-    plain_exp,
     read_table,
     start_of,
 )
@@ -24,6 +25,7 @@ from raybp.methods.forest.kernels.blocks import (
 MESSAGE, JOINT, TABLE = range(3)  # Each thread has these blocks of its own, numbered from `spare`.
 ADDRESS, STEP, ROWS, COLUMNS, INNER, LOGARITHMIC, NARROW, SOURCE = range(8)
 FREE = -1
+_ROWS_IN_CACHE = 512
 
 
 @by_reference
@@ -60,27 +62,18 @@ def read_factor(blocks: Blocks, block: int, tables: Tables, number: int, factor:
 
 
 @kernel
+def place_blocks(sizes: Offsets, starts: Offsets) -> None:
+    """Lay blocks of these sizes one after another, from starts[0]."""
+    start = starts[0]
+    for block in range(sizes.size):
+        start += np.uint32((sizes[block] + LANES - 1) // LANES)
+        starts[block + 1] = start
+
+
+@kernel
 def write_shared(blocks: Blocks, tables: Tables, number: int) -> float:
     """Store a shared table, and return the log of what it was divided by."""
     return read_factor(blocks, tables.first + number, tables, number, np.int64(0))
-
-
-@inlined
-def _allowed(variables: Variables, v: int, i: int) -> Any:
-    """Return weight 1 for each state from i on that a variable may have."""
-    state, numbers = variables.states[v], lane_numbers()
-    if state == FREE:
-        return if_less(numbers, variables.sizes[v] - i, 1.0, 0.0)
-    return if_less(numbers, state - i, 0.0, if_less(state - i, numbers, 0.0, 1.0))
-
-
-@inlined
-def _begin(variables: Variables, blocks: Blocks, v: int) -> None:
-    first, i = start_of(blocks, v), 0
-    while i < variables.sizes[v]:
-        store(blocks.weights, first + i, _allowed(variables, v, i))
-        i += LANES
-    variables.begun[v] = True
 
 
 @inlined
@@ -91,9 +84,21 @@ def is_row(variables: Variables, v: int) -> bool:
 @kernel
 def begin(variables: Variables, blocks: Blocks, first: int, last: int, leaves_too: bool) -> None:
     """Write the blocks of those of these variables that `multiply_rows` has not."""
-    for v in range(max(first, 0), last):
-        if not variables.begun[v] and (leaves_too or not is_row(variables, v)):
-            _begin(variables, blocks, v)
+    weights, begun, sizes, states = blocks.weights, variables.begun, variables.sizes, variables.states
+    starts, is_leaf = blocks.starts, variables.is_leaf
+    for each in range(first, last):
+        v = np.uint32(each)
+        state, at = states[v], LANES * np.int64(starts[v])
+        if begun[v] or (state != FREE and is_leaf[v] and not leaves_too):
+            continue
+        low, high = (0, np.int64(sizes[v])) if state == FREE else (np.int64(state), state + 1)
+        numbers, end = lane_numbers(), at + sizes[v]
+        while True:  # Weight 1 for each state that it may have.
+            store(weights, at, if_less(numbers, low, 0.0, if_less(numbers, high, 1.0, 0.0)))
+            at, numbers = at + LANES, numbers + LANES
+            if at >= end:
+                break
+        begun[v] = True
 
 
 @helper
@@ -112,7 +117,8 @@ def _first_rows(
     Return the first row that is not such, where its values start, and the log of what was taken out.
     """
     numbers, padding, nats = lane_numbers(), -np.inf if logarithmic else 0.0, 0.0
-    while row < ids.size and start + LANES <= values.size:
+    first, last = row, min(ids.size, row + _ROWS_IN_CACHE)
+    while row < last and start + LANES <= values.size:
         v = np.uint32(ids[np.uint64(row)])
         size = np.int64(variables.sizes[v])
         if (size > LANES) | variables.begun[v] | (variables.states[v] != FREE):
@@ -120,11 +126,16 @@ def _first_rows(
         weights, top = if_less(numbers, size, load(values, start, LANES), padding), 0.0
         if logarithmic:
             top = np.floor(lane_max(weights)) if lane_max(weights) > NOTHING else 0.0
-            weights = plain_exp(weights - top)
-        if not are_plain(weights):
+            weights = weights - top
+        if not (are_plain_logs(weights) if logarithmic else are_plain(weights)):
             break
         store(blocks.weights, start_of(blocks, np.int64(v)), weights)
         variables.begun[v], row, start, nats = True, row + 1, 0 if shared else start + size, nats + top
+    for each in range(
+        first, row if logarithmic else first
+    ):  # In a loop of their own, several are under way at once.
+        at = start_of(blocks, np.int64(np.uint32(ids[np.uint64(each)])))
+        store(blocks.weights, at, exp(load(blocks.weights, at, LANES)))
     return row, start, nats
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybp._numba.arithmetic import Offsets
-from raybp._numba.compiling import by_reference, inlined, kernel
+from raybp._numba.compiling import by_reference, helper, inlined, kernel
 from raybp.arrays import Flags, Ints, Longs
 
 Bytes = NDArray[np.uint8]
@@ -48,74 +48,105 @@ def read_step(forest: Forest, step: int) -> tuple[int, int, int]:
 
 
 @inlined
-def _link(factor: int, axis: int, other: int) -> int:
-    """Pack a factor and, if it is a pair, the other variable and its axis."""
-    return (np.int64(factor) << 33) | (axis << 32) | np.int64(other)
+def _write_step(steps: Offsets, step: int, factor: int, parent: int, child: int) -> None:
+    at = np.uint64(FIELDS * step)
+    steps[at], steps[at + np.uint64(PARENT)], steps[at + np.uint64(CHILD)] = factor, parent, child
+
+
+@inlined
+def _link(end: int) -> int:
+    """A variable's links hold its degree, and above that the sum of its ends, which tells a leaf its one factor.
+
+    An end is twice a factor's number. A pair's adds the variable's axis, which makes it a place in `scopes`.
+    """
+    return (np.int64(end) << 32) + 1
+
+
+@inlined
+def _queue(steps: Offsets, scopes: Offsets, place: int, leaf: int, link: int) -> None:
+    """A leaf waits in the steps to come, with the other end and variable of its factor if that is a pair."""
+    other = np.uint32((link >> 32) ^ 1)
+    _write_step(steps, place, other, scopes[other] if link else np.uint32(0), leaf)
 
 
 @kernel
-def link_variables(forest: Forest, degrees: Ints, links: Longs, first: int, last: int) -> None:
-    """Count these factors at their variables, and add their links by exclusive or, which a leaf can read back."""
-    for factor in range(max(first, 0), min(last, forest.pairs)):
-        a, b = forest.scopes[2 * factor], forest.scopes[2 * factor + 1]
-        degrees[a], degrees[b], links[a], links[b] = (
-            degrees[a] + 1,
-            degrees[b] + 1,
-            links[a] ^ _link(factor, 1, b),
-            links[b] ^ _link(factor, 0, a),
-        )
+def link_variables(forest: Forest, links: Longs, first: int, last: int) -> None:
+    """Add these factors to their variables' links."""
+    scopes = forest.scopes
+    for factor in range(first, min(last, forest.pairs)):
+        a, b = scopes[np.uint64(2 * factor)], scopes[np.uint64(2 * factor + 1)]
+        links[a], links[b] = links[a] + _link(2 * factor), links[b] + _link(2 * factor + 1)
     for factor in range(max(first, forest.pairs), last):
         start, end = scope_of(forest, factor)
         for i in range(start, end):
-            degrees[forest.scopes[i]] += 1
-            links[forest.scopes[i]] ^= _link(factor, 0, 0)
+            links[forest.scopes[i]] += _link(2 * factor)
+
+
+@kernel
+def queue_leaves(forest: Forest, links: Longs, first: int, last: int, queued: int) -> int:
+    """Queue those of these variables that have one factor or none, and return the queue's length."""
+    steps, scopes, is_leaf = forest.steps, forest.scopes, forest.is_leaf
+    for each in range(first, last):
+        v = np.uint32(each)
+        link = links[v]
+        if np.uint32(link) <= 1:
+            _queue(steps, scopes, queued, v, link)
+            is_leaf[v], queued = np.uint32(link >> 32) < 2 * forest.pairs, queued + 1
+    return queued
+
+
+@helper
+def _remove_from_pairs(
+    forest: Forest, links: Longs, at: int, last: int, queued: int, count: int
+) -> tuple[int, int]:
+    """Remove a run of leaves whose factors are pairs. Return the next place in the queue, and its length."""
+    steps, scopes, axes, ends = forest.steps, forest.scopes, forest.axes, 2 * forest.pairs
+    while at < queued and at < last:
+        end, parent, leaf = read_step(forest, at)
+        if end >= ends or not links[leaf]:
+            break
+        rest = links[parent] - _link(end)
+        links[leaf], links[parent], axes[end >> 1] = 0, rest, end & 1
+        if np.uint32(rest) == 1:
+            _queue(steps, scopes, queued, parent, rest)
+            queued += 1
+        _write_step(steps, count, end >> 1, parent, leaf)
+        at, count = at + 1, count + 1
+    return at, queued
 
 
 @kernel
 def remove_leaves(
-    forest: Forest,
-    degrees: Ints,
-    links: Longs,
-    removed: Ints,
-    queue: Offsets,
-    leaves: int,
-    at: int,
-    last: int,
-    queued: int,
-    count: int,
+    forest: Forest, links: Longs, removed: Ints, at: int, last: int, queued: int, count: int
 ) -> tuple[int, int, int]:
-    """Remove the variables in queue[at:last], each with one factor or none, and queue those that this leaves so.
+    """Remove the queue's variables from `at` to `last`, and queue those that this leaves with one factor.
 
     Taking leaves in turn ends at the centre of each tree. removed: how many variables each larger factor has
-    lost. leaves: the queue's first length. Return the next place in it, its length, and the count of steps.
+    lost. Return the next place in the queue, its length, and the count of steps.
     """
-    steps, axes, pairs = forest.steps, forest.axes, forest.pairs
-    while at < min(last, queued):
-        leaf, at = np.int64(queue[np.uint64(at)]), at + 1
-        factor, parent, child, link = axes.size, queue.size, leaf, links[leaf]
-        if degrees[leaf]:
-            factor, axis, parent = (link >> 33) & (2**31 - 1), (link >> 32) & 1, link & (2**32 - 1)
-            link, degrees[leaf] = _link(factor, 1 - axis, leaf), 0
-            forest.is_leaf[leaf] = (at <= leaves) & (factor < pairs)
-            if factor >= pairs:
-                start, end = scope_of(forest, factor)
-                removed[factor - pairs] += 1
-                if removed[factor - pairs] < end - start - 1:
-                    continue
-                while not degrees[forest.scopes[start + axis]]:
-                    axis += 1
-                parent, child, link = np.int64(forest.scopes[start + axis]), SEVERAL, _link(factor, 0, 0)
-            degree, link = degrees[parent] - 1, links[parent] ^ link
-            degrees[parent], links[parent], axes[factor] = degree, link, axis
-            if degree == 1:
-                queue[np.uint64(queued)], queued = parent, queued + 1
-        place, count = np.uint64(FIELDS * count), count + 1
-        steps[place], steps[place + np.uint64(PARENT)], steps[place + np.uint64(CHILD)] = (
-            factor,
-            parent,
-            child,
-        )
-    return at, queued, count
+    while True:
+        reached, queued = _remove_from_pairs(forest, links, at, last, queued, count)
+        at, count = reached, count + reached - at
+        if at >= min(last, queued):
+            return at, queued, count
+        end, _, child = read_step(forest, at)
+        factor, parent, at = forest.axes.size, links.size, at + 1
+        forest.is_leaf[child] = False
+        if links[child]:
+            factor, axis, links[child] = end >> 1, 0, 0
+            start, end = scope_of(forest, factor)
+            removed[factor - forest.pairs] += 1
+            if removed[factor - forest.pairs] < end - start - 1:
+                continue
+            while not links[forest.scopes[start + axis]]:
+                axis += 1
+            parent, child, forest.axes[factor] = np.int64(forest.scopes[start + axis]), SEVERAL, axis
+            links[parent] -= _link(2 * factor)
+            if np.uint32(links[parent]) == 1:
+                _queue(forest.steps, forest.scopes, queued, parent, links[parent])
+                queued += 1
+        _write_step(forest.steps, count, factor, parent, child)
+        count += 1
 
 
 @kernel

@@ -407,7 +407,7 @@ def backtrack(
         factor, parent, only = read_step(forest, step)
         if variables.sizes[parent] <= LANES:
             last = max(end, step - budget // STEP_WORK - 1)
-            reached = backtrack_small(forest, variables, blocks, step, last)
+            reached = backtrack_small(forest, variables, step, last)
             if reached != step:
                 step, budget = reached, budget - (step - reached) * STEP_WORK
                 continue
@@ -436,10 +436,10 @@ def backtrack(
 @kernel
 def remove_padding(variables: Variables, blocks: Blocks, first: int, last: int, at: int) -> int:
     """Move these variables' weights to follow each other from `at`, and return where they end."""
-    for v in range(max(first, 0), last):
-        start, i = start_of(blocks, v), 0
-        while i < variables.sizes[v]:
+    for v in range(first, last):
+        start, size, i = start_of(blocks, v), np.int64(variables.sizes[np.uint64(v)]), 0
+        while i < size:
             store(blocks.weights, at + i, load(blocks.weights, start + i, LANES))
             i += LANES
-        at += variables.sizes[v]
+        at += size
     return at

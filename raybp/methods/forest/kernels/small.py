@@ -11,16 +11,18 @@ import numpy as np
 from raybp._numba.addresses import floats_at
 from raybp._numba.compiling import helper, inlined
 from raybp._numba.vectors import if_less, lane_sum, larger, load, store, zeros
+from raybp.arrays import Floats
 from raybp.methods.forest.kernels.blocks import (
     LANES,
     Blocks,
     are_plain,
     combine,
     gather,
+    lane_numbers,
     lane_sums,
     plain_exp,
+    power_of_two,
     ratios_of,
-    start_of,
 )
 from raybp.methods.forest.kernels.inputs import (
     ADDRESS,
@@ -38,7 +40,8 @@ from raybp.methods.forest.kernels.inputs import (
 )
 from raybp.methods.forest.kernels.order import Forest, read_step
 
-_CHOSEN = -2  # In place of a state: the variable's block now has its best state for each of its parent's.
+# In place of a state: this less a variable's best state for each of its parent's, in two bits each.
+_CHOSEN = -2
 
 
 @inlined
@@ -56,55 +59,119 @@ def _row(tables: Tables, source: int, factor: int, row: int) -> Any:
 
 
 @inlined
-def _rows(blocks: Blocks, tables: Tables, factor: int, child: int) -> tuple[bool, Any, Any, Any, Any]:
-    """Return whether a pair is small and plain, and if so each row of its table times the child's weight."""
-    sources, source, weights = tables.sources, SOURCE * np.int64(tables.numbers[factor]), blocks.weights
-    at, rows, below = sources[source + NARROW], sources[source + ROWS], start_of(blocks, child)
-    a = b = c = d = zeros(LANES)
-    fits = rows <= LANES and not blocks.wide[child]
-    if at:
+def _rows(
+    weights: Floats, tables: Tables, source: int, factor: int, shared: bool
+) -> tuple[bool, Any, Any, Any, Any]:
+    """Return whether a pair's table is small and plain, and if so its rows. shared: accept no other kind."""
+    sources = tables.sources
+    at, rows = sources[source + NARROW], sources[source + ROWS]
+    if shared or at:
         a, b = load(weights, at, LANES), load(weights, at + LANES, LANES)
         c, d = load(weights, at + 2 * LANES, LANES), load(weights, at + 3 * LANES, LANES)
-    elif fits and sources[source + STEP] and sources[source + COLUMNS] <= LANES:
-        a, b = _row(tables, source, factor, np.int64(0)), _row(tables, source, factor, min(1, rows - 1))
-        if rows > 2:
-            c = _row(tables, source, factor, np.int64(2))
-        if rows > 3:
-            d = _row(tables, source, factor, np.int64(3))
-        fits = are_plain(a) & are_plain(b) & are_plain(c) & are_plain(d)
-    else:
-        fits = False
-    a, b = a * weights[np.uint64(below)], b * weights[np.uint64(below + 1)]
-    return fits, a, b, c * weights[np.uint64(below + 2)], d * weights[np.uint64(below + 3)]
+        return (at != 0) & (rows <= LANES), a, b, c, d
+    c = d = zeros(LANES)
+    if rows > LANES or not sources[source + STEP] or sources[source + COLUMNS] > LANES:
+        return False, c, c, c, c
+    a, b = _row(tables, source, factor, np.int64(0)), _row(tables, source, factor, min(1, rows - 1))
+    fits = are_plain(a) & are_plain(b)
+    if rows > 2:
+        c = _row(tables, source, factor, np.int64(2))
+        fits &= are_plain(c)
+    if rows > 3:
+        d = _row(tables, source, factor, np.int64(3))
+        fits &= are_plain(d)
+    return fits, a, b, c, d
+
+
+@inlined
+def _times(weights: Floats, at: int, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any, Any]:
+    """Multiply each row by the child's weight."""
+    a, b = a * weights[np.uint64(at)], b * weights[np.uint64(at + 1)]
+    return a, b, c * weights[np.uint64(at + 2)], d * weights[np.uint64(at + 3)]
+
+
+@inlined
+def _is_shared(forest: Forest, tables: Tables, step: int) -> bool:
+    return not tables.sources[SOURCE * np.int64(tables.numbers[read_step(forest, step)[0]]) + STEP]
+
+
+@inlined
+def _collect(
+    forest: Forest,
+    variables: Variables,
+    blocks: Blocks,
+    tables: Tables,
+    step: int,
+    end: int,
+    maximise: bool,
+    shared: bool,
+) -> int:
+    weights, starts, wide, states = blocks.weights, blocks.starts, blocks.wide, variables.states
+    numbers, places = tables.numbers, power_of_two(2 * lane_numbers())
+    while step < end:
+        factor, parent, child = read_step(forest, step)
+        if factor >= forest.pairs or wide[parent]:
+            break
+        source, above, state = (
+            SOURCE * np.int64(numbers[factor]),
+            LANES * np.int64(starts[parent]),
+            states[child],
+        )
+        if state != FREE and variables.is_leaf[child]:
+            at = tables.sources[source + NARROW]
+            if not at:
+                break
+            message = load(weights, at + LANES * state, LANES)
+        else:
+            fits, a, b, c, d = _rows(weights, tables, source, factor, shared)
+            if not fits or wide[child]:
+                break
+            a, b, c, d = _times(weights, LANES * np.int64(starts[child]), a, b, c, d)
+            message = combine(combine(a, b, maximise), combine(c, d, maximise), maximise)
+            if maximise and state == FREE:
+                high, low = if_less(c, d, 3 * places, 2 * places), if_less(a, b, places, 0.0)
+                state = np.int32(_CHOSEN - np.int32(lane_sum(if_less(larger(a, b), larger(c, d), high, low))))
+        product = load(weights, above, LANES) * message
+        if not are_plain(product):
+            break
+        store(weights, above, product)
+        if maximise:
+            states[child] = state
+        step += 1
+    return step
 
 
 @helper
 def collect_small(
     forest: Forest, variables: Variables, blocks: Blocks, tables: Tables, step: int, end: int, maximise: bool
 ) -> int:
-    while step < end:
+    """Each call is compiled with its constants, which leaves the loop for shared tables half as long."""
+    if not _is_shared(forest, tables, step):
+        return _collect(forest, variables, blocks, tables, step, end, maximise, False)
+    if maximise:
+        return _collect(forest, variables, blocks, tables, step, end, True, True)
+    return _collect(forest, variables, blocks, tables, step, end, False, True)
+
+
+@inlined
+def _distribute(
+    forest: Forest, variables: Variables, blocks: Blocks, tables: Tables, step: int, end: int, shared: bool
+) -> int:
+    weights, starts, wide, numbers = blocks.weights, blocks.starts, blocks.wide, tables.numbers
+    while step > end:
         factor, parent, child = read_step(forest, step)
-        if factor >= forest.pairs or blocks.wide[parent]:
+        if factor >= forest.pairs:
             break
-        if is_row(variables, child):
-            at = tables.sources[SOURCE * np.int64(tables.numbers[factor]) + NARROW]
-            if not at:
+        if not is_row(variables, child):
+            below = LANES * np.int64(starts[child])
+            fits, a, b, c, d = _rows(weights, tables, SOURCE * np.int64(numbers[factor]), factor, shared)
+            if not fits or wide[child]:
                 break
-            message = choices = load(blocks.weights, at + LANES * variables.states[child], LANES)
-        else:
-            fits, a, b, c, d = _rows(blocks, tables, factor, child)
-            if not fits:
-                break
-            message = combine(combine(a, b, maximise), combine(c, d, maximise), maximise)
-            choices = if_less(larger(a, b), larger(c, d), if_less(c, d, 3.0, 2.0), if_less(a, b, 1.0, 0.0))
-        product = load(blocks.weights, start_of(blocks, parent), LANES) * message
-        if not are_plain(product):
-            break
-        store(blocks.weights, start_of(blocks, parent), product)
-        if maximise and variables.states[child] == FREE:
-            store(blocks.weights, start_of(blocks, child), choices)
-            variables.states[child] = _CHOSEN
-        step += 1
+            a, b, c, d = _times(weights, below, a, b, c, d)
+            ratios = ratios_of(load(weights, LANES * np.int64(starts[parent]), LANES), (a + b) + (c + d))
+            belief = lane_sums(a * ratios, b * ratios, c * ratios, d * ratios)
+            store(weights, below, belief / lane_sum(belief) + 0.0)
+        step -= 1
     return step
 
 
@@ -112,30 +179,19 @@ def collect_small(
 def distribute_small(
     forest: Forest, variables: Variables, blocks: Blocks, tables: Tables, step: int, end: int
 ) -> int:
-    while step > end:
-        factor, parent, child = read_step(forest, step)
-        if factor >= forest.pairs:
-            break
-        if not is_row(variables, child):
-            fits, a, b, c, d = _rows(blocks, tables, factor, child)
-            if not fits:
-                break
-            ratios = ratios_of(load(blocks.weights, start_of(blocks, parent), LANES), (a + b) + (c + d))
-            belief = lane_sums(a * ratios, b * ratios, c * ratios, d * ratios)
-            store(blocks.weights, start_of(blocks, child), belief / lane_sum(belief) + 0.0)
-        step -= 1
-    return step
+    if _is_shared(forest, tables, step):
+        return _distribute(forest, variables, blocks, tables, step, end, True)
+    return _distribute(forest, variables, blocks, tables, step, end, False)
 
 
 @helper
-def backtrack_small(forest: Forest, variables: Variables, blocks: Blocks, step: int, end: int) -> int:
+def backtrack_small(forest: Forest, variables: Variables, step: int, end: int) -> int:
+    states = variables.states
     while step > end:
         factor, parent, child = read_step(forest, step)
-        if factor >= forest.pairs or variables.states[child] == FREE:
+        if factor >= forest.pairs or states[child] == FREE:
             break
-        if variables.states[child] == _CHOSEN:
-            variables.states[child] = blocks.weights[
-                np.uint64(start_of(blocks, child) + variables.states[parent])
-            ]
+        if states[child] <= _CHOSEN:
+            states[child] = (_CHOSEN - states[child]) >> 2 * states[parent] & 3
         step -= 1
     return step
