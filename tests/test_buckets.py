@@ -164,3 +164,18 @@ def test_dicts_are_read_by_the_cells_that_they_have(cases, monkeypatch):
     batch = raybp.Engine(raybp.load(cases / "lamp.bif")).batch_marginals(rows, "Power", keep="id")
     assert batch.kept == {"id": [1, 2, None, None, None]}
     assert batch.table[[1, 3]].tolist() == [[0, 1], [1, 0]] and (batch.table[::2] == batch.table[0]).all()
+
+
+def test_a_variable_with_one_possible_state_is_fixed_like_evidence(monkeypatch):
+    held, kernel, spec = [], buckets.answer_cases, network(5)
+    monkeypatch.setattr(buckets, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
+    engine, cases = raybp.Engine(spec.build()), [{}, {0: 0, 9: 0}, {0: 1, 9: 0}, {9: 0}]
+    for state in (1, 0):  # Only the numbers change, so the shard stays.
+        spec.factors[0] = [0], np.where(np.arange(spec.sizes[0]) == state, 0.0, -np.inf)
+        engine.set_model(spec.build())
+        batch = engine.batch_marginals(cases, [0, 4])
+        expected = expected_rows(spec, cases, [0, 4])
+        assert_allclose(np.column_stack([batch.log_z, batch.table]), expected, atol=1e-12)
+        assert held[-1].scratch.states[0] == state
+        given = replace(spec, do={0: 1 - state})
+        assert_allclose(engine.marginals(4, **given.query).probabilities(4), marginal(given.log_joint(), [4]))

@@ -20,6 +20,7 @@ from raybp.graph.relevance import whole_model
 from raybp.graph.triangulation import new_graph
 from raybp.methods.base import COUNTING, Cases, CaseSolutions, Problem, Solution, answer_width, share_cases
 from raybp.methods.junction_tree.cliques import graph_of
+from raybp.methods.junction_tree.kernels.blocks import BLOCK
 from raybp.methods.junction_tree.kernels.buckets import (
     BEST,
     JOINT,
@@ -29,7 +30,8 @@ from raybp.methods.junction_tree.kernels.buckets import (
     answer_cases,
 )
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, new_pass
-from raybp.methods.junction_tree.kernels.contraction import BLOCK, new_scratch
+from raybp.methods.junction_tree.kernels.contraction import new_scratch
+from raybp.methods.junction_tree.kernels.operands import FREE
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
 from raybp.methods.junction_tree.passes import trace_pass
 from raybp.methods.junction_tree.plan import TreePlanner, elimination_order
@@ -153,9 +155,21 @@ def _new_buckets(part: BucketPart) -> Buckets:
         weights=np.zeros(count),
         zeros=np.zeros(count),
         ones=np.ones(count),
+        certain=_certain_states(model),
         stages=ints(count),
         goes_last=np.zeros(count, np.bool_),
     )
+
+
+def _certain_states(model: FrozenModel) -> Ints:
+    """Return the state of each variable that a factor of its own leaves just one, as at a known start, or FREE."""
+    states = np.where(model.cardinalities > 1, FREE, 0).astype(np.int32)
+    for group in model.groups:
+        if group.arity == 1 and (group.logarithmic or not group.values.all()):
+            possible = group.values > (-np.inf if group.logarithmic else 0)
+            only = np.where(possible.sum(axis=1) == 1, possible.argmax(axis=1), FREE)
+            np.maximum.at(states, group.scopes[:, 0], only)
+    return states
 
 
 def _write_groups(tables: Tables, groups: tuple[FactorGroup, ...]) -> None:
@@ -180,6 +194,7 @@ class BucketShard(Shard):
         self.part = replace(self.part, model=replace(self.part.model, groups=groups))
         for buckets in self.buckets:
             _write_groups(buckets.tables, groups)
+            buckets.certain[:] = _certain_states(self.part.model)
 
     def answer_query(self, query: Query, task: Task, wanted: Ints) -> tuple[float, Floats, int, int]:
         """Return log Z, a log score or NaN; the answer; the messages sent; and the work.

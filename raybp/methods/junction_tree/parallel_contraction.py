@@ -12,7 +12,8 @@ from raybp import tuning
 from raybp.arrays import Ints, Longs, starts_of
 from raybp.methods.junction_tree.kernels import collect_distribute
 from raybp.methods.junction_tree.kernels.collect_distribute import Firing
-from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch
+from raybp.methods.junction_tree.kernels.contraction import ANY_WORK, contract_clique
+from raybp.methods.junction_tree.kernels.operands import FREE, Scratch
 from raybp.methods.junction_tree.kernels.tables import Tables
 from raybp.runtime.shard import Steps
 from raybp.runtime.threads import on_threads
@@ -62,12 +63,13 @@ def contract_in_pieces(
         scratch.addresses[firing.inputs + np.array(copied, np.int64)] = ~copy_starts[:-1]
         private = np.full(copy_starts[-1], -np.inf if firing.logarithmic else 0.0)
         workers.append(scratch._replace(private=private))
+    how = firing.inputs, firing.operands, firing.scale, maximise, firing.logarithmic, ANY_WORK
     splits = list(itertools.product(*map(range, cardinalities[across])))
 
     def contract_share(thread: int) -> None:
         for split in splits[thread::threads]:
             workers[thread].states[across] = split
-            collect_distribute.contract_piece(tables, workers[thread], scope, firing, maximise)
+            contract_clique(tables, workers[thread], scope, *how)
 
     for piece in itertools.product(*map(range, cardinalities[along])):
         for worker in workers:

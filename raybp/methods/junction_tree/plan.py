@@ -17,7 +17,7 @@ from raybp.errors import InputError
 from raybp.graph.relevance import RelevantSubgraph, relevant_subgraph, whole_model
 from raybp.methods.base import Problem
 from raybp.methods.junction_tree.cliques import junction_layout
-from raybp.methods.junction_tree.kernels.contraction import BLOCK
+from raybp.methods.junction_tree.kernels.blocks import BLOCK
 from raybp.methods.junction_tree.layout import TreeLayout, forest_layout, split_tree
 from raybp.methods.junction_tree.part import RequestedTable, stacked_offsets
 from raybp.model import FrozenModel

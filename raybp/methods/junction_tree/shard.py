@@ -18,7 +18,8 @@ from raybp.methods.junction_tree.kernels.collect_distribute import (
     Nodes,
     new_pass,
 )
-from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, new_scratch
+from raybp.methods.junction_tree.kernels.contraction import new_scratch
+from raybp.methods.junction_tree.kernels.operands import FREE, Scratch
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
 from raybp.methods.junction_tree.parallel_contraction import contract_in_pieces
 from raybp.methods.junction_tree.part import TreePart

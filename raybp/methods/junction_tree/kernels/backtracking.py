@@ -13,7 +13,8 @@ from raybp._numba.compiling import by_reference, inlined, kernel
 from raybp._numba.random import mix
 from raybp.arrays import Floats, Ints, Longs, ReadInts
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, Pass, gather_inputs, scope_of
-from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, add_operand, contract
+from raybp.methods.junction_tree.kernels.contraction import ANY_WORK, contract
+from raybp.methods.junction_tree.kernels.operands import FREE, Scratch, add_operand
 from raybp.methods.junction_tree.kernels.tables import (
     HEADER,
     Tables,
@@ -105,7 +106,7 @@ def choose(
                 for other in scope:
                     scratch.states[other] = draws.states[other * rows + row]
                 fill(entries, -np.inf if logarithmic else 0.0)
-                contract(tables, scratch, scope, inputs, operands, scale, maximise, logarithmic)
+                contract(tables, scratch, scope, inputs, operands, scale, maximise, logarithmic, ANY_WORK)
                 normalise_table(tables.arena[start : start + HEADER], entries, 0.0, logarithmic)
                 write_probabilities(entries, holds_logs(tables, table), probabilities)
                 while row >= 0:

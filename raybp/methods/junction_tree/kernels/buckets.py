@@ -14,8 +14,8 @@ from raybp._numba.compiling import by_reference, compact_helper, helper, inlined
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 from raybp.graph.triangulation import DONE, Graph, Rule, eliminate_greedily
 from raybp.methods.junction_tree.kernels.collect_distribute import UPDATES, WORK, Nodes, Pass, pass_whole_tree
-from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch
 from raybp.methods.junction_tree.kernels.decisions import log_entry, write_best, write_joint
+from raybp.methods.junction_tree.kernels.operands import FREE, Scratch
 from raybp.methods.junction_tree.kernels.tables import (
     HEADER,
     Tables,
@@ -42,6 +42,7 @@ class Buckets(NamedTuple):
     graph: Graph
     whole_order: Ints  # An elimination order of the whole model.
     table_of: Ints  # The factor to bring in with each variable, or -1.
+    certain: Ints  # Each variable's only possible state, or FREE.
     kept_variables: Ints  # These and the next are never pruned.
     kept_factors: Ints
     first_likelihood: int
@@ -206,7 +207,7 @@ def _improve_order(buckets: Buckets, factors: int, steps: int, entries: float) -
         buckets.free_starts[row + 1] = end
     best, starts = entries, buckets.free_starts[: factors + 1]
     for trial in range(_RULES):  # Weighted min-fill, mean fill, min-size and min-fill.
-        if best < buckets.entries_per_end * end * (trial + 1):
+        if best < buckets.entries_per_end * end * (trial + 1) ** 2:
             break
         weights = buckets.ones if trial >= 2 else buckets.weights
         power, size_weight = 1.0 if trial == 1 else 0.0, 1e3 if trial == 2 else 1e-3
@@ -341,15 +342,22 @@ def _log_total(buckets: Buckets, factors: int, steps: int) -> float:
 
 
 @inlined
-def _write_marginals(buckets: Buckets, wanted: ReadInts, places: ReadLongs, out: Floats) -> None:
+def _write_marginals(
+    buckets: Buckets, columns: ReadInts, wanted: ReadInts, places: ReadLongs, out: Floats
+) -> None:
     tables, states = buckets.tables, buckets.scratch.states
     for variable in range(states.size):
+        if places[variable] >= 0 and tables.cardinalities[variable] == 1:
+            out[places[variable]] = 1.0
+    for variable in columns:
         if places[variable] >= 0 and states[variable] != FREE:
             out[places[variable] + states[variable]] = 1.0
     for variable in wanted:
         if states[variable] == FREE:
             table = buckets.first_likelihood + states.size + variable
             write_probabilities(entries_of(tables, table), holds_logs(tables, table), out[places[variable] :])
+        else:
+            out[places[variable] + states[variable]] = 1.0
 
 
 @compact_helper
@@ -415,7 +423,7 @@ def answer_cases(
     tables, states, run = buckets.tables, buckets.scratch.states, buckets.run
     width, at, factors, steps, first, updates, work = out.size // log_z.size, 0, 0, 0, 0, 0, 0
     for variable in range(states.size):
-        states[variable] = FREE if tables.cardinalities[variable] > 1 else 0
+        states[variable] = buckets.certain[variable]
         buckets.goes_last[variable] = False
     for variable in wanted:
         buckets.goes_last[variable] = asked != MARGINALS
@@ -425,7 +433,8 @@ def answer_cases(
     while case < log_z.size and work < budget:
         alike = case > 0  # A case that observes the same variables as the last one keeps its tree.
         for i in range(columns.size):
-            variable, state = columns[i], max(cases[case * columns.size + i], FREE)
+            variable, state = columns[i], cases[case * columns.size + i]
+            state = buckets.certain[variable] if state < 0 else state
             alike &= (state == FREE) == (states[variable] == FREE)
             states[variable] = state
         for variable in weighted:
@@ -451,7 +460,7 @@ def answer_cases(
                     if log_z[case] > -np.inf:
                         _add_counts(buckets, factors, weights[case], places, out)
                 elif asked == MARGINALS:
-                    _write_marginals(buckets, wanted, places, row)
+                    _write_marginals(buckets, columns, wanted, places, row)
                 elif asked == BEST:
                     write_best(tables, nodes, buckets.scratch, first, steps, places, row)
                 elif log_z[case] > -np.inf:

@@ -13,7 +13,8 @@ import numpy as np
 from raybp._numba.arithmetic import LINEAR_RANGE, fill
 from raybp._numba.compiling import by_reference, helper, inlined, kernel, view
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts
-from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, add_operand, contract
+from raybp.methods.junction_tree.kernels.contraction import contract
+from raybp.methods.junction_tree.kernels.operands import Scratch, add_operand
 from raybp.methods.junction_tree.kernels.tables import (
     HEADER,
     Tables,
@@ -202,11 +203,13 @@ def _prepare(tables: Tables, nodes: Nodes, run: Pass, scratch: Scratch, node: in
                 count = add_operand(tables, scratch, count, nodes.report_tables[i])
     for i in range(inputs, count):
         fill(entries_of(tables, scratch.operands[i]), -np.inf if logarithmic else 0.0)
-    work = count if count > inputs else 0
-    for variable in scope_of(nodes, node):
-        if scratch.states[variable] == FREE:
-            work *= tables.cardinalities[variable]
-    return Firing(node, port, inputs, replies, count, log_scale, scale, logarithmic, work)
+    return Firing(node, port, inputs, replies, count, log_scale, scale, logarithmic, 0)
+
+
+@inlined
+def _with_work(firing: Firing, work: int) -> Firing:
+    node, port, inputs, replies, operands, log_scale, scale, logarithmic, _ = firing
+    return Firing(node, port, inputs, replies, operands, log_scale, scale, logarithmic, work)
 
 
 @helper
@@ -281,14 +284,14 @@ def _advance(
         if run.finished[node]:
             continue
         firing = _prepare(tables, nodes, run, scratch, node, schedule)
-        slowdown = SLOWER_IN_LOGS if firing.logarithmic else 1
-        stop -= firing.work * (slowdown - 1)
-        if firing.work * slowdown >= large:
-            return firing
-        if firing.work:
-            inputs, operands, maximise = firing.inputs, firing.operands, run.maximises[node]
-            scope = scope_of(nodes, node)
-            contract(tables, scratch, scope, inputs, operands, firing.scale, maximise, firing.logarithmic)
+        if firing.operands > firing.inputs:
+            slowdown = SLOWER_IN_LOGS if firing.logarithmic else 1
+            too_much, scope = (large + slowdown - 1) // slowdown, scope_of(nodes, node)
+            how = firing.scale, run.maximises[node], firing.logarithmic
+            work = contract(tables, scratch, scope, firing.inputs, firing.operands, *how, too_much)
+            firing, stop = _with_work(firing, work), stop - work * (slowdown - 1)
+            if work >= too_much:
+                return firing
 
 
 NO_FIRING = Firing(-1, 0, 0, 0, 0, 0.0, 0.0, False, 0)
@@ -324,13 +327,6 @@ def advance(
     A firing of `large` work or more is returned instead, for the caller to contract in pieces and pass back.
     """
     return _advance(tables, nodes, run, scratch, schedule, in_order, budget, large, contracted)[:]
-
-
-@kernel
-def contract_piece(tables: Tables, scratch: Scratch, scope: Ints, firing: Firing, maximise: bool) -> None:
-    """Contract the part of a large firing that the fixed variables of scratch.states select."""
-    inputs, operands = firing.inputs, firing.operands
-    contract(tables, scratch, scope, inputs, operands, firing.scale, maximise, firing.logarithmic)
 
 
 @kernel

@@ -8,7 +8,7 @@ import numpy as np
 from raybp._numba.compiling import helper, inlined
 from raybp.arrays import Floats, ReadInts, ReadLongs
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes
-from raybp.methods.junction_tree.kernels.contraction import FREE, Scratch, offset_here
+from raybp.methods.junction_tree.kernels.operands import FREE, Scratch, offset_here
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, holds_logs
 
 

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.arithmetic import LINEAR_RANGE, fill, largest_weight, total
+from raybp._numba.arithmetic import LINEAR_RANGE, fill, total
 from raybp._numba.compiling import by_reference, helper, inlined, kernel, view
+from raybp._numba.vectors import filled, if_less, lane_max, larger, load, smaller, zeros
 from raybp.arrays import Floats, Ints, Longs, ReadFloats, ReadLongs
 
 HEADER = 2
+_LANES = 8
 
 
 @by_reference
@@ -47,14 +49,18 @@ def holds_logs(tables: Tables, table: int) -> bool:
 
 
 @inlined
-def _smallest_weight(weights: Floats) -> float:
-    """Return the smallest weight that is not zero. Less one, a zero's bits wrap round to the largest."""
-    bits = weights.view(np.uint64)
-    one = np.uint64(1)
-    low = np.uint64(0x7FF0000000000000)
-    for i in range(bits.size):
-        low = min(low, bits[i] - one)
-    return np.uint64(low + one).view(np.float64)
+def _extremes(weights: Floats) -> tuple[float, float]:
+    """Return the largest weight, and the smallest that is not zero."""
+    high, low, whole = 0.0, np.inf, weights.size - weights.size % _LANES
+    if whole:
+        highs, lows = zeros(_LANES), filled(zeros(_LANES), np.inf)
+        for i in range(0, whole, _LANES):
+            some = load(weights, i, _LANES)
+            highs, lows = larger(highs, some), smaller(lows, if_less(0.0, some, some, np.inf))
+        high, low = lane_max(highs), -lane_max(0.0 - lows)
+    for weight in weights[whole:]:
+        high, low = larger(high, weight), smaller(low, if_less(0.0, weight, weight, np.inf))
+    return high, low
 
 
 @helper
@@ -68,7 +74,7 @@ def normalise_table(header: Floats, entries: Floats, log_scale: float, logarithm
         log_range = log_high - log_low
         high = 1.0
     else:
-        high, low = largest_weight(entries), _smallest_weight(entries)
+        high, low = _extremes(entries)
         log_high = np.log(high)
         log_range = log_high - np.log(low)
     if log_high == -np.inf or log_scale == -np.inf:
@@ -82,6 +88,11 @@ def normalise_table(header: Floats, entries: Floats, log_scale: float, logarithm
     elif logarithmic:
         for i in range(entries.size):
             entries[i] = np.exp(entries[i] - log_high)
+    elif (
+        entries.size > 64 and high * (1.0 / high) == 1.0
+    ):  # Dividing is slower, and the largest must become 1.
+        for i in range(entries.size):
+            entries[i] *= 1.0 / high
     else:
         for i in range(entries.size):
             entries[i] /= high
