@@ -43,6 +43,21 @@ def test_arrays_of_any_form_cross_both_ways_at_once():
         ends[shard].connect({})
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Only Linux binds threads to cores")
+def test_the_reader_moves_to_the_core_of_the_thread_that_waits():
+    (ends, _), cores = joined(), os.sched_getaffinity(0)
+
+    def wait_on(core):
+        os.sched_setaffinity(0, [core])
+        ends[0].read_on_this_core()
+        return os.sched_getaffinity(ends[0]._reader.native_id)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert list(pool.map(wait_on, cores)) == [{core} for core in cores]
+    for end in ends:
+        end.connect({})
+
+
 def test_an_envelope_without_a_socket_is_left_to_ray(tmp_path, monkeypatch):
     here, there = Sockets(print), Sockets(print)
     here.connect({1: there.listen(), 2: str(tmp_path / "nobody")})

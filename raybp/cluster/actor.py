@@ -190,6 +190,8 @@ class ShardActor:
                 meter.stepped(start, time.time())
             return
         self._rest(not shard.ready and self._events.empty())
+        if self._events.empty():
+            self._sockets.read_on_this_core()
         event = self._events.get()
         self._rest(False)
         if event is not None:

@@ -1,10 +1,12 @@
 """Unix sockets between the actors of one node. An envelope crosses one in a tenth of the time of a Ray call."""
 
 import contextlib
+import ctypes
 import os
 import selectors
 import shutil
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -17,6 +19,7 @@ from raybp.runtime.shard import Envelope
 
 _LENGTH_BYTES = 4
 _BUFFER_BYTES = 2**22  # The system may allow less.
+_current_core = getattr(ctypes.CDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
 
 
 class Sockets:
@@ -28,6 +31,7 @@ class Sockets:
     def __init__(self, deliver: Callable[[Envelope, float], None]) -> None:
         self._deliver = deliver
         self._outgoing: dict[int, socket.socket] = {}  # By shard.
+        self._reader: threading.Thread | None = None
         self._listener: socket.socket | None = None
         self._listening = contextlib.ExitStack()
 
@@ -68,7 +72,20 @@ class Sockets:
                 link.setblocking(True)
                 incoming.register(link, selectors.EVENT_READ, link)
         self._stop_listening()
-        threading.Thread(target=self._receive, args=(incoming,), name="raybp-sockets", daemon=True).start()
+        self._reader = threading.Thread(
+            target=self._receive, args=(incoming,), name="raybp-sockets", daemon=True
+        )
+        self._reader.start()
+
+    def read_on_this_core(self) -> None:
+        """Move the reading thread to the core of this one, which is about to wait for it.
+
+        Linux would wake it on the sender's core, where it can wait for milliseconds behind the sender's next step.
+        """
+        reader = self._reader
+        if _current_core and reader and reader.native_id and reader.is_alive():
+            with contextlib.suppress(OSError, ValueError):
+                os.sched_setaffinity(reader.native_id, [_current_core()])
 
     def send(self, envelope: Envelope) -> bool:
         """Return False if there is no socket to the target, or no longer one."""
