@@ -1,7 +1,7 @@
 """Multiply tables over a clique and reduce the product onto others, without holding the clique's table.
 
-Small operands are first joined into groups. What is left is a batch of matrix products if there are two inputs and
-one output, and is otherwise multiplied in blocks. All this is compiled once, and other kernels call it by address.
+Small operands are first joined into groups. What is left is done as matrix products if there are two or three inputs
+and one output, and is otherwise multiplied in blocks. All this is compiled once, and other kernels call it by address.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ from raybp.methods.junction_tree.kernels.grouping import (
     share_out_groups,
 )
 from raybp.methods.junction_tree.kernels.operands import FREE, Scratch, mark_axes
-from raybp.methods.junction_tree.kernels.pairs import LANES, LONGEST_INNER, contract_pair
+from raybp.methods.junction_tree.kernels.pairs import LANES, LONGEST_INNER, contract_in_pairs
 from raybp.methods.junction_tree.kernels.tables import Tables
 
 ANY_WORK = 2**63 - 1
@@ -31,7 +31,7 @@ _GROUP_SHARE = 3  # A group has at most the clique's entries over this.
 
 def new_scratch(states: Ints, most_operands: int, most_axes: int, most_states: int) -> Scratch:
     """Most of this memory is never touched unless a clique is large."""
-    block, levels, slots = max(BLOCK, most_states), most_axes + 2, most_operands + MOST_GROUPS
+    block, levels, slots = max(BLOCK, most_states), most_axes + 2, most_operands + MOST_GROUPS + 1
     ints, longs = np.empty((7, slots), np.int32), np.empty((3, slots), np.int64)
     return Scratch(
         kernel=address_of(contract_clique),
@@ -102,12 +102,12 @@ def contract_clique(
             for position in range(read[0] if logarithmic else 0):
                 settle_errors(scratch, np.int64(scratch.used[position]))
             fill(scratch.groups[read[3] : both[3]], -np.inf if logarithmic else 0.0)
-        is_pair = (
-            read[0] == 2 and both[0] == 3 and _SMALLEST_TO_GROUP <= size < _LARGEST_PAIR and not logarithmic
-        )
+        has_pairs = 2 <= read[0] <= 3 and both[0] == read[0] + 1 and size < _LARGEST_PAIR and not logarithmic
         if size < _SMALLEST_TO_GROUP and not logarithmic:
             contract_small(tables, scratch, axes, inputs, operands, scale, maximise)
-        elif not (is_pair and contract_pair(tables, scratch, axes, size, scale, maximise)):
+        elif not (
+            has_pairs and contract_in_pairs(tables, scratch, axes, read[0], *both[2:], scale, maximise)
+        ):
             contract_in_blocks(tables, scratch, axes, read[0], both[0], scale, maximise, logarithmic)
         if both[1] > read[1]:
             mark_axes(scratch, axes)

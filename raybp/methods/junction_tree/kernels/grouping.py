@@ -55,7 +55,7 @@ def plan_groups(
     totals: the ends of `used`, `absorbed`, `operands` and `groups`. They are returned as they then stand.
     """
     end, absorbed, slot, address = totals
-    used, first, last_slot = scratch.used, end, min(slot + MOST_GROUPS // 2, scratch.operands.size)
+    used, first, last_slot = scratch.used, end, slot + MOST_GROUPS // 2
     for operand in range(start, stop):
         mask = scratch.masks[operand] = find_strides(tables, scratch, operand, axes, scratch.strides)
         scratch.sizes[operand], used[end], end = size_of_axes(scratch, mask), operand, end + 1

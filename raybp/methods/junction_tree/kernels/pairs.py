@@ -1,4 +1,4 @@
-"""Contract two tables of weights into one, as a batch of matrix products.
+"""Contract two tables of weights into one, as a batch of matrix products; and three, as two such batches.
 
 out[batch, row, column] += the sum over inner of left[batch, row, inner] * right[batch, inner, column]
 
@@ -8,11 +8,12 @@ so that a row's sums stay in registers whatever the order of the axes. The cliqu
 
 import numpy as np
 
-from raybp._numba.arithmetic import Offsets
+from raybp._numba.arithmetic import Offsets, fill
 from raybp._numba.compiling import compact_helper, helper, inlined, view
 from raybp._numba.vectors import larger, load, store, zeros
 from raybp.arrays import Floats, Longs
 from raybp.methods.junction_tree.kernels.operands import (
+    GROUP,
     Scratch,
     entries_here,
     find_strides,
@@ -22,10 +23,10 @@ from raybp.methods.junction_tree.kernels.operands import (
 from raybp.methods.junction_tree.kernels.tables import Tables
 
 LANES, LONGEST_INNER = 16, 2**10
-_BLOCK_CYCLES = 3.5  # What an entry of the clique costs in blocks.
+_BLOCK_CYCLES = 1.2  # What an entry of the clique costs in blocks, for each operand.
 
 
-@inlined
+@compact_helper
 def _cycles(scratch: Scratch, clique: int, left: int, right: int, out: int) -> float:
     """Return about what the product of operands with these axes costs, or infinity if it does not fit."""
     batches, inner = size_of_axes(scratch, out & left & right), size_of_axes(scratch, clique & ~out)
@@ -79,27 +80,79 @@ def _multiply_matrices(
                     out[start + writes[j]] += sums[j]
 
 
+@inlined
+def _least_cycles(scratch: Scratch, clique: int, one: int, other: int, out: int) -> float:
+    return min(_cycles(scratch, clique, one, other, out), _cycles(scratch, clique, other, one, out))
+
+
 @compact_helper
-def contract_pair(
-    tables: Tables, scratch: Scratch, axes: int, size: int, scale: float, maximise: bool
+def contract_in_pairs(
+    tables: Tables,
+    scratch: Scratch,
+    axes: int,
+    inputs: int,
+    slot: int,
+    address: int,
+    scale: float,
+    maximise: bool,
 ) -> bool:
-    """Reduce scale times the product of used[0] and used[1] into used[2], unless blocks would be quicker.
+    """Reduce scale times the product of two or three inputs into one output, unless blocks would be quicker.
 
-    Return whether it was done.
+    Return whether it was done. slot, address: of the next group, which can hold what the first two of three give.
     """
-    left, right, out = np.int64(scratch.used[0]), np.int64(scratch.used[1]), np.int64(scratch.used[2])
-    of_left, of_right, of_out = scratch.strides[:axes], scratch.strides[axes:], scratch.strides[2 * axes :]
-    in_left = find_strides(tables, scratch, left, axes, of_left)
-    in_right = find_strides(tables, scratch, right, axes, of_right)
-    in_out, clique = find_strides(tables, scratch, out, axes, of_out), (1 << axes) - 1
-    cycles = _cycles(scratch, clique, in_left, in_right, in_out)
-    swapped = _cycles(scratch, clique, in_right, in_left, in_out)
-    if min(cycles, swapped) > _BLOCK_CYCLES * size:
-        return False
-    if swapped < cycles:
-        left, right, in_left, in_right, of_left, of_right = right, left, in_right, in_left, of_right, of_left
+    used, masks, clique = scratch.used, scratch.masks, (1 << axes) - 1
+    for operand in used[: inputs + 1]:
+        masks[operand] = find_strides(tables, scratch, np.int64(operand), axes, scratch.strides)
+    out, least = np.int64(used[inputs]), _BLOCK_CYCLES * (inputs + 1) * size_of_axes(scratch, clique)
+    if inputs == 2:
+        if _least_cycles(scratch, clique, masks[used[0]], masks[used[1]], masks[out]) > least:
+            return False
+        _contract_pair(
+            tables, scratch, axes, clique, np.int64(used[0]), np.int64(used[1]), out, scale, maximise
+        )
+        return True
 
-    offsets, at = scratch.offsets, 0
+    last = -1
+    for at in range(3):
+        one, other, third = masks[used[(at + 1) % 3]], masks[used[(at + 2) % 3]], masks[used[at]]
+        kept = (one | other) & (third | masks[out])
+        cycles = _least_cycles(scratch, one | other, one, other, kept)
+        cycles += _least_cycles(scratch, clique & ~(one | other) | kept, kept, third, masks[out])
+        if cycles < least and address + size_of_axes(scratch, kept) <= scratch.groups.size:
+            last, least, masks[slot] = at, cycles, kept
+    if last < 0:
+        return False
+    one, other = np.int64(used[(last + 1) % 3]), np.int64(used[(last + 2) % 3])
+    scratch.operands[slot], scratch.addresses[slot], both = GROUP, address, masks[one] | masks[other]
+    fill(scratch.groups[address : address + size_of_axes(scratch, masks[slot])], 0.0)
+    _contract_pair(tables, scratch, axes, both, one, other, slot, scale, maximise)
+    rest = clique & ~both | masks[slot]
+    _contract_pair(tables, scratch, axes, rest, slot, np.int64(used[last]), out, 1.0, maximise)
+    return True
+
+
+@compact_helper
+def _contract_pair(
+    tables: Tables,
+    scratch: Scratch,
+    axes: int,
+    clique: int,
+    left: int,
+    right: int,
+    out: int,
+    scale: float,
+    maximise: bool,
+) -> None:
+    in_left, in_right, in_out = scratch.masks[left], scratch.masks[right], scratch.masks[out]
+    if _cycles(scratch, clique, in_right, in_left, in_out) < _cycles(
+        scratch, clique, in_left, in_right, in_out
+    ):
+        left, right, in_left, in_right = right, left, in_right, in_left
+    of_left, of_right, of_out = scratch.strides[:axes], scratch.strides[axes:], scratch.strides[2 * axes :]
+    for operand, strides in ((left, of_left), (right, of_right), (out, of_out)):
+        find_strides(tables, scratch, operand, axes, strides)
+
+    offsets = scratch.offsets
     batch, row, column = in_out & in_left & in_right, in_out & ~in_right, in_out & in_right & ~in_left
     batches = list_offsets(scratch, batch, axes, of_left, offsets)
     list_offsets(scratch, batch, axes, of_right, offsets[batches:])
@@ -112,7 +165,6 @@ def contract_pair(
     for i in range(batches):
         here = outs[offsets[2 * batches + i] :], lefts[offsets[i] :], rights[offsets[batches + i] :]
         _multiply_matrices(scratch.blocks, *here, rows, columns, inner, scale, maximise)
-    return True
 
 
 @view
