@@ -166,16 +166,22 @@ def test_dicts_are_read_by_the_cells_that_they_have(cases, monkeypatch):
     assert batch.table[[1, 3]].tolist() == [[0, 1], [1, 0]] and (batch.table[::2] == batch.table[0]).all()
 
 
-def test_a_variable_with_one_possible_state_is_fixed_like_evidence(monkeypatch):
-    held, kernel, spec = [], buckets.answer_cases, network(5)
+@pytest.mark.parametrize("spread", [1.0, 2000.0])
+def test_variables_that_zeros_leave_one_state_are_fixed_like_evidence(spread, monkeypatch):
+    held, kernel, spec = [], buckets.answer_cases, network(5, 8)
     monkeypatch.setattr(buckets, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
-    engine, cases = raybp.Engine(spec.build()), [{}, {0: 0, 9: 0}, {0: 1, 9: 0}, {9: 0}]
-    for state in (1, 0):  # Only the numbers change, so the shard stays.
-        spec.factors[0] = [0], np.where(np.arange(spec.sizes[0]) == state, 0.0, -np.inf)
-        engine.set_model(spec.build())
-        batch = engine.batch_marginals(cases, [0, 4])
-        expected = expected_rows(spec, cases, [0, 4])
-        assert_allclose(np.column_stack([batch.log_z, batch.table]), expected, atol=1e-12)
-        assert held[-1].scratch.states[0] == state
-        given = replace(spec, do={0: 1 - state})
-        assert_allclose(engine.marginals(4, **given.query).probabilities(4), marginal(given.log_joint(), [4]))
+    for variable in range(1, 5):  # State 0 passes down the chain for certain.
+        logs = -spread * np.random.default_rng(variable).random(spec.sizes[variable - 1 : variable + 1])
+        logs[0, 1:] = -np.inf
+        spec.factors[variable] = [variable - 1, variable], logs
+    spec = replace(spec, directed=False)
+    engine, cases = raybp.Engine(spec.build()), [{0: 0, 7: 0}, {0: 1, 7: 0}, {0: 0, 3: 1}, {0: 1}, {0: 0}]
+    batch = engine.batch_marginals(cases, [3, 6])
+    assert_allclose(
+        np.column_stack([batch.log_z, batch.table]), expected_rows(spec, cases, [3, 6]), atol=1e-9
+    )
+    assert held[-1].implied[:4].tolist() == [1, 2, 3, 4]
+    joint = replace(spec, evidence={0: 0}).log_joint()
+    assert_allclose(engine.joint([6, 2], evidence={0: 0}).table, marginal(joint, [6, 2]), atol=1e-12)
+    best = engine.most_probable([2, 6], evidence={0: 0})
+    assert marginal(joint, [2, 6])[tuple(best.states([2, 6]))] == marginal(joint, [2, 6]).max()

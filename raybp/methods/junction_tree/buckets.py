@@ -31,7 +31,6 @@ from raybp.methods.junction_tree.kernels.buckets import (
 )
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, new_pass
 from raybp.methods.junction_tree.kernels.contraction import new_scratch
-from raybp.methods.junction_tree.kernels.operands import FREE
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
 from raybp.methods.junction_tree.passes import trace_pass
 from raybp.methods.junction_tree.plan import TreePlanner, elimination_order
@@ -146,6 +145,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         orders=ints(3 * count),
         **{name: ints(count) for name in ("step_of", "marks", "parents", "first_child", "next_child")},
         toward=ints(count),
+        implied=ints(count),
         replied=np.zeros(count, np.bool_),
         beliefs=ints(beliefs),
         free_starts=longs(factors + count + 1),
@@ -155,21 +155,9 @@ def _new_buckets(part: BucketPart) -> Buckets:
         weights=np.zeros(count),
         zeros=np.zeros(count),
         ones=np.ones(count),
-        certain=_certain_states(model),
         stages=ints(count),
         goes_last=np.zeros(count, np.bool_),
     )
-
-
-def _certain_states(model: FrozenModel) -> Ints:
-    """Return the state of each variable that a factor of its own leaves just one, as at a known start, or FREE."""
-    states = np.where(model.cardinalities > 1, FREE, 0).astype(np.int32)
-    for group in model.groups:
-        if group.arity == 1 and (group.logarithmic or not group.values.all()):
-            possible = group.values > (-np.inf if group.logarithmic else 0)
-            only = np.where(possible.sum(axis=1) == 1, possible.argmax(axis=1), FREE)
-            np.maximum.at(states, group.scopes[:, 0], only)
-    return states
 
 
 def _write_groups(tables: Tables, groups: tuple[FactorGroup, ...]) -> None:
@@ -194,7 +182,6 @@ class BucketShard(Shard):
         self.part = replace(self.part, model=replace(self.part.model, groups=groups))
         for buckets in self.buckets:
             _write_groups(buckets.tables, groups)
-            buckets.certain[:] = _certain_states(self.part.model)
 
     def answer_query(self, query: Query, task: Task, wanted: Ints) -> tuple[float, Floats, int, int]:
         """Return log Z, a log score or NaN; the answer; the messages sent; and the work.

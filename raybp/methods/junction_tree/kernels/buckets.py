@@ -28,6 +28,7 @@ from raybp.methods.junction_tree.kernels.tables import (
 MOST_AXES = 32  # Of a bucket. One with more would pass any bound on its entries.
 _RULES = 4
 _WORK_PER_LOG = 50
+_IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
 MARGINALS, BEST, JOINT = range(3)  # What is asked of the wanted variables. For the last two, they go last.
 
 
@@ -42,7 +43,6 @@ class Buckets(NamedTuple):
     graph: Graph
     whole_order: Ints  # An elimination order of the whole model.
     table_of: Ints  # The factor to bring in with each variable, or -1.
-    certain: Ints  # Each variable's only possible state, or FREE.
     kept_variables: Ints  # These and the next are never pruned.
     kept_factors: Ints
     first_likelihood: int
@@ -54,6 +54,7 @@ class Buckets(NamedTuple):
     needed: Flags
     masked: Flags
     factors: Ints  # Those that the case needs.
+    implied: Ints  # The variables that the case leaves only one state.
     orders: Ints  # (3, variables): the order in use, the first one, and a greedy one.
     step_of: Ints
     marks: Ints
@@ -84,7 +85,7 @@ def _need(buckets: Buckets, variable: int, count: int) -> int:
 
 @helper
 def _prune(buckets: Buckets, columns: ReadInts, weighted: ReadInts, wanted: ReadInts) -> tuple[int, int]:
-    """List the factors and free variables that are not barren, and return how many there are of each."""
+    """List the factors that are not barren. Return how many, and how many free variables they have."""
     tables, states, count, factors = buckets.tables, buckets.scratch.states, 0, 0
     for variable in range(buckets.needed.size):
         buckets.needed[variable] = False
@@ -107,14 +108,72 @@ def _prune(buckets: Buckets, columns: ReadInts, weighted: ReadInts, wanted: Read
             buckets.factors[factors], factors = factor, factors + 1
             for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
                 count = _need(buckets, tables.variables[i], count)
-    steps, later = 0, 0
+    free = 0
+    for variable in buckets.marks[:count]:
+        free += states[variable] == FREE
+    return factors, free
+
+
+@inlined
+def _only_choice(tables: Tables, states: Ints, factor: int) -> tuple[int, int]:
+    """Return a factor's one free variable and its one possible state. The state is FREE if there is no such pair."""
+    only, step, offset, stride = FREE, 0, tables.starts[factor] + HEADER, 1
+    for i in range(tables.scope_starts[factor + 1] - 1, tables.scope_starts[factor] - 1, -1):
+        variable = tables.variables[i]
+        if states[variable] != FREE:
+            offset += stride * states[variable]
+        elif step:
+            return FREE, FREE
+        else:
+            only, step = variable, stride
+        stride *= tables.cardinalities[variable]
+    possible, count, zero = FREE, 0, -np.inf if holds_logs(tables, factor) else 0.0
+    for state in range(tables.cardinalities[only] if step else 0):
+        if tables.arena[offset + state * step] > zero:
+            if count:
+                return FREE, FREE
+            possible, count = state, 1
+    return only, possible
+
+
+@inlined
+def _free_implied(buckets: Buckets, count: int) -> None:
+    for variable in buckets.implied[:count]:
+        buckets.scratch.states[variable] = FREE
+
+
+@compact_helper
+def _fix_implied(buckets: Buckets, factors: int, free: int) -> int:
+    """Fix, as if observed, the variables that zeros leave one state. Return how many.
+
+    A few are not worth it, since the next case could then not keep this one's tree.
+    """
+    states, count = buckets.scratch.states, 0
+    for _ in range(_IMPLYING_PASSES):
+        before = count
+        for i in range(factors):
+            variable, state = _only_choice(buckets.tables, states, np.int64(buckets.factors[i]))
+            if state != FREE:
+                states[variable], buckets.implied[count], count = state, variable, count + 1
+        if count - before <= _LEAST_IMPLIED_SHARE * (free - before):
+            break
+    if count > _LEAST_IMPLIED_SHARE * free:
+        return count
+    _free_implied(buckets, count)
+    return 0
+
+
+@inlined
+def _list_steps(buckets: Buckets) -> int:
+    """Put the free variables that are needed in the order of the whole model, and return how many there are."""
+    states, steps, later = buckets.scratch.states, 0, 0
     for variable in buckets.whole_order:
         is_step, is_late = buckets.needed[variable] & (states[variable] == FREE), buckets.goes_last[variable]
         buckets.orders[steps] = buckets.marks[later] = variable
         steps, later = steps + (is_step & ~is_late), later + (is_step & is_late)
     for i in range(later):
         buckets.orders[steps], steps = buckets.marks[i], steps + 1
-    return factors, steps
+    return steps
 
 
 @inlined
@@ -320,13 +379,13 @@ def _lay_out(buckets: Buckets, steps: int, wanted: ReadInts) -> bool:
 
 
 @helper
-def _plan(buckets: Buckets, columns: ReadInts, weighted: ReadInts, wanted: ReadInts) -> tuple[int, int]:
-    """Lay out a tree for the states in the scratch. Return its factors and steps; or -1 steps if it is too large."""
-    factors, steps = _prune(buckets, columns, weighted, wanted)
+def _plan(buckets: Buckets, factors: int, wanted: ReadInts) -> int:
+    """Lay out a tree for the states in the scratch. Return its steps, or -1 if it is too large."""
+    steps = _list_steps(buckets)
     entries = _fill_buckets(buckets, factors, steps)
     if entries > buckets.entries_per_end * 2 * steps and _improve_order(buckets, factors, steps, entries):
         entries = _fill_buckets(buckets, factors, steps)
-    return factors, steps if entries < np.inf and _lay_out(buckets, steps, wanted) else -1
+    return steps if entries < np.inf and _lay_out(buckets, steps, wanted) else -1
 
 
 @inlined
@@ -423,18 +482,17 @@ def answer_cases(
     tables, states, run = buckets.tables, buckets.scratch.states, buckets.run
     width, at, factors, steps, first, updates, work = out.size // log_z.size, 0, 0, 0, 0, 0, 0
     for variable in range(states.size):
-        states[variable] = buckets.certain[variable]
+        states[variable] = FREE if tables.cardinalities[variable] > 1 else 0
         buckets.goes_last[variable] = False
     for variable in wanted:
         buckets.goes_last[variable] = asked != MARGINALS
     for factor in masked:
         buckets.masked[factor] = True
-    case = 0
+    case = free = implied = 0
     while case < log_z.size and work < budget:
         alike = case > 0  # A case that observes the same variables as the last one keeps its tree.
         for i in range(columns.size):
-            variable, state = columns[i], cases[case * columns.size + i]
-            state = buckets.certain[variable] if state < 0 else state
+            variable, state = columns[i], max(cases[case * columns.size + i], FREE)
             alike &= (state == FREE) == (states[variable] == FREE)
             states[variable] = state
         for variable in weighted:
@@ -442,8 +500,10 @@ def answer_cases(
             write_table(tables.arena, start, log_weights[at : at + size], True)
             at += size
         if not alike:
-            factors, steps = _plan(buckets, columns, weighted, wanted)
-            first = steps
+            factors, free = _prune(buckets, columns, weighted, wanted)
+        implied_before, implied = implied, _fix_implied(buckets, factors, free)
+        if not alike or implied or implied_before:
+            first = steps = _plan(buckets, factors, wanted)
             for step in range(steps):
                 first -= buckets.goes_last[buckets.orders[step]]
                 run.maximises[step] = asked == BEST and buckets.goes_last[buckets.orders[step]]
@@ -467,6 +527,7 @@ def answer_cases(
                     write_joint(tables, nodes, buckets.scratch, first, steps, wanted, row)
                     work += _WORK_PER_LOG * width * (1 + steps - first)
             updates, work = updates + run.counters[UPDATES], work + run.counters[WORK]
+        _free_implied(buckets, implied)
         case += 1
     for factor in masked:
         buckets.masked[factor] = False
