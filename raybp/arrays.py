@@ -69,7 +69,8 @@ def are_below(ids: np.ndarray, count: int) -> bool:
 
 def is_increasing(values: np.ndarray) -> bool:
     values = np.ascontiguousarray(values)  # numpy copies a column far more quickly than it compares one.
-    return bool((values[1:] > values[:-1]).all())
+    rises = values[1:] > values[:-1]
+    return np.count_nonzero(rises) == rises.size  # On a few values, `all` takes four times as long.
 
 
 def as_index(ids: np.ndarray) -> Any:

@@ -33,8 +33,9 @@ class CausalQueries:
                 raise InputError("The treatment and the outcome must be different variables.")
             if cause in query.fixed:
                 raise InputError(f"The treatment {name(cause)} cannot also be in the evidence or in do.")
-            queries = [query.with_fixed(np.array([cause]), np.array([state])) for state in range(len(states))]
-            queries += [query.do_operator(model, cause, state) for state in range(len(states))]
+            ids, each = np.array([cause], np.int32), np.arange(len(states))[:, None]
+            worlds = query, query.cut_off(model, ids)
+            queries = [world.with_fixed(ids, state) for world in worlds for state in each]
             request = Request(Task.MARGINALS, query, np.array([result], np.int32))
             with self._solver.posing(run, request) as problem:
                 found = solve_each(problem, queries)

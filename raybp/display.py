@@ -5,7 +5,6 @@ Users' text stays text: control characters are spelled out, and HTML is escaped.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from html import escape
 from itertools import chain, islice
 from numbers import Integral, Real
 
@@ -131,4 +130,6 @@ def _cell(value: object) -> str:
 
 
 def _text(value: object) -> str:
+    from html import escape
+
     return escape(printable(value, _MOST_CHARACTERS))

@@ -1,7 +1,6 @@
 """Every error that raybp raises on purpose. Each takes one message, so all survive pickling."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
 from itertools import islice
 
 MOST_NAMES_COMPARED = 20_000
@@ -72,6 +71,8 @@ class DataWarning(UserWarning):
 
 def suggest(wanted: object, names: Iterable[object]) -> str:
     """Return a sentence that names the nearest of `names`, or the first few when none is near."""
+    from difflib import get_close_matches
+
     known = [str(name) for name in islice(names, MOST_NAMES_COMPARED)]
     folded: dict[str, list[str]] = {}
     for name in known:

@@ -70,6 +70,9 @@ def free_memory() -> int:
 @lru_cache(1)
 def _available_memory(moment: float) -> int:
     """It is read once a moment, since that takes a fifth of a new engine's first small query."""
+    with suppress(OSError, IndexError), open("/proc/meminfo", "rb") as file:  # Importing psutil takes 10 ms.
+        if kibibytes := int(file.read().split(b"MemAvailable:")[1].split()[0]):
+            return 1024 * kibibytes
     import psutil
 
     return psutil.virtual_memory().available

@@ -122,21 +122,24 @@ class LazyLogZ:
     def __init__(self, solver: Solver, query: Query) -> None:
         self._solver: Any = weakref.ref(solver)
         self._source, self._query, self._closings = solver.source, query, solver.shards.closings
-        plain: dict[str, Any] = dict.fromkeys(("trace", "callback", "checkpoint"))
-        self._options = replace(solver.options, actor_per_node=False, warm_start=False, **plain)
+        self._options = solver.options
         self._result: LogZ | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_solver": None}
+        return vars(self) | {"_solver": None, "_options": self._plain_options()}
 
     def __call__(self) -> LogZ:
         if self._result is None:
             solver = self._solver and self._solver()
             if solver is None or solver.source is not self._source or not self._is_open(solver.shards):
-                solver = Solver(self._source, self._options, None)
+                solver = Solver(self._source, self._plain_options(), None)
             with solver.turn(), solver.running() as run:
                 self._result = solver.log_z(run, self._query)
         return self._result
+
+    def _plain_options(self) -> Options:
+        unset: dict[str, Any] = dict.fromkeys(("trace", "callback", "checkpoint"))
+        return replace(self._options, actor_per_node=False, warm_start=False, **unset)
 
     def _is_open(self, shards: ShardGroup) -> bool:
         """An engine in this process may have answered without loading a shard."""

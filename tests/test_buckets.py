@@ -72,7 +72,9 @@ def test_a_small_query_is_one_call_of_a_kernel(seed, kernel_calls, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_so_are_log_z_small_joints_and_all_marginals_of_a_small_model(seed, kernel_calls, monkeypatch):
+def test_so_are_log_z_small_joints_and_the_marginals_and_map_of_a_small_model(
+    seed, kernel_calls, monkeypatch
+):
     monkeypatch.setattr(method.JunctionTreeMethod, "_plan_tree", None)
     spec = replace(
         network(seed, 8), evidence={7: 0, 1: 0}, likelihood={3: np.array([0.3, 0.9, 0.5])}, do={2: 1}
@@ -86,7 +88,12 @@ def test_so_are_log_z_small_joints_and_all_marginals_of_a_small_model(seed, kern
     best = engine.most_probable(asked, **spec.query)
     assert best.probability == pytest.approx(marginal(joint, asked).max())
     assert best.log_score == pytest.approx(log_marginal(joint, asked)[tuple(best.states(asked))])
-    assert len(kernel_calls) == 5 and len(set(kernel_calls)) == 1
+    assert engine.most_probable(**spec.query).log_score == pytest.approx(joint.max())
+    assert len(kernel_calls) == 6 and len(set(kernel_calls)) == 1
+
+
+def test_describing_a_plan_does_not_answer_the_query(kernel_calls):
+    assert raybp.Engine(network(0).build()).plan().exact and not kernel_calls
 
 
 @pytest.mark.parametrize("limit", [None, "work", "entries"])

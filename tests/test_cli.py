@@ -218,6 +218,7 @@ def test_a_query_loads_no_other_command(cases):
     loaded = set(ended.stdout.decode().split())
     assert "raybp.cli.queries" in loaded
     assert not loaded & {"raybp.jobs", "raybp.study", "raybp.cli.study", "raybp.cli.files"}
+    assert not loaded & {"numpy.random", "difflib", "html", *["psutil"] * (sys.platform == "linux")}
 
 
 def test_log_z_of_each_case(run, tmp_path):

@@ -104,6 +104,14 @@ def test_a_bucket_is_a_matrix_product_once_its_small_tables_are_grouped(maximise
     assert not in_blocks
 
 
+def test_three_large_inputs_are_two_matrix_products():
+    random, sizes = np.random.default_rng(0), [7, 5, 6, 7, 9]
+    inputs = [table_on(random, sizes, scope, 3, 0.2) for scope in ([0, 1, 3, 4], [2, 0, 1], [1, 2, 3, 4])]
+    (found,), _, in_blocks = contract(sizes, inputs, [[2, 0]], {}, scale=2.0**896)
+    assert_allclose(found, expected(log_product(sizes, inputs, {}), [2, 0], False), atol=1e-12)
+    assert not in_blocks
+
+
 @pytest.mark.parametrize("spread", [0.1, 50.0])
 def test_a_dense_model_that_is_mostly_observed_costs_a_few_passes_over_what_is_left(spread, monkeypatch):
     random, sizes, works = np.random.default_rng(1), [6] * 25, []

@@ -165,30 +165,38 @@ def _labelled_rows(
     """Return each row's line and numbers, by its position in the table."""
     given: dict[int, tuple[int, str]] = {}
     parent_states = [builder.states[parent] for parent in family.parents]
+    usual: dict[
+        str, int
+    ] = {}  # Labels as most writers spell them, unless these could be read in another way.
+    if len(rows) == family.row_count and not _NEEDS_QUOTES.search("".join(itertools.chain(*parent_states))):
+        usual = dict(zip(map(", ".join, itertools.product(*parent_states)), itertools.count()))
     for line, content, _ in rows:
         label, closing, numbers = content[1:].rpartition(")")
-        names = _names(label, len(parent_states))
-        if not closing or len(names) != len(parent_states):
-            raise builder.error(
-                line,
-                f"The row {excerpt(content)} of {family.child} should name one state for each of "
-                f"({', '.join(family.parents)}) in parentheses, and end in ';'.",
-            )
-        row = 0
-        for parent, states, name in zip(family.parents, parent_states, names, strict=True):
-            if name not in states:
-                raise builder.error(
-                    line,
-                    f"In the table of {family.child}, {parent} has no state {excerpt(name)}. "
-                    + suggest(name, states),
-                )
-            row = row * len(states) + states[name]
+        if not closing or (row := usual.get(label)) is None:
+            row = _row_named(builder, family, line, content)
         if row in given:
             raise builder.error(
                 line, f"The table of {family.child} has a second row for {builder.describe_row(family, row)}."
             )
         given[row] = line, numbers
     return given
+
+
+def _row_named(builder: NetworkBuilder, family: Family, line: int, content: str) -> int:
+    label, closing, _ = content[1:].rpartition(")")
+    names, row = _names(label, len(family.parents)), 0
+    if not closing or len(names) != len(family.parents):
+        raise builder.error(
+            line,
+            f"The row {excerpt(content)} of {family.child} should name one state for each of "
+            f"({', '.join(family.parents)}) in parentheses, and end in ';'.",
+        )
+    for parent, name in zip(family.parents, names, strict=True):
+        if name not in (states := builder.states[parent]):
+            cause = f"In the table of {family.child}, {parent} has no state {excerpt(name)}."
+            raise builder.error(line, f"{cause} {suggest(name, states)}")
+        row = row * len(states) + states[name]
+    return row
 
 
 def text(model: Model) -> Iterator[str]:

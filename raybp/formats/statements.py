@@ -30,6 +30,7 @@ class Statements:
         self.path = path
         self._text = read_text(path, encoding)
         self._plain = re.compile(f'[^;{{}}"{comment_mark}]*')
+        self._rows = re.compile(rf"(?:\s*+\({self._plain.pattern}+;)*+")
         self._blank = rf"\s*(?:(?:{comment})\s*)*+"
         self._starts: dict[re.Pattern[str] | None, re.Pattern[str]] = {}
         self._comment = re.compile(comment)
@@ -55,6 +56,7 @@ class Statements:
 
     def block(self, opening: Statement, ignored: re.Pattern[str] | None = None) -> Iterator[Statement]:
         """Yield the statements that are not empty, up to the `}` that closes `opening`."""
+        yield from self._plain_rows()
         while (statement := self.next(ignored)).end:
             if statement.text or statement.end == "{":
                 yield statement
@@ -63,6 +65,14 @@ class Statements:
         raise error_at(
             self.path, opening.line, f"The file ends inside {excerpt(opening.text)}, with no '}}'."
         )
+
+    def _plain_rows(self) -> Iterator[Statement]:
+        """Take at once the statements that start with `(` and have no comment or string, as a table's rows do."""
+        line, texts = self._line_at(self._position), self._take(self._rows).split(";")
+        for text in texts[:-1]:
+            own = text.lstrip()
+            yield Statement(line + text.count("\n", 0, len(text) - len(own)), own.rstrip(), ";")
+            line += text.count("\n")
 
     def unexpected(self, statement: Statement, expected: str) -> FormatError:
         found = excerpt(statement.text + statement.end)

@@ -125,7 +125,7 @@ class Eliminator:
             )
             yield rule._replace(bias=self._sweep(random)) if trial % 7 == 6 else rule
 
-    def _sweep(self, random: np.random.Generator) -> Floats:
+    def _sweep(self, random: "np.random.Generator") -> Floats:
         """Rank variables by distance from a far end of the graph. On grids this beats any local rule."""
         order, _ = self.incidence.breadth_first(random.permutation(self.incidence.variable_count))
         return self.incidence.breadth_first(order[::-1])[1].astype(np.float64) * 1e4
@@ -186,7 +186,7 @@ def _has_dense_minor(incidence: Incidence, entries: float) -> bool:
 
     No minor of a graph of treewidth w has more than w edges a node. Greedy rules are slowest on just such graphs.
     """
-    count, arities = incidence.variable_count, np.diff(incidence.scope_starts)
+    count, arities = incidence.variable_count, incidence.scope_starts[1:] - incidence.scope_starts[:-1]
     if not tuning.FEW_MORAL_EDGES < arities @ (arities - 1) / 2 < tuning.MANY_MORAL_EDGES:
         return False
     width = math.log(entries) / max(math.log(incidence.cardinalities.min()), 1e-9)

@@ -194,7 +194,7 @@ def describe(problem: "Problem") -> "Plan":
     from raybp.results import Plan
 
     fields: dict[str, Any] = {}
-    reasons, plan = _first_reasons(problem), None
+    reasons, plan, problem.run.only_plans = _first_reasons(problem), None, True
     try:
         for method in methods_for(problem):
             if not ((own := prepared(method, problem, reasons)) and (found := method.plan(own))):

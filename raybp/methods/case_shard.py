@@ -40,15 +40,18 @@ def outcome_of(problem: Problem) -> Outcome:
     except (Contradiction, NoAnswer) as error:
         return error.with_traceback(None)
     if task is Task.JOINT:
-        return replace(solution, probabilities=solution.tables[0].probabilities.ravel(), tables=[])
-    if solution.states is not None:
-        states = solution.states[0]
-        score = solution.log_total if solution.scored else problem.query.log_score(model, states)
-        row = (states if ids is None else states[ids]).astype(float)
-        return replace(solution, log_total=score, probabilities=row, states=None)
-    assert solution.probabilities is not None and ids is not None
-    columns = spans(model.state_starts[ids], model.cardinalities[ids])
-    return replace(solution, probabilities=solution.probabilities[columns])
+        solution.probabilities, solution.tables = solution.tables[0].probabilities.ravel(), ()
+    elif solution.states is not None:
+        states, solution.states = solution.states[0], None
+        solution.probabilities = (states if ids is None else states[ids]).astype(float)
+        if not solution.scored:
+            solution.log_total = problem.query.log_score(model, states)
+    else:
+        assert solution.probabilities is not None and ids is not None
+        solution.probabilities = solution.probabilities[
+            spans(model.state_starts[ids], model.cardinalities[ids])
+        ]
+    return solution
 
 
 class CasePart(NamedTuple):

@@ -8,7 +8,18 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, Longs, find_sorted, is_increasing, log, take_rows
+from raybp.arrays import (
+    NO_FLOATS,
+    NO_IDS,
+    Floats,
+    Ints,
+    Longs,
+    distinct,
+    find_sorted,
+    is_increasing,
+    log,
+    take_rows,
+)
 from raybp.errors import InputError
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.bayesian import check_unguarded
@@ -73,15 +84,10 @@ class Query:
             log_constant=self.log_constant + float((folded if self.logarithmic else log(folded)).sum()),
         )
 
-    def do_operator(self, model: FrozenModel, variable: int, state: int) -> "Query":
-        """Return this query after do(variable = state): the variable loses its own table, and is fixed."""
-        ids = np.array([variable], np.int32)
-        cut = replace(
-            self,
-            intervened=np.union1d(self.intervened, ids),
-            masked=np.union1d(self.masked, tables_of(model, ids)),
-        )
-        return cut.with_fixed(ids, np.array([state]))
+    def cut_off(self, model: FrozenModel, variables: Ints) -> "Query":
+        """Return this query with the variables' own tables removed. Fixing them then completes the do-operator."""
+        masked = distinct([self.masked, tables_of(model, variables)])
+        return replace(self, intervened=distinct([self.intervened, variables]), masked=masked)
 
     def log_score(self, model: FrozenModel, states: np.ndarray) -> float:
         """Return the log of the product of all factors and likelihoods at a full assignment."""

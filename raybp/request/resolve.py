@@ -78,6 +78,7 @@ def resolve(
     if evidence is None and likelihood is None and do is None:
         return EMPTY_QUERY
     intervened = masked = NO_IDS
+    evidence = {} if evidence is None and not source.in_parts else evidence
     is_plain = do is None and type(evidence) is dict and not source.in_parts
     if is_plain and (exact := source.model.names.exact_assignment(evidence)):
         fixed, states = exact  # Distinct names are distinct variables, so there is nothing to merge.

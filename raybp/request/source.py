@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # One name, several, or a numpy array of ids.
 Variables = Name | Iterable[Name] | np.ndarray
 
+_FEW_IDS = 50  # Python sorts so many in less time than numpy takes to start.
+
 
 class Lookup(NamedTuple):
     """Some variables: their ids for inference, and their `rows` in a `model` that has their names and states."""
@@ -108,7 +110,7 @@ class Source(ABC):
         if type(variables) is str:
             return np.array([self.id_of(variables)], np.int32)
         ids = self.find(variables).ids.ravel()
-        return distinct([ids]) if ids.size > 1 else ids
+        return distinct([ids]) if ids.size > _FEW_IDS else np.array(sorted(set(ids.tolist())), np.int32)
 
     def joint_ids(self, variables: Any) -> Ints:
         ids = self.find(variables).ids.ravel()

@@ -34,6 +34,7 @@ class Run:
     """
 
     losses_in_a_row = 0
+    only_plans = False  # Whether plans are made to be described, and will not be run.
     dropped = 0  # Entries of the evidence that named no variable.
     snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
     share = 1.0  # Of the call's time, for the query in progress, which may be one of several.

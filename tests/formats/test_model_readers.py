@@ -191,3 +191,14 @@ def test_importing_loads_no_format_and_no_heavy_library():
     heavy = {"numba", "pandas", "networkx", "openpyxl", "pyarrow", "defusedxml", "raybp.formats.bif"}
     code = f"import sys, raybp.formats.tables; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_plain_bif_rows_are_read_in_bulk_and_keep_their_lines(tmp_path, monkeypatch):
+    head = "variable A { type discrete [2] { x, y }; }\nvariable B { type discrete [2] { x, y }; }\n"
+    head += "probability (A) { table 0.5, 0.5; }\nprobability (B | A) {\n"
+    (path := tmp_path / "m.bif").write_text(head + "(y) 0.1,\n0.9;\n\n (x) 0.2, 0.9; }")
+    with pytest.raises(FormatError, match="line 8"):
+        load(path)
+    monkeypatch.setattr("raybp.formats.bif._row_named", None)
+    path.write_text(head + "(y) 0.1,\n0.9;\n\n (x) 0.2, 0.8; }")
+    assert load(path).table("B").tolist() == [[0.2, 0.8], [0.1, 0.9]]

@@ -49,9 +49,7 @@ _ASKED = {
     Task.MARGINAL_MAP: BEST,
     Task.JOINT: JOINT,
 }
-TASKS = frozenset(_ASKED) - {
-    Task.MAP
-}  # Of single queries. A kept tree prunes nothing either, and reuses messages.
+TASKS = frozenset(_ASKED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -359,8 +357,8 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
         elif task is Task.JOINT:
             shape = 1, *part.model.cardinalities[ids].tolist()
             solution.tables = [TableGroup(np.zeros(1, np.int32), ids[None], found.reshape(shape))]
-        elif task is Task.MARGINAL_MAP:
-            solution.states, solution.scored = found.astype(np.int32)[None], True
+        elif task is not Task.LOG_Z:
+            solution.states, solution.scored = found.astype(np.int32)[None], task is Task.MARGINAL_MAP
         return problem.restore(solution)
 
     return None if math.isnan(log_total) else report

@@ -41,6 +41,9 @@ class JunctionTreeMethod(Method):
         return f"method={options.method!r} takes the schedule {' or '.join(TREE_SCHEDULES)}. Others need method='bp'."
 
     def plan(self, problem: Problem) -> MethodPlan:
+        # Buckets plan a query by answering it, and a plan describes a tree in any case.
+        if problem.run.only_plans and not (plan := self._plan_tree(problem)).infeasible:
+            return plan
         if (
             _suits_buckets(problem)
             and (shard := buckets.local_shard(problem))
