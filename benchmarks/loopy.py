@@ -4,7 +4,7 @@ python benchmarks/loopy.py [NAME ...]
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import graphs
@@ -30,18 +30,21 @@ MODELS: dict[str, tuple[Any, int, int]] = {
 }
 
 
-def our_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> list[Any]:
+def our_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5, **options: Any) -> list[Any]:
     import raybp
 
     model, variables = graph.in_raybp()
-    engine = raybp.Engine(model, schedule="synchronous", damping=damping, tolerance=0, max_rounds=rounds)
+    engine = raybp.Engine(
+        model, schedule="synchronous", damping=damping, tolerance=0, max_rounds=rounds, **options
+    )
     return [
         lambda: list(map(engine.marginals().probabilities, variables)),
         lambda: list(map(engine.most_probable().states, variables)),
     ]
 
 
-def pgmax_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> list[Any]:
+def pgmax_model(graph: graphs.Graph) -> Callable[[int, float], list[Any]]:
+    """Build the model, and return a function that compiles its two queries for some rounds and a damping."""
     import jax
     import jax.extend
 
@@ -56,19 +59,29 @@ def pgmax_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> lis
         members = [[listed[variable] for variable in scope] for scope in scopes.tolist()]
         model.add_factors(fgroup.EnumFactorGroup(members, factor_configs=configs, log_potentials=logs))
     bp = infer.build_inferer(model.bp_state, backend="bp")
-    start = bp.init(evidence_updates=dict(zip(groups, graph.unary, strict=True)))
+    start = jax.device_put(bp.init(evidence_updates=dict(zip(groups, graph.unary, strict=True))))
 
-    def query(temperature: float, read: Any) -> Any:
-        @jax.jit
+    def query(rounds: int, damping: float, temperature: float, read: Any) -> Any:
         def run(state: Any) -> Any:
             found = read(
                 bp.get_beliefs(bp.run(state, num_iters=rounds, damping=damping, temperature=temperature))
             )
             return [found[group] for group in groups]
 
-        return lambda: list(map(np.asarray, run(start)))
+        compiled, arguments = jax.jit(run), [start]
+        if (
+            jax.default_backend() != "cpu"
+        ):  # As constants, the indexes of a large graph are too much to compile.
+            traced = jax.make_jaxpr(run)(start)
+            compiled = jax.jit(lambda known, given: jax.core.eval_jaxpr(traced.jaxpr, known, *given))
+            arguments = [jax.device_put(traced.consts), jax.tree.leaves(start)]
+        return lambda: list(map(np.asarray, compiled(*arguments)))
 
-    return [query(1.0, infer.get_marginals), query(0.0, infer.decode_map_states)]
+    return lambda *rule: [query(*rule, 1.0, infer.get_marginals), query(*rule, 0.0, infer.decode_map_states)]
+
+
+def pgmax_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> list[Any]:
+    return pgmax_model(graph)(rounds, damping)
 
 
 def measure(build: Any, name: str, seed: int) -> list[tuple[float, np.ndarray]]:
@@ -83,11 +96,15 @@ def measure(build: Any, name: str, seed: int) -> list[tuple[float, np.ndarray]]:
 
 def compare(name: str, seed: int) -> Iterator[Row]:
     ours, theirs = (alone(measure, build, name, seed) for build in (our_queries, pgmax_queries))
+    return rows_of(name, ours, theirs, MODELS[name][-1])
+
+
+def rows_of(name: str, ours: Any, theirs: Any, aim: int) -> Iterator[Row]:
     # Where max-sum has not settled, PGMax takes each variable's best state and raybp conditions in sequence.
     shares = {"sum-product": 1.0, "max-sum": 0.85}
     for task, (seconds, answer), (peer, other) in zip(shares, ours, theirs, strict=True):
         agrees = np.mean(np.abs(answer - other) < 1e-3) >= shares[task]
-        yield Row(f"synchronous {task}, {name}", "PGMax", seconds, peer, MODELS[name][-1], agrees)
+        yield Row(f"synchronous {task}, {name}", "PGMax", seconds, peer, aim, agrees)
 
 
 def first_round(build: Any, seed: int) -> tuple[float, float]:

@@ -37,6 +37,10 @@ class TooLargeError(InputError):
     """The method or placement asked for cannot fit. Raised before allocating."""
 
 
+class DeviceError(InputError):
+    """The device asked for is missing, or does not run this method, schedule or kind. Nothing falls back."""
+
+
 class CheckpointError(InputError):
     """A checkpoint is damaged, or belongs to another model, query or setting. It is left as it is."""
 

@@ -253,3 +253,12 @@ SNAPSHOT_SHARE = 0.04  # Of the run time: the most that saving takes, and about 
 SAVED_MESSAGES_PER_SECOND = 2e7  # A guess, until it has been measured.
 SECONDS_UNNOTICED = 0.2
 MOST_LOSSES_IN_A_ROW = 5  # Of actors, with no progress saved between them.
+
+# Loopy propagation on a GPU.
+GPU_WORK_PER_STEP = 2**35  # Some tens of milliseconds.
+GPU_WATCHED_STEPS = 16  # Rounds launched at once when any may be the last.
+GPU_WAVES = 4  # A launch has at most so many times the threads that can run at once.
+GPU_SCRATCH_BYTES, GPU_CASE_BYTES = 2**27, 2**30  # For all threads; for all the cases of a step.
+# A kernel for one shape takes a second or two to compile, and a launch in every round.
+LEAST_FACTORS_FOR_GPU_KERNEL = 1024
+MOST_ROWS_IN_GPU_THREAD = 64  # The driver sets a thread's own arrays aside for every thread that could run.

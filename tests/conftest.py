@@ -1,8 +1,12 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
 
 # The first call of a kernel compiles it, so no example has a deadline.
 settings.register_profile(

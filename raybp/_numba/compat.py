@@ -3,7 +3,6 @@
 A numba that lacks one of these hooks is refused on import. Kernels built without them could be silently wrong.
 """
 
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from numba.extending import intrinsic as intrinsic
 
 from raybp._numba.entry import write_entry
 from raybp._numba.machine_code import MachineCode
+from raybp._numba.signatures import argument_types
 from raybp._numba.vector_type import Vector as Vector
 from raybp.errors import RunError
 
@@ -46,7 +46,6 @@ _OPTIONS: dict[str, Any] = {
     # reorder products into underflow.
     "fastmath": {"contract"},
 }
-_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 
 class _HelperCompiler(Compiler):
@@ -85,10 +84,7 @@ def compile_helper(function: Callable[..., Any], **options: Any) -> Any:
 
 def compile_kernel(function: Callable[..., Any]) -> MachineCode:
     """Compile a function for the one signature that its annotations give."""
-    hints = typing.get_type_hints(function, include_extras=True)
-    # Building a named tuple would run Python code.
-    assert not hasattr(hints.pop("return"), "_fields"), "A kernel returns only plain values."
-    signature = tuple(map(_numba_type, hints.values()))
+    signature = argument_types(function, types, _array_type, Reference)
     with numba.core.compiler_lock.global_compiler_lock:
         compiled = numba.njit([signature], **_OPTIONS)(function).overloads[signature]
         assert not compiled.library.has_dynamic_globals, (
@@ -116,17 +112,7 @@ def type_of(value: Any) -> types.Type:
     return value if isinstance(value, types.Type) else cpu_target.typing_context.resolve_value_type(value)
 
 
-def _numba_type(hint: Any) -> types.Type:
-    if hint in _SCALARS:
-        return _SCALARS[hint]
-    if hasattr(hint, "_fields"):
-        fields = typing.get_type_hints(hint, include_extras=True).values()
-        named = types.BaseTuple.from_types([_numba_type(field) for field in fields], hint)
-        return Reference(named) if hasattr(hint, "by_reference") else named
-    readonly = typing.get_origin(hint) is typing.Annotated
-    array = typing.get_args(hint)[0] if readonly else hint
-    scalar = typing.get_args(array)[-1]
-    dtype = np.dtype((typing.get_args(scalar) or (scalar,))[0])
+def _array_type(dtype: np.dtype, readonly: bool) -> types.Type:
     return types.Array(numba.from_dtype(dtype), 1, "C", readonly=readonly)
 
 

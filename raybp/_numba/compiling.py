@@ -11,8 +11,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
 
+class Helper(Deferred):
+    """A function that kernels call. A GPU's kernels compile `function` for themselves."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__(lambda: compat.compile_helper(function, **options))
+        self.function, self.is_inlined = function, bool(options.get("forceinline"))
+
+
 def _for_kernels(function: Function, **options: Any) -> Function:
-    return cast(Function, Deferred(lambda: compat.compile_helper(function, **options)))
+    return cast(Function, Helper(function, options))
 
 
 def helper(function: Function) -> Function:

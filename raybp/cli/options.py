@@ -123,6 +123,9 @@ class EngineOptions:
         Role.CHECKPOINT,
     ] = None
     threads: Annotated[int | None, _place("Threads per process. Default: its share of the cores.")] = None
+    device: Annotated[
+        str, _place("cpu, or cuda for synchronous loopy propagation on a GPU.", metavar="NAME")
+    ] = "cpu"
 
 
 @dataclass

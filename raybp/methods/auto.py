@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from raybp.errors import InputError, RunError, TooLargeError
+from raybp.errors import DeviceError, InputError, RunError, TooLargeError
 
 if TYPE_CHECKING:
     from raybp.methods.base import Method, Problem, Solution
@@ -64,6 +64,7 @@ def methods_for(problem: "Problem") -> Iterator["Method"]:
 def _if_applicable(method: "Method", problem: "Problem", options: "Options") -> "Method | None":
     is_ruled_out = (
         problem.task not in method.tasks
+        or options.device not in method.devices
         or (problem.source.in_parts and not method.reads_parts)
         or (problem.request.keeps_messages and not method.keeps_messages)
         or method.objection(options)
@@ -125,6 +126,8 @@ def _refusal(problem: "Problem", reasons: list[str]) -> Exception:
         return TooLargeError(reasons[0])
     if problem.request.keeps_messages:
         options = _keeping_messages(options)
+    if options.device != "cpu":
+        return DeviceError(f"{task.value} needs an exact method, which device={options.device!r} does not run.")
     need = "" if task in APPROXIMABLE else " needs an exact method, and"
     return InputError(
         _load(METHODS[options.method][-1]).objection(options)
@@ -201,7 +204,7 @@ def describe(problem: "Problem") -> "Plan":
                 continue
             plan = found
             tree = {name: fields[name] for name in ("width", "nodes", "entries") if name in fields}
-            fields = tree | plan.describe() | {"fits": not plan.infeasible}
+            fields = tree | {"fits": not plan.infeasible} | plan.describe()
             reasons += [plan.infeasible] if plan.infeasible else []
             if not plan.infeasible:
                 if fields["exact"]:

@@ -226,6 +226,7 @@ class Method:
     """A subclass is listed in `auto.METHODS`. It raises Contradiction if the evidence is impossible."""
 
     tasks: ClassVar[frozenset[Task]]
+    devices: ClassVar[tuple[str, ...]] = ("cpu",)
     reads_parts: ClassVar[bool] = False  # Whether it can run on a store that no process holds whole.
     reads_kinds: ClassVar[bool] = False  # If not, it is given a model with its kinds written out as tables.
     saves_progress: ClassVar[bool] = False  # Whether it uses the checkpoint folder.

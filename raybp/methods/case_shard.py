@@ -125,7 +125,11 @@ def shared_outcomes(problem: Problem, queries: list[Query], first: int) -> dict[
     threads = max(threads, 1) if problem.model.entry_count >= tuning.LEAST_ENTRIES_FOR_CASE_THREADS else 1
     # These are about how one run goes, or tie each run to the last.
     in_turn = options.trace or options.warm_start or options.checkpoint or options.actor_per_node
-    if in_turn or not 1 < threads * shards.workers <= count // tuning.LEAST_CASES_PER_THREAD:
+    if (
+        in_turn
+        or options.device != "cpu"
+        or not 1 < threads * shards.workers <= count // tuning.LEAST_CASES_PER_THREAD
+    ):
         return {}
     own = replace(options, callback=None, threads=1, memory_limit=shards.memory_limit)
     interrupted = False

@@ -2,14 +2,15 @@
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
-from raybp.errors import InputError, UnknownNameError, suggest
+from raybp.errors import DeviceError, InputError, UnknownNameError, suggest
 from raybp.methods.auto import METHODS
 from raybp.quantities import check_count, check_number, parse_size
 from raybp.runtime.options import DEVICES, Options
 from raybp.runtime.threads import MAX_THREADS
-from raybp.schedules import TREE_SCHEDULES, find_schedule
+from raybp.schedules import TREE_SCHEDULES, find_schedule, name_of
 
 TRACE_LEVELS = ("rounds", "beliefs", "messages")
 
@@ -27,8 +28,6 @@ def checked_options(**given: Any) -> Options:
     """Return options in which numbers are Python's own, a loopy schedule is an object and `trace` is a level."""
     _check_choice("method", given["method"], METHODS)
     _check_choice("device", given["device"], DEVICES)
-    if given["device"] != "cpu" and given["method"] == "auto":
-        given["method"] = "bp"
     schedule = given["schedule"]
     if schedule is not None and not (isinstance(schedule, str) and schedule in TREE_SCHEDULES):
         given["schedule"] = find_schedule(schedule)
@@ -64,7 +63,28 @@ def checked_options(**given: Any) -> Options:
     if given["trace"]:
         _check_choice("trace", given["trace"], TRACE_LEVELS)
     given["seed"] = given["seed"] or 0
-    return Options(**given)
+    options = Options(**given)
+    return options if options.device == "cpu" else _for_gpu(options)
+
+
+def _for_gpu(options: Options) -> Options:
+    from raybp.methods.loopy.schedules.sweeps import Synchronous
+
+    schedule = options.schedule
+    for what, is_asked in {
+        f"the method {options.method}": options.method not in ("auto", "bp"),
+        f"the schedule {schedule if isinstance(schedule, str | None) else name_of(schedule)}": (
+            schedule is not None and not isinstance(schedule, Synchronous)
+        ),
+        "an actor per node": options.actor_per_node,
+        "an elimination order": options.order is not None,
+    }.items():
+        if is_asked:
+            raise DeviceError(
+                f"device={options.device!r} runs only method='bp' with the schedule synchronous, not {what}. "
+                "Leave one of the two out."
+            )
+    return replace(options, method="bp")
 
 
 def _check_choice(name: str, value: Any, choices: Any) -> None:

@@ -34,6 +34,8 @@ class Plan:
     cut: float | None = None  # The share of factors, unary ones aside, that reach into another shard.
     mirrors: int | None = None  # Copies of variables away from home. Each costs two messages a round.
     slices: int = 1  # Times that the tree is run, each with a few more variables fixed.
+    device: str = "cpu"
+    device_memory: float | None = None  # Bytes on the fullest GPU.
 
     def lines(self) -> list[tuple[str, str]]:
         quality = "exact" if self.exact else "approximate"
@@ -50,6 +52,8 @@ class Plan:
             ("memory", f"{size_text(self.memory)} per worker, of {size_text(self.memory_limit)} allowed"),
             ("work", f"{self.work:.3g} operations" + ("" if self.exact else " a round")),
         ]
+        if self.device_memory is not None:
+            lines.insert(-1, ("device", f"{self.device}, {size_text(self.device_memory)} per GPU"))
         if self.seconds is not None:
             lines.append(("time", ("about " if self.seconds >= 0.1 else "") + duration_text(self.seconds)))
         lines.append(("shards", str(self.shards)))

@@ -31,6 +31,7 @@ class Stats:
     bytes: int = 0  # Sent between shards.
     simulated: bool = False
     diagnosis: str | None = None  # If not converged: "oscillating", "slow", "stalled" or "stopped".
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)

@@ -243,6 +243,7 @@ class Run:
             "recoveries": self.recoveries,
             "seconds": shards.runner.now() - self._start - self.observer.paused,
             "bytes": self.bytes,
+            "device": self.options.device,
         }
         found.update(fields)
         return filled(Stats, found)

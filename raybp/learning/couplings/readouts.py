@@ -139,7 +139,7 @@ def degrees(shard: LoopyShard, mail: Mailbox, ids: Ints) -> Longs:
     """Return how many edges each of these nodes has here."""
     found, local = find_sorted(shard.part.variable_ids, ids)
     result = np.zeros(ids.size, np.int64)
-    result[found] = np.bincount(shard.backend.host.targets, minlength=shard.part.cardinalities.size)[local]
+    result[found] = np.bincount(shard.backend.layout.targets, minlength=shard.part.cardinalities.size)[local]
     return result
 
 

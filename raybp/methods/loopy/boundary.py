@@ -148,7 +148,7 @@ class Pusher:
 
     def _unchanged(self, new: Floats, old: Floats) -> bool:
         """Dividing a message out leaves rounding noise, which is not worth an envelope."""
-        floor = self._noise * self._boundary.backend.host.maximise
+        floor = self._noise * self._boundary.backend.layout.maximise
         return bool(np.isclose(new, old, self._noise, floor).all())
 
 

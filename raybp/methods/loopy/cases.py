@@ -1,89 +1,71 @@
-"""A table of cases on a small graph with loops. Each thread runs whole cases, which need no driver between rounds."""
+"""A table of cases on a graph with loops, shared among the workers and run in bulk by each one's back end."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Flags, Floats, Ints
+from raybp.arrays import Floats, Ints
 from raybp.methods.base import Cases, CaseSolutions, Problem, Solution, share_cases
-from raybp.methods.loopy.backends.cpu import CpuBackend
-from raybp.methods.loopy.kernels.cases import Batch
-from raybp.methods.sharding.shard import GraphPart, whole_graph
+from raybp.methods.loopy.backends import Answers, CaseBackend, Rule
+from raybp.methods.loopy.backends.cpu import CpuCases
+from raybp.methods.sharding.shard import GraphPart, Term, whole_graph
 from raybp.model.query import Query
 from raybp.runtime.options import Options
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
-from raybp.runtime.threads import on_threads
 
 
-class _Answers(NamedTuple):
-    """A row for each case."""
-
-    table: Floats
-    log_z: Floats
-    converged: Flags
-    rounds: Ints
-    residuals: Floats
+class _CasePart(NamedTuple):
+    graph: GraphPart
+    gpu_bytes: float  # What a case takes on a GPU; or 0, to run on the CPU.
 
 
 class LoopyCaseShard(Shard):
-    """Holds the whole graph, with a back end for each thread."""
+    """Holds the whole graph."""
 
-    def __init__(self, index: int, part: GraphPart) -> None:
+    def __init__(self, index: int, part: _CasePart) -> None:
         super().__init__(index, part)
         self._part = part
-        self._backends = [CpuBackend(replace(part, threads=1), False) for _ in range(part.threads)]
+        self._backend: CaseBackend | None = None
 
-    def answer(
-        self, mail: Mailbox, query: Query, wanted: Ints, cases: Cases, rule: tuple[float, float, int]
-    ) -> Steps[_Answers]:
-        """rule: the damping, the tolerance and the most rounds."""
-        part, first_backend, count = self._part, self._backends[0], cases.size
-        columns, shared = part.states_of(wanted), np.empty(part.state_count)
-        log_constant = part.local_potentials(query, shared) + query.log_constant
+    def answer(self, mail: Mailbox, query: Query, wanted: Ints, cases: Cases, rule: Rule) -> Steps[Answers]:
+        part, backend, count = self._part.graph, self._backend or self._make_backend(), cases.size
+        states, step = part.states_of(wanted), backend.cases_at_once(rule)
+        columns = slice(None) if np.array_equal(wanted, part.variable_ids) else states
         flags, rounds = np.zeros(count, np.bool_), np.zeros(count, np.int32)
-        found = _Answers(np.empty((count, columns.size)), np.zeros(count), flags, rounds, np.zeros(count))
-        each = (first_backend.round_work + shared.size) * (rule[2] + tuning.FINISHING_PASSES)
-        step = part.threads * max(
-            1, int(min(tuning.LOOPY_CASE_WORK_PER_STEP / each, tuning.ENTRIES_AT_ONCE / shared.size))
-        )
-        is_whole = np.array_equal(wanted, part.variable_ids)
+        found = Answers(np.empty((count, states.size)), np.zeros(count), flags, rounds, np.zeros(count))
         for first in range(0, count, step):
             if mail.interrupted:
                 break
             rows = slice(first, first + step)
-            states = found.table[rows] if is_whole else np.empty((len(flags[rows]), shared.size))
-            _write_local_potentials(part, shared, cases.take(rows), states)
-            outputs = found.log_z[rows], flags[rows], rounds[rows], found.residuals[rows]
-            batch = Batch(rule[0], rule[1], rule[2], np.zeros(1, np.int64), states.ravel(), *outputs)
-            largest = max(states.max(), -states.min(where=states > -np.inf, initial=0.0))
-            log_scale = self._run(batch, query, first_backend.log_bound + largest * shared.size + 1.0)
-            found.log_z[rows] += log_scale + log_constant
-            if not is_whole:
-                np.take(states, columns, 1, found.table[rows], "clip")
-            updates = int(rounds[rows].sum()) * first_backend.message_count
-            mail.status.updates, mail.status.work = mail.status.updates + updates, first + len(states)
+            some, own = cases.take(rows), Answers._make(array[rows] for array in found)
+            largest = _largest_finite(query.log_weights) + _largest_finite(some.log_weights)
+            log_bound = backend.layout.log_bound + largest * part.state_count + 1.0
+            backend.answer(query, _terms_of(part, some), log_bound, columns, rule, own)
+            updates = int(own.rounds.sum()) * backend.layout.message_count
+            mail.status.updates, mail.status.work = mail.status.updates + updates, first + some.size
             yield float(updates)
+        found.log_z[:] += query.log_constant
         return found
 
-    def _run(self, batch: Batch, query: Query, log_bound: float) -> float:
-        return on_threads(lambda i: self._backends[i].run_cases(batch, query, log_bound), self._part.threads)[
-            0
-        ]
+    def _make_backend(self) -> CaseBackend:
+        if self._part.gpu_bytes:
+            from raybp.methods.loopy.backends.cuda.backend import CudaCases
+
+            self._backend = CudaCases(*self._part)
+        else:
+            self._backend = CpuCases(self._part.graph)
+        return self._backend
 
 
-def _write_local_potentials(part: GraphPart, shared: Floats, cases: Cases, logs: Floats) -> None:
-    """Write each case's log weight of each state."""
-    if cases.weighted.size == part.cardinalities.size:
-        np.add(cases.log_weights, shared, out=logs)
-    else:
-        logs[:] = shared
-        logs[:, part.states_of(cases.weighted)] += cases.log_weights
-    columns, sizes = part.states_of(cases.variables), part.cardinalities[cases.variables]
-    observed = np.repeat(cases.states, sizes, axis=1)
-    states = columns - np.repeat(part.first_states(cases.variables), sizes)
-    logs[:, columns] += np.where((observed >= 0) & (observed != states), -np.inf, 0.0)
+def _largest_finite(logs: Floats) -> float:
+    return max(logs.max(initial=0.0), -logs.min(where=logs > -np.inf, initial=0.0))
+
+
+def _terms_of(part: GraphPart, cases: Cases) -> list[Term]:
+    is_whole = cases.weighted.size == part.cardinalities.size
+    weights = Term(slice(None) if is_whole else part.states_of(cases.weighted), cases.log_weights)
+    return [term for term in (weights, part.observing(cases.variables, cases.states)) if term.values.size]
 
 
 def _is_final(options: Options) -> bool:
@@ -95,24 +77,26 @@ def rounds_in_bulk(options: Options) -> int:
     return options.max_rounds if _is_final(options) else min(options.max_rounds, tuning.MOST_ROUNDS_IN_BULK)
 
 
-def solve_cases(problem: Problem, cases: Cases, threads: int) -> CaseSolutions:
+def solve_cases(problem: Problem, cases: Cases, threads: int, gpu_bytes: float = 0.0) -> CaseSolutions:
     """Share the cases among the workers. Those that do not converge soon are handed back."""
     run, options, wanted = problem.run, problem.options, problem.request.ids
     assert wanted is not None
-    rule = (float(options.damping or 0), float(options.tolerance), rounds_in_bulk(options))
+    rule = Rule(float(options.damping or 0), float(options.tolerance), rounds_in_bulk(options))
     final = _is_final(options)
     run.load(
-        problem.model, LoopyCaseShard, lambda: [whole_graph(problem.model, threads)] * run.shards.workers
+        problem.model,
+        LoopyCaseShard,
+        lambda: [_CasePart(whole_graph(problem.model, threads), gpu_bytes)] * run.shards.workers,
     )
     results = share_cases(
         run, "bp", cases, lambda share: command(LoopyCaseShard.answer, problem.query, wanted, share, rule)
     )
-    found = results[0] if len(results) == 1 else _Answers(*map(np.concatenate, zip(*results, strict=True)))
+    found = results[0] if len(results) == 1 else Answers(*map(np.concatenate, zip(*results, strict=True)))
     unconverged = ~found.converged & (found.log_z > -np.inf)
     stats = run.stats(
         "bp",
         "synchronous",
-        damping=rule[0],
+        damping=rule.damping,
         rounds=int(found.rounds.max()),
         residual=float(found.residuals.max(initial=0.0, where=final | ~unconverged)),
         diagnosis=None if options.tolerance else "stopped",

@@ -226,7 +226,7 @@ def _start_from(shard: LoopyShard, mail: Mailbox, file: Written, relayed: list[n
     # A zero of the earlier query may not hold for this one.
     values = np.clip(np.broadcast_to(chunk.logs, (keys.size, chunk.logs.shape[1])), -bound, bound, order="C")
     np.copyto(values, 0.0, where=~np.isfinite(chunk.logs))
-    if not shard.backend.host.maximise:
+    if not shard.backend.layout.maximise:
         layout.to_weights(values.reshape(-1))
     for shape, series, known, order, messages in groups:
         is_other = (

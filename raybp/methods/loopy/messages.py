@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,7 +22,7 @@ from raybp.arrays import (
     take_rows,
 )
 from raybp.errors import InputError
-from raybp.methods.loopy.backends import Backend
+from raybp.methods.loopy.backends import Backend, SelectiveBackend
 from raybp.methods.loopy.kernels import reading, visits
 from raybp.methods.schedule_view import ScheduleView, as_flat, as_rows, read_only
 from raybp.runtime.shard import SentMessage, at_once
@@ -66,7 +66,7 @@ class Messages(ScheduleView):
     """One shard's factor-to-variable messages, numbered from 0 to count - 1 in memory order."""
 
     def __init__(self, backend: Backend, tolerance: float, seed: int, shard: int) -> None:
-        self._backend, self.state = backend, backend.host
+        self._backend, self.state = backend, backend.layout
         peers = sorted({*self.state.part.homes, *self.state.part.mirrors})
         super().__init__(backend.message_count, tolerance, seed, shard, peers)
         self.damping = 0.0
@@ -268,7 +268,7 @@ class Messages(ScheduleView):
         """Update all on vectors and threads, and put back those that were not selected. Return the largest residual."""
         stored = self.state.graph.messages[: self.state.graph.factor_values]
         old = stored.copy() if messages.size < self.count else None
-        residual = at_once(self._backend.parallel_round(self.damping)).residual
+        residual = at_once(cast(SelectiveBackend, self._backend).parallel_round(self.damping)).residual
         if old is not None:
             kept = np.ones(self.count, np.bool_)
             kept[messages] = False
@@ -288,7 +288,7 @@ class Messages(ScheduleView):
 
     def _read(self, ids: Ints, to_factor: bool = False) -> Floats:
         logs = np.empty(self._sizes(ids).sum())
-        reading.read_messages(self.state.graph, ids, to_factor, logs)
+        reading.read_messages(self._backend.host.graph, ids, to_factor, logs)
         return logs
 
     def _write(self, ids: Ints, logs: Floats) -> None:

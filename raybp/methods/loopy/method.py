@@ -25,7 +25,7 @@ from raybp.methods.base import (
 )
 from raybp.methods.fixed_point import FixedPoint
 from raybp.methods.iterative import Beliefs, Ladder, Round, Setting
-from raybp.methods.loopy import readout
+from raybp.methods.loopy import gpu, readout
 from raybp.methods.loopy.backends.kind_encoding import calls_back
 from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
 from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, stages_across
@@ -143,7 +143,7 @@ class LoopyIteration(FixedPoint):
 class Loopy(Method):
     """Sum-product or max-sum on the factor graph itself, loops and all."""
 
-    tasks = APPROXIMABLE
+    tasks, devices = APPROXIMABLE, ("cpu", "cuda")
     reads_parts = reads_kinds = saves_progress = keeps_messages = True
 
     def objection(self, options: Options) -> str | None:
@@ -159,6 +159,8 @@ class Loopy(Method):
     def plan(self, problem: Problem) -> MethodPlan:
         named, partition = problem.options.schedule, partition_of(problem)
         schedule = "synchronous" if named is None else name_of(named)
+        if problem.options.device != "cpu":
+            return gpu.plan(partition, _memory(partition, schedule), partial(_propagate, problem, partition))
         if _is_divisible(problem, schedule):
             divided = partition_of(problem, single_threaded=True)
             if divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit:
@@ -175,6 +177,8 @@ class Loopy(Method):
         if problem.task is not Task.MARGINALS or any(calls_back(group) for group in problem.model.groups):
             return None
         partition = partition_of(problem)
+        if options.device != "cpu":
+            return gpu.answer_cases(partition, cases)
         each = partition.needs(_memory(partition, "synchronous")) * partition.count
         threads = int(min(shards.threads(shards.workers), shards.memory_limit / 2 // max(each, 1.0)))
         longest = partition.pass_seconds() * partition.count * rounds_in_bulk(options)
@@ -221,14 +225,15 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
         yield Setting(options.schedule or find_schedule("synchronous"), options.damping or 0.0)
         return
     quick = [Setting("synchronous", 0.0, tuning.QUICK_ROUNDS)]
-    if messages >= tuning.MANY_MESSAGES:
+    on_cpu = options.device == "cpu"
+    if on_cpu and messages >= tuning.MANY_MESSAGES:
         quick = [Setting(*each) for each in tuning.LARGE_LADDER]
         if options.warm_start:  # Most messages have settled, so work only where something moves.
             quick[0] = quick[0]._replace(schedule="frontier")
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
         limit = partition.run.shards.memory_limit
-        fits = name != "residual" or partition.needs(_memory(partition, name)) <= limit
+        fits = on_cpu and (name != "residual" or partition.needs(_memory(partition, name)) <= limit)
         schedule = find_schedule(name if fits else "synchronous")
         yield Setting(schedule, damping if options.damping is None else options.damping, *patience)
 
@@ -236,7 +241,9 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
 def _propagate(problem: Problem, partition: Partition) -> Solution:
     run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
     partition.load(LoopyShard)
-    counts, bounds, shared = zip(*run.call(command(LoopyShard.prepare, maximise)), strict=True)
+    counts, bounds, shared = zip(
+        *run.call(command(LoopyShard.prepare, maximise, options.device)), strict=True
+    )
     log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
     observed = run.trace is not None, run.observer.records_beliefs, run.observer.records_messages
     passes = tuning.PASSES_PER_THIN_EXCHANGE if 0 < sum(shared) < tuning.THIN_CUT * sum(counts) else 1

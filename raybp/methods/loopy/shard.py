@@ -1,23 +1,24 @@
 """The commands of a shard that holds part of a graph with loops."""
 
 import zlib
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Floats, Ints
 from raybp.methods.iterative import Beliefs, Check, Patience, Round
-from raybp.methods.loopy.backends import Backend
+from raybp.methods.loopy.backends import Backend, SelectiveBackend
 from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
 from raybp.methods.loopy.messages import Messages
 from raybp.methods.loopy.migration import migrate_format_1
 from raybp.methods.loopy.schedules.residual import Residual
 from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous
-from raybp.methods.sharding.shard import GraphShard
+from raybp.methods.sharding.shard import GraphPart, GraphShard
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.runtime.shard import Activity, Command, Mailbox, Steps, at_once
@@ -43,6 +44,14 @@ class _Laid(NamedTuple):
     maximise: bool
     backend: Backend
     boundary: Boundary
+
+
+def _backend_on(device: str) -> Callable[[GraphPart, bool], Backend]:
+    if device == "cpu":
+        return CpuBackend
+    from raybp.methods.loopy.backends.cuda.backend import CudaBackend
+
+    return CudaBackend
 
 
 class LoopyShard(GraphShard):
@@ -74,6 +83,11 @@ class LoopyShard(GraphShard):
         return self._laid.backend
 
     @property
+    def _selective(self) -> SelectiveBackend:
+        """A schedule that needs one is refused on any other."""
+        return cast(SelectiveBackend, self.backend)
+
+    @property
     def boundary(self) -> Boundary:
         assert self._laid is not None
         return self._laid.boundary
@@ -97,15 +111,15 @@ class LoopyShard(GraphShard):
 
     def set_tables(self, mail: Mailbox, groups: list[FactorGroup]) -> None:
         if self._laid and not self._laid.maximise and self._keeps_warm:
-            self._carried = self.backend.read(0, self.backend.host.graph.factor_values)
+            self._carried = self.backend.read(0, self.backend.layout.graph.factor_values)
         super().set_tables(mail, groups)
         self._laid = None
 
-    def prepare(self, mail: Mailbox, maximise: bool) -> tuple[int, float, int]:
+    def prepare(self, mail: Mailbox, maximise: bool, device: str) -> tuple[int, float, int]:
         """Lay out the tables. Count the messages here, their share of the saturation bound, and shared variables."""
         if self._laid is None or maximise != self._laid.maximise:
             self._laid = self._messages = None  # type: ignore[assignment]  # Frees the old arrays first.
-            backend = CpuBackend(self.part, maximise)
+            backend = _backend_on(device)(self.part, maximise)
             self._laid = _Laid(maximise, backend, Boundary(self.part, backend))
         return self.backend.message_count, self.backend.log_bound, self.boundary.variables.size
 
@@ -113,7 +127,7 @@ class LoopyShard(GraphShard):
         self._settings, self._last_cleaned, self._path, self._drifts = settings, 0, None, False
         self._least = settings.tolerance * tuning.SETTLING_MARGIN
         carried, self._carried, self._keeps_warm = self._carried, None, settings.warm
-        if carried is not None and settings.warm and not self.backend.host.maximise:
+        if carried is not None and settings.warm and not self.backend.layout.maximise:
             yield from self.backend.begin(query, settings.log_bound, False)
             self.backend.write(0, carried)
         yield from self.backend.begin(query, settings.log_bound, settings.warm)
@@ -200,7 +214,7 @@ class LoopyShard(GraphShard):
 
     def flush(self, mail: Mailbox) -> Steps[None]:
         """Replace whatever was in flight by one full exchange."""
-        self.backend.host.raise_any_error()
+        self.backend.layout.raise_any_error()
         self._messages.touch((yield from self.boundary.exchange(mail, 0)))
 
     def check(self, mail: Mailbox) -> Steps[Check]:
@@ -214,14 +228,16 @@ class LoopyShard(GraphShard):
 
     def update_unsettled(self, mail: Mailbox, damping: float, most: int) -> Steps[list[Round]]:
         messages, unsettled = self._attach(mail, damping), self.backend.unsettled
+        if unsettled is None:
+            return (yield from self.advance_within(mail, Patience(), 1, damping, 1, most))
         if isinstance(self._schedule, Frontier):
             # Many small moves can add up at a hub, and news can hide in one, so this step stores them all.
             self._least *= tuning.FRONTIER_TIGHTENING
-            self.backend.extend_frontier(np.flatnonzero(unsettled).astype(np.int32))
+            self._selective.extend_frontier(np.flatnonzero(unsettled).astype(np.int32))
             done = yield from self._frontier_steps(0.0, 1, most)
             yield from self.flush(mail)
             return [done]
-        ids = np.flatnonzero(unsettled[self.backend.host.targets])[:most].astype(np.int32)
+        ids = np.flatnonzero(unsettled[self.backend.layout.targets])[:most].astype(np.int32)
         messages.largest_residual, self._drifts = 0.0, True
         # Or the neighbours would stop just short of the tolerance, and unsettle their own variables in turn.
         messages.threshold = max(
@@ -240,7 +256,7 @@ class LoopyShard(GraphShard):
         if self._drifts:
             yield from self.resume(mail)
         # A store's are written a part at a time, and max-sum is decoded from the messages.
-        listed = self.origin is None and not self.backend.host.maximise
+        listed = self.origin is None and not self.backend.layout.maximise
         beliefs, log_z = yield from self.backend.bethe(listed)
         self._found = beliefs if listed else None
         self.backend.end()
@@ -254,10 +270,10 @@ class LoopyShard(GraphShard):
     def visits(self, mail: Mailbox) -> tuple[np.ndarray, np.ndarray]:
         """Return this shard's variables, and how many updates a traced run made into each."""
         ids = self.part.variable_ids
-        return ids, np.bincount(self.backend.host.targets, self._messages.visits, ids.size).astype(np.int64)
+        return ids, np.bincount(self.backend.layout.targets, self._messages.visits, ids.size).astype(np.int64)
 
     def identify(self, mail: Mailbox) -> tuple[int, int]:
-        checksum, state = 0, self._messages.state
+        checksum, state = 0, self.backend.layout
         for ids in (self.part.variable_ids, state.targets):
             checksum = zlib.crc32(np.ascontiguousarray(ids).data, checksum)
         return state.graph.factor_values, checksum
@@ -303,10 +319,10 @@ class LoopyShard(GraphShard):
     def _frontier_round(self, most: int) -> Steps[Round]:
         """A trace follows each step. The steps are the same without one."""
         done, left = Round(0, 0.0), tuning.FRONTIER_STEPS
-        self.backend.extend_frontier(self._messages.take_some_touched())
+        self._selective.extend_frontier(self._messages.take_some_touched())
         most = min(most, self._messages.count * (2 * self._settings.frontier_passes - 1) // 2)
         while left:
-            singly = self._settings.traced or self.backend.is_dense or self.backend.host.calls_back
+            singly = self._settings.traced or self._selective.is_dense or self.backend.layout.calls_back
             steps = 1 if singly else left
             last = yield from self._frontier_steps(self._least, steps, most - done.updates)
             done, left = Round(done.updates + last.updates, max(done.residual, last.residual)), left - steps
@@ -318,7 +334,7 @@ class LoopyShard(GraphShard):
         messages = self._messages
         updated = np.zeros(messages.count * self._settings.traced, np.bool_)
         with messages.recording(updated):
-            done = yield from self.backend.frontier_steps(messages.damping, least, steps, most, updated)
+            done = yield from self._selective.frontier_steps(messages.damping, least, steps, most, updated)
         messages.updates += done.updates
         return done
 

@@ -34,6 +34,7 @@ class Partition(ABC):
     mirrors: Any  # Variables that a shard mirrors.
     mirrored: Any  # Its own variables that others mirror, once for each of those.
     held: Any  # Bytes that it takes to hold the part at all.
+    shared_values = 0  # The entries of tables that factors share, if `sizes` leaves them out.
     cut: Cut | None = None  # Only for a model in memory on several shards.
 
     def __init__(self, problem: Problem) -> None:
@@ -105,7 +106,7 @@ class MemoryPartition(Partition):
         self.sizes, shared_values = self.run.cache.get(
             "sizes", (problem.source.structure, self.count), self._measure
         )
-        sizes = self.sizes
+        sizes, self.shared_values = self.sizes, shared_values
         self.mirrors = self.mirrored = 0
         # Kernels copy the scopes. A lone shard in this process reads all else from the model itself.
         self.held = 4 * sizes.messages + 8 * shared_values

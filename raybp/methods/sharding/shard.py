@@ -1,8 +1,9 @@
 """One shard's share of the factor graph itself, and the base of the shards that hold one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,13 @@ from raybp.methods.sharding.kernels import add_unary
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.query import Query
 from raybp.runtime.shard import Mailbox
+
+
+class Term(NamedTuple):
+    """Log weights to add to some of a shard's states."""
+
+    columns: Longs | slice  # Distinct states, or all.
+    values: Floats  # For each of them, or a row of that for each case.
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,29 +79,47 @@ class GraphPart:
 
         Return the log of the product of the constant factors here.
         """
+        constant = self.unary_potentials(query.masked, logs)
+        for columns, values in self.terms_of(query):
+            logs[columns] += values
+        return constant
+
+    def unary_potentials(self, masked: Ints, logs: Floats) -> float:
+        """`local_potentials` for a query that only removes factors."""
         starts, constant = np.empty(0, np.int64) if self.common_size else self.state_starts, 0.0
         logs[:] = 0.0
         for group in (group for group in self.groups if group.arity < 2):
-            if query.masked.size:
-                group = group.take(np.flatnonzero(~np.isin(group.ids, query.masked)))
+            if masked.size:
+                group = group.take(np.flatnonzero(~np.isin(group.ids, masked)))
             rows = group.log_rows()
             if group.arity:
                 add_unary(logs, starts, group.scopes.ravel(), rows.ravel(), rows.shape[1])
             else:
                 constant += float(np.broadcast_to(rows, (len(group), 1)).sum())
+        return constant
+
+    def terms_of(self, query: Query) -> Iterator[Term]:
+        """Yield what a query's likelihoods and evidence add to the states at home here."""
         if query.weighted.size:
             if np.array_equal(query.weighted, self.variable_ids) and not self.homes:
-                logs += query.log_weights
+                yield Term(slice(None), query.log_weights)
             else:
                 found, weighted = self.at_home(query.weighted)
-                logs[self.states_of(weighted)] += take_rows(query.weight_starts, query.log_weights, found)[1]
+                yield Term(
+                    self.states_of(weighted), take_rows(query.weight_starts, query.log_weights, found)[1]
+                )
         if query.fixed.size:
             found, fixed = self.at_home(query.fixed)
-            observed = self.first_states(fixed) + query.states[found]
-            kept = logs[observed]
-            logs[self.states_of(fixed)] = -np.inf
-            logs[observed] = kept
-        return constant
+            yield self.observing(fixed, query.states[found])
+
+    def observing(self, variables: np.ndarray, states: Ints) -> Term:
+        """Rule out all other states of these local variables. `states` may have a row per case; negative is unknown."""
+        columns, sizes = self.states_of(variables), self.cardinalities[variables]
+        observed, own = (
+            np.repeat(states, sizes, axis=-1),
+            columns - np.repeat(self.first_states(variables), sizes),
+        )
+        return Term(columns, np.where((observed >= 0) & (observed != own), -np.inf, 0.0))
 
 
 def whole_graph(model: FrozenModel, threads: int) -> GraphPart:

@@ -1,9 +1,11 @@
 """A back end owns a loopy shard's messages, and does all the arithmetic on them."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from raybp.arrays import Flags, Floats, Ints
+from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.iterative import Check, Round
+from raybp.methods.sharding.shard import Term
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
 
@@ -26,12 +28,18 @@ class Backend(Protocol):
 
     message_count: int
     log_bound: float  # This shard's share of the bound at which messages saturate.
-    is_dense: bool  # Whether the frontier is the whole graph, and so must be taken a step at a time.
-    unsettled: Flags  # Per variable: whether the last trial found it to move.
+    layout: "LoopyState"  # Its tables and indexes. Read its messages and beliefs only through `host`.
+
+    @property
+    def unsettled(self) -> Flags | None:
+        """Per variable: whether the last trial found it to move. None if only whole rounds can be run."""
 
     @property
     def host(self) -> "LoopyState":
-        """The messages as arrays in this process, for schedules, decoding and factor beliefs."""
+        """The messages as arrays in this process, for schedules, decoding and factor beliefs.
+
+        They may be read and written until the next pass.
+        """
 
     def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
         """Lay a query over the graph, and start from uniform messages or, if `warm`, from the last query's."""
@@ -44,17 +52,6 @@ class Backend(Protocol):
         What other shards have sent is used once and then forgotten, so an exchange must follow.
         """
 
-    def parallel_round(self, damping: float) -> Steps[Round]:
-        """Run one synchronous round, and keep what other shards have sent."""
-
-    def extend_frontier(self, variables: Ints | None) -> None:
-        """Add the factors beside these variables to the frontier, or all factors."""
-
-    def frontier_steps(
-        self, damping: float, least: float, steps: int, most: int, updated: Flags
-    ) -> Steps[Round]:
-        """Make up to so many steps, for about `most` updates. Flag those in `updated`, unless it is empty."""
-
     def multiply_out(self, forget: bool) -> Steps[None]:
         """Recompute every belief, which clears the drift of corrections. `forget`: what other shards have sent."""
 
@@ -62,7 +59,7 @@ class Backend(Protocol):
         """Return the messages to the other end of a link."""
 
     def receive(self, link: Link, values: Floats) -> Ints:
-        """Store the messages from the other end, and return the variables that this changes."""
+        """Store the messages from the other end, and return the variables that this may change."""
 
     def begin_trial(self, tolerance: float) -> Steps[float]:
         """Compute every message undamped, and return the largest residual. Links now serve this trial."""
@@ -87,3 +84,58 @@ class Backend(Protocol):
 
     def write(self, offset: int, values: Floats) -> None:
         """Undo `read`, just after `begin`."""
+
+
+class SelectiveBackend(Backend, Protocol):
+    """One that can also update only some messages, as all schedules but `synchronous` need."""
+
+    is_dense: bool  # Whether the frontier is the whole graph, and so must be taken a step at a time.
+
+    def parallel_round(self, damping: float) -> Steps[Round]:
+        """Run one synchronous round, and keep what other shards have sent."""
+
+    def extend_frontier(self, variables: Ints | None) -> None:
+        """Add the factors beside these variables to the frontier, or all factors."""
+
+    def frontier_steps(
+        self, damping: float, least: float, steps: int, most: int, updated: Flags
+    ) -> Steps[Round]:
+        """Make up to so many steps, for about `most` updates. Flag those in `updated`, unless it is empty."""
+
+
+class Rule(NamedTuple):
+    """How each case of a table is run."""
+
+    damping: float
+    tolerance: float
+    most_rounds: int
+
+
+class Answers(NamedTuple):
+    """A row for each case."""
+
+    table: Floats
+    log_z: Floats
+    converged: Flags
+    rounds: Ints
+    residuals: Floats
+
+
+class CaseBackend(Protocol):
+    """Runs synchronous sum-product on many cases of a whole graph."""
+
+    layout: "LoopyState"
+
+    def cases_at_once(self, rule: Rule) -> int:
+        """Return how many make a step's work."""
+
+    def answer(
+        self,
+        query: Query,
+        terms: Iterable[Term],
+        log_bound: float,
+        columns: Longs | slice,
+        rule: Rule,
+        found: Answers,
+    ) -> None:
+        """Fill in zeroed answers, with these columns of the states. terms: what each case adds to the query."""

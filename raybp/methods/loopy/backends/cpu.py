@@ -1,6 +1,8 @@
 """The back end for processors. Threads share each pass, and vectors carry several factors at once."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,14 +10,14 @@ import numpy as np
 from raybp import tuning
 from raybp._numba import team
 from raybp._numba.compiling import address_of
-from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints
+from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints, Longs
 from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
-from raybp.methods.loopy.backends import Link, chunks
+from raybp.methods.loopy.backends import Answers, Link, Rule, chunks
 from raybp.methods.loopy.backends.state import LoopyState, own_arrays
 from raybp.methods.loopy.kernels import cases, links, passes
 from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph, padded
-from raybp.methods.sharding.shard import GraphPart
+from raybp.methods.sharding.shard import GraphPart, Term
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
 from raybp.runtime.threads import on_threads
@@ -25,7 +27,7 @@ class CpuBackend:
     """Backend describes each method."""
 
     def __init__(self, part: GraphPart, maximise: bool) -> None:
-        self.host = state = LoopyState(part, maximise)
+        self.host = self.layout = state = LoopyState(part, maximise)
         self.message_count, self.log_bound = state.message_count, state.log_bound
         self._unit, self._log_scale, self._has_messages, self._stamp = 0.0 if maximise else 1.0, 0.0, False, 0
         self._work, self.round_work = chunks.share_out(state)
@@ -240,3 +242,44 @@ class CpuBackend:
             raise Contradiction
         residuals = work.results[1 : 2 * done : 2].view(np.float64)
         return list(map(Round, updates, residuals.tolist()))
+
+
+class CpuCases:
+    """A CaseBackend. Each thread runs whole cases, which need no driver between rounds."""
+
+    def __init__(self, part: GraphPart) -> None:
+        self._part = part
+        self._backends = [CpuBackend(replace(part, threads=1), False) for _ in range(part.threads)]
+        self.layout = self._backends[0].layout
+
+    def cases_at_once(self, rule: Rule) -> int:
+        size = self._part.state_count
+        each = (self._backends[0].round_work + size) * (rule.most_rounds + tuning.FINISHING_PASSES)
+        most = min(tuning.LOOPY_CASE_WORK_PER_STEP / each, tuning.ENTRIES_AT_ONCE / size)
+        return self._part.threads * max(1, int(most))
+
+    def answer(
+        self,
+        query: Query,
+        terms: Iterable[Term],
+        log_bound: float,
+        columns: Longs | slice,
+        rule: Rule,
+        found: Answers,
+    ) -> None:
+        shared = np.empty(self._part.state_count)
+        log_constant = self._part.local_potentials(query, shared)
+        states = found.table if isinstance(columns, slice) else np.empty((found.log_z.size, shared.size))
+        states[:] = shared
+        for own, values in terms:
+            states[:, own] += values
+        outputs = found.log_z, found.converged, found.rounds, found.residuals
+        batch = cases.Batch(
+            rule.damping, rule.tolerance, rule.most_rounds, np.zeros(1, np.int64), states.ravel(), *outputs
+        )
+        scales = on_threads(
+            lambda i: self._backends[i].run_cases(batch, query, log_bound), self._part.threads
+        )
+        found.log_z[:] += scales[0] + log_constant
+        if not isinstance(columns, slice):
+            np.take(states, columns, 1, found.table, "clip")

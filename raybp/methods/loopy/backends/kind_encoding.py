@@ -1,7 +1,7 @@
 """How a shard runs each kind of factor: which kernel, and for a kind written in numpy, the way back to it."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import NO_IDS, Floats, Ints
-from raybp.errors import RaybpError, RunError
+from raybp.errors import DeviceError, RaybpError, RunError
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import kinds, layout, reading
 from raybp.methods.loopy.kernels.domains import LOGS, WEIGHTS
@@ -60,10 +60,19 @@ def kernel_for(group: FactorGroup, maximise: bool) -> Kernel:
     return Kernel(fields.CALLBACK, tuning.CALLBACK_WORK, domain=LOGS)
 
 
-def calls_back(group: FactorGroup) -> bool:
-    """Whether sum-product leaves compiled code for this group's messages."""
+def calls_back(group: FactorGroup, maximise: bool = False) -> bool:
+    """Whether this group's messages leave compiled code."""
     passes_messages = group.arity > 1 and group.rule is not None and group.rule.passes_messages()
-    return passes_messages and kernel_for(group, False).kind == fields.CALLBACK
+    return passes_messages and kernel_for(group, maximise).kind == fields.CALLBACK
+
+
+def check_compiled(groups: Iterable[FactorGroup], maximise: bool) -> None:
+    """Refuse the kinds that a GPU cannot run."""
+    for rule in (group.rule for group in groups if group.rule and calls_back(group, maximise)):
+        raise DeviceError(
+            f"device='cuda' cannot run {'max-sum' if maximise else 'sum-product'} on the kind {rule.__name__}, "
+            "whose messages are computed in Python. Give those factors as tables, or use device='cpu'."
+        )
 
 
 def log_peaks(group: FactorGroup) -> Floats:

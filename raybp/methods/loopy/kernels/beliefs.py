@@ -3,6 +3,7 @@
 Each first tries plain products, and goes to logs if they leave the range in which those are exact.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -78,12 +79,11 @@ def incoming_of(graph: Graph, variable: int) -> tuple[int, int]:
 
 
 @compact_helper
-def _log_product(graph: Graph, variable: int, offset: int) -> tuple[float, float, int]:
-    """Multiply one slot of a variable's base and messages. Return the log of the part that is finite; the sum of the
+def log_product_in(graph: Graph, base: float, first: int, end: int, offset: int) -> tuple[float, float, int]:
+    """Multiply a base and one slot of some messages. Return the log of the part that is finite; the sum of the
     infinite logs; and how many of those there are, where the base counts twice because it is never divided out.
     """
-    (first, end), finite, infinite, count, product = incoming_of(graph, variable), 0.0, 0.0, 0, 1.0
-    entry = graph.base[slots_of(graph, variable)[0] + offset]
+    entry, finite, infinite, count, product = base, 0.0, 0.0, 0, 1.0
     for i in range(first, end + 1):
         if not graph.maximise and TRUSTED < entry < 1.0 / TRUSTED:
             product *= entry
@@ -98,6 +98,12 @@ def _log_product(graph: Graph, variable: int, offset: int) -> tuple[float, float
         if i < end:
             entry = graph.messages[_u(graph.incoming[_u(i)] + offset)]
     return finite if product == 1.0 else finite + log(product), infinite, count
+
+
+@inlined
+def log_product(graph: Graph, variable: int, offset: int) -> tuple[float, float, int]:
+    first, end = incoming_of(graph, variable)
+    return log_product_in(graph, graph.base[slots_of(graph, variable)[0] + offset], first, end, offset)
 
 
 @compact_helper
@@ -118,11 +124,11 @@ def _store_logs(graph: Graph, slot: int, count: int) -> None:
 
 
 @compact_helper
-def _multiply_in_logs(graph: Graph, variable: int) -> None:
+def multiply_in_logs(graph: Graph, variable: int) -> None:
     (slot, count), (first, end) = slots_of(graph, variable), incoming_of(graph, variable)
     graph.work[DONE] += 8 * count * (end - first)
     for i in range(count):
-        finite, infinite, zero_count = _log_product(graph, variable, i)
+        finite, infinite, zero_count = log_product(graph, variable, i)
         graph.scratch[BEFORE * graph.section_size + i] = finite + infinite
         graph.scratch[AFTER * graph.section_size + i] = finite if zero_count == 1 else infinite
     _store_logs(graph, slot, count)
@@ -220,7 +226,7 @@ def multiply_out(graph: Graph, domain: int, variable: int) -> None:
     else:
         exact = _multiply_states(graph, domain, first, end, slot, count, zeros(4))
     if not exact:
-        _multiply_in_logs(graph, variable)
+        multiply_in_logs(graph, variable)
 
 
 @compact_helper
@@ -288,7 +294,7 @@ def write_probabilities(graph: Graph, variable: int, size: int, out: Floats, at:
         entry = out[at + state]
         if not plain or entry < COMPRESSED:
             entry = loaded(domain, entry) if plain else entry - high
-            entry = exp(entry) if entry > -700.0 else np.exp(entry)
+            entry = exp(entry) if entry > -700.0 else math.exp(entry)
         out[at + state], total = entry, total + entry
     for state in range(size):
         out[at + state] /= total
@@ -300,7 +306,7 @@ def log_mass(graph: Graph, variable: int, size: int, best: int, probabilities: F
     """Return log sum(base * messages), given the belief and its most probable state."""
     if size == 2 and probabilities[at] > TRUSTED:
         return -log(probabilities[at])
-    return _log_product(graph, variable, 0 if size == 2 else best)[0] - log(probabilities[at + best])
+    return log_product(graph, variable, 0 if size == 2 else best)[0] - log(probabilities[at + best])
 
 
 @compact_helper
@@ -389,14 +395,15 @@ def compare_binary(graph: Graph, trial: Graph, variable: int, like: Any, toleran
 
 
 @inlined
-def compare(graph: Graph, trial: Graph, variable: int, size: int, tolerance: float) -> float:
-    """Return how far a belief moves in a trial or, if that reaches the tolerance, its worst miscalibration."""
+def compare(
+    graph: Graph, trial: Graph, variable: int, size: int, first: int, end: int, tolerance: float
+) -> float:
+    """Return how far a belief moves in a trial or, if it reaches the tolerance, these messages' miscalibration."""
     before, after, worst = BEFORE * graph.section_size, AFTER * graph.section_size, 0.0
     best = write_probabilities(graph, variable, size, graph.scratch, before)
     write_probabilities(trial, variable, size, graph.scratch, after)
     for state in range(size):
         worst += abs(graph.scratch[_u(before + state)] - graph.scratch[_u(after + state)])
-    first, end = incoming_of(graph, variable)
     graph.work[DONE] += 4 * size * (end - first)
     for i in range(first, end):
         value = np.int64(graph.incoming[_u(i)])
@@ -407,31 +414,52 @@ def compare(graph: Graph, trial: Graph, variable: int, size: int, tolerance: flo
 
 
 @inlined
+def best_state(graph: Graph, variable: int, size: int) -> int:
+    slot, best = slots_of(graph, variable)[0], 0
+    if size == 2:
+        return int(graph.beliefs[_u(slot)] > 0.0)
+    for state in range(size):
+        best = state if graph.beliefs[_u(slot + state)] > graph.beliefs[_u(slot + best)] else best
+    return best
+
+
+@inlined
+def lead_at_risk_in(
+    graph: Graph, trial: Graph, first: int, end: int, size: int, best: int, offset: int
+) -> float:
+    """Return the most that the best state's lead over another would lose if some of these were the trial's."""
+    total = 0.0
+    for i in range(first, end):
+        other, own = _u(graph.incoming[_u(i)] + offset), _u(graph.incoming[_u(i)] + best)
+        gain = trial.messages[other] - graph.messages[other]
+        if size != 2:
+            gain -= trial.messages[own] - graph.messages[own]
+        elif best:
+            gain = -gain
+        total += if_less(gain, 0.0, 0.0, gain)
+    return total
+
+
+@inlined
+def lead_at_risk(graph: Graph, trial: Graph, variable: int, size: int, best: int, offset: int) -> float:
+    first, end = incoming_of(graph, variable)
+    return lead_at_risk_in(graph, trial, first, end, size, best, offset)
+
+
+@inlined
 def clear_state(graph: Graph, trial: Graph, variable: int, size: int) -> int:
     """Return the best state after max-sum, if it stays ahead whichever messages take their values in a trial; or -1.
 
     Each of the variable's factors then has it in its own best entry, so deciding neighbours likewise cannot change it.
     """
-    (first, end), slot, best = incoming_of(graph, variable), slots_of(graph, variable)[0], 0
-    rounding = 1e-9 + 1e-13 * graph.status[LOG_BOUND]
-    if size == 2:
-        lead, sign = abs(graph.beliefs[_u(slot)]), np.copysign(1.0, graph.beliefs[_u(slot)])
-        for i in range(first, end if lead < np.inf else first):
-            gain = sign * (graph.messages[graph.incoming[_u(i)]] - trial.messages[graph.incoming[_u(i)]])
-            lead -= if_less(gain, 0.0, 0.0, gain)
-        return int(sign > 0.0) if lead > rounding else -1
-    for state in range(size):
-        best = state if graph.beliefs[_u(slot + state)] > graph.beliefs[_u(slot + best)] else best
-    is_clear = True
-    for state in range(size):
-        lead = graph.beliefs[_u(slot + best)] - graph.beliefs[_u(slot + state)]
-        for i in range(first, end if lead < np.inf else first):
-            other, own = _u(graph.incoming[_u(i)] + state), _u(graph.incoming[_u(i)] + best)
-            gain = (trial.messages[other] - graph.messages[other]) - (
-                trial.messages[own] - graph.messages[own]
-            )
-            lead -= if_less(gain, 0.0, 0.0, gain)
-        is_clear &= (state == best) | (lead > rounding)
+    slot, best, is_clear = slots_of(graph, variable)[0], best_state(graph, variable, size), True
+    for offset in range(slots_for(size)):
+        lead = abs(graph.beliefs[_u(slot)])
+        if size != 2:
+            lead = graph.beliefs[_u(slot + best)] - graph.beliefs[_u(slot + offset)]
+        if lead < np.inf:
+            lead -= lead_at_risk(graph, trial, variable, size, best, offset)
+        is_clear &= (size != 2 and offset == best) | (lead > 1e-9 + 1e-13 * graph.status[LOG_BOUND])
     return best if is_clear else -1
 
 

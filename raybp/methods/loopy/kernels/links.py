@@ -18,7 +18,7 @@ _u = np.uint64
 
 
 @inlined
-def _cavity(graph: Graph, slot: int, count: int, value: int, out: Floats, at: int) -> None:
+def write_cavity(graph: Graph, slot: int, count: int, value: int, out: Floats, at: int) -> None:
     """Write belief / message in the stored form, peaking at 1."""
     plain, high, domain = not graph.maximise, 0.0, exact_domain(graph)
     for i in range(count if plain else 0):
@@ -48,7 +48,7 @@ def send(graph: Graph, variables: ReadInts, value: int, out: Floats) -> None:
     at = 0
     for variable in variables:
         slot, count = slots_of(graph, variable)
-        _cavity(graph, slot, count, value + at, out, at)
+        write_cavity(graph, slot, count, value + at, out, at)
         at += count
 
 

@@ -279,9 +279,9 @@ def _visit_variables(graph: Graph, out: Graph, work: Work, chunk: int, job: Pass
         elif job.mode == CLEAR_STATES:
             work.clear[variable] = beliefs.clear_state(graph, out, variable, size)
         elif job.mode == COMPARE:
-            move = (
-                beliefs.compare(graph, out, variable, size, job.least) if variable >= settled_until else 0.0
-            )
+            (low, high), move = beliefs.incoming_of(graph, variable), 0.0
+            if variable >= settled_until:
+                move = beliefs.compare(graph, out, variable, size, low, high, job.least)
             if work.unsettled[variable] != (
                 move >= job.least
             ):  # Flags that are never written take no memory.

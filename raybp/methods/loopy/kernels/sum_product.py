@@ -203,7 +203,7 @@ def sum_product(graph: Graph, site: Site, like: Any, domain: int) -> None:
 
 
 @inlined
-def _read_parameters(graph: Graph, site: Site, like: Any, domain: int) -> None:
+def read_parameters(graph: Graph, site: Site, like: Any, domain: int) -> None:
     key = (site.table * 4 + domain) * 16 + width(like)
     size = site.states * site.states if site.states > 2 else field(graph, site.row, TABLE_SIZE)
     if graph.work[COPIED] != key:  # A shared table is there already.
@@ -223,7 +223,7 @@ def factor_to_variable(graph: Graph, site: Site, like: Any, domain: int) -> None
     kind, work = kind_of(graph, site), field(graph, site.row, WORK)
     graph.work[DONE] += work * (_SLOWER_IN_LOGS if domain == LOGS else 1)
     if kind != CALLBACK:
-        _read_parameters(graph, site, like, domain)
+        read_parameters(graph, site, like, domain)
     if kind <= TABLE:
         sum_product(graph, site, like, domain)
     elif kind == PARITY:

@@ -1,0 +1,59 @@
+"""numba's simulator in the place of a GPU, under NUMBA_ENABLE_CUDASIM=1. It runs each thread in Python."""
+
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from raybp._numba.gpu import threads
+from raybp._numba.gpu.device import BLOCK, Gpu, Kernel, Packed
+from raybp._numba.gpu.rebinding import Rebinder
+from raybp.quantities import free_memory
+
+_TURN = threading.Lock()  # The simulator keeps the running kernel in a global.
+_running = SimpleNamespace(cuda=None)
+
+_THREADS = {
+    threads.position: lambda: _running.cuda.grid(2),
+    threads.grid_size: lambda: _running.cuda.gridsize(2),
+    threads.own_floats: lambda size: np.full(size, np.nan),
+    threads.own_longs: lambda size: np.zeros(size, np.int64),
+    threads.constants: lambda values, like: np.array(values, like.dtype),
+    threads.replaced: lambda named, name, value: named._replace(**{name: value}),
+    threads.atomic_add: lambda array, index, value: _running.cuda.atomic.add(array, index, value),
+    threads.atomic_max: lambda array, index, value: _running.cuda.atomic.max(array, index, value),
+    threads.warp_max: lambda value: value,  # It has no warps.
+}
+
+
+class SimulatedGpu(Gpu):
+    """It gives each case two threads, so that every kernel's loop goes round."""
+
+    def __init__(self) -> None:
+        self.name, self.most_threads, self._loaded = "numba's simulator", 4 * BLOCK, {}
+
+    def free_memory(self) -> int:
+        return free_memory()
+
+    def pack(self, value: Any) -> Packed:
+        if isinstance(value, tuple):
+            return Packed([type(value)(*(self.pack(field).values[0] for field in value))], value)
+        return Packed([np.asarray(value) if hasattr(value, "copy_to_host") else value], value)
+
+    def launch(self, kernel: Kernel, items: int, cases: int, most: int, *arguments: Any) -> None:
+        if not (items and cases):
+            return
+        values = [(each if isinstance(each, Packed) else self.pack(each)).values[0] for each in arguments]
+        if kernel not in self._loaded:
+            rebinder = Rebinder(kernel.replacements | _THREADS, lambda copy, _: copy)
+            self._loaded[kernel] = rebinder.rebound(kernel.function)
+
+        def run() -> None:
+            _running.cuda = cuda  # Within a kernel, the simulator makes this name mean the thread's view.
+            with np.errstate(all="ignore"):
+                self._loaded[kernel](*values)
+
+        with _TURN:
+            cuda.jit(run)[(1, cases), min(items, most // cases, 2)]()

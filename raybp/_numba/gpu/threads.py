@@ -1,0 +1,42 @@
+"""What a GPU kernel may ask of its thread. `compat` and `simulator` each give these their meaning.
+
+A grid's x runs over the items of a case, and its y over the cases.
+"""
+
+from typing import Any
+
+
+def position() -> tuple[int, int]:
+    raise NotImplementedError
+
+
+def grid_size() -> tuple[int, int]:
+    raise NotImplementedError
+
+
+def own_floats(size: int) -> Any:
+    """Return an array for this thread alone. The size is a constant. If all indexes are too, it lies in registers."""
+
+
+def own_longs(size: int) -> Any:
+    """The same for integers."""
+
+
+def constants(values: tuple[int, ...], like: Any) -> Any:
+    """Return a constant tuple as an array with the type of `like`."""
+
+
+def replaced(named_tuple: Any, name: str, value: Any) -> Any:
+    """Return the tuple with another value in one field."""
+
+
+def atomic_add(array: Any, index: int, value: int) -> Any:
+    """Add to an integer, and return what it was."""
+
+
+def atomic_max(array: Any, index: int, value: float) -> Any:
+    """Raise a float that is not negative to at least this."""
+
+
+def warp_max(value: float) -> Any:
+    """Return the largest of a warp's values in one of its threads, and 0 in the rest. All of them must call it."""

@@ -1,0 +1,101 @@
+"""The arrays of a loopy shard on a GPU, and a thread's view of them.
+
+Messages and beliefs lie as they do on the host, once for each case. A group's tables are transposed, so that
+neighbouring threads read neighbouring entries, and are read in place. Threads' scratch is interleaved likewise.
+"""
+
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raybp._numba.compiling import inlined
+from raybp._numba.gpu.threads import atomic_max, grid_size, position, replaced
+from raybp.arrays import Floats, Ints, Longs
+from raybp.methods.loopy.kernels.domains import loaded
+from raybp.methods.loopy.kernels.graph import COPIED, PARAMETERS, Graph, Site
+
+MOST_STEPS = 256  # Launched before the host looks at their residuals.
+STATUS_FIELDS, WORK_FIELDS = 3, 3
+
+# `hubs` describes the two fields that a Graph lacks.
+_FIELDS = Graph.__annotations__ | {"hub_starts": NDArray[np.uint32], "partials": Floats}
+DeviceGraph = cast(Any, NamedTuple)("DeviceGraph", list(_FIELDS.items()))
+
+
+class Work(NamedTuple):
+    """What kernels need beside the graph."""
+
+    cases: Ints  # Those to work on.
+    capacity: int  # How many cases there is room for.
+    # How far apart two cases lie in Graph.messages; in its arrays of slots; in `partials`; and in `terms`.
+    value_count: int
+    slot_count: int
+    partial_count: int
+    term_count: int
+    variable_count: int
+    factor_starts: Longs  # Per group.
+    listed: Ints  # The first message of each factor whose group has no kernel of its own.
+    retried: Longs  # (case << 32) + first message, where such a kernel was not sound.
+    retry_counts: Longs  # Per step.
+    residuals: Floats  # (MOST_STEPS, capacity)
+    terms: Floats  # Of log Z: for each variable, and then for each factor.
+
+
+class Job(NamedTuple):
+    cases: int  # How many of Work.cases.
+    step: int = 0
+    damping: float = 0.0
+    is_measured: bool = True  # Whether anything depends on this step's residual.
+    settled_at: float = 0.0  # A case whose last step left a smaller residual is left as it is.
+
+
+@inlined
+def thread_index() -> tuple[int, int]:
+    """Return this thread's number, and how many there are."""
+    (x, y), (across, down) = position(), grid_size()
+    return y * across + x, across * down
+
+
+@inlined
+def share_of(work: Work) -> tuple[int, int, int]:
+    """Return this thread's first item, its case, and the step between its items."""
+    start, index = position()
+    return np.int64(start), np.int64(work.cases[index]), np.int64(grid_size()[0])
+
+
+@inlined
+def view_of(graph: Any, work: Work, case: int, counters: Longs) -> Any:
+    """Return one case's graph, for this thread. counters: its own Graph.work."""
+    thread, threads = thread_index()
+    graph = replaced(graph, "messages", graph.messages[case * work.value_count :])
+    graph = replaced(graph, "base", graph.base[case * work.slot_count :])
+    graph = replaced(graph, "beliefs", graph.beliefs[case * work.slot_count :])
+    graph = replaced(graph, "spared", graph.spared[case * work.slot_count :])
+    graph = replaced(graph, "partials", graph.partials[case * work.partial_count :])
+    graph = replaced(graph, "status", graph.status[case * STATUS_FIELDS :])
+    return replaced(replaced(graph, "work", counters), "scratch", graph.scratch[thread::threads])
+
+
+@inlined
+def has_settled(work: Work, job: Job, case: int) -> bool:
+    """A step that is left out has a residual of 0, so all later ones are left out too."""
+    return job.step > 0 and work.residuals[(job.step - 1) * work.capacity + case] < job.settled_at
+
+
+@inlined
+def note_residual(work: Work, job: Job, case: int, residual: float) -> None:
+    if residual > work.residuals[job.step * work.capacity + case]:  # Few threads then queue for the atomic.
+        atomic_max(work.residuals, job.step * work.capacity + case, residual)
+
+
+@inlined
+def read_parameters(graph: Graph, site: Site, like: float, domain: int) -> None:
+    graph.work[COPIED] = domain
+
+
+@inlined
+def get(graph: Graph, section: int, row: int, like: float) -> float:
+    if section == PARAMETERS:
+        return loaded(graph.work[COPIED], graph.tables[row])
+    return graph.scratch[section * graph.section_size + row]

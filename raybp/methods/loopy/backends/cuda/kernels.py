@@ -1,0 +1,274 @@
+"""The GPU's kernels. They only share out the work: the arithmetic is that of `loopy.kernels`.
+
+Each thread takes every so many factors, or variables, of one case, and writes only what is theirs.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raybp._numba.compiling import inlined
+from raybp._numba.gpu.device import Kernel
+from raybp._numba.gpu.threads import (
+    atomic_add,
+    constants,
+    own_floats,
+    own_longs,
+    replaced,
+    warp_max,
+)
+from raybp.arrays import Floats, Ints, Longs
+from raybp.methods.loopy.backends.cuda import graph as on_device
+from raybp.methods.loopy.backends.cuda import hubs
+from raybp.methods.loopy.backends.cuda.graph import (
+    WORK_FIELDS,
+    DeviceGraph,
+    Job,
+    Work,
+    has_settled,
+    note_residual,
+    share_of,
+    thread_index,
+    view_of,
+)
+from raybp.methods.loopy.backends.cuda.hubs import is_hub, segment_of, write_node
+from raybp.methods.loopy.kernels import beliefs, kinds, sum_product
+from raybp.methods.loopy.kernels import graph as fields
+from raybp.methods.loopy.kernels.beliefs import (
+    clear_state,
+    compare,
+    log_mass,
+    multiply_in_logs,
+    multiply_out,
+    replace_message,
+    slots_of,
+    states_of,
+    write_base,
+    write_probabilities,
+)
+from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, pair_bethe_term
+from raybp.methods.loopy.kernels.domains import MAX_SUM
+from raybp.methods.loopy.kernels.graph import (
+    BINARY_PAIR,
+    GROUP_FIELDS,
+    SECTIONS,
+    TABLE_START,
+    TABLE_STEP,
+    VALUES,
+    Site,
+    field,
+    site_of,
+    value_count,
+    write_rows,
+)
+from raybp.methods.loopy.kernels.links import write_cavity
+from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in
+
+BASE, PROBABILITIES, LOG_Z = range(3)  # What `visit_variables` does.
+
+_ON_A_GPU = {
+    fields.get: on_device.get,
+    sum_product.read_parameters: on_device.read_parameters,
+    beliefs.log_product: hubs.log_product,
+    beliefs.lead_at_risk: hubs.lead_at_risk,
+    kinds.call_back: lambda address, group, factor: None,  # Such a kind is refused.
+}
+
+
+def _kernel(function: Callable[..., None]) -> Kernel:
+    return Kernel(function, _ON_A_GPU)
+
+
+# Factors.
+
+
+class Group(NamedTuple):
+    """Where a group's data start. As arguments they cost a thread no load."""
+
+    count: int
+    factor: int  # Among all.
+    message: int
+    value: int
+    table: int
+    factor_step: int  # Between the tables of two factors: 1, or 0 if they share one.
+    entry_step: int
+
+
+@inlined
+def _store(
+    graph: Any, out: Floats, work: Work, job: Job, case: int, site: Site, factor: int, found: float
+) -> None:
+    """Store what recomputing a factor has found: its term of log Z, or else its messages."""
+    if job.damping == BETHE:
+        work.terms[case * work.term_count + work.variable_count + factor] = found
+    else:
+        write_rows(graph, out, (case * work.value_count + site.value,), value_count(graph, site), VALUES, 0.0)
+
+
+@cache
+def update_group(shape: tuple[int, ...], kind: int, domain: int, section: int) -> Kernel:
+    """Return a kernel for factors of one shape. With every index a constant, their scratch lies in registers.
+
+    It tries only `domain`, and leaves to `update_listed` the factors for which that is not sound.
+    """
+    arity, values, room = len(shape), sum(size - (size == 2) for size in shape), SECTIONS * section
+    states = shape[0] if len(set(shape)) == 1 and kind != fields.DISTANCE and 2 in (arity, shape[0]) else 0
+    row = tuple({fields.KIND: kind, fields.VALUE_STEP: values}.get(name, 0) for name in range(GROUP_FIELDS))
+
+    def update_group(whole: DeviceGraph, work: Work, job: Job, out: Floats, group: Group) -> None:
+        (start, case, step), largest = share_of(work), 0.0
+        if has_settled(work, job, case):
+            return
+        shared = replaced(view_of(whole, work, case, own_longs(WORK_FIELDS)), "section_size", section)
+        shared = replaced(shared, "scratch", own_floats(room)[0::1])
+        shared = replaced(shared, "groups", constants(row, whole.groups))
+        shared = replaced(shared, "shapes", constants(shape, whole.shapes))
+        for factor in range(start, group.count, step):
+            table = whole.tables[group.table + factor * group.factor_step :: group.entry_step]
+            graph, floor = replaced(shared, "tables", table), largest if job.is_measured else np.inf
+            first, value = group.message + factor * arity, group.value + factor * values
+            site = Site(0, factor, first, arity, 0, 0, value, states)
+            found = _try_factor(graph, site, kind, domain, job.damping, floor)
+            if found == found:
+                _store(graph, out, work, job, case, site, group.factor + factor, found)
+                largest = max(largest, found)
+            else:
+                work.retried[atomic_add(work.retry_counts, job.step, 1)] = (case << 32) + first
+        if job.is_measured:
+            note_residual(work, job, case, warp_max(largest))
+
+    return _kernel(update_group)
+
+
+@inlined
+def _try_factor(graph: Any, site: Site, kind: int, domain: int, damping: float, floor: float) -> float:
+    """`recompute`, in one domain and by the quickest way for the shape. Return NaN if that is not sound."""
+    is_bethe = domain != MAX_SUM and damping == BETHE
+    if kind == BINARY_PAIR:
+        if is_bethe:
+            return pair_bethe_term(graph, site, 0.0)
+        a, b, moved_a, moved_b, sound = binary_pair(graph, site, 0.0, domain, damping, floor)
+        graph.scratch[VALUES * graph.section_size], graph.scratch[VALUES * graph.section_size + 1] = a, b
+        return max(moved_a, moved_b) if sound else np.nan
+    if site.states == 2 and not is_bethe:
+        return binary_factor(graph, site, 0.0, domain, damping, floor)
+    return recompute_in(graph, site, 0.0, domain, 0, site.arity, damping, floor)
+
+
+@_kernel
+def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats) -> None:
+    """Recompute factors of any shape in any domain: the listed ones of each case, and those to be retried."""
+    (thread, threads), counters, listed = thread_index(), own_longs(WORK_FIELDS), work.listed.size * job.cases
+    for item in range(thread, listed + work.retry_counts[job.step], threads):
+        if item < listed:
+            case, first = np.int64(work.cases[item // work.listed.size]), work.listed[item % work.listed.size]
+        else:
+            case, first = work.retried[item - listed] >> 32, work.retried[item - listed] & 0xFFFFFFFF
+        if has_settled(work, job, case):
+            continue
+        at = site_of(whole, np.int64(first))
+        group, own = at.row // GROUP_FIELDS, field(whole, at.row, TABLE_STEP) > 0
+        step = work.factor_starts[group + 1] - work.factor_starts[group] if own else 1
+        table = whole.tables[field(whole, at.row, TABLE_START) + at.factor * own :: step]
+        graph = replaced(view_of(whole, work, case, counters), "tables", table)
+        site = Site(at.row, at.factor, at.first, at.arity, at.shape, 0, at.value, 0)
+        found = recompute(graph, site, 0.0, 0, site.arity, job.damping, 0.0 if job.is_measured else np.inf)
+        _store(graph, out, work, job, case, site, work.factor_starts[group] + at.factor, found)
+        if job.is_measured:
+            note_residual(work, job, case, found)
+
+
+# Variables.
+
+
+@_kernel
+def sum_hubs(
+    whole: DeviceGraph, work: Work, job: Job, other: Floats, nodes: Ints, stride: int, risk: bool
+) -> None:
+    """Write one level of the hubs' trees. other: the messages of a trial, for `risk`."""
+    start, case, step = share_of(work)
+    graph = view_of(whole, work, case, own_longs(WORK_FIELDS))
+    trial = replaced(graph, "messages", other[case * work.value_count :])
+    for at in range(3 * start, 0 if has_settled(work, job, case) else nodes.size, 3 * step):
+        variable, segment, offset = np.int64(nodes[at]), np.int64(nodes[at + 1]), np.int64(nodes[at + 2])
+        write_node(graph, trial, variable, segment, offset, stride, risk)
+
+
+@cache
+def multiply_variables(domain: int, common_size: int) -> Kernel:
+    """common_size: as in a Graph, or 0 for any."""
+
+    def multiply_variables(whole: DeviceGraph, work: Work, job: Job) -> None:
+        start, case, step = share_of(work)
+        graph = replaced(view_of(whole, work, case, own_longs(WORK_FIELDS)), "maximise", domain == MAX_SUM)
+        graph = replaced(graph, "common_size", common_size or whole.common_size)
+        for variable in range(start, 0 if has_settled(work, job, case) else work.variable_count, step):
+            if is_hub(graph, variable):
+                multiply_in_logs(graph, variable)
+            else:
+                multiply_out(graph, domain, variable)
+
+    return _kernel(multiply_variables)
+
+
+@_kernel
+def visit_variables(whole: DeviceGraph, work: Work, mode: int, states: Floats, count: int) -> None:
+    """states: `count` for each case. They are the logs that BASE reads, or else get the probabilities."""
+    start, case, step = share_of(work)
+    graph, own = view_of(whole, work, case, own_longs(WORK_FIELDS)), states[case * count :]
+    for variable in range(start, work.variable_count, step):
+        at, size = states_of(graph, variable)
+        if mode == BASE:
+            term = write_base(graph, variable, size, own)
+        else:
+            best = write_probabilities(graph, variable, size, own, at)
+            term = log_mass(graph, variable, size, best, own, at) if mode == LOG_Z else 0.0
+        work.terms[case * work.term_count + variable] = term
+
+
+@_kernel
+def compare_variables(
+    whole: DeviceGraph, work: Work, job: Job, other: DeviceGraph, leaves: Ints, tolerance: float
+) -> None:
+    """Note the most that a belief moves in a trial. A hub is compared a segment at a time."""
+    (start, case, step), counters, largest = share_of(work), own_longs(WORK_FIELDS), 0.0
+    graph, trial = view_of(whole, work, case, counters), view_of(other, work, case, counters)
+    for item in range(start, work.variable_count + leaves.size // 3, step):
+        variable, segment, at = item, 0, 3 * (item - work.variable_count)
+        if at >= 0:
+            variable, segment = np.int64(leaves[at]), np.int64(leaves[at + 1])
+        if at < 0 or (segment > 0 and leaves[at + 2] == 0):
+            (first, end), size = segment_of(graph, variable, segment), states_of(graph, variable)[1]
+            largest = max(largest, compare(graph, trial, variable, size, first, end, tolerance))
+    note_residual(work, job, case, warp_max(largest))
+
+
+@_kernel
+def find_clear_states(whole: DeviceGraph, work: Work, other: DeviceGraph, clear: Ints) -> None:
+    (thread, threads), counters = thread_index(), own_longs(WORK_FIELDS)
+    graph, trial = view_of(whole, work, 0, counters), view_of(other, work, 0, counters)
+    for variable in range(thread, work.variable_count, threads):
+        clear[variable] = clear_state(graph, trial, variable, states_of(graph, variable)[1])
+
+
+# Links. `starts` has the place of each variable's message within `values`.
+
+
+@_kernel
+def send(whole: DeviceGraph, work: Work, variables: Ints, starts: Longs, value: int, values: Floats) -> None:
+    (thread, threads), graph = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
+    for i in range(thread, variables.size, threads):
+        slot, count = slots_of(graph, np.int64(variables[i]))
+        write_cavity(graph, slot, count, value + starts[i], values, starts[i])
+
+
+@_kernel
+def receive(
+    whole: DeviceGraph, work: Work, variables: Ints, starts: Longs, value: int, values: Floats
+) -> None:
+    (thread, threads), graph = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
+    for i in range(thread, variables.size, threads):
+        slot, count = slots_of(graph, np.int64(variables[i]))
+        replace_message(graph, slot, count, value + starts[i], values, starts[i])

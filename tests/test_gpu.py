@@ -1,0 +1,272 @@
+"""device="cuda": on a GPU where there is one, and on numba's simulator elsewhere."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import Spec, marginal, random_spec, textbook_bp
+from test_kinds import Count
+from test_loopy_kernels import grouped_spec
+
+import raybp
+from raybp import kinds
+from raybp._numba.gpu import device
+from raybp.methods.loopy.backends.cuda import backend, hubs
+from raybp.methods.sharding.shard import whole_graph
+
+pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
+
+ROUNDS = {"schedule": "synchronous", "tolerance": 0, "max_rounds": 3}
+IS_REAL = type(device.gpu()) is device.Gpu
+
+
+@pytest.fixture(autouse=True)
+def poisoned(monkeypatch):
+    """Whatever reads memory that nothing wrote then gives a wrong answer."""
+    empty = device.Gpu.empty
+
+    def filled(self, size, dtype=np.float64):
+        array = empty(self, size, dtype)
+        self.write(array, np.full(size, np.nan if dtype == np.float64 else 2**30, dtype))
+        return array
+
+    monkeypatch.setattr(device.Gpu, "empty", filled)
+
+
+@pytest.fixture(params=["own kernels", "general kernel"])
+def either_kernel(request, monkeypatch):
+    least = 1 if request.param == "own kernels" else 10**9
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", least)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The name and the items of each launch."""
+    seen, launch = [], type(device.gpu()).launch
+
+    def noted(self, kernel, items, *rest):
+        seen.append((kernel.function.__name__, items))
+        launch(self, kernel, items, *rest)
+
+    monkeypatch.setattr(type(device.gpu()), "launch", noted)
+    return seen
+
+
+def outcome(model, task, query, **options):
+    """Return the beliefs after the last round, log Z or the score, and the result; or the kind of error."""
+    try:
+        result = getattr(raybp.Engine(model, trace="beliefs", **options), task)(**query)
+    except (raybp.ImpossibleEvidenceError, raybp.RunError) as error:
+        return type(error)
+    beliefs = result.trace.rounds[-1].beliefs if result.trace.rounds else np.zeros(0)
+    return beliefs, result.log_z if task == "marginals" else result.log_score, result
+
+
+def assert_as_on_the_cpu(model, task, query=None, note="", **options):
+    cpu, gpu = (outcome(model, task, query or {}, device=name, **options) for name in ("cpu", "cuda"))
+    if isinstance(cpu, type) or isinstance(gpu, type):
+        assert cpu is gpu, note
+        return None
+    assert_allclose(gpu[0], cpu[0], 0, 1e-12, err_msg=str(note))
+    assert gpu[1] == pytest.approx(cpu[1], rel=1e-12, abs=1e-11), note
+    assert (gpu[2].converged, gpu[2].stats.rounds) == (cpu[2].converged, cpu[2].stats.rounds), note
+    assert gpu[2].stats.residual == pytest.approx(cpu[2].stats.residual, abs=1e-12), note
+    assert (cpu[2].stats.device, gpu[2].stats.device) == ("cpu", "cuda")
+    return gpu[2]
+
+
+def ring(count, states, steps=(1, 3), spread=0.5, seed=0):
+    random, graph = np.random.default_rng(seed), raybp.FactorGraph()
+    x = graph.add_variables(count, states=states)
+    graph.add_factors(x[:, None], log_tables=random.normal(size=(count, states)))
+    for step in steps:
+        logs = random.normal(0, spread, (count, states, states))
+        graph.add_factors(np.stack([x, np.roll(x, step)], axis=1), log_tables=logs)
+    return graph
+
+
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+def test_odd_models_and_queries_match_the_cpu(task, either_kernel):
+    answered = 0
+    for seed in range(12 if IS_REAL else 24):
+        spec, damping = random_spec(seed, strengths=(1.0, 1.0, 300.0)), [0.0, 0.4][seed % 2]
+        answered += bool(
+            assert_as_on_the_cpu(spec.build(), task, spec.query, seed, damping=damping, **ROUNDS)
+        )
+    assert answered > 8
+
+
+@pytest.mark.parametrize("maximise", [False, True])
+def test_many_states_zeros_and_strong_tables_match_the_textbook(maximise, either_kernel):
+    compared = 0
+    for seed in range(6):
+        spec, damping = grouped_spec(seed), [0.0, 0.4][seed % 2]
+        task = "most_probable" if maximise else "marginals"
+        if result := assert_as_on_the_cpu(spec.build(), task, spec.query, seed, damping=damping, **ROUNDS):
+            beliefs = np.concatenate(textbook_bp(spec, 3, damping, maximise)[0])
+            assert_allclose(result.trace.rounds[-1].beliefs, beliefs, 1e-7, 1e-300, err_msg=str(seed))
+            compared += 1
+    assert compared > 3
+
+
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+@pytest.mark.parametrize(
+    ("states", "arity", "kind"),
+    [
+        (5, 2, kinds.Potts(0.7)),
+        (2, 2, kinds.Potts(np.linspace(-2, 2, 6))),
+        (7, 2, kinds.TruncatedLinear(0.5, np.arange(1, 7))),
+        (2, 4, kinds.Parity(np.arange(6) % 3 == 0)),
+        (2, 3, kinds.Or()),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_kinds_match_the_cpu(states, arity, kind, task, either_kernel):
+    graph = ring(15, states, steps=())
+    graph.add_factors(2 * np.arange(6)[:, None] + np.array([0, 1, 3, 4])[:arity], kind)
+    query = {"evidence": {2: 1}, "likelihood": {8: np.arange(states)}}
+    assert assert_as_on_the_cpu(graph, task, query, damping=0.3, **ROUNDS | {"max_rounds": 6})
+
+
+@pytest.mark.parametrize("states", [2, 3])
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+def test_threads_share_a_hub(states, task, launched, monkeypatch):
+    if not IS_REAL:  # Three levels for far fewer messages. A real kernel's constants are compiled in.
+        monkeypatch.setattr(hubs, "SEGMENT", 3)
+        monkeypatch.setattr(hubs, "FAN_IN", 2)
+        monkeypatch.setattr(device.gpu(), "_loaded", {})
+    count = hubs.SEGMENT * hubs.FAN_IN**2 + 5
+    random, graph = np.random.default_rng(1), ring(count + 2, states, steps=())
+    logs = random.normal(0, 3 / count**0.5, (2, count, states, states))
+    logs[0, 0, 0] = -np.inf
+    for hub in range(2):
+        graph.add_factors(np.c_[np.full(count, hub), np.arange(2, count + 2)], log_tables=logs[hub])
+    result = assert_as_on_the_cpu(graph, task, schedule="synchronous", max_rounds=40)
+    assert result.converged
+    assert len({items for name, items in launched if name == "sum_hubs"}) == 3
+
+
+def test_large_groups_get_their_own_kernel_and_it_is_sound_for_them(launched, monkeypatch):
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", 10)
+    graph = ring(12, 3)
+    graph.add_factor([0, 1, 2], log_table=np.zeros((3, 3, 3)))
+    engine = raybp.Engine(graph, device="cuda", **ROUNDS)
+    engine.marginals(evidence={4: 1})
+    work = engine._solver.shards.runner._shards[0].backend._device.work
+    assert ("update_group", 24) in launched
+    assert (work.listed.size, *work.retry_counts.copy_to_host()[:3]) == (1, 0, 0, 0)
+
+
+def test_defaults_converge_repeat_and_leave_the_messages_on_the_device(monkeypatch):
+    graph = ring(10, 3)
+    expected = raybp.Engine(graph, schedule="synchronous", tolerance=1e-10).marginals(evidence={1: 2})
+    monkeypatch.delattr(backend.CudaBackend, "host")
+    engine = raybp.Engine(graph, device="cuda")
+    first, _, again = (engine.marginals(evidence=seen) for seen in ({1: 2}, {3: 0}, {1: 2}))
+    assert (first.converged, first.exact, first.stats.method) == (True, False, "bp")
+    assert first.stats.schedule == "synchronous"
+    assert_allclose(first.flat, expected.flat, atol=1e-5)
+    assert_array_equal(first.flat, again.flat)
+
+
+def test_strong_news_is_not_missed_under_damping():
+    same = np.where(np.eye(2), 0.0, -np.inf)
+    spec = Spec([2, 2], [([0], np.array([0.0, 100.0])), ([1], np.array([0.0, -60.0])), ([0, 1], same)])
+    post = raybp.Engine(spec.build(), device="cuda", damping=0.5).marginals()
+    assert post.converged
+    assert_allclose(post.flat[2:], marginal(spec.log_joint(), [1]), atol=1e-6)
+
+
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+@pytest.mark.parametrize("states", [2, 3])
+def test_shards_exchange_only_their_boundary(states, task, monkeypatch):
+    if task == "marginals":
+        monkeypatch.delattr(backend.CudaBackend, "host")
+    options = {"schedule": "synchronous", "tolerance": 1e-3, "cluster": raybp.SimulatedCluster(3)}
+    assert assert_as_on_the_cpu(ring(12, states), task, {"evidence": {5: 0}}, **options).converged
+
+
+@pytest.mark.parametrize("wanted", [None, [4, 1]])
+def test_a_table_of_cases_runs_together(wanted, either_kernel, launched):
+    graph, random = ring(6, 2, steps=(1,)), np.random.default_rng(0)
+    graph.add_factor([0, 1, 2], kinds.Parity())
+    cases = [{}, {0: 1}, {0: 1, 1: 0, 2: 0}, {3: 0, 2: 1}, {1: 1}]
+    weights = ([4, 5], random.random((5, 2, 2)))
+    engines = (raybp.Engine(graph, schedule="synchronous", device=name) for name in ("cpu", "cuda"))
+    cpu, gpu = (engine.batch_marginals(cases, wanted, likelihoods=weights) for engine in engines)
+    assert np.flatnonzero(gpu.log_z == -np.inf).tolist() == [2]
+    assert_allclose(gpu.log_z, cpu.log_z, 1e-12)
+    assert_allclose(
+        gpu.to_pandas().select_dtypes("number"), cpu.to_pandas().select_dtypes("number"), 0, 1e-12
+    )
+    assert (gpu.converged, gpu.stats.device, gpu.stats.rounds) == (True, "cuda", cpu.stats.rounds)
+    assert sum(name == "visit_variables" for name, _ in launched) == 2
+
+
+def test_a_checkpoint_moves_between_devices(tmp_path, every_round):
+    graph, options = ring(8, 3), ROUNDS | {"max_rounds": 9, "damping": 0.5}
+    for name, stop in (("cuda", 3), ("cpu", 6), ("cuda", 99)):
+        seen = []
+        watch = lambda progress, seen=seen, stop=stop: seen.append(progress.rounds) or progress.rounds >= stop  # noqa: E731
+        post = raybp.Engine(graph, device=name, checkpoint=tmp_path, callback=watch, **options).marginals()
+    assert seen[0] == 7
+    assert_allclose(post.flat, raybp.Engine(graph, **options).marginals().flat, 0, 1e-12)
+
+
+def test_factor_beliefs_kept_messages_and_warm_starts(tmp_path):
+    graph = ring(8, 3)
+    cpu, gpu = (raybp.Engine(graph, schedule="synchronous", device=name) for name in ("cpu", "cuda"))
+    assert_allclose(gpu.factor_beliefs()[9].table, cpu.factor_beliefs()[9].table, 0, 1e-12)
+    cold = gpu.marginals(output=tmp_path / "out", keep_messages=True)
+    assert raybp.Engine(graph, device="cuda", warm_start=tmp_path / "out").marginals().stats.rounds == 1
+    warm = raybp.Engine(graph, device="cuda", warm_start=True)
+    assert [warm.marginals().stats.rounds for _ in range(2)] == [cold.stats.rounds, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"schedule": "residual"}, "the schedule residual"),
+        ({"schedule": "dataflow"}, "the schedule dataflow"),
+        ({"method": "junction-tree"}, "the method junction-tree"),
+        ({"method": "mean-field"}, "the method mean-field"),
+        ({"order": [0]}, "an elimination order"),
+        ({"actor_per_node": True, "cluster": raybp.SimulatedCluster(2)}, "an actor per node"),
+    ],
+)
+def test_options_that_a_gpu_does_not_run_are_refused(options, named):
+    with pytest.raises(raybp.DeviceError, match=named):
+        raybp.Engine(ring(4, 2), device="cuda", **options)
+
+
+def test_queries_kinds_and_sizes_that_a_gpu_does_not_run_are_refused_before_any_work(launched, monkeypatch):
+    graph = ring(6, 3)
+    engine = raybp.Engine(graph, device="cuda")
+    for query in (
+        lambda: engine.sample(3),
+        lambda: engine.joint([0, 3]),
+        lambda: engine.most_probable([0, 3]),
+    ):
+        with pytest.raises(raybp.DeviceError, match="exact method"):
+            query()
+    monkeypatch.setattr(device.gpu(), "free_memory", lambda: 1024)
+    for query in (engine.marginals, lambda: engine.batch_marginals([{}, {0: 1}])):
+        with pytest.raises(raybp.TooLargeError, match=r"on each GPU.*1 KiB free"):
+            query()
+    assert not engine.plan().fits
+    graph.add_factor([0, 1, 2], Count(0.5))
+    with pytest.raises(raybp.DeviceError, match="the kind Count"):
+        raybp.Engine(graph, device="cuda").marginals()
+    assert not launched
+
+
+@pytest.mark.parametrize("states", [2, 5])
+def test_a_plan_bounds_the_memory_that_a_query_takes(states, monkeypatch):
+    monkeypatch.setattr("raybp.tuning.GPU_SCRATCH_BYTES", 2**14)
+    monkeypatch.setattr(type(device.gpu()), "launch", lambda *_: None)
+    engine = raybp.Engine(ring(20_000, states), device="cuda")
+    plan = engine.plan()
+    passes = backend.CudaBackend(whole_graph(engine._solver.source.model, 1), False)._device
+    held = [*passes.graph, *passes.trial, *passes.work, *vars(passes).values()]
+    taken = sum({id(each): each.nbytes for each in held if hasattr(each, "copy_to_host")}.values())
+    assert taken <= plan.device_memory < 2 * taken
+    assert "per GPU" in str(plan)
