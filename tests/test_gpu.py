@@ -16,20 +16,20 @@ from raybp.methods.sharding.shard import whole_graph
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
 ROUNDS = {"schedule": "synchronous", "tolerance": 0, "max_rounds": 3}
-IS_REAL = type(device.gpu()) is device.Gpu
+IS_REAL = type(device.gpu()).__name__ == "CudaGpu"
 
 
 @pytest.fixture(autouse=True)
 def poisoned(monkeypatch):
     """Whatever reads memory that nothing wrote then gives a wrong answer."""
-    empty = device.Gpu.empty
+    empty = type(device.gpu()).empty
 
     def filled(self, size, dtype=np.float64):
         array = empty(self, size, dtype)
         self.write(array, np.full(size, np.nan if dtype == np.float64 else 2**30, dtype))
         return array
 
-    monkeypatch.setattr(device.Gpu, "empty", filled)
+    monkeypatch.setattr(type(device.gpu()), "empty", filled)
 
 
 @pytest.fixture(params=["own kernels", "general kernel"])
@@ -70,6 +70,7 @@ def assert_as_on_the_cpu(model, task, query=None, note="", **options):
     assert gpu[1] == pytest.approx(cpu[1], rel=1e-12, abs=1e-11), note
     assert (gpu[2].converged, gpu[2].stats.rounds) == (cpu[2].converged, cpu[2].stats.rounds), note
     assert gpu[2].stats.residual == pytest.approx(cpu[2].stats.residual, abs=1e-12), note
+    assert task == "marginals" or gpu[2].to_dict()["assignment"] == cpu[2].to_dict()["assignment"], note
     assert (cpu[2].stats.device, gpu[2].stats.device) == ("cpu", "cuda")
     return gpu[2]
 
@@ -142,7 +143,7 @@ def test_threads_share_a_hub(states, task, launched, monkeypatch):
         graph.add_factors(np.c_[np.full(count, hub), np.arange(2, count + 2)], log_tables=logs[hub])
     result = assert_as_on_the_cpu(graph, task, schedule="synchronous", max_rounds=40)
     assert result.converged
-    assert len({items for name, items in launched if name == "sum_hubs"}) == 3
+    assert len({items for name, items in launched if name == "multiply_hubs"}) == 3
 
 
 def test_large_groups_get_their_own_kernel_and_it_is_sound_for_them(launched, monkeypatch):
@@ -153,7 +154,7 @@ def test_large_groups_get_their_own_kernel_and_it_is_sound_for_them(launched, mo
     engine.marginals(evidence={4: 1})
     work = engine._solver.shards.runner._shards[0].backend._device.work
     assert ("update_group", 24) in launched
-    assert (work.listed.size, *work.retry_counts.copy_to_host()[:3]) == (1, 0, 0, 0)
+    assert (work.listed.size, *device.gpu().read(work.retry_counts, np.ones(3, np.int64))) == (1, 0, 0, 0)
 
 
 def test_defaults_converge_repeat_and_leave_the_messages_on_the_device(monkeypatch):
@@ -179,8 +180,7 @@ def test_strong_news_is_not_missed_under_damping():
 @pytest.mark.parametrize("task", ["marginals", "most_probable"])
 @pytest.mark.parametrize("states", [2, 3])
 def test_shards_exchange_only_their_boundary(states, task, monkeypatch):
-    if task == "marginals":
-        monkeypatch.delattr(backend.CudaBackend, "host")
+    monkeypatch.delattr(backend.CudaBackend, "host")
     options = {"schedule": "synchronous", "tolerance": 1e-3, "cluster": raybp.SimulatedCluster(3)}
     assert assert_as_on_the_cpu(ring(12, states), task, {"evidence": {5: 0}}, **options).converged
 
@@ -266,7 +266,7 @@ def test_a_plan_bounds_the_memory_that_a_query_takes(states, monkeypatch):
     engine = raybp.Engine(ring(20_000, states), device="cuda")
     plan = engine.plan()
     passes = backend.CudaBackend(whole_graph(engine._solver.source.model, 1), False)._device
-    held = [*passes.graph, *passes.trial, *passes.work, *vars(passes).values()]
-    taken = sum({id(each): each.nbytes for each in held if hasattr(each, "copy_to_host")}.values())
+    held = [*passes.arrays.graph, *passes.arrays.trial, *passes.work, *vars(passes).values()]
+    taken = sum({id(each): each.nbytes for each in held if hasattr(each, "nbytes")}.values())
     assert taken <= plan.device_memory < 2 * taken
     assert "per GPU" in str(plan)

@@ -109,9 +109,7 @@ def open_engine(
     with ExitStack() as stack:
         settings |= {"trace": trace, "callback": stack.enter_context(progress_line())}
         is_apart = workers is not None or address is not None or resources is not None or per_node
-        # Bad settings are refused before Ray starts. Only the workers need have the device.
-        here: dict[str, Any] = {"device": "cpu"} if is_apart else {}
-        engine = raybp.Engine(model, **settings | here)
+        engine = raybp.Engine(model, **settings)  # Bad settings are refused before Ray starts.
         if is_apart:
             cluster: Any
             if dry and not address:
@@ -120,12 +118,7 @@ def open_engine(
                 left = partial(_seconds_left, options.time_limit) if options.time_limit else lambda: math.inf
                 with limited(current_limits()._replace(seconds_left=left)):  # It bounds the wait for workers.
                     cluster = stack.enter_context(
-                        raybp.Cluster(
-                            workers,
-                            address=address,
-                            resources=resources,
-                            device=settings.get("device", "cpu"),
-                        )
+                        raybp.Cluster(workers, address=address, resources=resources, device=options.device)
                     )
             settings["time_limit"] = options.time_limit and _seconds_left(options.time_limit)
             engine = raybp.Engine(model, cluster=cluster, actor_per_node=per_node, **settings)

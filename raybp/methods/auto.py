@@ -127,7 +127,9 @@ def _refusal(problem: "Problem", reasons: list[str]) -> Exception:
     if problem.request.keeps_messages:
         options = _keeping_messages(options)
     if options.device != "cpu":
-        return DeviceError(f"{task.value} needs an exact method, which device={options.device!r} does not run.")
+        return DeviceError(
+            f"{task.value} needs an exact method, which device={options.device!r} does not run."
+        )
     need = "" if task in APPROXIMABLE else " needs an exact method, and"
     return InputError(
         _load(METHODS[options.method][-1]).objection(options)

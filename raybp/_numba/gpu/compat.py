@@ -1,6 +1,5 @@
 """Compiling for a GPU, and every use of numba-cuda's private hooks. It needs no GPU, and no simulator."""
 
-import os
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType, SimpleNamespace
@@ -24,19 +23,23 @@ _LONG, _CONSTANT_MEMORY = ir.IntType(64), 4
 
 
 def compile_kernel(
-    function: Callable[..., Any], replacements: tuple[Any, ...], capability: tuple[int, int], block: int
+    function: Callable[..., Any],
+    replacements: tuple[Any, ...],
+    capability: tuple[int, int],
+    bounds: tuple[int, int],
 ) -> MachineCode:
-    """Return a kernel's machine code for GPUs of this compute capability, in blocks of up to so many threads."""
+    """Return a kernel's machine code for GPUs of this compute capability.
+
+    bounds: the most threads in a block, and the fewest blocks that must fit on a multiprocessor.
+    """
     signature = argument_types(function, types, lambda dtype, _: Span(from_dtype(dtype)), lambda named: named)
     device = SimpleNamespace(compute_capability=capability)
     # numba-cuda would ask the GPU at hand what to compile a helper for.
     with mock.patch.object(dispatcher, "get_current_device", lambda: device):
         kernel = _rebinder(replacements, capability).rebound(function)
-        ptx = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=(block, int(os.environ.get('MINB', 1))))[0]
+        ptx = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=bounds)[0]
     options = LinkerOptions(arch="sm_{}{}".format(*capability))
     cubin = Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin")
-    global PTX
-    PTX = ptx
     return MachineCode([bytes(cubin.code)], ptx.split(".entry ")[1].split("(")[0], [])
 
 

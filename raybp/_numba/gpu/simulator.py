@@ -1,6 +1,7 @@
 """numba's simulator in the place of a GPU, under NUMBA_ENABLE_CUDASIM=1. It runs each thread in Python."""
 
 import threading
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numba import cuda
 
 from raybp._numba.gpu import threads
-from raybp._numba.gpu.device import BLOCK, Gpu, Kernel, Packed
+from raybp._numba.gpu.device import BLOCK, Gpu, Kernel
 from raybp._numba.gpu.rebinding import Rebinder
 from raybp.quantities import free_memory
 
@@ -32,20 +33,33 @@ class SimulatedGpu(Gpu):
     """It gives each case two threads, so that every kernel's loop goes round."""
 
     def __init__(self) -> None:
-        self.name, self.most_threads, self._loaded = "numba's simulator", 4 * BLOCK, {}
+        self.name, self.most_threads, self._loaded = "numba's simulator", 4 * BLOCK, dict[Kernel, Any]()
 
     def free_memory(self) -> int:
         return free_memory()
 
-    def pack(self, value: Any) -> Packed:
-        if isinstance(value, tuple):
-            return Packed([type(value)(*(self.pack(field).values[0] for field in value))], value)
-        return Packed([np.asarray(value) if hasattr(value, "copy_to_host") else value], value)
+    def empty(self, size: int, dtype: Any = np.float64) -> Any:
+        return np.empty(size, dtype)
+
+    def write(self, array: Any, values: np.ndarray, first: int = 0) -> None:
+        np.copyto(array[first : first + values.size], values.reshape(-1), "no")
+
+    def read(self, array: Any, out: np.ndarray, first: int = 0) -> Any:
+        np.copyto(out, array[first : first + out.size], "no")
+        return out
+
+    def clear(self, array: Any) -> None:
+        array.fill(0)
+
+    def pack(self, value: Any) -> Any:
+        return value
+
+    def record(self, launches: Callable[[], None]) -> Callable[[], None]:
+        return launches
 
     def launch(self, kernel: Kernel, items: int, cases: int, most: int, *arguments: Any) -> None:
         if not (items and cases):
             return
-        values = [(each if isinstance(each, Packed) else self.pack(each)).values[0] for each in arguments]
         if kernel not in self._loaded:
             rebinder = Rebinder(kernel.replacements | _THREADS, lambda copy, _: copy)
             self._loaded[kernel] = rebinder.rebound(kernel.function)
@@ -53,7 +67,7 @@ class SimulatedGpu(Gpu):
         def run() -> None:
             _running.cuda = cuda  # Within a kernel, the simulator makes this name mean the thread's view.
             with np.errstate(all="ignore"):
-                self._loaded[kernel](*values)
+                self._loaded[kernel](*arguments)
 
         with _TURN:
             cuda.jit(run)[(1, cases), min(items, most // cases, 2)]()

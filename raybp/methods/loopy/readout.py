@@ -1,12 +1,13 @@
 """Commands that read more than beliefs off a loopy shard's messages: an assignment, and factor beliefs."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_IDS, Ints, along, find_sorted
+from raybp.arrays import NO_IDS, Flags, Ints, along, find_sorted
 from raybp.limits import check_limits
 from raybp.methods.loopy.kernels import reading
 from raybp.methods.loopy.shard import LoopyShard
@@ -18,17 +19,33 @@ from raybp.runtime.shard import Mailbox, Steps
 class Decoder:
     """Gives a shard's variables their best states after max-sum, each given the neighbours decided before it."""
 
-    def __init__(self, shard: LoopyShard, query: Query, clear: Ints) -> None:
-        self._state, sizes = shard.backend.host, shard.part.cardinalities
-        self.decided, self.distances = np.full((2, sizes.size), -1, np.int32)
+    def __init__(self, shard: LoopyShard, query: Query, clear: Ints | None) -> None:
+        self._backend, self._state, self._shared = (
+            shard.backend,
+            shard.backend.layout,
+            shard.boundary.variables,
+        )
+        self.decided, self._clear = np.full(shard.part.cardinalities.size, -1, np.int32), clear
         self.hurried = False  # Whether time ran out, so that some variables took their best states alone.
-        self._order = np.empty(sizes.size, np.int32)
         found, local = find_sorted(shard.part.variable_ids, query.fixed)
         self.decided[local] = query.states[found]
-        self._clear, self._doubted = clear, np.zeros(sizes.size, np.bool_)
-        if (shared := shard.boundary.variables).size:  # Their other factors are out of sight.
-            clear[shared] = -1
-            reading.doubt_around(self._state.graph, shared, *self._state.messages_by_variable, self._doubted)
+
+    @cached_property
+    def distances(self) -> Ints:
+        return np.full(self.decided.size, -1, np.int32)
+
+    @cached_property
+    def _order(self) -> Ints:
+        return np.empty(self.decided.size, np.int32)
+
+    @cached_property
+    def _clear_and_doubted(self) -> tuple[Ints, Flags]:
+        clear = np.full(self.decided.size, -1, np.int32) if self._clear is None else self._clear
+        doubted, state = np.zeros(clear.size, np.bool_), self._state
+        if self._shared.size:  # Their other factors are out of sight.
+            clear[self._shared] = -1
+            reading.doubt_around(state.graph, self._shared, *state.messages_by_variable, doubted)
+        return clear, doubted
 
     def decide_from(self, mail: Mailbox, sources: Any) -> Steps[None]:
         """Decide, breadth first, every variable that the sources lead to. None stands for all."""
@@ -40,24 +57,27 @@ class Decoder:
             reached = state.incidence.breadth_first_order
         else:
             reached = state.incidence.reach(sources, self.distances, self._order)
+        if not reached.size or (
+            not mail.interrupted and (yield from self._backend.decide_at_once(reached, self.decided))
+        ):
+            return
         left, scores = reached[self.decided[reached] < 0], np.empty(state.part.cardinalities.max(initial=1))
-        deciding = state.graph._replace(decided=self.decided)
+        deciding = self._backend.host.graph._replace(decided=self.decided)
         while left.size:
             yield 0.0
             some, self.hurried = left[: tuning.VARIABLES_DECODED_PER_STEP], self.hurried or mail.interrupted
             listed = (np.empty(0, np.int64), NO_IDS) if self.hurried else state.messages_by_variable
             left = left[
-                reading.decode(deciding, some, *listed, self._clear, self._doubted, self.hurried, scores) :
+                reading.decode(deciding, some, *listed, *self._clear_and_doubted, self.hurried, scores) :
             ]
             state.raise_any_error()
 
 
 def begin_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[None]:
     shard.found = NO_IDS
-    unknown = np.full(shard.part.cardinalities.size, -1, np.int32)
     yield 0.0
     shard.decoder = Decoder(
-        shard, query, unknown if mail.interrupted else (yield from shard.backend.clear_states())
+        shard, query, None if mail.interrupted else (yield from shard.backend.clear_states())
     )
 
 
@@ -80,19 +100,14 @@ def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> S
         heard = yield from mail.exchange(phase, 0, going, incoming)
         for peer, states in heard.items():
             decided[incoming[peer]] = np.maximum(decided[incoming[peer]], states)
-    undecided = int((decided < 0).sum())
+    undecided = int(np.count_nonzero(decided < 0))
     return bool(undecided and ((decided[shared] >= 0) & (decoder.distances[shared] < 0)).any()), undecided
 
 
 def end_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[tuple[float, bool]]:
     """Leave the states in `found`. Return this shard's terms of their log score, and whether it had to hurry."""
     shard.found, hurried, shard.decoder = shard.decoder.decided, shard.decoder.hurried, None
-    found, local = shard.part.at_home(query.weighted)
-    total = float(query.log_weights[query.weight_starts[found] + shard.found[local]].sum())
-    for term in query.factor_scores(shard.part.groups, shard.found):
-        total += term
-        yield 0.0
-    return total, hurried
+    return (yield from shard.backend.log_score(query, shard.found)), hurried
 
 
 def factor_beliefs(

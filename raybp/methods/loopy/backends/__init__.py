@@ -67,8 +67,17 @@ class Backend(Protocol):
     def end_trial(self, residual: float) -> Steps[Check]:
         """Compare the trial's beliefs with the stored ones, and go back to those."""
 
-    def clear_states(self) -> Steps[Ints]:
-        """After max-sum, return each variable's best state if it is clear (see `beliefs.clear_state`), or else -1."""
+    def clear_states(self) -> Steps[Ints | None]:
+        """After max-sum, return each variable's best state if it is clear (see `beliefs.clear_state`), or else -1.
+
+        They spare work in deciding one by one. None says that this back end has `decide_at_once` instead.
+        """
+
+    def decide_at_once(self, order: Ints, decided: Ints) -> Steps[bool]:
+        """Give the undecided in `order` their best states, each given those before it. False leaves them to `host`."""
+
+    def log_score(self, query: Query, states: Ints) -> Steps[float]:
+        """Return this shard's terms of an assignment's log score."""
 
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
         """Return the beliefs of a range of the variables, end to end."""

@@ -112,7 +112,7 @@ class CpuBackend:
         self._in_trial = False
         return Check(residual, self._move)
 
-    def clear_states(self) -> Steps[Ints]:
+    def clear_states(self) -> Steps[Ints | None]:
         clear, self._in_trial = np.empty(self.host.part.cardinalities.size, np.int32), True
         for work in self._sections:
             yield from self._run_trial(work)
@@ -120,6 +120,18 @@ class CpuBackend:
             self._free_large_trial()
         self._in_trial = False
         return clear
+
+    def decide_at_once(self, order: Ints, decided: Ints) -> Steps[bool]:
+        yield from ()
+        return False
+
+    def log_score(self, query: Query, states: Ints) -> Steps[float]:
+        found, local = self.host.part.at_home(query.weighted)
+        total = float(query.log_weights[query.weight_starts[found] + states[local]].sum())
+        for term in query.factor_scores(self.host.part.groups, states):
+            total += term
+            yield 0.0
+        return total
 
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
         part = self.host.part

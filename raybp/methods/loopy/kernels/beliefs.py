@@ -424,42 +424,29 @@ def best_state(graph: Graph, variable: int, size: int) -> int:
 
 
 @inlined
-def lead_at_risk_in(
-    graph: Graph, trial: Graph, first: int, end: int, size: int, best: int, offset: int
-) -> float:
-    """Return the most that the best state's lead over another would lose if some of these were the trial's."""
-    total = 0.0
-    for i in range(first, end):
-        other, own = _u(graph.incoming[_u(i)] + offset), _u(graph.incoming[_u(i)] + best)
-        gain = trial.messages[other] - graph.messages[other]
-        if size != 2:
-            gain -= trial.messages[own] - graph.messages[own]
-        elif best:
-            gain = -gain
-        total += if_less(gain, 0.0, 0.0, gain)
-    return total
-
-
-@inlined
-def lead_at_risk(graph: Graph, trial: Graph, variable: int, size: int, best: int, offset: int) -> float:
-    first, end = incoming_of(graph, variable)
-    return lead_at_risk_in(graph, trial, first, end, size, best, offset)
-
-
-@inlined
 def clear_state(graph: Graph, trial: Graph, variable: int, size: int) -> int:
     """Return the best state after max-sum, if it stays ahead whichever messages take their values in a trial; or -1.
 
     Each of the variable's factors then has it in its own best entry, so deciding neighbours likewise cannot change it.
     """
-    slot, best, is_clear = slots_of(graph, variable)[0], best_state(graph, variable, size), True
-    for offset in range(slots_for(size)):
-        lead = abs(graph.beliefs[_u(slot)])
-        if size != 2:
-            lead = graph.beliefs[_u(slot + best)] - graph.beliefs[_u(slot + offset)]
-        if lead < np.inf:
-            lead -= lead_at_risk(graph, trial, variable, size, best, offset)
-        is_clear &= (size != 2 and offset == best) | (lead > 1e-9 + 1e-13 * graph.status[LOG_BOUND])
+    (first, end), slot = incoming_of(graph, variable), slots_of(graph, variable)[0]
+    best, rounding = best_state(graph, variable, size), 1e-9 + 1e-13 * graph.status[LOG_BOUND]
+    if size == 2:
+        lead, sign = abs(graph.beliefs[_u(slot)]), np.copysign(1.0, graph.beliefs[_u(slot)])
+        for i in range(first, end if lead < np.inf else first):
+            gain = sign * (graph.messages[graph.incoming[_u(i)]] - trial.messages[graph.incoming[_u(i)]])
+            lead -= if_less(gain, 0.0, 0.0, gain)
+        return best if lead > rounding else -1
+    is_clear = True
+    for state in range(size):
+        lead = graph.beliefs[_u(slot + best)] - graph.beliefs[_u(slot + state)]
+        for i in range(first, end if lead < np.inf else first):
+            other, own = _u(graph.incoming[_u(i)] + state), _u(graph.incoming[_u(i)] + best)
+            gain = (trial.messages[other] - graph.messages[other]) - (
+                trial.messages[own] - graph.messages[own]
+            )
+            lead -= if_less(gain, 0.0, 0.0, gain)
+        is_clear &= (state == best) | (lead > rounding)
     return best if is_clear else -1
 
 

@@ -130,14 +130,20 @@ def kind_of(graph: Graph, site: Site) -> int:
 
 
 @inlined
-def site_of(graph: Graph, message: int) -> Site:
-    low, high = 0, graph.message_starts.size - 1
+def row_holding(starts: Longs, entry: int) -> int:
+    low, high = 0, starts.size - 1
     while high - low > 1:
         middle = (low + high) >> 1
-        if graph.message_starts[middle] <= message:
+        if starts[middle] <= entry:
             low = middle
         else:
             high = middle
+    return low
+
+
+@inlined
+def site_of(graph: Graph, message: int) -> Site:
+    low = row_holding(graph.message_starts, message)
     arity, within = field(graph, low * GROUP_FIELDS, ARITY), message - graph.message_starts[np.uint64(low)]
     return site_in(graph, low, within >> 1 if arity == 2 else within // arity)
 

@@ -73,18 +73,46 @@ def read_cavities(graph: Graph, group: int, factor: int, out: Floats) -> None:
             out[row * size + i] = graph.scratch[CAVITIES * graph.section_size + i]
 
 
+@inlined
+def decided_at(graph: Graph, message: int) -> int:
+    """Return the state of a message's variable, or -1 if it is still to be decided."""
+    return graph.decided[graph.targets[message]]
+
+
 @helper
 def _message_given_decided(graph: Graph, site: Site, position: int) -> int:
     """Compute a factor's messages as if its decided variables were observed. Return where one lies in scratch."""
     one, at = zeros(1), 0
     variable_to_factor(graph, site, one, MAX_SUM)
     for other in range(site.arity):
-        decided, size = graph.decided[graph.targets[site.first + other]], size_at(graph, site, other)
+        decided, size = decided_at(graph, site.first + other), size_at(graph, site, other)
         for state in range(size if decided >= 0 else 0):
             put(graph, CAVITIES, at + state, filled(one, 0.0 if state == decided else -np.inf))
         at += size
     factor_to_variable(graph, site, one, MAX_SUM)
     return FRESH * graph.section_size + offsets_at(graph, site, position)[0]
+
+
+@inlined
+def add_given_decided(graph: Graph, site: Site, position: int, scores: Floats) -> bool:
+    """Add a message, as if its factor's decided variables were observed, to `scores`. Return False if it has none."""
+    size, known = size_at(graph, site, position), 0
+    for end in range(site.first, site.first + site.arity):
+        known += decided_at(graph, end) >= 0
+    graph.work[DONE] += 16 + site.arity
+    masked = graph.masked.size > 0 and graph.masked[site.first] > 0.0
+    if known == site.arity - 1 and field(graph, site.row, KIND) <= TABLE and not masked:
+        at = step = 0
+        for other in range(site.arity):
+            at = at * size_at(graph, site, other) + max(decided_at(graph, site.first + other), 0)
+            step = 1 if other == position else step * size_at(graph, site, other)
+        for state in range(size):
+            scores[state] += graph.tables[site.table + at + state * step]
+    elif known:
+        at = _message_given_decided(graph, site, position)
+        for state in range(size):
+            scores[state] += graph.scratch[at + state]
+    return known > 0
 
 
 @inlined
@@ -158,25 +186,7 @@ def decode(
         low, high = (0, 0) if alone else (message_starts[variable], message_starts[variable + 1])
         for i in range(low, high):
             site = site_of(graph, np.int64(messages[i]))
-            position, known = messages[i] - site.first, 0
-            for end in range(site.first, site.first + site.arity):
-                known += graph.decided[graph.targets[end]] >= 0
-            graph.work[DONE] += 16 + site.arity
-            masked = graph.masked.size and graph.masked[site.first]
-            if known == site.arity - 1 and field(graph, site.row, KIND) <= TABLE and not masked:
-                at = step = 0
-                for other in range(site.arity):
-                    at = at * size_at(graph, site, other) + max(
-                        graph.decided[graph.targets[site.first + other]], 0
-                    )
-                    step = 1 if other == position else step * size_at(graph, site, other)
-                for state in range(size):
-                    scores[state] += graph.tables[site.table + at + state * step]
-            elif known:
-                at = _message_given_decided(graph, site, position)
-                for state in range(size):
-                    scores[state] += graph.scratch[at + state]
-            else:
+            if not add_given_decided(graph, site, messages[i] - site.first, scores):
                 at = graph.incoming[graph.incoming_starts[variable] + i - low]
                 for state in range(size):
                     scores[state] += state_log(MAX_SUM, graph.messages, np.int64(at), size, state)

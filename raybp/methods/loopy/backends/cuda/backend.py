@@ -13,7 +13,7 @@ from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
 from raybp.methods.loopy.backends import Answers, Link, Rule
 from raybp.methods.loopy.backends.cuda import kernels, rows
-from raybp.methods.loopy.backends.cuda.graph import MOST_STEPS
+from raybp.methods.loopy.backends.cuda.graph import STEPS_AT_ONCE
 from raybp.methods.loopy.backends.cuda.passes import Passes
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
@@ -24,12 +24,10 @@ from raybp.runtime.shard import Steps
 
 
 def _most_steps(state: LoopyState, cases: int, settled_at: float) -> int:
-    """Return how many rounds to launch before waiting. Those after the last that is needed cost a launch each."""
+    """Return how many rounds to launch before waiting."""
     works = state.graph.groups[fields.WORK :: fields.GROUP_FIELDS]
     work = 1 + cases * sum(len(group) * int(each) for group, each in zip(state.groups, works, strict=True))
-    return min(
-        math.ceil(tuning.GPU_WORK_PER_STEP / work), tuning.GPU_WATCHED_STEPS if settled_at else MOST_STEPS
-    )
+    return min(math.ceil(tuning.GPU_WORK_PER_STEP / work), STEPS_AT_ONCE if settled_at else 2**10)
 
 
 def _steps_made(residuals: Floats, settled_at: float) -> Longs:
@@ -58,7 +56,7 @@ class CudaBackend:
     def host(self) -> LoopyState:
         if not self._is_on_host:
             for name in ("messages", "base", "beliefs", "spared"):
-                self._gpu.read(getattr(self._device.graph, name), getattr(self.layout.graph, name))
+                self._gpu.read(getattr(self._device.arrays.graph, name), getattr(self.layout.graph, name))
             self._is_on_host = True
         return self.layout
 
@@ -66,7 +64,7 @@ class CudaBackend:
     def _passes(self) -> Passes:
         """Whoever had `host` may have written messages."""
         if self._is_on_host:
-            self._gpu.write(self._device.graph.messages, self.layout.graph.messages)
+            self._gpu.write(self._device.arrays.graph.messages, self.layout.graph.messages)
         self._is_on_host = self._has_probabilities = False
         return self._device
 
@@ -115,11 +113,22 @@ class CudaBackend:
         yield from self._end_pass(0)
         return Check(residual, float(move))
 
-    def clear_states(self) -> Steps[Ints]:
-        self._passes.run_trial()
-        clear = self._passes.clear_states()
-        yield from self._end_pass(self.message_count)
-        return clear
+    def clear_states(self) -> Steps[Ints | None]:
+        yield 0.0
+        return None
+
+    def decide_at_once(self, order: Ints, decided: Ints) -> Steps[bool]:
+        self._passes.begin_decoding(order, decided)
+        for _ in range(0, tuning.MOST_GPU_DECODING_STEPS, STEPS_AT_ONCE):
+            if self._passes.decode():
+                self._gpu.read(self._device.arrays.graph.decided, decided)
+                return True
+            yield 0.0
+        return False
+
+    def log_score(self, query: Query, states: Ints) -> Steps[float]:
+        yield 0.0
+        return self._passes.log_score(states)
 
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
         if not self._has_probabilities:
@@ -127,7 +136,7 @@ class CudaBackend:
             yield from self._end_pass(0)
         part, self._has_probabilities = self.layout.part, True
         low, high = map(int, map(part.first_states, (first, part.cardinalities.size if end is None else end)))
-        return self._gpu.read(self._device.states, np.empty(high - low), low)
+        return self._gpu.read(self._device.probabilities, np.empty(high - low), low)
 
     def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
         log_z, state = self._log_scale, self.layout
@@ -135,7 +144,9 @@ class CudaBackend:
             for link, (variables, place) in state.links.items():
                 if link.to_home:
                     sent = self.send(link)
-                    self._gpu.read(self._device.graph.messages, state.graph.messages[place], place.start)
+                    self._gpu.read(
+                        self._device.arrays.graph.messages, state.graph.messages[place], place.start
+                    )
                     log_z += links.bethe_term(state.graph, variables, place.start, sent)
             log_z += float(self._passes.log_z()[0])
             yield from self._end_pass(0)
@@ -147,10 +158,10 @@ class CudaBackend:
 
     def read(self, offset: int, length: int) -> Floats:
         count = max(min(length, self.layout.graph.factor_values - offset), 0)
-        return self._gpu.read(self._passes.graph.messages, np.empty(count), offset)
+        return self._gpu.read(self._passes.arrays.graph.messages, np.empty(count), offset)
 
     def write(self, offset: int, values: Floats) -> None:
-        self._gpu.write(self._passes.graph.messages, values, offset)
+        self._gpu.write(self._passes.arrays.graph.messages, values, offset)
 
     def _end_pass(self, updates: int) -> Steps[None]:
         is_impossible = self._device.are_impossible()[0]
@@ -194,13 +205,13 @@ class CudaCases:
             going = self._advance(passes, going, rule, found)
         passes.select(np.arange(count))
         found.log_z[:] = np.where(passes.are_impossible(), -np.inf, found.log_z + passes.log_z())
-        table, width = passes.states, found.table.shape[1]
+        table, width = passes.probabilities, found.table.shape[1]
         if not isinstance(columns, slice):
             table, arguments = (
                 passes.gpu.empty(count * width),
                 (passes.state_count, passes.gpu.upload(columns)),
             )
-            passes.on_rows(rows.take_columns, width, count, passes.states, *arguments, table)
+            rows.launch(rows.take_columns, width, count, passes.probabilities, *arguments, table)
         passes.gpu.read(table, found.table.reshape(-1))
 
     def _advance(self, passes: Passes, going: Longs, rule: Rule, found: Answers) -> Longs:

@@ -4,22 +4,41 @@ Messages and beliefs lie as they do on the host, once for each case. A group's t
 neighbouring threads read neighbouring entries, and are read in place. Threads' scratch is interleaved likewise.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raybp._numba.compiling import inlined
+from raybp._numba.gpu.device import Kernel
 from raybp._numba.gpu.threads import atomic_max, grid_size, position, replaced
 from raybp.arrays import Floats, Ints, Longs
+from raybp.methods.loopy.backends.cuda import hubs
+from raybp.methods.loopy.kernels import beliefs, kinds, reading, sum_product
+from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.domains import loaded
-from raybp.methods.loopy.kernels.graph import COPIED, PARAMETERS, Graph, Site
+from raybp.methods.loopy.kernels.graph import (
+    COPIED,
+    GROUP_FIELDS,
+    PARAMETERS,
+    TABLE_START,
+    TABLE_STEP,
+    Graph,
+    Site,
+    field,
+)
 
-MOST_STEPS = 256  # Launched before the host looks at their residuals.
-STATUS_FIELDS, WORK_FIELDS = 3, 3
+STEPS_AT_ONCE = (
+    16  # Launched before the host looks at their residuals. Those after the last needed do nothing.
+)
+STATUS_FIELDS = 3
+MESSAGE, TURN, WORK_FIELDS = range(
+    3, 6
+)  # Graph.work also has the message being decoded, and its variable's turn.
 
-# `hubs` describes the two fields that a Graph lacks.
-_FIELDS = Graph.__annotations__ | {"hub_starts": NDArray[np.uint32], "partials": Floats}
+# `hubs` and `decoding` describe the fields that a Graph lacks.
+_FIELDS = Graph.__annotations__ | {"hub_starts": NDArray[np.uint32], "partials": Floats, "turns": Ints}
 DeviceGraph = cast(Any, NamedTuple)("DeviceGraph", list(_FIELDS.items()))
 
 
@@ -38,7 +57,7 @@ class Work(NamedTuple):
     listed: Ints  # The first message of each factor whose group has no kernel of its own.
     retried: Longs  # (case << 32) + first message, where such a kernel was not sound.
     retry_counts: Longs  # Per step.
-    residuals: Floats  # (MOST_STEPS, capacity)
+    residuals: Floats  # (STEPS_AT_ONCE, capacity)
     terms: Floats  # Of log Z: for each variable, and then for each factor.
 
 
@@ -78,6 +97,17 @@ def view_of(graph: Any, work: Work, case: int, counters: Longs) -> Any:
 
 
 @inlined
+def factor_view(graph: Any, work: Work, at: Site) -> tuple[Any, Site]:
+    """Return a graph whose `tables` are those of one factor alone, and the factor's site there."""
+    group, is_own = at.row // GROUP_FIELDS, field(graph, at.row, TABLE_STEP) > 0
+    step = work.factor_starts[group + 1] - work.factor_starts[group] if is_own else 1
+    table = graph.tables[field(graph, at.row, TABLE_START) + at.factor * is_own :: step]
+    return replaced(graph, "tables", table), Site(
+        at.row, at.factor, at.first, at.arity, at.shape, 0, at.value, 0
+    )
+
+
+@inlined
 def has_settled(work: Work, job: Job, case: int) -> bool:
     """A step that is left out has a residual of 0, so all later ones are left out too."""
     return job.step > 0 and work.residuals[(job.step - 1) * work.capacity + case] < job.settled_at
@@ -87,6 +117,9 @@ def has_settled(work: Work, job: Job, case: int) -> bool:
 def note_residual(work: Work, job: Job, case: int, residual: float) -> None:
     if residual > work.residuals[job.step * work.capacity + case]:  # Few threads then queue for the atomic.
         atomic_max(work.residuals, job.step * work.capacity + case, residual)
+
+
+# These stand for the CPU's helpers of the same names.
 
 
 @inlined
@@ -99,3 +132,23 @@ def get(graph: Graph, section: int, row: int, like: float) -> float:
     if section == PARAMETERS:
         return loaded(graph.work[COPIED], graph.tables[row])
     return graph.scratch[section * graph.section_size + row]
+
+
+@inlined
+def decided_at(graph: Any, message: int) -> int:
+    variable = graph.targets[message]
+    is_known = graph.turns[variable] < graph.work[TURN] and message != graph.work[MESSAGE]
+    return graph.decided[variable] if is_known else -1
+
+
+_REPLACEMENTS = {
+    sum_product.read_parameters: read_parameters,
+    fields.get: get,
+    reading.decided_at: decided_at,
+    beliefs.log_product: hubs.log_product,
+    kinds.call_back: lambda address, group, factor: None,  # Such a kind is refused.
+}
+
+
+def kernel(function: Callable[..., None], blocks: int = 1) -> Kernel:
+    return Kernel(function, _REPLACEMENTS, blocks)

@@ -1,7 +1,8 @@
-"""Sums over a hub's messages, as a tree of fixed shape whose nodes threads share.
+"""The product of a hub's messages, as a tree of fixed shape whose nodes threads share.
 
-A hub's messages are cut into segments. Each slot of each segment has three numbers in Graph.partials, from
-Graph.hub_starts[variable] on. Each level adds FAN_IN nodes into the first of them, until a thread can add the rest.
+A hub's messages are cut into segments. Each slot of a segment keeps the three numbers of `log_product_in` in
+Graph.partials, from Graph.hub_starts[variable] on. Each level adds FAN_IN nodes into the first of them, until one
+thread can add the rest.
 """
 
 from typing import Any
@@ -11,18 +12,15 @@ import numpy as np
 from raybp._numba.compiling import inlined
 from raybp.arrays import Ints, Longs, spans, starts_of
 from raybp.methods.loopy.kernels.beliefs import (
-    best_state,
     incoming_of,
-    lead_at_risk_in,
     log_product_in,
     slots_of,
-    states_of,
 )
 
 SEGMENT, FAN_IN, NUMBERS = 16, 32, 3
 
 
-def plant_trees(degrees: Longs, slot_counts: Longs) -> tuple[np.ndarray, list[Ints]]:
+def lay_out(degrees: Longs, slot_counts: Longs) -> tuple[np.ndarray, list[Ints]]:
     """Return Graph.hub_starts; and for each level, from the leaves up, each node's variable, segment and slot."""
     hubs = np.flatnonzero(degrees > SEGMENT)
     if not hubs.size:
@@ -85,24 +83,17 @@ def _total(graph: Any, variable: int, offset: int) -> tuple[float, float, float]
 
 
 @inlined
-def write_node(
-    graph: Any, trial: Any, variable: int, segment: int, offset: int, stride: int, risk: bool
-) -> None:
-    """Sum a segment if `stride` is 0, and else nodes that far apart: for `log_product`, or for `lead_at_risk`."""
-    first, end = segment_of(graph, variable, segment)
+def write_node(graph: Any, variable: int, segment: int, offset: int, stride: int) -> None:
+    """Multiply out a segment if `stride` is 0, and else add up nodes that lie so far apart."""
     if stride:
-        a, b, c = _add_nodes(graph, variable, offset, segment, stride)
-    elif risk:
-        size = states_of(graph, variable)[1]
-        best = best_state(graph, variable, size)
-        a, b, c = lead_at_risk_in(graph, trial, first, end, size, best, offset), 0.0, 0.0
+        finite, infinite, zeros = _add_nodes(graph, variable, offset, segment, stride)
     else:
-        unit = 0.0 if graph.maximise else 1.0
+        (first, end), unit = segment_of(graph, variable, segment), 0.0 if graph.maximise else 1.0
         base = unit if segment else graph.base[slots_of(graph, variable)[0] + offset]
-        a, b, zeros = log_product_in(graph, base, first, end, offset)
-        c = float(zeros)
+        finite, infinite, count = log_product_in(graph, base, first, end, offset)
+        zeros = float(count)
     at = _place(graph, variable, segment, offset)
-    graph.partials[at], graph.partials[at + 1], graph.partials[at + 2] = a, b, c
+    graph.partials[at], graph.partials[at + 1], graph.partials[at + 2] = finite, infinite, zeros
 
 
 @inlined
@@ -112,11 +103,3 @@ def log_product(graph: Any, variable: int, offset: int) -> tuple[float, float, i
         return finite, infinite, int(zeros)
     first, end = incoming_of(graph, variable)
     return log_product_in(graph, graph.base[slots_of(graph, variable)[0] + offset], first, end, offset)
-
-
-@inlined
-def lead_at_risk(graph: Any, trial: Any, variable: int, size: int, best: int, offset: int) -> float:
-    if is_hub(graph, variable):
-        return _total(graph, variable, offset)[0]
-    first, end = incoming_of(graph, variable)
-    return lead_at_risk_in(graph, trial, first, end, size, best, offset)

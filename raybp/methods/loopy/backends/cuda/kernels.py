@@ -3,14 +3,14 @@
 Each thread takes every so many factors, or variables, of one case, and writes only what is theirs.
 """
 
-from collections.abc import Callable
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybp._numba.compiling import inlined
-from raybp._numba.gpu.device import Kernel
+from raybp._numba.gpu.device import BLOCK, Kernel
 from raybp._numba.gpu.threads import (
     atomic_add,
     constants,
@@ -20,24 +20,22 @@ from raybp._numba.gpu.threads import (
     warp_max,
 )
 from raybp.arrays import Floats, Ints, Longs
-from raybp.methods.loopy.backends.cuda import graph as on_device
-from raybp.methods.loopy.backends.cuda import hubs
 from raybp.methods.loopy.backends.cuda.graph import (
     WORK_FIELDS,
     DeviceGraph,
     Job,
     Work,
+    factor_view,
     has_settled,
+    kernel,
     note_residual,
     share_of,
     thread_index,
     view_of,
 )
 from raybp.methods.loopy.backends.cuda.hubs import is_hub, segment_of, write_node
-from raybp.methods.loopy.kernels import beliefs, kinds, sum_product
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.beliefs import (
-    clear_state,
     compare,
     log_mass,
     multiply_in_logs,
@@ -54,11 +52,8 @@ from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
     GROUP_FIELDS,
     SECTIONS,
-    TABLE_START,
-    TABLE_STEP,
     VALUES,
     Site,
-    field,
     site_of,
     value_count,
     write_rows,
@@ -67,18 +62,6 @@ from raybp.methods.loopy.kernels.links import write_cavity
 from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in
 
 BASE, PROBABILITIES, LOG_Z = range(3)  # What `visit_variables` does.
-
-_ON_A_GPU = {
-    fields.get: on_device.get,
-    sum_product.read_parameters: on_device.read_parameters,
-    beliefs.log_product: hubs.log_product,
-    beliefs.lead_at_risk: hubs.lead_at_risk,
-    kinds.call_back: lambda address, group, factor: None,  # Such a kind is refused.
-}
-
-
-def _kernel(function: Callable[..., None]) -> Kernel:
-    return Kernel(function, _ON_A_GPU)
 
 
 # Factors.
@@ -105,6 +88,11 @@ def _store(
         work.terms[case * work.term_count + work.variable_count + factor] = found
     else:
         write_rows(graph, out, (case * work.value_count + site.value,), value_count(graph, site), VALUES, 0.0)
+
+
+def _blocks_for(floats: int) -> int:
+    """Return how many blocks fit in a multiprocessor's registers, if each thread holds so many floats."""
+    return int(os.environ.get("FB", min(max(2**15 // BLOCK // floats, 2), 8)))
 
 
 @cache
@@ -139,7 +127,7 @@ def update_group(shape: tuple[int, ...], kind: int, domain: int, section: int) -
         if job.is_measured:
             note_residual(work, job, case, warp_max(largest))
 
-    return _kernel(update_group)
+    return kernel(update_group, _blocks_for(4 * section + 20))
 
 
 @inlined
@@ -157,7 +145,7 @@ def _try_factor(graph: Any, site: Site, kind: int, domain: int, damping: float, 
     return recompute_in(graph, site, 0.0, domain, 0, site.arity, damping, floor)
 
 
-@_kernel
+@kernel
 def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats) -> None:
     """Recompute factors of any shape in any domain: the listed ones of each case, and those to be retried."""
     (thread, threads), counters, listed = thread_index(), own_longs(WORK_FIELDS), work.listed.size * job.cases
@@ -168,14 +156,18 @@ def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats) -> None
             case, first = work.retried[item - listed] >> 32, work.retried[item - listed] & 0xFFFFFFFF
         if has_settled(work, job, case):
             continue
-        at = site_of(whole, np.int64(first))
-        group, own = at.row // GROUP_FIELDS, field(whole, at.row, TABLE_STEP) > 0
-        step = work.factor_starts[group + 1] - work.factor_starts[group] if own else 1
-        table = whole.tables[field(whole, at.row, TABLE_START) + at.factor * own :: step]
-        graph = replaced(view_of(whole, work, case, counters), "tables", table)
-        site = Site(at.row, at.factor, at.first, at.arity, at.shape, 0, at.value, 0)
+        graph, site = factor_view(view_of(whole, work, case, counters), work, site_of(whole, np.int64(first)))
         found = recompute(graph, site, 0.0, 0, site.arity, job.damping, 0.0 if job.is_measured else np.inf)
-        _store(graph, out, work, job, case, site, work.factor_starts[group] + at.factor, found)
+        _store(
+            graph,
+            out,
+            work,
+            job,
+            case,
+            site,
+            work.factor_starts[site.row // GROUP_FIELDS] + site.factor,
+            found,
+        )
         if job.is_measured:
             note_residual(work, job, case, found)
 
@@ -183,17 +175,13 @@ def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats) -> None
 # Variables.
 
 
-@_kernel
-def sum_hubs(
-    whole: DeviceGraph, work: Work, job: Job, other: Floats, nodes: Ints, stride: int, risk: bool
-) -> None:
-    """Write one level of the hubs' trees. other: the messages of a trial, for `risk`."""
+@kernel
+def multiply_hubs(whole: DeviceGraph, work: Work, job: Job, nodes: Ints, stride: int) -> None:
+    """Write one level of the hubs' trees."""
     start, case, step = share_of(work)
     graph = view_of(whole, work, case, own_longs(WORK_FIELDS))
-    trial = replaced(graph, "messages", other[case * work.value_count :])
     for at in range(3 * start, 0 if has_settled(work, job, case) else nodes.size, 3 * step):
-        variable, segment, offset = np.int64(nodes[at]), np.int64(nodes[at + 1]), np.int64(nodes[at + 2])
-        write_node(graph, trial, variable, segment, offset, stride, risk)
+        write_node(graph, np.int64(nodes[at]), np.int64(nodes[at + 1]), np.int64(nodes[at + 2]), stride)
 
 
 @cache
@@ -210,10 +198,10 @@ def multiply_variables(domain: int, common_size: int) -> Kernel:
             else:
                 multiply_out(graph, domain, variable)
 
-    return _kernel(multiply_variables)
+    return kernel(multiply_variables, int(os.environ.get("VB", 8)))
 
 
-@_kernel
+@kernel
 def visit_variables(whole: DeviceGraph, work: Work, mode: int, states: Floats, count: int) -> None:
     """states: `count` for each case. They are the logs that BASE reads, or else get the probabilities."""
     start, case, step = share_of(work)
@@ -228,7 +216,7 @@ def visit_variables(whole: DeviceGraph, work: Work, mode: int, states: Floats, c
         work.terms[case * work.term_count + variable] = term
 
 
-@_kernel
+@kernel
 def compare_variables(
     whole: DeviceGraph, work: Work, job: Job, other: DeviceGraph, leaves: Ints, tolerance: float
 ) -> None:
@@ -245,18 +233,10 @@ def compare_variables(
     note_residual(work, job, case, warp_max(largest))
 
 
-@_kernel
-def find_clear_states(whole: DeviceGraph, work: Work, other: DeviceGraph, clear: Ints) -> None:
-    (thread, threads), counters = thread_index(), own_longs(WORK_FIELDS)
-    graph, trial = view_of(whole, work, 0, counters), view_of(other, work, 0, counters)
-    for variable in range(thread, work.variable_count, threads):
-        clear[variable] = clear_state(graph, trial, variable, states_of(graph, variable)[1])
-
-
 # Links. `starts` has the place of each variable's message within `values`.
 
 
-@_kernel
+@kernel
 def send(whole: DeviceGraph, work: Work, variables: Ints, starts: Longs, value: int, values: Floats) -> None:
     (thread, threads), graph = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
     for i in range(thread, variables.size, threads):
@@ -264,7 +244,7 @@ def send(whole: DeviceGraph, work: Work, variables: Ints, starts: Longs, value: 
         write_cavity(graph, slot, count, value + starts[i], values, starts[i])
 
 
-@_kernel
+@kernel
 def receive(
     whole: DeviceGraph, work: Work, variables: Ints, starts: Longs, value: int, values: Floats
 ) -> None:

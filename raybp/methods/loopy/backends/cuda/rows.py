@@ -1,10 +1,18 @@
 """Kernels that fill, move and sum arrays on a GPU. `rows` has `count` entries for each case."""
 
+from typing import Any
+
 import numpy as np
 
-from raybp._numba.gpu.device import Kernel
+from raybp import tuning
+from raybp._numba.gpu.device import Kernel, gpu
 from raybp._numba.gpu.threads import grid_size, position
 from raybp.arrays import Floats, Longs
+
+
+def launch(kernel: Kernel, items: int, cases: int, *arguments: Any) -> None:
+    """Launch a kernel that needs none of the shared scratch."""
+    gpu().launch(kernel, items, cases, tuning.GPU_WAVES * gpu().most_threads, *arguments)
 
 
 @Kernel

@@ -1,0 +1,108 @@
+"""Decoding on a GPU: each variable takes its best state given those before it in an order, as on the CPU.
+
+All start at their best states alone, and then choose again at once, each given the present states of those before it.
+After k steps the first k along any path are final, and most graphs need few steps to change no more.
+
+Graph.turns has each variable's place in the order: GIVEN if it was decided already, and NEVER if it is not to be.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from raybp._numba.compiling import inlined
+from raybp._numba.gpu.threads import own_longs
+from raybp.arrays import Floats, Ints
+from raybp.methods.loopy.backends.cuda.graph import (
+    MESSAGE,
+    TURN,
+    WORK_FIELDS,
+    DeviceGraph,
+    Job,
+    Work,
+    factor_view,
+    has_settled,
+    kernel,
+    note_residual,
+    thread_index,
+    view_of,
+)
+from raybp.methods.loopy.kernels.beliefs import best_state, states_of
+from raybp.methods.loopy.kernels.graph import RESIDUALS, Site, row_holding, site_in, size_at, slots_for
+from raybp.methods.loopy.kernels.reading import add_given_decided
+
+GIVEN, NEVER = -1, 2**31 - 1
+
+
+@kernel
+def deal_turns(graph: DeviceGraph, work: Work, order: Ints, is_second: bool) -> None:
+    """It is launched twice: for all variables, and then for those in the order."""
+    thread, threads = thread_index()
+    for at in range(thread, order.size if is_second else work.variable_count, threads):
+        variable = np.int64(order[at]) if is_second else at
+        graph.turns[variable] = GIVEN if graph.decided[variable] >= 0 else at if is_second else NEVER
+
+
+@kernel
+def choose_states(whole: DeviceGraph, work: Work, job: Job, changed: Ints, is_first: bool) -> None:
+    """Give each variable in the order its best state, and flag those that change. The residual is 1 if any does."""
+    (thread, threads), graph = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
+    for variable in range(thread, 0 if has_settled(work, job, 0) else work.variable_count, threads):
+        best = old = graph.decided[variable]
+        if GIVEN < graph.turns[variable] < NEVER:
+            best = graph.decided[variable] = best_state(graph, variable, states_of(graph, variable)[1])
+        changed[variable] = 1 if is_first or best != old else 0
+        if best != old and not is_first:
+            note_residual(work, job, 0, 1.0)
+
+
+@inlined
+def _site_of_factor(graph: Any, work: Work, factor: int) -> Site:
+    group = row_holding(work.factor_starts, factor)
+    return site_in(graph, group, factor - work.factor_starts[group])
+
+
+@inlined
+def _scores_given(graph: Any, site: Site, position: int, turn: int) -> Floats:
+    """Return a message given the variables before this turn, of which its factor has some."""
+    scores = graph.scratch[RESIDUALS * graph.section_size :]
+    graph.work[MESSAGE], graph.work[TURN] = site.first + position, turn
+    for state in range(size_at(graph, site, position)):
+        scores[state] = 0.0
+    add_given_decided(graph, site, position, scores)
+    return scores
+
+
+@kernel
+def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, changed: Ints) -> None:
+    """Write each message anew if a variable of its factor has changed that comes before its own."""
+    (thread, threads), shared = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
+    for factor in range(
+        thread, 0 if has_settled(work, job, 0) else work.term_count - work.variable_count, threads
+    ):
+        at, earliest = _site_of_factor(shared, work, factor), NEVER
+        for end in range(at.first, at.first + at.arity):
+            if changed[shared.targets[end]]:
+                earliest = min(earliest, shared.turns[shared.targets[end]])
+        value = at.value
+        for position in range(at.arity if earliest < NEVER else 0):
+            graph, site = factor_view(shared, work, at)
+            size, turn = size_at(graph, site, position), graph.turns[graph.targets[site.first + position]]
+            if earliest < turn < NEVER:
+                scores = _scores_given(graph, site, position, turn)
+                for i in range(slots_for(size)):
+                    out[value + i] = scores[1] - scores[0] if size == 2 else scores[i]
+            value += slots_for(size)
+
+
+@kernel
+def score_states(whole: DeviceGraph, work: Work, logs: Floats) -> None:
+    """Write the terms of the decided states' log score. logs: those of each state, from which the bases came."""
+    (thread, threads), shared = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
+    for term in range(thread, work.term_count, threads):
+        if term < work.variable_count:
+            work.terms[term] = logs[states_of(shared, term)[0] + shared.decided[term]]
+        else:
+            graph, site = factor_view(shared, work, _site_of_factor(shared, work, term - work.variable_count))
+            scores = _scores_given(graph, site, 0, NEVER + 1)
+            work.terms[term] = scores[graph.decided[graph.targets[site.first]]]
