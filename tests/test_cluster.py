@@ -88,6 +88,19 @@ def test_each_shard_on_cuda_has_its_own_gpu_and_so_does_a_replacement(cluster):
     wait_until(lambda: ray.available_resources().get("GPU") == 2, 30, "the GPUs to be free")
 
 
+def test_a_run_on_gpus_recovers(cluster, every_round):
+    saboteur, options = Saboteur(3), ROUNDS | {"max_rounds": 6}
+    with (
+        raybp.Cluster(2) as own,
+        raybp.Engine(GRID, cluster=own, device="cuda", callback=saboteur, **options) as engine,
+    ):
+        result = engine.marginals(**EVIDENCE)
+    assert (result.stats.recoveries, result.stats.actors, result.stats.device) == (1, 2, "cuda")
+    assert saboteur.later[0] == 3
+    assert_allclose(result.flat, raybp.Engine(GRID, **options).marginals(**EVIDENCE).flat, 0, 1e-12)
+    wait_until(lambda: ray.available_resources().get("GPU") == 2, 30, "the GPUs to be free")
+
+
 def test_too_few_gpus_are_refused_unless_workers_share_them(cluster):
     refusal = r"3 workers each need GPU=1, but this machine has 2 GPUs\. .* GPU=0\.5"
     with raybp.Cluster(3) as three, pytest.raises(raybp.ClusterError, match=refusal):

@@ -1,5 +1,8 @@
 """device="cuda": on a GPU where there is one, and on numba's simulator elsewhere."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -270,3 +273,70 @@ def test_a_plan_bounds_the_memory_that_a_query_takes(states, monkeypatch):
     taken = sum({id(each): each.nbytes for each in held if hasattr(each, "nbytes")}.values())
     assert taken <= plan.device_memory < 2 * taken
     assert "per GPU" in str(plan)
+
+
+@pytest.mark.parametrize("most_steps", [1024, 16])
+def test_ties_along_a_long_path_are_decoded_consistently(most_steps, monkeypatch):
+    """Each variable alone would take state 0, but neighbours must differ. Past so many steps the host takes over."""
+    monkeypatch.setattr("raybp.tuning.MOST_GPU_DECODING_STEPS", most_steps)
+    if most_steps > 40:
+        monkeypatch.delattr(backend.CudaBackend, "host")
+    graph = raybp.FactorGraph()
+    x = graph.add_variables(40, states=2)
+    graph.add_factors(np.c_[x[:-1], x[1:]], log_tables=np.where(np.eye(2), -np.inf, 0.5)[None])
+    best = raybp.Engine(graph, device="cuda").most_probable()
+    assert best.states(x).tolist() == [0, 1] * 20
+    assert best.log_score == pytest.approx(19.5)
+
+
+def test_many_rounds_go_in_sets(launched):
+    assert_as_on_the_cpu(graph := ring(5, 2, spread=2), "marginals", damping=0.9, **ROUNDS)
+    for options in ({"tolerance": 0, "max_rounds": 37}, {"tolerance": 1e-3}):
+        cpu, gpu = (
+            raybp.Engine(graph, schedule="synchronous", damping=0.8, device=name, **options).marginals()
+            for name in ("cpu", "cuda")
+        )
+        assert gpu.stats.rounds == cpu.stats.rounds > 32
+        assert_allclose(gpu.flat, cpu.flat, 0, 1e-12)
+
+
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+def test_a_store_in_parts_runs_on_gpus(task, tmp_path, monkeypatch):
+    raybp.save(ring(12, 3), tmp_path / "model.raybp", parts=3)
+    monkeypatch.setattr(raybp.StoredModel, "is_small", False)
+    options = {"cluster": raybp.SimulatedCluster(2), **ROUNDS}
+    engines = (
+        raybp.Engine(raybp.load(tmp_path / "model.raybp"), device=name, **options) for name in ("cpu", "cuda")
+    )
+    cpu, gpu = (
+        getattr(engine, task)(evidence={1: 0}).to_pandas().select_dtypes("number") for engine in engines
+    )
+    assert_allclose(gpu, cpu, 0, 1e-12)
+
+
+def test_one_engine_changes_its_query_its_task_and_its_tables():
+    def network(seed):
+        random, sizes = np.random.default_rng(seed), [2, 3, 2, 3]
+        scopes = [[0], [0, 1], [0, 2], [1, 2, 3]]
+        tables = [np.log(random.dirichlet([1] * sizes[s[-1]], [sizes[v] for v in s[:-1]])) for s in scopes]
+        return Spec(sizes, list(zip(scopes, tables, strict=True)), directed=True).build()
+
+    engines = [raybp.Engine(network(0), schedule="synchronous", device=name) for name in ("cpu", "cuda")]
+    for seed, query in enumerate([{}, {"do": {1: 2}}, {"do": {0: 1}, "evidence": {3: 0}}, {}]):
+        for engine in engines if seed == 2 else ():
+            engine.set_model(network(seed))
+        cpu, gpu = (engine.marginals(**query) for engine in engines)
+        assert_allclose([*gpu.flat, gpu.log_z], [*cpu.flat, cpu.log_z], 0, 1e-12)
+    cpu, gpu = (engine.most_probable(do={1: 0}).log_score for engine in engines)
+    assert gpu == pytest.approx(cpu, abs=1e-12)
+
+
+def test_closing_an_engine_frees_the_device_at_once():
+    gc.disable()
+    try:
+        with raybp.Engine(ring(4, 2), device="cuda", **ROUNDS) as engine:
+            engine.marginals()
+            tables = weakref.ref(engine._solver.shards.runner._shards[0].backend._device.arrays.graph.tables)
+        assert tables() is None
+    finally:
+        gc.enable()

@@ -163,6 +163,7 @@ class Output:
         if self.format == "table" or not result.exact:
             rounds = "" if result.exact else f", {stats.rounds:,} rounds, residual {stats.residual:.2g}"
             where = f"on {stats.actors:,} actors" if stats.actors else "in this process"
+            where += "" if stats.device == "cpu" else " with GPUs" if stats.actors else " on the GPU"
             note(
                 f"{result.quality.capitalize()}: {stats.method}, {stats.schedule}{rounds}, "
                 f"{stats.updates:,} updates {where}, {stats.seconds:.2g} s."

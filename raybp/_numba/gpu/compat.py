@@ -19,7 +19,7 @@ from raybp._numba.gpu.spans import Span, pointer_to
 from raybp._numba.machine_code import MachineCode
 from raybp._numba.signatures import argument_types
 
-_LONG, _CONSTANT_MEMORY = ir.IntType(64), 4
+_LONG = ir.IntType(64)
 
 
 def compile_kernel(
@@ -36,7 +36,7 @@ def compile_kernel(
     device = SimpleNamespace(compute_capability=capability)
     # numba-cuda would ask the GPU at hand what to compile a helper for.
     with mock.patch.object(dispatcher, "get_current_device", lambda: device):
-        kernel = _rebinder(replacements, capability).rebound(function)
+        kernel = _rebinder(replacements).rebound(function)
         ptx = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=bounds)[0]
     options = LinkerOptions(arch="sm_{}{}".format(*capability))
     cubin = Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin")
@@ -44,8 +44,8 @@ def compile_kernel(
 
 
 @cache
-def _rebinder(replacements: tuple[Any, ...], capability: tuple[int, int]) -> Rebinder:
-    """Kernels share their helpers, which are compiled once for each capability."""
+def _rebinder(replacements: tuple[Any, ...]) -> Rebinder:
+    """Kernels share their helpers, whose code is the same for every GPU until it is linked into one."""
     return Rebinder(dict(replacements) | _THREADS, _compile_helper)
 
 
