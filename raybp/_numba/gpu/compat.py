@@ -10,6 +10,8 @@ from cuda.core import Linker, LinkerOptions, ObjectCode
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import cgutils, dispatcher, types
+from numba.cuda.compiler import global_compiler_lock
+from numba.cuda.cudadrv import nvvm
 from numba.cuda.extending import intrinsic
 from numba.cuda.np.numpy_support import from_dtype
 
@@ -33,14 +35,23 @@ def compile_kernel(
     bounds: the most threads in a block, and the fewest blocks that must fit on a multiprocessor.
     """
     signature = argument_types(function, types, lambda dtype, _: Span(from_dtype(dtype)), lambda named: named)
-    device = SimpleNamespace(compute_capability=capability)
-    # numba-cuda would ask the GPU at hand what to compile a helper for.
-    with mock.patch.object(dispatcher, "get_current_device", lambda: device):
+    device, compile_ir = SimpleNamespace(compute_capability=capability), nvvm.compile_ir
+    with (
+        global_compiler_lock,
+        # numba-cuda would ask the GPU at hand what to compile a helper for, and link it in once for each caller.
+        mock.patch.object(dispatcher, "get_current_device", lambda: device),
+        mock.patch.object(nvvm, "compile_ir", lambda texts, **rest: compile_ir(_last_copies(texts), **rest)),
+    ):
         kernel = _rebinder(replacements).rebound(function)
         ptx = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=bounds)[0]
     options = LinkerOptions(arch="sm_{}{}".format(*capability))
     cubin = Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin")
     return MachineCode([bytes(cubin.code)], ptx.split(".entry ")[1].split("(")[0], [])
+
+
+def _last_copies(modules: list[str]) -> list[str]:
+    """A helper is linked only if it comes after its callers."""
+    return list(dict.fromkeys(modules[::-1]))[::-1]
 
 
 @cache

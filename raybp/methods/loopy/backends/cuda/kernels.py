@@ -59,7 +59,7 @@ from raybp.methods.loopy.kernels.graph import (
     write_rows,
 )
 from raybp.methods.loopy.kernels.links import write_cavity
-from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in
+from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in, update_messages
 
 BASE, PROBABILITIES, LOG_Z = range(3)  # What `visit_variables` does.
 
@@ -142,7 +142,12 @@ def _try_factor(graph: Any, site: Site, kind: int, domain: int, damping: float, 
         return max(moved_a, moved_b) if sound else np.nan
     if site.states == 2 and not is_bethe:
         return binary_factor(graph, site, 0.0, domain, damping, floor)
-    return recompute_in(graph, site, 0.0, domain, 0, site.arity, damping, floor)
+    # Apart from the rest, a pair's first message leaves no loop that is too long to be unrolled.
+    first = recompute_in(graph, site, 0.0, domain, 0, 1, damping, floor)
+    if is_bethe or first != first:
+        return first
+    rest = update_messages(graph, site, 0.0, domain, 1, site.arity, damping, floor)
+    return first if first > rest else rest
 
 
 @kernel
