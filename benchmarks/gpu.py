@@ -44,18 +44,24 @@ AIM, BANDWIDTH_AIM = 3, 0.5
 _held: list[Any] = []  # In each process: what it has built, for it to time.
 
 
+def our_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> list[Any]:
+    import raybp
+
+    options = {"damping": damping, "tolerance": 0, "max_rounds": rounds}
+    engine = raybp.Engine(graph.in_raybp()[0], device="cuda", **options)
+    return [lambda: [engine.marginals().flat], lambda: [engine.most_probable().chosen]]
+
+
 def build(name: str, seed: int, side: str) -> None:
     random = np.random.default_rng(seed)
     if name in LARGE_GRIDS:
         graph = graphs.grid(random, *LARGE_GRIDS[name])
-        _held[:] = [graph, *(loopy.our_queries(graph, rounds, device="cuda") for rounds in (50, 250))]
+        _held[:] = [graph, *(our_queries(graph, rounds) for rounds in (50, 250))]
         warming = [*_held[1], *_held[2]]
     else:
         graph = MODELS[name](random)
         assert graph.messages >= 10**6
-        make = (
-            loopy.pgmax_model(graph) if side == "PGMax" else partial(loopy.our_queries, graph, device="cuda")
-        )
+        make = loopy.pgmax_model(graph) if side == "PGMax" else partial(our_queries, graph)
         # PGMax damps logs where raybp damps probabilities, so only undamped rounds are the same on both sides.
         _held[:] = make(5, 0.0)[0](), (warming := make(loopy.MODELS[name][1], 0.5))
     for query in warming:

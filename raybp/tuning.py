@@ -259,6 +259,7 @@ GPU_WORK_PER_STEP = 2**35  # Some tens of milliseconds.
 MOST_GPU_DECODING_STEPS = (
     1024  # Ties along a longer path than this are quicker to decide one by one, on the host.
 )
+GPU_SPEED = 20  # At least so many times a core's, on a large graph.
 GPU_WAVES = 4  # A launch has at most so many times the threads that can run at once.
 GPU_SCRATCH_BYTES, GPU_CASE_BYTES = 2**27, 2**30  # For all threads; for all the cases of a step.
 # A kernel for one shape takes a second or two to compile, and a launch in every round.

@@ -64,15 +64,15 @@ def outcome(model, task, query, **options):
     return beliefs, result.log_z if task == "marginals" else result.log_score, result
 
 
-def assert_as_on_the_cpu(model, task, query=None, note="", **options):
+def assert_as_on_the_cpu(model, task, query=None, note="", within=1e-12, **options):
     cpu, gpu = (outcome(model, task, query or {}, device=name, **options) for name in ("cpu", "cuda"))
     if isinstance(cpu, type) or isinstance(gpu, type):
         assert cpu is gpu, note
         return None
-    assert_allclose(gpu[0], cpu[0], 0, 1e-12, err_msg=str(note))
+    assert_allclose(gpu[0], cpu[0], 0, within, err_msg=str(note))
     assert gpu[1] == pytest.approx(cpu[1], rel=1e-12, abs=1e-11), note
     assert (gpu[2].converged, gpu[2].stats.rounds) == (cpu[2].converged, cpu[2].stats.rounds), note
-    assert gpu[2].stats.residual == pytest.approx(cpu[2].stats.residual, abs=1e-12), note
+    assert gpu[2].stats.residual == pytest.approx(cpu[2].stats.residual, abs=within), note
     assert task == "marginals" or gpu[2].to_dict()["assignment"] == cpu[2].to_dict()["assignment"], note
     assert (cpu[2].stats.device, gpu[2].stats.device) == ("cpu", "cuda")
     return gpu[2]
@@ -144,7 +144,9 @@ def test_threads_share_a_hub(states, task, launched, monkeypatch):
     logs[0, 0, 0] = -np.inf
     for hub in range(2):
         graph.add_factors(np.c_[np.full(count, hub), np.arange(2, count + 2)], log_tables=logs[hub])
-    result = assert_as_on_the_cpu(graph, task, schedule="synchronous", max_rounds=40)
+    # On either device, the log of a product of so many messages is rounded at about this size.
+    within = max(1e-12, count * 1e-15)
+    result = assert_as_on_the_cpu(graph, task, within=within, schedule="synchronous", max_rounds=40)
     assert result.converged
     assert len({items for name, items in launched if name == "multiply_hubs"}) == 3
 

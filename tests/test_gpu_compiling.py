@@ -39,12 +39,12 @@ def compile_all():
         for each in vars(module).values()
         if isinstance(each, Kernel)
     ]
-    every += [kernels.multiply_variables(WEIGHTS, 0), kernels.multiply_variables(MAX_SUM, 2)]
+    every += [kernels.multiply_variables(WEIGHTS, 0, 3), kernels.multiply_variables(MAX_SUM, 2, 1)]
     every += [
-        kernels.update_group((2, 2), BINARY_PAIR, WEIGHTS, 4),
-        kernels.update_group((2, 3), TABLE, MAX_SUM, 5),
-        kernels.update_group((2, 2, 2), PARITY, WEIGHTS, 6),
-        kernels.update_group((3, 3), DISTANCE, MAX_SUM, 6),
+        kernels.update_group((2, 2), BINARY_PAIR, WEIGHTS, 4, -1, 1),
+        kernels.update_group((12, 12), TABLE, MAX_SUM, 24, -1, 3),
+        kernels.update_group((2, 2, 2), PARITY, WEIGHTS, 6, -1, 0),
+        kernels.update_group((3, 3), DISTANCE, MAX_SUM, 6, 0, 1),
     ]
     texts, compile_ptx = [], cuda.compile_ptx
     cuda.compile_ptx = lambda *given, **named: texts.append(compile_ptx(*given, **named)) or texts[-1]
@@ -70,8 +70,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     found = [json.loads(line) for line in done.stdout.splitlines()]
     assert [each["target"] for each in found] == ["sm_80", "sm_90"] * 22
     assert [each for each in found if not (each["is_machine_code"] and each["takes_what_is_passed"])] == []
-    # Only the distance kernel's loops depend on its parameters. The others' scratch lies in registers.
-    assert not any(each["uses_local_memory"] for each in found[:-2])
+    assert not any(each["uses_local_memory"] for each in found)
 
 
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="there is a GPU")

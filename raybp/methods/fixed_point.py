@@ -46,6 +46,8 @@ class FixedPoint:
     finishing_seconds: what is kept back from a time limit, for the work that follows the last round.
     """
 
+    seconds_per_message = tuning.LOOPY_SECONDS_PER_MESSAGE  # Until a round has been timed.
+
     def __init__(
         self,
         problem: Problem,
@@ -144,7 +146,7 @@ class FixedPoint:
         ):
             return 1
         allowed = min(tuning.SECONDS_PER_COMMAND, (run.seconds_left - self._finishing_seconds) / 4)
-        seconds = self._round_seconds[1] or self.total * tuning.LOOPY_SECONDS_PER_MESSAGE + 1e-3 * (
+        seconds = self._round_seconds[1] or self.total * self.seconds_per_message + 1e-3 * (
             len(self.counts) - 1
         )
         return int(max(1, min(updates / self.total / length, allowed / seconds)))
@@ -256,7 +258,8 @@ class FixedPoint:
         run, counters, last = self.run, self.counters, rounds[-1]
         for each in rounds:
             counters.updates += each.updates
-            counters.history += [(self.rounds, each.residual)] if each.updates else []
+            if each.updates:
+                counters.history.append((counters.updates / self.total, each.residual))
         counters.residual = last.residual
         if not last.updates:
             return last, run.is_over

@@ -1,11 +1,11 @@
 """Compiling for a GPU, and every use of numba-cuda's private hooks. It needs no GPU, and no simulator."""
 
-from collections.abc import Callable
 from functools import cache
 from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from llvmlite import ir
 from numba import cuda
@@ -16,25 +16,20 @@ from numba.cuda.extending import intrinsic
 from numba.cuda.np.numpy_support import from_dtype
 
 from raybp._numba.gpu import threads
+from raybp._numba.gpu.device import BLOCK, WARP, Dialect, Kernel
 from raybp._numba.gpu.rebinding import Rebinder
 from raybp._numba.gpu.spans import Span, pointer_to
 from raybp._numba.machine_code import MachineCode
 from raybp._numba.signatures import argument_types
 
-_LONG = ir.IntType(64)
+_LONG, _PAIR = ir.IntType(64), ir.VectorType(ir.DoubleType(), 2)
 
 
-def compile_kernel(
-    function: Callable[..., Any],
-    replacements: tuple[Any, ...],
-    capability: tuple[int, int],
-    bounds: tuple[int, int],
-) -> MachineCode:
-    """Return a kernel's machine code for GPUs of this compute capability.
-
-    bounds: the most threads in a block, and the fewest blocks that must fit on a multiprocessor.
-    """
-    signature = argument_types(function, types, lambda dtype, _: Span(from_dtype(dtype)), lambda named: named)
+def compile_kernel(kernel: Kernel, capability: tuple[int, int]) -> MachineCode:
+    """Return a kernel's machine code for GPUs of this compute capability."""
+    signature = argument_types(
+        kernel.function, types, lambda dtype, _: Span(from_dtype(dtype)), lambda named: named
+    )
     device, compile_ir = SimpleNamespace(compute_capability=capability), nvvm.compile_ir
     with (
         global_compiler_lock,
@@ -42,8 +37,8 @@ def compile_kernel(
         mock.patch.object(dispatcher, "get_current_device", lambda: device),
         mock.patch.object(nvvm, "compile_ir", lambda texts, **rest: compile_ir(_last_copies(texts), **rest)),
     ):
-        kernel = _rebinder(replacements).rebound(function)
-        ptx = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=bounds)[0]
+        function = _rebinder(kernel.dialect).rebound(kernel.function)
+        ptx = cuda.compile_ptx(function, signature, cc=capability, launch_bounds=(BLOCK, kernel.blocks))[0]
     options = LinkerOptions(arch="sm_{}{}".format(*capability))
     cubin = Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin")
     return MachineCode([bytes(cubin.code)], ptx.split(".entry ")[1].split("(")[0], [])
@@ -55,17 +50,31 @@ def _last_copies(modules: list[str]) -> list[str]:
 
 
 @cache
-def _rebinder(replacements: tuple[Any, ...]) -> Rebinder:
+def _rebinder(dialect: Dialect) -> Rebinder:
     """Kernels share their helpers, whose code is the same for every GPU until it is linked into one."""
-    return Rebinder(dict(replacements) | _THREADS, _compile_helper)
+
+    def compile_helper(function: FunctionType, inlined: bool) -> Any:
+        helper = cuda.jit(function, device=True, forceinline=inlined)
+        template, compile_device = helper.get_call_template, helper.compile_device
+        # numba would compile it anew for each constant that it is given.
+        helper.get_call_template = lambda given, named: template(tuple(map(types.unliteral, given)), named)
+        if function.__module__ in dialect.unrolled:
+            helper.compile_device = lambda *given: _unrolled(compile_device(*given))
+        return helper
+
+    return Rebinder(dict(dialect.replacements) | _THREADS, compile_helper)
 
 
-def _compile_helper(function: FunctionType, inlined: bool) -> Any:
-    """numba would compile it anew for each constant that it is given."""
-    helper = cuda.jit(function, device=True, forceinline=inlined)
-    template = helper.get_call_template
-    helper.get_call_template = lambda given, named: template(tuple(map(types.unliteral, given)), named)
-    return helper
+def _unrolled(compiled: Any) -> Any:
+    """Put the hint on every test. Those of numba's loops end up where LLVM looks for it, and on others it is idle."""
+    function = compiled.library.get_function(compiled.fndesc.llvm_func_name)
+    module = function.module
+    for test in (block.terminator for block in function.blocks):
+        if isinstance(test, ir.ConditionalBranch) and not test.metadata:
+            hint = module.add_metadata(["llvm.loop.unroll.full"])
+            loop = test.metadata["llvm.loop"] = ir.MDValue(module, [], str(len(module.metadata)))
+            loop.operands = loop, hint
+    return compiled
 
 
 def _own_array(dtype: Any) -> Any:
@@ -121,10 +130,41 @@ def _atomic(operation: str) -> Any:
     return atomic
 
 
-def _warp_max(value: float) -> float:
+@intrinsic
+def _load_pair(_: Any, span: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        pair = builder.load(builder.bitcast(pointer_to(builder, span, *given), _PAIR.as_pointer()), align=16)
+        floats = [builder.extract_element(pair, _LONG(i)) for i in range(2)]
+        return context.make_tuple(builder, signature.return_type, floats)
+
+    return types.UniTuple(types.float64, 2)(span, types.int64), generate
+
+
+@intrinsic
+def _store_pair(_: Any, span: Any, index: Any, a: Any, b: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        pair = builder.insert_element(
+            builder.insert_element(_PAIR(None), given[2], _LONG(0)), given[3], _LONG(1)
+        )
+        builder.store(
+            pair, builder.bitcast(pointer_to(builder, span, *given[:2]), _PAIR.as_pointer()), align=16
+        )
+
+    return types.void(span, types.int64, types.float64, types.float64), generate
+
+
+def _team_max(value: float, size: int) -> float:
+    """Each thread's window doubles, around the team as a ring."""
+    lane = np.int64(cuda.laneid) & 31
+    within = lane % size
     for step in range(5):
-        value = max(value, cuda.shfl_xor_sync(0xFFFFFFFF, value, 1 << step))
-    return 0.0 if cuda.laneid else value
+        if 1 << step < size:
+            ahead = within + (1 << step)
+            other = cuda.shfl_sync(
+                0xFFFFFFFF, value, np.int32(lane - within + (ahead - size if ahead >= size else ahead))
+            )
+            value = other if other > value else value
+    return value
 
 
 _THREADS = {
@@ -136,5 +176,8 @@ _THREADS = {
     threads.replaced: _replaced,
     threads.atomic_add: _atomic("add"),
     threads.atomic_max: _atomic("max"),
-    threads.warp_max: _warp_max,
+    threads.load_pair: _load_pair,
+    threads.store_pair: _store_pair,
+    threads.warp_size: lambda: WARP,
+    threads.team_max: _team_max,
 }

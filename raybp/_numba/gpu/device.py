@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,21 +18,31 @@ BLOCK, WARP = 128, 32
 _COMPILER = "raybp._numba.gpu.compat"
 
 
+class Dialect(NamedTuple):
+    """How a family of kernels reads the helpers that it shares with the CPU."""
+
+    replacements: tuple[
+        tuple[Any, Any], ...
+    ] = ()  # What stands for some of them, beyond those of `one_lane`.
+    unrolled: tuple[
+        str, ...
+    ] = ()  # The modules whose loops are written out in full where their length is a constant.
+
+
 class Kernel:
     """A function of annotated arguments that each thread of a grid runs. It loads on first use.
 
-    replacements: the helpers that differ on a GPU, beyond those of `one_lane`.
     blocks: how many must fit on a multiprocessor at once, which limits a thread's registers.
     """
 
     def __init__(
-        self, function: Callable[..., None], replacements: dict[Any, Any] | None = None, blocks: int = 1
+        self, function: Callable[..., None], dialect: Dialect | None = None, blocks: int = 1
     ) -> None:
-        self.function, self.replacements, self.blocks = function, ONE_LANE | (replacements or {}), blocks
+        self.function, self.blocks, dialect = function, blocks, dialect or Dialect()
+        self.dialect = dialect._replace(replacements=(*ONE_LANE.items(), *dialect.replacements))
 
     def compile(self, capability: tuple[int, int]) -> MachineCode:
-        compat, replacements = importlib.import_module(_COMPILER), tuple(self.replacements.items())
-        return compat.compile_kernel(self.function, replacements, capability, (BLOCK, self.blocks))
+        return importlib.import_module(_COMPILER).compile_kernel(self, capability)
 
     def code(self, capability: tuple[int, int]) -> MachineCode:
         function = self.function

@@ -1,15 +1,18 @@
 """A real GPU, through CUDA's driver. numba-cuda's own launches and copies take longer than a round does."""
 
+import struct
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
 
 from raybp._numba.gpu.device import BLOCK, WARP, Gpu, Kernel
 from raybp.errors import DeviceError, RunError, TooLargeError
+
+_MOST_WORDS = 512
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -28,6 +31,7 @@ class _Array:
         self.size, self.dtype = int(size), np.dtype(dtype)
         self.nbytes = self.size * self.dtype.itemsize
         self.address = int(_call(driver.cuMemAlloc, self.nbytes)) if size else 0
+        self.words = struct.pack("qq", self.address, self.size)
         if size:
             weakref.finalize(self, release, driver.cuMemFree, self.address).atexit = False
 
@@ -36,20 +40,29 @@ class _Array:
         return self.address + first * self.dtype.itemsize
 
 
-class _Packed:
-    """An argument as the words that a kernel takes: one for a number, and an address and a size for an array."""
+class _Packed(NamedTuple):
+    words: bytes
+    source: Any  # It keeps the arrays alive.
 
-    def __init__(self, value: Any) -> None:
-        self.source, self._words = value, np.array(self._flat(value), np.int64)
-        self.addresses = self._words.ctypes.data + 8 * np.arange(self._words.size)
 
-    @classmethod
-    def _flat(cls, value: Any) -> list[Any]:
-        if isinstance(value, tuple):
-            return [word for field in value for word in cls._flat(field)]
-        if isinstance(value, _Array):
-            return [value.address, value.size]
-        return [np.float64(value).view(np.int64) if isinstance(value, float) else int(value)]
+def _words(value: Any) -> bytes:
+    """Return an argument as a kernel takes it: a word for a number, and an address and a size for an array."""
+    if isinstance(value, _Packed | _Array):
+        return value.words
+    if isinstance(value, tuple):
+        return b"".join(map(_words, value))
+    return struct.pack("d", value) if isinstance(value, float) else struct.pack("q", int(value))
+
+
+class _Launcher(threading.local):
+    """A thread's room for a kernel's arguments, which the driver takes as a list of their addresses."""
+
+    recording: Any = None
+
+    def __init__(self) -> None:
+        words = np.zeros(_MOST_WORDS, np.int64)
+        self.words, self._list = words.data.cast("B"), words.ctypes.data + 8 * np.arange(_MOST_WORDS)
+        self.address = self._list.ctypes.data
 
 
 class CudaGpu(Gpu):
@@ -73,7 +86,7 @@ class CudaGpu(Gpu):
         self.most_threads = attribute("MULTIPROCESSOR_COUNT") * attribute("MAX_THREADS_PER_MULTIPROCESSOR")
         self._capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
-        self._own, self._loaded = threading.local(), dict[Kernel, Any]()
+        self._own, self._loaded = _Launcher(), dict[Kernel, Any]()
         self._queue = self._new_stream()
 
     def _new_stream(self) -> Any:
@@ -83,7 +96,7 @@ class CudaGpu(Gpu):
     def _stream(self) -> Any:
         """Make the GPU this thread's, and return where its launches go: to the queue, or into a recording."""
         _call(driver.cuCtxSetCurrent, self._context)
-        return getattr(self._own, "recording", None) or self._queue
+        return self._own.recording or self._queue
 
     def _release(self, function: Callable[..., Any], handle: Any) -> None:
         """Queued launches may still use it. Errors are left to the next call that can report them."""
@@ -116,7 +129,7 @@ class CudaGpu(Gpu):
             _call(driver.cuMemsetD8Async, array.address, 0, array.nbytes, self._stream())
 
     def pack(self, value: Any) -> Any:
-        return value if isinstance(value, _Packed) else _Packed(value)
+        return _Packed(_words(value), value)
 
     def launch(self, kernel: Kernel, items: int, cases: int, most: int, *arguments: Any) -> None:
         if not (items and cases):
@@ -128,9 +141,9 @@ class CudaGpu(Gpu):
             self._loaded[kernel] = _call(driver.cuModuleGetFunction, module, code.symbol.encode())
         block = min(BLOCK, -(-int(items) // WARP) * WARP, each_case // WARP * WARP or each_case)
         shape = min(-(-int(items) // block), each_case // block), int(cases), 1, block, 1, 1
-        packed = [self.pack(each) for each in arguments]
-        addresses = np.concatenate([each.addresses for each in packed])
-        _call(driver.cuLaunchKernel, self._loaded[kernel], *shape, 0, stream, addresses.ctypes.data, 0)
+        words, own = _words(arguments), self._own
+        own.words[: len(words)] = words
+        _call(driver.cuLaunchKernel, self._loaded[kernel], *shape, 0, stream, own.address, 0)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         """A CUDA graph starts its kernels with no work on the host, and with less of a gap between them."""

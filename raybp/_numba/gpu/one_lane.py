@@ -16,14 +16,6 @@ def _store(array: Any, start: int, value: float) -> None:
     array[start] = value
 
 
-def _scatter(array: Any, places: Any, offset: int, value: float) -> None:
-    array[places[0] + offset] = value
-
-
-def _scatter_pair(array: Any, places: Any, offset: int, a: float, b: float) -> None:
-    array[places[0] + offset], array[places[0] + offset + 1] = a, b
-
-
 def _rough_inverse(x: float) -> float:
     return np.int64((2046 << 52) - (np.float64(x).view(np.int64) & (2047 << 52))).view(np.float64)
 
@@ -45,10 +37,6 @@ ONE_LANE: dict[Any, Any] = {
     lanes.look_up: lambda array, places, offset: (np.int64(array[places[0] + offset]),),
     lanes.gather: lambda array, places, offset: array[places[0] + offset],
     lanes.gather_pair: lambda array, places, at: (array[places[0] + at], array[places[0] + at + 1]),
-    lanes.gather_four: lambda array, places, offset: (0.0, 0.0, 0.0, 0.0),
-    lanes.scatter: _scatter,
-    lanes.scatter_pair: _scatter_pair,
-    lanes.scatter_four: lambda array, places, offset, four: None,
     lanes.prefetch: lambda array, index: None,
     elementary.exp: lambda x: np.float64(math.exp(x) if x > -700.0 else 0.0),
     elementary.log: lambda x: np.log(x),

@@ -16,6 +16,13 @@ from raybp.quantities import free_memory
 _TURN = threading.Lock()  # The simulator keeps the running kernel in a global.
 _running = SimpleNamespace(cuda=None)
 
+
+def _pair_at(array: np.ndarray, index: int) -> np.ndarray:
+    pair = array[index : index + 2]
+    assert pair.size == 2 and not pair.ctypes.data % 16, "A GPU would stop at this address."
+    return pair
+
+
 _THREADS = {
     threads.position: lambda: _running.cuda.grid(2),
     threads.grid_size: lambda: _running.cuda.gridsize(2),
@@ -25,7 +32,11 @@ _THREADS = {
     threads.replaced: lambda named, name, value: named._replace(**{name: value}),
     threads.atomic_add: lambda array, index, value: _running.cuda.atomic.add(array, index, value),
     threads.atomic_max: lambda array, index, value: _running.cuda.atomic.max(array, index, value),
-    threads.warp_max: lambda value: value,  # It has no warps.
+    threads.load_pair: lambda array, index: _pair_at(array, index).copy(),
+    threads.store_pair: lambda array, index, a, b: np.copyto(_pair_at(array, index), (a, b)),
+    # Each thread is a warp of its own.
+    threads.warp_size: lambda: 1,
+    threads.team_max: lambda value, size: value,
 }
 
 
@@ -61,7 +72,7 @@ class SimulatedGpu(Gpu):
         if not (items and cases):
             return
         if kernel not in self._loaded:
-            rebinder = Rebinder(kernel.replacements | _THREADS, lambda copy, _: copy)
+            rebinder = Rebinder(dict(kernel.dialect.replacements) | _THREADS, lambda copy, _: copy)
             self._loaded[kernel] = rebinder.rebound(kernel.function)
 
         def run() -> None:

@@ -3,9 +3,12 @@
 numba's own arrays check each index for its sign, and a step in them keeps a thread's array out of registers.
 """
 
+import importlib
 import operator
 from typing import Any
+from unittest import mock
 
+import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.extending import (
@@ -15,6 +18,10 @@ from numba.cuda.extending import (
     register_model,
     type_callable,
 )
+
+# numba-cuda 0.30 fails to load its operations on numpy 2.5, which dropped this name.
+with mock.patch.object(np, "row_stack", getattr(np, "row_stack", lambda arrays: None), create=True):
+    importlib.import_module("numba.cuda.np.arrayobj")
 
 _ONE = ir.IntType(64)(1)
 

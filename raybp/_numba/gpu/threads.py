@@ -38,5 +38,17 @@ def atomic_max(array: Any, index: int, value: float) -> Any:
     """Raise a float that is not negative to at least this."""
 
 
-def warp_max(value: float) -> Any:
-    """Return the largest of a warp's values in one of its threads, and 0 in the rest. All of them must call it."""
+def load_pair(array: Any, index: int) -> Any:
+    """Return two floats at the cost of one. Their address must be a multiple of 16."""
+
+
+def store_pair(array: Any, index: int, a: float, b: float) -> Any:
+    """Undo `load_pair`."""
+
+
+def warp_size() -> Any:
+    """Return how many threads run in step."""
+
+
+def team_max(value: float, size: int) -> Any:
+    """Return the largest value among each run of `size` threads of a warp. All the warp's threads must call it."""

@@ -264,6 +264,8 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
     iteration = LoopyIteration(problem, "bp", counts, ladder, finishing)
     iteration.cut, iteration.is_forest = partition.cut, partial(_is_forest, problem)
     iteration.frontier_passes = passes
+    if options.device != "cpu":
+        iteration.seconds_per_message /= tuning.GPU_SPEED
     iteration.resume("map" if maximise else "marginals", start)
     iteration.converge()
 

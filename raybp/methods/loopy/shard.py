@@ -1,5 +1,6 @@
 """The commands of a shard that holds part of a graph with loops."""
 
+import math
 import zlib
 from collections.abc import Callable
 from copy import deepcopy
@@ -178,7 +179,7 @@ class LoopyShard(GraphShard):
                 changed = yield from self.boundary.exchange(mail, len(done))
             messages.touch(changed)
             done += more
-            for each in (*more[:-1], total):
+            for each in (*more[:-1], total) if patience.allowed < math.inf else ():
                 patience = patience.at(patience.rounds + max(each.updates / all_messages, 1), each.residual)
             if total.residual < tolerance or not total.updates or (shards == 1 and mail.interrupted):
                 break

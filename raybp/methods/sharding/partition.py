@@ -146,6 +146,12 @@ class MemoryPartition(Partition):
 
     def fetch(self) -> dict[str, Any]:
         problem, pieces = self.problem, self.run.call(command(GraphShard.deliver))
+        if self.cut is None:
+            return (
+                {"states": pieces[0][1][None]}
+                if problem.task is Task.MAP
+                else {"probabilities": pieces[0][1]}
+            )
         if problem.task is not Task.MAP:
             return {"probabilities": all_probabilities(problem.model, problem.query, pieces)}
         states = np.empty((1, problem.model.variable_count), np.int32)

@@ -190,6 +190,8 @@ class GraphShard(IterativeShard):
     def at_home(self, log_z: float, values: np.ndarray) -> Beliefs:
         """Leave the mirrors out of an array with an entry per local state, or an integer per local variable."""
         part = self.part
+        if not part.homes:
+            return Beliefs(log_z, part.variable_ids, values)
         first, count = (
             int(np.argmax(part.is_home)) if part.is_home.size else 0,
             np.count_nonzero(part.is_home),

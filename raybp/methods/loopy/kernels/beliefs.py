@@ -50,6 +50,7 @@ from raybp.methods.loopy.kernels.graph import (
 LOOK_AHEAD, _MOST_DEGREE_IN_LANES = 128, 48
 SPARE_INCOMING = LOOK_AHEAD + _MOST_DEGREE_IN_LANES  # At the end of Graph.incoming.
 _MOST_PLAIN_FACTORS = 200  # A longer product would probably underflow.
+LEAST_PRODUCT = COMPRESSED * 2.0**40  # Of a belief's state, which must still be exact once it is rescaled.
 _CERTAIN = 250.0  # Log odds.
 _u = np.uint64  # An index that cannot be negative needs no check for that.
 
@@ -156,7 +157,7 @@ def _multiply_states(
         scale = rough_inverse(lane_max(high))
         for i in range(slot, slot + count):
             graph.beliefs[_u(i)] *= scale
-    return all_less(COMPRESSED * 2.0**40 if domain == WEIGHTS else -np.inf, low)
+    return all_less(LEAST_PRODUCT if domain == WEIGHTS else -np.inf, low)
 
 
 @inlined
@@ -203,18 +204,25 @@ def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool
 
 
 @inlined
+def plain_product(
+    graph: Graph, domain: int, first: int, end: int, slot: int, offset: int, least: float
+) -> tuple[float, bool]:
+    """Multiply one slot of a base and its messages. Also return if weights stayed within `least`, or logs finite."""
+    product = low = high = graph.base[_u(slot + offset)]
+    for i in range(first, end):
+        prefetch(graph.messages, np.int64(graph.incoming[_u(i + LOOK_AHEAD)]))
+        product = times(domain, product, graph.messages[_u(graph.incoming[_u(i)] + offset)])
+        if domain == WEIGHTS:
+            low, high = product if product < low else low, product if product > high else high
+    return product, abs(product) < np.inf if domain == MAX_SUM else (low > least) & (high < 1.0 / least)
+
+
+@inlined
 def multiply_out(graph: Graph, domain: int, variable: int) -> None:
     """belief = base * the product of all messages, in a fixed order."""
     (first, end), (slot, count) = incoming_of(graph, variable), slots_of(graph, variable)
     if count == 1:
-        odds = low = high = graph.base[_u(slot)]
-        for i in range(first, end):
-            prefetch(graph.messages, np.int64(graph.incoming[_u(i + LOOK_AHEAD)]))
-            odds = times(domain, odds, graph.messages[graph.incoming[_u(i)]])
-            if domain == WEIGHTS:
-                low, high = odds if odds < low else low, odds if odds > high else high
-        graph.beliefs[_u(slot)] = odds
-        exact = abs(odds) < np.inf if domain == MAX_SUM else (low > TRUSTED) & (high < 1.0 / TRUSTED)
+        graph.beliefs[_u(slot)], exact = plain_product(graph, domain, first, end, slot, 0, TRUSTED)
     elif domain == WEIGHTS and end - first > _MOST_PLAIN_FACTORS:
         exact = False
     elif count == 3:  # With a constant size, the loop over the states goes.

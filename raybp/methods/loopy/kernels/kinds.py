@@ -92,13 +92,18 @@ def parity_messages(graph: Graph, site: Site, like: Any, domain: int) -> None:
 
 
 @inlined
+def reach_of(graph: Graph, site: Site) -> int:
+    return int(graph.tables[site.table + REACH])
+
+
+@inlined
 def distance_messages(graph: Graph, site: Site, like: Any, domain: int) -> None:
     """message(s) = the sum over t of cavity(t) * (near * decay**|s - t| if |s - t| <= reach, else far), each way.
 
     Each side's window of near states is the tail of one block and the head of the next, so it is never
     found by subtracting, which would lose small weights. All lanes have the same reach.
     """
-    size, reach = size_at(graph, site, 0), int(graph.tables[site.table + REACH])
+    size, reach = size_at(graph, site, 0), reach_of(graph, site)
     near, decay = get(graph, PARAMETERS, NEAR, like), get(graph, PARAMETERS, DECAY, like)
     far, nothing = get(graph, PARAMETERS, FAR, like), filled(like, zero(domain))
     for s in range(2 * size):

@@ -175,10 +175,14 @@ def _bethe_term(graph: Graph, site: Site, like: Any, domain: int) -> float:
 
 
 @inlined
-def update_messages(
+def recompute_in(
     graph: Graph, site: Site, like: Any, domain: int, low: int, high: int, damping: float, floor: float
 ) -> float:
-    """`_update` for positions `low` up to `high`. Return the largest residual, or NaN if one is not sound."""
+    if not variable_to_factor(graph, site, like, domain):
+        return np.nan
+    factor_to_variable(graph, site, like, domain)
+    if domain != MAX_SUM and damping == BETHE:
+        return _bethe_term(graph, site, like, domain)
     (at, value), largest = offsets_at(graph, site, low), filled(like, 0.0)
     for position in range(low, high):
         size = size_at(graph, site, position)
@@ -188,18 +192,6 @@ def update_messages(
         put(graph, RESIDUALS, position, residual)
         at, value, largest = at + size, value + slots_for(size), larger(largest, residual)
     return lane_max(largest)
-
-
-@inlined
-def recompute_in(
-    graph: Graph, site: Site, like: Any, domain: int, low: int, high: int, damping: float, floor: float
-) -> float:
-    if not variable_to_factor(graph, site, like, domain):
-        return np.nan
-    factor_to_variable(graph, site, like, domain)
-    if domain != MAX_SUM and damping == BETHE:
-        return _bethe_term(graph, site, like, domain)
-    return update_messages(graph, site, like, domain, low, high, damping, floor)
 
 
 @compact_helper

@@ -9,10 +9,18 @@ from raybp._numba.gpu.device import BLOCK, WARP, Kernel, gpu
 from raybp.arrays import NO_IDS, Ints, Longs, starts_of
 from raybp.methods.loopy.backends import kind_encoding
 from raybp.methods.loopy.backends.cuda import hubs, kernels, rows
-from raybp.methods.loopy.backends.cuda.graph import STATUS_FIELDS, STEPS_AT_ONCE, DeviceGraph, Work
+from raybp.methods.loopy.backends.cuda.graph import (
+    PAIRED_BELIEFS,
+    PAIRED_MESSAGES,
+    STATUS_FIELDS,
+    STEPS_AT_ONCE,
+    DeviceGraph,
+    Work,
+)
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
+from raybp.methods.loopy.kernels.kinds import REACH
 
 _INDEXES = "slots", "state_starts", "slot_starts", "incoming_starts", "incoming"
 _COPIED = "message_starts", "groups", "shapes", "programs", *_INDEXES
@@ -36,8 +44,9 @@ class DeviceArrays:
         rooms = [max(kind_encoding.kernel_for(g, state.maximise).room, sum(g.shape)) for g in state.groups]
         factor_starts = starts_of([len(group) for group in state.groups])
         self.own_kernels, listed = self._choose_kernels(rooms, factor_starts, domain)
-        is_small = 2 * host.common_size <= tuning.MOST_ROWS_IN_GPU_THREAD
-        self.multiply = kernels.multiply_variables(domain, host.common_size * is_small)
+        team = int(min(max(-(-host.base.size // max(sizes.size, 1)), 1), WARP))
+        self.multiply = kernels.multiply_variables(domain, host.common_size, team)
+        self.multiplying_threads = -(-sizes.size // (WARP // team)) * WARP
         hub_starts, levels = hubs.lay_out(
             np.diff(host.incoming_starts).astype(np.int64), sizes - (sizes == 2)
         )
@@ -74,11 +83,22 @@ class DeviceArrays:
             if is_many and room <= tuning.MOST_ROWS_IN_GPU_THREAD and kind != fields.AUTOMATON:
                 steps = (0, 1) if group.shared else (1, count)
                 where = int(starts[index]), first, row[fields.VALUE_START], row[fields.TABLE_START], *steps
-                kernel = kernels.update_group(tuple(map(int, group.shape)), kind, domain, room)
+                kernel = kernels.update_group(
+                    tuple(map(int, group.shape)), kind, domain, room, *self._constants(index)
+                )
                 own.append(OwnKernel(kernel, count, self._gpu.pack(kernels.Group(count, *where))))
             else:
                 listed.append(np.arange(first, first + group.scopes.size, group.arity, dtype=np.int32))
         return own, np.concatenate(listed)
+
+    def _constants(self, index: int) -> tuple[int, int]:
+        """Return what a group's kernel may know: KNOWN_REACH and PAIRED."""
+        group, row, host = self._state.groups[index], self._rows[index], self._state.graph
+        reaches = np.unique(group.values[:, REACH]) if row[fields.KIND] == fields.DISTANCE else NO_IDS
+        places = row[fields.VALUE_START], row[fields.VALUE_STEP], host.messages.size * (self._capacity > 1)
+        paired = PAIRED_MESSAGES * all(each % 2 == 0 for each in places)
+        paired += PAIRED_BELIEFS * (host.common_size > 2 and host.common_size % 2 == 0)
+        return int(reaches[0]) if len(reaches) == 1 else -1, paired
 
     def _work(self, factor_starts: Longs, listed: Ints, nodes: int) -> Work:
         capacity, host, variables = self._capacity, self._state.graph, self._state.part.cardinalities.size
@@ -103,7 +123,7 @@ class DeviceArrays:
         """Decide how many threads may work on any factors, and on variables, and return their scratch."""
         rooms, work = (fields.SECTIONS * self.factor_section, _VARIABLE_SECTIONS * section), self.work
         most, fitting = self._gpu.most_threads, [tuning.GPU_SCRATCH_BYTES // 8 // room for room in rooms]
-        variables = (work.variable_count + work.partial_count + BLOCK) * work.capacity
+        variables = (self.multiplying_threads + work.partial_count + BLOCK) * work.capacity
         # The former take so many registers that few run at once.
         self.factor_threads = max(min(most // 4, fitting[0], work.term_count * work.capacity + WARP), 1)
         self.variable_threads = max(min(tuning.GPU_WAVES * most, fitting[1], variables), WARP * work.capacity)

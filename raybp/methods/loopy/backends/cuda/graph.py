@@ -11,31 +11,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybp._numba.compiling import inlined
-from raybp._numba.gpu.device import Kernel
-from raybp._numba.gpu.threads import atomic_max, grid_size, position, replaced
+from raybp._numba.gpu.device import Dialect, Kernel
+from raybp._numba.gpu.threads import atomic_max, grid_size, load_pair, position, replaced, store_pair
 from raybp.arrays import Floats, Ints, Longs
 from raybp.methods.loopy.backends.cuda import hubs
-from raybp.methods.loopy.kernels import beliefs, kinds, reading, sum_product
+from raybp.methods.loopy.kernels import beliefs, binary, kinds, reading, sum_product, updates
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.domains import loaded
 from raybp.methods.loopy.kernels.graph import (
+    CAVITIES,
     COPIED,
     GROUP_FIELDS,
     PARAMETERS,
     TABLE_START,
     TABLE_STEP,
+    VALUES,
     Graph,
     Site,
     field,
+    put,
 )
+from raybp.methods.loopy.kernels.kinds import REACH
 
 STEPS_AT_ONCE = (
     16  # Launched before the host looks at their residuals. Those after the last needed do nothing.
 )
 STATUS_FIELDS = 3
-MESSAGE, TURN, WORK_FIELDS = range(
-    3, 6
-)  # Graph.work also has the message being decoded, and its variable's turn.
+# Graph.work also has the message being decoded, and its variable's turn. Then come two constants of a kernel, which
+# `view_of` sets to say nothing: the reach of a distance; and which of PAIRED_MESSAGES and PAIRED_BELIEFS hold.
+MESSAGE, TURN, KNOWN_REACH, PAIRED, WORK_FIELDS = range(3, 8)
+PAIRED_MESSAGES, PAIRED_BELIEFS = (
+    1,
+    2,
+)  # Each factor's, or variable's, start at an even place and are even in number.
 
 # `hubs` and `decoding` describe the fields that a Graph lacks.
 _FIELDS = Graph.__annotations__ | {"hub_starts": NDArray[np.uint32], "partials": Floats, "turns": Ints}
@@ -86,7 +94,7 @@ def share_of(work: Work) -> tuple[int, int, int]:
 @inlined
 def view_of(graph: Any, work: Work, case: int, counters: Longs) -> Any:
     """Return one case's graph, for this thread. counters: its own Graph.work."""
-    thread, threads = thread_index()
+    (thread, threads), counters[KNOWN_REACH], counters[PAIRED] = thread_index(), -1, 0
     graph = replaced(graph, "messages", graph.messages[case * work.value_count :])
     graph = replaced(graph, "base", graph.base[case * work.slot_count :])
     graph = replaced(graph, "beliefs", graph.beliefs[case * work.slot_count :])
@@ -105,6 +113,18 @@ def factor_view(graph: Any, work: Work, at: Site) -> tuple[Any, Site]:
     return replaced(graph, "tables", table), Site(
         at.row, at.factor, at.first, at.arity, at.shape, 0, at.value, 0
     )
+
+
+@inlined
+def write_messages(graph: Graph, out: Floats, first: int, count: int) -> None:
+    """Store the rows of VALUES."""
+    values = graph.scratch[VALUES * graph.section_size :]
+    if graph.work[PAIRED] & PAIRED_MESSAGES:
+        for i in range(0, count, 2):
+            store_pair(out, first + i, values[i], values[i + 1])
+    else:
+        for i in range(count):
+            out[first + i] = values[i]
 
 
 @inlined
@@ -141,14 +161,38 @@ def decided_at(graph: Any, message: int) -> int:
     return graph.decided[variable] if is_known else -1
 
 
+@inlined
+def read_rows(
+    graph: Graph, array: Floats, places: Any, count: int, section: int, row: int, streams: bool
+) -> None:
+    """Threads read far apart, so each load takes the cache as long as one that is twice as wide."""
+    if graph.work[PAIRED] & (PAIRED_BELIEFS if section == CAVITIES else PAIRED_MESSAGES):
+        for i in range(0, count, 2):
+            a, b = load_pair(array, places[0] + i)
+            put(graph, section, row + i, a)
+            put(graph, section, row + i + 1, b)
+    else:
+        for i in range(count):
+            put(graph, section, row + i, array[places[0] + i])
+
+
+@inlined
+def reach_of(graph: Graph, site: Site) -> int:
+    return graph.work[KNOWN_REACH] if graph.work[KNOWN_REACH] >= 0 else int(graph.tables[REACH])
+
+
 _REPLACEMENTS = {
     sum_product.read_parameters: read_parameters,
     fields.get: get,
+    fields.read_rows: read_rows,
+    kinds.reach_of: reach_of,
     reading.decided_at: decided_at,
     beliefs.log_product: hubs.log_product,
     kinds.call_back: lambda address, group, factor: None,  # Such a kind is refused.
 }
+_FOR_FACTORS = (__name__, *(module.__name__ for module in (fields, sum_product, updates, binary, kinds)))
+_DIALECT = Dialect(tuple(_REPLACEMENTS.items()), _FOR_FACTORS)
 
 
 def kernel(function: Callable[..., None], blocks: int = 1) -> Kernel:
-    return Kernel(function, _REPLACEMENTS, blocks)
+    return Kernel(function, _DIALECT, blocks)

@@ -10,17 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp._numba.compiling import inlined
+from raybp._numba.elementary import rough_inverse
 from raybp._numba.gpu.device import BLOCK, Kernel
 from raybp._numba.gpu.threads import (
     atomic_add,
     constants,
     own_floats,
     own_longs,
+    position,
     replaced,
-    warp_max,
+    team_max,
+    warp_size,
 )
 from raybp.arrays import Floats, Ints, Longs
 from raybp.methods.loopy.backends.cuda.graph import (
+    KNOWN_REACH,
+    PAIRED,
     WORK_FIELDS,
     DeviceGraph,
     Job,
@@ -32,14 +37,17 @@ from raybp.methods.loopy.backends.cuda.graph import (
     share_of,
     thread_index,
     view_of,
+    write_messages,
 )
 from raybp.methods.loopy.backends.cuda.hubs import is_hub, segment_of, write_node
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.beliefs import (
+    LEAST_PRODUCT,
     compare,
+    incoming_of,
     log_mass,
     multiply_in_logs,
-    multiply_out,
+    plain_product,
     replace_message,
     slots_of,
     states_of,
@@ -47,7 +55,7 @@ from raybp.methods.loopy.kernels.beliefs import (
     write_probabilities,
 )
 from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, pair_bethe_term
-from raybp.methods.loopy.kernels.domains import MAX_SUM
+from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
     GROUP_FIELDS,
@@ -56,12 +64,18 @@ from raybp.methods.loopy.kernels.graph import (
     Site,
     site_of,
     value_count,
-    write_rows,
 )
 from raybp.methods.loopy.kernels.links import write_cavity
-from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in, update_messages
+from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in
 
 BASE, PROBABILITIES, LOG_Z = range(3)  # What `visit_variables` does.
+
+
+@inlined
+def _note_largest(work: Work, job: Job, case: int, residual: float) -> None:
+    residual = team_max(residual, warp_size())
+    if position()[0] % warp_size() == 0:
+        note_residual(work, job, case, residual)
 
 
 # Factors.
@@ -87,7 +101,7 @@ def _store(
     if job.damping == BETHE:
         work.terms[case * work.term_count + work.variable_count + factor] = found
     else:
-        write_rows(graph, out, (case * work.value_count + site.value,), value_count(graph, site), VALUES, 0.0)
+        write_messages(graph, out, case * work.value_count + site.value, value_count(graph, site))
 
 
 def _blocks_for(floats: int) -> int:
@@ -96,10 +110,13 @@ def _blocks_for(floats: int) -> int:
 
 
 @cache
-def update_group(shape: tuple[int, ...], kind: int, domain: int, section: int) -> Kernel:
+def update_group(
+    shape: tuple[int, ...], kind: int, domain: int, section: int, reach: int, paired: int
+) -> Kernel:
     """Return a kernel for factors of one shape. With every index a constant, their scratch lies in registers.
 
     It tries only `domain`, and leaves to `update_listed` the factors for which that is not sound.
+    reach, paired: as in Graph.work.
     """
     arity, values, room = len(shape), sum(size - (size == 2) for size in shape), SECTIONS * section
     states = shape[0] if len(set(shape)) == 1 and kind != fields.DISTANCE and 2 in (arity, shape[0]) else 0
@@ -113,6 +130,7 @@ def update_group(shape: tuple[int, ...], kind: int, domain: int, section: int) -
         shared = replaced(shared, "scratch", own_floats(room)[0::1])
         shared = replaced(shared, "groups", constants(row, whole.groups))
         shared = replaced(shared, "shapes", constants(shape, whole.shapes))
+        shared.work[KNOWN_REACH], shared.work[PAIRED] = reach, paired
         for factor in range(start, group.count, step):
             table = whole.tables[group.table + factor * group.factor_step :: group.entry_step]
             graph, floor = replaced(shared, "tables", table), largest if job.is_measured else np.inf
@@ -125,7 +143,7 @@ def update_group(shape: tuple[int, ...], kind: int, domain: int, section: int) -
             else:
                 work.retried[atomic_add(work.retry_counts, job.step, 1)] = (case << 32) + first
         if job.is_measured:
-            note_residual(work, job, case, warp_max(largest))
+            _note_largest(work, job, case, largest)
 
     return kernel(update_group, _blocks_for(4 * section + 20))
 
@@ -142,12 +160,7 @@ def _try_factor(graph: Any, site: Site, kind: int, domain: int, damping: float, 
         return max(moved_a, moved_b) if sound else np.nan
     if site.states == 2 and not is_bethe:
         return binary_factor(graph, site, 0.0, domain, damping, floor)
-    # Apart from the rest, a pair's first message leaves no loop that is too long to be unrolled.
-    first = recompute_in(graph, site, 0.0, domain, 0, 1, damping, floor)
-    if is_bethe or first != first:
-        return first
-    rest = update_messages(graph, site, 0.0, domain, 1, site.arity, damping, floor)
-    return first if first > rest else rest
+    return recompute_in(graph, site, 0.0, domain, 0, site.arity, damping, floor)
 
 
 @kernel
@@ -190,20 +203,43 @@ def multiply_hubs(whole: DeviceGraph, work: Work, job: Job, nodes: Ints, stride:
 
 
 @cache
-def multiply_variables(domain: int, common_size: int) -> Kernel:
-    """common_size: as in a Graph, or 0 for any."""
+def multiply_variables(domain: int, common_size: int, team: int) -> Kernel:
+    """Return a kernel in which so many threads share a variable's slots. common_size: as in a Graph."""
 
     def multiply_variables(whole: DeviceGraph, work: Work, job: Job) -> None:
-        start, case, step = share_of(work)
+        (start, case, step), warp = share_of(work), warp_size()
         graph = replaced(view_of(whole, work, case, own_longs(WORK_FIELDS)), "maximise", domain == MAX_SUM)
-        graph = replaced(graph, "common_size", common_size or whole.common_size)
-        for variable in range(start, 0 if has_settled(work, job, case) else work.variable_count, step):
-            if is_hub(graph, variable):
-                multiply_in_logs(graph, variable)
-            else:
-                multiply_out(graph, domain, variable)
+        graph, size = replaced(graph, "common_size", common_size), min(team, warp)
+        teams, own, member = warp // size, start % warp // size, start % warp % size
+        # A warp's threads go round together, with or without a variable, since they exchange their largest.
+        end = 0 if has_settled(work, job, case) else work.variable_count
+        for first in range(start // warp * teams, end, step // warp * teams):
+            is_idle = own >= teams or first + own >= end
+            _multiply_together(graph, domain, first if is_idle else first + own, is_idle, member, size)
 
     return kernel(multiply_variables, int(os.environ.get("VB", 8)))
+
+
+@inlined
+def _multiply_together(graph: Any, domain: int, variable: int, is_idle: bool, member: int, size: int) -> None:
+    """`multiply_out`, by a team. Its first member goes to logs if need be, as it does for a hub."""
+    (first, end), (slot, count) = incoming_of(graph, variable), slots_of(graph, variable)
+    product, high = 0.0, np.inf if is_hub(graph, variable) else 0.0
+    offsets = range(member, 0 if is_idle or high > 0.0 else count, size)
+    for offset in offsets:
+        product, is_exact = plain_product(
+            graph, domain, first, end, slot, offset, TRUSTED if count == 1 else LEAST_PRODUCT
+        )
+        high = max(high, product if domain == WEIGHTS else 0.0) if is_exact else np.inf
+        if count > size:
+            graph.beliefs[slot + offset] = product
+    high = team_max(high, size)
+    if high < np.inf:
+        scale = rough_inverse(high) if domain == WEIGHTS and count > 1 else 1.0
+        for offset in offsets:
+            graph.beliefs[slot + offset] = scale * (graph.beliefs[slot + offset] if count > size else product)
+    elif member == 0 and not is_idle:
+        multiply_in_logs(graph, variable)
 
 
 @kernel
@@ -235,7 +271,7 @@ def compare_variables(
         if at < 0 or (segment > 0 and leaves[at + 2] == 0):
             (first, end), size = segment_of(graph, variable, segment), states_of(graph, variable)[1]
             largest = max(largest, compare(graph, trial, variable, size, first, end, tolerance))
-    note_residual(work, job, case, warp_max(largest))
+    _note_largest(work, job, case, largest)
 
 
 # Links. `starts` has the place of each variable's message within `values`.

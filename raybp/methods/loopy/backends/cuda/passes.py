@@ -169,8 +169,8 @@ class Passes:
         self.gpu.clear(self.work.residuals)
 
     def _run_steps(self, *plan: Any) -> None:
-        """`_launch_steps`. On one case they can take less time than their launches, so a full set is recorded."""
-        if self.capacity > 1 or plan[1] < STEPS_AT_ONCE:
+        """`_launch_steps`. On one case they can take less time than their launches, so they are recorded."""
+        if self.capacity > 1:
             return self._launch_steps(*plan)
         if plan not in self._recordings:
             self._recordings[plan] = self.gpu.record(partial(self._launch_steps, *plan))
@@ -205,7 +205,7 @@ class Passes:
 
     def _multiply(self, of_trial: bool, job: Any) -> None:
         self._multiply_hubs(of_trial, job)
-        self.on_variables(self.arrays.multiply, self.work.variable_count, of_trial, job)
+        self.on_variables(self.arrays.multiply, self.arrays.multiplying_threads, of_trial, job)
 
     def _visit_variables(self, mode: int, states: Any) -> None:
         self.on_variables(
