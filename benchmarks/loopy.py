@@ -30,13 +30,11 @@ MODELS: dict[str, tuple[Any, int, int]] = {
 }
 
 
-def our_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5, **options: Any) -> list[Any]:
+def our_queries(graph: graphs.Graph, rounds: int, damping: float = 0.5) -> list[Any]:
     import raybp
 
     model, variables = graph.in_raybp()
-    engine = raybp.Engine(
-        model, schedule="synchronous", damping=damping, tolerance=0, max_rounds=rounds, **options
-    )
+    engine = raybp.Engine(model, schedule="synchronous", damping=damping, tolerance=0, max_rounds=rounds)
     return [
         lambda: list(map(engine.marginals().probabilities, variables)),
         lambda: list(map(engine.most_probable().states, variables)),

@@ -45,6 +45,7 @@ class SimulatedGpu(Gpu):
 
     def __init__(self) -> None:
         self.name, self.most_threads, self._loaded = "numba's simulator", 4 * BLOCK, dict[Kernel, Any]()
+        self._own = threading.local()
 
     def free_memory(self) -> int:
         return free_memory()
@@ -60,13 +61,27 @@ class SimulatedGpu(Gpu):
         return out
 
     def clear(self, array: Any) -> None:
-        array.fill(0)
+        self._do(lambda: array.fill(0))
 
     def pack(self, value: Any) -> Any:
         return value
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
-        return launches
+        self._own.recording = steps = list[Callable[[], None]]()
+        try:
+            launches()
+        finally:
+            self._own.recording = None
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return replay
+
+    def _do(self, step: Callable[[], None]) -> None:
+        recording = getattr(self._own, "recording", None)
+        step() if recording is None else recording.append(step)
 
     def launch(self, kernel: Kernel, items: int, cases: int, most: int, *arguments: Any) -> None:
         if not (items and cases):
@@ -80,5 +95,8 @@ class SimulatedGpu(Gpu):
             with np.errstate(all="ignore"):
                 self._loaded[kernel](*arguments)
 
-        with _TURN:
-            cuda.jit(run)[(1, cases), min(items, most // cases, 2)]()
+        def start() -> None:
+            with _TURN:
+                cuda.jit(run)[(1, cases), min(items, most // cases, 2)]()
+
+        self._do(start)
