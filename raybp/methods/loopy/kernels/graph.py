@@ -28,9 +28,9 @@ BINARY_PAIR, TABLE, AUTOMATON, PARITY, DISTANCE, CALLBACK = range(6)
 ARITY, SHAPE, TABLE_START, TABLE_SIZE, TABLE_STEP, VALUE_START, VALUE_STEP = range(7)
 KIND, PROGRAM, WORK, DOMAIN, IN_LANES, STATES, GROUP_FIELDS = range(7, 14)
 
-# The sections of scratch. Variables use only the first two. VALUES has a row for each slot of a factor's messages,
-# and the next three for each state.
-BEFORE, AFTER, VALUES, OLD, CAVITIES, FRESH, RESIDUALS, PARAMETERS, SECTIONS = range(9)
+# The sections of scratch. VALUES, which must be first, has a row for each slot of a factor's messages. OLD, CAVITIES
+# and FRESH have one for each state. Variables use only BEFORE and AFTER.
+VALUES, BEFORE, AFTER, OLD, CAVITIES, FRESH, RESIDUALS, PARAMETERS, SECTIONS = range(9)
 LOG_BOUND, LEAST_WEIGHT, IMPOSSIBLE = range(3)  # Of Graph.status.
 # Of Graph.work: that done in this step; that allowed in any step; and which table PARAMETERS holds.
 DONE, ALLOWED, COPIED = range(3)

@@ -14,6 +14,7 @@ from raybp.methods.loopy.backends.cuda.graph import (
     PAIRED_MESSAGES,
     STATUS_FIELDS,
     STEPS_AT_ONCE,
+    VARIABLE_SECTIONS,
     DeviceGraph,
     Work,
 )
@@ -24,7 +25,6 @@ from raybp.methods.loopy.kernels.kinds import REACH
 
 _INDEXES = "slots", "state_starts", "slot_starts", "incoming_starts", "incoming"
 _COPIED = "message_starts", "groups", "shapes", "programs", *_INDEXES
-_VARIABLE_SECTIONS = 2
 
 
 class OwnKernel(NamedTuple):
@@ -121,7 +121,7 @@ class DeviceArrays:
 
     def _share_scratch(self, section: int) -> Any:
         """Decide how many threads may work on any factors, and on variables, and return their scratch."""
-        rooms, work = (fields.SECTIONS * self.factor_section, _VARIABLE_SECTIONS * section), self.work
+        rooms, work = (fields.SECTIONS * self.factor_section, VARIABLE_SECTIONS * section), self.work
         most, fitting = self._gpu.most_threads, [tuning.GPU_SCRATCH_BYTES // 8 // room for room in rooms]
         variables = (self.multiplying_threads + work.partial_count + BLOCK) * work.capacity
         # The former take so many registers that few run at once.

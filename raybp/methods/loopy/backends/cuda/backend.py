@@ -13,7 +13,7 @@ from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
 from raybp.methods.loopy.backends import Answers, Link, Rule
 from raybp.methods.loopy.backends.cuda import kernels, rows
-from raybp.methods.loopy.backends.cuda.graph import STEPS_AT_ONCE
+from raybp.methods.loopy.backends.cuda.graph import STEPS_AT_ONCE, VARIABLE_SECTIONS
 from raybp.methods.loopy.backends.cuda.passes import Passes
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
@@ -177,7 +177,7 @@ class CudaCases:
         self.layout = LoopyState(part, False)
         self._passes: Passes | None = None
         room = min(tuning.GPU_CASE_BYTES, gpu().free_memory() // 2) // case_bytes
-        scratch = tuning.GPU_SCRATCH_BYTES // 16 // int(part.cardinalities.max(initial=1))
+        scratch = tuning.GPU_SCRATCH_BYTES // 8 // VARIABLE_SECTIONS // int(part.cardinalities.max(initial=1))
         self._most = int(max(min(room, min(gpu().most_threads, scratch) // WARP), 1))
 
     def cases_at_once(self, rule: Rule) -> int:
