@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Distribution(dict[Name, float]):
     """A dict from state to probability, which names the nearest state when asked for one it lacks."""
 
+    __slots__ = ("_model", "_variable")
+
     def __init__(self, model: FrozenModel, variable: int, probabilities: Floats) -> None:
         states = model.names.state_names(variable) or range(probabilities.size)
         self.update(zip(states, probabilities.tolist()))  # noqa: B905 (a keyword makes zip slow)

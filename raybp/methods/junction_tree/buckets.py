@@ -169,7 +169,7 @@ class BucketShard(Shard):
 
     def __init__(self, index: int, part: BucketPart) -> None:
         super().__init__(index, part)
-        self.part, self.buckets = part, list[Buckets]()
+        self.part, self.buckets, self._log_z = part, list[Buckets](), np.empty(1)
 
     def _copies(self, count: int) -> list[Buckets]:
         while len(self.buckets) < count:
@@ -193,7 +193,7 @@ class BucketShard(Shard):
             places[wanted], places[query.fixed] = wanted, query.fixed
         elif asked == JOINT and (width := answer_width(model, task, wanted)) > tuning.MOST_JOINT_ENTRIES:
             return math.nan, NO_FLOATS, 0, 0
-        log_z, out = np.empty(1), np.zeros(width)
+        log_z, out = self._log_z, np.zeros(width)
         _, updates, work = answer_cases(
             (self.buckets or self._copies(1))[0],
             query.fixed,
@@ -338,30 +338,36 @@ def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solutio
 
     To find that out is to find the answer, so the run only reports.
     """
-    run, query, task, ids, part = problem.run, problem.query, problem.task, problem.request.ids, shard.part
+    ids = problem.request.ids
     if ids is None:
-        ids = NO_IDS if task is Task.LOG_Z else np.arange(part.model.variable_count, dtype=np.int32)
-    log_total, found, updates, _ = shard.answer_query(query, task, ids)
-    log_total += query.log_constant
+        ids = (
+            NO_IDS if problem.task is Task.LOG_Z else np.arange(problem.model.variable_count, dtype=np.int32)
+        )
+    log_total, found, updates, _ = shard.answer_query(problem.query, problem.task, ids)
+    return (
+        None
+        if math.isnan(log_total)
+        else partial(_report, problem, shard.part.method, log_total, found, updates)
+    )
 
-    def report() -> Solution:
-        if log_total == -math.inf:
-            raise Contradiction
-        run.updates += updates
-        if run.trace or run.options.callback:
-            trace_pass(problem, log_total, _SCHEDULE)
-            run.report_progress(part.method, run.updates, 1.0, fraction=1.0)
-        solution = Solution(log_total, run.stats(part.method, _SCHEDULE, rounds=1), True)
-        if task is Task.MARGINALS:
-            solution.probabilities = found
-        elif task is Task.JOINT:
-            shape = 1, *part.model.cardinalities[ids].tolist()
-            solution.tables = [TableGroup(np.zeros(1, np.int32), ids[None], found.reshape(shape))]
-        elif task is not Task.LOG_Z:
-            solution.states, solution.scored = found.astype(np.int32)[None], task is Task.MARGINAL_MAP
-        return problem.restore(solution)
 
-    return None if math.isnan(log_total) else report
+def _report(problem: Problem, method: str, log_total: float, found: Floats, updates: int) -> Solution:
+    run, task, log_total = problem.run, problem.task, log_total + problem.query.log_constant
+    if log_total == -math.inf:
+        raise Contradiction
+    run.updates += updates
+    if run.trace or run.options.callback:
+        trace_pass(problem, log_total, _SCHEDULE)
+        run.report_progress(method, run.updates, 1.0, fraction=1.0)
+    solution = Solution(log_total, run.stats(method, _SCHEDULE, rounds=1), True)
+    if task is Task.MARGINALS:
+        solution.probabilities = found
+    elif task is Task.JOINT and (ids := problem.request.ids) is not None:
+        shape = 1, *problem.model.cardinalities[ids].tolist()
+        solution.tables = [TableGroup(np.zeros(1, np.int32), ids[None], found.reshape(shape))]
+    elif task is not Task.LOG_Z:
+        solution.states, solution.scored = found.astype(np.int32)[None], task is Task.MARGINAL_MAP
+    return problem.restore(solution)
 
 
 def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutions:

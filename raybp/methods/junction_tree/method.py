@@ -49,8 +49,11 @@ class JunctionTreeMethod(Method):
             and (shard := buckets.local_shard(problem))
             and (run := buckets.answered_query(problem, shard))
         ):
-            return MethodPlan(run, lambda: self._plan_tree(problem).describe())
+            return MethodPlan(run, partial(self._describe_tree, problem))
         return self._plan_tree(problem)
+
+    def _describe_tree(self, problem: Problem) -> dict[str, Any]:
+        return self._plan_tree(problem).describe()
 
     def _plan_tree(self, problem: Problem) -> MethodPlan:
         run, task = problem.run, problem.task
