@@ -67,7 +67,7 @@ MOST_BUCKET_ENTRIES, MOST_BUCKET_WORK, MOST_BUCKET_ENDS = 2**25, 2**27, 200_000
 # A larger joint is quicker on a tree that holds it in a clique.
 MOST_JOINT_ENTRIES, MOST_JOINT_ENTRIES_PER_CASE = 2**12, 2**18
 SMALL_MODEL_ENTRIES = 5000  # In all its factors. Running its whole tree takes less than commanding a shard.
-GREEDY_ENTRIES_PER_END = 600  # Trying a greedy rule takes as long as so many entries do.
+GREEDY_ENTRIES_PER_END = 1200  # Trying a greedy rule takes as long as half so many entries do.
 GREEDY_SECONDS_FOR_BUCKETS = 0.01  # For the order of the whole model, which each case starts from.
 BUCKET_WORK_PER_END, BUCKET_BYTES_PER_END = 300, 600
 # Forests.
