@@ -255,7 +255,8 @@ def _given_back(reports: list[Report]) -> list[Report]:
 @contextlib.contextmanager
 def _classes_by_value(command: Command) -> Iterator[None]:
     """Send a user's schedule with its code, since the workers may not have its file."""
-    schedules = [argument for argument in command.arguments if can_choose(argument)]
+    arguments = *command.arguments, *(command.before.arguments if command.before else ())
+    schedules = [argument for argument in arguments if can_choose(argument)]
     names = {base.__module__ for schedule in schedules for base in type(schedule).__mro__}
     modules = [
         sys.modules[name]

@@ -37,6 +37,7 @@ class Run:
     only_plans = False  # Whether plans are made to be described, and will not be run.
     dropped = 0  # Entries of the evidence that named no variable.
     snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
+    _postponed: list[Command[None]] | None = None
     share = 1.0  # Of the call's time, for the query in progress, which may be one of several.
 
     def __init__(self, shards: ShardGroup) -> None:
@@ -142,13 +143,14 @@ class Run:
         fill: runs any commands that new shards need before they are whole.
         """
         self._check_open()
-        shards = self.shards
+        shards, self._postponed = self.shards, None
         if shards.loaded != (kind, key) or not shards.runner.holds_shards:
-            shards.loaded, parts = None, make_parts()
+            shards.loaded, shards.prepared, parts = None, None, make_parts()
             shards.runner.load(kind, parts)
             shards.count = len(parts)
             fill()
         elif tables is not shards.tables:
+            shards.prepared = None
             self.call([command(Shard.set_tables, part.groups) for part in make_parts()])
         shards.loaded, shards.tables = (kind, key), tables
 
@@ -179,6 +181,21 @@ class Run:
             self.updates += report.status.updates
             self.bytes += report.status.bytes_sent
         return [report.result for report in reports]
+
+    def prepare(self, preparing: Command[Result]) -> list[Result]:
+        """`call`, unless it was the last such command since the shards got their tables. Each costs actors a few ms."""
+        shards = self.shards
+        if self.simulated or shards.prepared is None or shards.prepared[0] != preparing:
+            shards.prepared = None
+            shards.prepared = preparing, self.call(preparing)
+        return shards.prepared[1]
+
+    def postpone(self, commands: list[Command[None]]) -> None:
+        """Send commands that neither pause nor send along with the next. A simulation times each command apart."""
+        if self.simulated or self._postponed:
+            self.call(commands)
+        else:
+            self._postponed = commands
 
     def call_untraced(
         self, commands: Command[Result] | list[Command[Result]], for_trace: bool = False
@@ -253,6 +270,9 @@ class Run:
         shards = self.shards
         try:
             each = commands if isinstance(commands, list) else [commands] * shards.count
+            if self._postponed:
+                pairs, self._postponed = zip(each, self._postponed, strict=True), None
+                each = [Command(own.function, own.arguments, before) for own, before in pairs]
             reports = shards.runner.run(each, watch)
         except BaseException:
             shards.loaded = None  # A command that was cut off may have left its arrays half written.

@@ -7,6 +7,7 @@ and Ctrl-C; or it yields None to sleep until mail comes.
 
 from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import msgpack
@@ -55,6 +56,7 @@ class Command(Generic[Result]):
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
+    before: "Command[None] | None" = None  # To do first. It neither pauses nor sends.
 
 
 @overload
@@ -234,8 +236,10 @@ class Shard:
         return function(self, self.mail, *command.arguments)
 
     def _perform(self, command: Command) -> Steps[Any]:
+        if command.before:
+            self.call(command.before)
         result = self.call(command)
-        return (yield from result) if isinstance(result, Generator) else result
+        return (yield from result) if isinstance(result, GeneratorType) else result
 
 
 def at_once(steps: Steps[Result]) -> Result:

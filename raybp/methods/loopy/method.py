@@ -58,7 +58,7 @@ class LoopyIteration(FixedPoint):
         stages: list[Any] = [[] for _ in self.counts]
         if type(setting.schedule) is Sequential and self.cut is not None:
             stages = stages_across(self.problem.model, self.cut)
-        self.call([command(LoopyShard.set_schedule, setting.schedule, own) for own in stages])
+        self.run.postpone([command(LoopyShard.set_schedule, setting.schedule, own) for own in stages])
 
     def call(self, commands: Command[Result] | list[Command[Result]]) -> list[Result]:
         """A schedule's round is cut short when the run is over."""
@@ -241,9 +241,8 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
 def _propagate(problem: Problem, partition: Partition) -> Solution:
     run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
     partition.load(LoopyShard)
-    counts, bounds, shared = zip(
-        *run.call(command(LoopyShard.prepare, maximise, options.device)), strict=True
-    )
+    prepare = run.call if problem.source.in_parts else run.prepare  # A store's shards change between queries.
+    counts, bounds, shared = zip(*prepare(command(LoopyShard.prepare, maximise, options.device)), strict=True)
     log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
     observed = run.trace is not None, run.observer.records_beliefs, run.observer.records_messages
     passes = tuning.PASSES_PER_THIN_EXCHANGE if 0 < sum(shared) < tuning.THIN_CUT * sum(counts) else 1
