@@ -10,12 +10,13 @@ import numpy as np
 
 from raybp._numba.compiling import compact_helper, inlined
 from raybp._numba.elementary import exp, log, magnitude, rough_inverse
-from raybp._numba.lanes import as_floats, gather, look_up, prefetch, spaced
+from raybp._numba.lanes import as_floats, gather, gather_pair, look_up, prefetch, scatter_pair, spaced
 from raybp._numba.vectors import (
     all_less,
     filled,
     if_less,
     lane_max,
+    lane_sum,
     larger,
     load_like,
     smaller,
@@ -51,6 +52,7 @@ LOOK_AHEAD, _MOST_DEGREE_IN_LANES = 128, 48
 SPARE_INCOMING = LOOK_AHEAD + _MOST_DEGREE_IN_LANES  # At the end of Graph.incoming.
 _MOST_PLAIN_FACTORS = 200  # A longer product would probably underflow.
 LEAST_PRODUCT = COMPRESSED * 2.0**40  # Of a belief's state, which must still be exact once it is rescaled.
+_PLAIN_ODDS = 2.0 * TRUSTED
 _CERTAIN = 250.0  # Log odds.
 _u = np.uint64  # An index that cannot be negative needs no check for that.
 
@@ -97,6 +99,7 @@ def log_product_in(graph: Graph, base: float, first: int, end: int, offset: int)
             else:
                 infinite, count = infinite + entry, count + (2 if i == first else 1)
         if i < end:
+            prefetch(graph.messages, np.int64(graph.incoming[_u(i + LOOK_AHEAD // 4)]) + offset)
             entry = graph.messages[_u(graph.incoming[_u(i)] + offset)]
     return finite if product == 1.0 else finite + log(product), infinite, count
 
@@ -286,12 +289,17 @@ def state_log(domain: int, array: Floats, at: int, size: int, state: int) -> flo
 
 
 @inlined
+def _binary_probabilities(odds: Any) -> Any:
+    return 1.0 / (1.0 + odds), odds / (1.0 + odds)
+
+
+@inlined
 def write_probabilities(graph: Graph, variable: int, size: int, out: Floats, at: int) -> int:
     """Write a normalised belief, and return its most probable state."""
     slot, best, total = slots_of(graph, variable)[0], 0, 0.0
     if size == 2 and not graph.maximise and is_within(graph.beliefs[_u(slot)], COMPRESSED):
         odds = graph.beliefs[_u(slot)]
-        out[_u(at)], out[_u(at + 1)] = 1.0 / (1.0 + odds), odds / (1.0 + odds)
+        out[_u(at)], out[_u(at + 1)] = _binary_probabilities(odds)
         return int(odds > 1.0)
     plain, domain = size != 2 and not graph.maximise, exact_domain(graph)
     for state in range(size):
@@ -307,6 +315,17 @@ def write_probabilities(graph: Graph, variable: int, size: int, out: Floats, at:
     for state in range(size):
         out[at + state] /= total
     return best
+
+
+@inlined
+def write_binary_probabilities(graph: Graph, variable: int, like: Any, out: Floats, at: int) -> float:
+    """`write_probabilities` for a vector's worth of binary variables. Return the sum of their `log_mass`, or NaN."""
+    odds = load_like(graph.beliefs, variable, like)
+    if not is_within(odds, _PLAIN_ODDS):
+        return np.nan
+    off, on = _binary_probabilities(odds)
+    scatter_pair(out, spaced(like, at, 2), 0, off, on)
+    return -lane_sum(log(off))
 
 
 @inlined
@@ -414,7 +433,9 @@ def compare(
         worst += abs(graph.scratch[_u(before + state)] - graph.scratch[_u(after + state)])
     graph.work[DONE] += 4 * size * (end - first)
     for i in range(first, end):
-        value = np.int64(graph.incoming[_u(i)])
+        value, later = np.int64(graph.incoming[_u(i)]), np.int64(graph.incoming[_u(i + LOOK_AHEAD // 4)]) + 1
+        prefetch(graph.messages, later)
+        prefetch(trial.messages, later)
         if value < graph.factor_values and not _is_calibrated(graph, trial, size, best, value, tolerance):
             off = _miscalibration(graph, trial, variable, size, value)
             worst = max(worst, off if off >= tolerance else 0.0)
@@ -456,6 +477,16 @@ def clear_state(graph: Graph, trial: Graph, variable: int, size: int) -> int:
             lead -= if_less(gain, 0.0, 0.0, gain)
         is_clear &= (state == best) | (lead > rounding)
     return best if is_clear else -1
+
+
+@inlined
+def write_binary_bases(graph: Graph, variable: int, like: Any, logs: Floats) -> float:
+    """`write_base` for a vector's worth of binary variables. Return the sum of its results, or NaN."""
+    off, on = gather_pair(logs, spaced(like, 2 * variable, 2), 0)
+    if not all_less(magnitude(on - off), np.inf):
+        return np.nan
+    store(graph.base, variable, stored(exact_domain(graph), on - off))
+    return lane_sum(off)
 
 
 @inlined

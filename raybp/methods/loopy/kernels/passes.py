@@ -252,6 +252,22 @@ def _multiply_out(graph: Graph, work: Work, first: int, end: int, domain: int, j
                 beliefs.multiply_out(graph, domain, variable)
 
 
+@inlined
+def _visit_binary(graph: Graph, out: Graph, variable: int, job: Pass, states: Floats, at: int) -> float:
+    """Do a vector's worth of variables at once, and return their move or their terms of log Z; or else NaN."""
+    if job.mode == COMPARE:
+        return beliefs.compare_binary(graph, out, variable, zeros(LANES), job.least)
+    if graph.common_size != 2 or job.mode == CLEAR_STATES:
+        return np.nan
+    if job.mode == BASE:
+        return beliefs.write_binary_bases(graph, variable, zeros(LANES), states)
+    return (
+        np.nan
+        if graph.maximise
+        else beliefs.write_binary_probabilities(graph, variable, zeros(LANES), states, at)
+    )
+
+
 @compact_helper
 def _visit_variables(graph: Graph, out: Graph, work: Work, chunk: int, job: Pass, states: Floats) -> float:
     """Return the most that COMPARE finds a belief to move.
@@ -267,31 +283,32 @@ def _visit_variables(graph: Graph, out: Graph, work: Work, chunk: int, job: Pass
     origin = beliefs.states_of(graph, work.variable_chunks[0])[0] if first < end else 0
     found = states if states.size else graph.scratch
     graph.work[DONE] += np.int64(graph.incoming_starts[end] - graph.incoming_starts[first]) + end - first
-    settled_until = first
-    for variable in range(first, end if job.mode >= LOG_Z and job.mode != MULTIPLY_OUT else first):
-        if job.mode == COMPARE and not variable % LANES and variable + LANES <= end:
-            move = beliefs.compare_binary(graph, out, variable, zeros(LANES), job.least)
-            if move == move:
-                settled_until, largest = variable + LANES, max(largest, move)
-        at, size = beliefs.states_of(graph, variable)
-        if job.mode == BASE:
-            total += beliefs.write_base(graph, variable, size, states)
-        elif job.mode == CLEAR_STATES:
-            work.clear[variable] = beliefs.clear_state(graph, out, variable, size)
-        elif job.mode == COMPARE:
-            (low, high), move = beliefs.incoming_of(graph, variable), 0.0
-            if variable >= settled_until:
-                move = beliefs.compare(graph, out, variable, size, low, high, job.least)
-            if work.unsettled[variable] != (
-                move >= job.least
-            ):  # Flags that are never written take no memory.
-                work.unsettled[variable] = move >= job.least
-            largest = max(largest, move)
-        else:
-            at = at - origin if states.size else 0
-            best = beliefs.write_probabilities(graph, variable, size, found, at)
-            if job.mode == LOG_Z:
-                total += beliefs.log_mass(graph, variable, size, best, found, at)
+    for start in range(first, end if job.mode >= LOG_Z and job.mode != MULTIPLY_OUT else first, LANES):
+        at = beliefs.states_of(graph, start)[0] - origin if states.size else 0
+        whole = _visit_binary(graph, out, start, job, found, at) if start + LANES <= end else np.nan
+        if job.mode == COMPARE:
+            largest = max(largest, whole if whole == whole else 0.0)
+        elif whole == whole:
+            total += whole
+            continue
+        for variable in range(start, min(start + LANES, end)):
+            at, size = beliefs.states_of(graph, variable)
+            if job.mode == BASE:
+                total += beliefs.write_base(graph, variable, size, states)
+            elif job.mode == CLEAR_STATES:
+                work.clear[variable] = beliefs.clear_state(graph, out, variable, size)
+            elif job.mode == COMPARE:
+                (low, high), move = beliefs.incoming_of(graph, variable), 0.0
+                if whole != whole:
+                    move = beliefs.compare(graph, out, variable, size, low, high, job.least)
+                if work.unsettled[variable] != (move >= job.least):  # Flags never written take no memory.
+                    work.unsettled[variable] = move >= job.least
+                largest = max(largest, move)
+            else:
+                at = at - origin if states.size else 0
+                best = beliefs.write_probabilities(graph, variable, size, found, at)
+                if job.mode == LOG_Z:
+                    total += beliefs.log_mass(graph, variable, size, best, found, at)
     work.sums[work.factor_chunks.size // 3 + chunk] = total
     if job.mode <= TRIAL or job.mode == MULTIPLY_OUT:
         if graph.maximise:
