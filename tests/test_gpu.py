@@ -151,6 +151,17 @@ def test_threads_share_a_hub(states, task, launched, monkeypatch):
     assert len({items for name, items in launched if name == "multiply_hubs"}) == 3
 
 
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+@pytest.mark.parametrize("sizes", [[3] * 7, [5] * 5, [11] * 3, [2, 2, 3, 5, 1, 9]], ids=str)
+def test_a_team_of_threads_shares_a_variable(sizes, task, monkeypatch):
+    monkeypatch.setattr(device.gpu(), "warp_size", 8, raising=False)
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", 3)
+    random, scopes = np.random.default_rng(0), [[v, (v + 1) % len(sizes)] for v in range(len(sizes))]
+    factors = [(scope, random.normal(0, 3, [sizes[v] for v in scope])) for scope in [*scopes, [1]]]
+    model = Spec(sizes, factors).build()
+    assert assert_as_on_the_cpu(model, task, {"evidence": {2: 1}}, schedule="synchronous", max_rounds=2)
+
+
 def test_large_groups_get_their_own_kernel_and_it_is_sound_for_them(launched, monkeypatch):
     monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", 10)
     graph = ring(12, 3)

@@ -153,20 +153,6 @@ def _store_pair(_: Any, span: Any, index: Any, a: Any, b: Any) -> Any:
     return types.void(span, types.int64, types.float64, types.float64), generate
 
 
-def _team_max(value: float, size: int) -> float:
-    """Each thread's window doubles, around the team as a ring."""
-    lane = np.int64(cuda.laneid) & 31
-    within = lane % size
-    for step in range(5):
-        if 1 << step < size:
-            ahead = within + (1 << step)
-            other = cuda.shfl_sync(
-                0xFFFFFFFF, value, np.int32(lane - within + (ahead - size if ahead >= size else ahead))
-            )
-            value = other if other > value else value
-    return value
-
-
 _THREADS = {
     threads.position: lambda: cuda.grid(2),
     threads.grid_size: lambda: cuda.gridsize(2),
@@ -179,5 +165,5 @@ _THREADS = {
     threads.load_pair: _load_pair,
     threads.store_pair: _store_pair,
     threads.warp_size: lambda: WARP,
-    threads.team_max: _team_max,
+    threads.shuffle: lambda value, lane: cuda.shfl_sync(0xFFFFFFFF, value, np.int32(lane)),
 }

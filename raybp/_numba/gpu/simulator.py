@@ -14,13 +14,26 @@ from raybp._numba.gpu.rebinding import Rebinder
 from raybp.quantities import free_memory
 
 _TURN = threading.Lock()  # The simulator keeps the running kernel in a global.
-_running = SimpleNamespace(cuda=None)
+_running = SimpleNamespace(cuda=None, warp_size=1, warps={})
 
 
 def _pair_at(array: np.ndarray, index: int) -> np.ndarray:
     pair = array[index : index + 2]
     assert pair.size == 2 and not pair.ctypes.data % 16, "A GPU would stop at this address."
     return pair
+
+
+def _shuffle(value: float, lane: int) -> float:
+    """numba's simulator has no warps."""
+    (x, case), size = _running.cuda.grid(2), _running.warp_size
+    meeting, values = _running.warps.setdefault(
+        (x // size, case), (threading.Barrier(size, timeout=60), [0.0] * size)
+    )
+    values[x % size] = value
+    meeting.wait()
+    other = values[lane % size]
+    meeting.wait()
+    return other
 
 
 _THREADS = {
@@ -34,14 +47,15 @@ _THREADS = {
     threads.atomic_max: lambda array, index, value: _running.cuda.atomic.max(array, index, value),
     threads.load_pair: lambda array, index: _pair_at(array, index).copy(),
     threads.store_pair: lambda array, index, a, b: np.copyto(_pair_at(array, index), (a, b)),
-    # Each thread is a warp of its own.
-    threads.warp_size: lambda: 1,
-    threads.team_max: lambda value, size: value,
+    threads.warp_size: lambda: _running.warp_size,
+    threads.shuffle: _shuffle,
 }
 
 
 class SimulatedGpu(Gpu):
-    """It gives each case two threads, so that every kernel's loop goes round."""
+    """It gives each case two warps, so that every kernel's loop goes round."""
+
+    warp_size = 1  # A larger one is slower, but has threads work in teams.
 
     def __init__(self) -> None:
         self.name, self.most_threads, self._loaded = "numba's simulator", 4 * BLOCK, dict[Kernel, Any]()
@@ -97,6 +111,7 @@ class SimulatedGpu(Gpu):
 
         def start() -> None:
             with _TURN:
-                cuda.jit(run)[(1, cases), min(items, most // cases, 2)]()
+                _running.warp_size, _running.warps = self.warp_size, {}
+                cuda.jit(run)[(1, cases), min(most // cases, 2 * self.warp_size)]()
 
         self._do(start)

@@ -50,5 +50,17 @@ def warp_size() -> Any:
     """Return how many threads run in step."""
 
 
-def team_max(value: float, size: int) -> Any:
+def shuffle(value: float, lane: int) -> Any:
+    """Return the value of another thread of this warp. All the warp's threads must call it."""
+
+
+def team_max(value: float, size: int) -> float:
     """Return the largest value among each run of `size` threads of a warp. All the warp's threads must call it."""
+    lane = position()[0] & (warp_size() - 1)
+    member = lane % size
+    for step in range(5):  # Each thread's window doubles, around the team as a ring.
+        if 1 << step < size:
+            ahead = member + (1 << step)
+            other = shuffle(value, lane - member + (ahead - size if ahead >= size else ahead))
+            value = other if other > value else value
+    return value
