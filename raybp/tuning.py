@@ -256,12 +256,14 @@ MOST_LOSSES_IN_A_ROW = 5  # Of actors, with no progress saved between them.
 
 # Loopy propagation on a GPU.
 GPU_WORK_PER_STEP = 2**35  # Some tens of milliseconds.
+MOST_GPU_SCORED_RANGE = 1e3  # Of the mean table. Scaling a wider one loses digits that a score should have.
 MOST_GPU_DECODING_STEPS = (
     1024  # Ties along a longer path than this are quicker to decide one by one, on the host.
 )
 GPU_SPEED = 20  # At least so many times a core's, on a large graph.
+GPU_SERIAL_COST = 2**16  # Of work that one thread must do alone, beside work that all share.
 GPU_WAVES = 4  # A launch has at most so many times the threads that can run at once.
 GPU_SCRATCH_BYTES, GPU_CASE_BYTES = 2**27, 2**30  # For all threads; for all the cases of a step.
 # A kernel for one shape takes a second or two to compile, and a launch in every round.
-LEAST_FACTORS_FOR_GPU_KERNEL = 1024
+LEAST_FACTORS_FOR_GPU_KERNEL, LEAST_FACTORS_FOR_GPU_CASE_KERNEL = 1024, 32
 MOST_ROWS_IN_GPU_THREAD = 64  # The driver sets a thread's own arrays aside for every thread that could run.

@@ -39,6 +39,7 @@ def poisoned(monkeypatch):
 def either_kernel(request, monkeypatch):
     least = 1 if request.param == "own kernels" else 10**9
     monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", least)
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_CASE_KERNEL", least)
 
 
 @pytest.fixture
@@ -215,7 +216,29 @@ def test_a_table_of_cases_runs_together(wanted, either_kernel, launched):
         gpu.to_pandas().select_dtypes("number"), cpu.to_pandas().select_dtypes("number"), 0, 1e-12
     )
     assert (gpu.converged, gpu.stats.device, gpu.stats.rounds) == (True, "cuda", cpu.stats.rounds)
+    assert gpu.stats.residual == pytest.approx(cpu.stats.residual, abs=1e-12)
     assert sum(name == "visit_variables" for name, _ in launched) == 2
+
+
+def test_a_table_of_cases_keeps_the_limits(monkeypatch):
+    with pytest.raises(raybp.TooLargeError, match="memory limit"):
+        raybp.Engine(ring(400, 3), device="cuda", memory_limit=20_000).batch_marginals([{0: 1}, {}], [0])
+    monkeypatch.setattr("raybp.tuning.GPU_WORK_PER_STEP", 1)
+    engine = raybp.Engine(ring(4, 2), device="cuda", tolerance=0, max_rounds=10**7, time_limit=0.2)
+    with pytest.raises(raybp.RunError, match="time limit"):
+        engine.batch_marginals([{0: 1}, {}])
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_cases_of_an_empty_model(name):
+    engine = raybp.Engine(raybp.FactorGraph(), schedule="synchronous", device=name)
+    assert engine.batch_marginals([{}, {}]).log_z.tolist() == [0.0, 0.0]
+
+
+def test_a_score_keeps_its_digits_beside_a_huge_entry():
+    spec = Spec([2, 2], [([0, 1], np.array([[1e15, 0.1], [0.2, 0.2]]))])
+    best = raybp.Engine(spec.build(), device="cuda").most_probable(evidence={0: 1})
+    assert best.log_score == pytest.approx(0.2, abs=1e-15)
 
 
 def test_a_checkpoint_moves_between_devices(tmp_path, every_round):
@@ -254,6 +277,11 @@ def test_options_that_a_gpu_does_not_run_are_refused(options, named):
         raybp.Engine(ring(4, 2), device="cuda", **options)
 
 
+def test_another_name_for_the_device_points_to_the_right_one():
+    with pytest.raises(raybp.UnknownNameError, match="Use 'cuda'"):
+        raybp.Engine(ring(4, 2), device="gpu")
+
+
 def test_queries_kinds_and_sizes_that_a_gpu_does_not_run_are_refused_before_any_work(launched, monkeypatch):
     graph = ring(6, 3)
     engine = raybp.Engine(graph, device="cuda")
@@ -273,13 +301,15 @@ def test_queries_kinds_and_sizes_that_a_gpu_does_not_run_are_refused_before_any_
     with pytest.raises(raybp.DeviceError, match="the kind Count"):
         raybp.Engine(graph, device="cuda").marginals()
     assert not launched
+    monkeypatch.undo()
+    assert engine.marginals().converged
 
 
-@pytest.mark.parametrize("states", [2, 5])
-def test_a_plan_bounds_the_memory_that_a_query_takes(states, monkeypatch):
+@pytest.mark.parametrize(("count", "states"), [(20_000, 2), (20_000, 5), (4, 500)])
+def test_a_plan_bounds_the_memory_that_a_query_takes(count, states, monkeypatch):
     monkeypatch.setattr("raybp.tuning.GPU_SCRATCH_BYTES", 2**14)
     monkeypatch.setattr(type(device.gpu()), "launch", lambda *_: None)
-    engine = raybp.Engine(ring(20_000, states), device="cuda")
+    engine = raybp.Engine(ring(count, states), device="cuda")
     plan = engine.plan()
     passes = backend.CudaBackend(whole_graph(engine._solver.source.model, 1), False)._device
     held = [*passes.arrays.graph, *passes.arrays.trial, *passes.work, *vars(passes).values()]

@@ -27,6 +27,10 @@ _REQUIRED = ("tolerance", "max_rounds")
 def checked_options(**given: Any) -> Options:
     """Return options in which numbers are Python's own, a loopy schedule is an object and `trace` is a level."""
     _check_choice("method", given["method"], METHODS)
+    if isinstance(given["device"], str) and given["device"].lower().startswith(("gpu", "cuda:")):
+        raise UnknownNameError(
+            f"There is no device {given['device']!r:.80}. Use 'cuda', and CUDA_VISIBLE_DEVICES to pick a GPU."
+        )
     _check_choice("device", given["device"], DEVICES)
     schedule = given["schedule"]
     if schedule is not None and not (isinstance(schedule, str) and schedule in TREE_SCHEDULES):

@@ -22,6 +22,7 @@ from raybp._numba.gpu.spans import Span, pointer_to
 from raybp._numba.machine_code import MachineCode
 from raybp._numba.signatures import argument_types
 
+HOOKS = dispatcher.get_current_device, dispatcher.CUDADispatcher.compile_device, nvvm.compile_ir
 _LONG, _PAIR = ir.IntType(64), ir.VectorType(ir.DoubleType(), 2)
 
 
@@ -164,6 +165,7 @@ _THREADS = {
     threads.atomic_max: _atomic("max"),
     threads.load_pair: _load_pair,
     threads.store_pair: _store_pair,
+    threads.sync_warp: lambda: cuda.syncwarp(0xFFFFFFFF),
     threads.warp_size: lambda: WARP,
     threads.shuffle: lambda value, lane: cuda.shfl_sync(0xFFFFFFFF, value, np.int32(lane)),
 }

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
@@ -16,6 +17,7 @@ from raybp.errors import DeviceError
 
 BLOCK, WARP = 128, 32
 _COMPILER = "raybp._numba.gpu.compat"
+_FINDING = threading.Lock()
 
 
 class Dialect(NamedTuple):
@@ -42,7 +44,13 @@ class Kernel:
         self.dialect = dialect._replace(replacements=(*ONE_LANE.items(), *dialect.replacements))
 
     def compile(self, capability: tuple[int, int]) -> MachineCode:
-        return importlib.import_module(_COMPILER).compile_kernel(self, capability)
+        try:
+            compat = importlib.import_module(_COMPILER)
+        except (ImportError, AttributeError) as error:
+            raise DeviceError(
+                f"raybp cannot compile for a GPU with this numba-cuda ({error}). Run: pip install 'raybp[gpu]'"
+            ) from error
+        return compat.compile_kernel(self, capability)
 
     def code(self, capability: tuple[int, int]) -> MachineCode:
         function = self.function
@@ -92,9 +100,14 @@ class Gpu(ABC):
         return array
 
 
-@cache
 def gpu() -> Gpu:
     """Return the first GPU that this process may use, or say why it has none."""
+    with _FINDING:  # Two objects for one GPU would have a queue each.
+        return _found_gpu()
+
+
+@cache
+def _found_gpu() -> Gpu:
     if not importlib.util.find_spec("numba_cuda"):
         raise DeviceError(
             "device='cuda' needs numba-cuda, which is not installed. Run: pip install 'raybp[gpu]'"

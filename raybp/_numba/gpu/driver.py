@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from raybp._numba.gpu.device import BLOCK, WARP, Gpu, Kernel
 from raybp.errors import DeviceError, RunError, TooLargeError
 
-_MOST_WORDS = 512
+_MOST_WORDS, _LEAST_CAPABILITY, _LEAST_DRIVER = 512, (7, 5), 13000
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -85,6 +85,12 @@ class CudaGpu(Gpu):
         self.name = _call(driver.cuDeviceGetName, 128, device).split(b"\0")[0].decode()
         self.most_threads = attribute("MULTIPROCESSOR_COUNT") * attribute("MAX_THREADS_PER_MULTIPROCESSOR")
         self._capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        if self._capability < _LEAST_CAPABILITY or _call(driver.cuDriverGetVersion) < _LEAST_DRIVER:
+            raise DeviceError(
+                "device='cuda' needs a GPU of compute capability 7.5 or more, with a driver for CUDA 13 (version 580). "
+                f"This is {self.name}, of {self._capability[0]}.{self._capability[1]}, with a driver for CUDA "
+                f"{_call(driver.cuDriverGetVersion) // 1000}."
+            )
         self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
         self._own, self._loaded = _Launcher(), dict[Kernel, Any]()
         self._queue = self._new_stream()

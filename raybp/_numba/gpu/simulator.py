@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,9 +12,16 @@ from numba import cuda
 from raybp._numba.gpu import threads
 from raybp._numba.gpu.device import BLOCK, Gpu, Kernel
 from raybp._numba.gpu.rebinding import Rebinder
+from raybp._numba.signatures import argument_types
 from raybp.quantities import free_memory
 
 _TURN = threading.Lock()  # The simulator keeps the running kernel in a global.
+_PYTHON_TYPES = SimpleNamespace(
+    int64=int | np.integer,
+    float64=float,
+    boolean=bool | np.bool_,
+    BaseTuple=SimpleNamespace(from_types=lambda fields, _: tuple(fields)),
+)
 _running = SimpleNamespace(cuda=None, warp_size=1, warps={})
 
 
@@ -21,6 +29,17 @@ def _pair_at(array: np.ndarray, index: int) -> np.ndarray:
     pair = array[index : index + 2]
     assert pair.size == 2 and not pair.ctypes.data % 16, "A GPU would stop at this address."
     return pair
+
+
+@cache
+def _hints(function: Any) -> Any:
+    return argument_types(function, _PYTHON_TYPES, lambda dtype, _: dtype, lambda named: named)
+
+
+def _are_of(kind: Any, value: Any) -> bool:
+    if isinstance(kind, tuple):
+        return len(kind) == len(value) and all(map(_are_of, kind, value))
+    return value.dtype == kind or not value.size if isinstance(kind, np.dtype) else isinstance(value, kind)
 
 
 def _shuffle(value: float, lane: int) -> float:
@@ -40,7 +59,7 @@ _THREADS = {
     threads.position: lambda: _running.cuda.grid(2),
     threads.grid_size: lambda: _running.cuda.gridsize(2),
     threads.own_floats: lambda size: np.full(size, np.nan),
-    threads.own_longs: lambda size: np.zeros(size, np.int64),
+    threads.own_longs: lambda size: np.full(size, 2**40),
     threads.constants: lambda values, like: np.array(values, like.dtype),
     threads.replaced: lambda named, name, value: named._replace(**{name: value}),
     threads.atomic_add: lambda array, index, value: _running.cuda.atomic.add(array, index, value),
@@ -48,6 +67,7 @@ _THREADS = {
     threads.load_pair: lambda array, index: _pair_at(array, index).copy(),
     threads.store_pair: lambda array, index, a, b: np.copyto(_pair_at(array, index), (a, b)),
     threads.warp_size: lambda: _running.warp_size,
+    threads.sync_warp: lambda: _shuffle(0.0, 0),
     threads.shuffle: _shuffle,
 }
 
@@ -100,6 +120,7 @@ class SimulatedGpu(Gpu):
     def launch(self, kernel: Kernel, items: int, cases: int, most: int, *arguments: Any) -> None:
         if not (items and cases):
             return
+        assert _are_of(_hints(kernel.function), arguments), "A real GPU would misread these arguments."
         if kernel not in self._loaded:
             rebinder = Rebinder(dict(kernel.dialect.replacements) | _THREADS, lambda copy, _: copy)
             self._loaded[kernel] = rebinder.rebound(kernel.function)

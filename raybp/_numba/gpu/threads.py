@@ -50,6 +50,10 @@ def warp_size() -> Any:
     """Return how many threads run in step."""
 
 
+def sync_warp() -> Any:
+    """Put what a warp's threads have written before all that they go on to do."""
+
+
 def shuffle(value: float, lane: int) -> Any:
     """Return the value of another thread of this warp. All the warp's threads must call it."""
 

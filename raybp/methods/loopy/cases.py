@@ -17,7 +17,8 @@ from raybp.runtime.shard import Mailbox, Shard, Steps, command
 
 class _CasePart(NamedTuple):
     graph: GraphPart
-    gpu_bytes: float  # What a case takes on a GPU; or 0, to run on the CPU.
+    device: str
+    case_bytes: float  # On a GPU.
 
 
 class LoopyCaseShard(Shard):
@@ -41,7 +42,10 @@ class LoopyCaseShard(Shard):
             some, own = cases.take(rows), Answers._make(array[rows] for array in found)
             largest = _largest_finite(query.log_weights) + _largest_finite(some.log_weights)
             log_bound = backend.layout.log_bound + largest * part.state_count + 1.0
-            backend.answer(query, _terms_of(part, some), log_bound, columns, rule, own)
+            for work in backend.answer(query, _terms_of(part, some), log_bound, columns, rule, own):
+                yield work
+                if mail.interrupted:
+                    return found
             updates = int(own.rounds.sum()) * backend.layout.message_count
             mail.status.updates, mail.status.work = mail.status.updates + updates, first + some.size
             yield float(updates)
@@ -49,10 +53,10 @@ class LoopyCaseShard(Shard):
         return found
 
     def _make_backend(self) -> CaseBackend:
-        if self._part.gpu_bytes:
+        if self._part.device == "cuda":
             from raybp.methods.loopy.backends.cuda.backend import CudaCases
 
-            self._backend = CudaCases(*self._part)
+            self._backend = CudaCases(self._part.graph, self._part.case_bytes)
         else:
             self._backend = CpuCases(self._part.graph)
         return self._backend
@@ -86,7 +90,9 @@ def solve_cases(problem: Problem, cases: Cases, threads: int, gpu_bytes: float =
     run.load(
         problem.model,
         LoopyCaseShard,
-        lambda: [_CasePart(whole_graph(problem.model, threads), gpu_bytes)] * run.shards.workers,
+        lambda: (
+            [_CasePart(whole_graph(problem.model, threads), options.device, gpu_bytes)] * run.shards.workers
+        ),
     )
     results = share_cases(
         run, "bp", cases, lambda share: command(LoopyCaseShard.answer, problem.query, wanted, share, rule)

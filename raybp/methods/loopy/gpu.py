@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from raybp import tuning
 from raybp.display import size_text
 from raybp.errors import DeviceError, TooLargeError
 from raybp.methods.base import Cases, CaseSolutions, MethodPlan, Solution
@@ -23,6 +24,7 @@ def plan(partition: Partition, host_memory: Any, solve: Callable[[], Solution]) 
     if not problem.source.in_parts:  # A store's shards check their own.
         check_compiled(problem.model.groups, problem.task is Task.MAP)
     needed = most(memory.bytes_in_all(partition.sizes, partition.mirrors, partition.shared_values))
+    needed += _for_threads(partition)
 
     def checked() -> Solution:
         if reason := _lack_of_memory(run, needed):
@@ -41,17 +43,28 @@ def plan(partition: Partition, host_memory: Any, solve: Callable[[], Solution]) 
     return replace(planned, describe=describe)
 
 
-def answer_cases(partition: Partition, cases: Cases) -> CaseSolutions | None:
-    """Answer in bulk, if each GPU has room for the whole graph and a few cases."""
+def answer_cases(partition: Partition, host_bytes: float, cases: Cases) -> CaseSolutions | None:
+    """Answer in bulk, if each worker and its GPU have room for the whole graph and a few cases."""
     whole, run = Sizes(*(each * partition.count for each in partition.sizes)), partition.run
     each, needed = memory.bytes_per_case(whole), memory.bytes_in_all(whole, 0, partition.shared_values)
-    if run.attempt(partial(_lack_of_memory, run, needed + 4 * each)):
+    needed += _for_threads(partition)
+    if host_bytes > run.shards.memory_limit or run.attempt(partial(_lack_of_memory, run, needed + 4 * each)):
         return None
     return run.attempt(partial(solve_cases, partition.problem, cases, 1, each))
 
 
+def _for_threads(partition: Partition) -> float:
+    """A store's shapes are known only to its shards."""
+    source = partition.problem.source
+    if source.in_parts:
+        return tuning.GPU_SCRATCH_BYTES
+    return partition.run.cache.get(
+        "GPU threads", source.structure, partial(memory.bytes_for_threads, source.model)
+    )
+
+
 def _lack_of_memory(run: Run, needed: float) -> str | None:
-    """It is measured once, so that this engine's own shards do not count against it."""
+    """It is measured without this engine's own shards, and so again only after a refusal."""
 
     def measure() -> tuple[int, str]:
         run.load("GPUs", Shard, lambda: [None] * run.shards.workers)
@@ -60,6 +73,7 @@ def _lack_of_memory(run: Run, needed: float) -> str | None:
     free, name = run.cache.get("GPU memory", None, measure)
     if needed <= free:
         return None
+    run.cache.forget("GPU memory", None)
     return f"Loopy propagation needs {size_text(needed)} on each GPU, but one ({name}) has {size_text(free)} free."
 
 

@@ -177,9 +177,9 @@ class Loopy(Method):
         if problem.task is not Task.MARGINALS or any(calls_back(group) for group in problem.model.groups):
             return None
         partition = partition_of(problem)
-        if options.device != "cpu":
-            return gpu.answer_cases(partition, cases)
         each = partition.needs(_memory(partition, "synchronous")) * partition.count
+        if options.device != "cpu":
+            return gpu.answer_cases(partition, each, cases)
         threads = int(min(shards.threads(shards.workers), shards.memory_limit / 2 // max(each, 1.0)))
         longest = partition.pass_seconds() * partition.count * rounds_in_bulk(options)
         if not threads or longest > tuning.LONGEST_SHARED_CASE:  # A step must not hold up Ctrl-C.

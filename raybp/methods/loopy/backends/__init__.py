@@ -146,5 +146,5 @@ class CaseBackend(Protocol):
         columns: Longs | slice,
         rule: Rule,
         found: Answers,
-    ) -> None:
+    ) -> Steps[None]:
         """Fill in zeroed answers, with these columns of the states. terms: what each case adds to the query."""

@@ -126,12 +126,7 @@ class CpuBackend:
         return False
 
     def log_score(self, query: Query, states: Ints) -> Steps[float]:
-        found, local = self.host.part.at_home(query.weighted)
-        total = float(query.log_weights[query.weight_starts[found] + states[local]].sum())
-        for term in query.factor_scores(self.host.part.groups, states):
-            total += term
-            yield 0.0
-        return total
+        return self.layout.log_score(query, states)
 
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
         part = self.host.part
@@ -265,7 +260,7 @@ class CpuCases:
         self.layout = self._backends[0].layout
 
     def cases_at_once(self, rule: Rule) -> int:
-        size = self._part.state_count
+        size = max(self._part.state_count, 1)
         each = (self._backends[0].round_work + size) * (rule.most_rounds + tuning.FINISHING_PASSES)
         most = min(tuning.LOOPY_CASE_WORK_PER_STEP / each, tuning.ENTRIES_AT_ONCE / size)
         return self._part.threads * max(1, int(most))
@@ -278,7 +273,7 @@ class CpuCases:
         columns: Longs | slice,
         rule: Rule,
         found: Answers,
-    ) -> None:
+    ) -> Steps[None]:
         shared = np.empty(self._part.state_count)
         log_constant = self._part.local_potentials(query, shared)
         states = found.table if isinstance(columns, slice) else np.empty((found.log_z.size, shared.size))
@@ -295,3 +290,4 @@ class CpuCases:
         found.log_z[:] += scales[0] + log_constant
         if not isinstance(columns, slice):
             np.take(states, columns, 1, found.table, "clip")
+        yield from ()

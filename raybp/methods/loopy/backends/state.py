@@ -20,6 +20,7 @@ from raybp.methods.loopy.kernels.graph import LANES, SPARE, Graph, padded
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
+from raybp.runtime.shard import Steps
 from raybp.runtime.threads import in_any_order
 
 
@@ -98,6 +99,15 @@ class LoopyState:
             masked=self.per_message(masks, np.float64) if query.masked.size else NO_FLOATS
         )
         return log_scale
+
+    def log_score(self, query: Query, states: Ints) -> Steps[float]:
+        """Return this shard's terms of an assignment's log score, from the model's own tables."""
+        found, local = self.part.at_home(query.weighted)
+        total = float(query.log_weights[query.weight_starts[found] + states[local]].sum())
+        for term in query.factor_scores(self.part.groups, states):
+            total += term
+            yield 0.0
+        return total
 
     def batched(self, visits_factors: bool) -> AbstractContextManager[None]:
         """Wrap a pass in which no factor's cavities change before it is visited."""

@@ -1,5 +1,6 @@
 """Laying a loopy shard out on a GPU, with room for some cases, and choosing its kernels."""
 
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from raybp.methods.loopy.backends.cuda.graph import (
     DeviceGraph,
     Work,
 )
+from raybp.methods.loopy.backends.cuda.memory import room_for
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
@@ -36,14 +38,15 @@ class OwnKernel(NamedTuple):
 class DeviceArrays:
     """`graph` and `trial` are for the kernels of variables. Those of factors need `factor_section` of scratch."""
 
-    def __init__(self, state: LoopyState, capacity: int) -> None:
+    def __init__(self, state: LoopyState, capacity: int, least_factors: int) -> None:
+        """least_factors: of a group that gets a kernel of its own."""
         kind_encoding.check_compiled(state.groups, state.maximise)
         self._state, self._capacity, self._gpu = state, capacity, gpu()
         self._rows = state.graph.groups.reshape(-1, fields.GROUP_FIELDS).tolist()
         host, sizes, domain = state.graph, state.part.cardinalities, MAX_SUM if state.maximise else WEIGHTS
-        rooms = [max(kind_encoding.kernel_for(g, state.maximise).room, sum(g.shape)) for g in state.groups]
+        rooms = [room_for(group, state.maximise) for group in state.groups]
         factor_starts = starts_of([len(group) for group in state.groups])
-        self.own_kernels, listed = self._choose_kernels(rooms, factor_starts, domain)
+        self.own_kernels, listed = self._choose_kernels(rooms, factor_starts, domain, least_factors)
         team = int(min(max(-(-host.base.size // max(sizes.size, 1)), 1), WARP))
         self.multiply = kernels.multiply_variables(domain, host.common_size, team)
         self.multiplying_threads = -(-sizes.size // (WARP // team)) * WARP
@@ -74,18 +77,24 @@ class DeviceArrays:
         self.graph = DeviceGraph(**host._asdict() | arrays | self._changing_arrays())
         self.trial = self.graph._replace(**self._changing_arrays())
 
-    def _choose_kernels(self, rooms: list[int], starts: Longs, domain: int) -> tuple[list[OwnKernel], Ints]:
+    def _choose_kernels(
+        self, rooms: list[int], starts: Longs, domain: int, least: int
+    ) -> tuple[list[OwnKernel], Ints]:
         """Return a kernel for each group that repays compiling one, and the first messages of all other factors."""
         own, listed = list[OwnKernel](), [NO_IDS]
         for index, (group, row, room) in enumerate(zip(self._state.groups, self._rows, rooms, strict=True)):
             first, count, kind = int(self._state.graph.message_starts[index]), len(group), row[fields.KIND]
-            is_many = count * self._capacity >= tuning.LEAST_FACTORS_FOR_GPU_KERNEL
-            if is_many and room <= tuning.MOST_ROWS_IN_GPU_THREAD and kind != fields.AUTOMATON:
+            reach, paired = self._constants(index)
+            # The others' loops depend on their parameters, and cannot be unrolled.
+            is_fixed = kind != fields.AUTOMATON and (kind != fields.DISTANCE or reach >= 0)
+            if (
+                (count >= least or os.environ.get("OWN"))
+                and is_fixed
+                and room <= tuning.MOST_ROWS_IN_GPU_THREAD
+            ):
                 steps = (0, 1) if group.shared else (1, count)
                 where = int(starts[index]), first, row[fields.VALUE_START], row[fields.TABLE_START], *steps
-                kernel = kernels.update_group(
-                    tuple(map(int, group.shape)), kind, domain, room, *self._constants(index)
-                )
+                kernel = kernels.update_group(tuple(map(int, group.shape)), kind, domain, room, reach, paired)
                 own.append(OwnKernel(kernel, count, self._gpu.pack(kernels.Group(count, *where))))
             else:
                 listed.append(np.arange(first, first + group.scopes.size, group.arity, dtype=np.int32))

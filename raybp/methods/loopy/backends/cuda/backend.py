@@ -27,6 +27,7 @@ def _most_steps(state: LoopyState, cases: int, settled_at: float) -> int:
     """Return how many rounds to launch before waiting."""
     works = state.graph.groups[fields.WORK :: fields.GROUP_FIELDS]
     work = 1 + cases * sum(len(group) * int(each) for group, each in zip(state.groups, works, strict=True))
+    work = max(work, int(works.max(initial=0)) * tuning.GPU_SERIAL_COST)
     return min(math.ceil(tuning.GPU_WORK_PER_STEP / work), STEPS_AT_ONCE if settled_at else 2**10)
 
 
@@ -42,7 +43,7 @@ class CudaBackend:
     def __init__(self, part: GraphPart, maximise: bool) -> None:
         self.layout = state = LoopyState(part, maximise)
         self.message_count, self.log_bound = state.message_count, state.log_bound
-        self._device, self._gpu = Passes(state, 1), gpu()
+        self._device, self._gpu = Passes(state, 1, tuning.LEAST_FACTORS_FOR_GPU_KERNEL), gpu()
         self._links: dict[Link, Any] = {}
         for link, (variables, place) in state.links.items():
             sizes = part.cardinalities[variables]
@@ -127,7 +128,8 @@ class CudaBackend:
         return False
 
     def log_score(self, query: Query, states: Ints) -> Steps[float]:
-        yield 0.0
+        if self.log_bound > tuning.MOST_GPU_SCORED_RANGE * self.message_count:
+            return (yield from self.layout.log_score(query, states))
         return self._passes.log_score(states)
 
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
@@ -176,7 +178,7 @@ class CudaCases:
     def __init__(self, part: GraphPart, case_bytes: float) -> None:
         self.layout = LoopyState(part, False)
         self._passes: Passes | None = None
-        room = min(tuning.GPU_CASE_BYTES, gpu().free_memory() // 2) // case_bytes
+        room = min(tuning.GPU_CASE_BYTES, gpu().free_memory() // 2) // max(case_bytes, 1)
         scratch = tuning.GPU_SCRATCH_BYTES // 8 // VARIABLE_SECTIONS // int(part.cardinalities.max(initial=1))
         self._most = int(max(min(room, min(gpu().most_threads, scratch) // WARP), 1))
 
@@ -191,11 +193,11 @@ class CudaCases:
         columns: Longs | slice,
         rule: Rule,
         found: Answers,
-    ) -> None:
+    ) -> Steps[None]:
         count = found.log_z.size
         if self._passes is None or self._passes.capacity < count:
             self._passes = None  # Frees the old arrays first.
-            self._passes = Passes(self.layout, count)
+            self._passes = Passes(self.layout, count, tuning.LEAST_FACTORS_FOR_GPU_CASE_KERNEL)
         passes = self._passes
         found.log_z[:] = passes.begin(query, log_bound, count, terms)
         passes.reset_messages()
@@ -203,6 +205,7 @@ class CudaCases:
         going = np.arange(count)
         while going.size:
             going = self._advance(passes, going, rule, found)
+            yield 0.0
         passes.select(np.arange(count))
         found.log_z[:] = np.where(passes.are_impossible(), -np.inf, found.log_z + passes.log_z())
         table, width = passes.probabilities, found.table.shape[1]
@@ -233,4 +236,5 @@ class CudaCases:
             found.converged[due] = (
                 np.maximum(found.residuals[due], passes.compare(rule.tolerance)) < rule.tolerance
             )
+        found.residuals[going[impossible]] = 0.0
         return going[~(impossible | ended | found.converged[going])]

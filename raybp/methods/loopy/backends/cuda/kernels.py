@@ -19,6 +19,7 @@ from raybp._numba.gpu.threads import (
     own_longs,
     position,
     replaced,
+    sync_warp,
     team_max,
     warp_size,
 )
@@ -55,7 +56,7 @@ from raybp.methods.loopy.kernels.beliefs import (
     write_probabilities,
 )
 from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, pair_bethe_term
-from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS
+from raybp.methods.loopy.kernels.domains import LOGS, MAX_SUM, TRUSTED, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
     GROUP_FIELDS,
@@ -106,7 +107,7 @@ def _store(
 
 def _blocks_for(floats: int) -> int:
     """Return how many blocks fit in a multiprocessor's registers, if each thread holds so many floats."""
-    return int(os.environ.get("FB", min(max(2**15 // BLOCK // floats, 2), 8)))
+    return min(max(2**15 // BLOCK // floats, 2), 8)
 
 
 @cache
@@ -121,6 +122,7 @@ def update_group(
     arity, values, room = len(shape), sum(size - (size == 2) for size in shape), SECTIONS * section
     states = shape[0] if len(set(shape)) == 1 and kind != fields.DISTANCE and 2 in (arity, shape[0]) else 0
     row = tuple({fields.KIND: kind, fields.VALUE_STEP: values}.get(name, 0) for name in range(GROUP_FIELDS))
+    is_small, exact = bool(os.environ.get("INL")), MAX_SUM if domain == MAX_SUM else LOGS
 
     def update_group(whole: DeviceGraph, work: Work, job: Job, out: Floats, group: Group) -> None:
         (start, case, step), largest = share_of(work), 0.0
@@ -137,6 +139,8 @@ def update_group(
             first, value = group.message + factor * arity, group.value + factor * values
             site = Site(0, factor, first, arity, 0, 0, value, states)
             found = _try_factor(graph, site, kind, domain, job.damping, floor)
+            if is_small and found != found:
+                found = recompute_in(graph, site, 0.0, exact, 0, arity, job.damping, floor)
             if found == found:
                 _store(graph, out, work, job, case, site, group.factor + factor, found)
                 largest = max(largest, found)
@@ -217,7 +221,7 @@ def multiply_variables(domain: int, common_size: int, team: int) -> Kernel:
             is_idle = own >= teams or first + own >= end
             _multiply_together(graph, domain, first if is_idle else first + own, is_idle, member, size)
 
-    return kernel(multiply_variables, int(os.environ.get("VB", 8)))
+    return kernel(multiply_variables, _blocks_for(32))
 
 
 @inlined
@@ -234,6 +238,7 @@ def _multiply_together(graph: Any, domain: int, variable: int, is_idle: bool, me
         if count > size:
             graph.beliefs[slot + offset] = product
     high = team_max(high, size)
+    sync_warp()  # The first member may write over what the others have.
     if high < np.inf:
         scale = rough_inverse(high) if domain == WEIGHTS and count > 1 else 1.0
         for offset in offsets:

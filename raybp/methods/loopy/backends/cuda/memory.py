@@ -1,9 +1,15 @@
 """What a shard takes on its GPU."""
 
+import math
 from typing import Any
 
 from raybp import tuning
+from raybp.methods.loopy.backends.kind_encoding import kernel_for
+from raybp.methods.loopy.kernels.graph import SECTIONS
+from raybp.model import FactorGroup, FrozenModel
 from raybp.model.factors import Sizes
+
+_MOST_IN_REGISTERS, _MOST_THREADS = 32, 300_000  # Rows of scratch; threads at once on the largest cards.
 
 
 def bytes_per_case(sizes: Sizes, mirrors: Any = 0) -> Any:
@@ -13,7 +19,23 @@ def bytes_per_case(sizes: Sizes, mirrors: Any = 0) -> Any:
 
 
 def bytes_in_all(sizes: Sizes, mirrors: Any, shared_values: int) -> Any:
-    """Add the tables, the indexes, the priors and the threads' scratch to one case."""
+    """Add the tables, the indexes and the priors to one case."""
     indexes = 18 * sizes.messages + 24 * (sizes.variables + mirrors) + 8 * sizes.states
-    held = 8 * (sizes.table_values + shared_values) + indexes + bytes_per_case(sizes, mirrors)
-    return held + tuning.GPU_SCRATCH_BYTES
+    return 8 * (sizes.table_values + shared_values) + indexes + bytes_per_case(sizes, mirrors)
+
+
+def bytes_for_threads(model: FrozenModel) -> int:
+    """Return the shared scratch, which has room for a few threads at least; and the most that registers may spill."""
+    rooms = [room_for(group, False) for group in model.groups if group.arity > 1]
+    least = 8 * max(SECTIONS * max(rooms, default=0), 3 * 32 * int(model.cardinalities.max(initial=0)))
+    spilled = max(
+        (room for room in rooms if _MOST_IN_REGISTERS < room <= tuning.MOST_ROWS_IN_GPU_THREAD), default=0
+    )
+    return max(least, tuning.GPU_SCRATCH_BYTES) + 8 * SECTIONS * spilled * _MOST_THREADS
+
+
+def room_for(group: FactorGroup, maximise: bool) -> int:
+    """Return the rows that a thread needs in each section of its scratch. It reads tables in place."""
+    if group.rule and not group.rule.passes_messages():  # It will be written out as tables.
+        return math.prod(group.shape) + sum(group.shape)
+    return max(kernel_for(group, maximise).room, sum(group.shape))

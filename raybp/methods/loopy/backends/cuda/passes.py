@@ -1,5 +1,6 @@
 """The passes over a loopy shard on a GPU, for any number of cases at once."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -23,14 +24,14 @@ _SUMMED_BY_A_THREAD, _SUMMED_ON_THE_HOST = 32, 2048
 class Passes:
     """Each pass works on the cases that were last selected. Those that return numbers wait for the GPU."""
 
-    def __init__(self, state: LoopyState, capacity: int) -> None:
+    def __init__(self, state: LoopyState, capacity: int, least_factors: int) -> None:
         self.gpu, self.layout, self.capacity, self.state_count = (
             gpu(),
             state,
             capacity,
             state.part.state_count,
         )
-        self.arrays = arrays = DeviceArrays(state, capacity)
+        self.arrays = arrays = DeviceArrays(state, capacity, least_factors)
         self.work, self._work, empty = arrays.work, self.gpu.pack(arrays.work), self.gpu.empty
         self._prior, self._logs = empty(self.state_count), empty(capacity * self.state_count)
         self.probabilities = (
@@ -196,7 +197,8 @@ class Passes:
         out = self._messages[into_trial]
         for kernel, count, group in self.arrays.own_kernels:
             rows.launch(kernel, count, self._selected.size, self._for_factors, self._work, job, out, group)
-        self._on_any_factors(kernels.update_listed, job, out)
+        if self.work.listed.size or not os.environ.get("INL"):
+            self._on_any_factors(kernels.update_listed, job, out)
 
     def _multiply_hubs(self, of_trial: bool, job: Any) -> None:
         for level, nodes in enumerate(self.arrays.levels):
