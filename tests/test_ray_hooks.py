@@ -33,6 +33,10 @@ def test_nothing_starts_when_a_hook_is_missing(monkeypatch, hook):
 
 def test_no_other_module_uses_private_names_of_ray():
     root = Path(raybp.__file__).parent
-    private = re.compile(r"\bray\.(_[a-z]|experimental)|\bunittest\b")
-    users = [path for path in root.rglob("*.py") if private.search(path.read_text(encoding="utf-8"))]
-    assert users == [root / "cluster" / "compat.py"]
+    private = re.compile(r"\bray\.(_[a-z]|experimental)")
+    texts = {
+        path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in root.rglob("*.py")
+    }
+    assert [name for name, text in texts.items() if private.search(text)] == ["cluster/compat.py"]
+    patching = {name for name, text in texts.items() if re.search(r"\bunittest\b", text)}
+    assert patching == {"cluster/compat.py", "_numba/gpu/compat.py", "_numba/gpu/spans.py"}

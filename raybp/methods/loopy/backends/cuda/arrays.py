@@ -1,6 +1,5 @@
 """Laying a loopy shard out on a GPU, with room for some cases, and choosing its kernels."""
 
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,11 +86,7 @@ class DeviceArrays:
             reach, paired = self._constants(index)
             # The others' loops depend on their parameters, and cannot be unrolled.
             is_fixed = kind != fields.AUTOMATON and (kind != fields.DISTANCE or reach >= 0)
-            if (
-                (count >= least or os.environ.get("OWN"))
-                and is_fixed
-                and room <= tuning.MOST_ROWS_IN_GPU_THREAD
-            ):
+            if count >= least and is_fixed and room <= tuning.MOST_ROWS_IN_GPU_THREAD:
                 steps = (0, 1) if group.shared else (1, count)
                 where = int(starts[index]), first, row[fields.VALUE_START], row[fields.TABLE_START], *steps
                 kernel = kernels.update_group(tuple(map(int, group.shape)), kind, domain, room, reach, paired)

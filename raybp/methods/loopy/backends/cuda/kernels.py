@@ -3,7 +3,6 @@
 Each thread takes every so many factors, or variables, of one case, and writes only what is theirs.
 """
 
-import os
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -56,7 +55,7 @@ from raybp.methods.loopy.kernels.beliefs import (
     write_probabilities,
 )
 from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, pair_bethe_term
-from raybp.methods.loopy.kernels.domains import LOGS, MAX_SUM, TRUSTED, WEIGHTS
+from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
     GROUP_FIELDS,
@@ -122,7 +121,6 @@ def update_group(
     arity, values, room = len(shape), sum(size - (size == 2) for size in shape), SECTIONS * section
     states = shape[0] if len(set(shape)) == 1 and kind != fields.DISTANCE and 2 in (arity, shape[0]) else 0
     row = tuple({fields.KIND: kind, fields.VALUE_STEP: values}.get(name, 0) for name in range(GROUP_FIELDS))
-    is_small, exact = bool(os.environ.get("INL")), MAX_SUM if domain == MAX_SUM else LOGS
 
     def update_group(whole: DeviceGraph, work: Work, job: Job, out: Floats, group: Group) -> None:
         (start, case, step), largest = share_of(work), 0.0
@@ -139,8 +137,6 @@ def update_group(
             first, value = group.message + factor * arity, group.value + factor * values
             site = Site(0, factor, first, arity, 0, 0, value, states)
             found = _try_factor(graph, site, kind, domain, job.damping, floor)
-            if is_small and found != found:
-                found = recompute_in(graph, site, 0.0, exact, 0, arity, job.damping, floor)
             if found == found:
                 _store(graph, out, work, job, case, site, group.factor + factor, found)
                 largest = max(largest, found)

@@ -1,6 +1,5 @@
 """The passes over a loopy shard on a GPU, for any number of cases at once."""
 
-import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -197,8 +196,7 @@ class Passes:
         out = self._messages[into_trial]
         for kernel, count, group in self.arrays.own_kernels:
             rows.launch(kernel, count, self._selected.size, self._for_factors, self._work, job, out, group)
-        if self.work.listed.size or not os.environ.get("INL"):
-            self._on_any_factors(kernels.update_listed, job, out)
+        self._on_any_factors(kernels.update_listed, job, out)
 
     def _multiply_hubs(self, of_trial: bool, job: Any) -> None:
         for level, nodes in enumerate(self.arrays.levels):
