@@ -39,4 +39,4 @@ def test_no_other_module_uses_private_names_of_ray():
     }
     assert [name for name, text in texts.items() if private.search(text)] == ["cluster/compat.py"]
     patching = {name for name, text in texts.items() if re.search(r"\bunittest\b", text)}
-    assert patching == {"cluster/compat.py", "_numba/gpu/compat.py", "_numba/gpu/spans.py"}
+    assert patching == {"_numba/gpu/compat.py", "_numba/gpu/spans.py"}
