@@ -230,7 +230,11 @@ def test_a_torus_keeps_little_besides_its_messages(tmp_path, large):
         if size > 20:
             tracemalloc.start()
         engine.marginals()
-    held = tracemalloc.get_traced_memory()[0] / size**2
+    # Only arrays count: whether Python's own tables happen to grow here depends on the tests before.
+    arrays = tracemalloc.take_snapshot().filter_traces(
+        [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+    )
+    held = sum(each.size for each in arrays.traces) / size**2
     tracemalloc.stop()
     messages, scopes, lists, beliefs, untouched = 32, 16, 20, 16, 11
     assert 0 < held - (messages + scopes + lists + beliefs + untouched) < 3
