@@ -42,28 +42,50 @@ def write_cavity(graph: Graph, slot: int, count: int, value: int, out: Floats, a
         out[at + i] = stored(domain, out[at + i] - (high if count > 1 and high > -np.inf else 0.0))
 
 
-@kernel
-def send(graph: Graph, variables: ReadInts, value: int, out: Floats) -> None:
-    """Write what these variables tell the other end: each belief, without the message from there."""
+@inlined
+def _send(graph: Graph, variables: ReadInts, value: int, out: Floats, common: int) -> None:
     at = 0
     for variable in variables:
-        slot, count = slots_of(graph, variable)
+        slot, count = (variable * common, common) if common else slots_of(graph, variable)
         write_cavity(graph, slot, count, value + at, out, at)
         at += count
 
 
 @kernel
-def receive(graph: Graph, variables: ReadInts, value: int, heard: ReadFloats, changed: Flags) -> None:
-    """Store the other end's messages, and flag the variables where they differ by more than rounding."""
+def send(graph: Graph, variables: ReadInts, value: int, out: Floats) -> None:
+    """Write what these variables tell the other end: each belief, without the message from there."""
+    if graph.common_size == 2:  # With a constant number of slots, the loops over them go.
+        _send(graph, variables, value, out, 1)
+    elif graph.common_size == 3:
+        _send(graph, variables, value, out, 3)
+    else:
+        _send(graph, variables, value, out, 0)
+
+
+@inlined
+def _receive(
+    graph: Graph, variables: ReadInts, value: int, heard: ReadFloats, changed: Flags, common: int
+) -> None:
     at = 0
     for index, variable in enumerate(variables):
-        (slot, count), differs = slots_of(graph, variable), False
+        (slot, count), differs = (variable * common, common) if common else slots_of(graph, variable), False
         for i in range(at, at + count):
             old, new = graph.messages[_u(value + i)], heard[_u(i)]
             differs |= abs(new - old) > _NOISE * smaller(smaller(abs(old), abs(new)), 1 / COMPRESSED)
         changed[_u(index)] = differs
         replace_message(graph, slot, count, value + at, heard, at)
         at += count
+
+
+@kernel
+def receive(graph: Graph, variables: ReadInts, value: int, heard: ReadFloats, changed: Flags) -> None:
+    """Store the other end's messages, and flag the variables where they differ by more than rounding."""
+    if graph.common_size == 2:
+        _receive(graph, variables, value, heard, changed, 1)
+    elif graph.common_size == 3:
+        _receive(graph, variables, value, heard, changed, 3)
+    else:
+        _receive(graph, variables, value, heard, changed, 0)
 
 
 @kernel
