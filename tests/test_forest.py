@@ -454,3 +454,65 @@ def test_a_large_group_is_scored_as_its_factors_are(monkeypatch, shape, tables, 
             found = FactorGroup(np.arange(1001), scopes, values, values is logs).log_total_at(states.ravel())
             assert_allclose(found, expected, rtol=1e-13)
         logs[-1] = -np.inf
+
+
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[::-1], np.s_[:, ::-1], np.s_[:, :, :2], np.s_[:, 1:]])
+def test_large_stacks_and_scopes_are_checked_as_small_ones_are(monkeypatch, view):
+    monkeypatch.setattr(tuning, "FACTORS_WORTH_A_KERNEL", 8)
+    whole = np.random.default_rng(0).random((20, 3, 3))
+    tables, scopes = whole[view], np.c_[np.arange(20), np.arange(20, 40)]
+
+    def added(scopes, last=tables.shape[2]):
+        graph = raybp.FactorGraph()
+        graph.add_variables(41, [tables.shape[1]] * 20 + [tables.shape[2]] * 19 + [last, 5])
+        graph.add_factors(scopes, tables)
+        return graph.groups[0]
+
+    group = added(scopes)
+    assert np.array_equal(group.values, tables) and np.array_equal(group.scopes, scopes)
+    assert not np.shares_memory(group.values, whole)
+    for wrong, cause in [
+        (scopes - 1, "id -1"),
+        (scopes + 2, "id 41"),
+        (scopes + 2**32, "id 4,?294"),
+        (scopes[:, [0, 0]], "repeats"),
+        (np.where(scopes == 27, 7, scopes), "repeats"),
+        (np.where(scopes == 27, 27 + 2**32, scopes), "id 4,?294"),
+    ]:
+        with pytest.raises(raybp.ModelError, match=cause):
+            added(wrong)
+    with pytest.raises(raybp.ModelError, match="differ in their numbers"):
+        added(scopes, last=4)
+    for place in [(0, 0, 0), (9, 1, 1), (-1, -1, -1)]:
+        for value, cause in [
+            (np.nan, "NaN"),
+            (np.inf, "infinite"),
+            (-np.inf, "negative"),
+            (-0.5, "negative"),
+        ]:
+            tables[place] = value
+            with pytest.raises(raybp.ModelError, match=cause):
+                added(scopes)
+        tables[place] = 0
+
+
+def test_a_long_chain_is_read_once_and_its_path_is_not_scored_again(monkeypatch):
+    count, model = tuning.FACTORS_WORTH_A_KERNEL + 1, raybp.BayesianNetwork()
+    ids, table = model.add_variables(count), np.array([[0.9, 0.1], [0.3, 0.7]])
+    model.add_table(0, [0.2, 0.8])
+    for name in ("model.base.are_weights", "model.scopes.as_index", "model.query.Query.log_score"):
+        monkeypatch.setattr(f"raybp.{name}", None)
+    model.add_tables(np.c_[ids[:-1], ids[1:]], np.tile(table, (count - 1, 1, 1)))
+    with pytest.raises(raybp.ModelError, match="Variable 1 is given a table twice"):
+        model.add_tables(np.c_[ids[:-1], ids[1:]], table)
+    monkeypatch.setattr("raybp.model.scopes.as_index", lambda ids: ids if ids.size == 1 else 1 / 0)
+    assert_allclose(
+        raybp.Engine(model).most_probable().log_score, np.log(0.8 * 0.3) + (count - 2) * np.log(0.9)
+    )
+
+
+def test_the_best_score_keeps_its_digits_beside_a_huge_log():
+    graph = raybp.FactorGraph()
+    graph.add_variables(2)
+    graph.add_factors([[0, 1]], log_tables=[[1e17, 1e17], [0.25, 0.5]])
+    assert raybp.Engine(graph).most_probable(evidence={0: 1}).log_score == 0.5

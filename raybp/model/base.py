@@ -13,13 +13,15 @@ from typing import Any, Literal, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp.arrays import Floats, Ints, Longs, are_below, are_weights, as_index
+from raybp import tuning
+from raybp.arrays import Floats, Ints, Longs, are_below, are_weights
 from raybp.display import html_table, listed
 from raybp.errors import ModelError
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
 from raybp.model.kind import Kind, KindName, Shape
 from raybp.model.labelled import BY_POSITION, by_labels, pandas_parts
 from raybp.model.names import Name, Names, name_text
+from raybp.model.scopes import Scopes
 
 MAX_VARIABLES = 2**31 - 2
 MAX_STATES = 2**20
@@ -39,6 +41,20 @@ def as_floats(values: ArrayLike, what: str) -> Floats:
         return np.array(values, dtype=np.float64, order="C")
     except (TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"{what} is not a rectangular array of numbers: {error}") from None
+
+
+def _as_weights(values: Any, what: str) -> tuple[Floats, bool]:
+    """Return `as_floats(values)`, and whether all are finite and not negative. Many tables are read only once."""
+    is_stack = type(values) is np.ndarray and values.ndim > 1 and len(values) >= tuning.FACTORS_WORTH_A_KERNEL
+    if is_stack and values.dtype == np.float64 and values.flags.aligned:
+        row = values if values.flags.c_contiguous else values[0]
+        if row.flags.c_contiguous and row.size >= 4:
+            from raybp.model.kernels import copy_weights
+
+            copy = np.empty(values.shape)
+            return copy, copy_weights(values.ctypes.data, values.strides[0], row.size, copy.reshape(-1))
+    copy = as_floats(values, what)
+    return copy, are_weights(copy)
 
 
 def check_entries(values: Floats, logarithmic: bool, what: str) -> None:
@@ -110,6 +126,7 @@ class Model:
         self._cardinalities = np.empty(16, np.int32)  # Doubles as it fills, so adding one by one is linear.
         self._sizes: set[int] = set()  # The fewest and the most states of each batch of variables.
         self._groups: list[FactorGroup] = []
+        self._consecutive: set[FactorGroup] = set()  # Those whose `Scopes` were.
         self._factor_count = 0
         self._factor_names: dict[int, str] = {}
         self._frozen: FrozenModel | None = None
@@ -131,7 +148,9 @@ class Model:
         model._reserve_variables(names.count, cardinalities, "A variable")
         model._names, model._factor_names = names, dict(factor_names)
         for group in groups:
-            model._append_group(group.scopes, group.values, group.logarithmic, group.kind, group.states)
+            model._append_group(
+                Scopes(group.scopes), group.values, group.logarithmic, group.kind, group.states
+            )
         return model
 
     def __repr__(self) -> str:
@@ -298,7 +317,7 @@ class Model:
     def _describe(self, scope: np.ndarray) -> str:
         return "(" + ", ".join(str(self._names.variable(v)) for v in scope.tolist()) + ")"
 
-    def _checked_scopes(self, scopes: ArrayLike, values: object = None) -> Ints:
+    def _checked_scopes(self, scopes: ArrayLike, values: object = None) -> Scopes:
         try:
             ids = np.asarray(scopes)
         except ValueError:
@@ -312,35 +331,35 @@ class Model:
         limit = MAX_KIND_ARITY if isinstance(values, Kind) else MAX_ARITY
         if ids.shape[1] > limit:
             raise ModelError(f"A factor on {ids.shape[1]:,} variables is past the limit of {limit:,}.")
-        if ids.size and not are_below(ids, self.variable_count):
+        checked = Scopes.copy_of(ids)
+        if ids.size and not are_below(checked.extremes(ids), self.variable_count):
             unknown = ids.min() if ids.min() < 0 else ids.max()
             raise ModelError(
                 f"A scope has the id {unknown}, but there are {self.variable_count:,} variables."
             )
-        ids = np.array(ids, dtype=np.int32, order="C")
+        ids = checked.extremes(checked.ids)
         ordered = np.sort(ids, axis=1) if ids.shape[1] > 2 else ids
         repeats = ordered[:, 1:] == ordered[:, :-1]
         if repeats.any():
             raise ModelError(
                 f"The scope {self._describe(ids[repeats.any(axis=1).argmax()])} repeats a variable."
             )
-        return ids
+        return checked
 
-    def _common_shape(self, scopes: Ints) -> Shape:
-        shape = tuple(self._cardinalities[scopes[0]].tolist())
-        for column, size in (
-            zip(scopes.T, shape, strict=True) if len(scopes) > 1 and len(self._sizes) > 1 else ()
-        ):
-            differs = self._cardinalities[as_index(column)] != size
+    def _common_shape(self, scopes: Scopes) -> Shape:
+        ids = scopes.ids
+        shape = tuple(self._cardinalities[ids[0]].tolist())
+        for axis, size in enumerate(shape) if len(ids) > 1 and len(self._sizes) > 1 else ():
+            differs = self._cardinalities[scopes.column(axis)] != size
             if differs.any():
                 raise ModelError(
-                    f"The scopes {self._describe(scopes[0])} and {self._describe(scopes[differs.argmax()])} differ "
+                    f"The scopes {self._describe(ids[0])} and {self._describe(ids[differs.argmax()])} differ "
                     "in their numbers of states. Add each shape in a call of its own."
                 )
         return shape
 
-    def _append_kind(self, scopes: Ints, kind: Kind) -> Ints:
-        if not len(scopes):
+    def _append_kind(self, scopes: Scopes, kind: Kind) -> Ints:
+        if not (count := len(scopes.ids)):
             return np.empty(0, np.int32)
         shape, rule = self._common_shape(scopes), type(kind)
         what = f"The array of {rule.__name__} parameters"
@@ -355,29 +374,32 @@ class Model:
             raise
         except ValueError as error:
             raise ModelError(f"{what} is ragged: {error}") from None
-        if rows.ndim != 2 or len(rows) not in (1, len(scopes)):
-            raise ModelError(f"{what} has shape {rows.shape}, but needs one row or {len(scopes):,}.")
+        if rows.ndim != 2 or len(rows) not in (1, count):
+            raise ModelError(f"{what} has shape {rows.shape}, but needs one row or {count:,}.")
         check_entries(rows, True, what)
         if len(shape) < 2 or not rule.passes_messages():
             return self._append_group(scopes, rule.log_tables(rows, shape), True)
         return self._append_group(scopes, rows, True, KindName.of(rule), shape)
 
-    def _checked_tables(self, scopes: Ints, tables: ArrayLike, form: Form, what: str) -> Floats:
+    def _checked_tables(self, scopes: Scopes, tables: ArrayLike, form: Form, what: str) -> Floats:
         """Return weights, or logs for the other forms, of shape (n, *shape) or (1, *shape) if all share one."""
-        count, arity = scopes.shape
+        count, arity = scopes.ids.shape
         if not count:
             return as_floats(tables, what)
         shape = self._common_shape(scopes)
-        values = as_floats(by_labels(tables, scopes, shape, self._names, what), what)
+        tables = by_labels(tables, scopes.ids, shape, self._names, what)
+        values, are_plain = (
+            _as_weights(tables, what) if form == "weights" else (as_floats(tables, what), False)
+        )
         if values.shape not in (shape, (1, *shape), (count, *shape)):
             stacked = f", or {(count, *shape)} for a table each" if count > 1 else ""
             raise ModelError(
-                f"{what} has shape {values.shape}, but {self._describe(scopes[0])} needs {shape}{stacked}."
+                f"{what} has shape {values.shape}, but {self._describe(scopes.ids[0])} needs {shape}{stacked}."
             )
         values = values[None] if values.ndim == arity else values
+        if are_plain:
+            return values
         if form == "weights":
-            if are_weights(values):
-                return values
             values = without_rounding_negatives(values)
         elif form == "energies":
             np.negative(values, out=values)
@@ -386,17 +408,20 @@ class Model:
 
     def _append_group(
         self,
-        scopes: Ints,
+        scopes: Scopes,
         values: Floats,
         logarithmic: bool,
         kind: str = "table",
         states: Shape | None = None,
     ) -> Ints:
-        ids = np.arange(self._factor_count, self._factor_count + len(scopes), dtype=np.int32)
-        if len(scopes):
-            ids.flags.writeable = scopes.flags.writeable = values.flags.writeable = False
-            self._groups.append(FactorGroup(ids, scopes, values, logarithmic, kind, states))
-            self._factor_count += len(scopes)
+        first, self._factor_count = self._factor_count, self._factor_count + len(scopes.ids)
+        ids = np.arange(first, self._factor_count, dtype=np.int32)
+        if ids.size:
+            for array in (ids, scopes.ids, values):
+                array.setflags(False)  # Nothing may write to it.
+            self._groups.append(FactorGroup(ids, scopes.ids, values, logarithmic, kind, states))
+            if scopes.consecutive:
+                self._consecutive.add(self._groups[-1])
             self._frozen = None
         return ids
 

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp import tuning
-from raybp.arrays import Floats, Ints, as_index, is_increasing
+from raybp.arrays import Floats, Ints, is_increasing
 from raybp.display import listed
 from raybp.errors import ModelError
 from raybp.model.base import Model
 from raybp.model.factors import Factor, FactorGroup, FrozenModel
 from raybp.model.kind import Kind, Shape
 from raybp.model.names import Name, Names
+from raybp.model.scopes import Scopes
 
 # How far a row may sum from 1 and still count as rounded, such as 0.33 three times.
 ROUNDING = 0.0101
@@ -29,6 +30,7 @@ class BayesianNetwork(Model):
     def __init__(self, name: str = "") -> None:
         super().__init__(name)
         self._has_table = bytearray()
+        self._groups_flagged = 0
         self._rows: dict[int, tuple[FactorGroup, int]] = {}
         self._groups_indexed = 0
         # Variables whose zeros keep a row that the file left undefined from being used, each with that row's child.
@@ -54,30 +56,23 @@ class BayesianNetwork(Model):
 
         scopes: (n, parents + 1) variable ids, the child last. tables: (n, ..., k), or one shared by all.
         """
-        ids = self._checked_scopes(scopes, tables)
+        checked = self._checked_scopes(scopes, tables)
+        ids = checked.ids
         if not ids.shape[1]:
             raise ModelError("A conditional table needs a variable.")
         if not len(ids):
             return
-        children = np.ascontiguousarray(ids[:, -1])
-        are_distinct = len(ids) == 1 or is_increasing(children)
-        children = children if are_distinct else np.sort(children)
-        what = f"The table of {self._names.variable(children[0])}" if len(ids) == 1 else "The array of tables"
-        repeated = self._table_flags()[as_index(children)].copy()
-        if not are_distinct:
-            repeated[1:] |= children[1:] == children[:-1]
-        if np.count_nonzero(repeated):
-            name = self._names.variable(children[repeated.argmax()])
-            raise ModelError(f"Variable {name!r} is given a table twice.")
+        what = f"The table of {self._names.variable(ids[0, -1])}" if len(ids) == 1 else "The array of tables"
+        self._refuse_second_table(checked)
         if isinstance(tables, Kind):
             if not tables.conditional:
                 raise ModelError(
                     f"{type(tables).__name__} is not a conditional distribution, so it needs a FactorGraph."
                 )
-            self._append_kind(ids, tables)
+            self._append_kind(checked, tables)
             return
-        values = self._checked_tables(ids, tables, "weights", what)
-        self._append_group(ids, self._normalised(ids, values) if normalise else values, False)
+        values = self._checked_tables(checked, tables, "weights", what)
+        self._append_group(checked, self._normalised(ids, values) if normalise else values, False)
 
     def parents(self, variable: Name) -> list[Name]:
         group, row = self._row_of(variable)
@@ -130,19 +125,33 @@ class BayesianNetwork(Model):
         other.guards = dict(self.guards)
         return other
 
-    def _table_flags(self) -> np.ndarray:
+    def _refuse_second_table(self, scopes: Scopes) -> None:
         self._has_table.extend(bytes(self.variable_count - len(self._has_table)))
-        return np.frombuffer(self._has_table, np.bool_)
+        children, has_table = scopes.ids[:, -1], self._has_table
+        for group in self._groups[self._groups_flagged :]:
+            np.frombuffer(has_table, np.bool_)[self._scopes_of(group).column(-1)] = True
+        self._groups_flagged = len(self._groups)
+        if children.size == 1 or scopes.consecutive or is_increasing(children):
+            repeated = np.frombuffer(has_table, np.bool_)[scopes.column(-1)].copy()
+        else:
+            children = np.sort(children)
+            repeated = np.frombuffer(has_table, np.bool_)[children]
+            repeated[1:] |= children[1:] == children[:-1]
+        if np.count_nonzero(repeated):
+            name = self._names.variable(children[repeated.argmax()])
+            raise ModelError(f"Variable {name!r} is given a table twice.")
+
+    def _scopes_of(self, group: FactorGroup) -> Scopes:
+        return Scopes(group.scopes, group in self._consecutive)
 
     def _append_group(
         self,
-        scopes: Ints,
+        scopes: Scopes,
         values: Floats,
         logarithmic: bool,
         kind: str = "table",
         states: Shape | None = None,
     ) -> Ints:
-        self._table_flags()[as_index(scopes[:, -1])] = True
         if kind == "table" and logarithmic:  # A small kind that was written out.
             values, logarithmic = np.exp(values), False
         return super()._append_group(scopes, values, logarithmic, kind, states)
@@ -176,21 +185,22 @@ class BayesianNetwork(Model):
         return values / np.where(misses > _SUMS_TO_ONE / 10, totals, 1)
 
     def _build_frozen(self) -> FrozenModel:
-        missing = np.flatnonzero(~self._table_flags())
-        if missing.size:
-            raise ModelError(f"Variable {self._names.variable(missing[0])!r} has no table.")
         frozen = super()._build_frozen()
-        table_of = np.empty(self.variable_count, np.int32)
-        normalised = np.empty(self.variable_count, np.bool_)
+        table_of = np.full(self.variable_count, -1, np.int32)
+        normalised = np.ones(self.variable_count, np.bool_)
         parents_come_first = True
         for group in frozen.groups:
-            children = group.scopes[:, -1]
-            index = as_index(children)
-            table_of[index] = group.ids
-            misses = np.abs(_row_totals(group.values) - 1).reshape(len(group.values), -1)
-            all_sum_to_one = group.rule is not None or misses.max() <= _SUMS_TO_ONE
-            normalised[index] = all_sum_to_one or misses.max(axis=1) <= _SUMS_TO_ONE
-            parents_come_first &= bool((group.scopes[:, :-1] < children[:, None]).all())
+            scopes = self._scopes_of(group)
+            table_of[children := scopes.column(-1)] = group.ids
+            if not group.rule:
+                misses = np.abs(_row_totals(group.values) - 1).reshape(len(group.values), -1)
+                if misses.max() > _SUMS_TO_ONE:
+                    normalised[children] = misses.max(axis=1) <= _SUMS_TO_ONE
+            if parents_come_first:
+                rows = scopes.extremes(scopes.ids)
+                parents_come_first = not np.count_nonzero(rows[:, :-1] > rows[:, -1:])
+        if table_of.min(initial=0) < 0:
+            raise ModelError(f"Variable {self._names.variable(int(table_of.argmin()))!r} has no table.")
         frozen = replace(frozen, table_of=table_of, normalised=normalised, guards=dict(self.guards))
         if not parents_come_first:
             _refuse_cycle(frozen, table_of)

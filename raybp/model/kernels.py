@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from raybp._numba.addresses import floats_at
 from raybp._numba.compiling import inlined, kernel
-from raybp.arrays import Ints, Longs, ReadFloats, ReadInts
+from raybp._numba.vectors import all_less, if_less, store, with_lane, zeros
+from raybp.arrays import Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 
 _SUMMED_APART = 1024  # Terms. Short sums keep rounding errors from growing with the model.
 
@@ -67,3 +69,30 @@ def count_acyclic(firsts: Longs, ends: Longs, parents: Ints, children: Ints, que
             if not children[parents[i]]:
                 queue[count], count = parents[i], count + 1
     return count
+
+
+@kernel
+def copy_consecutive(given: ReadLongs, ids: Ints, arity: int) -> bool:
+    """Copy flat scopes, and return whether each is the one before it plus 1."""
+    for i in range(arity):
+        ids[i] = given[i]
+    differences, later, out = 0, given[arity:], ids[arity:]
+    for i in range(later.size):
+        out[i] = later[i]
+        differences |= later[i] - given[i] - 1
+    return differences == 0
+
+
+@kernel
+def copy_weights(address: int, step: int, entries: int, copy: Floats) -> bool:
+    """Copy rows of `entries` floats, at least four, that start `step` bytes apart. Return whether all are weights."""
+    fits = True
+    for row in range(copy.size // entries):
+        given, at, first = floats_at(address + row * step), 0, row * entries
+        while at < entries:
+            at, four = min(at, entries - 4), zeros(4)  # The last four may overlap those before.
+            for lane in range(4):
+                four = with_lane(four, given[at + lane], lane)
+            store(copy, first + at, four)
+            fits, at = fits & all_less(four, if_less(four, 0.0, -np.inf, np.inf)), at + 4
+    return fits

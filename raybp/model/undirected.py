@@ -25,14 +25,18 @@ class _Undirected(Model):
         given = others if tables is None else tables
         if given is None or (tables is not None and others is not None):
             raise ModelError(f"Give a factor's values in one form: as weights or as {other_form}.")
-        ids = self._checked_scopes(scopes, given)
+        checked = self._checked_scopes(scopes, given)
         if isinstance(given, Kind):
             if tables is None and other_form == "energies":
                 raise ModelError("A kind goes in place of the table, not of the energy.")
-            return self._append_kind(ids, given)
-        what = f"The table on {self._describe(ids[0])}" if len(ids) == 1 else "The array of tables"
-        values = self._checked_tables(ids, given, other_form if tables is None else "weights", what)
-        return self._append_group(ids, values, tables is None)
+            return self._append_kind(checked, given)
+        what = (
+            f"The table on {self._describe(checked.ids[0])}"
+            if len(checked.ids) == 1
+            else "The array of tables"
+        )
+        values = self._checked_tables(checked, given, other_form if tables is None else "weights", what)
+        return self._append_group(checked, values, tables is None)
 
     def _named(self, ids: Ints, name: str | None) -> int:
         if name is not None:

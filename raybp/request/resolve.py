@@ -17,6 +17,7 @@ from raybp.arrays import (
     Floats,
     Ints,
     Longs,
+    are_below,
     are_weights,
     as_index,
     distinct,
@@ -273,7 +274,9 @@ def _from_arrays(source: Source, given: Any, what: str) -> tuple[Lookup, Ints]:
     fractional = states.dtype.kind == "f" and (states != np.floor(states)).any()
     if states.size and (states.dtype.kind not in "iubf" or fractional):
         raise InputError(f"{what} as arrays needs integer states, not {states.dtype}.")
-    for wrong in np.flatnonzero((states < 0) | (states >= model.cardinalities[as_index(rows)]))[:1]:
+    sizes = model.cardinalities[as_index(rows)]
+    fit = states.size > 1000 and states.dtype.kind in "iu" and are_below(states, sizes.min())
+    for wrong in () if fit else np.flatnonzero((states < 0) | (states >= sizes))[:1]:
         raise InputError(
             f"{what} gives variable {model.names.variable(rows[wrong])} the state {states[wrong]}, "
             f"but it has {model.cardinalities[rows[wrong]]} states."

@@ -125,7 +125,7 @@ def _solve(problem: Problem, layout: "ForestLayout", seconds: float) -> Solution
     part = ForestPart(layout, model.cardinalities, model.groups, model.table_of is not None)
     run.load(layout, ForestShard, lambda: [part], model)
     factors = ids if task is Task.FACTORS else None
-    ((log_total, probabilities, states, tables),) = run.call(
+    ((log_total, probabilities, states, tables, scored),) = run.call(
         command(ForestShard.pass_messages, query, task, factors), observe
     )
     if interrupted:
@@ -141,6 +141,5 @@ def _solve(problem: Problem, layout: "ForestLayout", seconds: float) -> Solution
     fields = {"residual": 0.0, "free_energy": energy, "schedule": "collect-distribute", "damping": 0.0}
     run.trace_round((), round=1.0, updates=run.updates, **fields)
     stats = run.stats("bp", "collect-distribute", rounds=1)
-    return Solution(
-        log_total, stats, True, True, probabilities, None if states is None else states[None], list(tables)
-    )
+    found = probabilities, None if states is None else states[None], list(tables)
+    return Solution(log_total, stats, True, True, *found, scored=scored)

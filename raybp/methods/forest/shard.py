@@ -39,6 +39,7 @@ class Answer(NamedTuple):
     probabilities: Floats | None = None
     states: Ints | None = None
     tables: tuple[TableGroup, ...] = ()
+    scored: bool = False
 
 
 def _padded(size: int) -> int:
@@ -58,10 +59,11 @@ def _aligned(size: int) -> Floats:
 
 
 def _weights_and_exponents(size: int) -> tuple[Floats, Floats]:
-    """Return two empty arrays, of which malloc can give the first to the next query without fresh pages."""
-    if 2 * (size + _HUGE_PAGE) < _NEVER_REUSED:  # It would hand two smaller arrays back to the system.
-        both = _aligned(2 * size)
-        return both[:size], both[size:]
+    """Return two empty arrays, of which malloc can give the first to the next query without fresh pages.
+
+    glibc maps an array afresh until one as large has been freed, and then keeps up to twice that for reuse.
+    """
+    np.empty(_NEVER_REUSED - 2**12)
     return _aligned(size), _aligned(max(size, _NEVER_REUSED))[:size]
 
 
@@ -92,8 +94,9 @@ class ForestShard(Shard):
         for group in joining(part.groups):
             axes, entries = forest.axes[first : first + len(group)], group.values[0].size
             np.add(axes, np.uint32(len(rooms)), out=self._numbers[first : first + len(group)])
+            used = axes.tobytes()  # Bytes are searched far more quickly.
             for axis, size in enumerate(group.shape):
-                room = _room(entries // size, size) * (axis in axes)
+                room = _room(entries // size, size) * (axis in used)
                 rooms.append(room * group.shared)
                 largest, joint = max(largest, room), max(joint, entries // size * (group.arity > 2))
             first += len(group)
@@ -162,7 +165,8 @@ class ForestShard(Shard):
         for ranges in (top, subtrees):
             yield from _advance(mail, go_back, [(last - 1, first - 1) for first, last in ranges])
         if task is Task.MAP:
-            return Answer(log_total, states=variables.states[:-1])
+            # Logs of a wide range can cancel, and leave the total with fewer digits than the best entries have.
+            return Answer(log_total, states=variables.states[:-1], scored=not blocks.wide[-1])
         mail.status.updates, end = self._forest.scopes.size, 0
         if task is Task.FACTORS:
             for _, scopes, belief in beliefs:
@@ -191,9 +195,12 @@ class ForestShard(Shard):
         for group in groups:
             entries = group.values[0].size
             step = 0 if group.shared else 8 * entries
+            until = first + len(group) - (LANES - 1) if step and max(group.shape) <= LANES else 0
             for axis, size in enumerate(group.shape):
                 shape = entries // size, size, math.prod(group.shape[axis + 1 :])
-                sources.append([group.values.ctypes.data - step * first, step, *shape, group.logarithmic, 0])
+                sources.append(
+                    [group.values.ctypes.data - step * first, step, *shape, group.logarithmic, 0, until]
+                )
             first += len(group)
         numbers = self._numbers
         if query.masked.size:

@@ -46,7 +46,10 @@ _biased_exponent = on_bits(lambda b, bits, c: b.or_(b.lshr(bits, c(52)), c(0x433
 
 @by_reference
 class Blocks(NamedTuple):
-    """Block b starts at LANES * starts[b], in both `weights` and `exponents`."""
+    """Block b starts at LANES * starts[b], in both `weights` and `exponents`.
+
+    `wide` has a last flag more, which is set once any logs have made a wide block.
+    """
 
     weights: Floats
     exponents: Floats
@@ -145,6 +148,8 @@ def _from_logs(blocks: Blocks, block: int, size: int) -> float:
         highs, lows = larger(highs, logs), larger(lows, if_less(NOTHING, logs, 0.0 - logs, NOTHING))
     top = np.floor(lane_max(highs)) if lane_max(highs) > NOTHING else 0.0
     wide = blocks.wide[block] = top + lane_max(lows) > _PLAIN_NATS
+    if wide:
+        blocks.wide[-1] = True
     for at in range(first, first + size, LANES):
         logs = load(blocks.weights, at, LANES) - top
         if wide:

@@ -23,7 +23,7 @@ from raybp.methods.forest.kernels.blocks import (
 )
 
 MESSAGE, JOINT, TABLE = range(3)  # Each thread has these blocks of its own, numbered from `spare`.
-ADDRESS, STEP, ROWS, COLUMNS, INNER, LOGARITHMIC, NARROW, SOURCE = range(8)
+ADDRESS, STEP, ROWS, COLUMNS, INNER, LOGARITHMIC, NARROW, SMALL_UNTIL, SOURCE = range(9)
 FREE = -1
 _ROWS_IN_CACHE = 512
 
@@ -44,7 +44,8 @@ class Tables(NamedTuple):
 
     A source has SOURCE numbers, mostly the arguments of `read_table`. The table of f is at ADDRESS + STEP * f.
     Where STEP is 0, it is shared, and kept in block `first` + its number. If that block is plain and a row is
-    one vector, NARROW is where it starts.
+    one vector, NARROW is where it starts. The factors before SMALL_UNTIL have tables of their own whose rows
+    and columns each fit a vector, and which are far enough from the end of their array to be read as such.
     """
 
     numbers: Offsets
@@ -91,6 +92,10 @@ def begin(variables: Variables, blocks: Blocks, first: int, last: int, leaves_to
         state, at = states[v], LANES * np.int64(starts[v])
         if begun[v] or (state != FREE and is_leaf[v] and not leaves_too):
             continue
+        begun[v] = True
+        if state == FREE and sizes[v] <= LANES:
+            store(weights, at, if_less(lane_numbers(), np.int32(sizes[v]), 1.0, 0.0))
+            continue
         low, high = (0, np.int64(sizes[v])) if state == FREE else (np.int64(state), state + 1)
         numbers, end = lane_numbers(), at + sizes[v]
         while True:  # Weight 1 for each state that it may have.
@@ -98,7 +103,6 @@ def begin(variables: Variables, blocks: Blocks, first: int, last: int, leaves_to
             at, numbers = at + LANES, numbers + LANES
             if at >= end:
                 break
-        begun[v] = True
 
 
 @helper

@@ -202,9 +202,9 @@ def collect(
         factor, parent, only = read_step(forest, step)
         if variables.sizes[parent] <= LANES:
             last = min(end, step + budget // STEP_WORK + 1)
-            reached = collect_small(forest, variables, blocks, tables, step, last, maximise)
+            reached, taken = collect_small(forest, variables, blocks, tables, step, last, maximise)
             if reached != step:
-                step, budget = reached, budget - (reached - step) * STEP_WORK
+                step, budget, bits = reached, budget - (reached - step) * STEP_WORK, bits + taken
                 continue
         child, rows, joined = _children(forest, variables, blocks, spare, factor, parent, only)
         table, scale = _table(blocks, tables, spare, factor)

@@ -10,7 +10,7 @@ import numpy as np
 
 from raybp._numba.addresses import floats_at
 from raybp._numba.compiling import helper, inlined
-from raybp._numba.vectors import if_less, lane_sum, larger, load, store, zeros
+from raybp._numba.vectors import if_less, lane, lane_sum, larger, load, store, with_lane, zeros
 from raybp.arrays import Floats
 from raybp.methods.forest.kernels.blocks import (
     LANES,
@@ -23,6 +23,7 @@ from raybp.methods.forest.kernels.blocks import (
     plain_exp,
     power_of_two,
     ratios_of,
+    rescale,
 )
 from raybp.methods.forest.kernels.inputs import (
     ADDRESS,
@@ -32,6 +33,7 @@ from raybp.methods.forest.kernels.inputs import (
     LOGARITHMIC,
     NARROW,
     ROWS,
+    SMALL_UNTIL,
     SOURCE,
     STEP,
     Tables,
@@ -45,17 +47,18 @@ _CHOSEN = -2
 
 
 @inlined
-def _row(tables: Tables, source: int, factor: int, row: int) -> Any:
-    sources = tables.sources
-    values, inner = (
-        floats_at(sources[source + ADDRESS] + sources[source + STEP] * factor),
-        sources[source + INNER],
-    )
-    columns, logarithmic = sources[source + COLUMNS], sources[source + LOGARITHMIC]
-    found = gather(
-        values, row * (columns if inner == 1 else 1), inner, columns, -np.inf if logarithmic else 0.0
-    )
-    return plain_exp(found) if logarithmic else found
+def _line(address: int, line: int, size: int, logarithmic: int) -> Any:
+    """Return a row of a table as the model has it. This reads a whole vector, so up to three floats too many."""
+    found = gather(floats_at(address), line * size, 1, LANES, 0.0)
+    if logarithmic:
+        return plain_exp(if_less(lane_numbers(), size, found, -np.inf))
+    return if_less(lane_numbers(), size, found, 0.0)
+
+
+@inlined
+def _column(a: Any, b: Any, c: Any, d: Any, at: int) -> Any:
+    firsts = with_lane(with_lane(a, lane(a, at), 0), lane(b, at), 1)
+    return with_lane(with_lane(firsts, lane(c, at), 2), lane(d, at), 3)
 
 
 @inlined
@@ -69,17 +72,34 @@ def _rows(
         a, b = load(weights, at, LANES), load(weights, at + LANES, LANES)
         c, d = load(weights, at + 2 * LANES, LANES), load(weights, at + 3 * LANES, LANES)
         return (at != 0) & (rows <= LANES), a, b, c, d
-    c = d = zeros(LANES)
-    if rows > LANES or not sources[source + STEP] or sources[source + COLUMNS] > LANES:
+    b = c = d = zeros(LANES)
+    if factor >= sources[source + SMALL_UNTIL]:
         return False, c, c, c, c
-    a, b = _row(tables, source, factor, np.int64(0)), _row(tables, source, factor, min(1, rows - 1))
-    fits = are_plain(a) & are_plain(b)
-    if rows > 2:
-        c = _row(tables, source, factor, np.int64(2))
+    address, logarithmic = (
+        sources[source + ADDRESS] + sources[source + STEP] * factor,
+        sources[source + LOGARITHMIC],
+    )
+    is_turned, columns = sources[source + INNER] != 1, sources[source + COLUMNS]
+    lines, size = (columns, rows) if is_turned else (rows, columns)
+    a = _line(address, 0, size, logarithmic)
+    fits = are_plain(a)
+    if lines > 1:
+        b = _line(address, 1, size, logarithmic)
+        fits &= are_plain(b)
+    if lines > 2:
+        c = _line(address, 2, size, logarithmic)
         fits &= are_plain(c)
-    if rows > 3:
-        d = _row(tables, source, factor, np.int64(3))
+    if lines > 3:
+        d = _line(address, 3, size, logarithmic)
         fits &= are_plain(d)
+    if is_turned:
+        return (
+            fits,
+            _column(a, b, c, d, 0),
+            _column(a, b, c, d, 1),
+            _column(a, b, c, d, 2),
+            _column(a, b, c, d, 3),
+        )
     return fits, a, b, c, d
 
 
@@ -105,9 +125,9 @@ def _collect(
     end: int,
     maximise: bool,
     shared: bool,
-) -> int:
+) -> tuple[int, float]:
     weights, starts, wide, states = blocks.weights, blocks.starts, blocks.wide, variables.states
-    numbers, places = tables.numbers, power_of_two(2 * lane_numbers())
+    numbers, places, bits = tables.numbers, power_of_two(2 * lane_numbers()), 0.0
     while step < end:
         factor, parent, child = read_step(forest, step)
         if factor >= forest.pairs or wide[parent]:
@@ -132,20 +152,20 @@ def _collect(
                 high, low = if_less(c, d, 3 * places, 2 * places), if_less(a, b, places, 0.0)
                 state = np.int32(_CHOSEN - np.int32(lane_sum(if_less(larger(a, b), larger(c, d), high, low))))
         product = load(weights, above, LANES) * message
-        if not are_plain(product):
-            break
         store(weights, above, product)
         if maximise:
             states[child] = state
         step += 1
-    return step
+        if not are_plain(product):
+            bits += rescale(blocks, parent, np.int64(LANES))
+    return step, bits
 
 
 @helper
 def collect_small(
     forest: Forest, variables: Variables, blocks: Blocks, tables: Tables, step: int, end: int, maximise: bool
-) -> int:
-    """Each call is compiled with its constants, which leaves the loop for shared tables half as long."""
+) -> tuple[int, float]:
+    """Also return n, where 2**n was taken out. Each call below is compiled with its constants."""
     if not _is_shared(forest, tables, step):
         return _collect(forest, variables, blocks, tables, step, end, maximise, False)
     if maximise:
