@@ -13,12 +13,9 @@ AnyPath = str | os.PathLike[str]
 COMPRESSIONS = {".gz": "gzip", ".xz": "xz", ".bz2": "bzip2"}
 
 # A pathlib.Path folds :// to :/, which is taken for a URI only after a known scheme or before a key.
-_SCHEME = re.compile(
-    r"([a-z][a-z0-9+.-]+)://|\b(s3a?|gc?s|abfss?|hdfs|viewfs|https?|file|\w\w+(?=:/[^/]*:.*@)):/",
-    re.IGNORECASE,
-)
+_SCHEME = r"(?i)([a-z][a-z0-9+.-]+)://|\b(s3a?|gc?s|abfss?|hdfs|viewfs|https?|file|\w\w+(?=:/[^/]*:.*@)):/"
 # A secret may hold any character, so KEY:SECRET@ reaches to the last @.
-_CREDENTIALS = re.compile(r"[^/?:]*:.*@|[^/?]*@", re.DOTALL)
+_CREDENTIALS = r"(?s)[^/?:]*:.*@|[^/?]*@"
 
 
 def error_in(path: AnyPath, cause: object) -> FormatError:
@@ -36,18 +33,18 @@ def excerpt(text: str) -> str:
 
 
 def is_uri(path: AnyPath) -> bool:
-    return _SCHEME.match(os.fspath(path)) is not None
+    return ":/" in (text := os.fspath(path)) and re.match(_SCHEME, text) is not None
 
 
 def _split(path: AnyPath) -> tuple[str, str, str, str]:
     """Split a URI into s3://, KEY:SECRET@, bucket/name and its options. A plain path is the third alone."""
     text = os.fspath(path)
-    if not (scheme := _SCHEME.search(text)):
+    if ":/" not in text or not (scheme := re.search(_SCHEME, text)):
         return "", "", text, ""
     start, rest = text[: scheme.end()], text[scheme.end() :]
     if scheme[2] and not scheme.start():
         start, rest = start + "/", "/" + rest if scheme[2].lower() == "file" else rest
-    credentials = found[0] if (found := _CREDENTIALS.match(rest)) else ""
+    credentials = found[0] if (found := re.match(_CREDENTIALS, rest)) else ""
     # The last @ may lie in an option, so all is secret.
     if re.search(r"[@/].*\?.*=", credentials, re.DOTALL):
         return start, rest, "...", ""
@@ -109,15 +106,19 @@ def filesystem_of(path: AnyPath) -> tuple[Any, str]:
     return system, system.root.rstrip("/")
 
 
+def _stem_and_suffix(path: AnyPath) -> tuple[str, str]:
+    return os.path.splitext(without_secrets(path).lower().removesuffix("/.").rstrip("/" + os.sep))
+
+
 def compression_of(path: AnyPath) -> str | None:
     """Return "gzip", "xz" or "bzip2" if the name ends in .gz, .xz or .bz2."""
-    return COMPRESSIONS.get(Path(without_secrets(path)).suffix.lower())
+    return COMPRESSIONS.get(_stem_and_suffix(path)[1])
 
 
 def suffix_of(path: AnyPath) -> str:
     """Return the suffix in lower case, looking under a final .gz, .xz or .bz2."""
-    name = Path(without_secrets(path).lower())
-    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
+    stem, suffix = _stem_and_suffix(path)
+    return os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix
 
 
 def same_file(first: AnyPath, second: AnyPath) -> bool:

@@ -151,4 +151,5 @@ def read_text(path: AnyPath, encoding: str | None = None) -> str:
         raise not_utf8(path, before.count(b"\n") + 1, encoding) from None
     if "\0" in text:
         raise not_utf8(path, text.count("\n", 0, text.index("\0")) + 1, encoding)
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.removeprefix("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -2,73 +2,108 @@
 
 import itertools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from functools import partial
+from string import ascii_letters
 
 import numpy as np
 
 from raybp.errors import suggest
 from raybp.files.paths import AnyPath, excerpt
 from raybp.formats.network import Family, NetworkBuilder
-from raybp.formats.statements import Statement, Statements
+from raybp.formats.statements import Statement, Statements, Syntax
 from raybp.formats.writing import belief_network, numbers_text
 from raybp.model import BayesianNetwork, Model
 
-_COMMENT = r"//[^\n]*|/\*(?s:.*?)\*/"
 _QUOTED = r'"[^"\n]*"'
+_SYNTAX = Syntax("/", r"//[^\n]*|/\*(?s:.*?)\*/", _QUOTED)
 # A property is free text, in which braces, slashes and a lone quotation mark mean nothing.
-_PROPERTY = re.compile(rf'(?i:property)\b(?:[^;"]+|{_QUOTED}|")*')
-_KEYWORD = re.compile(r"([A-Za-z]*)\s*(.*)", re.DOTALL)
-_TYPE = re.compile(r"type\s+discrete\s*(?:\[\s*([0-9]{1,18})\s*\])?", re.IGNORECASE)
-_FAMILY = re.compile(rf'\(((?:{_QUOTED}|[^"|])*)(?:\|(.*))?\)', re.DOTALL)
-_WORD = re.compile(r'"([^"]*)"|([^\s,"]+)')
+_PROPERTY = rf'(?i:property)\b(?:[^;"]++|{_QUOTED}|")*+'
+# A block as nearly all writers spell it is taken whole. Any other is read statement by statement.
+_BARE, _SIDE = r'(?:[^{}"/;]++|/(?![/*]))*+', r'[^{}"/;|()]*+'
+_USUAL_BLOCK = re.compile(
+    rf"\s*()(?:variable\s({_SIDE})\{{\s*type\s+discrete\s*\[\s*([0-9]{{1,9}})\s*\]\s*\{{({_BARE})\}}\s*;"
+    rf'(?:\s*property\b[^;"]*;)*+\s*|probability\s*\(({_SIDE})\|?({_SIDE})\)\s*\{{\s*({_BARE.replace(";", "")}))\}}'
+)
+_TYPE = r"(?i)type\s+discrete\s*(?:\[\s*([0-9]{1,18})\s*\])?"
+_FAMILY = rf'(?s)\(((?:{_QUOTED}|[^"|])*)(?:\|(.*))?\)'
 _BRACKETED = r"[(\[][^()\[\]]*[)\]]"
-_BARE_NAME = re.compile(rf"(?:{_BRACKETED}|[^,])+")
-_BARE_WORD = re.compile(rf"(?:{_BRACKETED}|[^,\s])+")
 _NEEDS_QUOTES = re.compile(r"[\s,;|(){}\[\]]|//|/\*")
 _UNWRITABLE = re.compile(r'["\n\r\0]|^$')
 _NO_NAME = "unknown"
 
 
-@dataclass
 class _Probability:
-    """A probability block, kept as text until every variable is known."""
+    """A probability block, kept as text until every variable is known. `sides` are those of the `|` in its head.
 
-    head: Statement
-    rows: list[Statement] = field(default_factory=list)
+    A usual block has only its whole `match` at first.
+    """
+
     table: Statement | None = None
     default: Statement | None = None
 
+    def __init__(self, head: Statement, sides: tuple[str, ...], match: re.Match[str] | None = None) -> None:
+        self.head, self.sides, self.match = head, sides, match
+        self.rows: list[Statement] = []
+
 
 def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
-    statements = Statements(path, encoding, "/", _COMMENT, _QUOTED)
-    builder = NetworkBuilder(path)
-    blocks = []
-    while (head := statements.next()).end or head.text:
-        keyword, rest = _split_keyword(head.text)
-        if head.end == ";" and not head.text:
-            continue
-        if head.end != "{" or keyword not in ("network", "variable", "probability"):
-            raise statements.unexpected(head, "a network, variable or probability block")
-        if keyword == "network":
-            builder.network.name = "" if rest == _NO_NAME else rest.strip('"')
-            for statement in statements.block(head, _PROPERTY):
-                raise statements.unexpected(statement, "a property or the '}' that ends the network block")
-        elif keyword == "variable":
-            name = rest.strip('"')
-            builder.add_variable(head.line, name, _read_states(statements, builder, head, name))
-        else:
-            blocks.append(_read_probability(statements, head))
+    statements, builder = Statements(path, encoding, _SYNTAX), NetworkBuilder(path)
+    blocks: list[_Probability] = []
+    while _read_usual_block(statements, builder, blocks) or _read_block(statements, builder, blocks):
+        pass
     families = [_add_family(statements, builder, block) for block in blocks]
     for family, block in zip(families, blocks, strict=True):
-        _set_table(builder, family, block)
+        set_alone = partial(_set_table, statements, builder, family, block)
+        if block.match and (texts := _usual_numbers(builder, family, block.match[7])):
+            builder.defer_table(family, texts, set_alone)
+        else:
+            set_alone()
     return builder.finish()
 
 
+def _read_usual_block(statements: Statements, builder: NetworkBuilder, blocks: list[_Probability]) -> bool:
+    if not (taken := statements.take(_USUAL_BLOCK)):
+        return False
+    line, match = taken
+    _, name, count, listed, child, parents, body = match.groups()
+    if count and len(states := _names(listed, int(count))) == int(count):
+        builder.add_variable(line, name.strip(), states)
+    elif body and "default" not in body.lower():
+        head = Statement(line, match[0].partition("{")[0].strip(), "{")
+        blocks.append(_Probability(head, (child, parents), match))
+    else:
+        statements.go_back(line, match)
+        return False
+    return True
+
+
+def _read_block(statements: Statements, builder: NetworkBuilder, blocks: list[_Probability]) -> bool:
+    """Return False at the end of the file."""
+    head = statements.next()
+    if not head.text and head.end in ";":
+        return bool(head.end)
+    keyword, rest = _split_keyword(head.text)
+    if head.end != "{" or keyword not in ("network", "variable", "probability"):
+        raise statements.unexpected(head, "a network, variable or probability block")
+    if keyword == "network":
+        builder.name = "" if rest == _NO_NAME else rest.strip('"')
+        for statement in statements.block(head, _PROPERTY):
+            raise statements.unexpected(statement, "a property or the '}' that ends the network block")
+    elif keyword == "variable":
+        name = rest.strip('"')
+        builder.add_variable(head.line, name, _read_states(statements, builder, head, name))
+    else:
+        match = re.fullmatch(_FAMILY, rest)
+        blocks.append(
+            _read_probability(statements, _Probability(head, match.groups("") if match else ("", "")))
+        )
+    return True
+
+
 def _split_keyword(text: str) -> tuple[str, str]:
-    match = _KEYWORD.match(text)
-    assert match is not None
-    return match[1].lower(), match[2]
+    rest = text.lstrip(ascii_letters)
+    return text[: len(text) - len(rest)].lower(), rest.lstrip()
 
 
 def _names(text: str, count: int | None) -> list[str]:
@@ -77,13 +112,13 @@ def _names(text: str, count: int | None) -> list[str]:
     A bare name may hold spaces if commas part the list, and commas inside brackets, as (0, 18] does.
     """
     if '"' in text:
-        return [quoted or bare for quoted, bare in _WORD.findall(text)]
-    if "," not in text and count != 1:
-        return text.split()
+        return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|([^\s,"]+)', text)]
+    if "," not in text:
+        return _stripped([text]) if count == 1 else text.split()
     names = _stripped(text.split(","))
-    if len(names) == count:
+    if len(names) == count or (count is None and "(" not in text and "[" not in text):
         return names
-    names, words = _stripped(_BARE_NAME.findall(text)), _stripped(_BARE_WORD.findall(text))
+    names, words = (_stripped(re.findall(f"(?:{_BRACKETED}|[^{ends}])+", text)) for ends in (",", r",\s"))
     return words if len(names) != count and len(words) == count else names
 
 
@@ -94,7 +129,7 @@ def _stripped(parts: list[str]) -> list[str]:
 def _read_states(statements: Statements, builder: NetworkBuilder, head: Statement, name: str) -> list[str]:
     states = None
     for statement in statements.block(head, _PROPERTY):
-        declared = _TYPE.fullmatch(statement.text)
+        declared = re.fullmatch(_TYPE, statement.text)
         if states is not None or declared is None or statement.end != "{":
             expected = "'type discrete [ n ] { states };'" if states is None else "a property or '}'"
             raise statements.unexpected(statement, f"{expected} in variable {name!r}")
@@ -110,8 +145,8 @@ def _read_states(statements: Statements, builder: NetworkBuilder, head: Statemen
     return states or []
 
 
-def _read_probability(statements: Statements, head: Statement) -> _Probability:
-    block = _Probability(head)
+def _read_probability(statements: Statements, block: _Probability) -> _Probability:
+    head = block.head
     for statement in statements.block(head, _PROPERTY):
         if statement.text.startswith("(") and statement.end != "{":
             block.rows.append(statement)
@@ -127,16 +162,43 @@ def _read_probability(statements: Statements, head: Statement) -> _Probability:
 
 
 def _add_family(statements: Statements, builder: NetworkBuilder, block: _Probability) -> Family:
-    match = _FAMILY.fullmatch(_split_keyword(block.head.text)[1])
-    sides = match.groups("") if match else ("", "")
-    before, after = (_names(side, 1 if side.strip() in builder.states else None) for side in sides)
+    before, after = [_names(side, 1 if side.strip() in builder.states else None) for side in block.sides]
     if not before or (after and len(before) > 1):
         raise statements.unexpected(block.head, "'probability ( child | parents )'")
     child, *parents = before + after
     return builder.add_family(block.head.line, child, parents, "implied" if block.default else "listed")
 
 
-def _set_table(builder: NetworkBuilder, family: Family, block: _Probability) -> None:
+def _usual_numbers(builder: NetworkBuilder, family: Family, body: str) -> list[str] | None:
+    """Return the text of each row in order, if a block holds just those, with labels spelled in one plain way."""
+    *rows, rest = body.split(";")
+    if rest.strip() or len(rows) != family.row_count:
+        return None
+    if not family.parents:
+        return [rows[0][6:]] if rows[0].startswith("table ") else None
+    parent_states = list[Iterable[str]](map(builder.states.__getitem__, family.parents))
+    if _NEEDS_QUOTES.search(
+        "".join(itertools.chain(*parent_states))
+    ):  # A label could be read in another way.
+        return None
+    given = {label.strip(): numbers for label, _, numbers in map(str.partition, rows, itertools.repeat(")"))}
+    first = next(iter(given))
+    opening, separator = (
+        "( " if first.startswith("( ") else "(",
+        ", " if ", " in first else "," if "," in first else " ",
+    )
+    parent_states[0] = [opening + state for state in parent_states[0]]
+    try:
+        return list(map(given.__getitem__, map(separator.join, itertools.product(*parent_states))))
+    except KeyError:
+        return None
+
+
+def _set_table(statements: Statements, builder: NetworkBuilder, family: Family, block: _Probability) -> None:
+    if block.match:
+        statements.go_back(block.head.line, block.match)
+        statements.next()
+        _read_probability(statements, block)
     if block.table:
         if block.rows:
             raise builder.error(block.table.line, f"{family.child} has both a flat table and labelled rows.")
@@ -164,16 +226,8 @@ def _labelled_rows(
 ) -> dict[int, tuple[int, str]]:
     """Return each row's line and numbers, by its position in the table."""
     given: dict[int, tuple[int, str]] = {}
-    parent_states = [builder.states[parent] for parent in family.parents]
-    usual: dict[
-        str, int
-    ] = {}  # Labels as most writers spell them, unless these could be read in another way.
-    if len(rows) == family.row_count and not _NEEDS_QUOTES.search("".join(itertools.chain(*parent_states))):
-        usual = dict(zip(map(", ".join, itertools.product(*parent_states)), itertools.count()))
     for line, content, _ in rows:
-        label, closing, numbers = content[1:].rpartition(")")
-        if not closing or (row := usual.get(label)) is None:
-            row = _row_named(builder, family, line, content)
+        row, numbers = _row_named(builder, family, line, content), content.rpartition(")")[2]
         if row in given:
             raise builder.error(
                 line, f"The table of {family.child} has a second row for {builder.describe_row(family, row)}."

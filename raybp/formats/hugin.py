@@ -2,19 +2,23 @@
 
 import itertools
 import re
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from raybp.arrays import Flags
 from raybp.files.paths import AnyPath
 from raybp.formats.network import Family, NetworkBuilder
-from raybp.formats.statements import Statement, Statements
+from raybp.formats.statements import Statement, Statements, Syntax
 from raybp.model import BayesianNetwork
 from raybp.model.support import ruled_out
 from raybp.model.tables import LogTable
 
-_COMMENT = r"%[^\n]*"
-_QUOTED = r'"(?s:[^"\\]|\\.)*"'
+_QUOTED = r'"(?s:[^"\\]++|\\.)*+"'
+_SYNTAX = Syntax("%", r"%[^\n]*", _QUOTED)
+# Attributes that only lay out or label a node are passed over in runs.
+_UNUSED = rf'(?:(?!(?i:state|data|model))\w+\s*=(?:[^;{{}}"%]++|{_QUOTED})*+;\s*+)*+(?:\s++|%[^\n]*)*+'
 _WORD = re.compile(rf"{_QUOTED}|[^\s,()]+")
 _ESCAPE = re.compile(r'\\(["\\])')
 _POTENTIAL = re.compile(r"potential\s*\(([^|]*)(?:\|(.*))?\)", re.IGNORECASE | re.DOTALL)
@@ -25,8 +29,8 @@ _Attributes = dict[str, Statement]
 
 
 def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
-    statements = Statements(path, encoding, "%", _COMMENT, _QUOTED)
-    builder = NetworkBuilder(path)
+    statements = Statements(path, encoding, _SYNTAX)
+    builder = NetworkBuilder(path, as_weights=True)
     potentials = []
     open_class = None
     while (head := statements.next()).end or head.text:
@@ -38,8 +42,8 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
             open_class = None
         elif head.end != "{":
             raise statements.unexpected(head, "a net, node or potential block")
-        elif keyword == "class" and len(words) == 2 and not builder.network.name:
-            open_class, builder.network.name = head, words[1]
+        elif keyword == "class" and len(words) == 2 and not builder.name:
+            open_class, builder.name = head, words[1]
         elif keyword == "net":
             _read_attributes(statements, head)
         elif keyword in _NODE_WORDS and len(words) > 1:
@@ -50,15 +54,17 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
             raise statements.unexpected(head, "a net, node or potential block, in at most one class")
     if open_class:
         raise builder.error(open_class.line, "The file ends inside the class, with no '}'.")
-    unseen = []
+    unseen: list[tuple[Family, int, Flags]] = []
     for head, scope, attributes in potentials:
         children, parents = (_words(side) for side in scope.groups(""))
         if len(children) != 1:
             raise statements.unexpected(head, "'potential ( child | parents )'")
         family = builder.add_family(head.line, children[0], parents)
-        empty = _set_table(builder, family, attributes)
-        if empty.any():
-            unseen.append((family, attributes["data"].line, empty))
+        set_alone = partial(_set_table, builder, family, attributes, unseen)
+        if "data" in attributes and _has_whole_rows(data := attributes["data"].text, family.shape[-1]):
+            builder.defer_table(family, [data.replace("(", " ").replace(")", " ")], set_alone)
+        else:
+            set_alone()
     network = builder.finish()
     if unseen:
         _check_empty_rows(builder, unseen)
@@ -67,19 +73,21 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
 
 
 def _words(text: str) -> list[str]:
+    if "\\" not in text:
+        return [word[1:-1] if word[0] == '"' else word for word in _WORD.findall(text)]
     return [_ESCAPE.sub(r"\1", word[1:-1]) if word[0] == '"' else word for word in _WORD.findall(text)]
 
 
 def _read_attributes(statements: Statements, head: Statement) -> _Attributes:
     attributes: _Attributes = {}
-    for statement in statements.block(head):
+    for statement in statements.block(head, _UNUSED):
         name, equals, value = statement.text.partition("=")
         name = name.strip().lower()
         if not equals or statement.end == "{":
             raise statements.unexpected(statement, "'name = value;' or '}'")
         if name in ("states", "data") and name in attributes:
             raise statements.unexpected(statement, f"{name} only once")
-        attributes[name] = statement._replace(text=value)
+        attributes[name] = Statement(statement.line, value, statement.end)
     return attributes
 
 
@@ -90,7 +98,7 @@ def _add_node(builder: NetworkBuilder, head: Statement, attributes: _Attributes)
     if "states" not in attributes:
         raise builder.error(head.line, f"Node {name!r} has no states.")
     line, listed, _ = attributes["states"]
-    if "=" in re.sub(_QUOTED, "", listed).partition(")")[2]:
+    if "=" in listed and "=" in re.sub(_QUOTED, "", listed).partition(")")[2]:
         raise builder.error(line, f"The states of {name!r} do not end in ';'.")
     states = _words(listed)
     if not any(states):
@@ -102,8 +110,19 @@ def _add_node(builder: NetworkBuilder, head: Statement, attributes: _Attributes)
     builder.add_variable(head.line, name, states)
 
 
-def _set_table(builder: NetworkBuilder, family: Family, attributes: _Attributes) -> Flags:
-    """Set a table from its rows of weights. Return which rows are all zeros: those are made uniform."""
+def _group_sizes(data: str) -> Iterator[int]:
+    """Count the numbers in each of the innermost parentheses."""
+    return map(len, map(str.split, _INNERMOST.findall(data.replace(",", " "))))
+
+
+def _has_whole_rows(data: str, width: int) -> bool:
+    return data.count("(") == data.count(")") and not any(size % width for size in set(_group_sizes(data)))
+
+
+def _set_table(
+    builder: NetworkBuilder, family: Family, attributes: _Attributes, unseen: list[tuple[Family, int, Flags]]
+) -> None:
+    """Set a table from its rows of weights. Rows that are all zeros are made uniform, and added to `unseen`."""
     if "data" not in attributes:
         hint = " Expressions are not supported: save it with its table." if "model_data" in attributes else ""
         raise builder.error(family.line, f"The potential of {family.child} has no data.{hint}")
@@ -111,8 +130,8 @@ def _set_table(builder: NetworkBuilder, family: Family, attributes: _Attributes)
     if data.count("(") != data.count(")"):
         raise builder.error(line, f"The parentheses in the data of {family.child} do not match.")
     weights = builder.flat_table(family, line, data.replace("(", " ").replace(")", " "), child_fastest=True)
-    for group in _INNERMOST.findall(data):
-        if (count := len(group.replace(",", " ").split())) % family.shape[-1]:
+    for count in _group_sizes(data):
+        if count % family.shape[-1]:
             raise builder.error(
                 line, f"A row of {family.child} has {count} numbers, but needs {family.shape[-1]}."
             )
@@ -124,7 +143,8 @@ def _set_table(builder: NetworkBuilder, family: Family, attributes: _Attributes)
         raise builder.error(line, f"{_weights_of(builder, family, np.isinf(totals))} sum to inf.")
     # A row that cannot be normalised is left for the model to name its wrong entry.
     builder.set_table(family, weights / np.where((totals > 0) & (totals < np.inf), totals, 1), line)
-    return empty
+    if empty.any():
+        unseen.append((family, line, empty))
 
 
 def _check_empty_rows(builder: NetworkBuilder, unseen: list[tuple[Family, int, Flags]]) -> None:

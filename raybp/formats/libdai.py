@@ -29,7 +29,7 @@ def read(path: AnyPath, encoding: str | None) -> FactorGraph:
         for label, cardinality in zip(scopes.labels.tolist(), scopes.cardinalities.tolist(), strict=True):
             graph.add_variable(str(label), cardinality)
     for batch in scopes.batches(entries, offsets, last_fastest=False):
-        graph.add_factors(*batch)
+        graph.add_checked(*batch)
     return graph
 
 

@@ -2,11 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,25 +14,24 @@ from raybp.files import limits
 from raybp.files.paths import AnyPath, error_at, excerpt
 from raybp.formats.numeric import NotANumberError, parse_numbers
 from raybp.model import BayesianNetwork
-from raybp.model.base import MAX_ARITY, MAX_KIND_ARITY, without_rounding_negatives
-from raybp.model.bayesian import ROUNDING
+from raybp.model.base import MAX_ARITY, MAX_KIND_ARITY, MAX_STATES, without_rounding_negatives
+from raybp.model.bayesian import ROUNDING, find_cycle
+from raybp.model.names import Names
 
 TableForm = Literal["listed", "implied", "kind"]
 _LARGEST_TABLE_OF_A_KIND = 4096
+_ENTRIES_AT_ONCE = 2**17
 
 
-@dataclass(frozen=True)
-class Family:
-    """A variable and its parents, as declared on `line`. `shape` has the child last."""
+class Family(NamedTuple):
+    """A variable and its parents, as declared on `line`. `scope` and `shape` have the child last."""
 
     line: int
     child: str
     parents: Sequence[str]
+    scope: list[int]
     shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    size: int
 
     @property
     def is_small(self) -> bool:
@@ -47,15 +44,30 @@ class Family:
 
 
 class NetworkBuilder:
-    """Takes every variable, then every family, then the tables, so that sizes are known before allocating."""
+    """Takes every variable, then every family, then the tables, so that sizes are known before allocating.
 
-    def __init__(self, path: AnyPath) -> None:
-        self.path = path
-        self.network = BayesianNetwork()
+    as_weights: the rows of a deferred table are normalised whatever they sum to.
+    """
+
+    def __init__(self, path: AnyPath, as_weights: bool = False) -> None:
+        self.path, self.name, self._as_weights = path, "", as_weights
         self.states: dict[str, dict[str, int]] = {}
+        self._names = Names()
+        self._network: BayesianNetwork | None = None
         self._lines: dict[str, int] = {}
         self._families: dict[str, Family] = {}
-        self._implied_entries = 0
+        self._implied_entries = self._deferred_entries = 0
+        self._deferred: list[tuple[Family, Sequence[str], Callable[[], object]]] = []
+
+    @property
+    def network(self) -> BayesianNetwork:
+        """The network, with every table so far. No variable can be added after this."""
+        if self._network is None:
+            sizes = np.array(list(map(len, self.states.values())), np.int32)
+            self._network = BayesianNetwork.from_groups(self.name, self._names, sizes, (), {})
+        if self._deferred:
+            self._add_deferred()
+        return self._network
 
     def error(self, line: int, cause: object) -> FormatError:
         return error_at(self.path, line, cause)
@@ -70,12 +82,14 @@ class NetworkBuilder:
             raise self.error(line, f"Variable {name!r} is declared twice, first on line {self._lines[name]}.")
         if "" in states:
             raise self.error(line, f"Variable {name!r} has a state without a name.")
-        try:
-            self.network.add_variable(name, states)
-        except ModelError as error:
-            raise self.error(line, error) from None
-        self._lines[name] = line
-        self.states[name] = {state: index for index, state in enumerate(states)}
+        positions = {state: index for index, state in enumerate(states)}
+        if not (name and 0 < len(states) == len(positions) <= MAX_STATES):
+            try:
+                BayesianNetwork().add_variable(name, states)
+            except ModelError as error:
+                raise self.error(line, error) from None
+        self._names.append(name, tuple(states))
+        self._lines[name], self.states[name] = line, positions
 
     def add_family(self, line: int, child: str, parents: Sequence[str], form: TableForm = "listed") -> Family:
         """Declare a table. It is "implied" if the file does not list every entry, or a "kind" if a rule gives them."""
@@ -98,7 +112,8 @@ class NetworkBuilder:
         limit = MAX_KIND_ARITY if form == "kind" else MAX_ARITY
         if len(scope) > limit:
             raise self.error(line, f"{child} has {len(parents):,} parents, past the limit of {limit - 1:,}.")
-        family = Family(line, child, parents, tuple(len(self.states[name]) for name in scope))
+        shape = tuple(map(len, map(self.states.__getitem__, scope)))
+        family = Family(line, child, parents, self._names.ids_of(scope), shape, math.prod(shape))
         if form == "implied" or (form == "kind" and family.is_small):
             self._implied_entries += family.size
             if self._implied_entries > limits.MAX_IMPLIED_ENTRIES:
@@ -126,12 +141,8 @@ class NetworkBuilder:
     def rows(self, family: Family, lines: Sequence[int], texts: Sequence[str]) -> Floats:
         """Parse rows of a number for each of the child's states."""
         width = family.shape[-1]
-        with suppress(NotANumberError):  # A NaN after each row shows, in one pass, that all have that length.
-            values = parse_numbers(" nan ".join([*texts, ""]).replace(",", " "))
-            if values.size == len(texts) * (width + 1):
-                rows = values.reshape(len(texts), -1)[:, :-1]
-                if not np.isnan(rows).any():
-                    return rows
+        if (values := _parse_pieces(texts, np.full(len(texts), width))) is not None:
+            return values.reshape(-1, width)
         pairs = zip(lines, texts, strict=True)  # One by one, an error has its line.
         return np.array([self.numbers(family, line, text, width, "row") for line, text in pairs])
 
@@ -157,24 +168,66 @@ class NetworkBuilder:
             line = np.broadcast_to(lines, len(rows))[first_improper_row(rows) or 0]
             raise self.error(line, error) from None
 
+    def set_flat_table(self, family: Family, line: int, text: str, *, child_fastest: bool) -> None:
+        def set_alone() -> None:
+            self.set_table(family, self.flat_table(family, line, text, child_fastest=child_fastest), line)
+
+        if child_fastest or not family.parents:
+            self.defer_table(family, [text], set_alone)
+        else:
+            set_alone()
+
+    def defer_table(self, family: Family, texts: Sequence[str], set_alone: Callable[[], object]) -> None:
+        """Set a table later, together with others. `texts` hold equal shares of its numbers, the child fastest.
+
+        If anything about it is odd, `set_alone` is called in its place, to mend it or to name the fault and its line.
+        """
+        if family.size > sum(map(len, texts)):  # It is too short, and its size may be astronomical.
+            set_alone()
+            return
+        self._deferred.append((family, texts, set_alone))
+        self._deferred_entries += family.size
+        if self._deferred_entries > _ENTRIES_AT_ONCE:
+            self._add_deferred()
+
+    def _add_deferred(self) -> None:
+        families, texts, ways = zip(*self._deferred, strict=True)
+        self._deferred, self._deferred_entries = [], 0
+        counts = list(map(len, texts))
+        shares = [family.size // count for family, count in zip(families, counts, strict=True)]
+        entries = _parse_pieces(list(chain.from_iterable(texts)), np.array(shares).repeat(counts))
+        odd: Iterable[int] = range(len(ways))
+        if entries is not None:
+            scopes = [family.scope for family in families]
+            odd = self.network.add_rows(scopes, entries, self._as_weights)
+        for at in odd:
+            ways[at]()
+
     def finish(self) -> BayesianNetwork:
+        network = self.network
         if not self._lines:
             raise self.error(1, "The file declares no variables.")
         for name, line in self._lines.items():
             if name not in self._families:
                 raise self.error(line, f"Variable {name!r} has no table.")
         try:
-            self.network.freeze()
+            network.freeze()
         except ModelError as error:
-            raise self.error(self._line_of_cycle(), error) from None
-        return self.network
+            cycle = find_cycle({name: self._families[name].parents for name in self._lines})
+            raise self.error(max((self._families[name].line for name in cycle), default=1), error) from None
+        return network
 
-    def _line_of_cycle(self) -> int:
-        try:
-            TopologicalSorter({name: self._families[name].parents for name in self._lines}).prepare()
-        except CycleError as error:
-            return max(self._families[name].line for name in error.args[1])
-        return 1
+
+def _parse_pieces(texts: Sequence[str], counts: Longs) -> Floats | None:
+    """Return the numbers of all texts, if each has its count of them. A NaN after each shows that in one pass."""
+    try:
+        values = parse_numbers(" nan ".join([*texts, ""]).replace(",", " "))
+    except NotANumberError:
+        return None
+    is_end, ends = np.isnan(values), (counts + 1).cumsum() - 1
+    if values.size != ends[-1] + 1 or np.count_nonzero(is_end) != ends.size or not is_end[ends].all():
+        return None
+    return values[~is_end]
 
 
 def first_improper_row(rows: Floats) -> int | None:

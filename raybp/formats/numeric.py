@@ -12,7 +12,6 @@ from raybp.files.paths import AnyPath, error_at, excerpt
 MAX_WHOLE = 2**53 - 1  # Past this, float64 merges neighbouring integers.
 _CHUNK_CHARACTERS = 2**20
 _SPACE = re.compile(r"\s")
-_COMMENT = re.compile(r"#[^\n]*")
 _KEYWORD = re.compile(r"\s*(\S*)")
 
 
@@ -31,11 +30,21 @@ def parse_numbers(text: str) -> Floats:
         end = space.end() if space else len(text)
         chunk = text[start:end].replace("_", "_ _")  # Python would read 1_0 as 10.
         try:
-            chunks.append(np.array(chunk.split(), np.float64))
+            chunks.append(_floats(chunk.split()))
         except ValueError:
             raise _first_fault(text[start:end].split(), sum(map(len, chunks))) from None
         start = end
     return chunks[0] if len(chunks) == 1 else np.concatenate([np.empty(0), *chunks])
+
+
+def _floats(words: list[str]) -> Floats:
+    """Looking a word up takes a fifth as long as parsing it, and most tables repeat a few numbers."""
+    sample = words[:: len(words) // 1000 + 1]
+    if 4 * len(set(sample)) > 3 * len(sample):
+        return np.array(words, np.float64)
+    distinct = set(words)
+    numbers = dict(zip(distinct, map(float, distinct), strict=True))
+    return np.fromiter(map(numbers.__getitem__, words), np.float64, len(words))
 
 
 def _first_fault(words: list[str], before: int) -> NotANumberError:
@@ -59,7 +68,7 @@ class NumberFile:
         self.path = path
         self.position = 0
         self.keyword = ""
-        self._text = _COMMENT.sub("", text)
+        self._text = re.sub(r"#[^\n]*", "", text) if "#" in text else text
         self._first_line = 1
         if keywords:
             self._take_keyword(keywords)
@@ -110,6 +119,19 @@ class NumberFile:
         if not (0 <= value <= highest and value == int(value)):
             raise self._not_whole(index, what, 0, highest)
         return int(value)
+
+    def counted_lists(self, count: int, what: str, longest: int) -> Longs:
+        """Pass over `count` lists that each start with their length, and return the index of each length."""
+        places, scalars, position, end = [], self._scalars, self.position, self.numbers.size
+        for _ in range(count):
+            length = scalars[position] if position < end else -1.0
+            if not (0 <= length <= longest and length == int(length) and position + length < end):
+                self.position = position
+                self.skip(self.count(f"the size of {what}", longest), what)  # One of these names the fault.
+            places.append(position)
+            position += 1 + int(length)
+        self.position = position
+        return np.array(places, np.int64)
 
     def integers(self, count: int, what: str, lowest: int = 0, highest: int = MAX_WHOLE) -> Longs:
         """Read `count` whole numbers."""

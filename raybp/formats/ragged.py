@@ -1,15 +1,19 @@
 """Factors of mixed shapes as flat arrays, checked and added to a model a shape at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from raybp.arrays import Floats, Longs, row_of_each, starts_of
+from raybp.arrays import Floats, Ints, Longs, row_of_each, starts_of
 from raybp.files import limits
 from raybp.formats.numeric import NumberFile
-from raybp.model.base import MAX_STATES, NEGATIVE_ROUNDING
+from raybp.model.base import MAX_STATES, NEGATIVE_ROUNDING, check_entries, without_rounding_negatives
+
+Batch = tuple[Ints, Floats]  # Scopes of one shape, and their tables.
 
 # Each run of one shape costs a call. Past this many, speed is worth more than the file's order.
 MAX_ORDERED_RUNS = 10_000
@@ -73,21 +77,40 @@ class RaggedScopes:
                 index, f"The table of {self.describe(factor)} has a {fault} entry ({weights[position]:g})."
             )
 
-    def batches(self, entries: Floats, offsets: Longs, last_fastest: bool) -> Iterator[tuple[Longs, Floats]]:
-        """Yield (scopes, tables) of one shape each. Factor f's flat table starts at entries[offsets[f]]."""
+    def batches(self, entries: Floats, offsets: Longs, last_fastest: bool) -> Iterator[Batch]:
+        """Yield checked scopes and tables of one shape each. Factor f's flat table starts at entries[offsets[f]]."""
         if not self.arities.size:
             return
-        kinds = self._shape_kinds()
-        order = np.arange(kinds.size)
-        if np.count_nonzero(np.diff(kinds)) >= MAX_ORDERED_RUNS:
+        order, breaks = np.arange(self.arities.size), self._changes_of_shape()
+        if breaks.size >= MAX_ORDERED_RUNS:
+            kinds = self._shape_kinds()
             order = np.argsort(kinds, kind="stable")
-        for factors in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
-            scopes = self._scopes(factors)
-            shape = self.cardinalities[scopes[0]].tolist()
-            rows = entries[offsets[factors, None] + np.arange(int(self.sizes[factors[0]]))]
-            if (rows == rows[0]).all():
-                rows = rows[:1]
-            yield scopes, rows.reshape(len(rows), *shape, order="C" if last_fastest else "F")
+            breaks = np.flatnonzero(np.diff(kinds[order])) + 1
+        ids, states, has_negatives = (
+            self.variables.astype(np.int32),
+            self.cardinalities[self.variables],
+            entries.min() < 0,
+        )
+        bounds, firsts = [0, *breaks.tolist(), order.size], order[[0, *breaks.tolist()]]
+        runs = (each[firsts].tolist() for each in (self.starts, self.arities, offsets))
+        for (first, last), start, arity, offset in zip(pairwise(bounds), *runs, strict=True):
+            size = math.prod(shape := states[start : start + arity].tolist())
+            if last - first == 1:
+                scopes, rows = ids[None, start : start + arity], entries[offset : offset + size]
+            else:
+                factors = order[first:last]
+                scopes = ids[self.starts[factors, None] + np.arange(arity)]
+                rows = entries[offsets[factors, None] + np.arange(size)]
+                rows = rows if np.count_nonzero(rows != rows[0]) else rows[0]
+            tables = rows.reshape(-1, *shape, order="C" if last_fastest else "F").copy()
+            yield scopes, _without_negatives(tables) if has_negatives else tables
+
+    def _changes_of_shape(self) -> Longs:
+        """Return the factors whose shape is not that of the one before."""
+        states, changes = self.cardinalities[self.variables], np.zeros(self.arities.size, np.bool_)
+        differs = states != states[np.arange(states.size) - self.arities.repeat(self.arities)]
+        changes[row_of_each(self.starts)[differs]] = True
+        return (changes[1:] | (self.arities[1:] != self.arities[:-1])).nonzero()[0] + 1
 
     def _scopes(self, factors: Longs) -> Longs:
         return self.variables[self.starts[factors, None] + np.arange(self.arities[factors[0]])]
@@ -103,3 +126,8 @@ class RaggedScopes:
                     ranks = np.unique(ranks * (MAX_STATES + 1) + column, return_inverse=True)[1]
             kinds[factors] = arity * kinds.size + ranks
         return kinds
+
+
+def _without_negatives(tables: Floats) -> Floats:
+    check_entries(tables := without_rounding_negatives(tables), False, "A table")
+    return tables

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from raybp.errors import FormatError
@@ -17,46 +18,57 @@ class Statement(NamedTuple):
     end: str
 
 
+class Syntax(NamedTuple):
+    """Patterns for a comment, which starts with the character `comment_mark`, and for a string in double quotes."""
+
+    comment_mark: str
+    comment: str
+    quoted: str
+
+
+@cache
+def _statement_pattern(syntax: Syntax, ignored: str) -> re.Pattern[str]:
+    mark, comment, quoted = syntax
+    text = rf'(?:[^;{{}}"{mark}]++|{quoted}|{comment}|(?!/\*){mark})*+'
+    return re.compile(rf"(?:\s++|{comment})*+(?:{ignored})?()({text})([;{{}}]?)")
+
+
 class Statements:
-    """Reads a file's statements in order, without recursion.
+    """Reads a file's statements in order, without recursion."""
 
-    comment: a pattern for a comment, which starts with the character `comment_mark`.
-    quoted: a pattern for a string in double quotes.
-    """
-
-    def __init__(
-        self, path: AnyPath, encoding: str | None, comment_mark: str, comment: str, quoted: str
-    ) -> None:
-        self.path = path
-        self._text = read_text(path, encoding)
-        self._plain = re.compile(f'[^;{{}}"{comment_mark}]*')
-        self._rows = re.compile(rf"(?:\s*+\({self._plain.pattern}+;)*+")
-        self._blank = rf"\s*(?:(?:{comment})\s*)*+"
-        self._starts: dict[re.Pattern[str] | None, re.Pattern[str]] = {}
-        self._comment = re.compile(comment)
-        self._quoted = re.compile(quoted)
-        self._position = 0
+    def __init__(self, path: AnyPath, encoding: str | None, syntax: Syntax) -> None:
+        self.path, self._syntax, self._text = path, syntax, read_text(path, encoding)
+        self._position = self._counted = 0
         self._line = 1
-        self._counted = 0
 
-    def next(self, ignored: re.Pattern[str] | None = None) -> Statement:
-        """Return the next statement. One that `ignored` matches is returned without its text."""
-        if ignored not in self._starts:
-            skipped = f"(?:{ignored.pattern})?" if ignored else ""
-            self._starts[ignored] = re.compile(
-                f"{self._blank}(?P<at>){skipped}(?P<text>{self._plain.pattern})"
-            )
-        match = self._starts[ignored].match(self._text, self._position)
+    def next(self, ignored: str = "") -> Statement:
+        """Return the next statement, without any start of it that the pattern `ignored` matches."""
+        match = _statement_pattern(self._syntax, ignored).match(self._text, self._position)
         assert match is not None
-        line, pieces, self._position = self._line_at(match.start("at")), [match["text"]], match.end()
-        while (mark := self._text[self._position : self._position + 1]) not in ";{}":
-            pieces += [self._take_marked(mark), self._take(self._plain)]
-        self._position += len(mark)
-        return Statement(line, "".join(pieces).strip(), mark)
+        line, (_, text, end), self._position = self._line_at(match.start(1)), match.groups(), match.end()
+        if not end and self._position < len(self._text):
+            unclosed = "quotation mark" if self._text[self._position] == '"' else "comment"
+            raise error_at(self.path, self._line_at(self._position), f"A {unclosed} is never closed.")
+        mark, comment, quoted = self._syntax
+        if mark in text:
+            has_strings = '"' in text
+            text = re.sub(f"({quoted})|{comment}", _kept, text) if has_strings else re.sub(comment, " ", text)
+        return Statement(line, text.strip(), end)
 
-    def block(self, opening: Statement, ignored: re.Pattern[str] | None = None) -> Iterator[Statement]:
+    def take(self, pattern: re.Pattern[str]) -> tuple[int, re.Match[str]] | None:
+        """If the pattern matches here, pass over that text. Return the line of its first group, and the match."""
+        if not (match := pattern.match(self._text, self._position)):
+            return None
+        self._position = match.end()
+        return self._line_at(match.start(1)), match
+
+    def go_back(self, line: int, match: re.Match[str]) -> None:
+        """Go back to what `take` returned."""
+        self._position = self._counted = match.start(1)
+        self._line = line
+
+    def block(self, opening: Statement, ignored: str = "") -> Iterator[Statement]:
         """Yield the statements that are not empty, up to the `}` that closes `opening`."""
-        yield from self._plain_rows()
         while (statement := self.next(ignored)).end:
             if statement.text or statement.end == "{":
                 yield statement
@@ -66,38 +78,15 @@ class Statements:
             self.path, opening.line, f"The file ends inside {excerpt(opening.text)}, with no '}}'."
         )
 
-    def _plain_rows(self) -> Iterator[Statement]:
-        """Take at once the statements that start with `(` and have no comment or string, as a table's rows do."""
-        line, texts = self._line_at(self._position), self._take(self._rows).split(";")
-        for text in texts[:-1]:
-            own = text.lstrip()
-            yield Statement(line + text.count("\n", 0, len(text) - len(own)), own.rstrip(), ";")
-            line += text.count("\n")
-
     def unexpected(self, statement: Statement, expected: str) -> FormatError:
         found = excerpt(statement.text + statement.end)
         return error_at(self.path, statement.line, f"Expected {expected}, but found {found}.")
-
-    def _take(self, pattern: re.Pattern[str]) -> str:
-        match = pattern.match(self._text, self._position)
-        if match is None:
-            return ""
-        self._position = match.end()
-        return match[0]
-
-    def _take_marked(self, mark: str) -> str:
-        if mark == '"':
-            if quoted := self._take(self._quoted):
-                return quoted
-            raise error_at(self.path, self._line_at(self._position), "A quotation mark is never closed.")
-        if self._take(self._comment):
-            return " "
-        if self._text.startswith("/*", self._position):
-            raise error_at(self.path, self._line_at(self._position), "A comment is never closed.")
-        self._position += 1
-        return mark
 
     def _line_at(self, position: int) -> int:
         self._line += self._text.count("\n", self._counted, position)
         self._counted = position
         return self._line
+
+
+def _kept(string_or_comment: re.Match[str]) -> str:
+    return string_or_comment[1] or " "

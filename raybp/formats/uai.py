@@ -1,27 +1,26 @@
 """UAI models: cardinalities, scopes, then tables with the last variable fastest. Nothing has a name."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
 
-from raybp.arrays import Floats, Longs, spans
+from raybp.arrays import Longs, spans
 from raybp.errors import ModelError
 from raybp.files.paths import AnyPath
 from raybp.files.reading import read_text
 from raybp.formats.numeric import NumberFile
-from raybp.formats.ragged import RaggedScopes
+from raybp.formats.ragged import Batch, RaggedScopes
 from raybp.formats.table_order import PYAGRUM_REFUSAL, depends_on_parent_order
 from raybp.formats.writing import PRINTED_ROUNDING, numbers_text, scope_lists, table_texts
-from raybp.model import BayesianNetwork, MarkovNetwork, Model
-from raybp.model.base import MAX_ARITY, MAX_STATES, MAX_VARIABLES
+from raybp.model import BayesianNetwork, FrozenModel, MarkovNetwork, Model
+from raybp.model.base import MAX_ARITY, MAX_STATES, MAX_VARIABLES, AnyModel
 from raybp.model.bayesian import ROUNDING
+from raybp.model.names import Names
 
-Batch = tuple[Longs, Floats]  # Scopes of one shape, and their tables.
-
-_PYAGRUM_SCOPE = re.compile(r"^[0-9][0-9 ]*[0-9] {3}# (.*)", re.MULTILINE)
-_PYAGRUM_FIRST_TABLE = re.compile(r"\n\n\n[0-9]+\n  [0-9]")
+_PYAGRUM_SCOPE = r"(?m)^[0-9][0-9 ]*[0-9] {3}# (.*)"
+_PYAGRUM_FIRST_TABLE = r"\n\n\n[0-9]+\n  [0-9]"
 _COARSE_ROUNDING = 0.11  # How far a row may miss 1 when it is printed with one decimal.
 
 
@@ -33,26 +32,43 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork | MarkovNetwork
     batches = list(scopes.batches(file.numbers, offsets, last_fastest=True))
     if "#" in content:
         _refuse_pyagrum(file, content, batches)
-    if file.keyword == "BAYES":
-        if _has_pgmpy_order(file, batches):
-            batches = list(scopes.batches(file.numbers, offsets, last_fastest=False))
-        # Without one table per variable and no cycle, the product of the tables is still a model.
-        with suppress(ModelError):
-            return _belief_network(scopes.cardinalities, batches)
-    model = MarkovNetwork()
-    model.add_variables(scopes.cardinalities.size, scopes.cardinalities)
-    for batch in batches:
-        model.add_factors(*batch)
+    if file.keyword == "MARKOV":
+        return _model(MarkovNetwork, scopes, batches)
+    model = _belief_network(scopes, batches)
+    if _has_pgmpy_order(file, model.freeze()):
+        return _belief_network(scopes, scopes.batches(file.numbers, offsets, last_fastest=False))
     return model
+
+
+def _model(kind: type[AnyModel], scopes: RaggedScopes, batches: Iterable[Batch]) -> AnyModel:
+    names = Names()
+    names.count = scopes.cardinalities.size
+    model = kind.from_groups("", names, scopes.cardinalities, (), {})
+    for batch in batches:
+        model.add_checked(*batch)
+    return model
+
+
+def _belief_network(scopes: RaggedScopes, batches: Iterable[Batch]) -> BayesianNetwork | MarkovNetwork:
+    """Without one table per variable and no cycle, the product of the tables is still a model."""
+    batches, children = (
+        list(batches),
+        scopes.variables[scopes.starts[1:] - 1] if scopes.arities.all() else None,
+    )
+    if children is not None and np.array_equal(np.sort(children), scopes.labels):
+        with suppress(ModelError):
+            (network := _model(BayesianNetwork, scopes, batches)).freeze()
+            return network
+    return _model(MarkovNetwork, scopes, batches)
 
 
 def _refuse_pyagrum(file: NumberFile, content: str, batches: list[Batch]) -> None:
     """Refuse a file with pyAgrum's comments, unless every order of its tables gives the same model."""
     tables = (table for _, stack in batches for table in stack)
     if file.keyword == "BAYES":
-        names = _PYAGRUM_SCOPE.findall(content)
+        names = re.findall(_PYAGRUM_SCOPE, content)
         marked = len(names) == sum(len(scopes) for scopes, _ in batches) and (
-            all(map(str.isidentifier, names)) or _PYAGRUM_FIRST_TABLE.search(content)
+            all(map(str.isidentifier, names)) or re.search(_PYAGRUM_FIRST_TABLE, content)
         )
         in_doubt = marked and any(map(depends_on_parent_order, tables))
     else:
@@ -64,12 +80,14 @@ def _refuse_pyagrum(file: NumberFile, content: str, batches: list[Batch]) -> Non
         raise file.error(0, PYAGRUM_REFUSAL.format(mark="the # comments"))
 
 
-def _has_pgmpy_order(file: NumberFile, batches: list[Batch]) -> bool:
+def _has_pgmpy_order(file: NumberFile, model: FrozenModel) -> bool:
     """Whether the rows are distributions only with the first variable fastest, as pgmpy writes them.
 
     Folding evidence in only ever lowers a row's sum, so the sign is a row that sums to more than 1.
     """
-    stacks = [tables for scopes, tables in batches if scopes.shape[1]]
+    if model.normalised is not None and model.normalised.all():
+        return False
+    stacks = [group.values for group in model.groups if group.arity]
     with np.errstate(over="ignore"):
         excess = max((tables.sum(axis=-1).max() - 1 for tables in stacks), default=0)
         if excess <= PRINTED_ROUNDING:
@@ -88,15 +106,6 @@ def _has_pgmpy_order(file: NumberFile, batches: list[Batch]) -> bool:
     return True
 
 
-def _belief_network(cardinalities: Longs, batches: list[Batch]) -> BayesianNetwork:
-    network = BayesianNetwork()
-    network.add_variables(cardinalities.size, cardinalities)
-    for batch in batches:
-        network.add_tables(*batch, normalise=False)
-    network.freeze()
-    return network
-
-
 def _read_scopes(file: NumberFile) -> RaggedScopes:
     variable_count = file.count("the number of variables", MAX_VARIABLES)
     cardinalities = file.integers(variable_count, "the variables' numbers of states", 1, MAX_STATES)
@@ -105,9 +114,7 @@ def _read_scopes(file: NumberFile) -> RaggedScopes:
         raise file.error(
             file.position - 1, f"The file declares {factor_count:,} factors, but is too short to hold them."
         )
-    places = np.empty(factor_count, np.int64)
-    for factor in range(factor_count):
-        places[factor] = file.skip(file.count("the size of a scope", MAX_ARITY), "a scope") - 1
+    places = file.counted_lists(factor_count, "a scope", MAX_ARITY)
     arities = file.numbers[places].astype(np.int64)
     variables = file.integers_at(spans(places + 1, arities), "a variable of a scope", 0, variable_count - 1)
     scopes = RaggedScopes(file, places, arities, variables, np.arange(variable_count), cardinalities)

@@ -23,7 +23,7 @@ _NODES: dict[str, tuple[str, TableForm]] = {
 def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
     root = parse_xml(path, encoding, "smile")
     builder = NetworkBuilder(path)
-    builder.network.name = root.attributes.get("id", "")
+    builder.name = root.attributes.get("id", "")
     for dynamic in root.all("dynamic"):
         raise builder.error(dynamic.line, "Dynamic networks are not supported. Unroll the network in GeNIe.")
     nodes = root.one("nodes", "The file").children
@@ -41,8 +41,7 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
         elif node.tag == "deterministic":
             builder.set_table(family, _deterministic(builder, family, content), content.line)
         else:
-            rows = builder.flat_table(family, content.line, content.text, child_fastest=True)
-            builder.set_table(family, rows, content.line)
+            builder.set_flat_table(family, content.line, content.text, child_fastest=True)
     if writer := _agrum_mark(root):
         for node, family in zip(nodes, families, strict=True):
             if node.tag == "cpt" and depends_on_parent_order(builder.network.table(family.child)):

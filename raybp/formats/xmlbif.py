@@ -16,7 +16,7 @@ _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|^\s|\s$|^$")
 def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
     network = parse_xml(path, encoding, "bif").one("network", "The file")
     builder = NetworkBuilder(path)
-    builder.network.name = next((name.text for name in network.all("name")), "")
+    builder.name = next((name.text for name in network.all("name")), "")
     early = bool(network.all("probability"))
     state_tag, table_tag = ("value", "probability") if early else ("outcome", "definition")
     _refuse_mixed_dialects(builder, network, ("outcome", "definition") if early else ("value",))
@@ -29,8 +29,7 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork:
     for definition in network.all(table_tag):
         family = _add_family(builder, definition)
         table = definition.one("table", f"The definition of {family.child}")
-        rows = builder.flat_table(family, table.line, table.text, child_fastest=not early)
-        builder.set_table(family, rows, table.line)
+        builder.set_flat_table(family, table.line, table.text, child_fastest=not early)
     return builder.finish()
 
 

@@ -1,6 +1,6 @@
 """Parses XML safely into elements that know their line. Tags and attribute names are in lower case."""
 
-from dataclasses import dataclass, field
+from functools import lru_cache
 from xml.parsers.expat import ErrorString, errors
 
 from defusedxml import DefusedXmlException
@@ -16,21 +16,20 @@ _ENCODING_REMEDY = "name its encoding with encoding= in Python or --encoding on 
 _INVALID_TOKEN = errors.codes[errors.XML_ERROR_INVALID_TOKEN]
 
 
-@dataclass(slots=True)
 class Element:
-    path: AnyPath
-    line: int
-    tag: str
-    attributes: dict[str, str]
-    children: list["Element"] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
+    __slots__ = ("attributes", "children", "content", "line", "path", "tag")
+
+    def __init__(self, path: AnyPath, line: int, tag: str, attributes: dict[str, str]) -> None:
+        self.path, self.line, self.tag, self.attributes = path, line, tag, attributes
+        self.children: list[Element] = []
+        self.content = ""
 
     @property
     def text(self) -> str:
         if self.children:
             inner = self.children[0]
             raise error_at(self.path, inner.line, f"<{self.tag}> should hold only text, not <{inner.tag}>.")
-        return "".join(self.pieces).strip()
+        return self.content
 
     def all(self, tag: str) -> list["Element"]:
         return [child for child in self.children if child.tag == tag]
@@ -44,39 +43,43 @@ class Element:
         return found[0]
 
 
+@lru_cache(256)
 def _local(name: str) -> str:
     return name.rpartition("}")[2].lower()
 
 
 class _TreeBuilder:
-    """The parser's target."""
+    """Takes events straight from expat, once defusedxml has made that safe. ElementTree's own handlers are slow."""
 
     def __init__(self, path: AnyPath) -> None:
-        self._open = [Element(path, 1, "", {})]
+        self._open, self._pieces = [Element(path, 1, "", {})], list[str]()
         self._path = path
         self._count = 0
         self.parser = DefusedXMLParser(target=self)
-        self.expat = self.parser.parser
-        self.expat.specified_attributes = True  # A DOCTYPE's default would be copied into every element.
+        self.expat = expat = self.parser.parser
+        expat.specified_attributes = True  # A DOCTYPE's default would be copied into every element.
+        expat.ordered_attributes, expat.CharacterDataHandler = False, self._pieces.append
+        expat.StartElementHandler, expat.EndElementHandler = self._start, self._end
 
-    def start(self, tag: str, attributes: dict[str, str]) -> None:
-        line = self.expat.CurrentLineNumber
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        line, above = self.expat.CurrentLineNumber, self._open
         self._count += 1
-        if len(self._open) > limits.MAX_XML_DEPTH:
+        if len(above) > limits.MAX_XML_DEPTH:
             raise error_at(
                 self._path, line, f"Elements nest past the limit of {limits.MAX_XML_DEPTH} levels."
             )
         if self._count > limits.MAX_XML_ELEMENTS:
             raise error_at(self._path, line, f"The elements pass the limit of {limits.MAX_XML_ELEMENTS:,}.")
-        element = Element(self._path, line, _local(tag), {_local(k): v for k, v in attributes.items()})
-        self._open[-1].children.append(element)
-        self._open.append(element)
+        if attributes:
+            attributes = {_local(name): value for name, value in attributes.items()}
+        element = Element(self._path, line, _local(tag), attributes)
+        above[-1].children.append(element)
+        above.append(element)
+        self._pieces.clear()
 
-    def data(self, text: str) -> None:
-        self._open[-1].pieces.append(text)
-
-    def end(self, tag: str) -> None:
-        self._open.pop()
+    def _end(self, tag: str) -> None:
+        self._open.pop().content = "".join(self._pieces).strip()
+        self._pieces.clear()
 
     def close(self) -> Element:
         return self._open[0].children[0]

@@ -267,6 +267,10 @@ class Model:
         self._names.extend(list(map(str, names)), labels)
         return np.arange(first, first + len(names))
 
+    def add_checked(self, scopes: Ints, weights: Floats) -> None:
+        """Add tables of one shape that a reader has checked already. The arrays are kept, not copied."""
+        self._append_group(Scopes(scopes), weights, False)
+
     def freeze(self) -> FrozenModel:
         """Check that the model is complete, and return a form of it that later changes do not reach."""
         if self._frozen is None:
@@ -418,7 +422,7 @@ class Model:
         ids = np.arange(first, self._factor_count, dtype=np.int32)
         if ids.size:
             for array in (ids, scopes.ids, values):
-                array.setflags(False)  # Nothing may write to it.
+                array.setflags(write=False)
             self._groups.append(FactorGroup(ids, scopes.ids, values, logarithmic, kind, states))
             if scopes.consecutive:
                 self._consecutive.add(self._groups[-1])

@@ -1,14 +1,16 @@
 """Belief networks: a conditional table per variable, on a graph without directed cycles."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from itertools import accumulate, chain
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp import tuning
-from raybp.arrays import Floats, Ints, is_increasing
+from raybp.arrays import NO_IDS, Floats, Ints, Longs, are_weights, is_increasing
 from raybp.display import listed
 from raybp.errors import ModelError
 from raybp.model.base import Model
@@ -20,6 +22,9 @@ from raybp.model.scopes import Scopes
 # How far a row may sum from 1 and still count as rounded, such as 0.33 three times.
 ROUNDING = 0.0101
 _SUMS_TO_ONE = 1e-13
+_LEFT_AS_IT_IS = _SUMS_TO_ONE / 10  # Such a row keeps its digits, so that saving and loading changes nothing.
+
+Node = TypeVar("Node", int, str)
 
 
 class BayesianNetwork(Model):
@@ -31,6 +36,7 @@ class BayesianNetwork(Model):
         super().__init__(name)
         self._has_table = bytearray()
         self._groups_flagged = 0
+        self._groups_normalised = 0  # How many are known to have rows that sum to 1.
         self._rows: dict[int, tuple[FactorGroup, int]] = {}
         self._groups_indexed = 0
         # Variables whose zeros keep a row that the file left undefined from being used, each with that row's child.
@@ -73,6 +79,29 @@ class BayesianNetwork(Model):
             return
         values = self._checked_tables(checked, tables, "weights", what)
         self._append_group(checked, self._normalised(ids, values) if normalise else values, False)
+        self._groups_normalised += bool(normalise)
+
+    def add_rows(self, scopes: Sequence[Sequence[int]], entries: Floats, as_weights: bool) -> Iterator[int]:
+        """Add a table on each of a reader's checked scopes, from all their entries end to end, in a few passes.
+
+        Yield the position of each table that is left out, since it needs `add_table` to mend it or name its fault.
+        as_weights: rows are normalised whatever they sum to.
+        """
+        sizes = self.cardinalities.tolist()
+        shapes = [[1, *map(sizes.__getitem__, scope)] for scope in scopes]
+        ends, widths = list(accumulate(map(math.prod, shapes))), [shape[-1] for shape in shapes]
+        lengths = np.array(widths).repeat([math.prod(shape[:-1]) for shape in shapes])
+        values, doubtful = _normalised_rows(entries, lengths, as_weights)
+        left_out = set(np.searchsorted(ends, doubtful, "right").tolist()) if doubtful.size else ()
+        ids, first, start = np.array([list(chain.from_iterable(scopes))], np.int32), 0, 0
+        for at, (shape, end) in enumerate(zip(shapes, ends, strict=True)):
+            last = first + len(shape) - 1
+            if at in left_out:
+                yield at
+            else:
+                self.add_checked(ids[:, first:last], values[start:end].reshape(shape))
+                self._groups_normalised += 1
+            first, start = last, end
 
     def parents(self, variable: Name) -> list[Name]:
         group, row = self._row_of(variable)
@@ -169,7 +198,7 @@ class BayesianNetwork(Model):
         with np.errstate(over="ignore"):
             totals = _row_totals(values)[..., None]
         worst = max(totals.max() - 1, 1 - totals.min())
-        if worst <= _SUMS_TO_ONE / 10:
+        if worst <= _LEFT_AS_IT_IS:
             return values
         misses = np.abs(totals - 1)
         if worst > ROUNDING:
@@ -181,8 +210,7 @@ class BayesianNetwork(Model):
             )
             row = f"The row for {given} in the table" if given else "The table"
             raise ModelError(f"{row} of {self._names.variable(child)} sums to {totals[where]:.6g}, not 1.")
-        # Rows that already sum to 1 keep their digits, so that saving and loading changes nothing.
-        return values / np.where(misses > _SUMS_TO_ONE / 10, totals, 1)
+        return values / np.where(misses > _LEFT_AS_IT_IS, totals, 1)
 
     def _build_frozen(self) -> FrozenModel:
         frozen = super()._build_frozen()
@@ -192,7 +220,7 @@ class BayesianNetwork(Model):
         for group in frozen.groups:
             scopes = self._scopes_of(group)
             table_of[children := scopes.column(-1)] = group.ids
-            if not group.rule:
+            if self._groups_normalised < len(self._groups) and not group.rule:
                 misses = np.abs(_row_totals(group.values) - 1).reshape(len(group.values), -1)
                 if misses.max() > _SUMS_TO_ONE:
                     normalised[children] = misses.max(axis=1) <= _SUMS_TO_ONE
@@ -226,6 +254,24 @@ def _row_totals(tables: Floats) -> Floats:
     return totals
 
 
+def _normalised_rows(entries: Floats, lengths: Longs, as_weights: bool) -> tuple[Floats, np.ndarray]:
+    """Normalise rows of these lengths. Also return the positions of entries that are no weights, or in faulty rows."""
+    starts = (lengths + 1).cumsum() - lengths - 1
+    is_entry, spaced = np.ones(entries.size + lengths.size, np.bool_), np.zeros(entries.size + lengths.size)
+    is_entry[starts] = False  # With a zero before each row, the totals are those of `sum` to the last bit.
+    spaced[is_entry] = entries
+    with np.errstate(all="ignore"):
+        totals = np.add.reduceat(spaced, starts)
+        misses = np.abs(totals - 1)
+        fits = (totals > 0) & (totals < np.inf) if as_weights else misses <= ROUNDING
+        values = entries / (totals if as_weights else np.where(misses > _LEFT_AS_IT_IS, totals, 1)).repeat(
+            lengths
+        )
+    if are_weights(entries) and fits.all():
+        return values, NO_IDS
+    return values, np.flatnonzero(~(fits.repeat(lengths) & (entries >= 0)))
+
+
 def _is_acyclic(model: FrozenModel, table_of: Ints) -> bool:
     from raybp.model.kernels import count_acyclic
 
@@ -235,16 +281,31 @@ def _is_acyclic(model: FrozenModel, table_of: Ints) -> bool:
     return count_acyclic(*rows, variables, children, np.empty(count, np.int32)) == count
 
 
-def _refuse_cycle(model: FrozenModel, table_of: Ints) -> None:
-    from graphlib import CycleError, TopologicalSorter
+def find_cycle(parents: Mapping[Node, Sequence[Node]]) -> list[Node]:
+    """Return a directed cycle, with its first variable again at its end, or nothing if there is none."""
+    children = dict.fromkeys(parents, 0)
+    for parent in chain.from_iterable(parents.values()):
+        children[parent] += 1
+    removed = [variable for variable, count in children.items() if not count]
+    for variable in removed:
+        for parent in parents[variable]:
+            children[parent] -= 1
+            if not children[parent]:
+                removed.append(parent)
+    if len(removed) < len(parents):
+        from graphlib import CycleError, TopologicalSorter  # It is slower, but tells which cycle.
 
+        try:
+            TopologicalSorter(dict(sorted(parents.items()))).prepare()
+        except CycleError as error:
+            return list(error.args[1])
+    return []
+
+
+def _refuse_cycle(model: FrozenModel, table_of: Ints) -> None:
     if model.factor_count >= tuning.FACTORS_WORTH_A_KERNEL and _is_acyclic(model, table_of):
         return
-    starts, variables = (array.tolist() for array in model.scopes)
-    parents = {v: variables[starts[f] : starts[f + 1] - 1] for v, f in enumerate(table_of.tolist())}
-    try:
-        TopologicalSorter(parents).prepare()
-    except CycleError as error:
-        cycle = [str(model.names.variable(v)) for v in error.args[1]]
+    parents = {scope.pop(): scope for group in model.groups for scope in group.scopes.tolist()}
+    if cycle := [str(model.names.variable(v)) for v in find_cycle(parents)]:
         shown = cycle if len(cycle) <= 12 else [*cycle[:10], "...", cycle[-1]]
-        raise ModelError(f"The network has a cycle: {' -> '.join(shown)}.") from None
+        raise ModelError(f"The network has a cycle: {' -> '.join(shown)}.")

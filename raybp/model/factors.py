@@ -156,17 +156,18 @@ def merge_groups(groups: Sequence[FactorGroup]) -> tuple[FactorGroup, ...]:
     """Join small groups of one shape, so that a model built factor by factor runs as a few arrays."""
     alike: dict[object, list[FactorGroup]] = {}
     for position, group in enumerate(groups):
-        small = len(group) == 1 or len(group) * group.values[0].size <= _SMALL_GROUP_ENTRIES
-        rule = group.rule
-        key = (group.shape, group.values.shape[1:], group.logarithmic, rule)
+        count, rule = len(group.ids), group.rule
+        small = count == 1 or count * group.values[0].size <= _SMALL_GROUP_ENTRIES
+        key = (group.states, group.values.shape[1:], group.logarithmic, rule)
         alike.setdefault(key if small and (rule is None or rule.mergeable) else position, []).append(group)
     return tuple(members[0] if len(members) == 1 else _join(members) for members in alike.values())
 
 
 def _join(groups: list[FactorGroup]) -> FactorGroup:
-    tables = [g.values if len(g.values) == len(g) else np.repeat(g.values, len(g), axis=0) for g in groups]
+    tables = [g.values if len(g.values) == len(g.ids) else g.values.repeat(len(g), axis=0) for g in groups]
     ids, scopes = np.concatenate([g.ids for g in groups]), np.concatenate([g.scopes for g in groups])
-    return replace(groups[0], ids=ids, scopes=scopes, values=np.concatenate(tables))
+    first = groups[0]
+    return FactorGroup(ids, scopes, np.concatenate(tables), first.logarithmic, first.kind, first.states)
 
 
 @dataclass(frozen=True, eq=False)

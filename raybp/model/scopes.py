@@ -21,7 +21,7 @@ class Scopes(NamedTuple):
             return cls(np.array(given, np.int32, order="C"))
         from raybp.model.kernels import copy_consecutive
 
-        ids, flat = np.empty(given.shape, np.int32), np.require(given, np.int64, "CA").reshape(-1)
+        ids, flat = np.empty(given.shape, np.int32), np.require(given, np.int64, ["C", "A"]).reshape(-1)
         return cls(ids, copy_consecutive(flat, ids.reshape(-1), given.shape[1]))
 
     def extremes(self, rows: np.ndarray) -> np.ndarray:

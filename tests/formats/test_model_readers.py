@@ -202,3 +202,47 @@ def test_plain_bif_rows_are_read_in_bulk_and_keep_their_lines(tmp_path, monkeypa
     monkeypatch.setattr("raybp.formats.bif._row_named", None)
     path.write_text(head + "(y) 0.1,\n0.9;\n\n (x) 0.2, 0.8; }")
     assert load(path).table("B").tolist() == [[0.2, 0.8], [0.1, 0.9]]
+
+
+_TWO_NODES = {
+    "bif": "variable A { type discrete [2] { x, y/z }; property p = (1, 2); }\nvariable B { type discrete[2] {u, v};}\n"
+    "probability ( A ) { table 0.333, 0.666; }\nprobability ( B | A ) {\n( y/z ) 0.1, 0.9;\n( x ) ROW; }",
+    "net": 'node A { label = "a;"; states = (x "y/z"); }\nnode B { states = (u v); }\n'
+    "potential (A) { data = (1 2); }\npotential (B | A) { data = ((ROW) % A=x\n(1 9)); }",
+    "xdsl": '<smile><nodes><cpt id="A"><state id="x"/><state id="y/z"/><probabilities>0.333 0.666</probabilities></cpt>'
+    '<cpt id="B"><state id="u"/><state id="v"/><parents>A</parents><probabilities>ROW 0.1 0.9</probabilities></cpt>'
+    "</nodes></smile>",
+    "xmlbif": "<BIF><NETWORK><VARIABLE><NAME>A</NAME><OUTCOME>x</OUTCOME><OUTCOME>y/z</OUTCOME></VARIABLE>"
+    "<VARIABLE><NAME>B</NAME><OUTCOME>u</OUTCOME><OUTCOME>v</OUTCOME></VARIABLE>"
+    "<DEFINITION><FOR>A</FOR><TABLE>0.333 0.666</TABLE></DEFINITION>"
+    "<DEFINITION><FOR>B</FOR><GIVEN>A</GIVEN><TABLE>ROW 0.1 0.9</TABLE></DEFINITION></NETWORK></BIF>",
+    "uai": "BAYES 2 2 2 2 1 0 2 0 1 2 0.3333333333333333 0.6666666666666667 4 ROW 0.1 0.9",
+}
+
+
+@pytest.mark.parametrize("suffix", _TWO_NODES)
+@pytest.mark.parametrize("row", ["1 0", "1 -1e-9"])
+def test_tables_are_checked_together_and_only_an_odd_one_alone(tmp_path, monkeypatch, suffix, row):
+    (path := tmp_path / f"m.{suffix}").write_text(_TWO_NODES[suffix].replace("ROW", row))
+    alone, add_tables = [], BayesianNetwork.add_tables
+    monkeypatch.setattr(
+        BayesianNetwork, "add_tables", lambda *given, **named: alone.append(add_tables(*given, **named))
+    )
+    monkeypatch.setattr("raybp.formats.bif._read_states", None)
+    first, second = (factor.table for factor in load(path).factors())
+    np.testing.assert_allclose([first, *second], [[1 / 3, 2 / 3], [1, 0], [0.1, 0.9]], rtol=1e-8)
+    assert len(alone) == ("-" in row and suffix != "uai")
+
+
+def test_a_row_is_normalised_in_a_file_as_it_is_by_add_table(tmp_path, monkeypatch):
+    """To the last bit, or a checkpoint would not know its model."""
+    monkeypatch.setattr("raybp.formats.network._ENTRIES_AT_ONCE", 100)
+    random, expected, text = np.random.default_rng(0), BayesianNetwork(), ""
+    for size in (1, 3, 7, 8, 9, 40, 300):
+        row, states = random.dirichlet(np.ones(size)).round(6), ", ".join(map(str, range(size)))
+        expected.add_table(expected.add_variable(expected.variable_count, size), row)
+        text += f"variable v{size} {{ type discrete [{size}] {{ {states} }}; }}\n"
+        text += f"probability (v{size}) {{ table {' '.join(map(str, row))}; }}\n"
+    (path := tmp_path / "m.bif").write_text(text)
+    for found, own in zip(load(path).factors(), expected.factors(), strict=True):
+        assert found.table.tolist() == own.table.tolist()
