@@ -17,13 +17,14 @@ from raybp.methods.base import Cases, CaseSolutions, answer_width
 from raybp.methods.cases import solve_cases
 from raybp.model import FrozenModel, Name
 from raybp.model.base import as_name_list
+from raybp.model.query import Query
 from raybp.request.likelihoods import CaseLikelihoods
 from raybp.request.resolve import Conditions, resolve
 from raybp.request.source import Source
 from raybp.request.tasks import Request, Task
 from raybp.results import BatchAssignments, BatchJoint, BatchMarginals, FilledTable, Score
 from raybp.runtime.run import Run
-from raybp.solver import Solver
+from raybp.solver import Deferred, Solver
 
 if TYPE_CHECKING:
     from raybp.formats.cases import CaseChunk, CaseReader
@@ -87,6 +88,7 @@ def stream(solver: Solver, batch: Batch, at_once: bool = False) -> Iterator[Any]
         )
         if at_once:
             _check_whole_table(run, batch, list(chain.from_iterable(each.errors for each in ahead)), width)
+        needs_log_z = batch.task is Task.MAP or not at_once  # A stream is mostly written out, log Z and all.
 
         def ask(task: Task, wanted: Ints | None, parts: int) -> CaseSolutions:
             """Answer the current chunk in its share of the time, as one of so many queries that it still needs."""
@@ -94,7 +96,7 @@ def stream(solver: Solver, batch: Batch, at_once: bool = False) -> Iterator[Any]
                 solver.turn(),
                 solver.running(run),
                 run.one_of(max(count, 1) / max(size, 1) * parts, 1),
-                solver.posing(run, Request(task, query, wanted)) as problem,
+                solver.posing(run, Request(task, query, wanted, needs_log_z=needs_log_z)) as problem,
             ):
                 return solve_cases(problem, cases)
 
@@ -112,7 +114,9 @@ def stream(solver: Solver, batch: Batch, at_once: bool = False) -> Iterator[Any]
             found, marginals = _ANSWERS[batch.task](model, ask, ids, list(chunk.truth))
             _mark_failures(found, chunk.errors, -1 if batch.task is Task.MAP else 0)
             fields = solver.claims(run, replace(found.weakest, converged=not found.unconverged.any()))
-            fields |= {"ids": ids, "table": found.table, "log_totals": found.log_z, "errors": chunk.errors}
+            fields |= {"ids": ids, "table": found.table, "known_totals": found.log_z, "errors": chunk.errors}
+            if (later := np.flatnonzero(found.log_z == np.inf)).size:
+                fields["find_totals"] = (Deferred(solver, _log_z, query, cases.take(later)),)
             if batch.fill:
                 kept = {name: chunk.kept[name] for name in keep}
                 yield FilledTable(kept=kept, cells=chunk.kept, variable_of=filled, **fields)
@@ -120,6 +124,13 @@ def stream(solver: Solver, batch: Batch, at_once: bool = False) -> Iterator[Any]
                 scores = _scores(model, ids, found, marginals, chunk.truth)
                 yield _RESULTS[batch.task][0](kept=chunk.kept, scores=scores, **fields)
             ahead.extend(islice(reader, 1))
+
+
+def _log_z(solver: Solver, run: Run, query: Query, cases: Cases) -> Floats:
+    with solver.posing(run, Request(Task.MARGINALS, query, NO_IDS)) as problem:
+        found = solve_cases(problem, cases)
+    solver.claims(run, found.weakest)  # Warns, should too little memory be left for an exact answer.
+    return found.log_z
 
 
 def _asked(source: Source, batch: Batch) -> Ints | None:

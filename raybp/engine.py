@@ -41,7 +41,7 @@ from raybp.results.tables import by_shape
 from raybp.results.values import Values
 from raybp.runtime.run import Run
 from raybp.runtime.runner import Placement
-from raybp.solver import LazyLogZ, Solver, source_of
+from raybp.solver import Deferred, Solver, source_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -335,7 +335,7 @@ class Engine(CaseQueries, CausalQueries):
     def _assignments(self, run: Run, request: Request, ids: Ints | None) -> list[Assignment]:
         solution, claims = self._solver.solve(run, request)
         claims |= {"optimal": solution.exact, "log_score_exact": not solution.estimated}
-        claims |= {"find_log_z": LazyLogZ(self._solver, request.query)}
+        claims |= {"find_log_z": Deferred(self._solver, Solver.log_z, request.query)}
         found: list[Assignment] = []
         for states in [None] if solution.states is None else solution.states:
             if found and run.seconds_left < -LEEWAY:

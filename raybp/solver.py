@@ -4,10 +4,10 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from raybp.errors import ApproximationWarning, Contradiction, InputError
 from raybp.methods.auto import check_methods, solve
@@ -22,6 +22,8 @@ from raybp.runtime.group import ShardGroup
 from raybp.runtime.options import Options
 from raybp.runtime.run import Run
 from raybp.runtime.runner import Placement
+
+Value = TypeVar("Value")
 
 _DIAGNOSES = {
     "oscillating": "the messages oscillate. Try more damping, or the residual schedule",
@@ -116,25 +118,27 @@ class Solver:
         return note
 
 
-class LazyLogZ:
-    """Finds log Z once: on the engine's shards while it has them, and in this process after that."""
+class Deferred(Generic[Value]):
+    """A query that runs once, when it is called: on the engine's shards while it has them, and else in this process."""
 
-    def __init__(self, solver: Solver, query: Query) -> None:
+    def __init__(self, solver: Solver, ask: Callable[..., Value], *arguments: Any) -> None:
+        """ask(solver, run, *arguments) is the query."""
         self._solver: Any = weakref.ref(solver)
-        self._source, self._query, self._closings = solver.source, query, solver.shards.closings
-        self._options = solver.options
-        self._result: LogZ | None = None
+        self._source, self._options, self._closings = solver.source, solver.options, solver.shards.closings
+        self._ask, self._arguments = ask, arguments
+        self._result: Value | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_solver": None, "_options": self._plain_options()}
 
-    def __call__(self) -> LogZ:
+    def __call__(self) -> Value:
+        arguments = self._arguments  # Another thread may find the result, and let these go.
         if self._result is None:
             solver = self._solver and self._solver()
             if solver is None or solver.source is not self._source or not self._is_open(solver.shards):
                 solver = Solver(self._source, self._plain_options(), None)
             with solver.turn(), solver.running() as run:
-                self._result = solver.log_z(run, self._query)
+                self._result, self._arguments = self._ask(solver, run, *arguments), ()
         return self._result
 
     def _plain_options(self) -> Options:

@@ -1,5 +1,6 @@
 """Trees that a kernel plans for each query or case: against enumeration, and that they are the ones used."""
 
+import pickle
 import sys
 import weakref
 from dataclasses import replace
@@ -192,3 +193,86 @@ def test_variables_that_zeros_leave_one_state_are_fixed_like_evidence(spread, mo
     assert_allclose(engine.joint([6, 2], evidence={0: 0}).table, marginal(joint, [6, 2]), atol=1e-12)
     best = engine.most_probable([2, 6], evidence={0: 0})
     assert marginal(joint, [2, 6])[tuple(best.states([2, 6]))] == marginal(joint, [2, 6]).max()
+
+
+def apart(seed, spread=1.0, directed=True):
+    """A network with many zeros, and beside it a pair of variables, 12 and 13, that it cannot affect."""
+    random, spec = np.random.default_rng(seed), network(seed, 12)
+    for _, logs in spec.factors:
+        logs[random.random(logs.shape) < 0.25] = -np.inf
+        logs[..., 0][(logs == -np.inf).all(axis=-1)] = 0.0
+        logs *= spread
+        logs -= 0 if spread > 1 else np.logaddexp.reduce(logs, axis=-1, keepdims=True)
+    pair = [([12], np.log([0.3, 0.7])), ([12, 13], np.log([[0.9, 0.1], [0.2, 0.8]]))]
+    return Spec([*spec.sizes, 2, 2], spec.factors + pair, directed=directed)
+
+
+@pytest.mark.parametrize(
+    ("seed", "spread", "directed"), [(0, 1, True), (1, 1, True), (2, 1, False), (3, 900, False)]
+)
+def test_parts_apart_from_the_query_are_only_shown_to_be_possible(seed, spread, directed, kernel_calls):
+    spec = apart(seed, spread, directed)
+    if directed:
+        spec = replace(spec, likelihood={5: np.array([0.0, 0.4, 0.9])[: spec.sizes[5]]}, do={3: 1})
+    engine = raybp.Engine(spec.build())
+    cases = [{v: s for v, s in case.items() if v != 3} for case in cases_of(spec, seed, 60)]
+    cases += [dict.fromkeys(cases[0], state) for state in (0, 1, 1, 0)]  # These may share a tree.
+    for wanted in (13, 9):
+        expected = expected_rows(spec, cases, [wanted])
+        batch, possible = engine.batch_marginals(cases, wanted, **spec.query), expected[:, 0] > -np.inf
+        assert_allclose(batch.table, expected[:, 1:], atol=1e-9)
+        assert batch.answered.tolist() == possible.tolist() == [not error for error in batch.errors]
+        assert_allclose(batch.log_z, expected[:, 0], atol=1e-9)
+        if wanted == 13:
+            assert not possible.all() and np.mean(batch.known_totals[possible] == np.inf) > 0.5
+    joint = engine.batch_joint(cases, [13, 12], **spec.query)
+    assert_allclose(joint.probabilities().sum(axis=1), expected_rows(spec, cases, [12])[:, 1:], atol=1e-9)
+    assert joint.find_totals and np.allclose(joint.log_z, expected[:, 0], rtol=0, atol=1e-9)
+
+
+def test_a_witness_is_sought_again_near_a_zero():
+    """Each sighting needs one of two causes. A single draw of the causes would miss a third of these cases."""
+    model = raybp.BayesianNetwork()
+    for name in ["apart", *map("x{}".format, range(6)), *map("seen{}".format, range(6))]:
+        model.add_variable(name, 2)
+    model.add_table("apart", [0.5, 0.5])
+    for step in range(6):
+        model.add_table(f"x{step}", [0.4, 0.6])
+        gate = [[[1, 0], [0.5, 0.5]], [[0.5, 0.5], [0.5, 0.5]]]
+        model.add_table(f"seen{step}", gate, parents=[f"x{step}", f"x{(step + 1) % 6}"])
+    cases = [{f"seen{step}": 1 for step in range(6) if mask >> step & 1} for mask in range(1, 64)]
+    assert np.mean(raybp.Engine(model).batch_marginals(cases, "apart").known_totals == np.inf) > 0.9
+
+
+@pytest.mark.parametrize("then", ["nothing", "close", "set_model", "pickle", "too large"])
+def test_log_z_is_found_once_and_on_the_model_that_answered(then, kernel_calls, monkeypatch):
+    monkeypatch.setattr(tuning, "CASES_PER_CHUNK", 8)
+    spec = apart(0)
+    engine, cases = raybp.Engine(spec.build()), cases_of(spec, 0, 20)
+    batch, expected = engine.batch_marginals(cases, 13), expected_rows(spec, cases, [13])[:, 0]
+    assert len(batch.find_totals) == 3
+    if then == "close":
+        engine.close()
+    elif then == "set_model":
+        engine.set_model(apart(1).build())
+    elif then == "pickle":
+        batch = pickle.loads(pickle.dumps(batch))
+    elif then == "too large":
+        monkeypatch.setattr(tuning, "MOST_BUCKET_WORK", 100)
+    kernel_calls.clear()
+    assert repr(batch) and not kernel_calls
+    written = [-np.inf if case["log_z"] is None else case["log_z"] for case in batch.records()]
+    assert_allclose(written, expected, atol=1e-12)
+    kernel_calls.clear()
+    assert_allclose(batch.log_z, expected, atol=1e-12)
+    assert not kernel_calls
+
+
+def test_log_z_is_not_left_for_later_unless_it_is_sure_to_be_had(monkeypatch):
+    model, cases = apart(0).build(), [{11: 0}]
+    assert raybp.Engine(model).batch_marginals(cases, 13).find_totals
+    assert not next(raybp.Engine(model).stream_marginals(cases, 13)).find_totals
+    assert not raybp.Engine(model).batch_most_probable(cases, 13).find_totals
+    assert not raybp.Engine(model, time_limit=60).batch_marginals(cases, 13).find_totals
+    monkeypatch.setattr(tuning, "MOST_DEFERRED_ENTRIES", 10)
+    assert not raybp.Engine(model).batch_marginals(cases, 13).find_totals

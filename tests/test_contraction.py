@@ -104,6 +104,21 @@ def test_a_bucket_is_a_matrix_product_once_its_small_tables_are_grouped(maximise
     assert not in_blocks
 
 
+@pytest.mark.parametrize("maximise", [False, True])
+@pytest.mark.parametrize("last", [3, 4, 7, 16, 21])
+def test_columns_are_moved_in_vectors_or_one_by_one_to_the_same_end(last, maximise):
+    random, sizes = np.random.default_rng(last), [9, 5, 7, 3, last]
+    for right, out in (
+        ([0, 1, 3, 4], [1, 2, 3, 4]),
+        ([4, 3, 0, 1], [1, 3, 2, 4]),
+        ([0, 3, 1, 4], [4, 1, 2, 3]),
+    ):
+        inputs = [table_on(random, sizes, scope, 3, 0.2) for scope in ([0, 1, 2], right)]
+        (found,), _, in_blocks = contract(sizes, inputs, [out], {}, maximise)
+        assert_allclose(found, expected(log_product(sizes, inputs, {}), out, maximise), atol=1e-12)
+        assert not in_blocks
+
+
 def test_three_large_inputs_are_two_matrix_products():
     random, sizes = np.random.default_rng(0), [7, 5, 6, 7, 9]
     inputs = [table_on(random, sizes, scope, 3, 0.2) for scope in ([0, 1, 3, 4], [2, 0, 1], [1, 2, 3, 4])]

@@ -88,7 +88,7 @@ class Cases(NamedTuple):
 class CaseSolutions(NamedTuple):
     """The answers to a table of cases."""
 
-    log_z: Floats  # After maximising, the log score. -inf for a case that is impossible.
+    log_z: Floats  # After maximising, the log score. -inf if impossible. inf if possible, and not needed.
     table: np.ndarray  # (cases, answer_width)
     unconverged: Flags  # From a method, these are handed back, to be answered one by one.
     weakest: Solution  # Has the claims that hold for all the cases.

@@ -26,6 +26,7 @@ def solve_cases(problem: Problem, cases: Cases) -> CaseSolutions:
         found.log_z[rows], found.table[rows], found.unconverged[rows] = again[:3]
         settled = [replace(found.weakest, converged=True)] * (rows.size < cases.size)
         found = found._replace(weakest=_weakest(problem, [again.weakest, *settled]))
+    found.log_z[log_constants == -np.inf] = -np.inf  # Infinity less infinity would be NaN.
     found.log_z[:] += log_constants
     impossible = found.log_z == -np.inf
     found.table[impossible], found.unconverged[log_constants == -np.inf] = 0.0, False

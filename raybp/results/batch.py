@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, product, repeat
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -31,7 +32,8 @@ class CaseTable(Result):
 
     ids: Ints  # Of the variables asked about.
     table: np.ndarray
-    log_totals: Floats
+    known_totals: Floats  # Infinity where a case was answered without its log total.
+    find_totals: tuple[Callable[[], Floats], ...] = ()  # These return the missing ones, in order.
     errors: list[str | None]
     kept: dict[Any, list[Any]]  # Columns carried through.
     scores: dict[Name, Score] = field(
@@ -45,7 +47,8 @@ class CaseTable(Result):
         return replace(
             chunks[-1].after(*chunks[:-1]),
             table=np.concatenate([chunk.table for chunk in chunks]) if chunks[1:] else chunks[0].table,
-            log_totals=np.concatenate([chunk.log_totals for chunk in chunks]),
+            known_totals=np.concatenate([chunk.known_totals for chunk in chunks]),
+            find_totals=tuple(chain.from_iterable(chunk.find_totals for chunk in chunks)),
             errors=list(chain.from_iterable(chunk.errors for chunk in chunks)),
             kept=_joined_columns([chunk.kept for chunk in chunks]),
         )
@@ -69,7 +72,15 @@ class CaseTable(Result):
 
     @property
     def answered(self) -> np.ndarray:
-        return self.log_totals > -np.inf
+        return self.known_totals > -np.inf
+
+    @cached_property
+    def log_totals(self) -> Floats:
+        if not self.find_totals:
+            return self.known_totals
+        totals = self.known_totals.copy()
+        totals[totals == np.inf] = np.concatenate([find() for find in self.find_totals])
+        return totals
 
     @property
     def variables(self) -> list[Name]:
@@ -165,14 +176,20 @@ class CaseTable(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class BatchMarginals(CaseTable):
-    """`ids` is sorted, and `table` is (cases, their states end to end). An unanswered case has zeros."""
-
-    _ANSWER = "marginals"
+class CasePosteriors(CaseTable):
+    """Probabilities given each case."""
 
     @property
     def log_z(self) -> Floats:
+        """That of a case whose answer did not need it is found when this is first read."""
         return self.log_totals
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BatchMarginals(CasePosteriors):
+    """`ids` is sorted, and `table` is (cases, their states end to end). An unanswered case has zeros."""
+
+    _ANSWER = "marginals"
 
     def probabilities(self, variables: Any) -> Floats:
         """Return an array with an axis of cases, the shape of `variables` (a name, names or ids), and states."""
@@ -192,14 +209,10 @@ class BatchMarginals(CaseTable):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class BatchJoint(CaseTable):
+class BatchJoint(CasePosteriors):
     """`ids` is in the order asked, and `table` is (cases, their joint states). An unanswered case has zeros."""
 
     _ANSWER = "table"
-
-    @property
-    def log_z(self) -> Floats:
-        return self.log_totals
 
     def probabilities(self) -> Floats:
         """Return an array with an axis of cases, and then one per variable."""

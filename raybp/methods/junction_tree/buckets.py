@@ -20,15 +20,9 @@ from raybp.graph.relevance import whole_model
 from raybp.graph.triangulation import new_graph
 from raybp.methods.base import COUNTING, Cases, CaseSolutions, Problem, Solution, answer_width, share_cases
 from raybp.methods.junction_tree.cliques import graph_of
+from raybp.methods.junction_tree.kernels.answers import BEST, JOINT, MARGINALS, answer_cases
 from raybp.methods.junction_tree.kernels.blocks import BLOCK
-from raybp.methods.junction_tree.kernels.buckets import (
-    BEST,
-    JOINT,
-    MARGINALS,
-    MOST_AXES,
-    Buckets,
-    answer_cases,
-)
+from raybp.methods.junction_tree.kernels.buckets import MOST_AXES, Buckets
 from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, new_pass
 from raybp.methods.junction_tree.kernels.contraction import new_scratch
 from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, write_tables
@@ -65,6 +59,7 @@ class BucketPart:
     threads: int
     counts: bool  # Whether it gives expected counts, and nothing else.
     most_entries: int = tuning.MOST_BUCKET_ENTRIES  # Of all the buckets of a case.
+    entries: float = math.inf  # Of the whole model's, in this order.
 
     @property
     def groups(self) -> tuple[FactorGroup, ...]:
@@ -140,6 +135,13 @@ def _new_buckets(part: BucketPart) -> Buckets:
         needed=np.zeros(count, np.bool_),
         masked=np.zeros(factors, np.bool_),
         factors=ints(factors + count),
+        parts=ints(factors + count),
+        unproven=ints(factors + count + 1),
+        leaders=ints(count + 1),
+        is_kept=np.zeros(count + 1, np.bool_),
+        witness=ints(count),
+        redraws=ints(count),
+        random=longs(1),
         orders=ints(3 * count),
         **{name: ints(count) for name in ("step_of", "marks", "parents", "first_child", "next_child")},
         toward=ints(count),
@@ -209,11 +211,12 @@ class BucketShard(Shard):
             tuning.MOST_BUCKET_WORK,
             NO_FLOATS,
             asked,
+            True,
         )
         return log_z.item(), out, updates, work
 
     def answer_cases(
-        self, mail: Mailbox, masked: Ints, task: Task, wanted: Ints, cases: Cases
+        self, mail: Mailbox, masked: Ints, task: Task, wanted: Ints, needs_log_z: bool, cases: Cases
     ) -> Steps[tuple[Floats, Floats]]:
         """Return each case's log Z, or NaN if it is too large, and its row of the table."""
         model, asked = self.part.model, _ASKED[task]
@@ -230,16 +233,10 @@ class BucketShard(Shard):
                 cases.weighted,
                 cases.log_weights[rows].ravel(),
             )
-            limits = budget, tuning.MOST_BUCKET_WORK, NO_FLOATS, asked
+            found, limits = (log_z[rows], out[rows].reshape(-1)), (budget, tuning.MOST_BUCKET_WORK)
+            buckets = self.buckets[thread]
             return answer_cases(
-                self.buckets[thread],
-                *given,
-                masked,
-                wanted,
-                places,
-                log_z[rows],
-                out[rows].reshape(-1),
-                *limits,
+                buckets, *given, masked, wanted, places, *found, *limits, NO_FLOATS, asked, needs_log_z
             )
 
         yield from self._share_among_threads(mail, cases.size, answer)
@@ -256,7 +253,7 @@ class BucketShard(Shard):
             given = cases.variables, cases.states[rows].ravel(), NO_IDS, NO_FLOATS, NO_IDS, NO_IDS
             found, limits = (log_z[rows], counts[thread]), (budget, tuning.MOST_BUCKET_WORK)
             return answer_cases(
-                self.buckets[thread], *given, places, *found, *limits, weights[rows], MARGINALS
+                self.buckets[thread], *given, places, *found, *limits, weights[rows], MARGINALS, True
             )
 
         yield from self._share_among_threads(mail, cases.size, count)
@@ -266,7 +263,7 @@ class BucketShard(Shard):
         self, mail: Mailbox, count: int, answer: Callable[[int, slice, int], tuple[int, int, int]]
     ) -> Steps[None]:
         """Call answer(thread, rows, budget) until all rows are done. Threads join once the work is seen to be large."""
-        shares, budget = [range(count)] * (count > 0), tuning.TREE_WORK_FOR_THREADS
+        shares, budget = [range(count)] * (count > 0), tuning.TREE_WORK_FOR_THREADS // 8
 
         def take_share(thread: int) -> tuple[int, int, int]:
             return answer(thread, slice(shares[thread].start, shares[thread].stop), budget)
@@ -276,7 +273,7 @@ class BucketShard(Shard):
             done, updates, work = np.array(on_threads(take_share, len(shares))).T
             shares = [left for share, rows in zip(shares, done, strict=True) if (left := share[rows:])]
             work_left = sum(map(len, shares)) * work.sum() / done.sum()
-            threads = min(self.part.threads, work_left // tuning.TREE_WORK_FOR_THREADS)
+            threads = min(self.part.threads, 1 + work_left // tuning.TREE_WORK_FOR_THREADS)
             while 0 < len(shares) < threads and len(longest := max(shares, key=len)) > 1:
                 shares.remove(longest)
                 shares += [longest[: len(longest) // 2], longest[len(longest) // 2 :]]
@@ -330,7 +327,9 @@ def new_part(problem: Problem, counts: bool = False, copies: int = 1) -> BucketP
     threads = min(shards.threads(shards.workers), spare // (held + room))
     planner = TreePlanner(problem)
     method = planner.method_name(planner.uses_forest)
-    return BucketPart(model, method, order, given is None, edges + 1, room // 8, threads, counts)
+    return BucketPart(
+        model, method, order, given is None, edges + 1, room // 8, threads, counts, entries=entries
+    )
 
 
 def answered_query(problem: Problem, shard: BucketShard) -> Callable[[], Solution] | None:
@@ -375,7 +374,12 @@ def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutio
     run, query, wanted = problem.run, problem.query, problem.request.ids
     wanted = np.arange(part.model.variable_count, dtype=np.int32) if wanted is None else wanted
     run.load(part, BucketShard, lambda: [part] * run.shards.workers)
-    answer = partial(command, BucketShard.answer_cases, query.masked, problem.task, wanted)
+    # log Z may be left for later only if it is then sure to be had exactly, without the actors or a time limit.
+    is_sure = part.entries <= min(tuning.MOST_DEFERRED_ENTRIES, run.shards.memory_limit / 8)
+    needs_log_z = (
+        problem.request.needs_log_z or not is_sure or run.options.timed or bool(run.shards.placement)
+    )
+    answer = partial(command, BucketShard.answer_cases, query.masked, problem.task, wanted, needs_log_z)
     results = share_cases(run, part.method, _with_query(cases, query), answer)
     log_z, table = map(np.concatenate, zip(*results, strict=True))
     large = np.isnan(log_z)

@@ -1,4 +1,4 @@
-"""Bucket elimination that is planned anew for each case: prune, order, lay out a tree, and pass messages on it.
+"""Bucket elimination that is planned anew for each case: order the variables that are needed, and lay out a tree.
 
 Step i sums out one variable. Its bucket is node i of the tree, and edge i joins it to the bucket of the first of its
 neighbours to go. The tables are numbered: factors; a likelihood, a marginal and a total for each variable; and
@@ -10,26 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raybp._numba.compiling import by_reference, compact_helper, helper, inlined, kernel
-from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
+from raybp._numba.compiling import by_reference, helper, inlined
+from raybp.arrays import Flags, Floats, Ints, Longs, ReadInts
 from raybp.graph.triangulation import DONE, Graph, Rule, eliminate_greedily
-from raybp.methods.junction_tree.kernels.collect_distribute import UPDATES, WORK, Nodes, Pass, pass_whole_tree
-from raybp.methods.junction_tree.kernels.decisions import log_entry, write_best, write_joint
+from raybp.methods.junction_tree.kernels.collect_distribute import Nodes, Pass
 from raybp.methods.junction_tree.kernels.operands import FREE, Scratch
 from raybp.methods.junction_tree.kernels.tables import (
     HEADER,
     Tables,
-    entries_of,
-    holds_logs,
-    write_probabilities,
-    write_table,
 )
 
 MOST_AXES = 32  # Of a bucket. One with more would pass any bound on its entries.
 _RULES = 4
-_WORK_PER_LOG = 50
-_IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
-MARGINALS, BEST, JOINT = range(3)  # What is asked of the wanted variables. For the last two, they go last.
 
 
 @by_reference
@@ -55,6 +47,15 @@ class Buckets(NamedTuple):
     masked: Flags
     factors: Ints  # Those that the case needs.
     implied: Ints  # The variables that the case leaves only one state.
+    parts: Ints  # Of each of `factors`, the leader of the free variables that it joins.
+    unproven: Ints  # Positions in `factors`.
+    leaders: (
+        Ints  # These and the next three go by variable. A last one stands for the factors with none free.
+    )
+    is_kept: Flags
+    witness: Ints
+    redraws: Ints  # Generations to draw again, from this variable upwards.
+    random: Longs
     orders: Ints  # (3, variables): the order in use, the first one, and a greedy one.
     step_of: Ints
     marks: Ints
@@ -73,94 +74,6 @@ class Buckets(NamedTuple):
     ones: Floats
     stages: Ints
     goes_last: Flags
-
-
-@inlined
-def _need(buckets: Buckets, variable: int, count: int) -> int:
-    if buckets.needed[variable]:
-        return count
-    buckets.needed[variable], buckets.marks[count] = True, variable
-    return count + 1
-
-
-@helper
-def _prune(buckets: Buckets, columns: ReadInts, weighted: ReadInts, wanted: ReadInts) -> tuple[int, int]:
-    """List the factors that are not barren. Return how many, and how many free variables they have."""
-    tables, states, count, factors = buckets.tables, buckets.scratch.states, 0, 0
-    for variable in range(buckets.needed.size):
-        buckets.needed[variable] = False
-    for variable in columns:
-        if states[variable] != FREE:
-            count = _need(buckets, variable, count)
-    for variable in wanted:
-        count = _need(buckets, variable, count)
-    for variable in buckets.kept_variables:
-        count = _need(buckets, variable, count)
-    for variable in weighted:
-        count = _need(buckets, variable, count)
-        buckets.factors[factors], factors = buckets.first_likelihood + variable, factors + 1
-    for factor in buckets.kept_factors:
-        buckets.factors[factors], factors = factor, factors + 1
-    visited = 0
-    while visited < count:
-        factor, visited = buckets.table_of[buckets.marks[visited]], visited + 1
-        if factor >= 0 and not buckets.masked[factor]:
-            buckets.factors[factors], factors = factor, factors + 1
-            for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
-                count = _need(buckets, tables.variables[i], count)
-    free = 0
-    for variable in buckets.marks[:count]:
-        free += states[variable] == FREE
-    return factors, free
-
-
-@inlined
-def _only_choice(tables: Tables, states: Ints, factor: int) -> tuple[int, int]:
-    """Return a factor's one free variable and its one possible state. The state is FREE if there is no such pair."""
-    only, step, offset, stride = FREE, 0, tables.starts[factor] + HEADER, 1
-    for i in range(tables.scope_starts[factor + 1] - 1, tables.scope_starts[factor] - 1, -1):
-        variable = tables.variables[i]
-        if states[variable] != FREE:
-            offset += stride * states[variable]
-        elif step:
-            return FREE, FREE
-        else:
-            only, step = variable, stride
-        stride *= tables.cardinalities[variable]
-    possible, count, zero = FREE, 0, -np.inf if holds_logs(tables, factor) else 0.0
-    for state in range(tables.cardinalities[only] if step else 0):
-        if tables.arena[offset + state * step] > zero:
-            if count:
-                return FREE, FREE
-            possible, count = state, 1
-    return only, possible
-
-
-@inlined
-def _free_implied(buckets: Buckets, count: int) -> None:
-    for variable in buckets.implied[:count]:
-        buckets.scratch.states[variable] = FREE
-
-
-@compact_helper
-def _fix_implied(buckets: Buckets, factors: int, free: int) -> int:
-    """Fix, as if observed, the variables that zeros leave one state. Return how many.
-
-    A few are not worth it, since the next case could then not keep this one's tree.
-    """
-    states, count = buckets.scratch.states, 0
-    for _ in range(_IMPLYING_PASSES):
-        before = count
-        for i in range(factors):
-            variable, state = _only_choice(buckets.tables, states, np.int64(buckets.factors[i]))
-            if state != FREE:
-                states[variable], buckets.implied[count], count = state, variable, count + 1
-        if count - before <= _LEAST_IMPLIED_SHARE * (free - before):
-            break
-    if count > _LEAST_IMPLIED_SHARE * free:
-        return count
-    _free_implied(buckets, count)
-    return 0
 
 
 @inlined
@@ -279,6 +192,8 @@ def _improve_order(buckets: Buckets, factors: int, steps: int, entries: float) -
             best = graph.entries[0]
             for step in range(steps):
                 buckets.orders[step] = first_order[greedy[step]]
+        elif trial and best < buckets.most_entries:
+            break
     return best < entries
 
 
@@ -379,156 +294,10 @@ def _lay_out(buckets: Buckets, steps: int, wanted: ReadInts) -> bool:
 
 
 @helper
-def _plan(buckets: Buckets, factors: int, wanted: ReadInts) -> int:
+def plan_tree(buckets: Buckets, factors: int, wanted: ReadInts) -> int:
     """Lay out a tree for the states in the scratch. Return its steps, or -1 if it is too large."""
     steps = _list_steps(buckets)
     entries = _fill_buckets(buckets, factors, steps)
     if entries > buckets.entries_per_end * 2 * steps and _improve_order(buckets, factors, steps, entries):
         entries = _fill_buckets(buckets, factors, steps)
     return steps if entries < np.inf and _lay_out(buckets, steps, wanted) else -1
-
-
-@inlined
-def _log_total(buckets: Buckets, factors: int, steps: int) -> float:
-    """Return log Z: the roots' totals times the factors that have no free variable."""
-    tables, totals, result = buckets.tables, buckets.first_likelihood + 2 * buckets.needed.size, 0.0
-    for step in range(steps):
-        if buckets.toward[step] < 0:
-            result += tables.arena[tables.starts[totals + step]]
-    for factor in buckets.nodes.local_tables[buckets.nodes.local_starts[steps] : factors]:
-        result += tables.arena[tables.starts[factor]] + log_entry(tables, buckets.scratch, np.int64(factor))
-    return result
-
-
-@inlined
-def _write_marginals(
-    buckets: Buckets, columns: ReadInts, wanted: ReadInts, places: ReadLongs, out: Floats
-) -> None:
-    tables, states = buckets.tables, buckets.scratch.states
-    for variable in range(states.size):
-        if places[variable] >= 0 and tables.cardinalities[variable] == 1:
-            out[places[variable]] = 1.0
-    for variable in columns:
-        if places[variable] >= 0 and states[variable] != FREE:
-            out[places[variable] + states[variable]] = 1.0
-    for variable in wanted:
-        if states[variable] == FREE:
-            table = buckets.first_likelihood + states.size + variable
-            write_probabilities(entries_of(tables, table), holds_logs(tables, table), out[places[variable] :])
-        else:
-            out[places[variable] + states[variable]] = 1.0
-
-
-@compact_helper
-def _add_counts(buckets: Buckets, factors: int, weight: float, places: ReadLongs, counts: Floats) -> None:
-    """Add `weight` times each factor's belief to the entries of its counts that the case leaves open."""
-    tables, scratch = buckets.tables, buckets.scratch
-    variables, strides = scratch.axes, scratch.strides
-    for local in range(factors):
-        factor = buckets.nodes.local_tables[local]
-        at, axes, stride = places[factor], 0, 1
-        for i in range(tables.scope_starts[factor + 1] - 1, tables.scope_starts[factor] - 1, -1):
-            variable = tables.variables[i]
-            if scratch.states[variable] == FREE:
-                variables[axes], strides[axes], buckets.marks[axes], axes = variable, stride, 0, axes + 1
-            else:
-                at += stride * scratch.states[variable]
-            stride *= tables.cardinalities[variable]
-        if not axes:
-            counts[at] += weight
-            continue
-        belief, logs = entries_of(tables, buckets.beliefs[local]), holds_logs(tables, buckets.beliefs[local])
-        mass = 0.0
-        for entry in belief:
-            mass += np.exp(entry) if logs else entry
-        share, digits = weight / mass, buckets.marks
-        for entry in belief:
-            counts[at] += share * (np.exp(entry) if logs else entry)
-            for axis in range(axes):
-                at, digits[axis] = at + strides[axis], digits[axis] + 1
-                if digits[axis] < tables.cardinalities[variables[axis]]:
-                    break
-                at, digits[axis] = at - strides[axis] * digits[axis], 0
-
-
-@kernel
-def answer_cases(
-    buckets: Buckets,
-    columns: ReadInts,
-    cases: ReadInts,
-    weighted: ReadInts,
-    log_weights: ReadFloats,
-    masked: ReadInts,
-    wanted: ReadInts,
-    places: ReadLongs,
-    log_z: Floats,
-    out: Floats,
-    budget: int,
-    most_work: int,
-    weights: ReadFloats,
-    asked: int,
-) -> tuple[int, int, int]:
-    """Answer cases until `budget` work is done. Return how many, the messages that they sent, and the work.
-
-    cases: (log_z.size, columns.size) states, negative for unknown.
-    log_weights: a row per case, with the states of `weighted` end to end.
-    out: a row of zeros per case. A variable's marginal goes at places[variable], unless that is negative.
-    asked: BEST puts its state there instead, and that assignment's log score in log_z. JOINT fills the row.
-    log_z is NaN for a case that would take too much memory, or more than `most_work`.
-
-    Buckets that count instead add each possible case, times its entry in `weights`, to `out`. A factor's counts
-    start at places[factor].
-    """
-    tables, states, run = buckets.tables, buckets.scratch.states, buckets.run
-    width, at, factors, steps, first, updates, work = out.size // log_z.size, 0, 0, 0, 0, 0, 0
-    for variable in range(states.size):
-        states[variable] = FREE if tables.cardinalities[variable] > 1 else 0
-        buckets.goes_last[variable] = False
-    for variable in wanted:
-        buckets.goes_last[variable] = asked != MARGINALS
-    for factor in masked:
-        buckets.masked[factor] = True
-    case = free = implied = 0
-    while case < log_z.size and work < budget:
-        alike = case > 0  # A case that observes the same variables as the last one keeps its tree.
-        for i in range(columns.size):
-            variable, state = columns[i], max(cases[case * columns.size + i], FREE)
-            alike &= (state == FREE) == (states[variable] == FREE)
-            states[variable] = state
-        for variable in weighted:
-            start, size = tables.starts[buckets.first_likelihood + variable], tables.cardinalities[variable]
-            write_table(tables.arena, start, log_weights[at : at + size], True)
-            at += size
-        if not alike:
-            factors, free = _prune(buckets, columns, weighted, wanted)
-        implied_before, implied = implied, _fix_implied(buckets, factors, free)
-        if not alike or implied or implied_before:
-            first = steps = _plan(buckets, factors, wanted)
-            for step in range(steps):
-                first -= buckets.goes_last[buckets.orders[step]]
-                run.maximises[step] = asked == BEST and buckets.goes_last[buckets.orders[step]]
-        log_z[case] = np.nan
-        work += buckets.work_per_end * (factors + max(steps, 0)) + 10 * states.size
-        if steps < 0:
-            work += np.int64(buckets.most_entries)
-        else:
-            spared = buckets.first_likelihood
-            if pass_whole_tree(tables, buckets.nodes, run, buckets.scratch, steps, spared, most_work):
-                log_z[case] = _log_total(buckets, factors, steps)
-                row, nodes = out[case * width : (case + 1) * width], buckets.nodes
-                if buckets.first_belief:
-                    if log_z[case] > -np.inf:
-                        _add_counts(buckets, factors, weights[case], places, out)
-                elif asked == MARGINALS:
-                    _write_marginals(buckets, columns, wanted, places, row)
-                elif asked == BEST:
-                    write_best(tables, nodes, buckets.scratch, first, steps, places, row)
-                elif log_z[case] > -np.inf:
-                    write_joint(tables, nodes, buckets.scratch, first, steps, wanted, row)
-                    work += _WORK_PER_LOG * width * (1 + steps - first)
-            updates, work = updates + run.counters[UPDATES], work + run.counters[WORK]
-        _free_implied(buckets, implied)
-        case += 1
-    for factor in masked:
-        buckets.masked[factor] = False
-    return case, updates, work

@@ -56,7 +56,7 @@ def new_scratch(states: Ints, most_operands: int, most_axes: int, most_states: i
         runs=ints[5],
         level_starts=np.empty(2 * levels + 2, np.int32),
         by_level=ints[6],
-        blocks=np.empty(max((2 * levels + 1) * block, (LONGEST_INNER + 1) * LANES)),
+        blocks=np.empty(max((2 * levels + 1) * block, (LONGEST_INNER + 2) * LANES)),
     )
 
 

@@ -97,11 +97,12 @@ def list_offsets(scratch: Scratch, mask: int, axes: int, strides: Longs, offsets
     offsets[0], known = 0, 1
     for axis in range(axes - 1, -1, -1):
         if mask >> axis & 1:
-            for state in range(1, scratch.lengths[axis]):
-                shift, copy = np.uint32(state * strides[axis]), offsets[state * known :]
-                for i in range(known):
-                    copy[i] = offsets[i] + shift
+            back, step = np.uint64(known), np.uint32(strides[axis])
             known *= scratch.lengths[axis]
+            for i in range(
+                back, np.uint64(known)
+            ):  # One loop, since most are short and their ends are mispredicted.
+                offsets[i] = offsets[i - back] + step
     return known
 
 

@@ -6,6 +6,8 @@ Each of these four indices stands for a set of axes, whose offsets are listed. A
 so that a row's sums stay in registers whatever the order of the axes. The clique's product is never stored.
 """
 
+from typing import Any
+
 import numpy as np
 
 from raybp._numba.arithmetic import Offsets, fill
@@ -23,6 +25,7 @@ from raybp.methods.junction_tree.kernels.operands import (
 from raybp.methods.junction_tree.kernels.tables import Tables
 
 LANES, LONGEST_INNER = 16, 2**10
+_QUADS = LANES // 4
 _BLOCK_CYCLES = 1.2  # What an entry of the clique costs in blocks, for each operand.
 
 
@@ -34,8 +37,92 @@ def _cycles(scratch: Scratch, clique: int, left: int, right: int, out: int) -> f
     if inner > LONGEST_INNER or 3 * batches + 2 * (rows + columns + inner) > scratch.offsets.size:
         return np.inf
     strips = (columns + LANES - 1) // LANES
-    copying, storing = inner * (1.2 * columns + 6 * strips), rows * (1.6 * columns + 12 * strips)
-    return 300 + batches * (copying + storing + 3.0 * rows * strips * inner + 20)
+    # The output's last axis is mostly the fastest in every table. As a column, it is moved in vectors.
+    moving = 0.6 if out & right & ~left > out & ~(right & ~left) else 1.0
+    copying, storing = (
+        inner * (1.2 * moving * columns + 6 * strips),
+        rows * (1.6 * moving * columns + 8 * strips),
+    )
+    return 300 + batches * (copying + storing + 4.5 * ((rows + 1) // 2) * strips * inner + 20 * strips)
+
+
+@inlined
+def _side_by_side(offsets: Offsets) -> int:
+    """Return a mask with a bit for each four offsets that follow each other, and so can be one vector."""
+    mask = 0
+    for quad in range(_QUADS):
+        if 4 * quad + 4 <= offsets.size:
+            a, b, c, d = (
+                offsets[4 * quad],
+                offsets[4 * quad + 1],
+                offsets[4 * quad + 2],
+                offsets[4 * quad + 3],
+            )
+            mask |= ((b == a + 1) & (c == a + 2) & (d == a + 3)) << quad
+    return mask
+
+
+@inlined
+def _gather(
+    strip: Floats, at: int, source: Floats, start: int, offsets: Offsets, vectors: int, scale: float
+) -> None:
+    for quad in range(_QUADS):
+        if vectors >> quad & 1:
+            store(strip, at + 4 * quad, scale * load(source, start + offsets[4 * quad], 4))
+        elif 4 * quad + 4 <= offsets.size:
+            for j in range(4 * quad, 4 * quad + 4):
+                strip[np.uint64(at + j)] = scale * source[np.uint64(start + offsets[j])]
+        else:
+            for j in range(4 * quad, 4 * quad + 3):
+                if j < offsets.size:
+                    strip[np.uint64(at + j)] = scale * source[np.uint64(start + offsets[j])]
+
+
+@inlined
+def _reduced(before: Any, term: Any, maximise: bool) -> Any:
+    return larger(before, term) if maximise else before + term
+
+
+@inlined
+def _scatter(sums: Floats, out: Floats, start: int, offsets: Offsets, vectors: int, maximise: bool) -> None:
+    for quad in range(_QUADS):
+        if vectors >> quad & 1:
+            at = start + offsets[4 * quad]
+            store(out, at, _reduced(load(out, at, 4), load(sums, 4 * quad, 4), maximise))
+        elif 4 * quad + 4 <= offsets.size:
+            for j in range(4 * quad, 4 * quad + 4):
+                to = np.uint64(start + offsets[j])
+                out[to] = _reduced(out[to], sums[j], maximise)
+        else:
+            for j in range(4 * quad, 4 * quad + 3):
+                if j < offsets.size:
+                    to = np.uint64(start + offsets[j])
+                    out[to] = _reduced(out[to], sums[j], maximise)
+
+
+@inlined
+def _multiply_strip(
+    strip: Floats,
+    out: Floats,
+    left: Floats,
+    rows: tuple[Offsets, Offsets],
+    inner: Offsets,
+    writes: Offsets,
+    maximise: bool,
+) -> None:
+    """Rows go two at a time, since one has too few sums to keep the multipliers busy."""
+    sums, vectors, count = strip[inner.size * LANES :], _side_by_side(writes), rows[0].size
+    for row in range(0, count, 2):
+        one, other = np.uint64(rows[0][row]), np.uint64(rows[0][min(row + 1, count - 1)])
+        upper = lower = zeros(LANES)
+        for k in range(inner.size):
+            weights = load(strip, k * LANES, LANES)
+            upper = _reduced(upper, left[one + inner[k]] * weights, maximise)
+            lower = _reduced(lower, left[other + inner[k]] * weights, maximise)
+        store(sums, 0, upper)
+        store(sums, LANES, lower)
+        for i in range(min(2, count - row)):
+            _scatter(sums[i * LANES :], out, np.int64(rows[1][row + i]), writes, vectors, maximise)
 
 
 @helper
@@ -51,33 +138,17 @@ def _multiply_matrices(
     maximise: bool,
 ) -> None:
     """rows: offsets in `left` and `out`. columns: in `right` and `out`. inner: in `left` and `right`."""
-    sums = strip[inner[0].size * LANES :]
     for first in range(0, columns[0].size, LANES):
         reads, writes = columns[0][first : first + LANES], columns[1][first : first + LANES]
+        vectors = _side_by_side(reads)
         for k in range(inner[0].size):
-            store(strip, k * LANES, zeros(LANES))  # Stale lanes might be subnormal, and so slow.
-            start, copy = np.uint64(inner[1][k]), np.uint64(k * LANES)
-            for j in range(reads.size):
-                strip[copy + np.uint64(j)] = scale * right[start + reads[j]]
-        for row in range(rows[0].size):
-            total, start = zeros(LANES), np.uint64(rows[0][row])
-            if maximise:
-                for k in range(inner[0].size):
-                    total = larger(total, left[start + inner[0][k]] * load(strip, k * LANES, LANES))
-            else:
-                for k in range(inner[0].size):
-                    total = total + left[start + inner[0][k]] * load(strip, k * LANES, LANES)
-            store(sums, 0, total)
-            start = np.uint64(rows[1][row])
-            if maximise:
-                for j in range(writes.size):
-                    out[start + writes[j]] = larger(out[start + writes[j]], sums[j])
-            elif writes.size == LANES:  # With a constant count, this loop is unrolled.
-                for j in range(LANES):
-                    out[start + writes[j]] += sums[j]
-            else:
-                for j in range(writes.size):
-                    out[start + writes[j]] += sums[j]
+            if reads.size < LANES:
+                store(strip, k * LANES, zeros(LANES))  # Stale lanes might be subnormal, and so slow.
+            _gather(strip, k * LANES, right, np.int64(inner[1][k]), reads, vectors, scale)
+        if maximise:  # As a constant, it leaves no choice inside the loops.
+            _multiply_strip(strip, out, left, rows, inner[0], writes, True)
+        else:
+            _multiply_strip(strip, out, left, rows, inner[0], writes, False)
 
 
 @inlined

@@ -1,0 +1,254 @@
+"""What a case need not compute: barren variables, those that zeros leave one state, and parts apart from the query.
+
+Evidence cuts a graph into parts. One without a wanted variable only scales Z, but Z must be known not to be zero. A
+witness proves that: states for the part's variables at which none of its factors is zero.
+"""
+
+import numpy as np
+
+from raybp._numba.compiling import compact_helper, helper, inlined
+from raybp._numba.random import random_bits, random_share
+from raybp.arrays import Ints, ReadInts
+from raybp.methods.junction_tree.kernels.buckets import Buckets
+from raybp.methods.junction_tree.kernels.operands import FREE
+from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, holds_logs
+
+_IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
+# A factor is worth so many visits in search of a witness, and one more for every so many of its open entries.
+# Computing it takes two or three times as long.
+_VISITS_PER_FACTOR, _ENTRIES_PER_VISIT = 4, 16
+_FARTHEST = 256  # Generations above a zero that are drawn again.
+
+
+@inlined
+def _list_ancestors(buckets: Buckets, variable: int, factors: int) -> int:
+    """List the tables of a variable and its ancestors that are not yet needed, parents first. Return the new count."""
+    tables, needed, path, depth = buckets.tables, buckets.needed, buckets.marks, 1
+    needed[variable], path[0] = True, variable
+    while depth:
+        factor, parent = buckets.table_of[path[depth - 1]], FREE
+        if factor >= 0 and not buckets.masked[factor]:
+            for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1] - 1):
+                parent = parent if needed[tables.variables[i]] else tables.variables[i]
+            if parent != FREE:
+                needed[parent], path[depth], depth = True, parent, depth + 1
+                continue
+            buckets.factors[factors], factors = factor, factors + 1
+        depth -= 1
+    return factors
+
+
+@compact_helper
+def _list_needed(buckets: Buckets, variables: ReadInts, if_fixed: bool, factors: int) -> int:
+    for variable in variables:
+        if not (buckets.needed[variable] | (if_fixed & (buckets.scratch.states[variable] == FREE))):
+            factors = _list_ancestors(buckets, variable, factors)
+    return factors
+
+
+@helper
+def prune(buckets: Buckets, columns: ReadInts, weighted: ReadInts, wanted: ReadInts) -> tuple[int, int]:
+    """List the factors that are not barren. Return how many, and how many free variables they have."""
+    needed, states, free = buckets.needed, buckets.scratch.states, 0
+    for variable in range(needed.size):
+        needed[variable] = False
+    factors = _list_needed(buckets, columns, True, 0)
+    factors = _list_needed(buckets, wanted, False, factors)
+    factors = _list_needed(buckets, weighted, False, factors)
+    factors = _list_needed(buckets, buckets.kept_variables, False, factors)
+    for variable in weighted:
+        buckets.factors[factors], factors = buckets.first_likelihood + variable, factors + 1
+    for factor in buckets.kept_factors:
+        buckets.factors[factors], factors = factor, factors + 1
+    for variable in range(needed.size):
+        free += needed[variable] & (states[variable] == FREE)
+    return factors, free
+
+
+@inlined
+def _only_choice(tables: Tables, states: Ints, factor: int) -> tuple[int, int]:
+    """Return a factor's one free variable and its one possible state. The state is FREE if there is no such pair."""
+    only, step, offset, stride = FREE, 0, tables.starts[factor] + HEADER, 1
+    for i in range(tables.scope_starts[factor + 1] - 1, tables.scope_starts[factor] - 1, -1):
+        variable = tables.variables[i]
+        if states[variable] != FREE:
+            offset += stride * states[variable]
+        elif step:
+            return FREE, FREE
+        else:
+            only, step = variable, stride
+        stride *= tables.cardinalities[variable]
+    possible, count, zero = FREE, 0, -np.inf if holds_logs(tables, factor) else 0.0
+    for state in range(tables.cardinalities[only] if step else 0):
+        if tables.arena[offset + state * step] > zero:
+            if count:
+                return FREE, FREE
+            possible, count = state, 1
+    return only, possible
+
+
+@inlined
+def free_implied(buckets: Buckets, count: int) -> None:
+    for variable in buckets.implied[:count]:
+        buckets.scratch.states[variable] = FREE
+
+
+@compact_helper
+def fix_implied(buckets: Buckets, factors: int, free: int) -> int:
+    """Fix, as if observed, the variables that zeros leave one state. Return how many.
+
+    A few are not worth it, since the next case could then not keep this one's tree.
+    """
+    states, count = buckets.scratch.states, 0
+    for _ in range(_IMPLYING_PASSES):
+        before = count
+        for i in range(factors):
+            variable, state = _only_choice(buckets.tables, states, np.int64(buckets.factors[i]))
+            if state != FREE:
+                states[variable], buckets.implied[count], count = state, variable, count + 1
+        if count - before <= _LEAST_IMPLIED_SHARE * (free - before):
+            break
+    if count > _LEAST_IMPLIED_SHARE * free:
+        return count
+    free_implied(buckets, count)
+    return 0
+
+
+@inlined
+def _leader(leaders: Ints, variable: int) -> int:
+    at = np.int64(variable)
+    while leaders[at] != at:
+        leaders[at] = leaders[leaders[at]]
+        at = np.int64(leaders[at])
+    return at
+
+
+@inlined
+def _find_parts(buckets: Buckets, factors: int, wanted: ReadInts) -> tuple[int, int, int]:
+    """List as unproven the factors apart from the wanted variables. Return how many, their worth, and the others'."""
+    tables, states, leaders, worths = (
+        buckets.tables,
+        buckets.scratch.states,
+        buckets.leaders,
+        buckets.free_starts,
+    )
+    for variable in range(leaders.size):
+        leaders[variable], buckets.is_kept[variable] = variable, False
+    for at in range(factors):
+        factor, part, size = buckets.factors[at], states.size, 1
+        for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
+            if states[tables.variables[i]] == FREE:
+                other, size = (
+                    _leader(leaders, tables.variables[i]),
+                    size * tables.cardinalities[tables.variables[i]],
+                )
+                part = leaders[other] = other if part == states.size else part
+        buckets.parts[at], worths[at] = (
+            part,
+            _VISITS_PER_FACTOR + size // _ENTRIES_PER_VISIT if size > 1 else 1,
+        )
+    for variable in wanted:
+        buckets.is_kept[_leader(leaders, variable)] = True
+    count = apart = kept = 0
+    for at in range(factors):
+        part = buckets.parts[at] = _leader(leaders, buckets.parts[at])
+        buckets.unproven[count], is_kept = at, buckets.is_kept[part]
+        count, apart, kept = (
+            count + 1 - is_kept,
+            apart + worths[at] * (1 - is_kept),
+            kept + worths[at] * is_kept,
+        )
+    return count, apart, kept
+
+
+@inlined
+def _visit(buckets: Buckets, factor: int) -> bool:
+    """Return whether a factor is above zero at the witness. A free variable's own table draws it where need be."""
+    tables, witness, offset, child = buckets.tables, buckets.witness, 0, FREE
+    for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
+        child = tables.variables[i]
+        offset = offset * tables.cardinalities[child] + witness[child]
+    at, logs = tables.starts[factor] + HEADER + offset, holds_logs(tables, factor)
+    zero = -np.inf if logs else 0.0
+    if child == FREE or buckets.table_of[child] != factor or buckets.scratch.states[child] != FREE:
+        return tables.arena[at] > zero
+    if tables.arena[at] > zero and not buckets.redraws[child]:
+        return True
+    first, total = at - witness[child], 0.0
+    for state in range(tables.cardinalities[child]):
+        total += np.float64(tables.arena[first + state] > zero) if logs else tables.arena[first + state]
+    left, witness[child], buckets.redraws[child] = total * random_share(buckets.random), 0, 0
+    for state in range(tables.cardinalities[child] - 1):
+        left -= np.float64(tables.arena[first + state] > zero) if logs else tables.arena[first + state]
+        witness[child] += left >= 0.0
+    return tables.arena[first + witness[child]] > zero
+
+
+@inlined
+def _draw_again(buckets: Buckets, factor: int, generations: int) -> None:
+    """Have the next sweep draw a factor's free variables again. One without a table of its own is drawn now."""
+    tables = buckets.tables
+    for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
+        variable = tables.variables[i]
+        if buckets.scratch.states[variable] == FREE:
+            buckets.redraws[variable] = max(buckets.redraws[variable], generations)
+            if buckets.table_of[variable] < 0:
+                buckets.witness[variable] = random_bits(buckets.random) % tables.cardinalities[variable]
+
+
+@inlined
+def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
+    """Sample the unproven parts, parents first, and again near each zero that is met. Keep those with no witness.
+
+    The draws are the same whatever case came before, so the answers do not depend on how cases are shared out.
+    """
+    tables, states, unproven, is_kept = (
+        buckets.tables,
+        buckets.scratch.states,
+        buckets.unproven,
+        buckets.is_kept,
+    )
+    for variable in range(states.size):
+        buckets.witness[variable], buckets.redraws[variable] = (
+            max(states[variable], 0),
+            states[variable] == FREE,
+        )
+    buckets.random[0], sweep, is_zero = 0, 0, buckets.free_starts
+    while count and visits > 0:
+        for at in unproven[:count]:
+            is_kept[buckets.parts[at]] = False
+        for at in unproven[:count]:
+            is_zero[at] = not _visit(buckets, np.int64(buckets.factors[at]))
+            is_kept[buckets.parts[at]] |= is_zero[at] > 0
+        left, visits, sweep = 0, visits - count, sweep + 1
+        for at in unproven[:count]:
+            unproven[left], left = at, left + is_kept[buckets.parts[at]]
+        count = left
+        for i in range(count - 1, -1, -1):
+            factor, generations = np.int64(buckets.factors[unproven[i]]), 0
+            if is_zero[unproven[i]]:  # Mostly its own variables, and now and then far ancestors.
+                generations = _FARTHEST // (1 + random_bits(buckets.random) % _FARTHEST) + sweep // 4
+            child = tables.variables[max(tables.scope_starts[factor + 1] - 1, 0)]
+            if buckets.table_of[child] == factor:
+                generations = max(generations, buckets.redraws[child] - 1)
+            if generations > 0:
+                _draw_again(buckets, factor, generations)
+
+
+@helper
+def leave_out_apart(buckets: Buckets, factors: int, wanted: ReadInts) -> int:
+    """Drop the parts that have a witness and no wanted variable, and return how many factors are left.
+
+    If such parts are less than half of the work, all stay: log Z would cost more later than is saved now.
+    """
+    count, apart, kept = _find_parts(buckets, factors, wanted)
+    if apart <= kept:
+        return factors
+    _seek_witnesses(buckets, count, apart)
+    left, tables = 0, buckets.tables
+    for at in range(factors):
+        factor, is_kept = buckets.factors[at], buckets.is_kept[buckets.parts[at]]
+        buckets.factors[left], left = factor, left + is_kept
+        for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
+            buckets.needed[tables.variables[i]] = is_kept  # Which matters only if it is free.
+    return left
