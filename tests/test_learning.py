@@ -222,6 +222,23 @@ def test_shared_tables_stay_tied_and_others_can_be_tied():
         raybp.fit(network(HMM_SCOPES, start), frame(rows), tied=[["v1", "v3"]])
 
 
+@pytest.mark.parametrize(("name", "parts"), [("m.raybp", 1), ("m.raybp", 3), ("m.raybp", 9), ("m.uai", None)])
+def test_a_store_keeps_ties_and_no_saved_model_gains_any(tmp_path, name, parts):
+    net, table = raybp.BayesianNetwork(), [[0.9, 0.1], [0.2, 0.8]]
+    net.add_variables(9)
+    net.add_tables([[0], [1]], [[0.5, 0.5]] * 2)
+    net.add_tables([[0, 2], [2, 3]], table)
+    net.add_tables([[3, 4], [4, 5], [5, 6]], table)
+    net.add_tables([[6, 7], [7, 8]], [table] * 2)
+    raybp.save(net, tmp_path / name, parts=parts)
+    loaded = raybp.load(tmp_path / name)
+    rows = np.random.default_rng(1).integers(2, size=(200, 9))
+    cases = [dict(enumerate(row)) for row in rows.tolist()]
+    fitted = raybp.fit(loaded.read() if parts else loaded, cases).model
+    tables = [fitted.table(v).tolist() for v in range(9)]
+    assert list(map(tables.index, tables)) == ([0, 1, 2, 2, 4, 4, 4, 7, 8] if parts else list(range(9)))
+
+
 def test_one_long_sequence_equals_baum_welch():
     generator, length = np.random.default_rng(1), 1500
     prior, moves, emits = (generator.dirichlet(np.ones(k), n) for k, n in ((2, ()), (2, 2), (3, 2)))

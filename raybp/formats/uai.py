@@ -57,7 +57,8 @@ def _belief_network(scopes: RaggedScopes, batches: Iterable[Batch]) -> BayesianN
     )
     if children is not None and np.array_equal(np.sort(children), scopes.labels):
         with suppress(ModelError):
-            (network := _model(BayesianNetwork, scopes, batches)).freeze()
+            network = _model(BayesianNetwork, scopes, batches)
+            network.untie()
             return network
     return _model(MarkovNetwork, scopes, batches)
 

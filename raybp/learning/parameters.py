@@ -13,7 +13,6 @@ from raybp import tuning
 from raybp.arrays import Flags, Floats, Ints, log, spans, starts_of
 from raybp.methods.rewrites.kinds import decomposed
 from raybp.model import BayesianNetwork, FactorGroup, FrozenModel
-from raybp.model.factors import merge_groups
 from raybp.model.kinds.noisy import NoisyMax
 
 Values = list[Floats]
@@ -77,9 +76,7 @@ class Parameters:
     def __init__(self, net: BayesianNetwork, pseudocount: float, fixed: list[int], keep_zeros: bool) -> None:
         self._net, self._pseudocount = net, pseudocount
         self._is_fixed = np.isin(np.arange(net.variable_count), fixed)
-        is_tied = [group.shared and len(group) > 1 for group in net.groups]
-        groups = [group for group, tied in zip(net.groups, is_tied, strict=True) if tied]
-        groups += merge_groups([group for group, tied in zip(net.groups, is_tied, strict=True) if not tied])
+        groups = [group for kind in net.tied_and_other_groups() for group in kind]
         self._tables = [
             _Tables.of(each, self._is_fixed, keep_zeros) for each in groups if _has_parameters(each)
         ]

@@ -14,7 +14,7 @@ from raybp.arrays import NO_IDS, Floats, Ints, Longs, are_weights, is_increasing
 from raybp.display import listed
 from raybp.errors import ModelError
 from raybp.model.base import Model
-from raybp.model.factors import Factor, FactorGroup, FrozenModel
+from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
 from raybp.model.kind import Kind, Shape
 from raybp.model.names import Name, Names
 from raybp.model.scopes import Scopes
@@ -102,6 +102,19 @@ class BayesianNetwork(Model):
                 self.add_checked(ids[:, first:last], values[start:end].reshape(shape))
                 self._groups_normalised += 1
             first, start = last, end
+
+    def tied_and_other_groups(self) -> tuple[list[FactorGroup], tuple[FactorGroup, ...]]:
+        """Return the groups of variables that were given one table between them, and the rest, merged."""
+        tied = [group for group in self._groups if group.shared and len(group) > 1]
+        return tied, merge_groups([group for group in self._groups if not group.shared or len(group) == 1])
+
+    def untie(self) -> None:
+        """Give each variable a table of its own, for when tables were shared only because they were equal."""
+        self.freeze()  # This refuses a cycle, and leaves inference with one copy of each table.
+        for at, group in enumerate(self._groups):
+            if group.shared and len(group) > 1:
+                self._groups[at] = replace(group, values=group.values.repeat(len(group), axis=0))
+                self._groups[at].values.setflags(write=False)
 
     def parents(self, variable: Name) -> list[Name]:
         group, row = self._row_of(variable)

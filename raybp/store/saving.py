@@ -15,7 +15,7 @@ from raybp.errors import TooLargeError
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
 from raybp.files.staging import StagedWrite, staged_write
-from raybp.model import FrozenModel, Model
+from raybp.model import BayesianNetwork, FactorGroup, FrozenModel, Model
 from raybp.model.base import MAX_VARIABLES
 from raybp.quantities import check_count
 from raybp.store.manifest import KINDS, MAX_FACTORS, STORE, Manifest, PartEntry
@@ -63,6 +63,8 @@ def save_model(model: Model | StoredModel, location: AnyPath, parts: int | None 
     frozen = model.freeze()
     size = sum(group.values.nbytes + group.scopes.nbytes for group in frozen.groups)
     count = min(part_count(parts, frozen.factor_count, size), max(frozen.variable_count, 1))
+    if isinstance(model, BayesianNetwork):
+        frozen = replace(frozen, groups=_series_of(model, count))
     with new_store(location) as staged:
         order = None if is_small(frozen.factor_count, size) else _locality_order(frozen)
         variables = variable_columns(frozen)
@@ -75,6 +77,18 @@ def save_model(model: Model | StoredModel, location: AnyPath, parts: int | None 
         return commit(
             staged, Manifest(kind, str(model.name), labels, None, "states" in variables.column_names, entries)
         )
+
+
+def _series_of(network: BayesianNetwork, parts: int) -> tuple[FactorGroup, ...]:
+    """Return groups that are read back with a shared table exactly if their variables are tied."""
+    series, others = network.tied_and_other_groups()
+    for group in others:
+        # Equal tables that each landed in a part of their own would look like one.
+        if len(group) <= parts and (group.values == group.values[0]).all():
+            series += [group.take(slice(row, row + 1)) for row in range(len(group))]
+        else:
+            series.append(group)
+    return tuple(series)
 
 
 def _copy(model: StoredModel, location: AnyPath) -> StoredModel:
