@@ -7,7 +7,6 @@ from typing import Any
 from raybp import formats
 from raybp.errors import ModelError
 from raybp.files.paths import AnyPath, error_in, is_uri, suffix_of
-from raybp.files.writing import check_local_place
 from raybp.formats.registry import is_store, model_text, writable_format
 from raybp.model import Model
 
@@ -40,6 +39,8 @@ def load_model(path: AnyPath, format: str | None = None, *, encoding: str | None
 
 def check_savable(model: Model, path: AnyPath) -> None:
     """Refuse now what `save` would: a place that cannot be written, or a model that the format cannot hold."""
+    from raybp.files.writing import check_local_place
+
     if not is_store(path):
         deque(model_text(model, path, writable_format(path, None)), 0)
         check_local_place(path)

@@ -18,6 +18,8 @@ import pandas as pd
 import pytest
 
 from raybp.__main__ import main
+from raybp.cli.console import progress_line
+from raybp.limits import Compiling
 
 
 class Outcome(NamedTuple):
@@ -29,6 +31,7 @@ class Outcome(NamedTuple):
 @pytest.fixture
 def run(monkeypatch, capsys, cases):
     monkeypatch.chdir(cases)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Or `main` would set a variable for later tests.
     for setting in ("signal.signal", "gc.freeze", "gc.set_threshold"):
         monkeypatch.setattr(setting, lambda *_: signal.SIG_DFL)
 
@@ -211,14 +214,24 @@ def test_a_closed_pipe_ends_quietly(cases):
 
 
 def test_a_query_loads_no_other_command(cases):
-    code = "import atexit, sys, raybp.__main__; atexit.register(lambda: print(*sys.modules)); raybp.__main__.main()"
-    ended = subprocess.run(
-        [sys.executable, "-c", code, "plan", cases / "farm.bif"], capture_output=True, check=True
-    )
+    code = "import atexit, os, sys, raybp.__main__ as program\n"
+    code += "atexit.register(lambda: print(*sys.modules, os.getenv('OPENBLAS_NUM_THREADS'))); program.main()"
+    names = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    command = [sys.executable, "-c", code, "plan", cases / "farm.bif"]
+    ended = subprocess.run(command, capture_output=True, check=True, env=names)
+    assert ended.stdout.split()[-1] == b"1"
     loaded = set(ended.stdout.decode().split())
     assert "raybp.cli.queries" in loaded
     assert not loaded & {"raybp.jobs", "raybp.study", "raybp.cli.study", "raybp.cli.files"}
+    assert not loaded & {"raybp.batches", "raybp.results.batch", "raybp.files.writing"}
     assert not loaded & {"numpy.random", "difflib", "html", *["psutil"] * (sys.platform == "linux")}
+
+
+@pytest.mark.parametrize("schedule", [None, "residual", "own.py", "own:Schedule"])
+def test_later_runs_are_not_said_to_skip_compiling_a_priority(capsys, schedule):
+    with progress_line(schedules=schedule), Compiling().timing():
+        pass
+    assert ("every run" in capsys.readouterr().err) == (schedule or "").startswith("own")
 
 
 def test_log_z_of_each_case(run, tmp_path):

@@ -4,14 +4,12 @@ numba's own cache misses changes to helpers in other files, crashes on a damaged
 importing numba. Here a file's name holds a digest of all that its code depends on, and its content a checksum.
 """
 
-import ast
 import contextlib
 import hashlib
 import importlib.util
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -27,10 +25,9 @@ from raybp.limits import current_limits
 
 _ROOT = Path(__file__).parents[2]
 _COMPILER = "raybp._numba.compat"
-_IMPORT = re.compile(rb"^(?:from [\w.]+ )?import (?:\([^)]*\)|\w.*)", re.MULTILINE)
+_IMPORT = re.compile(r"\n(?:from ([\w.]+) )?import (\((?:[^)#]+|#.*)*|\w.*)")
 _SETTINGS = "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT", "NUMBA_BOUNDSCHECK"
 _LONGEST_WAIT = 120.0  # Seconds. A process that compiles for longer may have been suspended.
-_PARSING = threading.Lock()  # In Python 3.11, two threads in ast.parse can fail each other.
 
 
 def cached(module: str, name: str, compile_it: Callable[[], MachineCode]) -> MachineCode:
@@ -119,17 +116,14 @@ def _digest(content: bytes) -> str:
 @cache
 def _read_source(module: str) -> tuple[str, set[str]]:
     """Return a module's digest, and what it imports from raybp."""
-    source, names = Path(_source_file(module)).read_bytes(), []
-    with _PARSING:  # Parsing whole modules would slow every start.
-        tree = ast.parse(b"\n".join(_IMPORT.findall(source)))
-    for node in tree.body:
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name(
-                "." * node.level + (node.module or ""), module.rpartition(".")[0]
-            )
-            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    source, names = Path(_source_file(module)).read_bytes(), set[str]()
+    for base, listed in _IMPORT.findall("\n" + source.decode()):  # Parsing would slow every start.
+        if base.startswith((".", "raybp")):
+            base = importlib.util.resolve_name(base, module.rpartition(".")[0])
+            is_package = _source_file(base).endswith("__init__.py")
+            names.update([base, *(f"{base}.{name}" for name in re.findall(r"\w+", listed) if is_package)])
+        elif not base:
+            names.update(re.findall(r"[\w.]+", listed))
     return _digest(source), {n for n in names if n.startswith("raybp.") and os.path.isfile(_source_file(n))}
 
 

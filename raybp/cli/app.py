@@ -4,12 +4,12 @@ import errno
 import gc
 import io
 import os
-import pkgutil
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any, NoReturn
 
 import click
@@ -19,6 +19,8 @@ from raybp.cli.console import BAD_INPUT, FAILED, INTERRUPTED, note
 from raybp.cli.parameters import Command, write_sections
 from raybp.errors import ApproximationWarning, InputError, RaybpError, suggest
 from raybp.files.paths import hide_secrets
+
+_OBJECTS_BETWEEN_COLLECTIONS = 300_000  # More than the imports of a small command make.
 
 # Each command's heading in the help, and its function. Its module is imported only if needed.
 _COMMANDS = {
@@ -69,7 +71,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> Any:
         if name not in self._table:
             ctx.fail(f"No such command {name!r}. {suggest(name, self._table)}")
-        found = pkgutil.resolve_name(self._table[name][1])
+        module, _, attribute = self._table[name][1].partition(":")
+        found = getattr(import_module(module), attribute)
         return found if isinstance(found, click.Command) else Command(name, found)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -100,9 +103,11 @@ def main(more: Mapping[str, tuple[str, str]] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal shows what it can. Pipes and files get UTF-8.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    gc.set_threshold(
-        100_000
-    )  # Imports make so many objects that collecting would be much of a small command.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if (
+        "OMP_NUM_THREADS" not in os.environ
+    ):  # numpy's BLAS would start a thread per core, which raybp has no use for.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         status = make_app(more).run(sys.argv[1:])
         sys.stdout.flush()

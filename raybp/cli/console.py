@@ -19,6 +19,10 @@ FAILED, BAD_INPUT, NOT_CONVERGED, SOME_CASES_FAILED, INTERRUPTED = 1, 2, 3, 4, 1
 
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LINES = 5.0
+_COMPILING = "Compiling kernels for this kind of query. Later runs on this machine will skip this."
+_COMPILING_OWN = (
+    "Compiling kernels. Those of raybp are kept, but a schedule's own priority compiles on every run."
+)
 _URI = re.compile(r"""(?<!\S)\S*:/\S*[^\s'".,:;)]""")
 
 
@@ -41,17 +45,20 @@ def _describe(progress: "Progress") -> str:
 
 
 @contextmanager
-def progress_line(describe: Callable[[Any], str] = _describe) -> Iterator[Callable[["Progress"], None]]:
+def progress_line(
+    describe: Callable[[Any], str] = _describe, schedules: str | None = None
+) -> Iterator[Callable[["Progress"], None]]:
     """Yield a callback that, once a run has proved long, keeps one line up to date or logs a line now and then.
 
-    While kernels compile there is no progress to show, so a note says that instead.
+    While kernels compile there is no progress to show, so a note says that instead. It depends on the `schedules`.
     """
+    has_own = ":" in (schedules or "") or ".py" in (schedules or "")
     live, due, shown, told = sys.stderr.isatty(), time.monotonic() + _QUIET_SECONDS, False, False
 
     def compiling(_: logging.LogRecord) -> bool:
         nonlocal due, told
         if not told:
-            note("Compiling kernels for this kind of query. Later runs on this machine will skip this.")
+            note(_COMPILING_OWN if has_own else _COMPILING)
         due, told = time.monotonic() + _QUIET_SECONDS, True
         return False
 

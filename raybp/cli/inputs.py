@@ -107,7 +107,10 @@ def open_engine(
     if options.time_limit is not None and options.time_limit > 0:
         settings["time_limit"] = _seconds_left(options.time_limit)
     with ExitStack() as stack:
-        settings |= {"trace": trace, "callback": stack.enter_context(progress_line())}
+        settings |= {
+            "trace": trace,
+            "callback": stack.enter_context(progress_line(schedules=options.schedule)),
+        }
         is_apart = workers is not None or address is not None or resources is not None or per_node
         engine = raybp.Engine(model, **settings)  # Bad settings are refused before Ray starts.
         if is_apart:

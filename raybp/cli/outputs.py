@@ -66,9 +66,12 @@ class Output:
     @contextmanager
     def stream(self) -> Iterator[TextIO]:
         """Yield the output as a text stream."""
+        if not self._path:
+            yield sys.stdout
+            return
         from raybp.files.writing import text_output
 
-        with text_output(self._path) if self._path else nullcontext(sys.stdout) as stream:
+        with text_output(self._path) as stream:
             yield stream
 
     def write_json(self, document: Any) -> None:

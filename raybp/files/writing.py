@@ -6,8 +6,8 @@ import gzip
 import io
 import lzma
 import os
+import platform
 import shutil
-import socket
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -87,7 +87,7 @@ def _upload(uri: AnyPath) -> Iterator[Path]:
             system.upload(written, inner)
         except StorageError as error:
             kept = shutil.move(written, unsent_place(uri))
-            raise StorageError(f"{error} The file is kept on {socket.gethostname()} as {kept}.") from None
+            raise StorageError(f"{error} The file is kept on {platform.node()} as {kept}.") from None
 
 
 def unsent_place(uri: AnyPath) -> Path:

@@ -19,7 +19,7 @@ Batch = tuple[Ints, Floats]  # Scopes of one shape, and their tables.
 MAX_ORDERED_RUNS = 10_000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class RaggedScopes:
     """The scopes of a file's factors, which messages count from 0.
 

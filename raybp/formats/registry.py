@@ -5,17 +5,15 @@ A format's module has `read(path, encoding)`, and `text(model)` if the format ca
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import import_module
+from typing import NamedTuple
 
 from raybp.errors import ModelError, suggest
 from raybp.files.paths import AnyPath, compression_of, error_in, suffix_of
-from raybp.files.writing import text_output
 from raybp.model import Model
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     title: str
     module: str
     suffixes: tuple[str, ...]
@@ -56,6 +54,8 @@ def load(path: AnyPath, format: str | None = None, *, encoding: str | None = Non
 
 def save(model: Model, path: AnyPath, format: str | None = None) -> None:
     """Write a model file atomically. `raybp.save` also writes stores."""
+    from raybp.files.writing import text_output
+
     chosen = writable_format(path, format)
     with text_output(path) as stream:
         stream.writelines(model_text(model, path, chosen))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,8 +21,7 @@ _SOLUTION_START = re.compile(
 )
 
 
-@dataclass(frozen=True, eq=False)
-class UaiResult:
+class UaiResult(NamedTuple):
     """A result file: PR fills `log_z` (a natural log), MAR `marginals`, and MAP or MMAP `assignment`."""
 
     task: str
