@@ -251,6 +251,18 @@ def test_tables_are_not_copied_and_observed_leaves_get_no_block(monkeypatch):
     assert not variables.begun[y].any() and blocks.weights.size < 13_000
 
 
+def test_observed_leaves_are_left_out_of_both_passes(monkeypatch):
+    seen, collect, graph = [], passes.collect, raybp.FactorGraph()
+    monkeypatch.setattr(passes, "collect", lambda *given: seen.append(given[5]) or collect(*given))
+    x, y = graph.add_variables(1000, 3), graph.add_variables(1000, 2)
+    graph.add_factor([0], [1, 2, 3])
+    graph.add_factors(np.c_[x[:-1], x[1:]], np.ones((3, 3)))
+    graph.add_factors(np.c_[x, y], [[1, 2], [3, 4], [5, 0]])
+    best = raybp.Engine(graph).most_probable(evidence=(y, y % 2))
+    assert seen[0] == 1000 and best.states(x).tolist() == [2, 1] * 500
+    assert_allclose(best.log_score, np.log(3) + 500 * np.log(20))
+
+
 def test_two_threads_take_half_of_a_chain_each(monkeypatch):
     done, collect = {}, passes.collect
 

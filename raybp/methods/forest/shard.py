@@ -140,7 +140,7 @@ class ForestShard(Shard):
         variables.states[as_index(query.fixed)] = query.states
         blocks = Blocks(*_weights_and_exponents(size), self._starts, np.zeros(self._starts.size, np.bool_))
         tables = yield from self._tables(blocks, query, logs)
-        yield from self._begin(variables, blocks, query, task, logs)
+        yield from self._multiply_unary(variables, blocks, query, logs)
         state, budget = (self._forest, variables, blocks, tables), tuning.TREE_WORK_PER_STEP
 
         def collect(thread: int, step: int, end: int) -> int:
@@ -153,7 +153,19 @@ class ForestShard(Shard):
                 return passes.backtrack(*state, self._spare(thread), step, end, budget)
             return passes.distribute(*state, self._spare(thread), step, end, budget, addresses)
 
-        subtrees, top = list(pairwise(self._bounds)), [(self._bounds[-1], self._forest.steps.size // FIELDS)]
+        first, end = self._bounds[-1], self._forest.steps.size // FIELDS
+        for _, last in pieces(0 if first else end):  # The steps that this takes need nothing on the way back.
+            if (first := inputs.take_observed_leaves(*state, first, last)) < last:
+                break
+            yield
+        mail.status.work += (first - self._bounds[-1]) * (1 if task is Task.LOG_Z else 2)
+        for piece in pieces(count + 1, self._at_once):
+            self._share(
+                lambda _, low, high: inputs.begin(variables, blocks, low, high, task is Task.MARGINALS),
+                *piece,
+            )
+            yield
+        subtrees, top = list(pairwise(self._bounds)), [(first, end)]
         for ranges in (subtrees, top):
             yield from _advance(mail, collect, ranges)
         mail.status.updates, root = self._forest.axes.size, LANES * int(self._starts[count])
@@ -221,10 +233,10 @@ class ForestShard(Shard):
             logs.extend(np.bincount(numbers, minlength=scales.size) * scales)
         return tables
 
-    def _begin(
-        self, variables: Variables, blocks: Blocks, query: Query, task: Task, logs: list[float]
+    def _multiply_unary(
+        self, variables: Variables, blocks: Blocks, query: Query, logs: list[float]
     ) -> Iterator[None]:
-        """Give each variable the product of its evidence, its likelihood and its unary factors."""
+        """Give each variable the product of its likelihood and its unary factors."""
 
         def multiply(ids: Ints, values: Floats, shared: bool, logarithmic: bool) -> None:
             def own(thread: int, first: int, last: int) -> float:
@@ -236,7 +248,6 @@ class ForestShard(Shard):
             bounds = (int(ids.min()), int(ids.max()) + 1) if self._threads > 1 else (0, self._count)
             logs.extend(self._share(own, *bounds))
 
-        leaves_too = task is Task.MARGINALS
         for group in self._groups:
             if not group.arity:
                 logs.extend(query.factor_scores([group], variables.states))
@@ -249,11 +260,6 @@ class ForestShard(Shard):
         for first, last in pieces(query.weighted.size, self._at_once):
             rows = slice(query.weight_starts[first], query.weight_starts[last])
             multiply(query.weighted[first:last], query.weights[rows], False, query.logarithmic)
-            yield
-        for piece in pieces(self._count + 1, self._at_once):
-            self._share(
-                lambda _, first, last: inputs.begin(variables, blocks, first, last, leaves_too), *piece
-            )
             yield
 
     def _room_for_beliefs(self, factors: Ints | None) -> tuple[list[TableGroup], Longs]:

@@ -21,6 +21,7 @@ from raybp.methods.forest.kernels.blocks import (
     read_table,
     start_of,
 )
+from raybp.methods.forest.kernels.order import Forest, read_step
 
 MESSAGE, JOINT, TABLE = range(3)  # Each thread has these blocks of its own, numbered from `spare`.
 ADDRESS, STEP, ROWS, COLUMNS, INNER, LOGARITHMIC, NARROW, SMALL_UNTIL, SOURCE = range(9)
@@ -80,6 +81,35 @@ def write_shared(blocks: Blocks, tables: Tables, number: int) -> float:
 @inlined
 def is_row(variables: Variables, v: int) -> bool:
     return variables.states[v] != FREE and variables.is_leaf[v]
+
+
+@kernel
+def take_observed_leaves(
+    forest: Forest, variables: Variables, blocks: Blocks, tables: Tables, step: int, end: int
+) -> int:
+    """Do a run of steps of observed leaves before `begin`, which then need not write their parents' blocks.
+
+    Return the first step that is not such, or is not small and plain.
+    """
+    weights, states, begun = blocks.weights, variables.states, variables.begun
+    while step < end:
+        factor, parent, child = read_step(forest, step)
+        if factor >= forest.pairs or states[parent] != FREE or not is_row(variables, child):
+            break
+        at, above = (
+            tables.sources[SOURCE * np.int64(tables.numbers[factor]) + NARROW],
+            start_of(blocks, parent),
+        )
+        if not at:
+            break
+        product = load(weights, at + LANES * states[child], LANES)
+        if begun[parent]:
+            product = product * load(weights, above, LANES)
+            if blocks.wide[parent] or not are_plain(product):
+                break
+        store(weights, above, product)
+        begun[parent], step = True, step + 1
+    return step
 
 
 @kernel
