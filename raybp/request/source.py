@@ -13,6 +13,7 @@ from raybp.model import FrozenModel, Name
 from raybp.model.base import MAX_ARITY, as_name_list
 from raybp.model.fingerprints import digest
 from raybp.model.query import Query
+from raybp.model.scopes import Scopes
 
 if TYPE_CHECKING:
     from raybp.store.model import StoredModel
@@ -157,11 +158,12 @@ class MemorySource(Source):
 
     def find(self, variables: Any) -> Lookup:
         if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu" and not self.has_integer_ids:
-            if not are_below(variables, self.variable_count):
+            copy = Scopes.copy_of(column := variables.reshape(-1, 1))
+            if not are_below(copy.extremes(column), self.variable_count):
                 raise UnknownNameError(
                     f"An array of variables needs integer ids from 0 to {self.variable_count - 1}."
                 )
-            return self.at(variables.astype(np.int32))
+            return self.at(copy.ids.reshape(variables.shape))
         found = self.model.names.ids_of(variables)
         try:
             ids = np.array(found, np.int32)
