@@ -201,9 +201,9 @@ LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and o
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 # A smaller graph stays with synchronous rounds, which give the same numbers in every placement.
 MANY_MESSAGES, QUICK_ROUNDS = 50_000, 20
-# Schedules and dampings, with the rounds allowed without halving the residual. Where that keeps halving, the graph
-# settles everywhere at once and there is nothing to skip. A little damping ends the flicker of bipartite graphs.
-LARGE_LADDER = (("synchronous", 0.0, 6), ("frontier", 0.1, 60), ("frontier", 0.4, 40))
+# Schedules and dampings, with the rounds allowed without halving the residual. A little damping ends the flicker of
+# bipartite graphs.
+LARGE_LADDER = (("frontier", 0.0, 6), ("frontier", 0.1, 60), ("frontier", 0.4, 40))
 # On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping that
 # works differs from grid to grid. These dampings take turns, each with its rounds of patience.
 RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
@@ -216,7 +216,7 @@ FRONTIER_TIGHTENING = 0.8  # The same for a frontier. A larger step would set th
 LEAST_ENDS_PER_THREAD = 2**18  # For a schedule that needs a shard for each thread.
 THIN_CUT, PASSES_PER_THIN_EXCHANGE = 0.005, 4
 DENSE_BATCH = 0.15  # Above this share of the messages, a parallel batch is quicker as part of a whole round.
-DENSE_FRONTIER = 0.2  # Above this share of moving messages, nearly all factors are beside one.
+DENSE_FRONTIER = 0.15  # Above this share of moving messages, nearly all factors are beside one.
 FRONTIER_STEPS = 16  # In a round, however few messages they update.
 # A larger queue misses the cache at every update, so it is cut into regions. The slack is in eighths of an octave.
 MOST_MESSAGES_IN_ONE_QUEUE, MESSAGES_PER_REGION, MOST_REGIONS, REGION_SLACK = 2**19, 2**12, 2**9, 24

@@ -15,6 +15,7 @@ from raybp.methods.loopy.backends import chunks
 from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import passes
+from raybp.methods.loopy.kernels.work import COMPARE, LOG_Z, SYNCHRONOUS
 from raybp.methods.loopy.shard import LoopyShard
 from raybp.runtime.local import LocalRunner
 
@@ -145,7 +146,7 @@ def test_irregular_graphs_stay_in_vectors_and_out_of_logs(name, most, query, mon
 
     def counted(graph, out, shared, thread, mode, *arguments):
         done = run_steps(graph, out, shared, thread, mode, *arguments)
-        work.append(graph.work[fields.DONE] * (mode == passes.SYNCHRONOUS))
+        work.append(graph.work[fields.DONE] * (mode == SYNCHRONOUS))
         return done
 
     counted.load = run_steps.load
@@ -191,7 +192,7 @@ def test_binary_formulas_decide_and_sum_as_the_general_ones_do_in_less_work(stre
         total = "log_z" if query == "marginals" else "log_score"
         assert getattr(binary, total) == pytest.approx(getattr(general, total), abs=1e-7)
     if strength < 1:
-        assert binary.converged and work[passes.COMPARE] < 3 and work.get(passes.LOG_Z, 0) < 5
+        assert binary.converged and work[COMPARE] < 3 and work.get(LOG_Z, 0) < 5
 
 
 @pytest.mark.parametrize("schedule", ["synchronous", "frontier"])

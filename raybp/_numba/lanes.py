@@ -61,15 +61,20 @@ def look_up(_: Any, array: Any, places: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def as_floats(_: Any, places: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.Constant(ir.VectorType(_INDEX, places.count), None)
-        for i in range(places.count):
-            place = builder.trunc(builder.extract_value(arguments[0], i), _INDEX)
-            vector = builder.insert_element(vector, place, _INDEX(i))
-        return builder.uitofp(vector, ir.VectorType(_DOUBLE, places.count))
+def row_lengths(_: Any, starts: Any, row: Any, like: Any) -> Any:
+    """Return the lengths of consecutive rows, one for each lane, and the largest. starts: 32-bit integers."""
+    kind, result = ir.VectorType(_INDEX, like.lanes), types.Tuple([like, types.int64])
 
-    return compat.Vector(places.count)(places), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = builder.gep(context.make_array(starts)(context, builder, arguments[0]).data, [arguments[1]])
+        firsts, ends = (builder.bitcast(builder.gep(data, [_LONG(i)]), kind.as_pointer()) for i in (0, 1))
+        lengths = builder.sub(builder.load(ends, align=4), builder.load(firsts, align=4))
+        name, reducing = f"llvm.vector.reduce.umax.v{like.lanes}i32", ir.FunctionType(_INDEX, [kind])
+        most = builder.call(compat.cgutils.get_or_insert_function(builder.module, reducing, name), [lengths])
+        floats = builder.sitofp(lengths, ir.VectorType(_DOUBLE, like.lanes))
+        return context.make_tuple(builder, result, [floats, builder.zext(most, _LONG)])
+
+    return result(starts, types.int64, like), generate
 
 
 @intrinsic

@@ -4,6 +4,7 @@ Vectors take + - * / with each other and with floats, and the lanewise functions
 `all_less` may be given NaN.
 """
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -79,14 +80,30 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return result(a, b, then, otherwise), generate
 
 
+def _part(builder: Any, vector: Any, first: int) -> Any:
+    return builder.shuffle_vector(
+        vector, vector, ir.Constant(ir.VectorType(_INDEX, 4), list(range(first, first + 4)))
+    )
+
+
 @intrinsic
 def all_less(_: Any, a: Any, b: Any) -> Any:
     kind = _widest(a, b)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pairs = zip(arguments, signature.args, strict=True)
-        less = builder.fcmp_ordered("<", *(widened(context, builder, *pair, kind) for pair in pairs))
-        bits = ir.IntType(getattr(kind, "lanes", 1))
+        a, b = (widened(context, builder, *pair, kind) for pair in pairs)
+        lanes = getattr(kind, "lanes", 1)
+        # LLVM would pack the results of a wider comparison together, with several slow shuffles.
+        parts = (
+            [(_part(builder, a, at), _part(builder, b, at)) for at in range(0, lanes, 4)]
+            if lanes > 4
+            else [(a, b)]
+        )
+        less, bits = (
+            reduce(builder.and_, (builder.fcmp_ordered("<", *each) for each in parts)),
+            ir.IntType(min(lanes, 4)),
+        )
         return builder.icmp_unsigned("==", builder.bitcast(less, bits), bits(-1))
 
     return types.boolean(a, b), generate

@@ -28,7 +28,7 @@ from raybp.methods.iterative import Beliefs, Ladder, Round, Setting
 from raybp.methods.loopy import gpu, readout
 from raybp.methods.loopy.backends.kind_encoding import calls_back
 from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
-from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, stages_across
+from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, is_ending, stages_across
 from raybp.methods.loopy.shard import LoopyShard, RunSettings
 from raybp.methods.sharding import partition_of
 from raybp.methods.sharding.partition import Partition, most
@@ -87,8 +87,7 @@ class LoopyIteration(FixedPoint):
         return max(super().length_of(done), isinstance(self.ladder.setting.schedule, Frontier))
 
     def seems_settled(self, last: Round) -> bool:
-        """The last of a frontier costs less than a check, so it runs until it is empty."""
-        return not isinstance(self.ladder.setting.schedule, Frontier) and super().seems_settled(last)
+        return not is_ending(self.ladder.setting.schedule, last, self.total) and super().seems_settled(last)
 
     def update_undamped(self) -> bool:
         if self.is_forest():
@@ -228,8 +227,9 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
     on_cpu = options.device == "cpu"
     if on_cpu and messages >= tuning.MANY_MESSAGES:
         quick = [Setting(*each) for each in tuning.LARGE_LADDER]
-        if options.warm_start:  # Most messages have settled, so work only where something moves.
-            quick[0] = quick[0]._replace(schedule="frontier")
+        # A frontier measures each message's move, for which max-sum needs two exponentials.
+        if partition.problem.task is Task.MAP and not options.warm_start:
+            quick[0] = quick[0]._replace(schedule="synchronous")
     cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
     for name, damping, *patience in itertools.chain(quick, cautious):
         limit = partition.run.shards.memory_limit

@@ -18,7 +18,7 @@ from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
 from raybp.methods.loopy.messages import Messages
 from raybp.methods.loopy.migration import migrate_format_1
 from raybp.methods.loopy.schedules.residual import Residual
-from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous
+from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous, is_ending
 from raybp.methods.sharding.shard import GraphPart, GraphShard
 from raybp.model import FactorGroup
 from raybp.model.query import Query
@@ -167,7 +167,6 @@ class LoopyShard(GraphShard):
         """`advance`, until a round leaves every shard settled or ends the patience. Shards find that out themselves."""
         messages, done = self._attach(mail, damping), list[Round]()
         shards = self._settings.shards
-        tolerance = 0.0 if isinstance(self._schedule, Frontier) else self._settings.tolerance
         while len(done) < rounds and patience.left > 0:
             count = max(1, int(min(rounds - len(done), patience.left))) if shards == 1 else 1
             more = yield from self._rounds(mail, count, most)
@@ -181,6 +180,7 @@ class LoopyShard(GraphShard):
             done += more
             for each in (*more[:-1], total) if patience.allowed < math.inf else ():
                 patience = patience.at(patience.rounds + max(each.updates / all_messages, 1), each.residual)
+            tolerance = 0.0 if is_ending(self._schedule, total, all_messages) else self._settings.tolerance
             if total.residual < tolerance or not total.updates or (shards == 1 and mail.interrupted):
                 break
         return done
@@ -327,7 +327,8 @@ class LoopyShard(GraphShard):
             steps = 1 if singly else left
             last = yield from self._frontier_steps(self._least, steps, most - done.updates)
             done, left = Round(done.updates + last.updates, max(done.residual, last.residual)), left - steps
-            if not last.updates or done.updates >= most:
+            may_have_settled = self._selective.is_dense and last.residual < self._settings.tolerance
+            if not last.updates or done.updates >= most or may_have_settled:
                 break
         return done
 

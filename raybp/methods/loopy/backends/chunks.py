@@ -7,13 +7,14 @@ from raybp._numba import team
 from raybp.arrays import NO_FLAGS, NO_IDS, Longs, starts_of
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
-from raybp.methods.loopy.kernels import passes
 from raybp.methods.loopy.kernels.graph import LANES
+from raybp.methods.loopy.kernels.work import STAMP_SHIFT, Work
 
 MOST_STEPS = 256  # In one call of the kernel.
+MOST_STAMPS = 2**16
 
 
-def share_out(state: LoopyState) -> tuple[passes.Work, float]:
+def share_out(state: LoopyState) -> tuple[Work, float]:
     """Cut the factors and the variables into chunks of about equal work. Also return the work of a round."""
     graph, chunks, total = state.graph, [np.empty((0, 3), np.int64)], 1.0
     rows = graph.groups.reshape(-1, fields.GROUP_FIELDS)
@@ -34,15 +35,19 @@ def share_out(state: LoopyState) -> tuple[passes.Work, float]:
     cuts = np.searchsorted(loads, np.arange(0, loads[-1], tuning.WORK_PER_CHUNK))
     bounds = np.append(np.unique(np.append(cuts, 0)) * 8, count)
     threads = int(max(1, min(state.part.threads, total // tuning.LEAST_WORK_PER_THREAD)))
-    work = passes.Work(
+    room = (
+        int(max(np.diff(bounds).max(initial=0), (listed[:, 2] - listed[:, 1]).max(initial=0))) + 2 * team.LINE
+    )
+    work = Work(
         threads=threads,
         factor_chunks=listed.ravel(),
         variable_chunks=bounds.repeat(2)[1:-1],
-        stamps=np.zeros((graph.messages.size >> passes.STAMP_SHIFT) + passes.SPARE_STAMPS, np.int32),
+        stamps=np.zeros((graph.messages.size >> STAMP_SHIFT) + 1, np.uint16),
         changed=np.zeros(count + -count % 8, np.bool_),
         updated=NO_FLAGS,
         unsettled=np.zeros(count, np.bool_),
         clear=NO_IDS,
+        lists=np.zeros(2 * threads * room, np.int32),
         counters=np.zeros(team.CLAIMS + threads * team.LINE, np.int64),
         results=np.zeros(2 * MOST_STEPS, np.int64),
         sums=np.zeros(len(listed) + bounds.size - 1),
@@ -50,7 +55,7 @@ def share_out(state: LoopyState) -> tuple[passes.Work, float]:
     return work, total / threads
 
 
-def sections_of(state: LoopyState, work: passes.Work) -> list[passes.Work]:
+def sections_of(state: LoopyState, work: Work) -> list[Work]:
     """Return ranges of a large shard's variables, each with all the factors beside them, if ids follow the graph.
 
     A trial of one section writes to few pages of its arrays, and the others take no memory. The last section has

@@ -17,6 +17,18 @@ from raybp.methods.loopy.backends import Answers, Link, Rule, chunks
 from raybp.methods.loopy.backends.state import LoopyState, own_arrays
 from raybp.methods.loopy.kernels import cases, links, passes
 from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph, padded
+from raybp.methods.loopy.kernels.work import (
+    BASE,
+    CLEAR_STATES,
+    COMPARE,
+    FRONTIER,
+    LOG_Z,
+    MULTIPLY_OUT,
+    PROBABILITIES,
+    SYNCHRONOUS,
+    TRIAL,
+    Work,
+)
 from raybp.methods.sharding.shard import GraphPart, Term
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
@@ -29,7 +41,7 @@ class CpuBackend:
     def __init__(self, part: GraphPart, maximise: bool) -> None:
         self.host = self.layout = state = LoopyState(part, maximise)
         self.message_count, self.log_bound = state.message_count, state.log_bound
-        self._unit, self._log_scale, self._has_messages, self._stamp = 0.0 if maximise else 1.0, 0.0, False, 0
+        self._unit, self._log_scale, self._has_messages, self._stamp = 0.0 if maximise else 1.0, 0.0, False, 1
         self._work, self.round_work = chunks.share_out(state)
         self.unsettled = self._work.unsettled
         self._own = [own_arrays(state.graph.section_size) for _ in range(1, self._work.threads)]
@@ -45,7 +57,7 @@ class CpuBackend:
         log_scale = self.host.part.local_potentials(query, logs) + self.host.mask(query, log_bound)
         graph, self._in_trial = self.host.graph, False
         graph.status[IMPOSSIBLE] = 0.0
-        yield from self._run(passes.BASE, states=logs)
+        yield from self._run(BASE, states=logs)
         self._log_scale = log_scale + float(self._work.sums[self._work.factor_chunks.size // 3 :].sum())
         if warm:  # The last query's zeros may not hold for this one.
             messages[np.isinf(messages) | (messages == 0.0)] = self._unit
@@ -53,15 +65,15 @@ class CpuBackend:
         else:
             messages.fill(self._unit)
         self._has_messages = True
-        yield from self._run(passes.MULTIPLY_OUT)
+        yield from self._run(MULTIPLY_OUT)
 
     def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
         self._forget(self.host.graph)
         steps = min(most, chunks.MOST_STEPS, math.ceil(tuning.LOOPY_WORK_PER_STEP / self.round_work))
-        return (yield from self._run(passes.SYNCHRONOUS, damping, steps=steps, settled_at=settled_at))
+        return (yield from self._run(SYNCHRONOUS, damping, steps=steps, settled_at=settled_at))
 
     def parallel_round(self, damping: float) -> Steps[Round]:
-        return (yield from self._run(passes.SYNCHRONOUS, damping))[0]
+        return (yield from self._run(SYNCHRONOUS, damping))[0]
 
     def extend_frontier(self, variables: Ints | None) -> None:
         if variables is None:
@@ -74,18 +86,21 @@ class CpuBackend:
     ) -> Steps[Round]:
         least /= math.sqrt(self._hub_factor)
         if self.is_dense:  # While many messages move, finding the others does not pay.
-            (whole,) = yield from self._run(passes.SYNCHRONOUS, damping, least, updated=updated)
+            (whole,) = yield from self._run(SYNCHRONOUS, damping, least, updated=updated)
             self.is_dense = whole.updates * self._hub_factor > tuning.DENSE_FRONTIER * self.message_count
-            self._work.stamps.fill(self._stamp)
+            if whole.updates and not self.is_dense:
+                self._work.stamps.fill(self._stamp)
             return whole
-        done = yield from self._run(passes.FRONTIER, damping, least, steps, most, updated=updated)
+        if self._stamp + steps >= chunks.MOST_STAMPS:  # Number them afresh.
+            self._work.stamps[:], self._stamp = self._work.stamps == self._stamp, 1
+        done = yield from self._run(FRONTIER, damping, least, steps, most, updated=updated)
         self._stamp += len(done)
         return Round(sum(each.updates for each in done), max(each.residual for each in done))
 
     def multiply_out(self, forget: bool) -> Steps[None]:
         if forget:
             self._forget(self.host.graph)
-        yield from self._run(passes.MULTIPLY_OUT)
+        yield from self._run(MULTIPLY_OUT)
 
     def send(self, link: Link) -> Floats:
         variables, values = self.host.links[link]
@@ -116,7 +131,7 @@ class CpuBackend:
         clear, self._in_trial = np.empty(self.host.part.cardinalities.size, np.int32), True
         for work in self._sections:
             yield from self._run_trial(work)
-            yield from self._run(passes.CLEAR_STATES, work=work._replace(clear=clear))
+            yield from self._run(CLEAR_STATES, work=work._replace(clear=clear))
             self._free_large_trial()
         self._in_trial = False
         return clear
@@ -134,7 +149,7 @@ class CpuBackend:
         ranges = self._work.variable_chunks.reshape(-1, 2).clip(first, end)
         work = self._work._replace(variable_chunks=ranges[ranges[:, 0] < ranges[:, 1]].ravel())
         beliefs = np.empty(part.first_states(end) - part.first_states(first))
-        yield from self._run(passes.PROBABILITIES, states=beliefs, work=work)
+        yield from self._run(PROBABILITIES, states=beliefs, work=work)
         return beliefs
 
     def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
@@ -142,7 +157,7 @@ class CpuBackend:
         if state.maximise:  # Max-sum has no log Z.
             return (yield from self.probabilities()) if listed else NO_FLOATS, self._log_scale
         beliefs = np.empty(state.part.state_count * listed)
-        yield from self._run(passes.LOG_Z, states=beliefs)
+        yield from self._run(LOG_Z, states=beliefs)
         log_z = self._log_scale + float(self._work.sums.sum())
         for link, (variables, values) in state.links.items():
             if link.to_home:
@@ -171,21 +186,23 @@ class CpuBackend:
     @cached_property
     def _hub_factor(self) -> float:
         """How many times more factors an update wakes than on a grid. As many more small moves add up in a belief."""
-        degrees = np.diff(self.host.graph.incoming_starts).astype(np.float32)
-        return max(1.0, float(np.square(degrees).sum()) / max(4 * self.message_count, 1))
+        starts, step = self.host.graph.incoming_starts, tuning.ENTRIES_AT_ONCE
+        degrees = (np.diff(starts[first : first + step + 1]) for first in range(0, starts.size, step))
+        squares = sum(float(np.square(each, dtype=np.float64).sum()) for each in degrees)
+        return max(1.0, squares / max(4 * self.message_count, 1))
 
     @cached_property
-    def _sections(self) -> list[passes.Work]:
+    def _sections(self) -> list[Work]:
         return chunks.sections_of(self.host, self._work)
 
-    def _run_trial(self, section: passes.Work) -> Steps[float]:
+    def _run_trial(self, section: Work) -> Steps[float]:
         """Recompute a section into the trial's arrays, and return the largest residual."""
         self._trial = self._trial_graph()
         self._forget(self._trial)
-        return (yield from self._run(passes.TRIAL, work=section))[0].residual
+        return (yield from self._run(TRIAL, work=section))[0].residual
 
-    def _compare(self, work: passes.Work) -> Steps[None]:
-        (done,) = yield from self._run(passes.COMPARE, least=self._tolerance, work=work)
+    def _compare(self, work: Work) -> Steps[None]:
+        (done,) = yield from self._run(COMPARE, least=self._tolerance, work=work)
         self._move = max(self._move, done.residual)
         self._free_large_trial()
 
@@ -224,7 +241,7 @@ class CpuBackend:
         settled_at: float = 0.0,
         states: Floats = NO_FLOATS,
         updated: Flags = NO_FLAGS,
-        work: passes.Work | None = None,
+        work: Work | None = None,
     ) -> Steps[list[Round]]:
         """Run a pass on all threads, pausing whenever one has done a step's work. Return each step's outcome."""
         state, work, done, reported = self.host, work or self._work, 0, 0
@@ -237,7 +254,7 @@ class CpuBackend:
         def take_part(thread: int) -> int:
             return passes.run_steps(graphs[thread], outs[thread], work, thread, *arguments)
 
-        with state.batched(mode <= passes.LOG_Z):
+        with state.batched(mode <= LOG_Z):
             graphs, outs = self._per_thread(state.graph), self._per_thread(self._linked)
             while not done:
                 work.counters[team.PAUSED] = 0

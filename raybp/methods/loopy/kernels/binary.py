@@ -43,24 +43,49 @@ def _cavity(domain: int, belief: Any, own: Any) -> tuple[Any, Any, bool]:
 
 
 @inlined
+def _damped(domain: int, off: Any, on: Any, old: Any, damping: float) -> Any:
+    """Return the damped message, given its fresh entries, which are at most 2."""
+    if domain == MAX_SUM:
+        return (on - off) + damping * (old - (on - off))
+    fresh_share, old_share = (1.0 - damping) * (1.0 + old), damping * (on + off)
+    return (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
+
+
+@inlined
+def _residual(domain: int, off: Any, on: Any, old: Any, floor: float) -> Any:
+    """Sum-product measures it whatever the floor, since a branch would cost more than the division."""
+    if domain == WEIGHTS:
+        return 2.0 * magnitude(on - old * off) / ((on + off) * (1.0 + old))
+    fresh = on - off
+    if all_less(magnitude(fresh - old), 2.0 * floor):
+        return filled(old, 0.0)
+    small_fresh, small_old = exp(0.0 - magnitude(fresh)), exp(0.0 - magnitude(old))
+    gap = if_less(fresh * old, 0.0, 1.0 - small_fresh * small_old, magnitude(small_fresh - small_old))
+    return 2.0 * gap / ((1.0 + small_fresh) * (1.0 + small_old))
+
+
+@inlined
+def _is_sound(graph: Graph, domain: int, off: Any, on: Any) -> bool:
+    if domain == MAX_SUM:
+        return all_less(magnitude(on - off), graph.status[LOG_BOUND])
+    return all_less(graph.status[LEAST_WEIGHT], smaller(on, off))
+
+
+@inlined
 def _update(
     graph: Graph, domain: int, off: Any, on: Any, old: Any, damping: float, floor: float
 ) -> tuple[Any, Any, bool]:
-    """Return the damped message, given its fresh entries, which are at most 2; its residual; and if they are sound."""
-    residual = filled(old, 0.0)
+    """Return the damped message, its residual, and whether they are sound."""
+    residual = _residual(domain, off, on, old, floor) if floor < np.inf else filled(old, 0.0)
+    return _damped(domain, off, on, old, damping), residual, _is_sound(graph, domain, off, on)
+
+
+@inlined
+def _through(domain: int, table: Any, zero: Any, one: Any) -> tuple[Any, Any]:
+    """Return both entries of a message. table: the four of a 2 x 2 table, with the target's state first."""
     if domain == MAX_SUM:
-        fresh = on - off
-        if floor < np.inf and not all_less(magnitude(fresh - old), 2.0 * floor):
-            small_fresh, small_old = exp(0.0 - magnitude(fresh)), exp(0.0 - magnitude(old))
-            gap = if_less(fresh * old, 0.0, 1.0 - small_fresh * small_old, magnitude(small_fresh - small_old))
-            residual = 2.0 * gap / ((1.0 + small_fresh) * (1.0 + small_old))
-        return fresh + damping * (old - fresh), residual, all_less(magnitude(fresh), graph.status[LOG_BOUND])
-    fresh_mass, old_mass, moved = on + off, 1.0 + old, 2.0 * magnitude(on - old * off)
-    if floor < np.inf and not all_less(moved, floor * (fresh_mass * old_mass)):
-        residual = moved / (fresh_mass * old_mass)
-    fresh_share, old_share = (1.0 - damping) * old_mass, damping * fresh_mass
-    new = (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
-    return new, residual, all_less(graph.status[LEAST_WEIGHT], smaller(on, off))
+        return larger(table[0] + zero, table[1] + one), larger(table[2] + zero, table[3] + one)
+    return table[0] * zero + table[1] * one, table[2] * zero + table[3] * one
 
 
 @inlined
@@ -92,53 +117,59 @@ def binary_factor(graph: Graph, site: Site, like: Any, domain: int, damping: flo
 def binary_message(
     graph: Graph, domain: int, table: Any, belief: Any, back: Any, old: Any, damping: float, floor: float
 ) -> tuple[Any, Any, bool]:
-    """Return the damped message through a 2 x 2 table, its residual, and whether they are sound.
-
-    table: its four entries, with the target's state first. belief, back: the source's, and the message to it.
-    """
+    """`_update` for one message of a 2 x 2 table. belief, back: the source's, and the message to it."""
     zero, one, fine = _cavity(domain, belief, back)
-    if domain == MAX_SUM:
-        off, on = larger(table[0] + zero, table[1] + one), larger(table[2] + zero, table[3] + one)
-    else:
-        off, on = table[0] * zero + table[1] * one, table[2] * zero + table[3] * one
+    off, on = _through(domain, table, zero, one)
     new, residual, sound = _update(graph, domain, off, on, old, damping, floor)
     return new, residual, sound & fine
 
 
 @inlined
+def is_masked(graph: Graph, site: Site, like: Any) -> bool:
+    """Whether a query has removed any of these pairs. The functions below must not be given one."""
+    return graph.masked.size > 0 and not all_less(gather(graph.masked, spaced(like, site.first, 2), 0), 1.0)
+
+
+@inlined
 def _read_pair(graph: Graph, site: Site, like: Any) -> Any:
-    """Return a 2 x 2 table's entries, its variables' beliefs, its messages, and whether no query has removed it."""
+    """Return a 2 x 2 table's entries, its variables' beliefs, and its messages."""
     ends, tables = spaced(like, site.first, 2), spaced(like, site.table, field(graph, site.row, TABLE_STEP))
     (t00, t01), (t10, t11) = gather_pair(graph.tables, tables, 0), gather_pair(graph.tables, tables, 2)
     old_a, old_b = gather_pair(graph.messages, spaced(like, site.value, 2), 0)
     a = gather(graph.beliefs, look_up(graph.slots, ends, 0), 0)
     b = gather(graph.beliefs, look_up(graph.slots, ends, 1), 0)
-    unmasked = graph.masked.size == 0 or all_less(gather(graph.masked, ends, 0), 1.0)
-    return t00, t01, t10, t11, a, b, old_a, old_b, unmasked
+    return t00, t01, t10, t11, a, b, old_a, old_b
 
 
 @inlined
 def pair_bethe_term(graph: Graph, site: Site, like: Any) -> float:
     """`updates._bethe_term` for a 2 x 2 table, with one logarithm."""
-    t00, t01, t10, t11, a, b, old_a, old_b, unmasked = _read_pair(graph, site, like)
+    t00, t01, t10, t11, a, b, old_a, old_b = _read_pair(graph, site, like)
     (a0, a1, sound_a), (b0, b1, sound_b) = _cavity(WEIGHTS, a, old_a), _cavity(WEIGHTS, b, old_b)
     mass = a0 * (t00 * b0 + t01 * b1) + a1 * (t10 * b0 + t11 * b1)
     masses = (a0 + a1 * old_a) * (b0 + b1 * old_b)
     graph.work[DONE] += 16
-    sound = unmasked & sound_a & sound_b & all_less(TRUSTED, mass) & is_within(masses, TRUSTED)
+    sound = sound_a & sound_b & all_less(TRUSTED, mass) & is_within(masses, TRUSTED)
     return lane_sum(log(mass / masses)) if sound else np.nan
 
 
 @inlined
 def binary_pair(
     graph: Graph, site: Site, like: Any, domain: int, damping: float, floor: float
-) -> tuple[Any, Any, Any, Any, bool]:
-    """Work on a 2 x 2 table in registers. Return both messages, both residuals, and whether they are sound."""
-    t00, t01, t10, t11, a, b, old_a, old_b, unmasked = _read_pair(graph, site, like)
-    new_a, moved_a, sound_a = binary_message(
-        graph, domain, (t00, t01, t10, t11), b, old_b, old_a, damping, floor
-    )
-    new_b, moved_b, sound_b = binary_message(
-        graph, domain, (t00, t10, t01, t11), a, old_a, old_b, damping, floor
-    )
-    return new_a, new_b, moved_a, moved_b, sound_a & sound_b & unmasked
+) -> tuple[Any, Any, Any, bool]:
+    """Work on a 2 x 2 table in registers. Return both messages, their larger residual, and whether they are sound.
+
+    No branch comes between the two messages, so the processor works on both at once.
+    """
+    t00, t01, t10, t11, a, b, old_a, old_b = _read_pair(graph, site, like)
+    (a0, a1, fine_a), (b0, b1, fine_b) = _cavity(domain, a, old_a), _cavity(domain, b, old_b)
+    off_a, on_a = _through(domain, (t00, t01, t10, t11), b0, b1)
+    off_b, on_b = _through(domain, (t00, t10, t01, t11), a0, a1)
+    sound = fine_a & fine_b & _is_sound(graph, domain, off_a, on_a) & _is_sound(graph, domain, off_b, on_b)
+    new_a, new_b = _damped(domain, off_a, on_a, old_a, damping), _damped(domain, off_b, on_b, old_b, damping)
+    moved = filled(like, 0.0)
+    if floor < np.inf:
+        moved = larger(
+            _residual(domain, off_a, on_a, old_a, floor), _residual(domain, off_b, on_b, old_b, floor)
+        )
+    return new_a, new_b, moved, sound

@@ -8,9 +8,8 @@ from raybp._numba import team
 from raybp._numba.addresses import call_kernel
 from raybp._numba.compiling import by_reference, helper, kernel
 from raybp.arrays import Flags, Floats, Ints, Longs
-from raybp.methods.loopy.kernels import passes
 from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph
-from raybp.methods.loopy.kernels.passes import Work
+from raybp.methods.loopy.kernels.work import BASE, COMPARE, LOG_Z, MULTIPLY_OUT, SYNCHRONOUS, TRIAL, Work
 
 
 @by_reference
@@ -34,8 +33,8 @@ def _run(
 ) -> tuple[int, float]:
     """Run a pass on this thread alone. Return its steps, and the last one's residual."""
     work.counters[:], work.results[: 2 * steps], done, zero = 0, 0, 0, np.int64(0)
-    damping = batch.damping if mode == passes.SYNCHRONOUS else 0.0
-    least = batch.tolerance if mode == passes.COMPARE else 0.0
+    damping = batch.damping if mode == SYNCHRONOUS else 0.0
+    least = batch.tolerance if mode == COMPARE else 0.0
     while not done:
         work.counters[team.PAUSED] = 0
         job = mode, damping, least, zero, steps, np.int64(2**62), batch.tolerance, states
@@ -50,18 +49,18 @@ def run_cases(address: int, graph: Graph, trial: Graph, work: Work, batch: Batch
     while case < batch.log_z.size:
         states, rounds, residual, converged = batch.states[case * size : (case + 1) * size], 0, 0.0, False
         graph.messages[:], graph.status[IMPOSSIBLE] = 1.0, 0.0
-        _run(address, graph, graph, work, batch, passes.BASE, 1, states)
+        _run(address, graph, graph, work, batch, BASE, 1, states)
         log_z = work.sums[work.factor_chunks.size // 3 :].sum()
-        _run(address, graph, graph, work, batch, passes.MULTIPLY_OUT, 1, states)
+        _run(address, graph, graph, work, batch, MULTIPLY_OUT, 1, states)
         while rounds < batch.most_rounds and not converged:
             steps = min(batch.most_rounds - rounds, work.results.size // 2)
-            steps, residual = _run(address, graph, graph, work, batch, passes.SYNCHRONOUS, steps, states)
+            steps, residual = _run(address, graph, graph, work, batch, SYNCHRONOUS, steps, states)
             rounds += steps
             if batch.tolerance and (residual < batch.tolerance or rounds == batch.most_rounds):
-                residual = _run(address, graph, trial, work, batch, passes.TRIAL, 1, states)[1]
-                move = _run(address, graph, trial, work, batch, passes.COMPARE, 1, states)[1]
+                residual = _run(address, graph, trial, work, batch, TRIAL, 1, states)[1]
+                move = _run(address, graph, trial, work, batch, COMPARE, 1, states)[1]
                 converged = max(residual, move) < batch.tolerance
-        _run(address, graph, graph, work, batch, passes.LOG_Z, 1, states)
+        _run(address, graph, graph, work, batch, LOG_Z, 1, states)
         batch.log_z[case] = -np.inf if graph.status[IMPOSSIBLE] else log_z + work.sums.sum()
         batch.converged[case], batch.rounds[case], batch.residuals[case] = converged, rounds, residual
         case = team.atomic_add(batch.taken, 0, 1)

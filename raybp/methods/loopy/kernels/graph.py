@@ -105,6 +105,14 @@ def site_in(graph: Graph, group: int, factor: int) -> Site:
 
 
 @inlined
+def site_after(site: Site, factors: int, table_step: int, value_step: int) -> Site:
+    """Return a later site of the same group."""
+    first, table = site.first + factors * site.arity, site.table + factors * table_step
+    value = site.value + factors * value_step
+    return Site(site.row, site.factor + factors, first, site.arity, site.shape, table, value, site.states)
+
+
+@inlined
 def with_states(site: Site, states: int) -> Site:
     return Site(
         site.row,

@@ -4,17 +4,17 @@ A step has two phases. Factors recompute their messages from the beliefs, and th
 Each writes only what is its own, so the numbers do not depend on the threads.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from raybp._numba import team
-from raybp._numba.compiling import by_reference, compact_helper, helper, inlined, kernel
-from raybp._numba.lanes import prefetch, prefetch_to_write, scatter_pair, spaced
-from raybp._numba.vectors import lane_max, larger, width, zeros
-from raybp.arrays import Flags, Floats, Ints, Longs
-from raybp.methods.loopy.kernels import beliefs
-from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, pair_bethe_term
+from raybp._numba.compiling import compact_helper, helper, inlined, kernel
+from raybp._numba.lanes import prefetch, prefetch_to_write, spaced
+from raybp._numba.vectors import width, zeros
+from raybp.arrays import Floats, Ints
+from raybp.methods.loopy.kernels import beliefs, checks, pairs
+from raybp.methods.loopy.kernels.binary import binary_factor, is_masked, pair_bethe_term
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     ALLOWED,
@@ -30,78 +30,34 @@ from raybp.methods.loopy.kernels.graph import (
     Graph,
     Site,
     field,
+    site_after,
     site_in,
     value_count,
     with_states,
     write_rows,
 )
 from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in
+from raybp.methods.loopy.kernels.work import (
+    BASE,
+    CLEAR_STATES,
+    COMPARE,
+    FRONTIER,
+    LOG_Z,
+    MULTIPLY_OUT,
+    TRIAL,
+    Pass,
+    Work,
+    is_due,
+    note_stored,
+    prefetch_beliefs,
+    wake,
+)
 
-# Passes with both phases:
-SYNCHRONOUS = 0
-FRONTIER = 1  # Only factors beside a changed belief.
-TRIAL = 2  # Into another graph's messages and beliefs.
-LOG_Z = 3  # The terms of the Bethe log Z, and the probabilities.
-# Passes over the variables alone:
-PROBABILITIES, MULTIPLY_OUT, BASE, COMPARE, CLEAR_STATES = range(4, 9)
-
-_BLOCKS_AHEAD, _PAIRS_AHEAD, _INCOMING_AHEAD = 2, 128, (512, 528)  # How far ahead data is fetched.
+_BLOCKS_AHEAD, _VARIABLES_AHEAD, _INCOMING_AHEAD = 2, 8, (512, 528)  # How far ahead data is fetched.
 _WRITES_AHEAD = 128  # Entries.
+_FIRST_BLOCKS = 8  # Of pairs. Their largest residual spares max-sum the measuring of most others.
 _ALL_CHANGED = 0x0101010101010101
-STAMP_SHIFT, SPARE_STAMPS = 4, 17  # A stamp stands for 16 entries of Graph.messages.
-
-
-@by_reference
-class Work(NamedTuple):
-    """How a graph is shared out, and what threads leave for each other and for the caller."""
-
-    threads: int
-    factor_chunks: Longs  # (chunks, 3): the group, its first factor and the end.
-    variable_chunks: Longs  # (chunks, 2): the first variable, a multiple of 8, and the end.
-    stamps: Ints  # The step of the frontier in which some messages are next due.
-    changed: Flags  # Per variable, padded to whole words: whether a message has, in this step.
-    updated: Flags  # Per message, for a trace: whether it has been stored. Or empty.
-    unsettled: Flags  # Per variable, after COMPARE.
-    clear: Ints  # Per variable, after CLEAR_STATES. Or empty.
-    counters: Longs
-    results: Longs  # (steps, 2): the updates, and the bits of the largest residual.
-    sums: Floats  # Per chunk, so that they can be added in a fixed order.
-
-
-class Pass(NamedTuple):
-    mode: int
-    damping: float
-    least: float  # No message that moves less is stored. COMPARE takes it for the tolerance.
-    floor: float  # Smaller residuals need not be measured.
-    stamp: int
-
-
-@inlined
-def _is_due(work: Work, first: int, end: int, stamp: int) -> bool:
-    """Whether any of these entries of Graph.messages is due."""
-    due = False
-    for i in range(first >> STAMP_SHIFT, ((end - 1) >> STAMP_SHIFT) + 1):
-        due |= work.stamps[np.uint64(i)] == stamp
-    return due
-
-
-@inlined
-def wake(graph: Graph, work: Work, variable: int, stamp: int) -> None:
-    first, end = beliefs.incoming_of(graph, variable)
-    for i in range(first, end):
-        work.stamps[np.uint64(graph.incoming[np.uint64(i)] >> STAMP_SHIFT)] = stamp
-
-
-@inlined
-def _prefetch_binary(graph: Graph, work: Work, site: Site, job: Pass) -> None:
-    """Fetch a later block of binary pairs, if it is due. The processor would lose the stream at each gap."""
-    value, step = site.value + 2 * _PAIRS_AHEAD, field(graph, site.row, TABLE_STEP)
-    if job.mode != FRONTIER or work.stamps[np.uint64(value >> STAMP_SHIFT)] == job.stamp:
-        for line in range(4):
-            prefetch(graph.tables, site.table + step * (_PAIRS_AHEAD + 2 * line))
-        prefetch_to_write(graph.messages, value)
-        prefetch_to_write(graph.messages, value + LANES)
-        prefetch(graph.slots, site.first + 2 * _PAIRS_AHEAD)
+_u = np.uint64
 
 
 @inlined
@@ -114,13 +70,6 @@ def _visit_block(
         residual = binary_factor(graph, site, like, domain, job.damping, floor)
     elif site.states:
         residual = recompute_in(graph, site, like, domain, 0, site.arity, job.damping, floor)
-    elif domain >= 0:
-        a, b, moved_a, moved_b, sound = binary_pair(graph, site, like, domain, job.damping, floor)
-        if sound:
-            residual = lane_max(larger(moved_a, moved_b))
-            if residual >= job.least:
-                scatter_pair(out.messages, spaced(like, site.value, 2), 0, a, b)
-            return residual
     if residual != residual:
         residual = recompute(graph, site, like, np.int64(0), site.arity, job.damping, floor)
     if residual >= job.least:
@@ -133,51 +82,61 @@ def _visit_blocks(
     graph: Graph,
     out: Graph,
     work: Work,
-    group: int,
-    first: int,
+    start: Site,
     end: int,
     like: Any,
     domain: int,
-    states: int,
     job: Pass,
     largest: float,
 ) -> tuple[int, float]:
-    """Return the updates and the largest residual. domain: a constant for the commonest shapes, or -1."""
-    updates, frontier = 0, job.mode == FRONTIER
-    general, scattered_end = domain < 0 or states > 0, graph.slots.size if graph.scattered else 0
-    start = with_states(site_in(graph, group, first), states)
-    entries, each = field(graph, start.row, TABLE_STEP), value_count(graph, start)
-    arity, each = (start.arity, each) if general else (2, 2)  # Binary pairs get constants.
-    values, count = each * width(like), arity * width(like)
-    for i in range(0, end - first, width(like)):
-        site = Site(
-            start.row,
-            first + i,
-            start.first + i * arity,
-            arity,
-            start.shape,
-            start.table + i * entries,
-            start.value + i * each,
-            states,
-        )
-        if not general:
-            _prefetch_binary(graph, work, site, job)
-        if frontier and not _is_due(work, site.value, site.value + values, job.stamp):
+    """Return the updates and the largest residual. `domain` counts only where the site has constant states."""
+    updates, entries, each = 0, field(graph, start.row, TABLE_STEP), value_count(graph, start)
+    values, count = each * width(like), start.arity * width(like)
+    for i in range(0, end - start.factor, width(like)):
+        site = site_after(start, i, entries, each)
+        if job.mode == FRONTIER and not is_due(work, site.value, site.value + values, job.stamp):
             continue
-        ahead = site.first + _BLOCKS_AHEAD * count
-        for message in range(ahead, ahead + count if ahead + count <= scattered_end else ahead):
-            prefetch(graph.beliefs, np.int64(graph.slots[np.uint64(message)]) + general)
+        if graph.scattered and site.first + (_BLOCKS_AHEAD + 1) * count <= graph.slots.size:
+            prefetch_beliefs(graph, site.first + _BLOCKS_AHEAD * count, count, 1)
         ahead = site.value + _WRITES_AHEAD + values
-        for value in range(ahead, ahead + values if general else ahead, 8):
+        for value in range(ahead, ahead + values, 8):
             prefetch_to_write(graph.messages, value)
         residual = _visit_block(graph, out, site, like, domain, job, job.floor or largest)
         if residual >= job.least:
             updates, largest = updates + count, max(largest, residual)
-            for message in range(site.first, site.first + count if frontier else site.first):
-                work.changed[np.uint32(graph.targets[np.uint64(message)])] = True
-            for message in range(site.first, site.first + count if work.updated.size else site.first):
-                work.updated[message] = True
+            note_stored(graph, work, site.first, count, job)
     return updates, largest
+
+
+@helper
+def _visit_any(
+    graph: Graph, out: Graph, work: Work, start: Site, end: int, job: Pass, largest: float
+) -> tuple[int, float]:
+    return _visit_blocks(graph, out, work, with_states(start, 0), end, zeros(LANES), -1, job, largest)
+
+
+@inlined
+def _visit_pairs(
+    graph: Graph, out: Graph, work: Work, site: Site, end: int, domain: int, job: Pass, largest: float
+) -> tuple[int, float, int]:
+    """`_visit_blocks` for binary pairs. Also return the first of the few that it leaves at the end."""
+    start = Site(site.row, site.factor, site.first, 2, site.shape, site.table, site.value, 0)
+    updates, entry, due = 0, 0, pairs.list_due(graph, work, start, (end - start.factor) // pairs.PAIRS, job)
+    while entry < due:
+        floor = job.floor or largest
+        last = due if floor else min(entry + _FIRST_BLOCKS, due)
+        entry, made, moved = pairs.update_due(graph, out, work, start, entry, last, domain, job, floor)
+        updates, largest = updates + made, max(largest, moved if made else 0.0)
+        if entry < last:
+            odd = start.factor + pairs.pair_at(graph, work, entry, job)
+            if odd + LANES > end:
+                return updates, largest, odd
+            site = site_in(graph, start.row // GROUP_FIELDS, odd)
+            made, largest = _visit_any(graph, out, work, site, odd + LANES, job, largest)
+            while entry < due and start.factor + pairs.pair_at(graph, work, entry, job) < odd + LANES:
+                entry += 1
+            updates += made
+    return updates, largest, end
 
 
 @inlined
@@ -185,14 +144,12 @@ def _visit_common(
     graph: Graph, out: Graph, work: Work, site: Site, end: int, domain: int, job: Pass, largest: float
 ) -> tuple[int, float]:
     """`_visit_blocks` is compiled for each of the commonest shapes, which makes it about 1.4 times as fast."""
-    states, group, wide = field(graph, site.row, STATES), site.row // GROUP_FIELDS, zeros(LANES)
-    if field(graph, site.row, KIND) == BINARY_PAIR:
-        return _visit_blocks(graph, out, work, group, site.factor, end, wide, domain, 0, job, largest)
+    states, wide = field(graph, site.row, STATES), zeros(LANES)
     if states == 2:
-        return _visit_blocks(graph, out, work, group, site.factor, end, wide, domain, 2, job, largest)
+        return _visit_blocks(graph, out, work, with_states(site, 2), end, wide, domain, job, largest)
     if states == 3:
-        return _visit_blocks(graph, out, work, group, site.factor, end, wide, domain, 3, job, largest)
-    return _visit_blocks(graph, out, work, group, site.factor, end, wide, domain, 4, job, largest)
+        return _visit_blocks(graph, out, work, with_states(site, 3), end, wide, domain, job, largest)
+    return _visit_blocks(graph, out, work, with_states(site, 4), end, wide, domain, job, largest)
 
 
 @helper
@@ -207,56 +164,91 @@ def _visit_factors(
         term, none = 0.0, np.int64(0)
         for factor in range(first, middle, LANES):
             site = site_in(graph, group, factor)
-            own = (
-                pair_bethe_term(graph, site, wide) if field(graph, site.row, KIND) == BINARY_PAIR else np.nan
-            )
+            is_pair = field(graph, site.row, KIND) == BINARY_PAIR and not is_masked(graph, site, wide)
+            own = pair_bethe_term(graph, site, wide) if is_pair else np.nan
             term += own if own == own else recompute(graph, site, wide, none, none, BETHE, 0.0)
         for factor in range(middle, end):
             term += recompute(graph, site_in(graph, group, factor), one, none, none, BETHE, 0.0)
         work.sums[chunk] = term
         return 0, 0.0
-    if job.mode == FRONTIER and not _is_due(work, site.value, site_in(graph, group, end).value, job.stamp):
+    if job.mode == FRONTIER and not is_due(work, site.value, site_in(graph, group, end).value, job.stamp):
         return 0, 0.0
     graph.work[DONE] += 2 * (end - first)
     if not field(graph, site.row, STATES):
-        updates, largest = _visit_blocks(graph, out, work, group, first, middle, wide, -1, 0, job, largest)
+        updates, largest = _visit_any(graph, out, work, site, middle, job, largest)
+    elif field(graph, site.row, KIND) == BINARY_PAIR:
+        if graph.maximise:
+            updates, largest, middle = _visit_pairs(graph, out, work, site, middle, MAX_SUM, job, largest)
+        else:
+            updates, largest, middle = _visit_pairs(graph, out, work, site, middle, WEIGHTS, job, largest)
     elif graph.maximise:
         updates, largest = _visit_common(graph, out, work, site, middle, MAX_SUM, job, largest)
     else:
         updates, largest = _visit_common(graph, out, work, site, middle, WEIGHTS, job, largest)
-    more, largest = _visit_blocks(graph, out, work, group, middle, end, one, -1, 0, job, largest)
+    more, largest = _visit_blocks(graph, out, work, site_in(graph, group, middle), end, one, -1, job, largest)
     return updates + more, largest
 
 
 @inlined
-def _multiply_out(graph: Graph, work: Work, first: int, end: int, domain: int, job: Pass) -> None:
-    words, frontier = work.changed.view(np.int64), job.mode == FRONTIER
-    for start in range(first, end, 8):
-        word = words[np.uint64(start >> 3)] if frontier else _ALL_CHANGED
-        if not word:
-            continue
+def _multiply_all(graph: Graph, first: int, end: int, domain: int) -> None:
+    for start in range(first, end, LANES):
         for ahead in _INCOMING_AHEAD:
-            prefetch(graph.incoming, np.int64(graph.incoming_starts[np.uint64(start)]) + ahead)
-        slot, count = beliefs.slots_of(graph, start)
-        for line in range(min(count, 8)):
-            prefetch_to_write(graph.beliefs, slot + _WRITES_AHEAD + 8 * line)
-        many = start + 8 <= end and (word * _ALL_CHANGED) >> 56 > 2  # The product adds up the flags.
-        done = many and beliefs.multiply_binary(graph, domain, start, zeros(8))
-        for variable in range(start, start if done and not frontier else min(start + 8, end)):
-            if frontier:
-                if not work.changed[np.uint64(variable)]:
-                    continue
-                work.changed[np.uint64(variable)] = False
-                wake(graph, work, variable, job.stamp + 1)
-            if not done:
+            prefetch(graph.incoming, np.int64(graph.incoming_starts[_u(start)]) + ahead)
+        if start + LANES > end or not beliefs.multiply_binary(graph, domain, start, zeros(LANES)):
+            slot, count = beliefs.slots_of(graph, start)
+            for line in range(min(count, 8)):
+                prefetch_to_write(graph.beliefs, slot + _WRITES_AHEAD + 8 * line)
+            for variable in range(start, min(start + LANES, end)):
                 beliefs.multiply_out(graph, domain, variable)
+
+
+@inlined
+def _list_changed(work: Work, first: int, end: int, job: Pass) -> int:
+    """List the variables that have changed, clear their flags, and return how many there are."""
+    words, blocks, count, found = work.changed.view(np.int64), 0, 0, 0
+    for word in range(first >> 3, (end + 7) >> 3):
+        found |= words[_u(word)]
+    for word in range(first >> 3, (end + 7) >> 3 if found else 0):
+        work.lists[_u(job.due + blocks)] = word
+        blocks += words[_u(word)] != 0
+    for block in range(blocks):
+        word = np.int64(work.lists[_u(job.due + block)])
+        for variable in range(8 * word, 8 * word + 8):
+            work.lists[_u(job.moved + count)] = variable
+            count += work.changed[_u(variable)]
+        words[_u(word)] = 0
+    return count
+
+
+@inlined
+def _multiply_changed(graph: Graph, work: Work, first: int, end: int, domain: int, job: Pass) -> None:
+    """Multiply out the variables that have changed, and make their factors due."""
+    count = _list_changed(work, first, end, job)
+    for i in range(-2 * _VARIABLES_AHEAD, count if count else -2 * _VARIABLES_AHEAD):
+        prefetch(graph.incoming_starts, work.lists[_u(job.moved + min(i + 2 * _VARIABLES_AHEAD, count - 1))])
+        if i >= -_VARIABLES_AHEAD:
+            soon = np.int64(work.lists[_u(job.moved + min(i + _VARIABLES_AHEAD, count - 1))])
+            prefetch(graph.incoming, beliefs.incoming_of(graph, soon)[0])
+            prefetch(graph.base, beliefs.slots_of(graph, soon)[0])
+        if i >= 0:
+            variable = np.int64(work.lists[_u(job.moved + i)])
+            wake(graph, work, variable, job.stamp + 1)
+            beliefs.multiply_out(graph, domain, variable)
+
+
+@inlined
+def _multiply_out(graph: Graph, work: Work, first: int, end: int, domain: int, job: Pass) -> None:
+    if job.mode == FRONTIER:
+        _multiply_changed(graph, work, first, end, domain, job)
+    else:
+        _multiply_all(graph, first, end, domain)
 
 
 @inlined
 def _visit_binary(graph: Graph, out: Graph, variable: int, job: Pass, states: Floats, at: int) -> float:
     """Do a vector's worth of variables at once, and return their move or their terms of log Z; or else NaN."""
     if job.mode == COMPARE:
-        return beliefs.compare_binary(graph, out, variable, zeros(LANES), job.least)
+        return checks.compare_binary(graph, out, variable, zeros(LANES), job.least)
     if graph.common_size != 2 or job.mode == CLEAR_STATES:
         return np.nan
     if job.mode == BASE:
@@ -296,11 +288,11 @@ def _visit_variables(graph: Graph, out: Graph, work: Work, chunk: int, job: Pass
             if job.mode == BASE:
                 total += beliefs.write_base(graph, variable, size, states)
             elif job.mode == CLEAR_STATES:
-                work.clear[variable] = beliefs.clear_state(graph, out, variable, size)
+                work.clear[variable] = checks.clear_state(graph, out, variable, size)
             elif job.mode == COMPARE:
                 (low, high), move = beliefs.incoming_of(graph, variable), 0.0
                 if whole != whole:
-                    move = beliefs.compare(graph, out, variable, size, low, high, job.least)
+                    move = checks.compare(graph, out, variable, size, low, high, job.least)
                 if work.unsettled[variable] != (move >= job.least):  # Flags never written take no memory.
                     work.unsettled[variable] = move >= job.least
                 largest = max(largest, move)
@@ -338,10 +330,12 @@ def run_steps(
     If a thread does more than is ALLOWED, all return 0, and calling again goes on from there.
     """
     graph.work[DONE], finished, updates = 0, 0, 0
+    room = work.lists.size // (2 * work.threads)
+    due = 2 * room * thread
     for phase in range(0 if mode <= LOG_Z else 1, 2 * steps):
         step = phase >> 1
         is_unread = not (least or settled_at) and step < steps - 1  # Nothing depends on its residual.
-        job = Pass(mode, damping, least, np.inf if is_unread else least, stamp + step)
+        job = Pass(mode, damping, least, np.inf if is_unread else least, stamp + step, due, due + room)
         chunks = work.variable_chunks.size // 2 if phase & 1 else work.factor_chunks.size // 3
         done, made, largest = 0, 0, 0.0
         for share in range(thread, thread + work.threads):

@@ -43,7 +43,6 @@ from raybp.methods.loopy.backends.cuda.hubs import is_hub, segment_of, write_nod
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.beliefs import (
     LEAST_PRODUCT,
-    compare,
     incoming_of,
     log_mass,
     multiply_in_logs,
@@ -54,7 +53,8 @@ from raybp.methods.loopy.kernels.beliefs import (
     write_base,
     write_probabilities,
 )
-from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, pair_bethe_term
+from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, is_masked, pair_bethe_term
+from raybp.methods.loopy.kernels.checks import compare
 from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
@@ -153,11 +153,13 @@ def _try_factor(graph: Any, site: Site, kind: int, domain: int, damping: float, 
     """`recompute`, in one domain and by the quickest way for the shape. Return NaN if that is not sound."""
     is_bethe = domain != MAX_SUM and damping == BETHE
     if kind == BINARY_PAIR:
+        if is_masked(graph, site, 0.0):
+            return np.nan
         if is_bethe:
             return pair_bethe_term(graph, site, 0.0)
-        a, b, moved_a, moved_b, sound = binary_pair(graph, site, 0.0, domain, damping, floor)
+        a, b, moved, sound = binary_pair(graph, site, 0.0, domain, damping, floor)
         graph.scratch[VALUES * graph.section_size], graph.scratch[VALUES * graph.section_size + 1] = a, b
-        return max(moved_a, moved_b) if sound else np.nan
+        return moved if sound else np.nan
     if site.states == 2 and not is_bethe:
         return binary_factor(graph, site, 0.0, domain, damping, floor)
     return recompute_in(graph, site, 0.0, domain, 0, site.arity, damping, floor)
