@@ -222,6 +222,58 @@ def test_the_frontier_reaches_the_synchronous_fixed_point_in_fewer_updates(name,
     assert name == "hubs" or frontier.stats.updates < 0.9 * whole.stats.updates
 
 
+def odd_pairs(seed):
+    """A ring with chords. A few tables are too strong for odds, or have a zero, and a triple shifts their messages."""
+    random, count = np.random.default_rng(seed), 37 + seed
+    factors = [([v], random.normal(size=2)) for v in range(count)] + [
+        ([0, 5, 9], random.normal(size=(2, 2, 2)))
+    ]
+    for step in (1, 4):
+        for variable in range(count):
+            logs = random.normal(0, 0.3, (2, 2))
+            logs[1] -= random.choice([0, 600, np.inf], p=[0.94, 0.03, 0.03])
+            factors.append(([variable, (variable + step) % count], logs))
+    return Spec([2] * count, factors)
+
+
+@pytest.mark.parametrize("options", [{"schedule": "frontier"}, {"schedule": "frontier", "trace": True}, {}])
+def test_a_frontier_over_pairs_with_odd_ones_among_them_reaches_the_textbooks_fixed_point(
+    options, monkeypatch
+):
+    monkeypatch.setattr("raybp.tuning.MANY_MESSAGES", 0)
+    monkeypatch.setattr("raybp.tuning.DENSE_FRONTIER", 2.0)
+    for seed in range(8):
+        spec = odd_pairs(seed)
+        beliefs, log_z = textbook_bp(spec, 16)
+        post = raybp.Engine(spec.build(), method="bp", tolerance=1e-9, **options).marginals()
+        assert post.converged and post.stats.schedule == "frontier"
+        assert_allclose(post.flat, np.concatenate(beliefs), atol=1e-6)
+        assert post.log_z == pytest.approx(log_z, abs=1e-6)
+
+
+def test_numbering_a_frontiers_steps_afresh_changes_no_bit(monkeypatch):
+    def run():
+        post = raybp.Engine(irregular("plain"), schedule="frontier", damping=0.7, tolerance=1e-9).marginals()
+        return post.stats.updates, post.flat.tolist()
+
+    monkeypatch.setattr("raybp.tuning.DENSE_FRONTIER", 2.0)
+    first, stamps, run_steps = run(), [], passes.run_steps
+    monkeypatch.setattr(chunks, "MOST_STAMPS", 22)
+    monkeypatch.setattr(passes, "run_steps", lambda *given: stamps.append(given[7]) or run_steps(*given))
+    assert run() == first
+    assert any(map(int.__gt__, stamps, stamps[1:]))
+
+
+@pytest.mark.parametrize(("name", "share"), [("plain", 0.7), ("hubs", 1.15)])
+def test_the_default_skips_what_has_settled_and_checks_as_soon_as_all_may_have(name, share, monkeypatch):
+    monkeypatch.setattr("raybp.tuning.MANY_MESSAGES", 0)
+    whole, default = (
+        raybp.Engine(irregular(name), method="bp", schedule=each).marginals()
+        for each in ("synchronous", None)
+    )
+    assert default.converged and default.stats.updates < share * whole.stats.updates
+
+
 @pytest.mark.parametrize(
     "placement", [{"threads": 1}, {"threads": 3}, {"cluster": raybp.SimulatedCluster(2)}]
 )

@@ -35,12 +35,13 @@ class LoopyCaseShard(Shard):
         columns = slice(None) if np.array_equal(wanted, part.variable_ids) else states
         flags, rounds = np.zeros(count, np.bool_), np.zeros(count, np.int32)
         found = Answers(np.empty((count, states.size)), np.zeros(count), flags, rounds, np.zeros(count))
+        shared = _largest_finite(query.log_weights)
         for first in range(0, count, step):
             if mail.interrupted:
                 break
             rows = slice(first, first + step)
             some, own = cases.take(rows), Answers._make(array[rows] for array in found)
-            largest = _largest_finite(query.log_weights) + _largest_finite(some.log_weights)
+            largest = shared + _largest_finite(some.log_weights)
             log_bound = backend.layout.log_bound + largest * part.state_count + 1.0
             for work in backend.answer(query, _terms_of(part, some), log_bound, columns, rule, own):
                 yield work

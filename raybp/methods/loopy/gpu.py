@@ -23,8 +23,7 @@ def plan(partition: Partition, host_memory: Any, solve: Callable[[], Solution]) 
     problem, run = partition.problem, partition.run
     if not problem.source.in_parts:  # A store's shards check their own.
         check_compiled(problem.model.groups, problem.task is Task.MAP)
-    needed = most(memory.bytes_in_all(partition.sizes, partition.mirrors, partition.shared_values))
-    needed += _for_threads(partition)
+    needed = _needed(partition, partition.sizes, partition.mirrors)
 
     def checked() -> Solution:
         if reason := _lack_of_memory(run, needed):
@@ -46,11 +45,14 @@ def plan(partition: Partition, host_memory: Any, solve: Callable[[], Solution]) 
 def answer_cases(partition: Partition, host_bytes: float, cases: Cases) -> CaseSolutions | None:
     """Answer in bulk, if each worker and its GPU have room for the whole graph and a few cases."""
     whole, run = Sizes(*(each * partition.count for each in partition.sizes)), partition.run
-    each, needed = memory.bytes_per_case(whole), memory.bytes_in_all(whole, 0, partition.shared_values)
-    needed += _for_threads(partition)
+    each, needed = memory.bytes_per_case(whole), _needed(partition, whole, 0)
     if host_bytes > run.shards.memory_limit or run.attempt(partial(_lack_of_memory, run, needed + 4 * each)):
         return None
     return run.attempt(partial(solve_cases, partition.problem, cases, 1, each))
+
+
+def _needed(partition: Partition, sizes: Sizes, mirrors: Any) -> float:
+    return most(memory.bytes_in_all(sizes, mirrors, partition.shared_values)) + _for_threads(partition)
 
 
 def _for_threads(partition: Partition) -> float:

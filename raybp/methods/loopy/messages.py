@@ -24,6 +24,7 @@ from raybp.arrays import (
 from raybp.errors import InputError
 from raybp.methods.loopy.backends import Backend, SelectiveBackend
 from raybp.methods.loopy.kernels import reading, visits
+from raybp.methods.loopy.kernels.graph import slot_counts
 from raybp.methods.schedule_view import ScheduleView, as_flat, as_rows, read_only
 from raybp.runtime.shard import SentMessage, at_once
 
@@ -280,8 +281,7 @@ class Messages(ScheduleView):
 
     @cached_property
     def _slot_counts(self) -> np.ndarray:
-        sizes = self.state.part.cardinalities[self.state.targets]
-        return sizes - (sizes == 2)
+        return slot_counts(self.state.part.cardinalities[self.state.targets])
 
     def _sizes(self, ids: np.ndarray) -> np.ndarray:
         return self.state.part.cardinalities[self.state.targets[ids]]

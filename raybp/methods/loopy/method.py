@@ -25,7 +25,7 @@ from raybp.methods.base import (
 )
 from raybp.methods.fixed_point import FixedPoint
 from raybp.methods.iterative import Beliefs, Ladder, Round, Setting
-from raybp.methods.loopy import gpu, readout
+from raybp.methods.loopy import readout
 from raybp.methods.loopy.backends.kind_encoding import calls_back
 from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
 from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, is_ending, stages_across
@@ -159,6 +159,8 @@ class Loopy(Method):
         named, partition = problem.options.schedule, partition_of(problem)
         schedule = "synchronous" if named is None else name_of(named)
         if problem.options.device != "cpu":
+            from raybp.methods.loopy import gpu
+
             return gpu.plan(partition, _memory(partition, schedule), partial(_propagate, problem, partition))
         if _is_divisible(problem, schedule):
             divided = partition_of(problem, single_threaded=True)
@@ -178,6 +180,8 @@ class Loopy(Method):
         partition = partition_of(problem)
         each = partition.needs(_memory(partition, "synchronous")) * partition.count
         if options.device != "cpu":
+            from raybp.methods.loopy import gpu
+
             return gpu.answer_cases(partition, each, cases)
         threads = int(min(shards.threads(shards.workers), shards.memory_limit / 2 // max(each, 1.0)))
         longest = partition.pass_seconds() * partition.count * rounds_in_bulk(options)
@@ -241,8 +245,9 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
 def _propagate(problem: Problem, partition: Partition) -> Solution:
     run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
     partition.load(LoopyShard)
-    prepare = run.call if problem.source.in_parts else run.prepare  # A store's shards change between queries.
-    counts, bounds, shared = zip(*prepare(command(LoopyShard.prepare, maximise, options.device)), strict=True)
+    counts, bounds, shared = zip(
+        *run.prepare(command(LoopyShard.prepare, maximise, options.device)), strict=True
+    )
     log_bound = sum(bounds) + float(np.abs(query.log_weights[query.log_weights > -np.inf]).sum()) + 1.0
     observed = run.trace is not None, run.observer.records_beliefs, run.observer.records_messages
     passes = tuning.PASSES_PER_THIN_EXCHANGE if 0 < sum(shared) < tuning.THIN_CUT * sum(counts) else 1

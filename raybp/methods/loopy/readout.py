@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from raybp import tuning
-from raybp.arrays import NO_IDS, Flags, Ints, along, find_sorted
+from raybp.arrays import NO_IDS, Ints, along, find_sorted
 from raybp.limits import check_limits
+from raybp.methods.loopy.backends.decoding import Decoder
 from raybp.methods.loopy.kernels import reading
 from raybp.methods.loopy.shard import LoopyShard
 from raybp.model.query import Query
@@ -16,17 +16,12 @@ from raybp.results.tables import TableGroup
 from raybp.runtime.shard import Mailbox, Steps
 
 
-class Decoder:
-    """Gives a shard's variables their best states after max-sum, each given the neighbours decided before it."""
+class Decoding:
+    """The states decided on a shard after max-sum, and the order in which the others follow."""
 
-    def __init__(self, shard: LoopyShard, query: Query, clear: Ints | None) -> None:
-        self._backend, self._state, self._shared = (
-            shard.backend,
-            shard.backend.layout,
-            shard.boundary.variables,
-        )
-        self.decided, self._clear = np.full(shard.part.cardinalities.size, -1, np.int32), clear
-        self.hurried = False  # Whether time ran out, so that some variables took their best states alone.
+    def __init__(self, shard: LoopyShard, query: Query, decoder: Decoder) -> None:
+        self.decoder, self._state = decoder, shard.backend.layout
+        self.decided = np.full(shard.part.cardinalities.size, -1, np.int32)
         found, local = find_sorted(shard.part.variable_ids, query.fixed)
         self.decided[local] = query.states[found]
 
@@ -38,15 +33,6 @@ class Decoder:
     def _order(self) -> Ints:
         return np.empty(self.decided.size, np.int32)
 
-    @cached_property
-    def _clear_and_doubted(self) -> tuple[Ints, Flags]:
-        clear = np.full(self.decided.size, -1, np.int32) if self._clear is None else self._clear
-        doubted, state = np.zeros(clear.size, np.bool_), self._state
-        if self._shared.size:  # Their other factors are out of sight.
-            clear[self._shared] = -1
-            reading.doubt_around(state.graph, self._shared, *state.messages_by_variable, doubted)
-        return clear, doubted
-
     def decide_from(self, mail: Mailbox, sources: Any) -> Steps[None]:
         """Decide, breadth first, every variable that the sources lead to. None stands for all."""
         state = self._state
@@ -57,28 +43,15 @@ class Decoder:
             reached = state.incidence.breadth_first_order
         else:
             reached = state.incidence.reach(sources, self.distances, self._order)
-        if not reached.size or (
-            not mail.interrupted and (yield from self._backend.decide_at_once(reached, self.decided))
-        ):
-            return
-        left, scores = reached[self.decided[reached] < 0], np.empty(state.part.cardinalities.max(initial=1))
-        deciding = self._backend.host.graph._replace(decided=self.decided)
-        while left.size:
-            yield 0.0
-            some, self.hurried = left[: tuning.VARIABLES_DECODED_PER_STEP], self.hurried or mail.interrupted
-            listed = (np.empty(0, np.int64), NO_IDS) if self.hurried else state.messages_by_variable
-            left = left[
-                reading.decode(deciding, some, *listed, *self._clear_and_doubted, self.hurried, scores) :
-            ]
-            state.raise_any_error()
+        if reached.size:
+            yield from self.decoder.decide(mail, reached, self.decided)
 
 
 def begin_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[None]:
     shard.found = NO_IDS
     yield 0.0
-    shard.decoder = Decoder(
-        shard, query, None if mail.interrupted else (yield from shard.backend.clear_states())
-    )
+    decoder = yield from shard.backend.decoder(shard.boundary.variables, mail.interrupted)
+    shard.decoding = Decoding(shard, query, decoder)
 
 
 def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> Steps[tuple[bool, int]]:
@@ -86,13 +59,13 @@ def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> S
 
     Return whether a peer's decisions give this shard more to go on from, and how many are undecided here.
     """
-    decoder: Decoder = shard.decoder
-    decided, part, shared = decoder.decided, shard.part, shard.boundary.variables
+    decoding: Decoding = shard.decoding
+    decided, part, shared = decoding.decided, shard.part, shard.boundary.variables
     if mail.shard == turn_of:
-        yield from decoder.decide_from(mail, shared[decided[shared] >= 0])
-        yield from decoder.decide_from(mail, shared[decided[shared] < 0][:roots])
+        yield from decoding.decide_from(mail, shared[decided[shared] >= 0])
+        yield from decoding.decide_from(mail, shared[decided[shared] < 0][:roots])
         if (decided[shared] >= 0).all():  # What is left touches no other shard.
-            yield from decoder.decide_from(
+            yield from decoding.decide_from(
                 mail, np.arange(decided.size, dtype=np.int32) if shared.size else None
             )
     for phase, outgoing, incoming in (("up", part.homes, part.mirrors), ("down", part.mirrors, part.homes)):
@@ -101,12 +74,12 @@ def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> S
         for peer, states in heard.items():
             decided[incoming[peer]] = np.maximum(decided[incoming[peer]], states)
     undecided = int(np.count_nonzero(decided < 0))
-    return bool(undecided and ((decided[shared] >= 0) & (decoder.distances[shared] < 0)).any()), undecided
+    return bool(undecided and ((decided[shared] >= 0) & (decoding.distances[shared] < 0)).any()), undecided
 
 
 def end_decoding(shard: LoopyShard, mail: Mailbox, query: Query) -> Steps[tuple[float, bool]]:
     """Leave the states in `found`. Return this shard's terms of their log score, and whether it had to hurry."""
-    shard.found, hurried, shard.decoder = shard.decoder.decided, shard.decoder.hurried, None
+    shard.found, hurried, shard.decoding = shard.decoding.decided, shard.decoding.decoder.hurried, None
     return (yield from shard.backend.log_score(query, shard.found)), hurried
 
 

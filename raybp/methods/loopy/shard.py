@@ -74,7 +74,7 @@ class LoopyShard(GraphShard):
             False  # Whether beliefs have been corrected since they were multiplied out. All shards agree.
         )
         self._carried: Floats | None = None  # The messages from before the tables changed, for a warm start.
-        self.decoder: Any = None
+        self.decoding: Any = None
         self.keeping: Any = None  # While `kept` writes messages, and while it reads them.
         self.starting: Any = None
 

@@ -66,6 +66,7 @@ class StoredPartition(Partition):
 
         self.run.load(self.problem.source.structure, kind, empty_parts, fill=self._read_parts)
         if self._overlay:
+            self.run.shards.prepared = None  # The tables may change.
             self.run.call(command(stored_shard.lay_over, self._overlay))
 
     def fetch(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from raybp.model.query import Query
 from raybp.runtime.shard import Steps
 
 if TYPE_CHECKING:
+    from raybp.methods.loopy.backends.decoding import Decoder
     from raybp.methods.loopy.backends.state import LoopyState
 
 
@@ -67,14 +68,8 @@ class Backend(Protocol):
     def end_trial(self, residual: float) -> Steps[Check]:
         """Compare the trial's beliefs with the stored ones, and go back to those."""
 
-    def clear_states(self) -> Steps[Ints | None]:
-        """After max-sum, return each variable's best state if it is clear (see `beliefs.clear_state`), or else -1.
-
-        They spare work in deciding one by one. None says that this back end has `decide_at_once` instead.
-        """
-
-    def decide_at_once(self, order: Ints, decided: Ints) -> Steps[bool]:
-        """Give the undecided in `order` their best states, each given those before it. False leaves them to `host`."""
+    def decoder(self, shared: Ints, is_hurried: bool) -> Steps["Decoder"]:
+        """After max-sum, return what decides the states. shared: the variables that other shards also have."""
 
     def log_score(self, query: Query, states: Ints) -> Steps[float]:
         """Return this shard's terms of an assignment's log score."""
@@ -86,7 +81,7 @@ class Backend(Protocol):
         """Return the beliefs if `listed`, and this shard's terms of the Bethe log Z: -inf if a belief has no weight."""
 
     def end(self) -> None:
-        """Make room for the results. Until the next `begin`, beliefs may be read but not multiplied out."""
+        """After `bethe`, make room for the results. Until the next `begin`, beliefs may only be read."""
 
     def read(self, offset: int, length: int) -> Floats:
         """Return a copy of some of the messages, in the form that checkpoints hold."""

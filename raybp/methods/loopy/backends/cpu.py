@@ -14,6 +14,7 @@ from raybp.arrays import NO_FLAGS, NO_FLOATS, Flags, Floats, Ints, Longs
 from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
 from raybp.methods.loopy.backends import Answers, Link, Rule, chunks
+from raybp.methods.loopy.backends.decoding import Decoder
 from raybp.methods.loopy.backends.state import LoopyState, own_arrays
 from raybp.methods.loopy.kernels import cases, links, passes
 from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph, padded
@@ -127,7 +128,11 @@ class CpuBackend:
         self._in_trial = False
         return Check(residual, self._move)
 
-    def clear_states(self) -> Steps[Ints | None]:
+    def decoder(self, shared: Ints, is_hurried: bool) -> Steps[Decoder]:
+        return Decoder(self, shared, None if is_hurried else (yield from self.clear_states()))
+
+    def clear_states(self) -> Steps[Ints]:
+        """Return each variable's best state if it is clear (see `checks.clear_state`), or else -1."""
         clear, self._in_trial = np.empty(self.host.part.cardinalities.size, np.int32), True
         for work in self._sections:
             yield from self._run_trial(work)
@@ -135,10 +140,6 @@ class CpuBackend:
             self._free_large_trial()
         self._in_trial = False
         return clear
-
-    def decide_at_once(self, order: Ints, decided: Ints) -> Steps[bool]:
-        yield from ()
-        return False
 
     def log_score(self, query: Query, states: Ints) -> Steps[float]:
         return self.layout.log_score(query, states)
@@ -275,6 +276,8 @@ class CpuCases:
         self._part = part
         self._backends = [CpuBackend(replace(part, threads=1), False) for _ in range(part.threads)]
         self.layout = self._backends[0].layout
+        self._query: Query | None = None
+        self._shared_logs, self._log_constant = np.empty(part.state_count), 0.0
 
     def cases_at_once(self, rule: Rule) -> int:
         size = max(self._part.state_count, 1)
@@ -291,8 +294,9 @@ class CpuCases:
         rule: Rule,
         found: Answers,
     ) -> Steps[None]:
-        shared = np.empty(self._part.state_count)
-        log_constant = self._part.local_potentials(query, shared)
+        shared = self._shared_logs
+        if query is not self._query:  # A table comes in chunks.
+            self._query, self._log_constant = query, self._part.local_potentials(query, shared)
         states = found.table if isinstance(columns, slice) else np.empty((found.log_z.size, shared.size))
         states[:] = shared
         for own, values in terms:
@@ -304,7 +308,7 @@ class CpuCases:
         scales = on_threads(
             lambda i: self._backends[i].run_cases(batch, query, log_bound), self._part.threads
         )
-        found.log_z[:] += scales[0] + log_constant
+        found.log_z[:] += scales[0] + self._log_constant
         if not isinstance(columns, slice):
             np.take(states, columns, 1, found.table, "clip")
         yield from ()

@@ -225,7 +225,7 @@ class LoopyState:
         """List each variable's messages, and find where those from other shards go."""
         part, targets, step = self.part, self.targets, tuning.ENTRIES_AT_ONCE * 16
         slot_starts, starts = (np.zeros(part.cardinalities.size + 2, np.uint32) for _ in range(2))
-        np.cumsum(part.cardinalities - (part.cardinalities == 2), dtype=np.uint32, out=slot_starts[1:-1])
+        np.cumsum(fields.slot_counts(part.cardinalities), dtype=np.uint32, out=slot_starts[1:-1])
         slots = targets if slot_starts[-2] == part.cardinalities.size else np.empty_like(targets)
         pieces: dict[Link | int, Ints] = {at: targets[at : at + step] for at in range(0, targets.size, step)}
         for to_home, peers in ((True, part.homes), (False, part.mirrors)):

@@ -166,6 +166,11 @@ def slots_for(size: int) -> int:
     return 1 if size == 2 else size
 
 
+def slot_counts(sizes: np.ndarray) -> np.ndarray:
+    """`slots_for`, in Python and for an array."""
+    return sizes - (sizes == 2)
+
+
 @inlined
 def offsets_at(graph: Graph, site: Site, position: int) -> tuple[int, int]:
     """Return the states, and the slots, of the positions before this one."""

@@ -14,11 +14,10 @@ from raybp.methods.loopy.backends.cuda.graph import (
     PAIRED_MESSAGES,
     STATUS_FIELDS,
     STEPS_AT_ONCE,
-    VARIABLE_SECTIONS,
     DeviceGraph,
     Work,
 )
-from raybp.methods.loopy.backends.cuda.memory import room_for
+from raybp.methods.loopy.backends.cuda.memory import VARIABLE_SECTIONS, room_for, threads_in_scratch
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
@@ -50,7 +49,7 @@ class DeviceArrays:
         self.multiply = kernels.multiply_variables(domain, host.common_size, team)
         self.multiplying_threads = -(-sizes.size // (WARP // team)) * WARP
         hub_starts, levels = hubs.lay_out(
-            np.diff(host.incoming_starts).astype(np.int64), sizes - (sizes == 2)
+            np.diff(host.incoming_starts).astype(np.int64), fields.slot_counts(sizes)
         )
         self.levels = list(map(self._gpu.upload, levels))
         self.work = self._work(factor_starts, listed, int(hub_starts[-1]))
@@ -126,7 +125,7 @@ class DeviceArrays:
     def _share_scratch(self, section: int) -> Any:
         """Decide how many threads may work on any factors, and on variables, and return their scratch."""
         rooms, work = (fields.SECTIONS * self.factor_section, VARIABLE_SECTIONS * section), self.work
-        most, fitting = self._gpu.most_threads, [tuning.GPU_SCRATCH_BYTES // 8 // room for room in rooms]
+        most, fitting = self._gpu.most_threads, list(map(threads_in_scratch, rooms))
         variables = (self.multiplying_threads + work.partial_count + BLOCK) * work.capacity
         # The former take so many registers that few run at once.
         self.factor_threads = max(min(most // 4, fitting[0], work.term_count * work.capacity + WARP), 1)

@@ -13,14 +13,16 @@ from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
 from raybp.methods.loopy.backends import Answers, Link, Rule
 from raybp.methods.loopy.backends.cuda import kernels, rows
-from raybp.methods.loopy.backends.cuda.graph import STEPS_AT_ONCE, VARIABLE_SECTIONS
+from raybp.methods.loopy.backends.cuda.graph import STEPS_AT_ONCE
+from raybp.methods.loopy.backends.cuda.memory import VARIABLE_SECTIONS, threads_in_scratch
 from raybp.methods.loopy.backends.cuda.passes import Passes
+from raybp.methods.loopy.backends.decoding import Decoder
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import links
 from raybp.methods.sharding.shard import GraphPart, Term
 from raybp.model.query import Query
-from raybp.runtime.shard import Steps
+from raybp.runtime.shard import Mailbox, Steps
 
 
 def _most_steps(state: LoopyState, cases: int, settled_at: float) -> int:
@@ -46,12 +48,11 @@ class CudaBackend:
         self._device, self._gpu = Passes(state, 1, tuning.LEAST_FACTORS_FOR_GPU_KERNEL), gpu()
         self._links: dict[Link, Any] = {}
         for link, (variables, place) in state.links.items():
-            sizes = part.cardinalities[variables]
-            arrays = self._gpu.upload(variables), self._gpu.upload(starts_of(sizes - (sizes == 2)))
+            slots = fields.slot_counts(part.cardinalities[variables])
+            arrays = self._gpu.upload(variables), self._gpu.upload(starts_of(slots))
             self._links[link] = *arrays, place.start, self._gpu.empty(place.stop - place.start)
-        self._is_on_host = self._has_messages = self._in_trial = False
+        self._is_on_host = self._has_messages = self._in_trial = self._has_ended = False
         self._log_scale = self._tolerance = 0.0
-        self._has_probabilities = False
 
     @property
     def host(self) -> LoopyState:
@@ -66,12 +67,12 @@ class CudaBackend:
         """Whoever had `host` may have written messages."""
         if self._is_on_host:
             self._gpu.write(self._device.arrays.graph.messages, self.layout.graph.messages)
-        self._is_on_host = self._has_probabilities = False
+        self._is_on_host = False
         return self._device
 
     def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
         warm, self._has_messages, self._in_trial = warm and self._has_messages, False, False
-        self._is_on_host &= warm
+        self._is_on_host, self._has_ended = self._is_on_host and warm, False
         passes = self._passes
         self._log_scale = float(passes.begin(query, log_bound, 1)[0])
         passes.reset_messages(keeps_finite=warm)  # The last query's zeros may not hold for this one.
@@ -114,11 +115,12 @@ class CudaBackend:
         yield from self._end_pass(0)
         return Check(residual, float(move))
 
-    def clear_states(self) -> Steps[Ints | None]:
+    def decoder(self, shared: Ints, is_hurried: bool) -> Steps[Decoder]:
         yield 0.0
-        return None
+        return _Decoder(self, shared)
 
     def decide_at_once(self, order: Ints, decided: Ints) -> Steps[bool]:
+        """`Decoder.decide`, or return False if the states have not settled in the steps allowed."""
         self._passes.begin_decoding(order, decided)
         for _ in range(0, tuning.MOST_GPU_DECODING_STEPS, STEPS_AT_ONCE):
             if self._passes.decode():
@@ -133,30 +135,27 @@ class CudaBackend:
         return self._passes.log_score(states)
 
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
-        if not self._has_probabilities:
+        part, end = self.layout.part, self.layout.part.cardinalities.size if end is None else end
+        if self.layout.maximise or not self._has_ended:  # Otherwise `bethe` has left them.
             self._passes.write_probabilities()
             yield from self._end_pass(0)
-        part, self._has_probabilities = self.layout.part, True
-        low, high = map(int, map(part.first_states, (first, part.cardinalities.size if end is None else end)))
-        return self._gpu.read(self._device.probabilities, np.empty(high - low), low)
+        return self._read_probabilities(int(part.first_states(first)), int(part.first_states(end)))
 
     def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
         log_z, state = self._log_scale, self.layout
-        if not state.maximise:  # Max-sum has no log Z.
-            for link, (variables, place) in state.links.items():
-                if link.to_home:
-                    sent = self.send(link)
-                    self._gpu.read(
-                        self._device.arrays.graph.messages, state.graph.messages[place], place.start
-                    )
-                    log_z += links.bethe_term(state.graph, variables, place.start, sent)
-            log_z += float(self._passes.log_z()[0])
-            yield from self._end_pass(0)
-            self._has_probabilities = True
-        return (yield from self.probabilities()) if listed else NO_FLOATS, log_z
+        if state.maximise:  # Max-sum has no log Z.
+            return (yield from self.probabilities()) if listed else NO_FLOATS, log_z
+        for link, (variables, place) in state.links.items():
+            if link.to_home:
+                sent = self.send(link)
+                self._gpu.read(self._device.arrays.graph.messages, state.graph.messages[place], place.start)
+                log_z += links.bethe_term(state.graph, variables, place.start, sent)
+        log_z += float(self._passes.log_z()[0])
+        yield from self._end_pass(0)
+        return self._read_probabilities(0, state.part.state_count) if listed else NO_FLOATS, log_z
 
     def end(self) -> None:
-        pass
+        self._has_ended = True
 
     def read(self, offset: int, length: int) -> Floats:
         count = max(min(length, self.layout.graph.factor_values - offset), 0)
@@ -165,11 +164,24 @@ class CudaBackend:
     def write(self, offset: int, values: Floats) -> None:
         self._gpu.write(self._passes.arrays.graph.messages, values, offset)
 
+    def _read_probabilities(self, first: int, end: int) -> Floats:
+        return self._gpu.read(self._device.probabilities, np.empty(end - first), first)
+
     def _end_pass(self, updates: int) -> Steps[None]:
         is_impossible = self._device.are_impossible()[0]
         yield float(updates)
         if is_impossible:
             raise Contradiction
+
+
+class _Decoder(Decoder):
+    """It decides on the host only when time has run out, or choices depend on each other along very long paths."""
+
+    _backend: CudaBackend
+
+    def decide(self, mail: Mailbox, order: Ints, decided: Ints) -> Steps[None]:
+        if mail.interrupted or not (yield from self._backend.decide_at_once(order, decided)):
+            yield from super().decide(mail, order, decided)
 
 
 class CudaCases:
@@ -179,7 +191,7 @@ class CudaCases:
         self.layout = LoopyState(part, False)
         self._passes: Passes | None = None
         room = min(tuning.GPU_CASE_BYTES, gpu().free_memory() // 2) // max(case_bytes, 1)
-        scratch = tuning.GPU_SCRATCH_BYTES // 8 // VARIABLE_SECTIONS // int(part.cardinalities.max(initial=1))
+        scratch = threads_in_scratch(VARIABLE_SECTIONS * int(part.cardinalities.max(initial=1)))
         self._most = int(max(min(room, min(gpu().most_threads, scratch) // WARP), 1))
 
     def cases_at_once(self, rule: Rule) -> int:

@@ -36,7 +36,7 @@ from raybp.methods.loopy.kernels.kinds import REACH
 STEPS_AT_ONCE = (
     16  # Launched before the host looks at their residuals. Those after the last needed do nothing.
 )
-STATUS_FIELDS, VARIABLE_SECTIONS = 3, fields.AFTER + 1
+STATUS_FIELDS = 3
 # Graph.work also has the message being decoded, and its variable's turn. Then come two constants of a kernel, which
 # `view_of` sets to say nothing: the reach of a distance; and which of PAIRED_MESSAGES and PAIRED_BELIEFS hold.
 MESSAGE, TURN, KNOWN_REACH, PAIRED, WORK_FIELDS = range(3, 8)

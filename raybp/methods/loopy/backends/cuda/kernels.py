@@ -63,6 +63,7 @@ from raybp.methods.loopy.kernels.graph import (
     VALUES,
     Site,
     site_of,
+    slot_counts,
     value_count,
 )
 from raybp.methods.loopy.kernels.links import write_cavity
@@ -118,7 +119,7 @@ def update_group(
     It tries only `domain`, and leaves to `update_listed` the factors for which that is not sound.
     reach, paired: as in Graph.work.
     """
-    arity, values, room = len(shape), sum(size - (size == 2) for size in shape), SECTIONS * section
+    arity, values, room = len(shape), int(slot_counts(np.array(shape)).sum()), SECTIONS * section
     states = shape[0] if len(set(shape)) == 1 and kind != fields.DISTANCE and 2 in (arity, shape[0]) else 0
     row = tuple({fields.KIND: kind, fields.VALUE_STEP: values}.get(name, 0) for name in range(GROUP_FIELDS))
 

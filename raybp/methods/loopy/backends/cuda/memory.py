@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 from raybp import tuning
+from raybp._numba.gpu.device import WARP
 from raybp.methods.loopy.backends.kind_encoding import kernel_for
-from raybp.methods.loopy.kernels.graph import SECTIONS
+from raybp.methods.loopy.kernels.graph import AFTER, SECTIONS
 from raybp.model import FactorGroup, FrozenModel
 from raybp.model.factors import Sizes
 
+VARIABLE_SECTIONS = AFTER + 1  # Of scratch, for a thread that works on variables.
 _MOST_IN_REGISTERS, _MOST_THREADS = 32, 300_000  # Rows of scratch; threads at once on the largest cards.
 
 
@@ -27,11 +29,18 @@ def bytes_in_all(sizes: Sizes, mirrors: Any, shared_values: int) -> Any:
 def bytes_for_threads(model: FrozenModel) -> int:
     """Return the shared scratch, which has room for a few threads at least; and the most that registers may spill."""
     rooms = [room_for(group, False) for group in model.groups if group.arity > 1]
-    least = 8 * max(SECTIONS * max(rooms, default=0), 3 * 32 * int(model.cardinalities.max(initial=0)))
+    least = 8 * max(
+        SECTIONS * max(rooms, default=0), VARIABLE_SECTIONS * WARP * int(model.cardinalities.max(initial=0))
+    )
     spilled = max(
         (room for room in rooms if _MOST_IN_REGISTERS < room <= tuning.MOST_ROWS_IN_GPU_THREAD), default=0
     )
     return max(least, tuning.GPU_SCRATCH_BYTES) + 8 * SECTIONS * spilled * _MOST_THREADS
+
+
+def threads_in_scratch(floats: int) -> int:
+    """Return how many threads the shared scratch holds, if each needs so many floats."""
+    return tuning.GPU_SCRATCH_BYTES // 8 // floats
 
 
 def room_for(group: FactorGroup, maximise: bool) -> int:
