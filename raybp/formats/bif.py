@@ -11,20 +11,20 @@ import numpy as np
 from raybp.errors import suggest
 from raybp.files.paths import AnyPath, excerpt
 from raybp.formats.network import Family, NetworkBuilder
-from raybp.formats.statements import Statement, Statements, Syntax
+from raybp.formats.statements import Statement, Statements, Syntax, repeated
 from raybp.formats.writing import belief_network, numbers_text
 from raybp.model import BayesianNetwork, Model
 
 _QUOTED = r'"[^"\n]*"'
 _SYNTAX = Syntax("/", r"//[^\n]*|/\*(?s:.*?)\*/", _QUOTED)
 # A property is free text, in which braces, slashes and a lone quotation mark mean nothing.
-_PROPERTY = rf'(?i:property)\b(?:[^;"]++|{_QUOTED}|")*+'
+_PROPERTY = r"(?i:property)\b" + repeated(f'[^;"]++|{_QUOTED}|"')
 # A block as nearly all writers spell it is taken whole. Any other is read statement by statement.
-_BARE, _SIDE = r'(?:[^{}"/;]++|/(?![/*]))*+', r'[^{}"/;|()]*+'
-_USUAL_BLOCK = re.compile(
-    rf"\s*()(?:variable\s({_SIDE})\{{\s*type\s+discrete\s*\[\s*([0-9]{{1,9}})\s*\]\s*\{{({_BARE})\}}\s*;"
-    rf'(?:\s*property\b[^;"]*;)*+\s*|probability\s*\(({_SIDE})\|?({_SIDE})\)\s*\{{\s*({_BARE.replace(";", "")}))\}}'
-)
+_NAMES = r'([^{}"/;|()]*+)'
+_STATES, _ROWS = (f"({repeated(plain + '++|/(?![/*])')})" for plain in ('[^{}"/;]', '[^{}"/]'))
+_USUAL_VARIABLE = rf"variable\s{_NAMES}\{{\s*type\s+discrete\s*\[\s*([0-9]{{1,9}})\s*\]\s*\{{{_STATES}\}}\s*;"
+_USUAL_PROBABILITY = rf"probability\s*\({_NAMES}\|?{_NAMES}\)\s*\{{\s*+{_ROWS}"
+_USUAL_BLOCK = re.compile(rf'\s*+()(?:{_USUAL_VARIABLE}(?:\s*property\b[^;"]*;)*\s*|{_USUAL_PROBABILITY})\}}')
 _TYPE = r"(?i)type\s+discrete\s*(?:\[\s*([0-9]{1,18})\s*\])?"
 _FAMILY = rf'(?s)\(((?:{_QUOTED}|[^"|])*)(?:\|(.*))?\)'
 _BRACKETED = r"[(\[][^()\[\]]*[)\]]"
@@ -69,7 +69,7 @@ def _read_usual_block(statements: Statements, builder: NetworkBuilder, blocks: l
     _, name, count, listed, child, parents, body = match.groups()
     if count and len(states := _names(listed, int(count))) == int(count):
         builder.add_variable(line, name.strip(), states)
-    elif body and "default" not in body.lower():
+    elif body and not any(map(body.lower().__contains__, ("default", "property"))):
         head = Statement(line, match[0].partition("{")[0].strip(), "{")
         blocks.append(_Probability(head, (child, parents), match))
     else:
@@ -177,16 +177,12 @@ def _usual_numbers(builder: NetworkBuilder, family: Family, body: str) -> list[s
     if not family.parents:
         return [rows[0][6:]] if rows[0].startswith("table ") else None
     parent_states = list[Iterable[str]](map(builder.states.__getitem__, family.parents))
-    if _NEEDS_QUOTES.search(
-        "".join(itertools.chain(*parent_states))
-    ):  # A label could be read in another way.
-        return None
+    if _NEEDS_QUOTES.search("".join(itertools.chain(*parent_states))):
+        return None  # A label could be read in another way.
     given = {label.strip(): numbers for label, _, numbers in map(str.partition, rows, itertools.repeat(")"))}
     first = next(iter(given))
-    opening, separator = (
-        "( " if first.startswith("( ") else "(",
-        ", " if ", " in first else "," if "," in first else " ",
-    )
+    opening = "( " if first.startswith("( ") else "("
+    separator = ", " if ", " in first else "," if "," in first else " "
     parent_states[0] = [opening + state for state in parent_states[0]]
     try:
         return list(map(given.__getitem__, map(separator.join, itertools.product(*parent_states))))

@@ -15,10 +15,10 @@ from raybp.model import BayesianNetwork
 from raybp.model.support import ruled_out
 from raybp.model.tables import LogTable
 
-_QUOTED = r'"(?s:[^"\\]++|\\.)*+"'
+_QUOTED = r'"(?s:[^"\\]++|\\.)*"'
 _SYNTAX = Syntax("%", r"%[^\n]*", _QUOTED)
 # Attributes that only lay out or label a node are passed over in runs.
-_UNUSED = rf'(?:(?!(?i:state|data|model))\w+\s*=(?:[^;{{}}"%]++|{_QUOTED})*+;\s*+)*+(?:\s++|%[^\n]*)*+'
+_UNUSED = rf'(?:(?!(?i:state|data|model))\w+\s*=(?:[^;{{}}"%]++|{_QUOTED})*;\s*+)*(?:\s++|%[^\n]*)*'
 _WORD = re.compile(rf"{_QUOTED}|[^\s,()]+")
 _ESCAPE = re.compile(r'\\(["\\])')
 _POTENTIAL = re.compile(r"potential\s*\(([^|]*)(?:\|(.*))?\)", re.IGNORECASE | re.DOTALL)

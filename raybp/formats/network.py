@@ -198,8 +198,8 @@ class NetworkBuilder:
         entries = _parse_pieces(list(chain.from_iterable(texts)), np.array(shares).repeat(counts))
         odd: Iterable[int] = range(len(ways))
         if entries is not None:
-            scopes = [family.scope for family in families]
-            odd = self.network.add_rows(scopes, entries, self._as_weights)
+            scopes, shapes = [family.scope for family in families], [family.shape for family in families]
+            odd = self.network.add_rows(scopes, shapes, entries, self._as_weights)
         for at in odd:
             ways[at]()
 

@@ -86,11 +86,8 @@ class RaggedScopes:
             kinds = self._shape_kinds()
             order = np.argsort(kinds, kind="stable")
             breaks = np.flatnonzero(np.diff(kinds[order])) + 1
-        ids, states, has_negatives = (
-            self.variables.astype(np.int32),
-            self.cardinalities[self.variables],
-            entries.min() < 0,
-        )
+        ids, states = self.variables.astype(np.int32), self.cardinalities[self.variables]
+        has_negatives = entries.min() < 0
         bounds, firsts = [0, *breaks.tolist(), order.size], order[[0, *breaks.tolist()]]
         runs = (each[firsts].tolist() for each in (self.starts, self.arities, offsets))
         for (first, last), start, arity, offset in zip(pairwise(bounds), *runs, strict=True):

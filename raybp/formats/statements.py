@@ -26,11 +26,19 @@ class Syntax(NamedTuple):
     quoted: str
 
 
+def repeated(pattern: str) -> str:
+    """Return a pattern for any number of these, in little memory. Python gets `*+` on a group wrong before 3.11.5."""
+    return f"(?>(?:{pattern}){{1,999}})*"
+
+
 @cache
 def _statement_pattern(syntax: Syntax, ignored: str) -> re.Pattern[str]:
     mark, comment, quoted = syntax
-    text = rf'(?:[^;{{}}"{mark}]++|{quoted}|{comment}|(?!/\*){mark})*+'
-    return re.compile(rf"(?:\s++|{comment})*+(?:{ignored})?()({text})([;{{}}]?)")
+    blank, text = (
+        repeated(rf"\s++|{comment}"),
+        repeated(rf'[^;{{}}"{mark}]++|{quoted}|{comment}|(?!/\*){mark}'),
+    )
+    return re.compile(f"{blank}(?:{ignored})?()({text})([;{{}}]?)")
 
 
 class Statements:

@@ -1,7 +1,7 @@
 """UAI models: cardinalities, scopes, then tables with the last variable fastest. Nothing has a name."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -36,11 +36,11 @@ def read(path: AnyPath, encoding: str | None) -> BayesianNetwork | MarkovNetwork
         return _model(MarkovNetwork, scopes, batches)
     model = _belief_network(scopes, batches)
     if _has_pgmpy_order(file, model.freeze()):
-        return _belief_network(scopes, scopes.batches(file.numbers, offsets, last_fastest=False))
+        return _belief_network(scopes, list(scopes.batches(file.numbers, offsets, last_fastest=False)))
     return model
 
 
-def _model(kind: type[AnyModel], scopes: RaggedScopes, batches: Iterable[Batch]) -> AnyModel:
+def _model(kind: type[AnyModel], scopes: RaggedScopes, batches: list[Batch]) -> AnyModel:
     names = Names()
     names.count = scopes.cardinalities.size
     model = kind.from_groups("", names, scopes.cardinalities, (), {})
@@ -49,13 +49,11 @@ def _model(kind: type[AnyModel], scopes: RaggedScopes, batches: Iterable[Batch])
     return model
 
 
-def _belief_network(scopes: RaggedScopes, batches: Iterable[Batch]) -> BayesianNetwork | MarkovNetwork:
+def _belief_network(scopes: RaggedScopes, batches: list[Batch]) -> BayesianNetwork | MarkovNetwork:
     """Without one table per variable and no cycle, the product of the tables is still a model."""
-    batches, children = (
-        list(batches),
-        scopes.variables[scopes.starts[1:] - 1] if scopes.arities.all() else None,
-    )
-    if children is not None and np.array_equal(np.sort(children), scopes.labels):
+    if scopes.arities.all() and np.array_equal(
+        np.sort(scopes.variables[scopes.starts[1:] - 1]), scopes.labels
+    ):
         with suppress(ModelError):
             network = _model(BayesianNetwork, scopes, batches)
             network.untie()

@@ -81,25 +81,25 @@ class BayesianNetwork(Model):
         self._append_group(checked, self._normalised(ids, values) if normalise else values, False)
         self._groups_normalised += bool(normalise)
 
-    def add_rows(self, scopes: Sequence[Sequence[int]], entries: Floats, as_weights: bool) -> Iterator[int]:
+    def add_rows(
+        self, scopes: list[list[int]], shapes: list[Shape], entries: Floats, as_weights: bool
+    ) -> Iterator[int]:
         """Add a table on each of a reader's checked scopes, from all their entries end to end, in a few passes.
 
         Yield the position of each table that is left out, since it needs `add_table` to mend it or name its fault.
         as_weights: rows are normalised whatever they sum to.
         """
-        sizes = self.cardinalities.tolist()
-        shapes = [[1, *map(sizes.__getitem__, scope)] for scope in scopes]
         ends, widths = list(accumulate(map(math.prod, shapes))), [shape[-1] for shape in shapes]
         lengths = np.array(widths).repeat([math.prod(shape[:-1]) for shape in shapes])
         values, doubtful = _normalised_rows(entries, lengths, as_weights)
         left_out = set(np.searchsorted(ends, doubtful, "right").tolist()) if doubtful.size else ()
         ids, first, start = np.array([list(chain.from_iterable(scopes))], np.int32), 0, 0
         for at, (shape, end) in enumerate(zip(shapes, ends, strict=True)):
-            last = first + len(shape) - 1
+            last = first + len(shape)
             if at in left_out:
                 yield at
             else:
-                self.add_checked(ids[:, first:last], values[start:end].reshape(shape))
+                self.add_checked(ids[:, first:last], values[start:end].reshape(1, *shape))
                 self._groups_normalised += 1
             first, start = last, end
 
@@ -277,9 +277,8 @@ def _normalised_rows(entries: Floats, lengths: Longs, as_weights: bool) -> tuple
         totals = np.add.reduceat(spaced, starts)
         misses = np.abs(totals - 1)
         fits = (totals > 0) & (totals < np.inf) if as_weights else misses <= ROUNDING
-        values = entries / (totals if as_weights else np.where(misses > _LEFT_AS_IT_IS, totals, 1)).repeat(
-            lengths
-        )
+        divisors = totals if as_weights else np.where(misses > _LEFT_AS_IT_IS, totals, 1)
+        values = entries / divisors.repeat(lengths)
     if are_weights(entries) and fits.all():
         return values, NO_IDS
     return values, np.flatnonzero(~(fits.repeat(lengths) & (entries >= 0)))

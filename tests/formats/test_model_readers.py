@@ -246,3 +246,8 @@ def test_a_row_is_normalised_in_a_file_as_it_is_by_add_table(tmp_path, monkeypat
     (path := tmp_path / "m.bif").write_text(text)
     for found, own in zip(load(path).factors(), expected.factors(), strict=True):
         assert found.table.tolist() == own.table.tolist()
+
+
+def test_a_property_among_the_rows_of_a_bif_table_may_hold_a_brace(tmp_path):
+    text = "variable A { type discrete [2] { x, y }; }\nprobability (A) { table 0.2, 0.8; property a } b; }"
+    assert load(written(tmp_path, "m.bif", text)).table("A").tolist() == [0.2, 0.8]
