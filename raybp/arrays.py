@@ -49,8 +49,8 @@ def row_of_each(starts: Longs) -> Ints:
 
 def find_sorted(known: np.ndarray, wanted: np.ndarray) -> tuple[Longs, Longs]:
     """Return the positions in `wanted` of the values that sorted `known` has, and their positions in `known`."""
-    positions = np.searchsorted(known, wanted)
-    found = np.flatnonzero(positions < known.size)
+    positions = known.searchsorted(wanted)
+    found = (positions < known.size).ravel().nonzero()[0]
     found = found[known[positions[found]] == wanted[found]]
     return found, positions[found]
 

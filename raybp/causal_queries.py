@@ -43,8 +43,8 @@ class CausalQueries:
                     raise Contradiction
             claims = self._solver.claims(run, found.weakest)
         rows = [
-            dict(zip(model.states(result), row.tolist(), strict=True)) if row.any() else None
-            for row in found.table
+            dict(zip(model.states(result), row, strict=True)) if any(row) else None
+            for row in found.table.tolist()
         ]
         seeing, doing = (dict(zip(states, rows[first:], strict=False)) for first in (0, len(states)))
         return Effect(treatment=name(cause), outcome=name(result), seeing=seeing, doing=doing, **claims)

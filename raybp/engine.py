@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -103,7 +102,8 @@ class Engine(CaseQueries, CausalQueries):
         actor_per_node: bool = False,
         device: str = "cpu",
     ) -> None:
-        given = {name: value for name, value in locals().items() if name not in ("self", "model", "cluster")}
+        given = dict(locals())
+        del given["self"], given["model"], given["cluster"]
         if cluster is not None and not hasattr(cluster, "runner"):
             raise InputError(
                 f"cluster must be a raybp.Cluster or raybp.SimulatedCluster, not {cluster!r:.80}."
@@ -162,15 +162,11 @@ class Engine(CaseQueries, CausalQueries):
         if keep_messages and variables is not None:
             raise InputError("Messages are kept for all variables, so name none.")
         solver = self._solver
-        with solver.turn(), solver.running() as run, self._result_folder(output, keep_messages) as staged:
-            query, ids = resolve(solver.source, **conditions), self._asked(variables, staged)
-            solution, fields = solver.solve(
-                run, Request(Task.MARGINALS, query, ids, 1, 0, staged, keep_messages)
-            )
-            fields["content"] = self._values(ids, solution.probabilities, solution)
-            fields["log_z"] = solution.log_total
-            fields["log_z_lower_bound"], fields["log_z_upper_bound"] = solution.bounds
-            return filled(Marginals, fields).committed(staged, solution.kept)
+        with solver.turn(), solver.running() as run:
+            if output is None and not (keep_messages or solver.source.in_parts):
+                return self._marginals(run, solver.source.sorted_ids(variables), conditions, None, False)
+            with self._result_folder(output, keep_messages) as staged:
+                return self._marginals(run, self._asked(variables, staged), conditions, staged, keep_messages)
 
     def log_z(self, **conditions: Unpack[Conditions]) -> LogZ:
         """Return the natural log of Z, which in a belief network is log P(evidence)."""
@@ -183,7 +179,8 @@ class Engine(CaseQueries, CausalQueries):
         """Return the best assignment of all variables or, with the others summed out, of `variables`."""
         with self._solver.turn(), self._solver.running() as run, self._result_folder(output) as staged:
             query, ids = resolve(self._source, **conditions), self._asked(variables, staged)
-            request = replace(self._best(query, ids), output=staged)
+            request = self._best(query, ids)
+            request.output = staged
             return self._assignments(run, request, ids)[0].committed(staged)
 
     def k_best(self, k: int, **conditions: Unpack[Conditions]) -> list[Assignment]:
@@ -309,6 +306,17 @@ class Engine(CaseQueries, CausalQueries):
             raise InputError("The list of variables is empty. Leave it out to ask about all.")
         return ids
 
+    def _marginals(
+        self, run: Run, ids: Ints | None, conditions: Conditions, staged: Any, keeps: bool
+    ) -> Marginals:
+        solver = self._solver
+        request = Request(Task.MARGINALS, resolve(solver.source, **conditions), ids, 1, 0, staged, keeps)
+        solution, fields = solver.solve(run, request)
+        fields["content"] = self._values(ids, solution.probabilities, solution)
+        fields["log_z"] = solution.log_total
+        fields["log_z_lower_bound"], fields["log_z_upper_bound"] = solution.bounds
+        return filled(Marginals, fields).committed(staged, solution.kept)
+
     def _best(self, query: Query, ids: Ints | None) -> Request:
         if ids is None:
             return Request(Task.MAP, query)
@@ -345,7 +353,9 @@ class Engine(CaseQueries, CausalQueries):
                 score = request.query.log_score(self._source.model, states)
             upper = None if bound is None else score + (bound - solution.log_total)
             content = self._values(ids, states, solution)
-            found.append(Assignment(content=content, log_score=score, upper_bound=upper, **claims))
+            found.append(
+                filled(Assignment, claims | {"content": content, "log_score": score, "upper_bound": upper})
+            )
         return sorted(found, key=lambda each: -each.log_score)
 
     def _joints(
@@ -355,5 +365,8 @@ class Engine(CaseQueries, CausalQueries):
             request = Request(task, resolve(self._source, **conditions), ids)
             solution, claims = self._solver.solve(run, request)
         fields: dict[str, Any] = claims | {"log_z": solution.log_total}
-        joints = [Joint(ids=g.variables[0], table=g.probabilities[0, ...], **fields) for g in solution.tables]
+        joints = [
+            filled(Joint, {"ids": g.variables[0], "table": g.probabilities[0, ...], **fields})
+            for g in solution.tables
+        ]
         return joints, fields

@@ -18,6 +18,7 @@ from raybp.request.resolve import impossible
 from raybp.request.source import MemorySource, Source
 from raybp.request.tasks import Request, Task
 from raybp.results import LogZ
+from raybp.results.stats import filled
 from raybp.runtime.group import ShardGroup
 from raybp.runtime.options import Options
 from raybp.runtime.run import Run
@@ -88,8 +89,8 @@ class Solver:
 
     def log_z(self, run: Run, query: Query) -> LogZ:
         solution, claims = self.solve(run, Request(Task.LOG_Z, query))
-        lower, upper = solution.bounds
-        return LogZ(value=solution.log_total, upper_bound=upper, lower_bound=lower, **claims)
+        claims["value"], (claims["lower_bound"], claims["upper_bound"]) = solution.log_total, solution.bounds
+        return filled(LogZ, claims)
 
     def claims(self, run: Run, solution: Solution) -> dict[str, Any]:
         """Return the fields that every result has, and warn of an answer that is less than was asked for."""

@@ -60,6 +60,7 @@ CHUNKS_READ_AHEAD = 8  # Of a stream of cases, so that the first do not use up a
 CASE_SECONDS_PER_STEP, LONGEST_SHARED_CASE, BYTES_PER_SHARED_CASE = 0.2, 0.7, 2**30
 LEAST_CASES_PER_THREAD, LEAST_ENTRIES_FOR_CASE_THREADS = 8, 10_000
 MOST_ELIMINATIONS = 8  # For more variables, passing back down the tree is quicker.
+MODELS_KEPT, MOST_KEPT_MODEL_ENTRIES = 4, 2**17  # The latest small models keep their plans for new engines.
 LAYOUTS_KEPT, SEARCHES_KEPT = 16, 4
 
 # Trees that a kernel plans for each case. It cannot pause within a case, and a larger one gains from threads.

@@ -12,7 +12,7 @@ from oracle import Spec, log_marginal, marginal
 
 import raybp
 from raybp import tuning
-from raybp.methods.junction_tree import buckets, method
+from raybp.methods.junction_tree import bucket_shard, method
 
 
 def network(seed, count=10):
@@ -51,8 +51,10 @@ def expected_rows(spec, cases, wanted):
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """A list that gains, for each call of the kernel, the working memory that it was given."""
-    calls, kernel = [], buckets.answer_cases
-    monkeypatch.setattr(buckets, "answer_cases", lambda *given: calls.append(id(given[0])) or kernel(*given))
+    calls, kernel = [], bucket_shard.answer_cases
+    monkeypatch.setattr(
+        bucket_shard, "answer_cases", lambda *given: calls.append(id(given[0])) or kernel(*given)
+    )
     return calls
 
 
@@ -106,8 +108,8 @@ def test_cases_are_shared_out_and_large_ones_handed_back(limit, workers, kernel_
     if limit == "work":
         monkeypatch.setattr(tuning, "MOST_BUCKET_WORK", 1000)
     elif limit:
-        new = buckets._new_buckets
-        monkeypatch.setattr(buckets, "_new_buckets", lambda part: new(part)._replace(most_entries=100.0))
+        new = bucket_shard._new_buckets
+        monkeypatch.setattr(bucket_shard, "_new_buckets", lambda part: new(part)._replace(most_entries=100.0))
     monkeypatch.setattr(
         method.JunctionTreeMethod, "_plan_tree", lambda *given: handed_back.append(1) or plan_tree(*given)
     )
@@ -121,8 +123,8 @@ def test_cases_are_shared_out_and_large_ones_handed_back(limit, workers, kernel_
 
 
 def test_working_memory_is_made_once_and_freed_on_closing(monkeypatch):
-    held, kernel = [], buckets.answer_cases
-    monkeypatch.setattr(buckets, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
+    held, kernel = [], bucket_shard.answer_cases
+    monkeypatch.setattr(bucket_shard, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
     engine = raybp.Engine(network(0).build())
     first = engine.marginals(4)
     engine.marginals(5)
@@ -141,7 +143,7 @@ def test_a_repeated_small_query_runs_few_python_functions(cases):
         engine.marginals("Power", evidence={"Power": "no"})["Power"]
     finally:
         sys.setprofile(None)
-    assert calls.count("call") <= 58
+    assert calls.count("call") <= 50
 
 
 def test_the_methods_that_apply_are_found_once_unless_time_may_decide(monkeypatch):
@@ -176,8 +178,8 @@ def test_dicts_are_read_by_the_cells_that_they_have(cases, monkeypatch):
 
 @pytest.mark.parametrize("spread", [1.0, 2000.0])
 def test_variables_that_zeros_leave_one_state_are_fixed_like_evidence(spread, monkeypatch):
-    held, kernel, spec = [], buckets.answer_cases, network(5, 8)
-    monkeypatch.setattr(buckets, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
+    held, kernel, spec = [], bucket_shard.answer_cases, network(5, 8)
+    monkeypatch.setattr(bucket_shard, "answer_cases", lambda *given: held.append(given[0]) or kernel(*given))
     for variable in range(1, 5):  # State 0 passes down the chain for certain.
         logs = -spread * np.random.default_rng(variable).random(spec.sizes[variable - 1 : variable + 1])
         logs[0, 1:] = -np.inf
@@ -276,3 +278,51 @@ def test_log_z_is_not_left_for_later_unless_it_is_sure_to_be_had(monkeypatch):
     assert not raybp.Engine(model, time_limit=60).batch_marginals(cases, 13).find_totals
     monkeypatch.setattr(tuning, "MOST_DEFERRED_ENTRIES", 10)
     assert not raybp.Engine(model).batch_marginals(cases, 13).find_totals
+
+
+def test_a_new_engine_on_a_small_model_plans_nothing_again(monkeypatch):
+    spec = network(2)
+    model, seen = spec.build(), replace(spec, evidence={9: 0})
+
+    def ask(engine, **query):
+        return engine.marginals(3, **query), engine.factor_beliefs(**query), engine.plan()
+
+    other = raybp.Engine(model)
+    before = ask(other, evidence={8: 0})
+    for name in (
+        "buckets.search_order",
+        "cliques.search_order",
+        "passes.tree_part",
+        "bucket_shard._template",
+    ):
+        monkeypatch.setattr(
+            f"raybp.methods.junction_tree.{name}", lambda *_: pytest.fail("It planned again.")
+        )
+    post, beliefs, plan = ask(raybp.Engine(model), **seen.query)
+    assert_allclose(post.probabilities(3), marginal(seen.log_joint(), [3]), atol=1e-12)
+    assert_allclose(beliefs[5].table, marginal(seen.log_joint(), spec.factors[5][0]), atol=1e-12)
+    assert plan.entries == before[2].entries and ask(other, evidence={8: 0})[0][3] == before[0][3]
+
+
+def test_what_engines_share_does_not_outlive_an_edit_or_cross_options():
+    model = Spec([2] * 4, [([v, (v + 1) % 4], np.log([[2.0, 1], [1, 3]])) for v in range(4)]).build()
+    first, before = raybp.Engine(model), raybp.Engine(model).log_z().value
+    assert first.log_z().value == before == pytest.approx(np.log(175))
+    assert raybp.Engine(model, method="elimination").marginals(0).stats.method == "elimination"
+    assert raybp.Engine(model, order=[1]).junction_tree().cliques != first.junction_tree().cliques
+    model.add_factor([0], [2, 2])
+    assert raybp.Engine(model).log_z().value == pytest.approx(before + np.log(2))
+    first.set_model(Spec([2] * 4, [([v, (v + 1) % 4], np.zeros((2, 2))) for v in range(4)]).build())
+    assert first.log_z().value == pytest.approx(np.log(16))
+
+
+def test_working_memory_is_checked_once_for_each_tuple(monkeypatch):
+    held, kernel = [], bucket_shard.answer_cases
+    monkeypatch.setattr(bucket_shard, "answer_cases", lambda *given: held.append(given) or kernel(*given))
+    raybp.Engine(network(0).build()).marginals(4)
+    memory, *rest = held[0]
+    memory.marks.flags.writeable = False
+    assert kernel(memory, *rest)[0] == 1
+    for changes in ({}, {"marks": memory.parents, "converted": np.zeros(8, np.int64)}):
+        with pytest.raises(TypeError):
+            kernel(memory._replace(**changes), *rest)

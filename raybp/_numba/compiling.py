@@ -53,6 +53,8 @@ def by_reference(named_tuple: Class) -> Class:
     """Make kernels take this NamedTuple as a pointer. They can read its fields, but not build one.
 
     By value, a tuple of 20 arrays is 140 arguments to every helper.
+    If its first field is `converted`, some zeroed Longs, it is checked and converted only once and kept there. Each
+    such tuple needs an array of its own.
     """
     cast(Any, named_tuple).by_reference = True
     return named_tuple
@@ -68,20 +70,19 @@ class Kernel:
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
-        return (self._entry or self.load())(arguments, self._classes)
+        return (self._entry or self.load())(*arguments)
 
     def load(self) -> Callable[..., Any]:
-        from raybp._numba.cache import cached
-        from raybp._numba.machine_code import CLASSES
-
         with self._lock:
             if self._entry is None:
+                from raybp._numba.cache import cached
+
                 function = self._function
                 constants = [cell.cell_contents for cell in function.__closure__ or ()]
                 name = function.__name__ + "".join(f"_{int(c)}" for c in constants if isinstance(c, int))
                 code = cached(function.__module__, name, lambda: compat.compile_kernel(function))
                 entry, self.address = code.load()
-                self._classes, self._entry = CLASSES, entry
+                self._entry = entry
             return self._entry
 
 

@@ -22,12 +22,12 @@ _CONTIGUOUS_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 
 
 def write_entry(context: Any, module: Any, compiled: Any, name: str) -> None:
-    """Add entry(arguments, CLASSES) to a module."""
+    """Add entry(CLASSES, arguments) to a module."""
     function = ir.Function(module, ir.FunctionType(_POINTER, [_POINTER, _POINTER]), ENTRY)
     builder, signature = ir.IRBuilder(function.append_basic_block()), compiled.signature
     python = context.get_python_api(builder)
-    reader = _ArgumentReader(context, builder, python, function.args[1])
-    arguments = reader.items(function.args[0], signature.args, name, range(len(signature.args)))
+    reader = _ArgumentReader(context, builder, python, function.args[0])
+    arguments = reader.items(function.args[1], signature.args, name, range(len(signature.args)))
     thread = python.save_thread()
     status, result = context.call_conv.call_function(
         builder,
@@ -45,6 +45,7 @@ class _ArgumentReader:
     def __init__(self, context: Any, builder: Any, python: Any, classes: Any) -> None:
         self._context, self._builder, self._python, self._classes = context, builder, python, classes
         self._is_array = self._write_array_check()
+        self._room: Any = None  # Where the next tuple goes, if not on the stack.
 
     def require(self, condition: Any, message: str, error: type = TypeError) -> None:
         with self._builder.if_then(self._builder.not_(condition), likely=False):
@@ -71,16 +72,48 @@ class _ArgumentReader:
         if isinstance(kind, types.BaseNamedTuple):
             return context.make_tuple(builder, kind, self.items(given, kind.types, name, kind.fields))
         if hasattr(kind, "referent"):
-            with builder.goto_entry_block():
-                pointer = builder.alloca(context.get_value_type(kind.referent))
-            builder.store(self._value(given, kind.referent, name), pointer)
-            return pointer
+            if kind.referent.fields[0] == "converted":
+                return self._converted_once(given, kind.referent, name)
+            return self._reference(given, kind.referent, name)
         convert = {types.int64: python.long_as_longlong, types.float64: python.float_as_double}
         value = convert.get(kind, python.object_istrue)(given)
         self.require(
             builder.icmp_unsigned("==", python.err_occurred(), _POINTER(None)), f"{name} must be {kind}."
         )
         return builder.trunc(value, ir.IntType(1)) if kind == types.boolean else value
+
+    def _reference(self, given: Any, kind: Any, name: str) -> Any:
+        builder, value_type = self._builder, self._context.get_value_type(kind)
+        if self._room is None:
+            with builder.goto_entry_block():
+                pointer = builder.alloca(value_type)
+        else:
+            pointer = builder.bitcast(self._room, value_type.as_pointer())
+            self._room = builder.gep(pointer, [_LONG(1)])
+        builder.store(self._value(given, kind, name), pointer)
+        return pointer
+
+    def _converted_once(self, given: Any, kind: Any, name: str) -> Any:
+        """Convert a tuple into its own first array, after a word that says which tuple that holds."""
+        builder, first = self._builder, self._python.tuple_getitem(given, 0)
+        self.require(builder.icmp_unsigned("!=", first, _POINTER(None)), f"{name} must be a tuple.")
+        words = self._context.make_array(kind[0])(self._context, builder, self._array(first, kind[0], name))
+        identity, start = builder.ptrtoint(given, _LONG), builder.gep(words.data, [_LONG(1)])
+        with builder.if_then(builder.icmp_unsigned("!=", builder.load(words.data), identity), likely=False):
+            self.require(
+                builder.icmp_signed(">", words.nitems, _LONG(self._bytes(kind) // 8)),
+                f"{name} has too little room.",
+            )
+            builder.store(_LONG(0), words.data)
+            self._room = start
+            self._reference(given, kind, name)
+            self._room = None
+            builder.store(identity, words.data)
+        return builder.bitcast(start, self._context.get_value_type(kind).as_pointer())
+
+    def _bytes(self, kind: Any) -> int:
+        inner = sum(self._bytes(each.referent) for each in kind.types if hasattr(each, "referent"))
+        return self._context.get_abi_sizeof(self._context.get_value_type(kind)) + inner
 
     def _array(self, given: Any, kind: Any, name: str) -> Any:
         builder, dtype = self._builder, as_dtype(kind.dtype)

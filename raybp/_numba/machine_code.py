@@ -13,9 +13,21 @@ from raybp._numba.deferred import compat
 ENTRY = "entry"
 # An entry is given these, since numba redefines the symbols of the errors when it is imported.
 CLASSES = np.ndarray, TypeError, RuntimeError
-_ENTRY_TYPE = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object)
+_METH_VARARGS = 1
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
 _LOADING = threading.Lock()
-_engines: list[Any] = []  # Each owns the memory of a kernel.
+_engines: list[Any] = []  # These own the memory of the kernels.
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
 
 
 class MachineCode(NamedTuple):
@@ -24,7 +36,7 @@ class MachineCode(NamedTuple):
     needs: list[str]  # The functions that it calls in other libraries.
 
     def load(self) -> tuple[Callable[..., Any], int]:
-        """Return entry(arguments, CLASSES), and the address at which other kernels can call this one."""
+        """Return the entry as a built-in function, and the address at which other kernels can call this one."""
         with _LOADING:
             binding.initialize_native_target()
             binding.initialize_native_asmprinter()
@@ -36,4 +48,9 @@ class MachineCode(NamedTuple):
             for content in self.objects:
                 engine.add_object_file(binding.ObjectFileRef.from_data(content))
             engine.finalize_object()
-            return _ENTRY_TYPE(engine.get_function_address(ENTRY)), engine.get_function_address(self.symbol)
+            _engines.append(
+                entry := _MethodDefinition(b"kernel", engine.get_function_address(ENTRY), _METH_VARARGS)
+            )
+            return _new_builtin(ctypes.addressof(entry), CLASSES, None), engine.get_function_address(
+                self.symbol
+            )

@@ -45,7 +45,7 @@ def _load(entry: str) -> "Method":
 
 
 def methods_for(problem: "Problem") -> Iterator["Method"]:
-    """Yield the listed methods that apply. Which do is kept for the next query, unless time left may decide it."""
+    """Return the listed methods that apply. Which do is kept for the next query, unless time left may decide it."""
     run, options, keeps = problem.run, problem.options, problem.request.keeps_messages
     key, (known, verdicts) = (problem.source, options, problem.task, keeps), run.shards.verdicts
     if run.allowed < math.inf or run.stopped:
@@ -54,11 +54,13 @@ def methods_for(problem: "Problem") -> Iterator["Method"]:
         run.shards.verdicts = key, (verdicts := {})
     if keeps:
         options = _keeping_messages(options)
-    for entry in METHODS[options.method]:
+
+    def verdict(entry: str) -> "Method | None":
         if entry not in verdicts:
             verdicts[entry] = _if_applicable(_load(entry), problem, options)
-        if method := verdicts[entry]:
-            yield method
+        return verdicts[entry]
+
+    return filter(None, map(verdict, METHODS[options.method]))  # Leaving a generator early is slow.
 
 
 def _if_applicable(method: "Method", problem: "Problem", options: "Options") -> "Method | None":

@@ -48,9 +48,13 @@ def outcome_of(problem: Problem) -> Outcome:
             solution.log_total = problem.query.log_score(model, states)
     else:
         assert solution.probabilities is not None and ids is not None
-        solution.probabilities = solution.probabilities[
-            spans(model.state_starts[ids], model.cardinalities[ids])
-        ]
+        starts = model.state_starts
+        own = (
+            slice(starts[ids[0]], starts[ids[0] + 1])
+            if ids.size == 1
+            else spans(starts[ids], model.cardinalities[ids])
+        )
+        solution.probabilities = solution.probabilities[own].copy()
     return solution
 
 

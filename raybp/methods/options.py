@@ -51,18 +51,24 @@ def checked_options(**given: Any) -> Options:
     else:
         given["warm_start"] = bool(start)
     folder = given["checkpoint"]
-    is_local = isinstance(folder, str | os.PathLike) and os.fspath(folder) and ":/" not in str(folder)
+    is_local = (
+        folder is not None
+        and isinstance(folder, str | os.PathLike)
+        and os.fspath(folder)
+        and ":/" not in str(folder)
+    )
     if folder is not None and not is_local:
         raise InputError("checkpoint must be the name of a folder on this machine.")
     if isinstance(given["memory_limit"], str):
         given["memory_limit"] = parse_size(given["memory_limit"])
-    for name, value in given.items():
-        if name in _NUMBERS and (value is not None or name in _REQUIRED):
-            check_number(name, value, *_NUMBERS[name][1:])
-            given[name] = _NUMBERS[name][0](value)
-        elif name in _COUNTS and (value is not None or name in _REQUIRED):
-            check_count(name, value, *_COUNTS[name])
-            given[name] = int(value)
+    for name, (kind, rule, holds) in _NUMBERS.items():
+        if given[name] is not None or name in _REQUIRED:
+            check_number(name, given[name], rule, holds)
+            given[name] = kind(given[name])
+    for name, bounds in _COUNTS.items():
+        if given[name] is not None or name in _REQUIRED:
+            check_count(name, given[name], *bounds)
+            given[name] = int(given[name])
     given["trace"] = "rounds" if given["trace"] is True else given["trace"] or None
     if given["trace"]:
         _check_choice("trace", given["trace"], TRACE_LEVELS)

@@ -21,6 +21,7 @@ from raybp.errors import UnknownNameError, suggest
 Name = str | int
 ZERO_FRACTION = r"((?:^|:)-?[0-9]+)[.,]0+$"  # As a column of ids with gaps is saved.
 
+_INT = np.dtype(np.int32)
 _WORDS_FOR_BOOLEAN = {True: ("true", "yes", "1", "t", "y"), False: ("false", "no", "0", "f", "n")}
 
 
@@ -189,12 +190,15 @@ class Names:
 
     def exact_assignment(self, given: dict[Any, Any]) -> tuple[Ints, Ints] | None:
         """Return the sorted ids of a dict's variables and the index of each one's state, if all names are exact."""
+        ids, states = np.zeros(len(given), _INT), np.zeros(len(given), _INT)
+        to_ids, to_states = ids.data, states.data  # Quicker than making an array of a short list.
         try:
-            ids = sorted(map(self._ids.__getitem__, given))
-        except KeyError:
+            for at, variable in enumerate(sorted(map(self._ids.__getitem__, given))):
+                to_ids[at] = variable
+                to_states[at] = self._states[variable].index(given[self._variables[variable]])
+        except (KeyError, TypeError, ValueError):
             return None
-        states = self.exact_states(ids, map(given.get, map(self._variables.get, ids)))
-        return None if states is None else (np.array(ids, np.int32), np.array(states, np.int32))
+        return ids, states
 
     def ids_of_cells(self, texts: list[str], where: Callable[[int], str]) -> list[int]:
         """Return the id of each text, as `id_of` does loosely. `where` gives a position's place for an error."""

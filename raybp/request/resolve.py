@@ -76,12 +76,17 @@ def resolve(
             _known_only(source, each, encoding, counts) for each in (evidence, likelihood)
         )
         return replace(resolve(source, evidence, likelihood, do, encoding), dropped=sum(counts))
-    if evidence is None and likelihood is None and do is None:
-        return EMPTY_QUERY
     intervened = masked = NO_IDS
-    evidence = {} if evidence is None and not source.in_parts else evidence
-    is_plain = do is None and type(evidence) is dict and not source.in_parts
-    if is_plain and (exact := source.model.names.exact_assignment(evidence)):
+    if evidence is None and do is None:
+        if likelihood is None:
+            return EMPTY_QUERY
+        fixed = states = NO_IDS
+    elif (
+        do is None
+        and type(evidence) is dict
+        and not source.in_parts
+        and (exact := source.model.names.exact_assignment(evidence))
+    ):
         fixed, states = exact  # Distinct names are distinct variables, so there is nothing to merge.
     else:
         done = _assignments(source, do, "do", encoding)
@@ -93,7 +98,8 @@ def resolve(
         return Query(fixed, states, intervened, masked, NO_IDS, EMPTY_QUERY.weight_starts, NO_FLOATS, 0.0)
     weighted, starts, weights = _likelihoods(source, likelihood)
     query = Query(fixed, states, intervened, masked, weighted, starts, weights, 0.0)
-    folded = query.folded(starts[1:] - starts[:-1] == 1) if weighted.size else query
+    constant = starts[1:] - starts[:-1] == 1
+    folded = query.folded(constant if np.count_nonzero(constant) else None)
     if folded.log_constant == -np.inf:
         raise impossible(source, query)
     return folded

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Flags, Ints, are_below, distinct
+from raybp.arrays import NO_IDS, Flags, Ints, are_below, distinct
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel, Name
 from raybp.model.base import MAX_ARITY, as_name_list
@@ -39,6 +39,8 @@ class Source(ABC):
     variable_count: int
     factor_count: int
     structure: Hashable  # Equal for sources that differ only in the numbers of their tables.
+    # The last variable that was asked about alone, and its id. Repeated queries mostly ask about the same one.
+    last_named: tuple[str | None, Ints] = None, NO_IDS
 
     @abstractmethod
     def find(self, variables: Any) -> Lookup:
@@ -109,7 +111,10 @@ class Source(ABC):
         if variables is None:
             return None
         if type(variables) is str:
-            return np.array([self.id_of(variables)], np.int32)
+            if (last := self.last_named)[0] != variables:
+                last = self.last_named = variables, np.array([self.id_of(variables)], np.int32)
+                last[1].flags.writeable = False
+            return last[1]
         ids = self.find(variables).ids.ravel()
         return distinct([ids]) if ids.size > _FEW_IDS else np.array(sorted(set(ids.tolist())), np.int32)
 

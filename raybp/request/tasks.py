@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from raybp.arrays import Ints
 from raybp.model import FrozenModel
 from raybp.model.query import Query
@@ -46,5 +48,8 @@ class Request:
 def maximising(model: FrozenModel, query: Query, ids: Ints) -> Request:
     """Return the request for the best states of some variables. With nothing left to sum over, it is plain MAP."""
     summed = model.cardinalities > 1
-    summed[ids] = summed[query.fixed] = False
-    return Request(Task.MARGINAL_MAP, query, ids) if summed.any() else Request(Task.MAP, query)
+    if np.count_nonzero(summed) <= ids.size + query.fixed.size:
+        summed[ids] = summed[query.fixed] = False
+        if not summed.any():
+            return Request(Task.MAP, query)
+    return Request(Task.MARGINAL_MAP, query, ids)

@@ -7,11 +7,13 @@ from raybp.results.trace import Message
 
 Frozen = TypeVar("Frozen")
 
+_NEW, _SET = object.__new__, object.__setattr__
+
 
 def filled(kind: type[Frozen], fields: dict[str, Any]) -> Frozen:
     """Return kind(**fields), which keeps the dict. A frozen dataclass's own way takes a tenth of a small query."""
-    made = object.__new__(kind)
-    object.__setattr__(made, "__dict__", fields)
+    made = _NEW(kind)
+    _SET(made, "__dict__", fields)
     return made
 
 

@@ -14,7 +14,7 @@ from raybp.errors import InputError
 from raybp.files.staging import StagedWrite
 from raybp.model import FactorGraph, Name
 from raybp.request.source import Source
-from raybp.results.values import Distribution, Values, asked_ids, common_size
+from raybp.results.values import Distribution, Values, asked_ids, common_size, distribution_of
 from raybp.store.labels import numbers
 from raybp.store.result_files import RESULT, ResultFiles, ResultPart
 
@@ -65,7 +65,7 @@ class StoredValues(Values):
         if firsts.ndim:
             raise InputError(f"Name one variable at a time here, not {variable!r:.80}.")
         alone.add_variable(str(variable), rows["state"].to_pylist())
-        return Distribution(alone.freeze(), 0, numbers(rows["probability"]))
+        return distribution_of(alone.freeze(), 0, numbers(rows["probability"]))
 
     def label_of(self, variable: Any) -> Any:
         return self._look_up(variable)[0]["variable"][0].as_py()

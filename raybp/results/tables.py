@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, find_sorted
+from raybp.arrays import Floats, Ints, is_increasing
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import Name
 from raybp.results.base import Result
 from raybp.results.plan import JunctionTree
+from raybp.results.stats import filled
 
 
 class TableGroup(NamedTuple):
@@ -29,10 +30,13 @@ def by_shape(groups: Iterable[TableGroup]) -> list[TableGroup]:
     alike = defaultdict(list)
     for group in groups:
         alike[group.probabilities.shape[1:]].append(group)
-    joined = [TableGroup(*map(np.concatenate, zip(*each, strict=True))) for each in alike.values()]
-    orders = [np.argsort(group.factors, kind="stable") for group in joined]
-    pairs = zip(joined, orders, strict=True)
-    ordered = [TableGroup._make(column[order] for column in group) for group, order in pairs]
+    ordered = []
+    for each in alike.values():
+        group = TableGroup(*map(np.concatenate, zip(*each, strict=True))) if each[1:] else each[0]
+        if not is_increasing(group.factors):
+            order = np.argsort(group.factors, kind="stable")
+            group = TableGroup._make(column[order] for column in group)
+        ordered.append(group)
     return sorted(ordered, key=lambda group: group.factors[0])
 
 
@@ -122,11 +126,9 @@ class FactorBeliefs(_Joints, Mapping[Name, Joint]):
             raise UnknownNameError(
                 f"There is no belief for the factor {factor!r}. {suggest(factor, self._ids)}"
             )
-        for group in self.groups:
-            for row in find_sorted(group.factors, np.array([self._ids[factor]]))[1]:
-                shared = {each.name: getattr(self, each.name) for each in fields(_Joints)}
-                return Joint(ids=group.variables[row], table=group.probabilities[row, ...], **shared)
-        raise AssertionError("Every factor that was asked about has a belief.")
+        group, row = self._places[self._ids[factor]]
+        own = {"ids": group.variables[row], "table": group.probabilities[row, ...]}
+        return filled(Joint, own | self._shared)
 
     def __iter__(self) -> Iterator[Name]:
         return iter(self._ids)
@@ -140,6 +142,17 @@ class FactorBeliefs(_Joints, Mapping[Name, Joint]):
     @cached_property
     def _ids(self) -> dict[Name, int]:
         return self.source.factor_ids(None) if self.asked is None else self.asked
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[TableGroup, int]]:
+        """The group and the row of each belief, by factor id."""
+        return {
+            each: (group, row) for group in self.groups for row, each in enumerate(group.factors.tolist())
+        }
+
+    @cached_property
+    def _shared(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(_Joints)}
 
     def _labelled(self) -> Iterable[tuple[str, Joint]]:
         return ((str(name), joint) for name, joint in self.items())

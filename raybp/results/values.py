@@ -20,16 +20,23 @@ class Distribution(dict[Name, float]):
 
     __slots__ = ("_model", "_variable")
 
-    def __init__(self, model: FrozenModel, variable: int, probabilities: Floats) -> None:
-        states = model.names.state_names(variable) or range(probabilities.size)
-        self.update(zip(states, probabilities.tolist()))  # noqa: B905 (a keyword makes zip slow)
-        self._model, self._variable = model, variable
+    _model: FrozenModel
+    _variable: int
 
     def __missing__(self, state: object) -> float:
         return list(self.values())[self._model.state_of(self._variable, state)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+def distribution_of(model: FrozenModel, variable: int, probabilities: Floats, at: int = 0) -> Distribution:
+    """The variable's probabilities start `at` this entry."""
+    made = Distribution()
+    made._model, made._variable = model, variable
+    for state in model.names.state_names(variable) or range(model.cardinalities.item(variable)):
+        made[state], at = probabilities.item(at), at + 1
+    return made
 
 
 def asked_ids(source: Source, variables: Any, among: Ints | None) -> np.ndarray:
@@ -45,6 +52,9 @@ def asked_ids(source: Source, variables: Any, among: Ints | None) -> np.ndarray:
 
 def asked_id(source: Source, variable: Any, among: Ints | None) -> int:
     """As `asked_ids`, for one variable."""
+    name, ids = source.last_named
+    if name is variable and ids is among:
+        return ids.item()
     found = source.id_of(variable)
     if among is None or (among.size == 1 and among.item() == found):
         return found
@@ -97,6 +107,8 @@ class Values:
         return name if isinstance(self.files and self.files.pieces[0].low, int) else str(name)
 
     def probabilities(self, variables: Any) -> Floats:
+        if type(variables) is str:
+            return self._row(asked_id(self.source, variables, self.ids)).copy()
         model, ids = self.source.model, asked_ids(self.source, variables, self.ids)
         if ids.size == 1:
             return self._row(ids.item()).reshape(*ids.shape, -1).copy()
@@ -141,7 +153,8 @@ class Values:
         return range(self.source.variable_count) if self.ids is None else self.ids.tolist()
 
     def _distribution(self, variable: int) -> Distribution:
-        return Distribution(self.source.model, variable, self._row(variable))
+        model = self.source.model
+        return distribution_of(model, variable, self._array, model.state_starts.item(variable))
 
     def _row(self, variable: int) -> Floats:
         starts = self.source.model.state_starts

@@ -15,18 +15,21 @@ from raybp.runtime.runner import Placement, Runner
 
 Value = TypeVar("Value")
 
+_NOTHING = object()
+
 
 class Cache:
-    """Keeps the values of each kind that were used last. It only spares making them again."""
+    """Keeps the values of each kind that were used last. It only spares making them again, so threads may share it."""
 
     def __init__(self) -> None:
         self._kinds: dict[str, dict[Hashable, Any]] = defaultdict(dict)
 
     def get(self, kind: str, key: Hashable, make: Callable[[], Value], kept: int = 4) -> Value:
         values = self._kinds[kind]
-        value = values[key] = values.pop(key) if key in values else make()
-        if len(values) > kept:
-            del values[next(iter(values))]
+        found: Any = values.pop(key, _NOTHING)
+        value = values[key] = make() if found is _NOTHING else found
+        for old in list(values)[:-kept] if len(values) > kept else ():
+            values.pop(old, None)
         return value
 
     def forget(self, kind: str, key: Hashable) -> None:
@@ -52,7 +55,7 @@ class ShardGroup:
         self.checkpoint_owner: str | None = None  # The query that has the checkpoint folder.
         self.warned: set[str] = set()
         self.holder: int | None = None  # The thread whose run is under way.
-        self._process, self._memory_limit = os.getpid(), options.memory_limit
+        self._process, self._memory_limit, self._cores = os.getpid(), options.memory_limit, options.threads
         # What every run starts from. With no trace and no callback there is nothing to observe.
         self.simulated = bool(placement and placement.simulated)
         self.seconds_allowed = options.time_limit or math.inf
@@ -66,7 +69,8 @@ class ShardGroup:
         """Return the threads that each of so many shards gets."""
         if self.placement:
             return self.options.threads or self.placement.threads_per_shard(shards)
-        return max(1, (self.options.threads or core_count()) // shards)
+        self._cores = self._cores or core_count()
+        return max(1, self._cores // shards)
 
     @property
     def memory_limit(self) -> int:

@@ -33,7 +33,9 @@ class Run:
     Its limits apply to this thread within `with run`.
     """
 
-    losses_in_a_row = 0
+    stopped = interrupted = False  # By the callback or by Ctrl-C; by Ctrl-C.
+    anytime = False  # Whether a stop now still leaves an answer.
+    updates = bytes = recoveries = losses_in_a_row = 0
     only_plans = False  # Whether plans are made to be described, and will not be run.
     dropped = 0  # Entries of the evidence that named no variable.
     snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
@@ -42,13 +44,9 @@ class Run:
 
     def __init__(self, shards: ShardGroup) -> None:
         self.shards, self.options, self.cache = shards, shards.options, shards.cache
-        self.simulated, self.allowed = shards.simulated, shards.seconds_allowed
-        self.observer = shards.idle_observer or Observer(self.options, self.simulated)
-        self.trace, self._compiling = self.observer.trace, Compiling()
-        self.stopped = self.interrupted = False  # By the callback or by Ctrl-C; by Ctrl-C.
-        self.anytime = False  # Whether a stop now still leaves an answer.
-        self.updates = self.bytes = self.recoveries = 0
-        self._deadline = self.allowed  # Both are for the query in progress.
+        self.allowed = self._deadline = shards.seconds_allowed  # Both are for the query in progress.
+        self.observer = shards.idle_observer or Observer(self.options, shards.simulated)
+        self.simulated, self.trace, self._compiling = shards.simulated, self.observer.trace, Compiling()
         shards.runner.begin_query(self.allowed)
         self._start, self._closings = shards.runner.now(), shards.closings
         self._memory_limit = shards.memory_limit

@@ -21,6 +21,7 @@ from raybp.methods.base import (
     answer_width,
 )
 from raybp.methods.junction_tree import buckets
+from raybp.methods.junction_tree.bucket_shard import TASKS
 from raybp.methods.junction_tree.passes import solve_on_tree
 from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, exact_seconds
 from raybp.model import Name
@@ -44,16 +45,9 @@ class JunctionTreeMethod(Method):
         # Buckets plan a query by answering it, and a plan describes a tree in any case.
         if problem.run.only_plans and not (plan := self._plan_tree(problem)).infeasible:
             return plan
-        if (
-            _suits_buckets(problem)
-            and (shard := buckets.local_shard(problem))
-            and (run := buckets.answered_query(problem, shard))
-        ):
-            return MethodPlan(run, partial(self._describe_tree, problem))
+        if _suits_buckets(problem) and (run := buckets.answered_query(problem)):
+            return MethodPlan(run, lambda: self._plan_tree(problem).describe())
         return self._plan_tree(problem)
-
-    def _describe_tree(self, problem: Problem) -> dict[str, Any]:
-        return self._plan_tree(problem).describe()
 
     def _plan_tree(self, problem: Problem) -> MethodPlan:
         run, task = problem.run, problem.task
@@ -150,7 +144,7 @@ def _suits_buckets(problem: Problem) -> bool:
     """Whether to try a tree that a kernel plans for this query alone."""
     task, options = problem.task, problem.options
     # Actors and a named schedule say how a whole tree is to be run.
-    if task not in buckets.TASKS or problem.run.shards.placement or options.schedule:
+    if task not in TASKS or problem.run.shards.placement or options.schedule:
         return False
     if problem.request.ids is not None:
         return True

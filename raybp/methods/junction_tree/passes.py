@@ -13,6 +13,7 @@ from raybp.arrays import NO_IDS, Floats, Ints, row_of_each, spans, starts_of
 from raybp.errors import Contradiction
 from raybp.limits import check_limits
 from raybp.methods.base import Problem, Solution, all_probabilities
+from raybp.methods.junction_tree.kept import kept_for_model
 from raybp.methods.junction_tree.kernels.collect_distribute import COLLECT, COLLECT_DISTRIBUTE, DATAFLOW
 from raybp.methods.junction_tree.part import TreePart, tree_part
 from raybp.methods.junction_tree.plan import TreePlan
@@ -46,7 +47,14 @@ def load_tree(problem: Problem, plan: TreePlan) -> None:
         parts = [part(shard, plan.requested, plan.frees_messages, threads) for shard in range(plan.shards)]
         return parts * plan.copies
 
-    run.load(plan.key, TreeShard, make_parts, plan.model)
+    def parts() -> list[TreePart]:
+        return (
+            make_parts()
+            if run.shards.placement
+            else kept_for_model(plan.model, "parts", (plan.key, plan.threads), make_parts)
+        )
+
+    run.load(plan.key, TreeShard, parts, plan.model)
     run.observer.label = partial(plan.layout.label, plan.model)
 
 

@@ -17,6 +17,7 @@ from raybp.errors import InputError
 from raybp.graph.relevance import RelevantSubgraph, relevant_subgraph, whole_model
 from raybp.methods.base import Problem
 from raybp.methods.junction_tree.cliques import junction_layout
+from raybp.methods.junction_tree.kept import kept_plan
 from raybp.methods.junction_tree.kernels.blocks import BLOCK
 from raybp.methods.junction_tree.layout import TreeLayout, forest_layout, split_tree
 from raybp.methods.junction_tree.part import RequestedTable, stacked_offsets
@@ -50,17 +51,17 @@ class TreePlan:
     copies: int = 1
     lanes: int = 1
 
-    @property
+    @cached_property
     def key(self) -> Hashable:
         """Equal for plans that can run on the same shards."""
         requested = tuple((node, scope.tobytes()) for node, scope in self.requested)
         return self.layout, requested, self.frees_messages, self.shards, self.copies, self.lanes
 
-    @property
+    @cached_property
     def slices(self) -> int:
         return math.prod(self.model.cardinalities[list(self.sliced)].tolist())
 
-    @property
+    @cached_property
     def work(self) -> float:
         return float(self.layout.node_work.sum()) * (3 if self.distributes else 1) * self.slices
 
@@ -107,6 +108,10 @@ class TreePlan:
 
     def describe(self) -> dict[str, Any]:
         """Return this tree's fields of a Plan."""
+        return dict(self._fields)
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
         layout = self.layout
         return {
             "method": self.method,
@@ -189,9 +194,13 @@ class TreePlanner:
     @property
     def full_tree(self) -> TreeLayout | None:
         """The junction tree of the whole model, one-state variables included."""
-        variables = np.ones(self._model.variable_count, np.bool_)
-        everything = replace(whole_model(self._model), variables=variables)
-        return self._kept("full", lambda: self._triangulate(everything, tuning.GREEDY_SECONDS_ALONE))
+
+        def make() -> TreeLayout | None:
+            variables = np.ones(self._model.variable_count, np.bool_)
+            everything = replace(whole_model(self._model), variables=variables)
+            return self._triangulate(everything, tuning.GREEDY_SECONDS_ALONE)
+
+        return self._kept("full", make)
 
     def plan(self) -> TreePlan | None:
         """Return the plan, or None if the graph has no usable tree."""
@@ -199,7 +208,7 @@ class TreePlanner:
         if layout is None:
             return None
         key = layout, model, self._task, self._ids is None or self._ids.tobytes()
-        return self._problem.run.cache.get("plan", key, lambda: self.plan_on(model, layout))
+        return kept_plan(self._problem, "plan", key, lambda: self.plan_on(model, layout))
 
     def plan_on(self, model: FrozenModel, layout: TreeLayout) -> TreePlan:
         """Return the plan that runs this layout, of this model or of a simplified one."""
@@ -263,7 +272,7 @@ class TreePlanner:
         )
 
     def _kept(self, name: str, make: Callable[[], TreeLayout | None]) -> TreeLayout | None:
-        return self._problem.run.cache.get(name, self._problem.source.structure, make)
+        return kept_plan(self._problem, name, self._problem.source.structure, make)
 
     def _triangulate(self, subgraph: RelevantSubgraph, effort: float) -> TreeLayout | None:
         seconds = min(self._options.time_limit or tuning.AUTO_SECONDS, 1e9)

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
 from raybp._numba.arithmetic import LINEAR_RANGE
-from raybp.arrays import Floats, Ints, Longs, find_sorted, log, row_of_each, spans, take_rows
+from raybp.arrays import Floats, Ints, Longs, find_sorted, log, row_of_each, spans, starts_of, take_rows
 from raybp.methods.junction_tree.kernels import collect_distribute
 from raybp.methods.junction_tree.kernels.collect_distribute import (
     OUTGOING,
@@ -55,7 +56,7 @@ class Choices:
 
 
 def _writable(array: Any) -> Any:
-    return np.require(array, requirements="W")
+    return array if array.flags.writeable else array.copy()
 
 
 class TreeShard(Shard):
@@ -74,7 +75,7 @@ class TreeShard(Shard):
         edges = part.edge_ids[part.port_edges[self._remote_ports]]
         self._port_of_edge = dict(zip(edges.tolist(), self._remote_ports.tolist(), strict=True))
         self._run = new_pass(part.table_sizes.size, part.node_ids.size, part.port_edges.size)
-        self._scratches = [self._new_scratch() for _ in range(part.threads)]
+        self._scratches = [self._new_scratch()]  # The other threads get theirs with the first large clique.
         self._states = np.full(part.variable_ids.size, FREE, np.int32)
         self._weighted = np.empty(0, np.int64)
 
@@ -110,6 +111,7 @@ class TreeShard(Shard):
                 scope = nodes.scopes[nodes.scope_starts[firing.node] : nodes.scope_starts[firing.node + 1]]
                 maximise = bool(run.maximises[firing.node])
                 tables, sizes = self._tables, part.table_sizes
+                self._scratches += [self._new_scratch() for _ in range(len(self._scratches), part.threads)]
                 for pause in contract_in_pieces(tables, sizes, self._scratches, scope, firing, maximise):
                     yield pause
                     if mail.interrupted:
@@ -122,10 +124,10 @@ class TreeShard(Shard):
         totals = self._tables.arena[part.table_starts[self._first["totals"] : self._first["requested"]]]
         if mail.interrupted:
             return PassResult(0.0, part.variable_ids[:0], np.empty(0), {})
-        requested = {
-            i: self._read([table])
-            for table, i in enumerate(part.requested_ids.tolist(), self._first["requested"])
-        }
+        asked = np.arange(self._first["requested"], self._first["up"])
+        values, starts = self._read(asked), starts_of(part.table_sizes[asked]).tolist()
+        pairs = zip(part.requested_ids.tolist(), pairwise(starts), strict=True)
+        requested = {i: values[start:stop] for i, (start, stop) in pairs}
         marginals = self._read(self._first["marginals"] + wanted)
         return PassResult(float(totals.sum()), part.variable_ids[wanted], marginals, requested)
 
@@ -185,11 +187,11 @@ class TreeShard(Shard):
 
     def _new_scratch(self) -> Scratch:
         part, nodes = self._part, self._part.nodes
-        operands = np.diff(nodes.local_starts + nodes.report_starts + 2 * nodes.port_starts)
+        operands = nodes.local_starts + nodes.report_starts + 2 * nodes.port_starts
         return new_scratch(
             np.empty(part.variable_ids.size, np.int32),
-            int(operands.max(initial=0)) + 1,
-            int(np.diff(nodes.scope_starts).max(initial=0)),
+            int((operands[1:] - operands[:-1]).max(initial=0)) + 1,
+            int((nodes.scope_starts[1:] - nodes.scope_starts[:-1]).max(initial=0)),
             int(part.cardinalities.max(initial=1)),
         )
 
@@ -209,14 +211,16 @@ class TreeShard(Shard):
         mixed = settings.reduction == "mixed"
         self._run.maximises[:] = part.maximises if mixed else settings.reduction == "max"
 
-        for size in np.unique(part.cardinalities[weighted]).tolist():
+        for size in set(part.cardinalities[weighted].tolist()):
             alike = part.cardinalities[weighted] == size
             _, rows = take_rows(query.weight_starts, query.log_weights, found[alike])
             places = part.table_starts[first["likelihoods"] + weighted[alike]]
             write_tables(self._tables.arena, places, rows, True)
         asked = part.is_home & (states == FREE)
         if settings.wanted is not None:
-            asked &= np.isin(part.variable_ids, settings.wanted)
+            named = np.zeros_like(asked)
+            named[find_sorted(part.variable_ids, settings.wanted)[1]] = True
+            asked &= named
         enabled[: first["likelihoods"]] = unmasked
         enabled[first["likelihoods"] : first["marginals"]] = False
         enabled[first["likelihoods"] + weighted] = True

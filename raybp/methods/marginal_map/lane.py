@@ -7,7 +7,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Ints
-from raybp.methods.junction_tree.buckets import BucketPart, BucketShard
+from raybp.methods.junction_tree.bucket_shard import BucketPart, BucketShard
 from raybp.methods.map_search.lanes import CountedSteps
 from raybp.methods.map_search.local_search import LocalSearch
 from raybp.methods.map_search.penalised_model import PenalisedModel

@@ -17,7 +17,8 @@ from raybp.graph.relevance import relevant_subgraph, whole_model
 from raybp.limits import exceeded_limit
 from raybp.methods.auto import best_answer
 from raybp.methods.base import Method, MethodPlan, Problem, Solution
-from raybp.methods.junction_tree.buckets import BucketShard, new_part
+from raybp.methods.junction_tree.bucket_shard import BucketShard
+from raybp.methods.junction_tree.buckets import new_part
 from raybp.methods.junction_tree.cliques import graph_of
 from raybp.methods.junction_tree.search import setup_costs
 from raybp.methods.map_search.method import rounding

@@ -13,7 +13,7 @@ import numpy as np
 from raybp import tuning
 from raybp.arrays import NO_IDS, Flags, Floats, Ints, starts_of
 from raybp.graph.incidence import Incidence
-from raybp.methods.junction_tree.buckets import BucketPart, BucketShard
+from raybp.methods.junction_tree.bucket_shard import BucketPart, BucketShard
 from raybp.methods.map_search.lanes import CountedSteps
 from raybp.methods.map_search.method import rounding
 from raybp.model.query import EMPTY_QUERY, Query

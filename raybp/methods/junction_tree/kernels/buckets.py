@@ -28,6 +28,7 @@ _RULES = 4
 class Buckets(NamedTuple):
     """One thread's copy of a model, and its working memory."""
 
+    converted: Longs  # Checking a hundred arrays on each call would take a sixth of a small query.
     tables: Tables
     nodes: Nodes
     run: Pass
