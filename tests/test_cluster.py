@@ -13,8 +13,8 @@ import pytest
 import ray
 from gpu_probe import gpus_of
 from numpy.testing import assert_allclose, assert_array_equal
+from numpy_em import check_against_numpy
 from rigging import wait_until
-from test_learning import check_against_numpy
 
 import raybp
 from raybp.cluster import actor

@@ -6,9 +6,9 @@ import signal
 
 import numpy as np
 import pytest
+from hard_models import dense_spec, patched, placement, refuses_if_impossible
 from numpy.testing import assert_allclose
 from oracle import Spec, log_marginal, random_spec
-from test_hard import dense_spec, patched, placement, refuses_if_impossible
 
 import raybp
 from raybp.methods.base import MethodPlan
