@@ -319,16 +319,16 @@ class LoopyShard(GraphShard):
 
     def _frontier_round(self, most: int) -> Steps[Round]:
         """A trace follows each step. The steps are the same without one."""
-        done, left = Round(0, 0.0), tuning.FRONTIER_STEPS
-        self._selective.extend_frontier(self._messages.take_some_touched())
+        done, left, backend = Round(0, 0.0), tuning.FRONTIER_STEPS, self._selective
+        backend.extend_frontier(self._messages.take_some_touched())
         most = min(most, self._messages.count * (2 * self._settings.frontier_passes - 1) // 2)
         while left:
-            singly = self._settings.traced or self._selective.is_dense or self.backend.layout.calls_back
-            steps = 1 if singly else left
-            last = yield from self._frontier_steps(self._least, steps, most - done.updates)
+            is_dense = backend.is_dense
+            steps = 1 if is_dense or self._settings.traced or backend.layout.calls_back else left
+            last = yield from self._frontier_steps(self._least, steps, most)
             done, left = Round(done.updates + last.updates, max(done.residual, last.residual)), left - steps
-            may_have_settled = self._selective.is_dense and last.residual < self._settings.tolerance
-            if not last.updates or done.updates >= most or may_have_settled:
+            most -= self._messages.count if is_dense else last.updates  # It costs a round, however few move.
+            if not last.updates or most <= 0:
                 break
         return done
 

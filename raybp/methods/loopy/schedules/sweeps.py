@@ -25,7 +25,7 @@ class Frontier:
 
 def is_ending(schedule: object, last: Round, all_messages: int) -> bool:
     """Whether this is a frontier so small that running until it is empty costs less than a check that may fail."""
-    return isinstance(schedule, Frontier) and last.updates < tuning.DENSE_FRONTIER * all_messages
+    return isinstance(schedule, Frontier) and last.updates < tuning.ENDING_FRONTIER * all_messages
 
 
 class Random:
