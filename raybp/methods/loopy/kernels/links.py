@@ -7,13 +7,14 @@ import numpy as np
 
 from raybp._numba.arithmetic import log_add
 from raybp._numba.compiling import inlined, kernel
+from raybp._numba.lanes import prefetch
 from raybp._numba.vectors import larger, smaller
 from raybp.arrays import Flags, Floats, ReadFloats, ReadInts
 from raybp.methods.loopy.kernels.beliefs import replace_message, slots_of, state_log, states_of
 from raybp.methods.loopy.kernels.domains import COMPRESSED, TRUSTED, is_within, loaded, stored
 from raybp.methods.loopy.kernels.graph import Graph, exact_domain
 
-_NOISE = 1e-14
+_NOISE, _AHEAD = 1e-14, 48
 _u = np.uint64
 
 
@@ -43,10 +44,21 @@ def write_cavity(graph: Graph, slot: int, count: int, value: int, out: Floats, a
 
 
 @inlined
+def _prefetch_for(
+    graph: Graph, variables: ReadInts, index: int, value: int, values: ReadFloats, at: int
+) -> None:
+    """A round has pushed all of these out of the cache."""
+    prefetch(graph.beliefs, slots_of(graph, variables[_u(min(index + _AHEAD, variables.size - 1))])[0] + 1)
+    prefetch(graph.messages, value + 4 * _AHEAD)
+    prefetch(values, at + 4 * _AHEAD)
+
+
+@inlined
 def _send(graph: Graph, variables: ReadInts, value: int, out: Floats, common: int) -> None:
     at = 0
-    for variable in variables:
+    for index, variable in enumerate(variables):
         slot, count = (variable * common, common) if common else slots_of(graph, variable)
+        _prefetch_for(graph, variables, index, value + at, out, at)
         write_cavity(graph, slot, count, value + at, out, at)
         at += count
 
@@ -69,6 +81,7 @@ def _receive(
     at = 0
     for index, variable in enumerate(variables):
         (slot, count), differs = (variable * common, common) if common else slots_of(graph, variable), False
+        _prefetch_for(graph, variables, index, value + at, heard, at)
         for i in range(at, at + count):
             old, new = graph.messages[_u(value + i)], heard[_u(i)]
             differs |= abs(new - old) > _NOISE * smaller(smaller(abs(old), abs(new)), 1 / COMPRESSED)
