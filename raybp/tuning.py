@@ -204,7 +204,7 @@ WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell 
 MANY_MESSAGES, QUICK_ROUNDS = 50_000, 20
 # Schedules and dampings, with the rounds allowed without halving the residual. A little damping ends the flicker of
 # bipartite graphs.
-LARGE_LADDER = (("frontier", 0.0, 6), ("frontier", 0.1, 60), ("frontier", 0.4, 40))
+LARGE_LADDER = (("frontier", 0.0, 12), ("frontier", 0.1, 60), ("frontier", 0.4, 40))
 # On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping that
 # works differs from grid to grid. These dampings take turns, each with its rounds of patience.
 RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))

@@ -47,6 +47,8 @@ def _damped(domain: int, off: Any, on: Any, old: Any, damping: float) -> Any:
     """Return the damped message, given its fresh entries, which are at most 2."""
     if domain == MAX_SUM:
         return (on - off) + damping * (old - (on - off))
+    if not damping:
+        return on / off
     fresh_share, old_share = (1.0 - damping) * (1.0 + old), damping * (on + off)
     return (fresh_share * on + old_share * old) / (fresh_share * off + old_share)
 

@@ -12,6 +12,7 @@ from raybp._numba.compiling import inlined
 from raybp._numba.lanes import gather_pair, prefetch, prefetch_to_write, scatter_pair, spaced
 from raybp._numba.vectors import if_less, lane, lane_max, lane_sum, larger, zeros
 from raybp.methods.loopy.kernels.binary import binary_pair, is_masked
+from raybp.methods.loopy.kernels.domains import WEIGHTS
 from raybp.methods.loopy.kernels.graph import TABLE_STEP, Graph, Site, field, site_after
 from raybp.methods.loopy.kernels.work import FRONTIER, STAMP_SHIFT, Pass, Work, note_stored, prefetch_beliefs
 
@@ -50,7 +51,7 @@ def _update_all(
     first: int,
     end: int,
     domain: int,
-    job: Pass,
+    damping: float,
     least: float,
     floor: float,
 ) -> tuple[int, int, float]:
@@ -61,7 +62,7 @@ def _update_all(
         _prefetch_block(graph, site_after(site, _TABLES_AHEAD, step, 2), step)
         if is_scattered:
             prefetch_beliefs(graph, site.first + 2 * _BELIEFS_AHEAD, 2 * PAIRS, 0)
-        moved, sound = _update_block(graph, out, site, domain, job.damping, least, floor)
+        moved, sound = _update_block(graph, out, site, domain, damping, least, floor)
         if not sound:
             break
         block, largest, stored = block + 1, larger(largest, moved), stored + if_less(moved, least, 0.0, 1.0)
@@ -146,6 +147,12 @@ def update_due(
     """Update these entries of `list_due`. Return the one at which it stopped, the updates and the largest residual."""
     if is_listed(graph, work, job):
         return _update_listed(graph, out, work, start, first, end, domain, job, floor)
-    if job.least:
-        return _update_all(graph, out, start, first, end, domain, job, job.least, floor)
-    return _update_all(graph, out, start, first, end, domain, job, 0.0, floor)
+    # The loop is compiled for each case, and so loses its tests of these. Sum-product needs no floor but infinity.
+    least, finite = job.least, 0.0 if domain == WEIGHTS else floor
+    if not job.damping and least:
+        return _update_all(graph, out, start, first, end, domain, 0.0, least, finite)
+    if not job.damping:
+        return _update_all(graph, out, start, first, end, domain, 0.0, 0.0, floor)
+    if least:
+        return _update_all(graph, out, start, first, end, domain, job.damping, least, finite)
+    return _update_all(graph, out, start, first, end, domain, job.damping, 0.0, floor)
