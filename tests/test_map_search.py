@@ -120,3 +120,10 @@ def test_a_large_model_is_searched_briefly_and_a_range_at_a_time():
     assert sum(call.args[1] for call in counted.call_args_list) < 0.2
     truth = raybp.Engine(graph).most_probable().log_score
     assert 0.97 * truth < best.log_score <= truth + 1e-9 < best.upper_bound
+
+
+@pytest.mark.parametrize("schedule", [None, "residual"])
+def test_the_search_says_that_it_follows_no_schedule(schedule, caplog):
+    grid = raybp.generate.ising(4, spread=1, seed=0)
+    raybp.Engine(grid, method="join-graph", schedule=schedule).most_probable()
+    assert ("follows no schedule" in caplog.text) == bool(schedule)

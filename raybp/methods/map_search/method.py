@@ -53,6 +53,10 @@ def _lanes(run: Run, model: FrozenModel) -> int:
 def _maximise(search: Search, order: Ints, budget: Budget) -> Solution:
     """Maximise out the cheap variables of hard constraints, and search on from the best slice if any were run."""
     problem, sliced = search.problem, search.slices and search.slices.solution()
+    if problem.options.schedule is not None:
+        problem.run.warn_once(
+            "The search for the best assignment follows no schedule. Max-sum, with method='bp', does."
+        )
     start = sliced.states[0] if sliced and sliced.states is not None else None
     per_variable = tuning.ELIMINATION_SECONDS_PER_VARIABLE
     smaller = max_eliminate(problem.model, int(tuning.SHARE_FOR_ELIMINATION * budget.seconds / per_variable))
