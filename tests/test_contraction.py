@@ -119,6 +119,14 @@ def test_columns_are_moved_in_vectors_or_one_by_one_to_the_same_end(last, maximi
         assert not in_blocks
 
 
+def test_a_long_sum_is_a_matrix_product_in_pieces():
+    random, sizes = np.random.default_rng(0), [50, 31, 20]
+    inputs = [table_on(random, sizes, scope, 3, 0.2) for scope in ([0, 1, 2], [0, 1])]
+    (found,), _, in_blocks = contract(sizes, inputs, [[2]], {})
+    assert_allclose(found, expected(log_product(sizes, inputs, {}), [2], False), atol=1e-12)
+    assert not in_blocks
+
+
 def test_three_large_inputs_are_two_matrix_products():
     random, sizes = np.random.default_rng(0), [7, 5, 6, 7, 9]
     inputs = [table_on(random, sizes, scope, 3, 0.2) for scope in ([0, 1, 3, 4], [2, 0, 1], [1, 2, 3, 4])]

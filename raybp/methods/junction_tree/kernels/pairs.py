@@ -24,7 +24,7 @@ from raybp.methods.junction_tree.kernels.operands import (
 )
 from raybp.methods.junction_tree.kernels.tables import Tables
 
-LANES, LONGEST_INNER = 16, 2**10
+LANES, LONGEST_INNER = 16, 2**8
 _QUADS = LANES // 4
 _BLOCK_CYCLES = 1.2  # What an entry of the clique costs in blocks, for each operand.
 
@@ -34,7 +34,7 @@ def _cycles(scratch: Scratch, clique: int, left: int, right: int, out: int) -> f
     """Return about what the product of operands with these axes costs, or infinity if it does not fit."""
     batches, inner = size_of_axes(scratch, out & left & right), size_of_axes(scratch, clique & ~out)
     rows, columns = size_of_axes(scratch, out & ~right), size_of_axes(scratch, out & right & ~left)
-    if inner > LONGEST_INNER or 3 * batches + 2 * (rows + columns + inner) > scratch.offsets.size:
+    if 3 * batches + 2 * (rows + columns + inner) > scratch.offsets.size:
         return np.inf
     strips = (columns + LANES - 1) // LANES
     # The output's last axis is mostly the fastest in every table. As a column, it is moved in vectors.
@@ -235,7 +235,9 @@ def _contract_pair(
     outs = entries_here(tables, scratch, out)
     for i in range(batches):
         here = outs[offsets[2 * batches + i] :], lefts[offsets[i] :], rights[offsets[batches + i] :]
-        _multiply_matrices(scratch.blocks, *here, rows, columns, inner, scale, maximise)
+        for k in range(0, inner[0].size, LONGEST_INNER):  # A strip must fit the scratch.
+            some = inner[0][k : k + LONGEST_INNER], inner[1][k : k + LONGEST_INNER]
+            _multiply_matrices(scratch.blocks, *here, rows, columns, some, scale, maximise)
 
 
 @view

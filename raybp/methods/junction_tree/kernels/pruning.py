@@ -15,8 +15,8 @@ from raybp.methods.junction_tree.kernels.tables import HEADER, Tables, holds_log
 
 _IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
 # A factor is worth so many visits in search of a witness, and one more for every so many of its open entries.
-# Computing it takes two or three times as long.
-_VISITS_PER_FACTOR, _ENTRIES_PER_VISIT = 4, 16
+# Computing it takes about as long.
+_VISITS_PER_FACTOR, _ENTRIES_PER_VISIT = 10, 16
 _FARTHEST = 256  # Generations above a zero that are drawn again.
 
 
