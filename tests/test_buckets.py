@@ -232,6 +232,14 @@ def test_parts_apart_from_the_query_are_only_shown_to_be_possible(seed, spread, 
     assert joint.find_totals and np.allclose(joint.log_z, expected[:, 0], rtol=0, atol=1e-9)
 
 
+def test_a_case_is_answered_alike_whatever_came_before_it():
+    engine = raybp.Engine(apart(0).build(), threads=1)
+    cases = [dict(zip((2, 5, 8, 10, 11), states, strict=True)) for states in np.ndindex(2, 2, 2, 2, 2)]
+    totals = engine.batch_marginals(cases, 13).known_totals.tolist()
+    assert totals == [engine.batch_marginals([case], 13).known_totals[0] for case in cases]
+    assert np.inf in totals[totals.index(-np.inf) :]
+
+
 def test_a_witness_is_sought_again_near_a_zero():
     """Each sighting needs one of two causes. A single draw of the causes would miss a third of these cases."""
     model = raybp.BayesianNetwork()

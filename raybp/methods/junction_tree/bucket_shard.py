@@ -151,6 +151,8 @@ def _new_buckets(part: BucketPart) -> Buckets:
         factors=zeros(factors + count, ints),
         implied=zeros(count, ints),
         parts=zeros(factors + count, ints),
+        worths=zeros(factors + count, longs),
+        is_zero=zeros(factors + count, flags),
         unproven=zeros(factors + count + 1, ints),
         leaders=zeros(count + 1, ints),
         is_kept=zeros(count + 1, flags),

@@ -48,11 +48,9 @@ def load_tree(problem: Problem, plan: TreePlan) -> None:
         return parts * plan.copies
 
     def parts() -> list[TreePart]:
-        return (
-            make_parts()
-            if run.shards.placement
-            else kept_for_model(plan.model, "parts", (plan.key, plan.threads), make_parts)
-        )
+        if run.shards.placement:
+            return make_parts()
+        return kept_for_model(plan.model, "parts", (plan.key, plan.threads), make_parts)
 
     run.load(plan.key, TreeShard, parts, plan.model)
     run.observer.label = partial(plan.layout.label, plan.model)

@@ -123,9 +123,10 @@ def answer_cases(
     for factor in masked:
         buckets.masked[factor] = True
     case = free = implied = listed = 0
+    sought = False
     while case < log_z.size and work < budget:
-        # A case that observes the same variables as the last one keeps its tree, if that left nothing out.
-        alike = case > 0 and factors == listed
+        # A case that observes the same variables as the last one keeps its tree, unless witnesses shaped it.
+        alike = case > 0 and not sought
         for i in range(columns.size):
             variable, state = columns[i], max(cases[case * columns.size + i], FREE)
             alike &= (state == FREE) == (states[variable] == FREE)
@@ -138,7 +139,7 @@ def answer_cases(
             listed, free = prune(buckets, columns, weighted, wanted)
         implied_before, implied = implied, fix_implied(buckets, listed, free)
         if not alike or implied or implied_before:
-            factors = listed if needs_log_z else leave_out_apart(buckets, listed, wanted)
+            factors, sought = (listed, False) if needs_log_z else leave_out_apart(buckets, listed, wanted)
             first = steps = plan_tree(buckets, factors, wanted)
             for step in range(steps):
                 first -= buckets.goes_last[buckets.orders[step]]

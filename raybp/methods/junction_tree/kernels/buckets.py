@@ -48,11 +48,11 @@ class Buckets(NamedTuple):
     masked: Flags
     factors: Ints  # Those that the case needs.
     implied: Ints  # The variables that the case leaves only one state.
-    parts: Ints  # Of each of `factors`, the leader of the free variables that it joins.
+    parts: Ints  # Of each of `factors`: the leader of the free variables that it joins,
+    worths: Longs  # what computing it would cost,
+    is_zero: Flags  # and whether it is zero at the witness.
     unproven: Ints  # Positions in `factors`.
-    leaders: (
-        Ints  # These and the next three go by variable. A last one stands for the factors with none free.
-    )
+    leaders: Ints  # These and the next three go by variable. A last part holds the factors with none free.
     is_kept: Flags
     witness: Ints
     redraws: Ints  # Generations to draw again, from this variable upwards.

@@ -17,6 +17,7 @@ _IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
 # A factor is worth so many visits in search of a witness, and one more for every so many of its open entries.
 # Computing it takes about as long.
 _VISITS_PER_FACTOR, _ENTRIES_PER_VISIT = 10, 16
+_STAYING = 0.02  # A state that met a zero is often the likeliest by far, and would be drawn again and again.
 _FARTHEST = 256  # Generations above a zero that are drawn again.
 
 
@@ -28,7 +29,7 @@ def _list_ancestors(buckets: Buckets, variable: int, factors: int) -> int:
     while depth:
         factor, parent = buckets.table_of[path[depth - 1]], FREE
         if factor >= 0 and not buckets.masked[factor]:
-            for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1] - 1):
+            for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
                 parent = parent if needed[tables.variables[i]] else tables.variables[i]
             if parent != FREE:
                 needed[parent], path[depth], depth = True, parent, depth + 1
@@ -126,62 +127,63 @@ def _leader(leaders: Ints, variable: int) -> int:
 @inlined
 def _find_parts(buckets: Buckets, factors: int, wanted: ReadInts) -> tuple[int, int, int]:
     """List as unproven the factors apart from the wanted variables. Return how many, their worth, and the others'."""
-    tables, states, leaders, worths = (
-        buckets.tables,
-        buckets.scratch.states,
-        buckets.leaders,
-        buckets.free_starts,
-    )
+    tables, states, leaders = buckets.tables, buckets.scratch.states, buckets.leaders
     for variable in range(leaders.size):
         leaders[variable], buckets.is_kept[variable] = variable, False
     for at in range(factors):
         factor, part, size = buckets.factors[at], states.size, 1
         for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
             if states[tables.variables[i]] == FREE:
-                other, size = (
-                    _leader(leaders, tables.variables[i]),
-                    size * tables.cardinalities[tables.variables[i]],
-                )
+                other = _leader(leaders, tables.variables[i])
                 part = leaders[other] = other if part == states.size else part
-        buckets.parts[at], worths[at] = (
-            part,
-            _VISITS_PER_FACTOR + size // _ENTRIES_PER_VISIT if size > 1 else 1,
-        )
+                size *= tables.cardinalities[tables.variables[i]]
+        buckets.parts[at] = part
+        buckets.worths[at] = _VISITS_PER_FACTOR + size // _ENTRIES_PER_VISIT if size > 1 else 1
     for variable in wanted:
         buckets.is_kept[_leader(leaders, variable)] = True
-    count = apart = kept = 0
+    count = apart = total = 0
     for at in range(factors):
         part = buckets.parts[at] = _leader(leaders, buckets.parts[at])
-        buckets.unproven[count], is_kept = at, buckets.is_kept[part]
-        count, apart, kept = (
-            count + 1 - is_kept,
-            apart + worths[at] * (1 - is_kept),
-            kept + worths[at] * is_kept,
+        buckets.unproven[count], is_apart = at, not buckets.is_kept[part]
+        count, apart, total = (
+            count + is_apart,
+            apart + buckets.worths[at] * is_apart,
+            total + buckets.worths[at],
         )
-    return count, apart, kept
+    return count, apart, total - apart
 
 
 @inlined
-def _visit(buckets: Buckets, factor: int) -> bool:
-    """Return whether a factor is above zero at the witness. A free variable's own table draws it where need be."""
+def _chance(entry: float, logs: bool) -> float:
+    return np.float64(entry > -np.inf) if logs else entry
+
+
+@inlined
+def _visit(buckets: Buckets, factor: int, staying: float) -> bool:
+    """Return whether a factor is above zero at the witness. A free variable's own table draws it where need be.
+
+    staying: scales the chance of the state that the variable has.
+    """
     tables, witness, offset, child = buckets.tables, buckets.witness, 0, FREE
     for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
         child = tables.variables[i]
         offset = offset * tables.cardinalities[child] + witness[child]
     at, logs = tables.starts[factor] + HEADER + offset, holds_logs(tables, factor)
-    zero = -np.inf if logs else 0.0
+    chance = _chance(tables.arena[at], logs)
     if child == FREE or buckets.table_of[child] != factor or buckets.scratch.states[child] != FREE:
-        return tables.arena[at] > zero
-    if tables.arena[at] > zero and not buckets.redraws[child]:
+        return chance > 0.0
+    if chance > 0.0 and not buckets.redraws[child]:
         return True
-    first, total = at - witness[child], 0.0
+    held, others, buckets.redraws[child] = witness[child], 0.0, 0
     for state in range(tables.cardinalities[child]):
-        total += np.float64(tables.arena[first + state] > zero) if logs else tables.arena[first + state]
-    left, witness[child], buckets.redraws[child] = total * random_share(buckets.random), 0, 0
-    for state in range(tables.cardinalities[child] - 1):
-        left -= np.float64(tables.arena[first + state] > zero) if logs else tables.arena[first + state]
-        witness[child] += left >= 0.0
-    return tables.arena[first + witness[child]] > zero
+        others += _chance(tables.arena[at - held + state], logs) * (state != held)
+    left = (others + staying * chance) * random_share(buckets.random)
+    if left < others:
+        witness[child] = 0
+        for state in range(tables.cardinalities[child] - 1):
+            left -= _chance(tables.arena[at - held + state], logs) * (state != held)
+            witness[child] += left >= 0.0
+    return _chance(tables.arena[at - held + witness[child]], logs) > 0.0
 
 
 @inlined
@@ -202,24 +204,17 @@ def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
 
     The draws are the same whatever case came before, so the answers do not depend on how cases are shared out.
     """
-    tables, states, unproven, is_kept = (
-        buckets.tables,
-        buckets.scratch.states,
-        buckets.unproven,
-        buckets.is_kept,
-    )
+    tables, states, is_zero = buckets.tables, buckets.scratch.states, buckets.is_zero
+    unproven, is_kept, sweep, buckets.random[0] = buckets.unproven, buckets.is_kept, 0, 0
     for variable in range(states.size):
-        buckets.witness[variable], buckets.redraws[variable] = (
-            max(states[variable], 0),
-            states[variable] == FREE,
-        )
-    buckets.random[0], sweep, is_zero = 0, 0, buckets.free_starts
+        buckets.witness[variable] = max(states[variable], 0)
+        buckets.redraws[variable] = states[variable] == FREE
     while count and visits > 0:
         for at in unproven[:count]:
             is_kept[buckets.parts[at]] = False
         for at in unproven[:count]:
-            is_zero[at] = not _visit(buckets, np.int64(buckets.factors[at]))
-            is_kept[buckets.parts[at]] |= is_zero[at] > 0
+            is_zero[at] = not _visit(buckets, np.int64(buckets.factors[at]), _STAYING if sweep else 1.0)
+            is_kept[buckets.parts[at]] |= is_zero[at]
         left, visits, sweep = 0, visits - count, sweep + 1
         for at in unproven[:count]:
             unproven[left], left = at, left + is_kept[buckets.parts[at]]
@@ -227,7 +222,7 @@ def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
         for i in range(count - 1, -1, -1):
             factor, generations = np.int64(buckets.factors[unproven[i]]), 0
             if is_zero[unproven[i]]:  # Mostly its own variables, and now and then far ancestors.
-                generations = _FARTHEST // (1 + random_bits(buckets.random) % _FARTHEST) + sweep // 4
+                generations = _FARTHEST // (1 + random_bits(buckets.random) % _FARTHEST) + sweep // 2
             child = tables.variables[max(tables.scope_starts[factor + 1] - 1, 0)]
             if buckets.table_of[child] == factor:
                 generations = max(generations, buckets.redraws[child] - 1)
@@ -236,14 +231,14 @@ def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
 
 
 @helper
-def leave_out_apart(buckets: Buckets, factors: int, wanted: ReadInts) -> int:
-    """Drop the parts that have a witness and no wanted variable, and return how many factors are left.
+def leave_out_apart(buckets: Buckets, factors: int, wanted: ReadInts) -> tuple[int, bool]:
+    """Drop the parts that have a witness and no wanted variable. Return the factors left, and whether any was sought.
 
     If such parts are less than half of the work, all stay: log Z would cost more later than is saved now.
     """
     count, apart, kept = _find_parts(buckets, factors, wanted)
     if apart <= kept:
-        return factors
+        return factors, False
     _seek_witnesses(buckets, count, apart)
     left, tables = 0, buckets.tables
     for at in range(factors):
@@ -251,4 +246,4 @@ def leave_out_apart(buckets: Buckets, factors: int, wanted: ReadInts) -> int:
         buckets.factors[left], left = factor, left + is_kept
         for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
             buckets.needed[tables.variables[i]] = is_kept  # Which matters only if it is free.
-    return left
+    return left, True
