@@ -56,7 +56,6 @@ from raybp.methods.loopy.kernels.work import (
 _BLOCKS_AHEAD, _VARIABLES_AHEAD, _INCOMING_AHEAD = 2, 8, (512, 528)  # How far ahead data is fetched.
 _WRITES_AHEAD = 128  # Entries.
 _FIRST_BLOCKS = 8  # Of pairs. Their largest residual spares max-sum the measuring of most others.
-_ALL_CHANGED = 0x0101010101010101
 _u = np.uint64
 
 
