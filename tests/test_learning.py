@@ -1,5 +1,6 @@
 """Fitting belief networks: expected counts, tied tables, starts and noisy kinds."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -148,6 +149,19 @@ def test_a_store_keeps_ties_and_no_saved_model_gains_any(tmp_path, name, parts):
     fitted = raybp.fit(loaded.read() if parts else loaded, cases).model
     tables = [fitted.table(v).tolist() for v in range(9)]
     assert list(map(tables.index, tables)) == ([0, 1, 2, 2, 4, 4, 4, 7, 8] if parts else list(range(9)))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_tables_that_are_merely_equal_are_held_once_and_fitted_apart(tmp_path, version):
+    (tmp_path / "m.uai").write_text("BAYES 3 2 2 2 3 1 0 2 0 1 2 1 2 2 .5 .5" + " 4 .5 .5 .5 .5" * 2)
+    raybp.save(raybp.load(tmp_path / "m.uai"), tmp_path / "m.raybp")
+    manifest = tmp_path / "m.raybp" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": version}))
+    raybp.save(raybp.load(tmp_path / "m.raybp"), tmp_path / "copy.raybp")
+    for net in (raybp.load(tmp_path / name).read().copy() for name in ("m.raybp", "copy.raybp")):
+        assert all(group.shared for group in net.freeze().groups)
+        fitted = raybp.fit(net, [{0: 0, 1: 0, 2: 1}, {0: 1, 1: 1, 2: 0}], pseudocount=0).model
+        assert (fitted.table(1).tolist(), fitted.table(2).tolist()) == ([[1, 0], [0, 1]], [[0, 1], [1, 0]])
 
 
 def test_one_long_sequence_equals_baum_welch():

@@ -11,7 +11,7 @@ import numpy as np
 from raybp.arrays import Floats, Ints, Longs, row_of_each, starts_of
 from raybp.files import limits
 from raybp.formats.numeric import NumberFile
-from raybp.model.base import MAX_STATES, NEGATIVE_ROUNDING, check_entries, without_rounding_negatives
+from raybp.model.base import MAX_STATES, NEGATIVE_ROUNDING, without_rounding_negatives
 
 Batch = tuple[Ints, Floats]  # Scopes of one shape, and their tables.
 
@@ -100,7 +100,14 @@ class RaggedScopes:
                 rows = entries[offsets[factors, None] + np.arange(size)]
                 rows = rows if np.count_nonzero(rows != rows[0]) else rows[0]
             tables = rows.reshape(-1, *shape, order="C" if last_fastest else "F").copy()
-            yield scopes, _without_negatives(tables) if has_negatives else tables
+            yield scopes, self._without_negatives(tables, order[first:last]) if has_negatives else tables
+
+    def _without_negatives(self, tables: Floats, factors: Longs) -> Floats:
+        if (tables := without_rounding_negatives(tables)).min() < 0:
+            factor = factors[tables.argmin() // tables[0].size]
+            cause = f"The table of {self.describe(factor)} has a negative entry ({tables.min():g})."
+            raise self.file.error(self.places[factor], cause)
+        return tables
 
     def _changes_of_shape(self) -> Longs:
         """Return the factors whose shape is not that of the one before."""
@@ -123,8 +130,3 @@ class RaggedScopes:
                     ranks = np.unique(ranks * (MAX_STATES + 1) + column, return_inverse=True)[1]
             kinds[factors] = arity * kinds.size + ranks
         return kinds
-
-
-def _without_negatives(tables: Floats) -> Floats:
-    check_entries(tables := without_rounding_negatives(tables), False, "A table")
-    return tables

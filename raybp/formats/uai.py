@@ -57,6 +57,7 @@ def _belief_network(scopes: RaggedScopes, batches: list[Batch]) -> BayesianNetwo
         with suppress(ModelError):
             network = _model(BayesianNetwork, scopes, batches)
             network.untie()
+            network.freeze()  # This refuses a cycle.
             return network
     return _model(MarkovNetwork, scopes, batches)
 

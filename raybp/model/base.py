@@ -6,6 +6,7 @@ A call that is refused leaves the model as it was. Arrays are copied in and neve
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from numbers import Integral
 from typing import Any, Literal, Self, TypeVar, cast
@@ -291,7 +292,10 @@ class Model:
         )
 
     def _build_frozen(self) -> FrozenModel:
-        groups = merge_groups(self._groups)
+        # A view that repeats one table, as untying leaves, needs only that one.
+        groups = merge_groups(
+            [g if g.shared or g.values.strides[0] else replace(g, values=g.values[:1]) for g in self._groups]
+        )
         return FrozenModel(self._names.copy(), self.cardinalities, groups, dict(self._factor_names))
 
     def _reserve_variables(self, count: int, states: int | np.ndarray, what: str) -> int:

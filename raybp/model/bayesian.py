@@ -103,6 +103,11 @@ class BayesianNetwork(Model):
                 self._groups_normalised += 1
             first, start = last, end
 
+    @property
+    def has_ties(self) -> bool:
+        """Whether any variables were given one table between them."""
+        return any(group.shared and len(group) > 1 for group in self._groups)
+
     def tied_and_other_groups(self) -> tuple[list[FactorGroup], tuple[FactorGroup, ...]]:
         """Return the groups of variables that were given one table between them, and the rest, merged."""
         tied = [group for group in self._groups if group.shared and len(group) > 1]
@@ -110,11 +115,10 @@ class BayesianNetwork(Model):
 
     def untie(self) -> None:
         """Give each variable a table of its own, for when tables were shared only because they were equal."""
-        self.freeze()  # This refuses a cycle, and leaves inference with one copy of each table.
         for at, group in enumerate(self._groups):
-            if group.shared and len(group) > 1:
-                self._groups[at] = replace(group, values=group.values.repeat(len(group), axis=0))
-                self._groups[at].values.setflags(write=False)
+            if group.shared and len(group) > 1:  # A view takes no memory, and is frozen as one table again.
+                values = np.broadcast_to(group.values, (len(group), *group.values.shape[1:]))
+                self._groups[at] = replace(group, values=values)
 
     def parents(self, variable: Name) -> list[Name]:
         group, row = self._row_of(variable)

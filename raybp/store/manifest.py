@@ -56,6 +56,9 @@ class Manifest:
     parts: list[PartEntry] = field(default_factory=list)
     schema: Schema | None = None  # Of an imported graph.
     imported_as: str | None = None  # After an update, the fingerprint that the import gave.
+    tied: bool = (
+        False  # Whether a belief network's variables that share a table are tied, and not merely equal.
+    )
 
     @property
     def lineage(self) -> str:
@@ -130,7 +133,7 @@ class Manifest:
         content = {name: getattr(self, name) for name in self.__dataclass_fields__}
         content["schema"] = self.schema and asdict(self.schema)
         content["parts"] = [present(vars(part), "edges") for part in self.parts]
-        return present(content, "schema", "imported_as")
+        return present(content, "schema", "imported_as", "tied")
 
 
 def _part_from_json(saved: dict[str, Any]) -> PartEntry:

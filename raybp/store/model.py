@@ -21,7 +21,7 @@ from raybp.errors import (
 )
 from raybp.files.folder import Folder
 from raybp.files.paths import AnyPath
-from raybp.model import FactorGroup, FrozenModel, Model, Name
+from raybp.model import BayesianNetwork, FactorGroup, FrozenModel, Model, Name
 from raybp.model.names import ZERO_FRACTION, Names, name_text
 from raybp.quantities import free_memory
 from raybp.store.labels import as_labels, as_name_array, candidates, labels_of, node_types, numbers, states_of
@@ -151,7 +151,12 @@ class StoredModel:
         groups = [replace(group, scopes=positions[group.scopes]) for group in self._runs(factor_names)]
         groups.sort(key=lambda group: group.ids[0])
         check_shapes(self.folder, groups, sizes)
-        return KINDS[self.kind].from_groups(self.name, self._names_of(variables), sizes, groups, factor_names)
+        model = KINDS[self.kind].from_groups(
+            self.name, self._names_of(variables), sizes, groups, factor_names
+        )
+        if isinstance(model, BayesianNetwork) and not manifest.tied:
+            model.untie()
+        return model
 
     def in_memory(self, purpose: str) -> Model:
         """Return the shared copy of a small store. `purpose` is what a large one cannot be used for."""

@@ -63,7 +63,8 @@ def save_model(model: Model | StoredModel, location: AnyPath, parts: int | None 
     frozen = model.freeze()
     size = sum(group.values.nbytes + group.scopes.nbytes for group in frozen.groups)
     count = min(part_count(parts, frozen.factor_count, size), max(frozen.variable_count, 1))
-    if isinstance(model, BayesianNetwork):
+    tied = isinstance(model, BayesianNetwork) and model.has_ties
+    if isinstance(model, BayesianNetwork) and tied:
         frozen = replace(frozen, groups=_series_of(model, count))
     with new_store(location) as staged:
         order = None if is_small(frozen.factor_count, size) else _locality_order(frozen)
@@ -75,7 +76,10 @@ def save_model(model: Model | StoredModel, location: AnyPath, parts: int | None 
         kind = next(name for name, known in KINDS.items() if isinstance(model, known))
         labels = "text" if "name" in variables.column_names else "position"
         return commit(
-            staged, Manifest(kind, str(model.name), labels, None, "states" in variables.column_names, entries)
+            staged,
+            Manifest(
+                kind, str(model.name), labels, None, "states" in variables.column_names, entries, tied=tied
+            ),
         )
 
 

@@ -68,7 +68,7 @@ def test_only_negatives_as_small_as_rounding_become_zero(tmp_path):
     assert net.table("x").tolist() == [0.9, 0.1, 0]
     assert joint(load(written(tmp_path, "m.uai", "MARKOV 1 2 1 1 0 2 1 -6e-8"))).tolist() == [1, 0]
     for entries in ("1 -1e-3", "1e-9 -1e-9", "1e9 -1"):
-        with pytest.raises(FormatError, match="negative entry"):
+        with pytest.raises(FormatError, match=r"variables \(0\), has a negative entry"):
             load(written(tmp_path, "m.uai", f"MARKOV 1 2 1 1 0 2 {entries}"))
 
 
