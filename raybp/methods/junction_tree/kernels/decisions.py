@@ -67,14 +67,16 @@ def write_joint(
         out[entry] = -np.inf
     for node in range(first, steps):
         states[nodes.scopes[nodes.scope_starts[node]]] = 0
-    turned = first - 1
-    while turned < steps:  # An odometer over the free variables.
-        entry, value = 0, 0.0
+    # An odometer over the free variables. A node depends only on later ones, so the sums from there on are kept.
+    turned, sums = steps - 1, scratch.log_ranges
+    sums[steps - first] = 0.0
+    while turned < steps:
+        entry = 0
         for variable in wanted:
             entry = entry * tables.cardinalities[variable] + states[variable]
-        for node in range(first, steps):
-            value += _log_inputs(tables, nodes, scratch, node, first)
-        out[entry], highest, turned = value, max(highest, value), first
+        for node in range(turned, first - 1, -1):
+            sums[node - first] = sums[node - first + 1] + _log_inputs(tables, nodes, scratch, node, first)
+        out[entry], highest, turned = sums[0], max(highest, sums[0]), first
         while turned < steps:
             variable = nodes.scopes[nodes.scope_starts[turned]]
             states[variable] = (states[variable] + 1) % tables.cardinalities[variable]
