@@ -26,7 +26,10 @@ def all_marginals(name: str) -> Row:
         return np.concatenate([engine.posterior(variable).toarray() for variable in net.variables])
 
     networks.in_pyagrum(name)
-    ours, post = best_of(4, lambda: raybp.Engine(net).marginals())
+    copies = [net.copy() for _ in range(4)]  # A model that has been used may have kept its plan.
+    for copy in copies:
+        copy.freeze()
+    ours, post = best_of(4, lambda: raybp.Engine(copies.pop()).marginals())
     runs = (timed(lambda threads=threads: peer(threads)) for threads in {1, core_count()})
     theirs, expected = min(runs, key=lambda run: run[0])
     return Row(
