@@ -12,7 +12,7 @@ from oracle import Spec, log_marginal, marginal
 
 import raybp
 from raybp import tuning
-from raybp.methods.junction_tree import bucket_shard, method
+from raybp.methods.junction_tree import bucket_shard, buckets, method
 
 
 def network(seed, count=10):
@@ -283,9 +283,27 @@ def test_log_z_is_not_left_for_later_unless_it_is_sure_to_be_had(monkeypatch):
     assert raybp.Engine(model).batch_marginals(cases, 13).find_totals
     assert not next(raybp.Engine(model).stream_marginals(cases, 13)).find_totals
     assert not raybp.Engine(model).batch_most_probable(cases, 13).find_totals
-    assert not raybp.Engine(model, time_limit=60).batch_marginals(cases, 13).find_totals
+    for options in ({"time_limit": 60}, {"callback": lambda _: None}, {"cluster": raybp.SimulatedCluster(2)}):
+        assert not raybp.Engine(model, **options).batch_marginals(cases, 13).find_totals
+    with monkeypatch.context() as patch:
+        new_part = buckets.new_part
+        patch.setattr(buckets, "new_part", lambda *a, **k: replace(new_part(*a, **k), entries=2**22))
+        for limit, is_left in ((2**26, True), (2**24, False)):
+            batch = raybp.Engine(model.copy(), memory_limit=limit).batch_marginals(cases, 13)
+            assert bool(batch.find_totals) == is_left
     monkeypatch.setattr(tuning, "MOST_DEFERRED_ENTRIES", 10)
     assert not raybp.Engine(model).batch_marginals(cases, 13).find_totals
+
+
+def test_only_engines_with_the_same_options_share_a_plan(monkeypatch):
+    model, made, search = network(2).build(), [], buckets.search_order
+    monkeypatch.setattr(buckets, "search_order", lambda *given: made.append(given) or search(*given))
+    for count, options in enumerate(({}, {"seed": 3}, {"method": "elimination"}), 1):
+        for _ in range(2):
+            raybp.Engine(model, **options).marginals(3)
+        assert len(made) == count
+    for schedule in ("collect-distribute", "dataflow"):
+        assert raybp.Engine(model, schedule=schedule).factor_beliefs().stats.schedule == schedule
 
 
 def test_a_new_engine_on_a_small_model_plans_nothing_again(monkeypatch):

@@ -1,4 +1,4 @@
-"""What queries return. Results are complete on return, and outlive their engine and cluster."""
+"""What queries return. Results outlive their engine and cluster."""
 
 from typing import TYPE_CHECKING, Any
 

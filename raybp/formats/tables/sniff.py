@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice, pairwise
 
 from raybp.errors import FormatError
@@ -83,9 +83,8 @@ def sniff(path: AnyPath, lines: list[str], expected: Expected) -> TableLayout | 
     lines = [line.removeprefix("\ufeff") for line in lines]
     if lines and (declared := _SEPARATOR_LINE.fullmatch(lines[0])):
         separators, lines[0] = declared[1], "\n"
-    openings = [
-        Opening(_trial_rows(path, lines, mark), expected.is_known, mark, lines) for mark in separators
-    ]
+    is_known = cache(expected.is_known)  # The same few states fill most cells.
+    openings = [Opening(_trial_rows(path, lines, mark), is_known, mark, lines) for mark in separators]
     if not any(map(_has_cells, lines)):
         return None
     if not (openings := [opening for opening in openings if not opening.empty]):

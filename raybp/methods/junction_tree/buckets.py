@@ -120,11 +120,10 @@ def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutio
     run, query, wanted = problem.run, problem.query, problem.request.ids
     wanted = np.arange(part.model.variable_count, dtype=np.int32) if wanted is None else wanted
     run.load(part, BucketShard, lambda: [part] * run.shards.workers)
-    # log Z may be left for later only if it is then sure to be had exactly, without the actors or a time limit.
-    is_sure = part.entries <= min(tuning.MOST_DEFERRED_ENTRIES, run.shards.memory_limit / 8)
-    needs_log_z = (
-        problem.request.needs_log_z or not is_sure or run.options.timed or bool(run.shards.placement)
-    )
+    # log Z may be left for later only if it is then sure to be had exactly: with no actors, and nothing to stop it.
+    may_fail = run.options.timed or run.options.callback or run.shards.placement
+    is_sure = not may_fail and part.entries <= min(tuning.MOST_DEFERRED_ENTRIES, run.shards.memory_limit / 8)
+    needs_log_z = problem.request.needs_log_z or not is_sure
     answer = partial(command, BucketShard.answer_cases, query.masked, problem.task, wanted, needs_log_z)
     results = share_cases(run, part.method, _with_query(cases, query), answer)
     log_z, table = map(np.concatenate, zip(*results, strict=True))
