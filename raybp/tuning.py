@@ -218,7 +218,8 @@ LEAST_ENDS_PER_THREAD = 2**18  # For a schedule that needs a shard for each thre
 THIN_CUT, PASSES_PER_THIN_EXCHANGE = 0.005, 4
 DENSE_BATCH = 0.15  # Above this share of the messages, a parallel batch is quicker as part of a whole round.
 DENSE_FRONTIER = 0.15  # Above this share of moving messages, nearly all factors are beside one.
-ENDING_FRONTIER = 0.01  # Below this share, it runs until it is empty before convergence is checked.
+# A frontier is small if two rounds update less than this share. So many such rounds cost about as much as a check.
+ENDING_FRONTIER, ENDING_ROUNDS = 0.02, 12
 FRONTIER_STEPS = 16  # In a round, however few messages they update.
 # A larger queue misses the cache at every update, so it is cut into regions. The slack is in eighths of an octave.
 MOST_MESSAGES_IN_ONE_QUEUE, MESSAGES_PER_REGION, MOST_REGIONS, REGION_SLACK = 2**19, 2**12, 2**9, 24

@@ -264,6 +264,19 @@ def test_numbering_a_frontiers_steps_afresh_changes_no_bit(monkeypatch):
     assert any(map(int.__gt__, stamps, stamps[1:]))
 
 
+def test_a_frontier_that_lingers_within_the_tolerance_is_checked():
+    """Strong news crosses a short chain. News just above the frontier's threshold would cross a long one."""
+    graph = raybp.FactorGraph()
+    for length, field in ((100, 2.0), (20_000, 1 + 8e-7)):
+        x = graph.add_variables(length, states=2)
+        graph.add_factors(np.c_[x[:-1], x[1:]], np.eye(2) + 1e-12)
+        graph.add_factor([x[0]], [1, field])
+    rounds = []
+    post = raybp.Engine(graph, schedule="frontier", callback=rounds.append).marginals()
+    assert post.converged and 15 < len(rounds) < 25
+    assert_allclose(post.probabilities([99, 20_099])[:, 1], [2 / 3, 0.5], atol=1e-6)
+
+
 @pytest.mark.parametrize(("name", "share"), [("plain", 0.7), ("hubs", 1.15)])
 def test_the_default_skips_what_has_settled_and_checks_as_soon_as_all_may_have(name, share, monkeypatch):
     monkeypatch.setattr("raybp.tuning.MANY_MESSAGES", 0)

@@ -28,7 +28,7 @@ from raybp.methods.iterative import Beliefs, Ladder, Round, Setting
 from raybp.methods.loopy import readout
 from raybp.methods.loopy.backends.kind_encoding import calls_back
 from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
-from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, is_ending, stages_across
+from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, stages_across
 from raybp.methods.loopy.shard import LoopyShard, RunSettings
 from raybp.methods.sharding import partition_of
 from raybp.methods.sharding.partition import Partition, most
@@ -87,7 +87,16 @@ class LoopyIteration(FixedPoint):
         return max(super().length_of(done), isinstance(self.ladder.setting.schedule, Frontier))
 
     def seems_settled(self, last: Round) -> bool:
-        return not is_ending(self.ladder.setting.schedule, last, self.total) and super().seems_settled(last)
+        """The last of a frontier costs less than a check that may fail, so it runs until it is empty.
+
+        But not if it was large a moment ago, or lingers: moves just above its threshold can cross a whole graph.
+        """
+        recent = self.counters.history[-tuning.ENDING_ROUNDS :]
+        if isinstance(self.ladder.setting.schedule, Frontier) and len(recent) > 2:
+            is_small = self.rounds - recent[-3][0] < tuning.ENDING_FRONTIER
+            if is_small and any(residual >= self.tolerance for _, residual in recent):
+                return False
+        return super().seems_settled(last)
 
     def update_undamped(self) -> bool:
         if self.is_forest():

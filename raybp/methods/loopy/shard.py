@@ -18,7 +18,7 @@ from raybp.methods.loopy.boundary import Boundary, Links, Pusher, Stage
 from raybp.methods.loopy.messages import Messages
 from raybp.methods.loopy.migration import migrate_format_1
 from raybp.methods.loopy.schedules.residual import Residual
-from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous, is_ending
+from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous
 from raybp.methods.sharding.shard import GraphPart, GraphShard
 from raybp.model import FactorGroup
 from raybp.model.query import Query
@@ -166,7 +166,7 @@ class LoopyShard(GraphShard):
     ) -> Steps[list[Round]]:
         """`advance`, until a round leaves every shard settled or ends the patience. Shards find that out themselves."""
         messages, done = self._attach(mail, damping), list[Round]()
-        shards = self._settings.shards
+        shards, tolerance = self._settings.shards, self._settings.tolerance
         while len(done) < rounds and patience.left > 0:
             count = max(1, int(min(rounds - len(done), patience.left))) if shards == 1 else 1
             more = yield from self._rounds(mail, count, most)
@@ -180,7 +180,6 @@ class LoopyShard(GraphShard):
             done += more
             for each in (*more[:-1], total) if patience.allowed < math.inf else ():
                 patience = patience.at(patience.rounds + max(each.updates / all_messages, 1), each.residual)
-            tolerance = 0.0 if is_ending(self._schedule, total, all_messages) else self._settings.tolerance
             if total.residual < tolerance or not total.updates or (shards == 1 and mail.interrupted):
                 break
         return done

@@ -8,7 +8,6 @@ from raybp import tuning
 from raybp.arrays import row_of_each
 from raybp.graph.incidence import Incidence
 from raybp.graph.partition import Cut
-from raybp.methods.iterative import Round
 from raybp.methods.loopy.boundary import Links, Stage
 from raybp.methods.loopy.kernels import visits
 from raybp.methods.loopy.messages import Messages
@@ -21,11 +20,6 @@ class Synchronous:
 
 class Frontier:
     """Synchronous steps over the factors beside a belief that has just changed, skipping all that has settled."""
-
-
-def is_ending(schedule: object, last: Round, all_messages: int) -> bool:
-    """Whether this is a frontier so small that running until it is empty costs less than a check that may fail."""
-    return isinstance(schedule, Frontier) and last.updates < tuning.ENDING_FRONTIER * all_messages
 
 
 class Random:
