@@ -104,9 +104,8 @@ def main(more: Mapping[str, tuple[str, str]] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal shows what it can. Pipes and files get UTF-8.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    if (
-        "OMP_NUM_THREADS" not in os.environ
-    ):  # numpy's BLAS would start a thread per core, which raybp has no use for.
+    # numpy's BLAS would start a thread per core, which raybp has no use for.
+    if "OMP_NUM_THREADS" not in os.environ:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         status = make_app(more).run(sys.argv[1:])
