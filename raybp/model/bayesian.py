@@ -106,17 +106,17 @@ class BayesianNetwork(Model):
     @property
     def has_ties(self) -> bool:
         """Whether any variables were given one table between them."""
-        return any(group.shared and len(group) > 1 for group in self._groups)
+        return any(map(_is_tied, self._groups))
 
     def tied_and_other_groups(self) -> tuple[list[FactorGroup], tuple[FactorGroup, ...]]:
         """Return the groups of variables that were given one table between them, and the rest, merged."""
-        tied = [group for group in self._groups if group.shared and len(group) > 1]
-        return tied, merge_groups([group for group in self._groups if not group.shared or len(group) == 1])
+        others = [group for group in self._groups if not _is_tied(group)]
+        return list(filter(_is_tied, self._groups)), merge_groups(others)
 
     def untie(self) -> None:
         """Give each variable a table of its own, for when tables were shared only because they were equal."""
         for at, group in enumerate(self._groups):
-            if group.shared and len(group) > 1:  # A view takes no memory, and is frozen as one table again.
+            if _is_tied(group):  # A view takes no memory, and is frozen as one table again.
                 values = np.broadcast_to(group.values, (len(group), *group.values.shape[1:]))
                 self._groups[at] = replace(group, values=values)
 
@@ -259,6 +259,10 @@ def check_unguarded(guards: Mapping[int, Name], replaced: list[int], names: Name
             f"Setting {names.variable(variable)} could reach a row of {guards[variable]} that is all zeros in the "
             "file, so the answer is not defined. Give that row weights, such as a count of 1 for each state."
         )
+
+
+def _is_tied(group: FactorGroup) -> bool:
+    return group.shared and len(group) > 1
 
 
 def _row_totals(tables: Floats) -> Floats:
