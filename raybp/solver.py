@@ -4,17 +4,16 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from raybp.errors import ApproximationWarning, Contradiction, InputError
+from raybp.errors import ApproximationWarning, InputError
 from raybp.methods.auto import check_methods, solve
 from raybp.methods.base import Problem, Solution
 from raybp.model import Model
 from raybp.model.query import Query
-from raybp.request.resolve import impossible
 from raybp.request.source import MemorySource, Source
 from raybp.request.tasks import Request, Task
 from raybp.results import LogZ
@@ -69,22 +68,15 @@ class Solver:
         assert self._lock.locked(), "Write: with solver.turn(), solver.running()"
         return run or Run(self.shards)
 
-    @contextmanager
-    def posing(self, run: Run, request: Request) -> Iterator[Problem]:
-        """Yield the problem of a request. If its evidence proves impossible, say so by name."""
+    def posing(self, run: Run, request: Request) -> Problem:
+        """Return the problem of a request, for a `with` block."""
         run.dropped = request.query.dropped
-        try:
-            yield Problem(run, self.source, request)
-        except Contradiction:
-            raise impossible(self.source, request.query) from None
+        return Problem(run, self.source, request)
 
     def solve(self, run: Run, request: Request) -> tuple[Solution, dict[str, Any]]:
         """Return the solution, and the fields that every result has."""
-        run.dropped = request.query.dropped
-        try:  # As `posing` does, which would cost a small query a twentieth of its time.
-            solution = solve(Problem(run, self.source, request))
-        except Contradiction:
-            raise impossible(self.source, request.query) from None
+        with self.posing(run, request) as problem:
+            solution = solve(problem)
         return solution, self.claims(run, solution)
 
     def log_z(self, run: Run, query: Query) -> LogZ:

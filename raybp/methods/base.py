@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from raybp.arrays import Flags, Floats, Ints, spans
-from raybp.errors import RunError, TooLargeError
+from raybp.errors import Contradiction, RunError, TooLargeError
 from raybp.model import FrozenModel
 from raybp.model.query import Query
+from raybp.request.resolve import impossible
 from raybp.request.source import MemorySource, Source
 from raybp.request.tasks import Request, Task
 from raybp.results.stats import Stats
@@ -133,6 +134,14 @@ class Problem:
         self.task, self.query, self._origin = request.task, request.query, origin
         self._found: dict[Any, Any] = {}
         self._answer: Solution | None = None
+
+    def __enter__(self) -> "Problem":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        """If the evidence proved impossible, say so by name."""
+        if isinstance(error, Contradiction):
+            raise impossible(self.source, self.query) from None
 
     @property
     def model(self) -> FrozenModel:
