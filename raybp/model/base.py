@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, Literal, Self, TypeVar, cast
@@ -14,10 +15,10 @@ from typing import Any, Literal, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raybp import tuning
-from raybp.arrays import Floats, Ints, Longs, are_below, are_weights
+from raybp.arrays import Floats, Ints, Longs
 from raybp.display import html_table, listed
 from raybp.errors import ModelError
+from raybp.model.copies import copy_ids, copy_weights
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
 from raybp.model.kind import Kind, KindName, Shape
 from raybp.model.labelled import BY_POSITION, by_labels, pandas_parts
@@ -42,20 +43,6 @@ def as_floats(values: ArrayLike, what: str) -> Floats:
         return np.array(values, dtype=np.float64, order="C")
     except (TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"{what} is not a rectangular array of numbers: {error}") from None
-
-
-def _as_weights(values: Any, what: str) -> tuple[Floats, bool]:
-    """Return `as_floats(values)`, and whether all are finite and not negative. Many tables are read only once."""
-    is_stack = type(values) is np.ndarray and values.ndim > 1 and len(values) >= tuning.FACTORS_WORTH_A_KERNEL
-    if is_stack and values.dtype == np.float64 and values.flags.aligned:
-        row = values if values.flags.c_contiguous else values[0]
-        if row.flags.c_contiguous and row.size >= 4:
-            from raybp.model.kernels import copy_weights
-
-            copy = np.empty(values.shape)
-            return copy, copy_weights(values.ctypes.data, values.strides[0], row.size, copy.reshape(-1))
-    copy = as_floats(values, what)
-    return copy, are_weights(copy)
 
 
 def check_entries(values: Floats, logarithmic: bool, what: str) -> None:
@@ -127,7 +114,6 @@ class Model:
         self._cardinalities = np.empty(16, np.int32)  # Doubles as it fills, so adding one by one is linear.
         self._sizes: set[int] = set()  # The fewest and the most states of each batch of variables.
         self._groups: list[FactorGroup] = []
-        self._consecutive: set[FactorGroup] = set()  # Those whose `Scopes` were.
         self._factor_count = 0
         self._factor_names: dict[int, str] = {}
         self._frozen: FrozenModel | None = None
@@ -339,13 +325,13 @@ class Model:
         limit = MAX_KIND_ARITY if isinstance(values, Kind) else MAX_ARITY
         if ids.shape[1] > limit:
             raise ModelError(f"A factor on {ids.shape[1]:,} variables is past the limit of {limit:,}.")
-        checked = Scopes.copy_of(ids)
-        if ids.size and not are_below(checked.extremes(ids), self.variable_count):
+        copy, consecutive = copy_ids(ids, self.variable_count)
+        if copy is None:
             unknown = ids.min() if ids.min() < 0 else ids.max()
             raise ModelError(
                 f"A scope has the id {unknown}, but there are {self.variable_count:,} variables."
             )
-        ids = checked.extremes(checked.ids)
+        ids = (checked := Scopes(copy, consecutive)).extremes
         ordered = np.sort(ids, axis=1) if ids.shape[1] > 2 else ids
         repeats = ordered[:, 1:] == ordered[:, :-1]
         if repeats.any():
@@ -396,9 +382,8 @@ class Model:
             return as_floats(tables, what)
         shape = self._common_shape(scopes)
         tables = by_labels(tables, scopes.ids, shape, self._names, what)
-        values, are_plain = (
-            _as_weights(tables, what) if form == "weights" else (as_floats(tables, what), False)
-        )
+        convert = partial(as_floats, what=what)
+        values, are_plain = copy_weights(tables, convert) if form == "weights" else (convert(tables), False)
         if values.shape not in (shape, (1, *shape), (count, *shape)):
             stacked = f", or {(count, *shape)} for a table each" if count > 1 else ""
             raise ModelError(
@@ -429,7 +414,7 @@ class Model:
                 array.setflags(write=False)
             self._groups.append(FactorGroup(ids, scopes.ids, values, logarithmic, kind, states))
             if scopes.consecutive:
-                self._consecutive.add(self._groups[-1])
+                vars(self._groups[-1])["consecutive"] = True  # It need not look again.
             self._frozen = None
         return ids
 

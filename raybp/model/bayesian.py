@@ -1,6 +1,7 @@
 """Belief networks: a conditional table per variable, on a graph without directed cycles."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from raybp import tuning
-from raybp.arrays import NO_IDS, Floats, Ints, Longs, are_weights, is_increasing
+from raybp.arrays import NO_IDS, Flags, Floats, Ints, Longs, are_weights, is_increasing
 from raybp.display import listed
 from raybp.errors import ModelError
 from raybp.model.base import Model
@@ -34,11 +35,8 @@ class BayesianNetwork(Model):
 
     def __init__(self, name: str = "") -> None:
         super().__init__(name)
-        self._has_table = bytearray()
-        self._groups_flagged = 0
+        self._table_of = NO_IDS  # Each variable's factor, or -1. An entry is written once.
         self._groups_normalised = 0  # How many are known to have rows that sum to 1.
-        self._rows: dict[int, tuple[FactorGroup, int]] = {}
-        self._groups_indexed = 0
         # Variables whose zeros keep a row that the file left undefined from being used, each with that row's child.
         self.guards: dict[int, Name] = {}
 
@@ -156,10 +154,8 @@ class BayesianNetwork(Model):
         return other
 
     def _summary_of(self, variable: int) -> tuple[str, ...]:
-        # A search of the arrays: `parents` would index every table of a huge network to show a few.
-        scopes = (scope for g in self._groups for scope in g.scopes[g.scopes[:, -1] == variable].tolist())
-        scope = next(scopes, None)
-        parents = listed([self._names.variable(v) for v in scope[:-1]]) if scope else "(no table yet)"
+        has_table = self._table_of[variable] >= 0
+        parents = listed(self.parents(self._names.variable(variable))) if has_table else "(no table yet)"
         return (*super()._summary_of(variable), parents)
 
     def _without_tables(self, variables: list[int]) -> Self:
@@ -171,24 +167,24 @@ class BayesianNetwork(Model):
         other.guards = dict(self.guards)
         return other
 
+    def _reserve_variables(self, count: int, states: int | np.ndarray, what: str) -> int:
+        first = super()._reserve_variables(count, states, what)
+        if (known := self._table_of).size < self._cardinalities.size:
+            self._table_of = np.empty_like(self._cardinalities)
+            self._table_of[: known.size], self._table_of[known.size :] = known, -1
+        return first
+
     def _refuse_second_table(self, scopes: Scopes) -> None:
-        self._has_table.extend(bytes(self.variable_count - len(self._has_table)))
-        children, has_table = scopes.ids[:, -1], self._has_table
-        for group in self._groups[self._groups_flagged :]:
-            np.frombuffer(has_table, np.bool_)[self._scopes_of(group).column(-1)] = True
-        self._groups_flagged = len(self._groups)
+        children = scopes.ids[:, -1]
         if children.size == 1 or scopes.consecutive or is_increasing(children):
-            repeated = np.frombuffer(has_table, np.bool_)[scopes.column(-1)].copy()
+            repeated = self._table_of[scopes.column(-1)] >= 0
         else:
             children = np.sort(children)
-            repeated = np.frombuffer(has_table, np.bool_)[children]
+            repeated = self._table_of[children] >= 0
             repeated[1:] |= children[1:] == children[:-1]
         if np.count_nonzero(repeated):
             name = self._names.variable(children[repeated.argmax()])
             raise ModelError(f"Variable {name!r} is given a table twice.")
-
-    def _scopes_of(self, group: FactorGroup) -> Scopes:
-        return Scopes(group.scopes, group in self._consecutive)
 
     def _append_group(
         self,
@@ -200,26 +196,24 @@ class BayesianNetwork(Model):
     ) -> Ints:
         if kind == "table" and logarithmic:  # A small kind that was written out.
             values, logarithmic = np.exp(values), False
-        return super()._append_group(scopes, values, logarithmic, kind, states)
+        ids = super()._append_group(scopes, values, logarithmic, kind, states)
+        self._table_of[scopes.column(-1)] = ids
+        return ids
 
     def _row_of(self, variable: Name) -> tuple[FactorGroup, int]:
-        for group in self._groups[self._groups_indexed :]:
-            self._rows.update((child, (group, row)) for row, child in enumerate(group.scopes[:, -1].tolist()))
-        self._groups_indexed = len(self._groups)
-        found = self._rows.get(self.id_of(variable))
-        if found is None:
+        if (factor := self._table_of.item(self.id_of(variable))) < 0:
             raise ModelError(f"Variable {variable!r} has no table.")
-        return found
+        group = self._groups[bisect_right(self._groups, factor, key=lambda group: group.ids.item(0)) - 1]
+        return group, factor - group.ids.item(0)
 
     def _normalised(self, scopes: Ints, values: Floats) -> Floats:
         with np.errstate(over="ignore"):
             totals = _row_totals(values)[..., None]
-        worst = max(totals.max() - 1, 1 - totals.min())
-        if worst <= _LEFT_AS_IT_IS:
+        if max(totals.max() - 1, 1 - totals.min()) <= _LEFT_AS_IT_IS:
             return values
-        misses = np.abs(totals - 1)
-        if worst > ROUNDING:
-            where = np.unravel_index(np.argmax(misses > ROUNDING), totals.shape)
+        divisors, fits = _divisors(totals)
+        if not fits.all():
+            where = np.unravel_index(fits.argmin(), totals.shape)
             *parents, child = scopes[where[0]].tolist()
             given = ", ".join(
                 f"{self._names.variable(parent)}={self._names.states(parent, size)[int(state)]}"
@@ -227,22 +221,20 @@ class BayesianNetwork(Model):
             )
             row = f"The row for {given} in the table" if given else "The table"
             raise ModelError(f"{row} of {self._names.variable(child)} sums to {totals[where]:.6g}, not 1.")
-        return values / np.where(misses > _LEFT_AS_IT_IS, totals, 1)
+        return values / divisors
 
     def _build_frozen(self) -> FrozenModel:
         frozen = super()._build_frozen()
-        table_of = np.full(self.variable_count, -1, np.int32)
+        table_of = self._table_of[: self.variable_count]
         normalised = np.ones(self.variable_count, np.bool_)
         parents_come_first = True
         for group in frozen.groups:
-            scopes = self._scopes_of(group)
-            table_of[children := scopes.column(-1)] = group.ids
             if self._groups_normalised < len(self._groups) and not group.rule:
                 misses = np.abs(_row_totals(group.values) - 1).reshape(len(group.values), -1)
                 if misses.max() > _SUMS_TO_ONE:
-                    normalised[children] = misses.max(axis=1) <= _SUMS_TO_ONE
+                    normalised[group.scopes[:, -1]] = misses.max(axis=1) <= _SUMS_TO_ONE
             if parents_come_first:
-                rows = scopes.extremes(scopes.ids)
+                rows = Scopes(group.scopes, group.consecutive).extremes
                 parents_come_first = not np.count_nonzero(rows[:, :-1] > rows[:, -1:])
         if table_of.min(initial=0) < 0:
             raise ModelError(f"Variable {self._names.variable(int(table_of.argmin()))!r} has no table.")
@@ -275,6 +267,12 @@ def _row_totals(tables: Floats) -> Floats:
     return totals
 
 
+def _divisors(totals: Floats) -> tuple[Floats, Flags]:
+    """Return what to divide rows with these totals by, and which of them miss 1 by no more than rounding."""
+    misses = np.abs(totals - 1)
+    return np.where(misses > _LEFT_AS_IT_IS, totals, 1), misses <= ROUNDING
+
+
 def _normalised_rows(entries: Floats, lengths: Longs, as_weights: bool) -> tuple[Floats, np.ndarray]:
     """Normalise rows of these lengths. Also return the positions of entries that are no weights, or in faulty rows."""
     starts = (lengths + 1).cumsum() - lengths - 1
@@ -283,9 +281,7 @@ def _normalised_rows(entries: Floats, lengths: Longs, as_weights: bool) -> tuple
     spaced[is_entry] = entries
     with np.errstate(all="ignore"):
         totals = np.add.reduceat(spaced, starts)
-        misses = np.abs(totals - 1)
-        fits = (totals > 0) & (totals < np.inf) if as_weights else misses <= ROUNDING
-        divisors = totals if as_weights else np.where(misses > _LEFT_AS_IT_IS, totals, 1)
+        divisors, fits = (totals, (totals > 0) & (totals < np.inf)) if as_weights else _divisors(totals)
         values = entries / divisors.repeat(lengths)
     if are_weights(entries) and fits.all():
         return values, NO_IDS

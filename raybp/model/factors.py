@@ -88,6 +88,13 @@ class FactorGroup:
     def shared(self) -> bool:
         return len(self.values) == 1
 
+    @cached_property
+    def consecutive(self) -> bool:
+        """Whether each scope is the one before plus 1, as along a chain."""
+        scopes = self.scopes
+        may_be = scopes.size > 0 and scopes.item(-1) - scopes.item(self.arity - 1) == len(scopes) - 1
+        return may_be and (len(scopes) == 1 or bool((scopes[1:] - scopes[:-1] == 1).all()))
+
     @property
     def rule(self) -> type[Kind] | None:
         return None if self.kind == "table" else find_kind(self.kind)

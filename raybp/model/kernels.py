@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from raybp._numba.addresses import floats_at
 from raybp._numba.compiling import inlined, kernel
-from raybp._numba.vectors import all_less, if_less, store, with_lane, zeros
+from raybp._numba.vector_addresses import load_at
+from raybp._numba.vectors import all_less, if_less, store
 from raybp.arrays import Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 
 _SUMMED_APART = 1024  # Terms. Short sums keep rounding errors from growing with the model.
@@ -84,15 +84,14 @@ def copy_consecutive(given: ReadLongs, ids: Ints, arity: int) -> bool:
 
 
 @kernel
-def copy_weights(address: int, step: int, entries: int, copy: Floats) -> bool:
+def copy_rows(address: int, step: int, entries: int, copy: Floats) -> bool:
     """Copy rows of `entries` floats, at least four, that start `step` bytes apart. Return whether all are weights."""
     fits = True
     for row in range(copy.size // entries):
-        given, at, first = floats_at(address + row * step), 0, row * entries
+        given, at, first = address + row * step, 0, row * entries
         while at < entries:
-            at, four = min(at, entries - 4), zeros(4)  # The last four may overlap those before.
-            for lane in range(4):
-                four = with_lane(four, given[at + lane], lane)
+            at = min(at, entries - 4)  # The last four may overlap those before.
+            four = load_at(given + 8 * at, 4)
             store(copy, first + at, four)
             fits, at = fits & all_less(four, if_less(four, 0.0, -np.inf, np.inf)), at + 4
     return fits

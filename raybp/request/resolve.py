@@ -14,11 +14,11 @@ import numpy as np
 from raybp.arrays import (
     NO_FLOATS,
     NO_IDS,
+    Flags,
     Floats,
     Ints,
     Longs,
     are_below,
-    are_weights,
     as_index,
     distinct,
     is_increasing,
@@ -26,6 +26,7 @@ from raybp.arrays import (
 )
 from raybp.errors import SURELY_MISSPELLED, ImpossibleEvidenceError, InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel
+from raybp.model.copies import copy_weights
 from raybp.model.names import is_blank, name_text
 from raybp.model.query import EMPTY_QUERY, Query, tables_of
 from raybp.request.source import Lookup, Source
@@ -96,10 +97,9 @@ def resolve(
             masked = distinct([tables_of(found.model, found.rows) for found, _ in done])
     if likelihood is None:
         return Query(fixed, states, intervened, masked, NO_IDS, EMPTY_QUERY.weight_starts, NO_FLOATS, 0.0)
-    weighted, starts, weights = _likelihoods(source, likelihood)
+    weighted, starts, weights, constant = _likelihoods(source, likelihood)
     query = Query(fixed, states, intervened, masked, weighted, starts, weights, 0.0)
-    constant = starts[1:] - starts[:-1] == 1
-    folded = query.folded(constant if np.count_nonzero(constant) else None)
+    folded = query.folded(constant)
     if folded.log_constant == -np.inf:
         raise impossible(source, query)
     return folded
@@ -319,7 +319,8 @@ def _from_table(source: Source, table: "EvidenceTable") -> tuple[Lookup, Ints]:
     return Lookup(ids[known], model, rows[known]), states[known]
 
 
-def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
+def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats, Flags | None]:
+    """Return variables, their ragged rows of weights, and which have one state, if any has."""
     if _is_pair(given) and hasattr(given[1], "columns") and type(given[1].columns).__name__ != "RangeIndex":
         (ids, model, rows), records = _find_ids(source, given[0], "likelihood"), given[1].to_dict("records")
         if ids.size != len(records):
@@ -344,11 +345,15 @@ def _likelihoods(source: Source, given: Any) -> tuple[Ints, Longs, Floats]:
         weights = _likelihood_rows(model, rows, [lists[at] for at in order.tolist()])
     if not is_increasing(ids.ravel()) and distinct([ids.ravel()]).size < ids.size:
         raise InputError("likelihood names a variable twice. Multiply its weights into one row.")
-    if weights.ndim > 1:
-        starts = np.arange(0, weights.size + 1, max(weights.shape[-1], 1))
-    else:
-        starts = starts_of(model.cardinalities[rows.ravel()])
-    return ids.ravel(), starts, weights.ravel()
+    if weights.ndim > 1 and weights.shape[-1] > 1:
+        return ids.ravel(), np.arange(0, weights.size + 1, weights.shape[-1]), weights.ravel(), None
+    sizes = model.cardinalities[rows.ravel()]
+    return (
+        ids.ravel(),
+        starts_of(sizes),
+        weights.ravel(),
+        sizes == 1 if np.count_nonzero(sizes == 1) else None,
+    )
 
 
 def _likelihood_rows(model: FrozenModel, variables: Ints, rows: list[Any]) -> Floats:
@@ -377,7 +382,7 @@ def _likelihood_row(model: FrozenModel, variable: int, row: Any) -> Floats:
 
 def _weights(given: Any, what: str) -> Floats:
     # A result may read them after the caller has changed its own.
-    weights = _array(given, what, np.float64).copy()
-    if not are_weights(weights) and not (np.isfinite(weights) & (weights >= 0)).all():
+    weights, are_plain = copy_weights(given, lambda given: _array(given, what, np.float64).copy())
+    if not are_plain and not (np.isfinite(weights) & (weights >= 0)).all():
         raise InputError(f"{what} must be finite and not negative.")
     return weights

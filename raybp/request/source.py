@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Flags, Ints, are_below, distinct
+from raybp.arrays import NO_IDS, Flags, Ints, distinct
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel, Name
 from raybp.model.base import MAX_ARITY, as_name_list
+from raybp.model.copies import copy_ids
 from raybp.model.fingerprints import digest
 from raybp.model.query import Query
-from raybp.model.scopes import Scopes
 
 if TYPE_CHECKING:
     from raybp.store.model import StoredModel
@@ -163,12 +163,11 @@ class MemorySource(Source):
 
     def find(self, variables: Any) -> Lookup:
         if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu" and not self.has_integer_ids:
-            copy = Scopes.copy_of(column := variables.reshape(-1, 1))
-            if not are_below(copy.extremes(column), self.variable_count):
+            if (copy := copy_ids(variables.reshape(-1), self.variable_count)[0]) is None:
                 raise UnknownNameError(
                     f"An array of variables needs integer ids from 0 to {self.variable_count - 1}."
                 )
-            return self.at(copy.ids.reshape(variables.shape))
+            return self.at(copy.reshape(variables.shape))
         found = self.model.names.ids_of(variables)
         try:
             ids = np.array(found, np.int32)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from raybp.allocation import aligned
 from raybp.arrays import Floats, Ints, as_index, find_sorted, take_rows
 from raybp.errors import InputError, UnknownNameError
 from raybp.model import FrozenModel, Name
@@ -115,7 +116,9 @@ class Values:
         size = common_size(model.cardinalities[index := as_index(ids)])
         if index is not ids:
             first = model.cardinalities[: index.start].sum(dtype=np.int64)
-            return self._array[first : first + size * ids.size].reshape(-1, size).copy()
+            (copy,) = aligned(np.float64, size * ids.size)
+            copy[:] = self._array[first : first + copy.size]
+            return copy.reshape(-1, size)
         if self._array.size == size * model.variable_count and (model.cardinalities == size).all():
             return self._array.reshape(-1, size).take(ids, axis=0)
         return self._array[model.state_starts[ids][..., None] + np.arange(size)]
