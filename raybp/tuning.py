@@ -80,6 +80,9 @@ FOREST_KEPT_WHOLE = (
     50_000  # Variables. Cutting a larger one among actors takes longer than answering it on one.
 )
 FOREST_ENTRIES_FOR_THREADS = 100  # Of the average table. Smaller ones take less time than sharing them out.
+CHAIN_ENTRIES_FOR_THREADS = 25  # A chain's halves need no sharing out.
+WORK_PER_OWN_ENTRY, WORK_PER_EXP = 3, 4  # An entry costs more if its table is not shared, or if it is a log.
+FOREST_ROW_WORK_FOR_THREADS = 2**20  # Entries in a group of unary factors.
 VARIABLES_PER_CASE = 1000  # With fewer cases than this asks for, planning a tree for them does not pay.
 FOREST_SECONDS_PER_END, FOREST_BYTES_PER_END = 2e-8, 40
 

@@ -14,6 +14,7 @@ import raybp
 from raybp import tuning
 from raybp.methods.forest.kernels import passes
 from raybp.methods.junction_tree.shard import TreeShard
+from raybp.model import FactorGroup
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +39,8 @@ def small_steps(monkeypatch):
         "VARIABLES_AT_ONCE": 100,
         "TREE_WORK_FOR_THREADS": 1,
         "FOREST_ENTRIES_FOR_THREADS": 0,
+        "CHAIN_ENTRIES_FOR_THREADS": 0,
+        "FOREST_ROW_WORK_FOR_THREADS": 0,
     }.items():
         monkeypatch.setattr(tuning, name, value)
 
@@ -198,6 +201,61 @@ def test_hidden_trees_with_shared_and_stacked_tables_agree_with_recursion(small_
             assert_allclose(found, np.exp(expected[v]), rtol=1e-9, atol=1e-300)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_a_chain_whose_ids_follow_it_is_not_searched_for_leaves(small_steps, monkeypatch, seed):
+    monkeypatch.setattr("raybp.methods.forest.layout.order_steps", None)
+    random, graph, factors = np.random.default_rng(seed), raybp.FactorGraph(), []
+    count, (states, symbols) = [3, 4, 5, 6, 120, 121][seed % 6], random.choice([2, 3, 4, 6], 2).tolist()
+    low, high = np.sort(random.choice(count + 1, 2, replace=False))
+    before, x = graph.add_variables(high - low, 7), graph.add_variables(count, states)
+    y = graph.add_variables(count, symbols)
+    groups = [np.c_[x[:-1], x[1:]], np.c_[x[low:high], before], np.c_[x, y], np.c_[x]]
+    for scopes in (groups[at][:, :: random.choice([1, -1])] for at in random.permutation(4)):
+        logs = random.normal(size=(random.choice([1, len(scopes)]), *graph.cardinalities[scopes[0]]))
+        graph.add_factors(scopes, log_tables=logs * (strength := [1, 300][seed % 5 == 0]))
+        tables = np.broadcast_to(logs * strength, (len(scopes), *logs.shape[1:]))
+        factors += zip(scopes.tolist(), tables, strict=True)
+    monkeypatch.setattr("raybp.model.factors._SMALL_GROUP_ENTRIES", 0)
+    observed = np.r_[y[random.random(count) < [1, 0.8][seed % 2]], x[1:2][: seed % 3]].tolist()
+    spec = Spec(
+        graph.cardinalities.tolist(), factors, evidence={v: int(random.integers(2)) for v in observed}
+    )
+    (log_z, expected), (score, _) = recursion(spec), recursion(spec, np.maximum.reduce)
+    for engine in (raybp.Engine(graph, threads=threads) for threads in (1, 2)):
+        post, best = engine.marginals(**spec.query), engine.most_probable(**spec.query)
+        assert_allclose(post.flat, np.exp(np.concatenate(expected)), rtol=1e-9, atol=1e-300)
+        assert_array_equal(post.flat, raybp.Engine(graph, threads=1).marginals(**spec.query).flat)
+        path = sum(logs[tuple(best.chosen[scope])] for scope, logs in factors)
+        assert_allclose([post.log_z, best.log_score, path], [log_z, score, score], rtol=1e-12)
+        for belief in engine.factor_beliefs(**spec.query).values():
+            for axis, v in enumerate(belief.ids):
+                found = np.moveaxis(belief.table, axis, 0).reshape(spec.sizes[v], -1).sum(axis=1)
+                assert_allclose(found, np.exp(expected[v]), rtol=1e-9, atol=1e-300)
+
+
+def test_runs_of_scopes_are_taken_for_a_chain_only_if_they_are_a_tree():
+    from raybp.methods.forest.chain import chain_steps
+
+    random, taken = np.random.default_rng(0), 0
+    for _ in range(4000):
+        count, firsts = (
+            random.integers(3, 8),
+            [random.choice(6, 2, replace=False) for _ in range(random.integers(1, 4))],
+        )
+        runs = [first + np.arange(random.integers(1, 4))[:, None] for first in firsts]
+        if max(run.max() for run in runs) < count:
+            groups = [FactorGroup(np.arange(len(run)), run, np.ones((1, 2, 2)), False) for run in runs]
+            if found := chain_steps(groups, count, 1):
+                scopes, sent, taken = np.concatenate(runs).tolist(), set(), taken + 1
+                *steps, root = found[0].steps.reshape(-1, 3).tolist()
+                assert sorted(step[0] for step in steps) == list(range(len(scopes)))
+                for factor, parent, child in steps:
+                    assert sorted([parent, child]) == sorted(scopes[factor]) and not {parent, child} & sent
+                    sent.add(child)
+                assert sent | {root[2]} == set(range(count))
+    assert taken > 10
+
+
 @pytest.mark.parametrize("stacked", [False, True])
 def test_small_pairs_are_taken_in_runs(monkeypatch, stacked):
     """Outside a run, a step is also charged for its table, and so fewer fit in the budget."""
@@ -340,7 +398,7 @@ def test_likelihoods_in_any_order_are_unary_factors_and_are_copied():
 def test_new_numbers_keep_the_order_of_steps(monkeypatch):
     engine, expected = raybp.Engine(chain()), raybp.Engine(chain(seed=1)).marginals()
     engine.marginals()
-    monkeypatch.setattr("raybp.methods.forest.layout.order_steps", None)
+    monkeypatch.setattr("raybp.methods.forest.layout.lay_out", None)
     engine.set_model(chain(seed=1))
     assert_array_equal(engine.marginals().flat, expected.flat)
 
@@ -455,7 +513,7 @@ def test_a_long_chain_is_read_once_and_its_path_is_not_scored_again(monkeypatch)
     count, model = tuning.FACTORS_WORTH_A_KERNEL + 1, raybp.BayesianNetwork()
     ids, table = model.add_variables(count), np.array([[0.9, 0.1], [0.3, 0.7]])
     model.add_table(0, [0.2, 0.8])
-    for name in ("model.base.are_weights", "model.query.Query.log_score"):
+    for name in ("model.copies.are_weights", "model.query.Query.log_score"):
         monkeypatch.setattr(f"raybp.{name}", None)
     monkeypatch.setattr("raybp.model.scopes.as_index", lambda ids: ids if ids.size == 1 else 1 / 0)
     model.add_tables(np.c_[ids[:-1], ids[1:]], np.tile(table, (count - 1, 1, 1)))

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from raybp import tuning
+from raybp.allocation import aligned
 from raybp.arrays import NO_IDS, Longs, starts_of
 from raybp.graph.incidence import positions_by_key
+from raybp.methods.forest.chain import chain_steps
 from raybp.methods.forest.kernels import order
 from raybp.methods.forest.kernels.order import FIELDS, PARENT, Forest
 from raybp.model import FactorGroup, FrozenModel
@@ -23,14 +25,11 @@ class ForestLayout:
 
     forest: Forest
     bounds: list[int]
+    threads: int  # No fewer than take steps. All share the unary factors.
 
     @property
     def step_count(self) -> int:
         return self.forest.steps.size // FIELDS
-
-    @property
-    def threads(self) -> int:
-        return len(self.bounds) - 1
 
 
 def joining(groups: tuple[FactorGroup, ...]) -> list[FactorGroup]:
@@ -53,7 +52,7 @@ def order_steps(model: FrozenModel) -> Forest | None:
         pairs,
         2 * pairs + starts_of(np.concatenate([NO_IDS, *larger])),
         np.concatenate([NO_IDS, *(group.scopes.reshape(-1) for group in groups)]).view(np.uint32),
-        np.empty(FIELDS * count, np.uint32),
+        aligned(np.uint32, FIELDS * count)[0],
         np.empty(factors, np.uint8),
         np.zeros(count + 1, np.bool_),
     )
@@ -69,15 +68,19 @@ def order_steps(model: FrozenModel) -> Forest | None:
     return forest._replace(steps=forest.steps[: FIELDS * steps]) if queued == count else None
 
 
-def lay_out(model: FrozenModel, forest: Forest, threads: int) -> ForestLayout:
-    """Share the steps among threads, if their tables are large enough to repay that."""
-    groups, count = joining(model.groups), forest.steps.size // FIELDS
-    # A table that is not shared has to be read as well.
-    entries = np.array([group.values[0].size * (1 if group.shared else 2) for group in groups], np.int64)
-    total = int(entries @ np.array([len(group) for group in groups], np.int64))
-    threads = min(threads, total // tuning.TREE_WORK_FOR_THREADS)
+def lay_out(model: FrozenModel, threads: int) -> ForestLayout | None:
+    """Order the steps, and share them among threads if that pays. Return None if the model has a loop."""
+    groups = joining(model.groups)
+    few = min(threads, 2)
+    if chain := chain_steps(groups, model.variable_count, threads):
+        return ForestLayout(*chain, few)
+    if not (forest := order_steps(model)):
+        return None
+    entries = [group.values[0].size * (1 if group.shared else tuning.WORK_PER_OWN_ENTRY) for group in groups]
+    total = sum(each * len(group) for each, group in zip(entries, groups, strict=True))
+    threads, count = min(threads, total // tuning.TREE_WORK_FOR_THREADS), forest.steps.size // FIELDS
     if threads < 2 or total < tuning.FOREST_ENTRIES_FOR_THREADS * count:
-        return ForestLayout(forest, [0, 0])
+        return ForestLayout(forest, [0, 0], few)
     work, below = np.repeat(entries, list(map(len, groups))), np.zeros(model.variable_count, np.int64)
     for first, last in pieces(count):
         order.weigh_subtrees(forest, work, below, first, last)
@@ -94,5 +97,5 @@ def lay_out(model: FrozenModel, forest: Forest, threads: int) -> ForestLayout:
     steps = forest.steps.reshape(-1, FIELDS)
     bounds, positions = positions_by_key(owners.take(steps[:, PARENT]), threads + 1)
     return ForestLayout(
-        forest._replace(steps=steps.take(positions, axis=0).reshape(-1)), bounds[:-1].tolist()
+        forest._replace(steps=steps.take(positions, axis=0).reshape(-1)), bounds[:-1].tolist(), threads
     )

@@ -66,10 +66,9 @@ class LargeForest(Method):
 
 def _layout(problem: Problem) -> "ForestLayout | None":
     def make() -> "ForestLayout | None":
-        from raybp.methods.forest.layout import lay_out, order_steps
+        from raybp.methods.forest.layout import lay_out
 
-        forest = order_steps(problem.model)
-        return forest and lay_out(problem.model, forest, problem.run.shards.threads(1))
+        return lay_out(problem.model, problem.run.shards.threads(1))
 
     return problem.run.cache.get("large forest", problem.source.structure, make)
 

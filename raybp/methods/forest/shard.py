@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_IDS, Floats, Ints, Longs, as_index, log, starts_of
+from raybp.allocation import aligned
+from raybp.arrays import NO_IDS, Floats, Ints, Longs, as_index, is_increasing, log, starts_of
 from raybp.methods.forest.kernels import inputs, passes
 from raybp.methods.forest.kernels.blocks import LANES, Blocks
 from raybp.methods.forest.kernels.inputs import FREE, JOINT, MESSAGE, TABLE, Tables, Variables
@@ -23,7 +25,7 @@ from raybp.runtime.shard import Mailbox, Shard, Steps
 from raybp.runtime.threads import on_threads
 
 _SPARES = 64  # Blocks for each thread. Most are empty, and keep the threads' flags on different cache lines.
-_LINE, _HUGE_PAGE, _NEVER_REUSED = 8, 2**18, 2**22  # Floats.
+_LINE, _NEVER_REUSED = 8, 2**22  # Floats.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,20 +53,29 @@ def _room(rows: int, columns: int) -> int:
     return _padded(rows) * _padded(columns)
 
 
-def _aligned(size: int) -> Floats:
-    """Return an empty array. No vector in it straddles cache lines, and a large one has few pages to fault in."""
-    step = _HUGE_PAGE if size > 2 * _HUGE_PAGE else _LINE
-    whole = np.empty(size + 2 * step)
-    return whole[-(whole.ctypes.data // 8) % step :][:size]
+def _writable(array: Any) -> Any:
+    return array if array.flags.writeable else array.copy()
+
+
+def _in_order(values: Floats) -> Floats:
+    """Return values that a kernel can read at their address."""
+    return (
+        np.ascontiguousarray(values, np.float64)
+        if values.flags.aligned
+        else np.array(values, np.float64, order="C")
+    )
+
+
+@cache
+def _let_malloc_keep_memory() -> None:
+    """glibc maps an array afresh until one as large has been freed, and then keeps up to twice that for reuse."""
+    np.empty(_NEVER_REUSED - 2**12)
 
 
 def _weights_and_exponents(size: int) -> tuple[Floats, Floats]:
-    """Return two empty arrays, of which malloc can give the first to the next query without fresh pages.
-
-    glibc maps an array afresh until one as large has been freed, and then keeps up to twice that for reuse.
-    """
-    np.empty(_NEVER_REUSED - 2**12)
-    return _aligned(size), _aligned(max(size, _NEVER_REUSED))[:size]
+    """Return two empty arrays. The second is seldom touched, so it is too large to take up what malloc keeps."""
+    _let_malloc_keep_memory()
+    return aligned(np.float64, size)[0], np.empty(max(size, _NEVER_REUSED))[:size]
 
 
 def _at_once(work: int) -> int:
@@ -81,17 +92,21 @@ class ForestShard(Shard):
         super().__init__(index, part)
         pairs, *arrays = part.layout.forest
         # A kernel's one signature cannot take read-only arrays, as Ray delivers them, inside a tuple.
-        forest = self._forest = Forest(pairs, *(np.require(array, requirements="W") for array in arrays))
+        forest = self._forest = Forest(pairs, *map(_writable, arrays))
         self._bounds, self._threads, self._count = (
             part.layout.bounds,
             part.layout.threads,
             part.cardinalities.size,
         )
-        self._sizes = np.append(part.cardinalities.view(np.uint32), np.uint32(1))
-        most_states = int(self._sizes.max())
-        self._numbers, rooms, first = np.empty(forest.axes.size + 1, np.uint32), list[int](), 0
+        groups, count = joining(part.groups), self._count
+        blocks = count + 2 + _SPARES * self._threads + sum(group.arity for group in groups) + 1
+        self._sizes, self._numbers, self._starts = aligned(
+            np.uint32, count + 1, forest.axes.size + 1, blocks + 1
+        )
+        self._sizes[:-1], self._sizes[-1] = part.cardinalities.view(np.uint32), 1
+        most_states, rooms, first = int(self._sizes.max()), list[int](), 0
         largest = joint = 0
-        for group in joining(part.groups):
+        for group in groups:
             axes, entries = forest.axes[first : first + len(group)], group.values[0].size
             np.add(axes, np.uint32(len(rooms)), out=self._numbers[first : first + len(group)])
             used = axes.tobytes()  # Bytes are searched far more quickly.
@@ -105,7 +120,6 @@ class ForestShard(Shard):
         spares = np.zeros((self._threads, _SPARES), np.int64)
         spares[:, [MESSAGE, JOINT, TABLE, -1]] = most_states, joint, largest, 2 * _LINE
         others = np.concatenate([[1], spares.flat, rooms], dtype=np.uint32, casting="unsafe")
-        self._starts = np.empty(1 + self._sizes.size + others.size, np.uint32)
         self._starts[0] = 0
         inputs.place_blocks(self._sizes, self._starts)
         inputs.place_blocks(others, self._starts[self._sizes.size :])
@@ -114,7 +128,7 @@ class ForestShard(Shard):
 
     def set_tables(self, mail: Mailbox, groups: tuple[FactorGroup, ...]) -> None:
         self._groups = tuple(
-            replace(group, values=np.require(group.values, np.float64, ["C", "A"])) for group in groups
+            g if (values := _in_order(g.values)) is g.values else replace(g, values=values) for g in groups
         )
 
     def pass_messages(self, mail: Mailbox, query: Query, task: Task, factors: Ints | None) -> Steps[Answer]:
@@ -135,9 +149,9 @@ class ForestShard(Shard):
         count, size, logs = self._count, LANES * int(self._starts[-1]), list[float]()
         is_leaf = np.zeros(count + 1, np.bool_) if task is Task.FACTORS else self._forest.is_leaf
         variables = Variables(
-            self._sizes, np.full(count + 1, FREE, np.int32), is_leaf, np.zeros_like(is_leaf)
+            self._sizes, aligned(np.int32, count + 1)[0], is_leaf, np.zeros(count + 1, np.bool_)
         )
-        variables.states[as_index(query.fixed)] = query.states
+        variables.states[:], variables.states[as_index(query.fixed)] = FREE, query.states
         blocks = Blocks(*_weights_and_exponents(size), self._starts, np.zeros(self._starts.size, np.bool_))
         tables = yield from self._tables(blocks, query, logs)
         yield from self._multiply_unary(variables, blocks, query, logs)
@@ -153,19 +167,20 @@ class ForestShard(Shard):
                 return passes.backtrack(*state, self._spare(thread), step, end, budget)
             return passes.distribute(*state, self._spare(thread), step, end, budget, addresses)
 
-        first, end = self._bounds[-1], self._forest.steps.size // FIELDS
-        for _, last in pieces(0 if first else end):  # The steps that this takes need nothing on the way back.
-            if (first := inputs.take_observed_leaves(*state, first, last)) < last:
-                break
-            yield
-        mail.status.work += (first - self._bounds[-1]) * (1 if task is Task.LOG_Z else 2)
+        subtrees, top = list(pairwise(self._bounds)), [(self._bounds[-1], self._forest.steps.size // FIELDS)]
+        for ranges in (subtrees, top) if query.fixed.size else ():
+            is_unfinished = True
+            while is_unfinished:  # The steps that this takes need nothing on the way back.
+                some = [(step, min(end, step + tuning.VARIABLES_AT_ONCE)) for step, end in ranges]
+                reached = _on_each(partial(inputs.take_observed_leaves, *state), some)
+                taken = [after - before for after, (before, _) in zip(reached, some, strict=True)]
+                ranges[:] = [(step, end) for step, (_, end) in zip(reached, ranges, strict=True)]
+                mail.status.work += sum(taken) * (1 if task is Task.LOG_Z else 2)
+                is_unfinished = tuning.VARIABLES_AT_ONCE in taken
+                yield
         for piece in pieces(count + 1, self._at_once):
-            self._share(
-                lambda _, low, high: inputs.begin(variables, blocks, low, high, task is Task.MARGINALS),
-                *piece,
-            )
+            inputs.begin(variables, blocks, *piece)
             yield
-        subtrees, top = list(pairwise(self._bounds)), [(first, end)]
         for ranges in (subtrees, top):
             yield from _advance(mail, collect, ranges)
         mail.status.updates, root = self._forest.axes.size, LANES * int(self._starts[count])
@@ -179,7 +194,7 @@ class ForestShard(Shard):
         if task is Task.MAP:
             # Logs of a wide range can cancel, and leave the total with fewer digits than the best entries have.
             return Answer(log_total, states=variables.states[:-1], scored=not blocks.wide[-1])
-        mail.status.updates, end = self._forest.scopes.size, 0
+        mail.status.updates, end = sum(group.scopes.size for group in joining(self._groups)), 0
         if task is Task.FACTORS:
             for _, scopes, belief in beliefs:
                 if belief.ndim == 2:
@@ -187,19 +202,14 @@ class ForestShard(Shard):
                         LANES * self._starts[scopes].astype(int) + np.arange(belief.shape[1])
                     ]
             return Answer(log_total, tables=tuple(beliefs))
-        has_padding = np.bitwise_or.reduce(self._sizes[:-1]) % LANES
-        for first, last in pieces(count if has_padding else 0, self._at_once):
+        has_gaps = query.fixed.size or np.bitwise_or.reduce(self._sizes[:-1]) % LANES
+        for first, last in pieces(count if has_gaps else 0, self._at_once):
             end = passes.remove_padding(variables, blocks, first, last, end)
             yield
         return Answer(log_total, blocks.weights[: end or root])
 
     def _spare(self, thread: int) -> int:
         return self._count + 2 + _SPARES * thread
-
-    def _share(self, task: Callable[[int, int, int], Any], first: int, last: int) -> list[Any]:
-        """Call task(thread, first, last) with an equal part of the range for each thread."""
-        bounds = [first + (last - first) * thread // self._threads for thread in range(self._threads + 1)]
-        return on_threads(lambda thread: task(thread, *bounds[thread : thread + 2]), self._threads)
 
     def _tables(self, blocks: Blocks, query: Query, logs: list[float]) -> Generator[None, None, Tables]:
         """Say where each factor's table is, and write the blocks that come after those of the variables."""
@@ -238,29 +248,41 @@ class ForestShard(Shard):
     ) -> Iterator[None]:
         """Give each variable the product of its likelihood and its unary factors."""
 
-        def multiply(ids: Ints, values: Floats, shared: bool, logarithmic: bool) -> None:
-            def own(thread: int, first: int, last: int) -> float:
-                rows = ids, kept, shared, logarithmic
-                return inputs.multiply_rows(variables, blocks, self._spare(thread), first, last, *rows)
+        def multiply(
+            ids: Ints, values: Floats, starts: Longs | range | None, logarithmic: bool
+        ) -> Iterator[None]:
+            """starts: those of the rows of `values`, unless one row is shared."""
 
-            kept = np.require(values, np.float64, ["C", "A"]).reshape(-1)
-            kept = np.append(kept, np.zeros(LANES)) if shared else kept  # Rows are read as whole vectors.
-            bounds = (int(ids.min()), int(ids.max()) + 1) if self._threads > 1 else (0, self._count)
-            logs.extend(self._share(own, *bounds))
+            def own(thread: int, first: int, last: int) -> float:
+                rows = ids[first:last], kept if starts is None else kept[starts[first] : starts[last]]
+                return inputs.multiply_rows(
+                    variables, blocks, self._spare(thread), *rows, starts is None, logarithmic
+                )
+
+            kept = _in_order(values).reshape(-1)
+            kept = (
+                np.append(kept, np.zeros(LANES)) if starts is None else kept
+            )  # Rows are read as whole vectors.
+            is_large = (
+                kept.size * (tuning.WORK_PER_EXP if logarithmic else 1) >= tuning.FOREST_ROW_WORK_FOR_THREADS
+            )
+            threads = self._threads if self._threads > 1 and is_large and is_increasing(ids) else 1
+            for first, last in pieces(ids.size, threads * self._at_once):
+                cuts = [first + (last - first) * thread // threads for thread in range(threads + 1)]
+                logs.extend(
+                    _on_each(own, [(thread, *cuts[thread : thread + 2]) for thread in range(threads)])
+                )
+                yield
 
         for group in self._groups:
             if not group.arity:
                 logs.extend(query.factor_scores([group], variables.states))
             elif group.arity == 1:
                 kept = group.take(np.flatnonzero(~_is_masked([group], query))) if query.masked.size else group
-                for first, last in pieces(len(kept), _at_once(group.shape[0])):
-                    some = kept.take(slice(first, last))
-                    multiply(some.scopes.reshape(-1), some.values, some.shared, some.logarithmic)
-                    yield
-        for first, last in pieces(query.weighted.size, self._at_once):
-            rows = slice(query.weight_starts[first], query.weight_starts[last])
-            multiply(query.weighted[first:last], query.weights[rows], False, query.logarithmic)
-            yield
+                starts = None if kept.shared else range(0, kept.values.size + 1, group.shape[0])
+                yield from multiply(kept.scopes.reshape(-1), kept.values, starts, kept.logarithmic)
+        if query.weighted.size:
+            yield from multiply(query.weighted, query.weights, query.weight_starts, query.logarithmic)
 
     def _room_for_beliefs(self, factors: Ints | None) -> tuple[list[TableGroup], Longs]:
         """Return tables for the beliefs of these factors, or of all, and the address of each that passes messages."""
@@ -278,6 +300,11 @@ class ForestShard(Shard):
 
 def _is_masked(groups: list[FactorGroup], query: Query) -> np.ndarray:
     return np.isin(np.concatenate([np.empty(0, np.int32), *(group.ids for group in groups)]), query.masked)
+
+
+def _on_each(task: Callable[..., Any], arguments: list[Any]) -> list[Any]:
+    """Call the task with each of the arguments, on a thread of its own."""
+    return on_threads(lambda thread: task(*arguments[thread]), len(arguments))
 
 
 def _advance(

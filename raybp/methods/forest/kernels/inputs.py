@@ -8,7 +8,7 @@ from raybp._numba.arithmetic import Offsets
 from raybp._numba.compiling import by_reference, helper, inlined, kernel
 from raybp._numba.elementary import exp
 from raybp._numba.vectors import if_less, lane_max, load, store
-from raybp.arrays import Flags, Ints, Longs, ReadFloats, ReadInts
+from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts
 from raybp.methods.forest.kernels.blocks import (
     LANES,
     LOG_2,
@@ -112,27 +112,30 @@ def take_observed_leaves(
     return step
 
 
+@inlined
+def write_ones(weights: Floats, at: int, size: int, low: int, high: int) -> None:
+    """Write a block with weight 1 for the states from `low` to before `high`."""
+    numbers, end = lane_numbers(), at + size
+    while True:
+        store(weights, at, if_less(numbers, low, 0.0, if_less(numbers, high, 1.0, 0.0)))
+        at, numbers = at + LANES, numbers + LANES
+        if at >= end:
+            break
+
+
 @kernel
-def begin(variables: Variables, blocks: Blocks, first: int, last: int, leaves_too: bool) -> None:
-    """Write the blocks of those of these variables that `multiply_rows` has not."""
-    weights, begun, sizes, states = blocks.weights, variables.begun, variables.sizes, variables.states
-    starts, is_leaf = blocks.starts, variables.is_leaf
-    for each in range(first, last):
-        v = np.uint32(each)
-        state, at = states[v], LANES * np.int64(starts[v])
-        if begun[v] or (state != FREE and is_leaf[v] and not leaves_too):
-            continue
-        begun[v] = True
-        if state == FREE and sizes[v] <= LANES:
-            store(weights, at, if_less(lane_numbers(), np.int32(sizes[v]), 1.0, 0.0))
-            continue
-        low, high = (0, np.int64(sizes[v])) if state == FREE else (np.int64(state), state + 1)
-        numbers, end = lane_numbers(), at + sizes[v]
-        while True:  # Weight 1 for each state that it may have.
-            store(weights, at, if_less(numbers, low, 0.0, if_less(numbers, high, 1.0, 0.0)))
-            at, numbers = at + LANES, numbers + LANES
-            if at >= end:
-                break
+def begin(variables: Variables, blocks: Blocks, first: int, last: int) -> None:
+    """Write the blocks that these variables need and do not yet have."""
+    begun, sizes, states, is_leaf = variables.begun, variables.sizes, variables.states, variables.is_leaf
+    for start in range(first, last, _ROWS_IN_CACHE):
+        end, lacking = min(start + _ROWS_IN_CACHE, last), False
+        for v in range(np.uint64(start), np.uint64(end)):  # Mostly none does, which vectors tell sooner.
+            lacking |= ~(begun[v] | (is_leaf[v] & (states[v] != FREE)))
+        for v in range(np.uint64(start), np.uint64(end if lacking else start)):
+            state, size = np.int64(states[v]), np.int64(sizes[v])
+            if not (begun[v] | (is_leaf[v] & (state != FREE))):
+                begun[v], at = True, LANES * np.int64(blocks.starts[v])
+                write_ones(blocks.weights, at, size, state, size if state == FREE else state + 1)
 
 
 @helper
@@ -178,27 +181,22 @@ def multiply_rows(
     variables: Variables,
     blocks: Blocks,
     spare: int,
-    first: int,
-    last: int,
     ids: ReadInts,
     values: ReadFloats,
     shared: bool,
     logarithmic: bool,
 ) -> float:
-    """Multiply each of `ids` in range(first, last) by its row of values. Return the log of what was taken out."""
+    """Multiply each of `ids` by its row of values. Return the log of what was taken out."""
     bits, nats, row, end = 0.0, 0.0, np.int64(0), np.int64(0)
-    has_runs = first == 0 and last == variables.sizes.size - 1
     while row < ids.size:
         v = np.int64(np.uint32(ids[row]))
         size, start = np.int64(variables.sizes[v]), 0 if shared else end
-        if has_runs and size <= LANES:
+        if size <= LANES:
             reached, end, taken = _first_rows(variables, blocks, ids, values, shared, logarithmic, row, start)
             if reached != row:
                 row, nats = reached, nats + taken
                 continue
         row, end, address = row + 1, start + size, np.int64(values.ctypes.data) + 8 * start
-        if not first <= v < last:
-            continue
         if variables.states[v] != FREE:
             value = values[start + variables.states[v]]
             nats += value if logarithmic else np.log(value)

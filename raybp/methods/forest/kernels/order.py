@@ -26,7 +26,7 @@ class Forest(NamedTuple):
 
     pairs: int
     scope_starts: Longs  # Of the factors after the pairs.
-    scopes: Offsets
+    scopes: Offsets  # Those of pairs are read only to find the steps.
     steps: Offsets
     axes: Bytes  # Where each factor's parent stands in its scope.
     is_leaf: Flags  # Whether a variable is the child of a pair, and the parent of nothing.
@@ -51,6 +51,16 @@ def read_step(forest: Forest, step: int) -> tuple[int, int, int]:
 def _write_step(steps: Offsets, step: int, factor: int, parent: int, child: int) -> None:
     at = np.uint64(FIELDS * step)
     steps[at], steps[at + np.uint64(PARENT)], steps[at + np.uint64(CHILD)] = factor, parent, child
+
+
+@kernel
+def write_run(
+    forest: Forest, step: int, stride: int, factor: int, parent: int, child: int, direction: int, count: int
+) -> None:
+    """Write `count` steps that lie `stride` apart. Their numbers change by `direction` from one to the next."""
+    for i in range(count):
+        shift = i * direction
+        _write_step(forest.steps, step + i * stride, factor + shift, parent + shift, child + shift)
 
 
 @inlined

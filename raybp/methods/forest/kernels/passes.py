@@ -47,6 +47,7 @@ from raybp.methods.forest.kernels.inputs import (
     Variables,
     is_row,
     read_factor,
+    write_ones,
 )
 from raybp.methods.forest.kernels.order import SEVERAL, Forest, read_step, scope_of
 from raybp.methods.forest.kernels.small import backtrack_small, collect_small, distribute_small
@@ -264,13 +265,19 @@ def _wide_belief(
 
 @helper
 def _write_belief(
-    forest: Forest, variables: Variables, weights: Floats, at: int, factor: int, rows: int, address: int
+    forest: Forest,
+    variables: Variables,
+    weights: Floats,
+    at: int,
+    factor: int,
+    rows: int,
+    columns: int,
+    address: int,
 ) -> None:
     """Copy a factor's belief to an address, with its axes in the order of its scope."""
     (start, end), out, inner = scope_of(forest, factor), floats_at(address), 1
     for i in range(start + forest.axes[factor] + 1, end):
-        inner *= variables.sizes[forest.scopes[i]]
-    columns = np.int64(variables.sizes[forest.scopes[start + forest.axes[factor]]])
+        inner *= rows if factor < forest.pairs else variables.sizes[forest.scopes[i]]
     for row in range(rows):
         first = row // inner * inner * columns + row % inner
         for column in range(columns):
@@ -355,9 +362,8 @@ def distribute(
         if blocks.wide[child] | blocks.wide[table] | (joint != 0):
             _wide_belief(blocks, child, rows, table, stride, parent, spare + MESSAGE, joint)
             if joint:
-                _write_belief(
-                    forest, variables, weights, start_of(blocks, joint), factor, rows, beliefs[factor]
-                )
+                at, columns = start_of(blocks, joint), np.int64(variables.sizes[parent])
+                _write_belief(forest, variables, weights, at, factor, rows, columns, beliefs[factor])
         else:
             _plain_belief(weights, below, rows, at, stride, above, ratios)
         if only == SEVERAL:
@@ -435,11 +441,18 @@ def backtrack(
 
 @kernel
 def remove_padding(variables: Variables, blocks: Blocks, first: int, last: int, at: int) -> int:
-    """Move these variables' weights to follow each other from `at`, and return where they end."""
-    for v in range(first, last):
-        start, size, i = start_of(blocks, v), np.int64(variables.sizes[np.uint64(v)]), 0
-        while i < size:
-            store(blocks.weights, at + i, load(blocks.weights, start + i, LANES))
-            i += LANES
+    """Move these variables' weights to follow each other from `at`, and return where they end.
+
+    An observed leaf, which has had no block, gets its marginal here.
+    """
+    weights, sizes, states = blocks.weights, variables.sizes, variables.states
+    for v in range(np.uint64(first), np.uint64(last)):
+        start, size, i = LANES * np.int64(blocks.starts[v]), np.int64(sizes[v]), 0
+        if not variables.begun[v]:
+            write_ones(weights, at, size, states[v], states[v] + 1)
+        elif at != start:
+            while i < size:
+                store(weights, at + i, load(weights, start + i, LANES))
+                i += LANES
         at += size
     return at

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from raybp._numba.addresses import floats_at
 from raybp._numba.compiling import helper, inlined
+from raybp._numba.vector_addresses import load_at
 from raybp._numba.vectors import if_less, lane, lane_sum, larger, load, store, with_lane, zeros
 from raybp.arrays import Floats
 from raybp.methods.forest.kernels.blocks import (
@@ -17,7 +17,6 @@ from raybp.methods.forest.kernels.blocks import (
     Blocks,
     are_plain,
     combine,
-    gather,
     lane_numbers,
     lane_sums,
     plain_exp,
@@ -49,7 +48,7 @@ _CHOSEN = -2
 @inlined
 def _line(address: int, line: int, size: int, logarithmic: int) -> Any:
     """Return a row of a table as the model has it. This reads a whole vector, so up to three floats too many."""
-    found = gather(floats_at(address), line * size, 1, LANES, 0.0)
+    found = load_at(address + 8 * line * size, LANES)
     if logarithmic:
         return plain_exp(if_less(lane_numbers(), size, found, -np.inf))
     return if_less(lane_numbers(), size, found, 0.0)
@@ -167,7 +166,9 @@ def collect_small(
 ) -> tuple[int, float]:
     """Also return n, where 2**n was taken out. Each call below is compiled with its constants."""
     if not _is_shared(forest, tables, step):
-        return _collect(forest, variables, blocks, tables, step, end, maximise, False)
+        if maximise:
+            return _collect(forest, variables, blocks, tables, step, end, True, False)
+        return _collect(forest, variables, blocks, tables, step, end, False, False)
     if maximise:
         return _collect(forest, variables, blocks, tables, step, end, True, True)
     return _collect(forest, variables, blocks, tables, step, end, False, True)
@@ -206,12 +207,14 @@ def distribute_small(
 
 @helper
 def backtrack_small(forest: Forest, variables: Variables, step: int, end: int) -> int:
-    states = variables.states
+    states, last, state = variables.states, -1, 0
     while step > end:
         factor, parent, child = read_step(forest, step)
-        if factor >= forest.pairs or states[child] == FREE:
+        chosen = np.int64(states[child])
+        if factor >= forest.pairs or chosen == FREE:
             break
-        if states[child] <= _CHOSEN:
-            states[child] = (_CHOSEN - states[child]) >> 2 * states[parent] & 3
-        step -= 1
+        if parent != last:  # Along a chain, reading back what was just written would take most of the time.
+            state = np.int64(states[parent])
+        last, state = child, (_CHOSEN - chosen) >> 2 * state & 3 if chosen <= _CHOSEN else chosen
+        states[child], step = state, step - 1
     return step
