@@ -233,6 +233,11 @@ BINARY_PAIR_WORK, WORK_PER_CHUNK, LEAST_WORK_PER_THREAD = 16, 2**12, 2**13
 # A large shard is checked in sections, unless the factors that lie beside several would multiply the work by more.
 MESSAGES_PER_SECTION, MOST_WORK_IN_SECTIONS = 2**20, 2.0
 NEAR_IDS = 64  # The processor foresees steps this small from one factor's variables to the next one's.
+# A smaller graph fits the cache however its ids lie. Within a window, the order of the variables is free.
+LEAST_ENDS_TO_RENUMBER, VARIABLES_PER_WINDOW = 2**15, 2**10
+# A walk that goes on from a hub soon reaches everything. One with this share of the variables in its front has found
+# no locality.
+MOST_DEGREE_FOLLOWED, WIDEST_FRONT = 256, 0.125
 MOST_ROUNDS_IN_BULK = 50  # A case that needs more is run by itself, where its schedule can adapt.
 LOOPY_CASE_WORK_PER_STEP = 2**27
 MOST_STAGES = 1000  # Past this many exchanges a round, shards sweep side by side instead of in sequence.

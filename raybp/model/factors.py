@@ -155,8 +155,12 @@ class FactorGroup:
         return total_log_value(scopes, shape, self.values.ravel(), self.shared, self.logarithmic, states)
 
     def take(self, rows: np.ndarray | slice) -> "FactorGroup":
-        values = self.values if self.shared else self.values[rows]
-        return replace(self, ids=self.ids[rows], scopes=self.scopes[rows], values=values)
+        def taken(array: np.ndarray) -> np.ndarray:
+            is_listed = isinstance(array, np.ndarray) and isinstance(rows, np.ndarray) and rows.dtype != bool
+            return array.take(rows, 0) if is_listed else array[rows]  # Indexing is slow on short rows.
+
+        values = self.values if self.shared else taken(self.values)
+        return replace(self, ids=taken(self.ids), scopes=taken(self.scopes), values=values)
 
 
 def merge_groups(groups: Sequence[FactorGroup]) -> tuple[FactorGroup, ...]:

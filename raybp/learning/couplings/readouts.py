@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import Floats, Ints, Longs, find_sorted, log
+from raybp.arrays import Floats, Ints, Longs, log
 from raybp.learning.couplings.powers import Powers
 from raybp.methods.loopy.kernels import reading
 from raybp.methods.loopy.shard import LoopyShard
@@ -137,7 +137,7 @@ def nodes(shard: LoopyShard, mail: Mailbox, ids: Ints) -> Nodes:
 
 def degrees(shard: LoopyShard, mail: Mailbox, ids: Ints) -> Longs:
     """Return how many edges each of these nodes has here."""
-    found, local = find_sorted(shard.part.variable_ids, ids)
+    found, local = shard.part.find(ids)
     result = np.zeros(ids.size, np.int64)
     result[found] = np.bincount(shard.backend.layout.targets, minlength=shard.part.cardinalities.size)[local]
     return result
@@ -153,7 +153,7 @@ def sample(shard: LoopyShard, mail: Mailbox, node_type: int, share: float, seed:
 
 def neighbours(shard: LoopyShard, mail: Mailbox, ids: Ints) -> Steps[dict[tuple[int, int], Ends]]:
     """Return the edges of these nodes, by coupling and by the end at which the node is."""
-    graph, (found, local) = shard.backend.host.graph, find_sorted(shard.part.variable_ids, ids)
+    graph, (found, local) = shard.backend.host.graph, shard.part.find(ids)
     rows, result = np.full(shard.part.cardinalities.size, -1, np.int32), {}
     rows[local] = found
     for number, coupling, group, weights in _edges(shard):

@@ -16,7 +16,6 @@ from raybp.arrays import (
     Floats,
     Ints,
     distinct,
-    find_sorted,
     row_of_each,
     spans,
     take_rows,
@@ -117,7 +116,7 @@ class Messages(ScheduleView):
     def beliefs(self, variables: ArrayLike) -> Floats:
         """Return a row of probabilities for each of these variables. Short rows are padded with zeros."""
         part, ids = self.state.part, as_flat(variables)
-        found, local = find_sorted(part.variable_ids, ids if ids.dtype.kind in "iu" else NO_IDS)
+        found, local = part.find(ids if ids.dtype.kind in "iu" else NO_IDS)
         if found.size < ids.size:
             stranger = np.delete(ids, found)[:1].tolist()[0]
             raise InputError(f"{stranger!r:.80} is not the id of a variable on shard {self.shard}.")

@@ -167,6 +167,8 @@ class Loopy(Method):
     def plan(self, problem: Problem) -> MethodPlan:
         named, partition = problem.options.schedule, partition_of(problem)
         schedule = "synchronous" if named is None else name_of(named)
+        if _may_renumber(problem, schedule):
+            partition.renumber(_memory(partition, schedule))
         if problem.options.device != "cpu":
             from raybp.methods.loopy import gpu
 
@@ -197,6 +199,17 @@ class Loopy(Method):
         if not threads or longest > tuning.LONGEST_SHARED_CASE:  # A step must not hold up Ctrl-C.
             return None
         return problem.run.attempt(partial(solve_cases, problem, cases, threads))
+
+
+def _may_renumber(problem: Problem, schedule: str) -> bool:
+    """Other schedules go by the order of the messages, and files hold them in it."""
+    options = problem.options
+    in_files = (
+        options.checkpoint is not None
+        or problem.request.keeps_messages
+        or isinstance(options.warm_start, str)
+    )
+    return schedule in ("synchronous", "frontier") and not in_files
 
 
 def _is_divisible(problem: Problem, schedule: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Ints, along, find_sorted
+from raybp.arrays import NO_IDS, Ints, along
 from raybp.limits import check_limits
 from raybp.methods.loopy.backends.decoding import Decoder
 from raybp.methods.loopy.kernels import reading
@@ -22,7 +22,7 @@ class Decoding:
     def __init__(self, shard: LoopyShard, query: Query, decoder: Decoder) -> None:
         self.decoder, self._state = decoder, shard.backend.layout
         self.decided = np.full(shard.part.cardinalities.size, -1, np.int32)
-        found, local = find_sorted(shard.part.variable_ids, query.fixed)
+        found, local = shard.part.find(query.fixed)
         self.decided[local] = query.states[found]
 
     @cached_property

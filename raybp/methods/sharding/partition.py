@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import distinct, row_of_each
+from raybp.arrays import Ints, distinct, row_of_each
 from raybp.graph.partition import Cut, cut_graph, node_per_shard
 from raybp.limits import exceeded_limit
 from raybp.methods.base import MethodPlan, Problem, Solution, all_probabilities
+from raybp.methods.sharding.locality import locality_order, renumbered
 from raybp.methods.sharding.shard import GraphPart, GraphShard, graph_parts, whole_graph
 from raybp.model.factors import Sizes
 from raybp.request.tasks import Task
@@ -39,6 +40,9 @@ class Partition(ABC):
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.run = problem, problem.run
+
+    def renumber(self, memory: Any) -> None:  # noqa: B027 (a store's ids follow its graph already)
+        """Let the parts number their variables and factors afresh, if that is quicker and fits beside this `memory`."""
 
     @abstractmethod
     def load(self, kind: type[GraphShard]) -> None:
@@ -94,6 +98,8 @@ class Partition(ABC):
 class MemoryPartition(Partition):
     """The shards of a model that the driver holds."""
 
+    _order: Ints | None = None  # Of the variables, if not that of their ids.
+
     def __init__(self, problem: Problem, single_threaded: bool) -> None:
         super().__init__(problem)
         model, options = problem.model, problem.options
@@ -110,8 +116,18 @@ class MemoryPartition(Partition):
         self.mirrors = self.mirrored = 0
         # Kernels copy the scopes. A lone shard in this process reads all else from the model itself.
         self.held = 4 * sizes.messages + 8 * shared_values
+        self._uncopied = 4 * (sizes.factors + sizes.ends) + 8 * (sizes.table_values + shared_values)
         if self.run.shards.placement or self.count > 1:
-            self.held += 4 * (sizes.factors + sizes.ends) + 8 * (sizes.table_values + shared_values)
+            self.held, self._uncopied = self.held + self._uncopied, 0.0
+
+    def renumber(self, memory: Any) -> None:
+        model, more = self.problem.model, self._uncopied + 16 * self.sizes.variables
+        is_large = tuning.LEAST_ENDS_TO_RENUMBER * self.count <= model.end_count <= MAX_MESSAGES
+        if is_large and self.needs(memory + more) <= self.run.shards.memory_limit:
+            self._order = self.run.cache.get(
+                "locality", self.problem.source.structure, lambda: locality_order(model)
+            )
+            self.held += more * (self._order is not None)
 
     def _measure(self) -> tuple[Sizes, int]:
         """Return a shard's share of the model, and the entries of the tables that factors share."""
@@ -138,15 +154,16 @@ class MemoryPartition(Partition):
 
         def make_parts() -> list[GraphPart]:
             threads, cut = run.shards.threads(self.count), self.cut
-            return graph_parts(model, cut, threads) if cut else [whole_graph(model, threads)]
+            parts = graph_parts(model, cut, threads) if cut else [whole_graph(model, threads)]
+            return parts if self._order is None else [renumbered(part, self._order) for part in parts]
 
-        run.load((self.problem.source.structure, self.count), kind, make_parts, model)
+        run.load((self.problem.source.structure, self.count, self._order is None), kind, make_parts, model)
         name = model.names.variable
         run.observer.label = lambda end: str(name(end)) if end >= 0 else model.factor_label(~end)
 
     def fetch(self) -> dict[str, Any]:
         problem, pieces = self.problem, self.run.call(command(GraphShard.deliver))
-        if self.cut is None:
+        if self.cut is None and self._order is None:
             return (
                 {"states": pieces[0][1][None]}
                 if problem.task is Task.MAP

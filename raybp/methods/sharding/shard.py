@@ -38,7 +38,7 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GraphPart:
-    """Variables keep the order of their ids in the model, so both ends of a link list them alike."""
+    """Both ends of a link list its variables in the order of their ids in the model."""
 
     variable_ids: np.ndarray
     cardinalities: Ints
@@ -47,6 +47,7 @@ class GraphPart:
     homes: dict[int, Ints]  # Per shard: the variables mirrored here whose home it is.
     mirrors: dict[int, Ints]  # Per shard: the variables at home here that it mirrors.
     threads: int
+    ranks: Ints | None = None  # The local ids in the order of `variable_ids`. None: those increase.
 
     @cached_property
     def state_starts(self) -> Longs:
@@ -69,9 +70,20 @@ class GraphPart:
         """Return where these variables' states lie in an array of all the local states."""
         return spans(self.first_states(variables), self.cardinalities[variables])
 
+    def find(self, variables: np.ndarray) -> tuple[Longs, np.ndarray]:
+        """Return the positions in `variables` of those that are here, and their local ids."""
+        if self.ranks is None:
+            return find_sorted(self.variable_ids, variables)
+        found, places = find_sorted(self._sorted_ids, variables)
+        return found, self.ranks[places]
+
+    @cached_property
+    def _sorted_ids(self) -> np.ndarray:
+        return self.variable_ids[self.ranks]
+
     def at_home(self, variables: Ints) -> tuple[Longs, Longs]:
-        """Return the positions in `variables` of those at home here, and their local ids."""
-        found, local = find_sorted(self.variable_ids, variables)
+        """`find`, for those at home here."""
+        found, local = self.find(variables)
         return found[self.is_home[local]], local[self.is_home[local]]
 
     def local_potentials(self, query: Query, logs: Floats) -> float:

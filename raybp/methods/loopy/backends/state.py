@@ -17,6 +17,8 @@ from raybp.methods.loopy.kernels import layout
 from raybp.methods.loopy.kernels.beliefs import SPARE_INCOMING
 from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED
 from raybp.methods.loopy.kernels.graph import LANES, SPARE, Graph, padded
+from raybp.methods.sharding.kernels import count_ends
+from raybp.methods.sharding.locality import is_scattered
 from raybp.methods.sharding.shard import GraphPart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
@@ -165,7 +167,7 @@ class LoopyState:
         )  # An odd number of cache lines, so that sections do not evict each other.
         return Graph(
             maximise=self.maximise,
-            scattered=self._is_scattered(),
+            scattered=is_scattered(self.groups),
             message_starts=starts_of([group.scopes.size for group in self.groups]),
             groups=rows.ravel(),
             shapes=np.array(shapes, np.int32),
@@ -188,16 +190,6 @@ class LoopyState:
             **own_arrays(section),
             **index_arrays,
         )
-
-    def _is_scattered(self) -> bool:
-        """Judge by a sample: how many variables lie far from the one in the same place of the factor before."""
-        far = 0.0
-        for group in (group for group in self.groups if len(group) > 1):
-            rows = np.linspace(1, len(group) - 1, min(len(group), 256)).astype(np.int64)
-            far += group.scopes.size * np.mean(
-                abs(group.scopes[rows] - group.scopes[rows - 1]) > tuning.NEAR_IDS
-            )
-        return bool(4 * far > self.message_count)
 
     def _scalings(self, group: FactorGroup, out: Floats | None) -> list[Callable[[], tuple[float, float]]]:
         """Return jobs that write a group's tables. Each returns a log scale taken out, and a share of `log_bound`."""
@@ -231,7 +223,7 @@ class LoopyState:
         for to_home, peers in ((True, part.homes), (False, part.mirrors)):
             pieces |= {Link(peer, to_home): variables for peer, variables in sorted(peers.items())}
         for variables in pieces.values():
-            layout.count_messages(variables, starts[2:])
+            count_ends(variables, starts[2:])
         np.cumsum(starts, out=starts)
         incoming, value = np.zeros(int(starts[-1]) + SPARE_INCOMING, np.uint32), 0
         for key, variables in pieces.items():

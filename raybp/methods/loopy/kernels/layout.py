@@ -46,12 +46,6 @@ def to_logs(values: Floats) -> None:
 
 
 @kernel
-def count_messages(targets: ReadInts, counts: NDArray[np.uint32]) -> None:
-    for variable in targets:
-        counts[np.uint32(variable)] += 1
-
-
-@kernel
 def list_messages(
     targets: ReadInts,
     value: int,
