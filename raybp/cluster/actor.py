@@ -128,9 +128,9 @@ class ShardActor:
                 with contextlib.suppress(OSError):
                     self._copies.pop(key).close()
 
-    def run(
-        self, number: int, command: Command, traced: bool, memory: float, seconds: float
-    ) -> Report | None:
+    def run(self, order: tuple[int, Command, bool, float, float]) -> Report | None:
+        """Ray takes as long to send each of several arguments as one tuple of them all."""
+        number, command, traced, memory, seconds = order
         compiling = self._compiling
         deadline = time.monotonic() - compiling.seconds + seconds
         limits = Limits(memory, lambda: deadline + compiling.seconds - time.monotonic(), compiling)

@@ -91,7 +91,7 @@ class RayRunner:
             actors, limits = self._hosts(), current_limits()
             with _classes_by_value(commands[0]):
                 running = [
-                    actor.run.remote(number, each, watch.traced, limits.memory, limits.seconds_left())
+                    actor.run.remote((number, each, watch.traced, limits.memory, limits.seconds_left()))
                     for actor, each in zip(actors, commands, strict=True)
                 ]
             return self._follow(number, actors, running, watch)
@@ -255,7 +255,7 @@ def _given_back(reports: list[Report]) -> list[Report]:
 @contextlib.contextmanager
 def _classes_by_value(command: Command) -> Iterator[None]:
     """Send a user's schedule with its code, since the workers may not have its file."""
-    arguments = *command.arguments, *(command.before.arguments if command.before else ())
+    arguments = (argument for each in (*command.before, command) for argument in each.arguments)
     schedules = [argument for argument in arguments if can_choose(argument)]
     names = {base.__module__ for schedule in schedules for base in type(schedule).__mro__}
     modules = [

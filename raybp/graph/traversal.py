@@ -1,7 +1,7 @@
 """Linear-time walks over graphs stored as ragged rows."""
 
 from raybp._numba.compiling import kernel
-from raybp.arrays import Flags, Ints, Longs, ReadInts, ReadLongs
+from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 
 UNSEEN = -2
 DONE, PAUSED, CYCLE = range(3)
@@ -14,6 +14,15 @@ def sort_by_key(keys: ReadInts, cursors: Longs, positions: Ints) -> None:
     for i in range(keys.size):
         positions[cursors[keys[i]]] = i
         cursors[keys[i]] += 1
+
+
+@kernel
+def place_rows(values: ReadFloats, rows: ReadInts, starts: ReadLongs, out: Floats) -> None:
+    """Copy rows that lie end to end to where `starts` has them."""
+    at = 0
+    for row in rows:
+        for place in range(starts[row], starts[row + 1]):
+            out[place], at = values[at], at + 1
 
 
 @kernel

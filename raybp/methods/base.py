@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from raybp.arrays import Flags, Floats, Ints, spans
+from raybp import tuning
+from raybp.arrays import Flags, Floats, Ints, is_increasing, spans
 from raybp.errors import Contradiction, RunError, TooLargeError
 from raybp.model import FrozenModel
 from raybp.model.query import Query
+from raybp.quantities import core_count
 from raybp.request.resolve import impossible
 from raybp.request.source import MemorySource, Source
 from raybp.request.tasks import Request, Task
@@ -20,6 +23,7 @@ from raybp.runtime.options import Options
 from raybp.runtime.run import Run
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import Command
+from raybp.runtime.threads import in_any_order
 
 if TYPE_CHECKING:
     from raybp.store.kept_messages import KeptFile
@@ -296,22 +300,33 @@ def only_of(model: FrozenModel, probabilities: Floats, ids: np.ndarray) -> Float
 
 
 def all_probabilities(
-    model: FrozenModel, query: Query, pieces: Iterable[tuple[np.ndarray, Floats]]
+    model: FrozenModel, query: Query, pieces: Iterable[tuple[np.ndarray | range, Floats]]
 ) -> Floats:
     """Put shards' marginals in the model's order, with those of the variables that cannot vary.
 
     A piece is some variables, and their probabilities end to end.
     """
     starts, sizes, pieces = model.state_starts, model.cardinalities, list(pieces)
-    if len(pieces) == 1 and pieces[0][0].size == sizes.size and (pieces[0][0][1:] > pieces[0][0][:-1]).all():
+    is_whole = sum(len(variables) for variables, _ in pieces) == sizes.size
+    if is_whole and len(pieces) == 1 and is_increasing(np.asarray(pieces[0][0])):
         return pieces[0][1]
     probabilities = np.zeros(starts[-1])
-    probabilities[starts[np.flatnonzero(sizes == 1)]] = probabilities[starts[query.fixed] + query.states] = (
-        1.0
-    )
-    for variables, values in pieces:
-        if variables.size and (np.diff(variables) == 1).all():
-            probabilities[starts[variables[0]] : starts[variables[-1] + 1]] = values
-        else:
+    if not is_whole:
+        probabilities[starts[np.flatnonzero(sizes == 1)]] = 1.0
+        probabilities[starts[query.fixed] + query.states] = 1.0
+
+    def place(variables: np.ndarray | range, values: Floats) -> None:
+        if isinstance(variables, range):
+            probabilities[starts[variables.start] : starts[variables.stop]] = values
+        elif variables.size < tuning.FACTORS_WORTH_A_KERNEL:
             probabilities[spans(starts[variables], sizes[variables])] = values
+        else:
+            from raybp.graph.traversal import place_rows
+
+            place_rows(
+                np.ascontiguousarray(values), variables.astype(np.int32, copy=False), starts, probabilities
+            )
+
+    threads = core_count() if probabilities.size > tuning.ENTRIES_AT_ONCE else 1
+    in_any_order([partial(place, *piece) for piece in pieces], threads)
     return probabilities

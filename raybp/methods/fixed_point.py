@@ -146,7 +146,7 @@ class FixedPoint:
         ):
             return 1
         allowed = min(tuning.SECONDS_PER_COMMAND, (run.seconds_left - self._finishing_seconds) / 4)
-        seconds = self._round_seconds[1] or self.total * self.seconds_per_message + 1e-3 * (
+        seconds = self._round_seconds[1] or max(self.counts) * self.seconds_per_message + 1e-3 * (
             len(self.counts) - 1
         )
         return int(max(1, min(updates / self.total / length, allowed / seconds)))

@@ -156,8 +156,9 @@ class FactorGroup:
 
     def take(self, rows: np.ndarray | slice) -> "FactorGroup":
         def taken(array: np.ndarray) -> np.ndarray:
-            is_listed = isinstance(array, np.ndarray) and isinstance(rows, np.ndarray) and rows.dtype != bool
-            return array.take(rows, 0) if is_listed else array[rows]  # Indexing is slow on short rows.
+            if isinstance(rows, np.ndarray) and rows.dtype != bool and isinstance(array, np.ndarray):
+                return array.take(rows, 0)  # Indexing is slow on short rows.
+            return array[rows]
 
         values = self.values if self.shared else taken(self.values)
         return replace(self, ids=taken(self.ids), scopes=taken(self.scopes), values=values)

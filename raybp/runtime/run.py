@@ -39,7 +39,7 @@ class Run:
     only_plans = False  # Whether plans are made to be described, and will not be run.
     dropped = 0  # Entries of the evidence that named no variable.
     snapshot: tuple[Any, Any] | None = None  # What the last one belongs to, and its counters.
-    _postponed: list[Command[None]] | None = None
+    _postponed: tuple[tuple[list[Command[Any]], list[Any]], ...] = ()  # Each with the list for its results.
     share = 1.0  # Of the call's time, for the query in progress, which may be one of several.
 
     def __init__(self, shards: ShardGroup) -> None:
@@ -141,7 +141,7 @@ class Run:
         fill: runs any commands that new shards need before they are whole.
         """
         self._check_open()
-        shards, self._postponed = self.shards, None
+        shards, self._postponed = self.shards, ()
         if shards.loaded != (kind, key) or not shards.runner.holds_shards:
             shards.loaded, shards.prepared, parts = None, None, make_parts()
             shards.runner.load(kind, parts)
@@ -180,6 +180,11 @@ class Run:
             self.bytes += report.status.bytes_sent
         return [report.result for report in reports]
 
+    def change_tables(self, changing: Command[None]) -> None:
+        """`call` a command after which the shards must be prepared again."""
+        self.shards.prepared = None
+        self.call(changing)
+
     def prepare(self, preparing: Command[Result]) -> list[Result]:
         """`call`, unless it was the last such command since the shards got their tables. Each costs actors a few ms."""
         shards = self.shards
@@ -188,17 +193,22 @@ class Run:
             shards.prepared = preparing, self.call(preparing)
         return shards.prepared[1]
 
-    def postpone(self, commands: list[Command[None]]) -> None:
-        """Send commands that neither pause nor send along with the next. A simulation times each command apart."""
-        if self.simulated or self._postponed:
-            self.call(commands)
-        else:
-            self._postponed = commands
+    def postpone(self, commands: Command[Result] | list[Command[Result]]) -> list[Result]:
+        """Send these along with the next command, which spares actors a few ms. The list is filled then."""
+        if self.simulated or self.trace:  # These time each command apart.
+            return self.call(commands)
+        results: list[Result] = []
+        self._postponed += ((self._for_each(commands), results),)
+        return results
 
     def call_untraced(
         self, commands: Command[Result] | list[Command[Result]], for_trace: bool = False
     ) -> list[Result]:
         """Run commands that send nothing, outside the trace and a simulation's time."""
+        if self._postponed:
+            *others, (last, results) = self._postponed
+            self._postponed = tuple(others)
+            results += self.call(last)
         start = self.seconds
         reports = self._run(commands, Watch(lambda _: False, off_the_clock=True))
         self.observer.paused += (self.seconds - start) * for_trace
@@ -263,19 +273,27 @@ class Run:
         found.update(fields)
         return filled(Stats, found)
 
+    def _for_each(self, commands: Command[Any] | list[Command[Any]]) -> list[Command[Any]]:
+        return commands if isinstance(commands, list) else [commands] * self.shards.count
+
     def _run(self, commands: Command[Any] | list[Command[Any]], watch: Watch) -> list[Report]:
         self._check_open()
-        shards = self.shards
+        shards, each, postponed, self._postponed = self.shards, self._for_each(commands), self._postponed, ()
+        if postponed:
+            each = [
+                Command(own.function, own.arguments, tuple(earlier[shard] for earlier, _ in postponed))
+                for shard, own in enumerate(each)
+            ]
         try:
-            each = commands if isinstance(commands, list) else [commands] * shards.count
-            if self._postponed:
-                pairs, self._postponed = zip(each, self._postponed, strict=True), None
-                each = [Command(own.function, own.arguments, before) for own, before in pairs]
             reports = shards.runner.run(each, watch)
         except BaseException:
             shards.loaded = None  # A command that was cut off may have left its arrays half written.
             raise
         self._check_open()
+        for report in reports if postponed else ():
+            for (_, results), result in zip(postponed, report.result, strict=False):
+                results.append(result)
+            report.result = report.result[-1]
         return reports
 
     def _check_open(self) -> None:

@@ -56,7 +56,7 @@ class Command(Generic[Result]):
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...] = ()
-    before: "Command[None] | None" = None  # To do first. It neither pauses nor sends.
+    before: tuple["Command[Any]", ...] = ()  # To do first. With any, the result is a list, of all in turn.
 
 
 @overload
@@ -122,15 +122,17 @@ class Mailbox:
     messages: list[SentMessage] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
     snapshot: Any = None  # For a trace of a run that never pauses.
+    turn: str = ""  # Begins each phase, to keep apart the envelopes of commands that came together.
 
     def send(self, target: int, phase: str, *arrays: np.ndarray, number: int = 0) -> None:
-        envelope = Envelope(self.run, phase, number, self.shard, int(target), arrays)
+        envelope = Envelope(self.run, self.turn + phase, number, self.shard, int(target), arrays)
         self.outbox.append(envelope)
         self.status.sent += 1
         self.status.bytes_sent += envelope.size
 
     def take(self, phase: str, number: int = 0) -> list[Envelope]:
         """Remove and return what has come for a phase and round."""
+        phase = self.turn + phase
         taken = [each for each in self.inbox if each.phase == phase and each.round == number]
         if taken:
             self.inbox = [each for each in self.inbox if each.phase != phase or each.round != number]
@@ -236,10 +238,12 @@ class Shard:
         return function(self, self.mail, *command.arguments)
 
     def _perform(self, command: Command) -> Steps[Any]:
-        if command.before:
-            self.call(command.before)
-        result = self.call(command)
-        return (yield from result) if isinstance(result, GeneratorType) else result
+        results = []
+        for each in (*command.before, command):
+            result = self.call(each)
+            results.append((yield from result) if isinstance(result, GeneratorType) else result)
+            self.mail.turn += "+"
+        return results if command.before else results[0]
 
 
 def at_once(steps: Steps[Result]) -> Result:

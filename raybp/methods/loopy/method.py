@@ -266,6 +266,8 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
 
 def _propagate(problem: Problem, partition: Partition) -> Solution:
     run, options, query, maximise = problem.run, problem.options, problem.query, problem.task is Task.MAP
+    if query.log_constant == -math.inf:
+        raise Contradiction
     partition.load(LoopyShard)
     counts, bounds, shared = zip(
         *run.prepare(command(LoopyShard.prepare, maximise, options.device)), strict=True
@@ -277,7 +279,7 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
     settings = RunSettings(
         log_bound, options.tolerance, options.seed, partition.count, passes, warm, *observed
     )
-    run.call(command(LoopyShard.begin, query, settings))
+    run.postpone(command(LoopyShard.begin, query, settings))
 
     start: bool | str = warm
     if isinstance(options.warm_start, str):
@@ -295,15 +297,13 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
     iteration.resume("map" if maximise else "marginals", start)
     iteration.converge()
 
-    log_total = sum(run.call(command(LoopyShard.finish))) + query.log_constant
-    if log_total == -np.inf:
-        raise Contradiction
+    terms = run.postpone(command(LoopyShard.finish))
     if run.trace and not problem.source.in_parts:
         run.trace.updates_by_variable = np.zeros(problem.source.variable_count, np.int64)
         for variables, visits in run.call_untraced(command(LoopyShard.visits), for_trace=True):
             run.trace.updates_by_variable[variables] += visits
     if maximise:
-        log_total, hurried = _decode(problem, partition.count)
+        log_score, hurried = _decode(problem, partition.count)
         iteration.converged &= not hurried
     tables = []
     if problem.task is Task.FACTORS:
@@ -312,6 +312,7 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
         tables = [group for groups in shards for group in groups]
     readings = problem.request.readout and run.call(problem.request.readout)
     found = partition.fetch()
+    log_total = log_score if maximise else sum(terms) + query.log_constant
     if problem.request.keeps_messages:
         from raybp.methods.loopy.kept import keep_messages
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Floats, Ints
+from raybp.errors import Contradiction
 from raybp.methods.iterative import Beliefs, Check, Patience, Round
 from raybp.methods.loopy.backends import Backend, SelectiveBackend
 from raybp.methods.loopy.backends.cpu import CpuBackend
@@ -249,7 +250,7 @@ class LoopyShard(GraphShard):
 
     def beliefs(self, mail: Mailbox, listed: bool) -> Steps[Beliefs]:
         beliefs, log_z = yield from self.backend.bethe(listed)
-        return self.at_home(log_z, beliefs) if listed else Beliefs(log_z)
+        return self.at_home(log_z, beliefs.copy()) if listed else Beliefs(log_z)
 
     def finish(self, mail: Mailbox) -> Steps[float]:
         """Leave the beliefs in `found`, and return this shard's terms of the Bethe log Z."""
@@ -258,6 +259,8 @@ class LoopyShard(GraphShard):
         # A store's are written a part at a time, and max-sum is decoded from the messages.
         listed = self.origin is None and not self.backend.layout.maximise
         beliefs, log_z = yield from self.backend.bethe(listed)
+        if log_z == -math.inf:
+            raise Contradiction
         self._found = beliefs if listed else None
         self.backend.end()
         return log_z

@@ -173,7 +173,9 @@ class MemoryPartition(Partition):
             return {"probabilities": all_probabilities(problem.model, problem.query, pieces)}
         states = np.empty((1, problem.model.variable_count), np.int32)
         for variables, chosen in pieces:
-            states[0, variables] = chosen
+            states[
+                0, slice(variables.start, variables.stop) if isinstance(variables, range) else variables
+            ] = chosen
         return {"states": states}
 
     def measure_cut(self) -> tuple[np.ndarray, int, int, int]:

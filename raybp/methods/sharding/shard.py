@@ -188,10 +188,14 @@ class GraphShard(IterativeShard):
     def set_tables(self, mail: Mailbox, groups: list[FactorGroup]) -> None:
         self.part = replace(self.part, groups=groups)
 
-    def deliver(self, mail: Mailbox) -> tuple[np.ndarray, np.ndarray]:
+    def deliver(self, mail: Mailbox) -> tuple[np.ndarray | range, np.ndarray]:
         """Give up the variables at home here, with what was found of them."""
         found, self.found = self.found, NO_IDS
-        return self.at_home(0.0, found)[1:]
+        _, variables, values = self.at_home(0.0, found)
+        is_range = (
+            variables.size and self.part.ranks is None and variables[-1] - variables[0] < variables.size
+        )
+        return range(variables[0], variables[-1] + 1) if is_range else variables, values
 
     def found_between(self, first: int, end: int) -> np.ndarray:
         """Return what was found of a range of the local variables."""

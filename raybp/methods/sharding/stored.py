@@ -66,8 +66,7 @@ class StoredPartition(Partition):
 
         self.run.load(self.problem.source.structure, kind, empty_parts, fill=self._read_parts)
         if self._overlay:
-            self.run.shards.prepared = None  # The tables may change.
-            self.run.call(command(stored_shard.lay_over, self._overlay))
+            self.run.change_tables(command(stored_shard.lay_over, self._overlay))
 
     def fetch(self) -> dict[str, Any]:
         """Have the shards write their results. One that cannot reach the folder hands the driver its files."""

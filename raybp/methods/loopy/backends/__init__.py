@@ -78,7 +78,10 @@ class Backend(Protocol):
         """Return the beliefs of a range of the variables, end to end."""
 
     def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
-        """Return the beliefs if `listed`, and this shard's terms of the Bethe log Z: -inf if a belief has no weight."""
+        """Return the beliefs if `listed`, and this shard's terms of the Bethe log Z: -inf if a belief has no weight.
+
+        On a shard with peers, the next trial or `bethe` may overwrite the beliefs.
+        """
 
     def end(self) -> None:
         """After `bethe`, make room for the results. Until the next `begin`, beliefs may only be read."""

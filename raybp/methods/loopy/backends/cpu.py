@@ -157,7 +157,12 @@ class CpuBackend:
         state = self.host
         if state.maximise:  # Max-sum has no log Z.
             return (yield from self.probabilities()) if listed else NO_FLOATS, self._log_scale
-        beliefs = np.empty(state.part.state_count * listed)
+        # Fresh pages cost as much as the pass. Only a lone shard's beliefs reach the user without a copy.
+        size, idle = (
+            state.part.state_count * listed,
+            self._trial.messages if self._trial and state.links else NO_FLOATS,
+        )
+        beliefs = idle[:size] if size <= idle.size else np.empty(size)
         yield from self._run(LOG_Z, states=beliefs)
         log_z = self._log_scale + float(self._work.sums.sum())
         for link, (variables, values) in state.links.items():
