@@ -219,6 +219,11 @@ FRONTIER_TIGHTENING = 0.8  # The same for a frontier. A larger step would set th
 # With so few shared variables for each message, stale news costs less than waiting for peers after every pass.
 LEAST_ENDS_PER_THREAD = 2**18  # For a schedule that needs a shard for each thread.
 THIN_CUT, PASSES_PER_THIN_EXCHANGE = 0.005, 4
+# With so many messages into variables that no peer has, a shard multiplies those out while its envelopes travel.
+# That is about this share of a round.
+LEAST_MESSAGES_TO_OVERLAP, VARIABLES_SHARE = 2**18, 0.35
+# Updates in a given order are shared among threads in stages. A bin of one takes about 10 microseconds.
+LEAST_BATCH_WORK_PER_THREAD, WORK_PER_BIN, LEAST_GAIN_OF_STAGES = 2**19, 2**13, 1.4
 DENSE_BATCH = 0.15  # Above this share of the messages, a parallel batch is quicker as part of a whole round.
 DENSE_FRONTIER = 0.15  # Above this share of moving messages, nearly all factors are beside one.
 # A frontier is small if two rounds update less than this share. So many such rounds cost about as much as a check.

@@ -85,9 +85,12 @@ class Boundary:
         )
         send("gather", links.gather_to, tally.gather_to)
         send("scatter", early, ())
+        late = set(links.scatter_to) - early
+        yield from self.backend.catch_up(0.5 if late or tally.scatter_to else 1.0)
         rounds = [total, *(yield from receive("gather", links.gather_from, tally.gather_from))]
         total = Round(sum(each.updates for each in rounds), max(each.residual for each in rounds))
-        send("scatter", set(links.scatter_to) - early, tally.scatter_to)
+        send("scatter", late, tally.scatter_to)
+        yield from self.backend.catch_up(1.0)
         told = yield from receive("scatter", links.scatter_from, tally.scatter_from)
         return np.concatenate(changed), told[0] if told else total
 

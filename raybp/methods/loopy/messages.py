@@ -22,8 +22,8 @@ from raybp.arrays import (
 )
 from raybp.errors import InputError
 from raybp.methods.loopy.backends import Backend, SelectiveBackend
+from raybp.methods.loopy.batches import Batches
 from raybp.methods.loopy.kernels import reading, visits
-from raybp.methods.loopy.kernels.graph import slot_counts
 from raybp.methods.schedule_view import ScheduleView, as_flat, as_rows, read_only
 from raybp.runtime.shard import SentMessage, at_once
 
@@ -104,9 +104,9 @@ class Messages(ScheduleView):
     def residuals(self, messages: ArrayLike | None = None) -> Floats:
         """Return how far these messages, or all, would move if they were recomputed now, in L1 distance."""
         if messages is not None:
-            return self._recompute(self._checked(messages), 0.0, NO_FLOATS)
+            return self._batches.recompute(self._checked(messages), 0.0, NO_FLOATS)
         stale = self._around(self._touched.take())
-        self._residuals[stale] = self._recompute(stale, 0.0, NO_FLOATS)
+        self._residuals[stale] = self._batches.recompute(stale, 0.0, NO_FLOATS)
         return self._residuals.copy()
 
     def changed(self) -> np.ndarray:
@@ -155,17 +155,16 @@ class Messages(ScheduleView):
 
     def update(self, messages: Ints) -> int:
         """Recompute and store messages one after another, for up to a step's work. Return how many were done."""
-        graph, residuals = self.state.graph, np.empty(messages.size)
         if self.journal is None:
-            messages = messages[
-                : visits.visit_all(graph, messages, True, self.damping, residuals, NO_FLOATS)[0]
-            ]
+            residuals = self._batches.update(messages, self.damping)
         else:
+            residuals = np.empty(messages.size)
             for i in range(messages.size):
-                self.note_cavities(messages[i : i + 1])
-                visits.visit_all(graph, messages[i : i + 1], True, self.damping, residuals[i:], NO_FLOATS)
-                self.note_messages(messages[i : i + 1])
-        self.count_updates(messages, float(residuals[: messages.size].max(initial=0.0)))
+                self.note_cavities(one := messages[i : i + 1])
+                residuals[i : i + 1] = self._batches.update(one, self.damping)
+                self.note_messages(one)
+        messages = messages[: residuals.size]
+        self.count_updates(messages, float(residuals.max(initial=0.0)))
         self._touch_targets(messages)
         return messages.size
 
@@ -176,8 +175,8 @@ class Messages(ScheduleView):
         if messages.size > tuning.DENSE_BATCH * self.count:
             residual = self._round_of(messages)
         else:
-            fresh = np.empty(self._slot_counts[messages].sum())
-            residual = float(self._recompute(messages, self.damping, fresh).max())
+            fresh = np.empty(self._batches.slot_counts[messages].sum())
+            residual = float(self._batches.recompute(messages, self.damping, fresh).max())
             visits.store_all(self.state.graph, messages, fresh, False)
         if self.journal is not None:
             self.note_messages(messages)
@@ -254,16 +253,6 @@ class Messages(ScheduleView):
     def _touch_targets(self, messages: Ints) -> None:
         self.touch(self.state.targets[messages] if messages.size * 4 < self.count else None)
 
-    def _recompute(self, messages: Ints, damping: float, out: Floats) -> Floats:
-        """Return the residuals, and write the fresh messages to `out` unless it is empty. Nothing is stored."""
-        residuals, done = np.empty(messages.size), 0
-        while done < messages.size:
-            more, written = visits.visit_all(
-                self.state.graph, messages[done:], False, damping, residuals[done:], out
-            )
-            done, out = done + more, out[written:]
-        return residuals
-
     def _round_of(self, messages: Ints) -> float:
         """Update all on vectors and threads, and put back those that were not selected. Return the largest residual."""
         stored = self.state.graph.messages[: self.state.graph.factor_values]
@@ -273,14 +262,16 @@ class Messages(ScheduleView):
             kept = np.ones(self.count, np.bool_)
             kept[messages] = False
             np.copyto(
-                stored, old, where=kept if stored.size == self.count else kept.repeat(self._slot_counts)
+                stored,
+                old,
+                where=kept if stored.size == self.count else kept.repeat(self._batches.slot_counts),
             )
             at_once(self._backend.multiply_out(False))
         return residual
 
     @cached_property
-    def _slot_counts(self) -> np.ndarray:
-        return slot_counts(self.state.part.cardinalities[self.state.targets])
+    def _batches(self) -> Batches:
+        return Batches(cast(SelectiveBackend, self._backend))
 
     def _sizes(self, ids: np.ndarray) -> np.ndarray:
         return self.state.part.cardinalities[self.state.targets[ids]]

@@ -335,6 +335,7 @@ class LoopyShard(GraphShard):
         return done
 
     def _frontier_steps(self, least: float, steps: int, most: int) -> Steps[Round]:
+        yield from self.backend.catch_up(1.0)
         messages = self._messages
         updated = np.zeros(messages.count * self._settings.traced, np.bool_)
         with messages.recording(updated):

@@ -12,6 +12,7 @@ from raybp.runtime.shard import Steps
 if TYPE_CHECKING:
     from raybp.methods.loopy.backends.decoding import Decoder
     from raybp.methods.loopy.backends.state import LoopyState
+    from raybp.methods.loopy.kernels.graph import Graph
 
 
 class Link(NamedTuple):
@@ -51,6 +52,12 @@ class Backend(Protocol):
         If that is 0, only the last residual is measured.
 
         What other shards have sent is used once and then forgotten, so an exchange must follow.
+        """
+
+    def catch_up(self, share: float) -> Steps[None]:
+        """Multiply out this share of the beliefs that the last round left for later, because no peer needs them.
+
+        An exchange does so while its envelopes travel.
         """
 
     def multiply_out(self, forget: bool) -> Steps[None]:
@@ -97,6 +104,10 @@ class SelectiveBackend(Backend, Protocol):
     """One that can also update only some messages, as all schedules but `synchronous` need."""
 
     is_dense: bool  # Whether the frontier is the whole graph, and so must be taken a step at a time.
+
+    @property
+    def graphs(self) -> "list[Graph]":
+        """The arrays of `host`, with scratch for each thread."""
 
     def parallel_round(self, damping: float) -> Steps[Round]:
         """Run one synchronous round, and keep what other shards have sent."""

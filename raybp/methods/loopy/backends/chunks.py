@@ -4,7 +4,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp._numba import team
-from raybp.arrays import NO_FLAGS, NO_IDS, Longs, starts_of
+from raybp.arrays import NO_FLAGS, NO_IDS, Flags, Longs, starts_of
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.graph import LANES
@@ -55,6 +55,21 @@ def share_out(state: LoopyState) -> tuple[Work, float]:
     return work, total / threads
 
 
+def split_at_boundary(state: LoopyState, work: Work) -> tuple[Work, Work] | None:
+    """Return passes over the chunks that have shared variables, and over the others. None if those are few."""
+    if not state.links:
+        return None
+    variables = work.variable_chunks.reshape(-1, 2)
+    is_shared = _has_shared_variables(state, variables)
+    if np.diff(state.graph.incoming_starts[variables[~is_shared]]).sum() < tuning.LEAST_MESSAGES_TO_OVERLAP:
+        return None
+    work = work._replace(factor_chunks=work.factor_chunks[:0])
+    shared, interior = (
+        work._replace(variable_chunks=variables[own].ravel()) for own in (is_shared, ~is_shared)
+    )
+    return shared, interior
+
+
 def sections_of(state: LoopyState, work: Work) -> list[Work]:
     """Return ranges of a large shard's variables, each with all the factors beside them, if ids follow the graph.
 
@@ -65,16 +80,13 @@ def sections_of(state: LoopyState, work: Work) -> list[Work]:
         return [work]
     factors, variables = work.factor_chunks.reshape(-1, 3), work.variable_chunks.reshape(-1, 2)
 
-    def chunks_of(ids: np.ndarray) -> Longs:
-        return np.searchsorted(variables[:, 0], ids, "right") - 1
-
     firsts = _first_messages(state, factors)
     factors, firsts = factors[np.argsort(firsts)], np.sort(firsts)
-    low, high = (chunks_of(end.reduceat(state.targets, firsts)) for end in (np.minimum, np.maximum))
+    low, high = (
+        _chunks_of(variables, end.reduceat(state.targets, firsts)) for end in (np.minimum, np.maximum)
+    )
     numbers = state.graph.incoming_starts[variables[:, 0]] // tuning.MESSAGES_PER_SECTION
-    last = numbers[-1]
-    for link in state.links.values():
-        numbers[chunks_of(link.variables)] = last
+    numbers[_has_shared_variables(state, variables)] = numbers[-1]
     sections = []
     for number in np.unique(numbers):
         before = starts_of(own := numbers == number)
@@ -82,6 +94,17 @@ def sections_of(state: LoopyState, work: Work) -> list[Work]:
         sections.append(work._replace(factor_chunks=beside.ravel(), variable_chunks=variables[own].ravel()))
     visited = sum(each.factor_chunks.size for each in sections)
     return sections if visited < tuning.MOST_WORK_IN_SECTIONS * factors.size else [work]
+
+
+def _chunks_of(variable_chunks: Longs, ids: np.ndarray) -> Longs:
+    return np.searchsorted(variable_chunks[:, 0], ids, "right") - 1
+
+
+def _has_shared_variables(state: LoopyState, variable_chunks: Longs) -> Flags:
+    flags = np.zeros(len(variable_chunks), np.bool_)
+    for link in state.links.values():
+        flags[_chunks_of(variable_chunks, link.variables)] = True
+    return flags
 
 
 def _first_messages(state: LoopyState, factor_chunks: Longs) -> Longs:

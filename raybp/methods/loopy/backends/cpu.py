@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from raybp.methods.loopy.kernels.work import (
     FRONTIER,
     LOG_Z,
     MULTIPLY_OUT,
+    NEVER,
     PROBABILITIES,
     SYNCHRONOUS,
     TRIAL,
@@ -34,6 +36,15 @@ from raybp.methods.sharding.shard import GraphPart, Term
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
 from raybp.runtime.threads import on_threads
+
+
+class _Behind(NamedTuple):
+    """Beliefs that the last step has yet to multiply out."""
+
+    mode: int
+    stamp: int
+    work: Work
+    updates: float  # What that counts as, in a simulation.
 
 
 class CpuBackend:
@@ -50,13 +61,15 @@ class CpuBackend:
         self._trial: Graph | None = None
         self._in_trial = self.is_dense = False
         self._move = self._tolerance = 0.0  # Of the trial.
+        self._split = chunks.split_at_boundary(state, self._work)
+        self._behind: _Behind | None = None
 
     def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
         messages, count = self.host.graph.messages, self.host.part.state_count
         warm, self._has_messages = warm and self._has_messages, False
         logs = np.empty(count) if warm or count > messages.size else messages[:count]
         log_scale = self.host.part.local_potentials(query, logs) + self.host.mask(query, log_bound)
-        graph, self._in_trial = self.host.graph, False
+        graph, self._in_trial, self._behind = self.host.graph, False, None
         graph.status[IMPOSSIBLE] = 0.0
         yield from self._run(BASE, states=logs)
         self._log_scale = log_scale + float(self._work.sums[self._work.factor_chunks.size // 3 :].sum())
@@ -71,7 +84,11 @@ class CpuBackend:
     def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
         self._forget(self.host.graph)
         steps = min(most, chunks.MOST_STEPS, math.ceil(tuning.LOOPY_WORK_PER_STEP / self.round_work))
-        return (yield from self._run(SYNCHRONOUS, damping, steps=steps, settled_at=settled_at))
+        return (yield from self._run(SYNCHRONOUS, damping, steps=steps, settled_at=settled_at, split_from=0))
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return self._per_thread(self.host.graph)
 
     def parallel_round(self, damping: float) -> Steps[Round]:
         return (yield from self._run(SYNCHRONOUS, damping))[0]
@@ -87,16 +104,32 @@ class CpuBackend:
     ) -> Steps[Round]:
         least /= math.sqrt(self._hub_factor)
         if self.is_dense:  # While many messages move, finding the others does not pay.
-            (whole,) = yield from self._run(SYNCHRONOUS, damping, least, updated=updated)
+            (whole,) = yield from self._run(SYNCHRONOUS, damping, least, updated=updated, split_from=0)
             self.is_dense = whole.updates * self._hub_factor > tuning.DENSE_FRONTIER * self.message_count
             if whole.updates and not self.is_dense:
                 self._work.stamps.fill(self._stamp)
             return whole
         if self._stamp + steps >= chunks.MOST_STAMPS:  # Number them afresh.
             self._work.stamps[:], self._stamp = self._work.stamps == self._stamp, 1
-        done = yield from self._run(FRONTIER, damping, least, steps, most, updated=updated)
+        large = tuning.LEAST_MESSAGES_TO_OVERLAP // 8  # A frontier's updates cost that much more.
+        done = yield from self._run(FRONTIER, damping, least, steps, most, updated=updated, split_from=large)
         self._stamp += len(done)
         return Round(sum(each.updates for each in done), max(each.residual for each in done))
+
+    def catch_up(self, share: float) -> Steps[None]:
+        behind, self._behind = self._behind, None
+        if behind:
+            yield 0.0  # Envelopes leave only at a pause.
+            mode, stamp, work, updates = behind
+            now, later = np.split(
+                work.variable_chunks, [2 * math.ceil(share * work.variable_chunks.size / 2)]
+            )
+            yield from self._run(mode, stamp=stamp, work=work._replace(variable_chunks=now))
+            yield share * updates
+            if later.size:
+                self._behind = _Behind(
+                    mode, stamp, work._replace(variable_chunks=later), (1 - share) * updates
+                )
 
     def multiply_out(self, forget: bool) -> Steps[None]:
         if forget:
@@ -243,19 +276,25 @@ class CpuBackend:
         damping: float = 0.0,
         least: float = 0.0,
         steps: int = 1,
-        most: int = 2**62,
+        most: int = NEVER,
         settled_at: float = 0.0,
         states: Floats = NO_FLOATS,
         updated: Flags = NO_FLAGS,
         work: Work | None = None,
+        stamp: int = 0,
+        split_from: int = NEVER,
     ) -> Steps[list[Round]]:
-        """Run a pass on all threads, pausing whenever one has done a step's work. Return each step's outcome."""
-        state, work, done, reported = self.host, work or self._work, 0, 0
+        """Run a pass on all threads, pausing whenever one has done a step's work. Return each step's outcome.
+
+        A last step with `split_from` updates may leave the beliefs that no peer needs for `catch_up`.
+        """
+        state, work, stamp, done, reported = self.host, work or self._work, stamp or self._stamp, 0, 0
+        work = work._replace(split_from=split_from) if self._split else work
         steps = 1 if state.calls_back else steps
         work = work._replace(updated=updated) if updated.size else work
         work.counters.fill(0)
         work.results[: 2 * steps] = 0
-        arguments = mode, damping, least, self._stamp, steps, most, settled_at, states
+        arguments = mode, damping, least, stamp, steps, most, settled_at, states
 
         def take_part(thread: int) -> int:
             return passes.run_steps(graphs[thread], outs[thread], work, thread, *arguments)
@@ -266,12 +305,18 @@ class CpuBackend:
                 work.counters[team.PAUSED] = 0
                 done = max(on_threads(take_part, work.threads))
                 updates = work.results[: 2 * steps : 2].tolist()
-                yield float(sum(updates) - reported)
-                reported = sum(updates)
+                made, reported = sum(updates) - reported, sum(updates)
+                is_split = done and updates[done - 1] >= work.split_from
+                owed = min(made, tuning.VARIABLES_SHARE * updates[done - 1]) if is_split else 0.0
+                yield made - owed
+        rounds = list(map(Round, updates, work.results[1 : 2 * done : 2].view(np.float64).tolist()))
+        if is_split and self._split:
+            shared, interior = self._split
+            yield from self._run(mode, stamp=stamp + done - 1, work=shared)
+            self._behind = _Behind(mode, stamp + done - 1, interior, owed)
         if state.graph.status[IMPOSSIBLE]:
             raise Contradiction
-        residuals = work.results[1 : 2 * done : 2].view(np.float64)
-        return list(map(Round, updates, residuals.tolist()))
+        return rounds
 
 
 class CpuCases:

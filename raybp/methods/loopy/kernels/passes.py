@@ -356,11 +356,11 @@ def run_steps(
         finished += chunks
         if not team.wait_until_done(work.counters, finished):
             return 0
-        if phase & 1:
-            updates += work.results[2 * step]
-            settled = np.int64(work.results[2 * step + 1]).view(np.float64) < settled_at
-            if settled or updates >= most_updates or not work.results[2 * step]:
-                return step + 1
+        made, residual = work.results[2 * step], np.int64(work.results[2 * step + 1]).view(np.float64)
+        is_last = residual < settled_at or updates + made >= most_updates or not made or step == steps - 1
+        if is_last and (phase & 1 or made >= work.split_from):
+            return step + 1
+        updates += made * (phase & 1)
     return steps
 
 

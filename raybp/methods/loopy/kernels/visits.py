@@ -3,6 +3,7 @@
 import numpy as np
 
 from raybp._numba.compiling import compact_helper, inlined, kernel
+from raybp._numba.lanes import prefetch
 from raybp._numba.vectors import zeros
 from raybp.arrays import Floats, Ints, ReadInts, ReadLongs
 from raybp.methods.loopy.kernels.beliefs import replace_message
@@ -27,6 +28,7 @@ from raybp.methods.loopy.kernels.graph import (
 from raybp.methods.loopy.kernels.updates import recompute
 
 NEVER = np.inf  # As the least residual that is stored.
+_AHEAD = 8  # Messages.
 _u = np.uint64
 
 
@@ -95,15 +97,31 @@ def visit_message(
     return residual_at(graph, position)
 
 
+@inlined
+def _prefetch_for(graph: Graph, messages: ReadInts, done: int) -> None:
+    """In a list that jumps about, each update would wait for memory several times."""
+    if done + 2 * _AHEAD >= messages.size:
+        return
+    soon = np.int64(messages[_u(done + _AHEAD)])
+    if graph.scattered or abs(soon - messages[_u(done)]) > 8 * _AHEAD:
+        site = site_of(graph, soon)
+        prefetch(graph.slots, np.int64(messages[_u(done + 2 * _AHEAD)]))
+        prefetch(graph.tables, site.table)
+        prefetch(graph.messages, site.value)
+        for end in range(site.first, site.first + min(site.arity, 4)):
+            prefetch(graph.beliefs, np.int64(graph.slots[_u(end)]))
+
+
 @kernel
 def visit_all(
     graph: Graph, messages: ReadInts, store: bool, damping: float, residuals: Floats, out: Floats
-) -> tuple[int, int]:
+) -> int:
     """Recompute messages one after another, for up to a step's work. Store them if asked, or else write them to `out`
-    unless that is empty. Return how many were done, and the entries written.
+    unless that is empty. Return how many were done.
     """
     graph.work[DONE], done, written = 0, 0, 0
     while done < messages.size and not step_is_over(graph):
+        _prefetch_for(graph, messages, done)
         first, count = np.int64(messages[done]), 1
         site = site_of(graph, first)
         low = first - site.first
@@ -124,7 +142,7 @@ def visit_all(
             for at in range(offsets_at(graph, site, low)[1], offsets_at(graph, site, low + count)[1]):
                 out[written], written = graph.scratch[at], written + 1
         done += count
-    return done, written
+    return done
 
 
 @kernel

@@ -88,6 +88,9 @@ class CudaBackend:
         yield from self._end_pass(made * self.message_count)
         return [Round(self.message_count, residual) for residual in residuals[:made, 0].tolist()]
 
+    def catch_up(self, share: float) -> Steps[None]:
+        yield from ()
+
     def multiply_out(self, forget: bool) -> Steps[None]:
         if forget:
             self._passes.reset_messages(self.layout.graph.factor_values)
