@@ -146,8 +146,9 @@ class FixedPoint:
         ):
             return 1
         allowed = min(tuning.SECONDS_PER_COMMAND, (run.seconds_left - self._finishing_seconds) / 4)
-        seconds = self._round_seconds[1] or max(self.counts) * self.seconds_per_message + 1e-3 * (
-            len(self.counts) - 1
+        shards = len(self.counts)
+        seconds = self._round_seconds[1] or self.total / shards * self.seconds_per_message + 1e-3 * (
+            shards - 1
         )
         return int(max(1, min(updates / self.total / length, allowed / seconds)))
 
