@@ -70,12 +70,11 @@ class Solver:
 
     def posing(self, run: Run, request: Request) -> Problem:
         """Return the problem of a request, for a `with` block."""
-        run.dropped = request.query.dropped
         return Problem(run, self.source, request)
 
     def solve(self, run: Run, request: Request) -> tuple[Solution, dict[str, Any]]:
         """Return the solution, and the fields that every result has."""
-        with self.posing(run, request) as problem:
+        with Problem(run, self.source, request) as problem:
             solution = solve(problem)
         return solution, self.claims(run, solution)
 

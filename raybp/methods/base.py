@@ -140,6 +140,7 @@ class Problem:
         self._answer: Solution | None = None
 
     def __enter__(self) -> "Problem":
+        self.run.dropped = self.query.dropped
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
