@@ -228,3 +228,39 @@ def test_results_by_column_are_those_by_row():
         {"kept": {"id": row["id"]}} | rest for row, rest in zip(rows, [refusal, answer, answer], strict=True)
     ]
     assert list(batch.json_records()) == list(map(json.dumps, expected))
+
+
+@pytest.mark.parametrize("form", ["frame", "parquet", "public pandas"])
+def test_short_columns_of_any_type_are_read_together(form, monkeypatch, tmp_path):
+    random, model, columns = np.random.default_rng(0), raybp.BayesianNetwork(), {}
+    types = [
+        "str",
+        "string[python]",
+        "string[pyarrow]",
+        object,
+        "category",
+        float,
+        "float32",
+        "Int64",
+        "boolean",
+    ]
+    expected = random.integers(-1, 2, (30, 2 * len(types)))
+    for at, kind in enumerate(types * 2):
+        cells = {float: [0.5, 2], "float32": [0.1, 7], "Int64": [3, 1], "boolean": [True, False]}.get(
+            kind, ["a", "b"]
+        )
+        cells = cells[:: -1 if at >= len(types) else 1]
+        model.add_variable(f"v{at}", cells), model.add_table(f"v{at}", [0.3, 0.7])
+        columns[f"v{at}"] = pd.Series([[*cells, None][state] for state in expected[:, at]], dtype=kind)
+    table = frame = pd.DataFrame(columns)
+    if form == "parquet":
+        frame.to_parquet(table := tmp_path / "cases.parquet")
+    elif form == "public pandas":
+        monkeypatch.setattr(pd.DataFrame, "_iter_column_arrays", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(reader.CaseReader, "_column_by_column", None)
+        found = raybp.Engine(model).batch_marginals(table).table
+    assert_allclose(found[:, 1::2], np.where(expected < 0, 0.7, expected))
+    frame.loc[17, "v3"] = "c"
+    with pytest.raises(raybp.UnknownNameError, match=r"(Row|Case) 17: Variable 'v3' has no state 'c'"):
+        raybp.Engine(model).batch_marginals(frame)

@@ -12,7 +12,7 @@ import numpy as np
 
 from raybp.arrays import Ints, Longs, starts_of
 from raybp.errors import InputError, UnknownNameError, suggest
-from raybp.formats.tables.cells import Column, cell_list, coded, factorized
+from raybp.formats.tables.cells import Column, cell_list, coded, factorized, filled_cells
 from raybp.formats.tables.datasets import is_dataset
 from raybp.formats.tables.read import MISSING, Block, open_table
 from raybp.model import FrozenModel
@@ -21,6 +21,7 @@ from raybp.model.names import ZERO_FRACTION, fold, is_blank, name_text
 UNKNOWN, _NO_STATE = -1, -2
 _GAP_HINT = "If that means unknown, name it with missing (--missing)."
 _CELLS_PER_BLOCK = 2**19
+_MOST_ROWS_JOINED = 2**12  # Longer columns are quicker one by one.
 _MOST_SPELLINGS_KEPT, _SMALL_INDEX = 1000, 2**16
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")  # 1,500 could be thousands.
@@ -179,6 +180,7 @@ class CaseReader:
         self._is_truth = np.array([v in held_out and at in kept for v, at in self._columns.items()], np.bool_)
         self._header = header
         self.width, self._variables = len(header), np.array(list(self._columns), np.int32)
+        self._kinds = model.names.state_kinds(self._variables, model.cardinalities)
         self._spellings: dict[int, dict[str, int]] = {variable: {} for variable in self._columns}
 
     @property
@@ -228,29 +230,52 @@ class CaseReader:
 
     def _encode_records(self, block: _Records) -> CaseChunk:
         (numbers, records, starts, places), header = block, self._header
-        model, variables, columns = self._model, self._variables, np.full(len(header), -1)
+        variables, columns = self._variables, np.full(len(header), -1)
         columns[list(self._columns.values())] = np.arange(variables.size)
         cells = list(chain.from_iterable(map(dict.values, records)))
         places, rows = columns.take(places), np.repeat(np.arange(len(records)), np.diff(starts))
         if variables.size < len(header):
             observed = places >= 0
             cells, places, rows = list(compress(cells, observed.tolist())), places[observed], rows[observed]
-        kinds = model.names.state_kinds(variables, model.cardinalities)
+        states = np.full((len(records), variables.size), UNKNOWN, np.int32)
         try:
-            found = states_in_cells(
-                model, variables.take(places), kinds.take(places), *coded(cells), str, self._gaps
-            )
+            self._fill(states, rows, places, *coded(cells))
         except UnknownNameError:  # By column, each row gets a reason of its own.
             return self._encode(Block(numbers, list(map(block.column, header))))
-        states = np.full((len(records), variables.size), UNKNOWN, np.int32)
-        states.put(rows * variables.size + places, found)
         kept = {name: block.column(header[at]) for name, at in self._kept.items()}
         return CaseChunk(variables, states, [None] * len(records), kept)
 
+    def _fill(self, states: Ints, rows: Longs, places: Longs, cells: list[Any], codes: np.ndarray) -> None:
+        """Write the state that each cell names, at its row and its place among the variables."""
+        variables, kinds = self._variables.take(places), self._kinds.take(places)
+        found = states_in_cells(self._model, variables, kinds, cells, codes, str, self._gaps)
+        states.put(rows * self._variables.size + places, found)
+
     def _encode(self, block: Block) -> CaseChunk:
-        count = len(block.numbers)
-        states = np.empty((len(self._columns), count), np.int32)
-        errors: list[str | None] = [None] * count
+        errors: list[str | None] = [None] * len(block.numbers)
+        if (states := self._columns_joined(block)) is None:
+            states = self._column_by_column(block, errors)
+        kept = {name: cell_list(block.columns[column]) for name, column in self._kept.items()}
+        for name, cells in kept.items():  # A number that a sheet shows rounded is kept with all its digits.
+            if any(issubclass(each, str) for each in set(map(type, cells)) - {str}):
+                kept[name] = [getattr(cell, "exact", cell) for cell in cells]
+        return CaseChunk(self._variables, states, errors, kept)
+
+    def _columns_joined(self, block: Block) -> Ints | None:
+        """Return the states of short arrays, unless a cell names none."""
+        count, columns = len(block.numbers), [block.columns[at] for at in self._columns.values()]
+        if not 0 < count <= _MOST_ROWS_JOINED or list in map(type, columns):
+            return None
+        states = np.full((count, len(columns)), UNKNOWN, np.int32)
+        with suppress(UnknownNameError):
+            for places, filled, cells, codes in filled_cells(columns):
+                own = filled // count
+                self._fill(states, filled - own * count, np.take(places, own), cells, codes)
+            return states
+        return None
+
+    def _column_by_column(self, block: Block, errors: list[str | None]) -> Ints:
+        states = np.empty((len(self._columns), len(errors)), np.int32)
         for out, (variable, column) in zip(states, self._columns.items(), strict=True):
             cells, codes = coded(block.columns[column])
             found, reasons = self._states_of(variable, cells)
@@ -260,11 +285,7 @@ class CaseReader:
                     errors[row] or f"{self._unit} {block.numbers[row]}: {reasons[codes[row]]} {_GAP_HINT}"
                 )
                 out[row] = UNKNOWN
-        kept = {name: cell_list(block.columns[column]) for name, column in self._kept.items()}
-        for name, cells in kept.items():  # A number that a sheet shows rounded is kept with all its digits.
-            if any(issubclass(each, str) for each in set(map(type, cells)) - {str}):
-                kept[name] = [getattr(cell, "exact", cell) for cell in cells]
-        return CaseChunk(self._variables, states.T, errors, kept)
+        return states.T
 
     def _states_of(self, variable: int, cells: list[Any]) -> tuple[Ints, dict[int, UnknownNameError]]:
         """Return the state that each cell names, and by position why some name none."""

@@ -38,8 +38,8 @@ def found_states(
         for variable, column in reader.columns():
             check_time()
             cells, own = coded(column)[0], spellings[pools[variable]]
-            if hasattr(column, "cat"):
-                cells = column.cat.categories.tolist()
+            if hasattr(column, "categories"):
+                cells = column.categories.tolist()
                 is_ordered.add(pools[variable])
             own.update(dict.fromkeys(_texts([cell for cell in cells if cell not in own], gaps)))
             read.add(variable)

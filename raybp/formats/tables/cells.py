@@ -1,14 +1,15 @@
-"""A column of a table that is being read: a list, a pandas Series or an Arrow array."""
+"""A column of a table that is being read: a list, or an array of numpy, pandas or Arrow."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from raybp.arrays import starts_of
 from raybp.model.names import is_blank, name_text
 
 Column = Any
@@ -22,8 +23,8 @@ def cell_list(column: Column) -> list[Any]:
     """Return the cells as Python's values. A float32 still reads as 0.1."""
     if isinstance(column, list):
         return column
-    if hasattr(column, "iloc"):
-        return list(column.array) if column.dtype == np.float32 else column.tolist()
+    if hasattr(column, "dtype"):
+        return list(column) if column.dtype == np.float32 else column.tolist()
     if column.type == "float32":
         column = column.cast("string").cast("float64")
     if column.type in ("string", "large_string"):  # Far quicker than Arrow's own conversion.
@@ -48,8 +49,10 @@ def coded(column: Column) -> tuple[list[Any], np.ndarray]:
     """Return the distinct cells, and the position of each row's cell among them. -1 is the last."""
     with suppress(NotImplementedError):  # Arrow does not hash lists or records.
         # pandas would take True for 1 in a column of objects.
-        if hasattr(column, "iloc") and column.dtype != object:
-            codes, distinct = column.array.factorize()
+        if hasattr(column, "dtype") and column.dtype != object:
+            import pandas
+
+            codes, distinct = pandas.factorize(column)
             return [*distinct, None], codes
         if hasattr(column, "dictionary_encode"):
             encoded = column.dictionary_encode()
@@ -64,6 +67,52 @@ def coded(column: Column) -> tuple[list[Any], np.ndarray]:
             return distinct, codes
     typed, codes = factorized(map(_typed, cells), len(cells))
     return [cell for _, cell in typed], codes
+
+
+def filled_cells(columns: list[Column]) -> Iterator[tuple[list[int], np.ndarray, list[Any], np.ndarray]]:
+    """Code columns of one type together, and without their nulls. That saves a tenth of a millisecond on each.
+
+    Yield the positions of some columns, those of their filled cells if laid end to end, and those cells `coded`.
+    """
+    alike: dict[Any, dict[int, Column]] = defaultdict(dict)
+    for at, column in enumerate(columns):
+        if getattr(getattr(column, "dtype", None), "storage", None) == "pyarrow":
+            column = column.__arrow_array__()
+        is_arrow = hasattr(column, "drop_null") and not hasattr(column.type, "index_type")
+        alike[str(column.type) if is_arrow else column.dtype.char if type(column) is np.ndarray else None][
+            at
+        ] = column
+    for kind, group in alike.items():
+        join = _join_coded if kind is None else _join_numpy if len(kind) == 1 else _join_arrow
+        yield list(group), *join(list(group.values()))
+
+
+def _join_arrow(columns: list[Column]) -> tuple[np.ndarray, list[Any], np.ndarray]:
+    import pyarrow as pa
+
+    chunks = [chunk for column in columns for chunk in getattr(column, "chunks", [column])]
+    joined = pa.concat_arrays(chunks)
+    return np.flatnonzero(joined.is_valid().to_numpy(zero_copy_only=False)), *coded(joined.drop_null())
+
+
+def _join_numpy(columns: list[Column]) -> tuple[np.ndarray, list[Any], np.ndarray]:
+    import pandas
+
+    places = np.flatnonzero(pandas.notna(joined := np.concatenate(columns)))
+    return places, *coded(joined.take(places))
+
+
+def _join_coded(columns: list[Column]) -> tuple[np.ndarray, list[Any], np.ndarray]:
+    cells, codes = zip(
+        *((c.categories.tolist(), c.codes) if hasattr(c, "categories") else coded(c) for c in columns),
+        strict=True,
+    )
+    places, firsts = np.flatnonzero((joined := np.concatenate(codes)) >= 0), starts_of(list(map(len, cells)))
+    return (
+        places,
+        list(chain.from_iterable(cells)),
+        joined.take(places) + firsts.take(places // codes[0].size),
+    )
 
 
 def factorized(cells: Iterable[Any], size: int) -> tuple[list[Any], np.ndarray]:

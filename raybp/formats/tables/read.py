@@ -90,7 +90,10 @@ def _frame_blocks(frame: Any) -> Blocks:
     step = _TYPED_CELLS_PER_BLOCK // (frame.shape[1] + 1) + 1
     for first in range(0, len(frame), step):
         some = frame if len(frame) <= step else frame.iloc[first : first + step]
-        yield Block(range(first, first + len(some)), [column for _, column in some.items()])
+        # The public way makes a Series of each column, which takes longer than reading a thousand cells.
+        arrays = getattr(some, "_iter_column_arrays", None)
+        columns = list(arrays()) if arrays else [column.values for _, column in some.items()]
+        yield Block(range(first, first + len(some)), columns)
 
 
 def _dataset_blocks(dataset: Any) -> Blocks:
