@@ -71,6 +71,7 @@ MOST_JOINT_ENTRIES, MOST_JOINT_ENTRIES_PER_CASE = 2**12, 2**18
 SMALL_MODEL_ENTRIES = 5000  # In all its factors. Running its whole tree takes less than commanding a shard.
 GREEDY_ENTRIES_PER_END = 1200  # Trying a greedy rule takes as long as half so many entries do.
 GREEDY_SECONDS_FOR_BUCKETS = 0.01  # For the order of the whole model, which each case starts from.
+CASE_SHARES_PER_THREAD = 16  # So that slow cases, or a busy core, leave no thread waiting for long.
 BUCKET_WORK_PER_END, BUCKET_BYTES_PER_END = 300, 600
 # Forests.
 # Variables. The junction tree answers a smaller forest in a few milliseconds, reuses its messages in the next

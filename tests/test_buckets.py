@@ -254,6 +254,46 @@ def test_a_witness_is_sought_again_near_a_zero():
     assert np.mean(raybp.Engine(model).batch_marginals(cases, "apart").known_totals == np.inf) > 0.9
 
 
+def test_a_pedigree_has_a_witness_in_its_hybrids():
+    """Each sibling shows one of the two genes, which few random draws of their twenty pairs of parents would allow."""
+    model, passes = raybp.BayesianNetwork(), np.array([[1, 0], [0.5, 0.5], [0, 1]])
+    model.add_variables(1, 2), model.add_tables([[0]], [0.5, 0.5])
+    parents, children = model.add_variables(21, 3), model.add_variables((2, 20), 3)
+    model.add_tables(parents[:, None], [0.495, 0.01, 0.495])
+    mendel = [[np.convolve(a, b) for b in passes] for a in passes]
+    for row in children:
+        model.add_tables(np.c_[parents[:-1], parents[1:], row], mendel)
+    hidden = model.add_variables(40, 3)
+    model.add_tables(np.c_[children.ravel(), hidden], np.eye(3))
+    case = dict(zip(hidden.tolist(), [0] * 20 + [2] * 20, strict=True))
+    assert bucket_shard._freest_states(model.freeze())[parents].tolist() == [1] * 21
+    batch = raybp.Engine(model).batch_marginals([case], 0)
+    assert batch.find_totals
+    assert_allclose(batch.log_z, 21 * np.log(0.01) + 40 * np.log(0.25))
+
+
+def test_log_z_is_found_at_once_where_most_variables_are_observed():
+    model = raybp.BayesianNetwork()
+    ids = model.add_variables(40)
+    model.add_table(0, [0.5, 0.5]), model.add_tables(np.c_[ids[:-1], ids[1:]], [[0.9, 0.1], [0.2, 0.8]])
+    for step, is_left in ((4, True), (1, False)):
+        case = {v: 0 for v in range(1, 40, step) if v % 6}
+        assert bool(raybp.Engine(model).batch_marginals([case], 0).find_totals) == is_left
+
+
+def test_a_thread_takes_the_shares_that_a_slow_one_has_not_reached(monkeypatch):
+    monkeypatch.setattr(tuning, "TREE_WORK_FOR_THREADS", 8)
+    spec, takers, answer = apart(0), [], bucket_shard.answer_cases
+    monkeypatch.setattr(bucket_shard, "on_threads", lambda task, count: list(map(task, range(count))))
+    monkeypatch.setattr(
+        bucket_shard, "answer_cases", lambda *given: takers.append(id(given[0])) or answer(*given)
+    )
+    cases = cases_of(spec, 0, 100)
+    batch = raybp.Engine(spec.build(), threads=2).batch_marginals(cases, 13)
+    assert len(takers) > 20 and takers.count(takers[-1]) == 1
+    assert_allclose(batch.table, expected_rows(spec, cases, [13])[:, 1:], atol=1e-12)
+
+
 @pytest.mark.parametrize("then", ["nothing", "close", "set_model", "pickle", "too large"])
 def test_log_z_is_found_once_and_on_the_model_that_answered(then, kernel_calls, monkeypatch):
     monkeypatch.setattr(tuning, "CASES_PER_CHUNK", 8)

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from raybp import tuning
-from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, starts_of, table_sizes
+from raybp.arrays import NO_FLOATS, NO_IDS, Floats, Ints, row_of_each, starts_of, table_sizes
 from raybp.graph.triangulation import new_graph
 from raybp.methods.base import Cases, answer_width
 from raybp.methods.junction_tree.kept import is_kept, kept_for_model
@@ -157,6 +158,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         leaders=zeros(count + 1, ints),
         is_kept=zeros(count + 1, flags),
         witness=zeros(count, ints),
+        first_guess=zeros(count, ints),
         redraws=zeros(count, ints),
         random=zeros(1, longs),
         orders=zeros(3 * count, ints),
@@ -180,6 +182,21 @@ def _new_buckets(part: BucketPart) -> Buckets:
     )
 
 
+def _freest_states(model: FrozenModel) -> Ints:
+    """Return the state of each variable that rules out least in its children's tables, as a pedigree's hybrids do."""
+    starts, scores = model.state_starts, np.zeros(model.state_count)
+    for group in model.groups:
+        zeros = group.values == (-np.inf if group.logarithmic else 0.0)
+        for axis in range(group.arity - (model.table_of is not None)) if zeros.any() else ():
+            shares = (
+                np.einsum(zeros, range(zeros.ndim), [0, axis + 1], dtype=float)
+                * group.shape[axis]
+                / zeros[0].size
+            )
+            np.add.at(scores, starts[group.scopes[:, axis], None] + np.arange(group.shape[axis]), shares)
+    return (np.lexsort((scores, row_of_each(starts)))[starts[:-1]] - starts[:-1]).astype(np.int32)
+
+
 def _write_groups(tables: Tables, groups: tuple[FactorGroup, ...]) -> None:
     for group in groups:
         starts = tables.starts[group.ids[: len(group.values)]]
@@ -192,6 +209,7 @@ class BucketShard(Shard):
     def __init__(self, index: int, part: BucketPart) -> None:
         super().__init__(index, part)
         self.part, self.buckets, self._log_z = part, list[Buckets](), np.empty(1)
+        self._first_guess = NO_IDS
 
     def _copies(self, count: int) -> list[Buckets]:
         while len(self.buckets) < count:
@@ -246,6 +264,9 @@ class BucketShard(Shard):
         )
         log_z, out = np.empty(cases.size), np.zeros((cases.size, answer_width(model, task, wanted)))
 
+        if not (needs_log_z or self._first_guess.size):
+            self._first_guess = _freest_states(model)
+
         def answer(thread: int, rows: slice, budget: int) -> tuple[int, int, int]:
             given = (
                 cases.variables,
@@ -255,11 +276,12 @@ class BucketShard(Shard):
             )
             found, limits = (log_z[rows], out[rows].reshape(-1)), (budget, tuning.MOST_BUCKET_WORK)
             buckets = self.buckets[thread]
+            buckets.first_guess[: self._first_guess.size] = self._first_guess
             return answer_cases(
                 buckets, *given, masked, wanted, places, *found, *limits, NO_FLOATS, asked, needs_log_z
             )
 
-        yield from self._share_among_threads(mail, cases.size, answer)
+        yield from self._share_among_threads(mail, cases.size, answer, tuning.CASE_SHARES_PER_THREAD)
         return log_z, out
 
     def count_cases(self, mail: Mailbox, cases: Cases) -> Steps[tuple[Floats, Floats]]:
@@ -276,28 +298,35 @@ class BucketShard(Shard):
                 self.buckets[thread], *given, places, *found, *limits, weights[rows], MARGINALS, True
             )
 
-        yield from self._share_among_threads(mail, cases.size, count)
+        yield from self._share_among_threads(mail, cases.size, count, 1)  # So that sums repeat bit for bit.
         return log_z, sum((counts[thread] for thread in sorted(counts)), np.zeros(size))
 
     def _share_among_threads(
-        self, mail: Mailbox, count: int, answer: Callable[[int, slice, int], tuple[int, int, int]]
+        self, mail: Mailbox, count: int, answer: Callable[[int, slice, int], tuple[int, int, int]], each: int
     ) -> Steps[None]:
-        """Call answer(thread, rows, budget) until all rows are done. Threads join once the work is seen to be large."""
+        """Call answer(thread, rows, budget) until all rows are done. Threads join once the work is seen to be large.
+
+        The rows are cut into up to `each` shares a thread. It takes its own first, and then the next that is left.
+        """
         shares, budget = [range(count)] * (count > 0), tuning.TREE_WORK_FOR_THREADS // 8
 
-        def take_share(thread: int) -> tuple[int, int, int]:
-            return answer(thread, slice(shares[thread].start, shares[thread].stop), budget)
+        def take_shares(thread: int) -> None:
+            for at in chain([thread], others):
+                found[at] = answer(thread, slice(shares[at].start, shares[at].stop), budget)
 
         while shares and not mail.interrupted:
-            self._copies(len(shares))
-            done, updates, work = np.array(on_threads(take_share, len(shares))).T
+            self._copies(threads := min(self.part.threads, len(shares)))
+            others, found = iter(range(threads, len(shares))), np.empty((len(shares), 3), np.int64)
+            on_threads(take_shares, threads)
+            done, updates, work = found.T
             shares = [left for share, rows in zip(shares, done, strict=True) if (left := share[rows:])]
             work_left = sum(map(len, shares)) * work.sum() / done.sum()
-            threads = min(self.part.threads, 1 + work_left // tuning.TREE_WORK_FOR_THREADS)
-            while 0 < len(shares) < threads and len(longest := max(shares, key=len)) > 1:
+            most = self.part.threads * each if self.part.threads > 1 else 1
+            wished = min(most, 1 + work_left // tuning.TREE_WORK_FOR_THREADS)
+            while 0 < len(shares) < wished and len(longest := max(shares, key=len)) > 1:
                 shares.remove(longest)
                 shares += [longest[: len(longest) // 2], longest[len(longest) // 2 :]]
-            budget = tuning.CASE_WORK_PER_STEP
+            budget = tuning.CASE_WORK_PER_STEP // max(len(shares) // self.part.threads, 1)
             mail.status.updates += int(updates.sum())
             mail.status.work += int(done.sum())
             yield float(work.sum()) / tuning.WORK_PER_UPDATE

@@ -8,7 +8,13 @@ from raybp.methods.junction_tree.kernels.buckets import Buckets, plan_tree
 from raybp.methods.junction_tree.kernels.collect_distribute import UPDATES, WORK, pass_whole_tree
 from raybp.methods.junction_tree.kernels.decisions import log_entry, write_best, write_joint
 from raybp.methods.junction_tree.kernels.operands import FREE
-from raybp.methods.junction_tree.kernels.pruning import fix_implied, free_implied, leave_out_apart, prune
+from raybp.methods.junction_tree.kernels.pruning import (
+    fix_implied,
+    free_implied,
+    is_mostly_fixed,
+    leave_out_apart,
+    prune,
+)
 from raybp.methods.junction_tree.kernels.tables import (
     entries_of,
     holds_logs,
@@ -123,7 +129,7 @@ def answer_cases(
     for factor in masked:
         buckets.masked[factor] = True
     case = free = implied = listed = 0
-    sought = False
+    sought = whole = False
     while case < log_z.size and work < budget:
         # A case that observes the same variables as the last one keeps its tree, unless witnesses shaped it.
         alike = case > 0 and not sought
@@ -137,9 +143,10 @@ def answer_cases(
             at += size
         if not alike:
             listed, free = prune(buckets, columns, weighted, wanted)
+            whole = needs_log_z or is_mostly_fixed(buckets)
         implied_before, implied = implied, fix_implied(buckets, listed, free)
         if not alike or implied or implied_before:
-            factors, sought = (listed, False) if needs_log_z else leave_out_apart(buckets, listed, wanted)
+            factors, sought = (listed, False) if whole else leave_out_apart(buckets, listed, wanted)
             first = steps = plan_tree(buckets, factors, wanted)
             for step in range(steps):
                 first -= buckets.goes_last[buckets.orders[step]]

@@ -55,6 +55,7 @@ class Buckets(NamedTuple):
     leaders: Ints  # These and the next three go by variable. A last part holds the factors with none free.
     is_kept: Flags
     witness: Ints
+    first_guess: Ints  # Of the witness.
     redraws: Ints  # Generations to draw again, from this variable upwards.
     random: Longs
     orders: Ints  # (3, variables): the order in use, the first one, and a greedy one.

@@ -17,6 +17,7 @@ _IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
 # A factor is worth so many visits in search of a witness, and one more for every so many of its open entries.
 # Computing it takes about as long.
 _VISITS_PER_FACTOR, _ENTRIES_PER_VISIT = 10, 16
+_FREE_WORTH, _FIXED_COST = 128, 80  # Of a variable, beside the entries of a table on two of its size.
 _STAYING = 0.02  # A state that met a zero is often the likeliest by far, and would be drawn again and again.
 _FARTHEST = 256  # Generations above a zero that are drawn again.
 
@@ -200,15 +201,17 @@ def _draw_again(buckets: Buckets, factor: int, generations: int) -> None:
 
 @inlined
 def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
-    """Sample the unproven parts, parents first, and again near each zero that is met. Keep those with no witness.
+    """From a guess, draw the unproven parts, parents first, near each zero that is met. Keep those with no witness.
 
     The draws are the same whatever case came before, so the answers do not depend on how cases are shared out.
     """
     tables, states, is_zero = buckets.tables, buckets.scratch.states, buckets.is_zero
     unproven, is_kept, sweep, buckets.random[0] = buckets.unproven, buckets.is_kept, 0, 0
     for variable in range(states.size):
-        buckets.witness[variable] = max(states[variable], 0)
-        buckets.redraws[variable] = states[variable] == FREE
+        buckets.witness[variable] = (
+            buckets.first_guess[variable] if states[variable] == FREE else states[variable]
+        )
+        buckets.redraws[variable] = 0
     while count and visits > 0:
         for at in unproven[:count]:
             is_kept[buckets.parts[at]] = False
@@ -228,6 +231,16 @@ def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
                 generations = max(generations, buckets.redraws[child] - 1)
             if generations > 0:
                 _draw_again(buckets, factor, generations)
+
+
+@inlined
+def is_mostly_fixed(buckets: Buckets) -> bool:
+    """Whether the free variables are so few and small that their parts take no longer to compute than to find."""
+    sizes, states, balance = buckets.tables.cardinalities, buckets.scratch.states, 0
+    for variable in range(states.size):
+        worth = _FREE_WORTH + np.int64(sizes[variable]) ** 2 if states[variable] == FREE else -_FIXED_COST
+        balance += worth * buckets.needed[variable]
+    return balance < 0
 
 
 @helper
