@@ -212,6 +212,9 @@ LARGE_LADDER = (("frontier", 0.0, 12), ("frontier", 0.1, 60), ("frontier", 0.4, 
 # On frustrated grids damped `residual` converges twice as often as any other schedule, but the damping that
 # works differs from grid to grid. These dampings take turns, each with its rounds of patience.
 RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
+# Where few messages move, those rounds are shorter: they visit each of them about so many times.
+VISITS_PER_SHORT_ROUND, SHORTEST_ROUND, MOST_SHORTENING = 4, 1024, 64
+SHORT_ROUNDS_PER_ROUND = 2  # Of `max_rounds`. After so many, the default gives up.
 # A belief moves by the sum of its messages' moves. Settling messages this far below the tolerance costs fewer
 # updates than the failed convergence checks that it spares.
 SETTLING_MARGIN = 0.25

@@ -212,3 +212,14 @@ def test_a_contradiction_on_one_shard_ends_the_run_on_all(schedule):
         engine.marginals(evidence=dict.fromkeys(range(1, 7), 0))
     assert all(progress.rounds <= 3 for progress in seen)
     assert engine.marginals(evidence={1: 0, 2: 0}).probabilities(0)[2] == pytest.approx(1)
+
+
+def test_the_default_gives_up_early_on_one_spot_that_never_settles():
+    model, spins = raybp.generate.ising(60, coupling=0.1, field_spread=1.0, seed=1), np.array([-1.0, 1.0])
+    spot, random = model.add_variables(8, states=2), np.random.default_rng(4)
+    model.add_factors(spot[:, None], log_tables=np.outer(random.normal(size=8), spins))
+    couplings = random.normal(0, 3, (28, 1, 1)) * np.outer(spins, spins)
+    model.add_factors(spot[np.c_[np.triu_indices(8, 1)]], log_tables=couplings)
+    best = raybp.Engine(model, method="bp", max_rounds=200, trace=True).most_probable()
+    assert best.stats.diagnosis == "oscillating" and best.stats.rounds < 100
+    assert {row.damping for row in best.trace.rounds if row.schedule == "residual"} == {0.6, 0.3, 0.8, 0.0}

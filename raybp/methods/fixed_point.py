@@ -256,7 +256,7 @@ class FixedPoint:
 
     def _count(self, rounds: list[Round]) -> tuple[Round, bool]:
         """Count finished rounds. Return the last, and whether a limit or the callback says to stop."""
-        run, counters, last = self.run, self.counters, rounds[-1]
+        run, counters, last, before = self.run, self.counters, rounds[-1], self.rounds
         for each in rounds:
             counters.updates += each.updates
             if each.updates:
@@ -267,7 +267,8 @@ class FixedPoint:
         if run.trace:
             beliefs = command(IterativeShard.beliefs, run.observer.records_beliefs)
             self.trace_round(counters.updates, last.residual, run.call_untraced(beliefs, for_trace=True))
-        if self.tolerance and self.is_late():
+        # This reads every belief, which would be most of a short round.
+        if self.tolerance and self.is_late() and int(4 * self.rounds) > int(4 * before):
             paths = run.call_untraced(command(IterativeShard.record_drift), for_trace=True)
             travelled, displaced = map(sum, zip(*paths, strict=True))
             counters.path = travelled, displaced

@@ -42,7 +42,13 @@ class LastPropagation(Method):
 
     def plan(self, problem: Problem) -> MethodPlan | None:
         run, refined, is_inner = problem.run, problem.answer, problem.exact_seconds is not None
-        if problem.has_converged or run.stopped or run.options.timed or is_inner:
+        if (
+            problem.has_converged
+            or run.stopped
+            or run.options.timed
+            or is_inner
+            or not problem.once(_FirstRun).gave_way
+        ):
             return None
         if not _can_refine(problem) or (rounds := _last_rounds(problem)) <= _first_rounds(problem):
             return None
@@ -50,6 +56,13 @@ class LastPropagation(Method):
 
         plan = _plan(problem, rounds)
         return replace(plan, run=lambda: better(run, plan.run(), refined)) if refined else plan
+
+
+class _FirstRun:
+    """What the first propagation leaves for the last."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.gave_way = True  # If it came to its own end, more rounds would change nothing.
 
 
 def _can_refine(problem: Problem) -> bool:
@@ -108,7 +121,9 @@ def _propagate(problem: Problem, propagate: Callable[[], Solution]) -> Solution:
     """Leave most of a time limit to the next method. A run that is stopped or late still gets a moment."""
     run = problem.run
     if not (run.stopped or problem.options.timed):
-        return replace(propagate(), advice="More time may improve it: give a time limit.")
+        solution = propagate()
+        problem.once(_FirstRun).gave_way = solution.stats.rounds >= _first_rounds(problem)
+        return replace(solution, advice="More time may improve it: give a time limit.")
     with approximating(run) as budget:
         left = budget.left
         shares = (

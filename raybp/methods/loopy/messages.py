@@ -184,20 +184,21 @@ class Messages(ScheduleView):
         self._touch_targets(messages)
         return messages.size
 
-    def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> None:
-        """Run a kernel that updates messages and lists them in the array that it is given."""
+    def run_loop(self, loop: Callable[[Ints], tuple[int, float]], budget: int) -> Ints:
+        """Run a kernel that updates messages and lists them in the array that it is given. Return that list."""
         graph, updated = self.state.graph, np.empty(budget, np.int32)
         changing: Any = () if self.journal is None else (graph.messages, graph.beliefs, graph.spared)
         before = [array.copy() for array in changing]
         count, residual = loop(updated)
         if self.journal is None:
             self.count_updates(updated[:count], residual)
-            return
+            return updated[:count]
         # Replaying gives the same numbers, and keeps tracing out of the compiled loops.
         for array, saved in zip(changing, before, strict=True):
             array[:] = saved
         self.update(updated[:count])
         self._touched.take()
+        return updated[:count]
 
     def count_updates(self, messages: Ints, residual: float) -> None:
         self.updates += messages.size

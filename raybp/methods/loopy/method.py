@@ -83,8 +83,8 @@ class LoopyIteration(FixedPoint):
         return self._update(LoopyShard.advance_within, patience, self.total, counters.damping, rounds)
 
     def length_of(self, done: Round) -> float:
-        """A frontier that keeps moving in one small place must not be given the patience of whole rounds."""
-        return max(super().length_of(done), isinstance(self.ladder.setting.schedule, Frontier))
+        """Messages that keep moving in one small place must not be given the patience of whole rounds."""
+        return max(super().length_of(done), 1.0)
 
     def seems_settled(self, last: Round) -> bool:
         """The last of a frontier costs less than a check that may fail, so it runs until it is empty.
@@ -256,8 +256,12 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
         # A frontier measures each message's move, for which max-sum needs two exponentials.
         if partition.problem.task is Task.MAP and not options.warm_start:
             quick[0] = quick[0]._replace(schedule="synchronous")
-    cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
-    for name, damping, *patience in itertools.chain(quick, cautious):
+    cautious = [Setting("residual", *each) for each in tuning.RESIDUAL_LADDER]
+    # Whole rounds reach their limit first, so only short ones come to the end of this.
+    turns = math.ceil(
+        tuning.SHORT_ROUNDS_PER_ROUND * options.max_rounds / sum(each.patience for each in cautious)
+    )
+    for name, damping, *patience in itertools.chain(quick, (each for _ in range(turns) for each in cautious)):
         limit = partition.run.shards.memory_limit
         fits = on_cpu and (name != "residual" or partition.needs(_memory(partition, name)) <= limit)
         schedule = find_schedule(name if fits else "synchronous")

@@ -170,7 +170,9 @@ class LoopyShard(GraphShard):
         shards, tolerance = self._settings.shards, self._settings.tolerance
         while len(done) < rounds and patience.left > 0:
             count = max(1, int(min(rounds - len(done), patience.left))) if shards == 1 else 1
-            more = yield from self._rounds(mail, count, most)
+            is_short = isinstance(self._schedule, Residual) and patience.allowed < math.inf
+            length = min(most, self._schedule.round_length(messages.count)) if is_short else most
+            more = yield from self._rounds(mail, count, length)
             mail.status.updates += sum(each.updates for each in more)
             mail.status.residual, total = more[-1].residual, more[-1]
             if shards > 1 and len(done) + 1 < rounds:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from raybp import tuning
+from raybp.arrays import NO_IDS, distinct
 from raybp.methods.loopy.kernels import priorities
 from raybp.methods.loopy.kernels.priorities import BUCKETS, NODE_FIELDS
 from raybp.methods.loopy.messages import Messages
@@ -27,6 +28,7 @@ class Residual:
 
             self._priority = compiled_priority(plug_in)
         self._memory: Any = None  # What the kernel keeps between calls.
+        self._last_updated = NO_IDS
 
     def advance(self, messages: Messages, budget: int) -> None:
         if self._memory is None:
@@ -60,9 +62,18 @@ class Residual:
             self._memory = near, queue._replace(slack=0), *others
         settings: Any = messages.take_touched(), messages.damping, messages.threshold
         loop = partial(priorities.update_largest, messages.state.graph, *self._memory, *settings)
-        messages.run_loop(loop, budget)
+        self._last_updated = messages.run_loop(loop, budget)
         if queue.cursor[priorities.HAS_NAN]:
             raise priority_failure(self._plug_in)
+
+    def round_length(self, count: int) -> int:
+        """Return enough updates to visit many times over each of the messages that have lately been moving."""
+        least = max(count // tuning.MOST_SHORTENING, tuning.SHORTEST_ROUND)
+        if count <= least or not self._last_updated.size:
+            return count
+        moving = distinct([self._last_updated]).size
+        repeats = self._last_updated.size / moving
+        return count if repeats < 2 else min(count, max(least, tuning.VISITS_PER_SHORT_ROUND * moving))
 
 
 def _region_shift(messages: int, variables: int) -> int:
