@@ -236,6 +236,8 @@ FRONTIER_STEPS = 16  # In a round, however few messages they update.
 # A larger queue misses the cache at every update, so it is cut into regions. The slack is in eighths of an octave.
 MOST_MESSAGES_IN_ONE_QUEUE, MESSAGES_PER_REGION, MOST_REGIONS, REGION_SLACK = 2**19, 2**12, 2**9, 24
 ROUNDS_WITH_SLACK = 12
+# Threads take ranges of regions. One thread serves those that lie beside several, which may be up to this share.
+MOST_QUEUE_PARTS, LEAST_REGIONS_PER_PART, MOST_BETWEEN_PARTS = 16, 16, 0.15
 MOST_ROWS_IN_LANES = 2**13  # Eight larger tables would not fit the cache together.
 # Work counts the operations on vectors. Chunks are small enough to even out, and large enough to claim cheaply.
 BINARY_PAIR_WORK, WORK_PER_CHUNK, LEAST_WORK_PER_THREAD = 16, 2**12, 2**13

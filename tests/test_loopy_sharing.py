@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from hard_models import patched
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import Spec, textbook_bp
 from test_loopy_kernels import grouped_spec, irregular
 
 import raybp
 from raybp.methods.loopy.kernels import stages
+from raybp.methods.loopy.schedules import residual
 from raybp.methods.sharding import locality, partition
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
@@ -181,3 +183,28 @@ def test_shards_work_while_envelopes_travel_and_change_no_bit(query, schedule, s
     assert_array_equal(found, expected)
     assert working.stats.updates == waiting.stats.updates
     assert working.stats.seconds < waiting.stats.seconds - 3e-4
+
+
+@pytest.mark.parametrize("name", ["one triple", "zeros", "triples"])
+def test_the_defaults_queue_runs_in_parts_to_the_same_numbers_on_any_threads(name, monkeypatch):
+    jobs, run_jobs = [], residual.in_any_order
+    monkeypatch.setattr(residual, "in_any_order", lambda *a: jobs.append(len(a[0])) or run_jobs(*a))
+    constants = {
+        "QUICK_ROUNDS": 1,
+        "MOST_MESSAGES_IN_ONE_QUEUE": 0,
+        "MESSAGES_PER_REGION": 50,
+        "MOST_BETWEEN_PARTS": 0.7,
+    }
+    with patched(LEAST_REGIONS_PER_PART=8, **constants):
+        alone, shared = (
+            raybp.Engine(irregular(name), method="bp", tolerance=1e-9, threads=threads).marginals(
+                evidence={3: 1}
+            )
+            for threads in (1, 4)
+        )
+    assert shared.converged and shared.stats.schedule == "residual" and max(jobs) > 3
+    assert_array_equal(shared.flat, alone.flat)
+    expected = raybp.Engine(irregular(name), schedule="synchronous", tolerance=1e-10).marginals(
+        evidence={3: 1}
+    )
+    assert_allclose(shared.flat, expected.flat, atol=1e-7)

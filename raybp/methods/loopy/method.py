@@ -28,6 +28,7 @@ from raybp.methods.iterative import Beliefs, Ladder, Round, Setting
 from raybp.methods.loopy import readout
 from raybp.methods.loopy.backends.kind_encoding import calls_back
 from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
+from raybp.methods.loopy.schedules.residual import Residual
 from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, stages_across
 from raybp.methods.loopy.shard import LoopyShard, RunSettings
 from raybp.methods.sharding import partition_of
@@ -264,7 +265,9 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
     for name, damping, *patience in itertools.chain(quick, (each for _ in range(turns) for each in cautious)):
         limit = partition.run.shards.memory_limit
         fits = on_cpu and (name != "residual" or partition.needs(_memory(partition, name)) <= limit)
-        schedule = find_schedule(name if fits else "synchronous")
+        name = name if fits else "synchronous"
+        # The default gives the same numbers on any number of threads.
+        schedule = Residual(divided=True) if name == "residual" else find_schedule(name)
         yield Setting(schedule, damping if options.damping is None else options.damping, *patience)
 
 

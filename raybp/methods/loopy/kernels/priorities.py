@@ -25,7 +25,7 @@ _HUB_DEGREE, _HUB_PATIENCE = 64, 16
 _WORD = 8
 _MOST_MESSAGES_PER_UPDATE = 24  # In a region that is fetched whole.
 _PREVIOUS, _FOLLOWING, NODE_FIELDS = range(3)
-_REGION, _FLOOR, _TURN_LEFT, _LOWEST, HAS_NAN, CURSOR_FIELDS = range(6)
+_REGION, _PLACE, _FLOOR, _TURN_LEFT, _LOWEST, HAS_NAN, CURSOR_FIELDS = range(7)
 _MOST_FETCHED = MOST_WAITING = 16
 _u = np.uint64
 
@@ -58,6 +58,7 @@ class Queue(NamedTuple):
     slack: int
     priority: int  # The address of a user's priority(residual, sent), or 0 for the residual itself,
     sent: Longs  # and then each message's updates.
+    regions: Ints  # Those from which this caller takes messages, in order.
     cursor: Longs
     # The two neighbours of each message, and then of each bucket, in a ring of a bucket and its messages. A message
     # that is not queued is a ring by itself, so no operation has a case to mispredict.
@@ -270,18 +271,19 @@ def _next_turn(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, lea
     cursor[_TURN_LEFT] = (
         8 << queue.region_shift
     )  # One that oscillates must not keep the others waiting for ever.
-    for region in range(cursor[_REGION] + 1, queue.top.size):
-        if _top_of(graph, queue, region) >= cursor[_FLOOR]:
-            cursor[_REGION] = region
+    for place in range(cursor[_PLACE] + 1, queue.regions.size):
+        if _top_of(graph, queue, np.int64(queue.regions[place])) >= cursor[_FLOOR]:
+            cursor[_PLACE], cursor[_REGION] = place, queue.regions[place]
             return True
     for _ in range(2):
         highest = -1
-        for region in range(queue.top.size):
-            highest = max(highest, _top_of(graph, queue, region))
+        for region in queue.regions:
+            highest = max(highest, _top_of(graph, queue, np.int64(region)))
         if highest >= 0:
-            cursor[_FLOOR], cursor[_REGION] = max(highest - queue.slack, 0), 0
-            while queue.top[cursor[_REGION]] < cursor[_FLOOR]:
-                cursor[_REGION] += 1
+            cursor[_FLOOR], cursor[_PLACE] = max(highest - queue.slack, 0), 0
+            while queue.top[queue.regions[cursor[_PLACE]]] < cursor[_FLOOR]:
+                cursor[_PLACE] += 1
+            cursor[_REGION] = queue.regions[cursor[_PLACE]]
             return True
         for hub in hubs:
             if queue.owed[hub]:
@@ -315,9 +317,10 @@ def _top_message(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, l
     return _field(queue, _bucket(graph, cursor[_REGION], queue.top[_u(cursor[_REGION])]), _FOLLOWING)
 
 
-def new_cursor() -> Longs:
-    cursor = np.zeros(CURSOR_FIELDS, np.int64)
-    cursor[_LOWEST] = BUCKETS
+def new_cursor(region: int) -> Longs:
+    """It shares no cache line with another thread's."""
+    cursor = np.zeros(CURSOR_FIELDS + 16, np.int64)[8:-8]
+    cursor[_REGION], cursor[_LOWEST] = region, BUCKETS
     return cursor
 
 
