@@ -103,9 +103,11 @@ class Residual:
             if distinct_owners.size > 1:
                 graph = graph._replace(**own_arrays(graph.section_size))
                 graph.work[ALLOWED] //= distinct_owners.size
-            waiting, residuals = np.empty((2, 2 * priorities.MOST_WAITING))
-            own = {"cursor": priorities.new_cursor(regions[0]), "waiting": waiting.view(np.int64)}
-            queue = priorities.Queue(regions=regions, residuals=residuals, **own, **shared)
+            room, cursor = 2 * priorities.MOST_WAITING, priorities.new_cursor(regions[0])
+            waiting, residuals = np.empty(room, np.int64), np.empty(room)
+            queue = priorities.Queue(
+                regions=regions, cursor=cursor, waiting=waiting, residuals=residuals, **shared
+            )
             parts.append(_Part(graph, near, queue, splash, hubs[owners[hubs >> shift] == owner]))
         return parts
 
