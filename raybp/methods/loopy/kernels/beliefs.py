@@ -213,16 +213,19 @@ def multiply_binary(graph: Graph, domain: int, variable: int, like: Any) -> bool
 
 @inlined
 def plain_product(
-    graph: Graph, domain: int, first: int, end: int, slot: int, offset: int, least: float
+    graph: Graph, domain: int, first: int, end: int, slot: int, offset: int
 ) -> tuple[float, bool]:
-    """Multiply one slot of a base and its messages. Also return if weights stayed within `least`, or logs finite."""
+    """Multiply one slot of a base and its messages. Also return whether all weights were plain, or logs finite."""
     product = low = high = graph.base[_u(slot + offset)]
     for i in range(first, end):
         prefetch(graph.messages, np.int64(graph.incoming[_u(i + LOOK_AHEAD)]))
-        product = times(domain, product, graph.messages[_u(graph.incoming[_u(i)] + offset)])
+        entry = graph.messages[_u(graph.incoming[_u(i)] + offset)]
+        product = times(domain, product, entry)
         if domain == WEIGHTS:
-            low, high = product if product < low else low, product if product > high else high
-    return product, abs(product) < np.inf if domain == MAX_SUM else (low > least) & (high < 1.0 / least)
+            low, high = smaller(smaller(product, entry), low), larger(larger(product, entry), high)
+    if domain == MAX_SUM:
+        return product, abs(product) < np.inf
+    return product, (low > LEAST_PRODUCT) & (high < 1.0 / LEAST_PRODUCT)
 
 
 @inlined
@@ -230,7 +233,7 @@ def multiply_out(graph: Graph, domain: int, variable: int) -> None:
     """belief = base * the product of all messages, in a fixed order."""
     (first, end), (slot, count) = incoming_of(graph, variable), slots_of(graph, variable)
     if count == 1:
-        graph.beliefs[_u(slot)], exact = plain_product(graph, domain, first, end, slot, 0, TRUSTED)
+        graph.beliefs[_u(slot)], exact = plain_product(graph, domain, first, end, slot, 0)
     elif domain == WEIGHTS and end - first > _MOST_PLAIN_FACTORS:
         exact = False
     elif count == 3:  # With a constant size, the loop over the states goes.

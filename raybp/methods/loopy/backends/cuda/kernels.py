@@ -42,7 +42,6 @@ from raybp.methods.loopy.backends.cuda.graph import (
 from raybp.methods.loopy.backends.cuda.hubs import is_hub, segment_of, write_node
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.beliefs import (
-    LEAST_PRODUCT,
     incoming_of,
     log_mass,
     multiply_in_logs,
@@ -55,7 +54,7 @@ from raybp.methods.loopy.kernels.beliefs import (
 )
 from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, is_masked, pair_bethe_term
 from raybp.methods.loopy.kernels.checks import compare
-from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS
+from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
     GROUP_FIELDS,
@@ -230,9 +229,7 @@ def _multiply_together(graph: Any, domain: int, variable: int, is_idle: bool, me
     product, high = 0.0, np.inf if is_hub(graph, variable) else 0.0
     offsets = range(member, 0 if is_idle or high > 0.0 else count, size)
     for offset in offsets:
-        product, is_exact = plain_product(
-            graph, domain, first, end, slot, offset, TRUSTED if count == 1 else LEAST_PRODUCT
-        )
+        product, is_exact = plain_product(graph, domain, first, end, slot, offset)
         high = max(high, product if domain == WEIGHTS else 0.0) if is_exact else np.inf
         if count > size:
             graph.beliefs[slot + offset] = product
