@@ -5,6 +5,7 @@ from typing import Unpack
 
 import numpy as np
 
+from raybp import results
 from raybp.errors import Contradiction, InputError
 from raybp.methods.auto import solve
 from raybp.methods.base import Problem, only_of
@@ -13,7 +14,7 @@ from raybp.model import Name
 from raybp.request.resolve import Conditions, resolve
 from raybp.request.source import MemorySource, Variables
 from raybp.request.tasks import Request, Task
-from raybp.results import Effect, Marginals
+from raybp.results import Marginals
 from raybp.results.values import Values
 from raybp.solver import Solver
 
@@ -23,7 +24,7 @@ class CausalQueries:
 
     _solver: Solver
 
-    def effect(self, treatment: Name, outcome: Name, **conditions: Unpack[Conditions]) -> Effect:
+    def effect(self, treatment: Name, outcome: Name, **conditions: Unpack[Conditions]) -> "results.Effect":
         """Return P(outcome | treatment) beside P(outcome | do(treatment)), for each state of the treatment."""
         model = self._solver.source.in_memory("An effect")
         cause, result, name = model.names.id_of(treatment), model.names.id_of(outcome), model.names.variable
@@ -47,7 +48,9 @@ class CausalQueries:
             for row in found.table.tolist()
         ]
         seeing, doing = (dict(zip(states, rows[first:], strict=False)) for first in (0, len(states)))
-        return Effect(treatment=name(cause), outcome=name(result), seeing=seeing, doing=doing, **claims)
+        return results.Effect(
+            treatment=name(cause), outcome=name(result), seeing=seeing, doing=doing, **claims
+        )
 
     def counterfactual(
         self, variables: Variables | None = None, **conditions: Unpack[Conditions]

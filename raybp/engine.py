@@ -1,5 +1,6 @@
 """The driver API: ask a model questions, wherever it and its shards live."""
 
+import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
+from raybp import results
 from raybp.arrays import Ints
 from raybp.case_queries import CaseQueries
 from raybp.causal_queries import CausalQueries
@@ -24,19 +26,9 @@ from raybp.quantities import check_count
 from raybp.request.resolve import Conditions, resolve
 from raybp.request.source import MemorySource, Source, Variables
 from raybp.request.tasks import Request, Task, maximising
-from raybp.results import (
-    Assignment,
-    CliqueMarginals,
-    FactorBeliefs,
-    Joint,
-    JunctionTree,
-    LogZ,
-    Marginals,
-    Plan,
-    Samples,
-)
+from raybp.results.marginals import DeferredMarginals, Marginals
 from raybp.results.stats import Progress, filled
-from raybp.results.tables import by_shape
+from raybp.results.table_groups import by_shape
 from raybp.results.values import Values
 from raybp.runtime.run import Run
 from raybp.runtime.runner import Placement
@@ -168,14 +160,14 @@ class Engine(CaseQueries, CausalQueries):
             with self._result_folder(output, keep_messages) as staged:
                 return self._marginals(run, self._asked(variables, staged), conditions, staged, keep_messages)
 
-    def log_z(self, **conditions: Unpack[Conditions]) -> LogZ:
+    def log_z(self, **conditions: Unpack[Conditions]) -> "results.LogZ":
         """Return the natural log of Z, which in a belief network is log P(evidence)."""
         with self._solver.turn(), self._solver.running() as run:
             return self._solver.log_z(run, resolve(self._source, **conditions))
 
     def most_probable(
         self, variables: Variables | None = None, *, output: Output = None, **conditions: Unpack[Conditions]
-    ) -> Assignment:
+    ) -> "results.Assignment":
         """Return the best assignment of all variables or, with the others summed out, of `variables`."""
         with self._solver.turn(), self._solver.running() as run, self._result_folder(output) as staged:
             query, ids = resolve(self._source, **conditions), self._asked(variables, staged)
@@ -183,14 +175,16 @@ class Engine(CaseQueries, CausalQueries):
             request.output = staged
             return self._assignments(run, request, ids)[0].committed(staged)
 
-    def k_best(self, k: int, **conditions: Unpack[Conditions]) -> list[Assignment]:
+    def k_best(self, k: int, **conditions: Unpack[Conditions]) -> "list[results.Assignment]":
         """Return the k best assignments, best first; fewer if only so many are possible."""
         check_count("k", k, 1)
         with self._solver.turn(), self._solver.running() as run:
             request = Request(Task.K_BEST, resolve(self._source, **conditions), count=int(k))
             return self._assignments(run, request, None)
 
-    def sample(self, count: int, *, seed: int | None = None, **conditions: Unpack[Conditions]) -> Samples:
+    def sample(
+        self, count: int, *, seed: int | None = None, **conditions: Unpack[Conditions]
+    ) -> "results.Samples":
         """Return exact, independent draws from the posterior.
 
         The same `seed` gives the same draws. Without one each call gives new draws, and an engine that has a
@@ -207,15 +201,15 @@ class Engine(CaseQueries, CausalQueries):
             request = Request(Task.SAMPLES, query, count=int(count), seed=int(seed))
             solution, claims = self._solver.solve(run, request)
         assert solution.states is not None
-        return Samples(drawn=solution.states, **claims)
+        return results.Samples(drawn=solution.states, **claims)
 
-    def joint(self, variables: Variables, **conditions: Unpack[Conditions]) -> Joint:
+    def joint(self, variables: Variables, **conditions: Unpack[Conditions]) -> "results.Joint":
         """Return the joint posterior of any variables, with axes in the order asked."""
         return self._joints(Task.JOINT, self._source.joint_ids(variables), conditions)[0][0]
 
     def factor_beliefs(
         self, factors: Variables | None = None, **conditions: Unpack[Conditions]
-    ) -> FactorBeliefs:
+    ) -> "results.FactorBeliefs":
         """Return the joint posterior of each factor's variables. A belief network's go by the child's name."""
         with self._solver.turn(), self._solver.running() as run:
             source = self._source
@@ -224,18 +218,18 @@ class Engine(CaseQueries, CausalQueries):
             request = Request(Task.FACTORS, resolve(source, **conditions), ids)
             solution, claims = self._solver.solve(run, request)
         groups = [g._replace(variables=source.positions(g.variables)) for g in by_shape(solution.tables)]
-        return FactorBeliefs(groups=groups, asked=asked, log_z=solution.log_total, **claims)
+        return results.FactorBeliefs(groups=groups, asked=asked, log_z=solution.log_total, **claims)
 
-    def clique_marginals(self, **conditions: Unpack[Conditions]) -> CliqueMarginals:
+    def clique_marginals(self, **conditions: Unpack[Conditions]) -> "results.CliqueMarginals":
         """Return the posterior of every clique and separator of `junction_tree()`."""
         joints, fields = self._joints(Task.CLIQUES, None, conditions)
         tree = self.junction_tree()
         count = len(tree.cliques)
-        return CliqueMarginals(tree=tree, cliques=joints[:count], separators=joints[count:], **fields)
+        return results.CliqueMarginals(tree=tree, cliques=joints[:count], separators=joints[count:], **fields)
 
     def plan(
         self, variables: Variables | None = None, *, task: str = "marginals", **conditions: Unpack[Conditions]
-    ) -> Plan:
+    ) -> "results.Plan":
         """Return the method, width, memory and work of a query without running it.
 
         task: "marginals", "map", "logz" or "joint".
@@ -258,7 +252,7 @@ class Engine(CaseQueries, CausalQueries):
         ):
             return describe(problem)
 
-    def junction_tree(self) -> JunctionTree:
+    def junction_tree(self) -> "results.JunctionTree":
         """Return the junction tree of the whole model."""
         from raybp.methods.junction_tree.method import junction_tree
 
@@ -311,8 +305,13 @@ class Engine(CaseQueries, CausalQueries):
     ) -> Marginals:
         solver = self._solver
         request = Request(Task.MARGINALS, resolve(solver.source, **conditions), ids, 1, 0, staged, keeps)
+        request.needs_log_z = ids is None or staged is not None
         solution, fields = solver.solve(run, request)
         fields["content"] = self._values(ids, solution.probabilities, solution)
+        if solution.log_total == math.inf:
+            return filled(
+                DeferredMarginals, fields | {"find_log_z": Deferred(solver, Solver.log_z, request.query)}
+            )
         fields["log_z"] = solution.log_total
         fields["log_z_lower_bound"], fields["log_z_upper_bound"] = solution.bounds
         return filled(Marginals, fields).committed(staged, solution.kept)
@@ -340,11 +339,11 @@ class Engine(CaseQueries, CausalQueries):
 
         return StoredValues(self._source, ids, list(solution.pieces))
 
-    def _assignments(self, run: Run, request: Request, ids: Ints | None) -> list[Assignment]:
+    def _assignments(self, run: Run, request: Request, ids: Ints | None) -> "list[results.Assignment]":
         solution, claims = self._solver.solve(run, request)
         claims |= {"optimal": solution.exact, "log_score_exact": not solution.estimated}
         claims |= {"find_log_z": Deferred(self._solver, Solver.log_z, request.query)}
-        found: list[Assignment] = []
+        found: list[results.Assignment] = []
         for states in [None] if solution.states is None else solution.states:
             if found and run.seconds_left < -LEEWAY:
                 raise run.unfinished(f"{request.count:,} assignments were scored")
@@ -354,19 +353,22 @@ class Engine(CaseQueries, CausalQueries):
             upper = None if bound is None else score + (bound - solution.log_total)
             content = self._values(ids, states, solution)
             found.append(
-                filled(Assignment, claims | {"content": content, "log_score": score, "upper_bound": upper})
+                filled(
+                    results.Assignment,
+                    claims | {"content": content, "log_score": score, "upper_bound": upper},
+                )
             )
         return sorted(found, key=lambda each: -each.log_score)
 
     def _joints(
         self, task: Task, ids: Ints | None, conditions: Conditions
-    ) -> tuple[list[Joint], dict[str, Any]]:
+    ) -> "tuple[list[results.Joint], dict[str, Any]]":
         with self._solver.turn(), self._solver.running() as run:
             request = Request(task, resolve(self._source, **conditions), ids)
             solution, claims = self._solver.solve(run, request)
         fields: dict[str, Any] = claims | {"log_z": solution.log_total}
         joints = [
-            filled(Joint, {"ids": g.variables[0], "table": g.probabilities[0, ...], **fields})
+            filled(results.Joint, {"ids": g.variables[0], "table": g.probabilities[0, ...], **fields})
             for g in solution.tables
         ]
         return joints, fields

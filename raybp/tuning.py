@@ -66,6 +66,7 @@ LAYOUTS_KEPT, SEARCHES_KEPT = 16, 4
 # Trees that a kernel plans for each case. It cannot pause within a case, and a larger one gains from threads.
 MOST_BUCKET_ENTRIES, MOST_BUCKET_WORK, MOST_BUCKET_ENDS = 2**25, 2**27, 200_000
 MOST_DEFERRED_ENTRIES = 2**29  # Of the whole model's tree. Any case's log Z then takes a few seconds at most.
+LEAST_DEFERRED_ENTRIES = 2**15  # For a single query, which on a smaller model is mostly spent in Python.
 # A larger joint is quicker on a tree that holds it in a clique.
 MOST_JOINT_ENTRIES, MOST_JOINT_ENTRIES_PER_CASE = 2**12, 2**18
 SMALL_MODEL_ENTRIES = 5000  # In all its factors. Running its whole tree takes less than commanding a shard.

@@ -272,6 +272,32 @@ def test_a_pedigree_has_a_witness_in_its_hybrids():
     assert_allclose(batch.log_z, 21 * np.log(0.01) + 40 * np.log(0.25))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_query_on_a_large_tree_also_leaves_log_z_for_later(seed, monkeypatch):
+    spec, left = apart(seed), 0
+    model, cases = spec.build(), [{11: 0}, *cases_of(spec, seed, 30)]
+    assert "log_z" in vars(raybp.Engine(model).marginals(13, evidence=cases[0]))
+    monkeypatch.setattr(tuning, "LEAST_DEFERRED_ENTRIES", 1)
+    for options in ({"time_limit": 60}, {"trace": True}):
+        assert "log_z" in vars(raybp.Engine(model, **options).marginals(13, evidence=cases[0]))
+    engine = raybp.Engine(model)
+    for case, (log_z, *expected) in zip(cases, expected_rows(spec, cases, [13]), strict=True):
+        if log_z == -np.inf:
+            with pytest.raises(raybp.ImpossibleEvidenceError):
+                engine.marginals(13, evidence=case)
+            continue
+        post = engine.marginals(13, evidence=case)
+        left += "log_z" not in vars(post)
+        for each in (pickle.loads(pickle.dumps(post)), post):
+            assert_allclose(each.probabilities(13), expected, atol=1e-12)
+            assert_allclose(
+                [each.log_z, *map(each.to_dict().get, ("log_z_lower_bound", "log_z_upper_bound"))],
+                log_z,
+                atol=1e-12,
+            )
+    assert left > 5
+
+
 def test_log_z_is_found_at_once_where_most_variables_are_observed():
     model = raybp.BayesianNetwork()
     ids = model.add_variables(40)

@@ -224,6 +224,11 @@ def test_a_query_loads_no_other_command(cases):
     assert "raybp.cli.queries" in loaded
     assert not loaded & {"raybp.jobs", "raybp.study", "raybp.cli.study", "raybp.cli.files"}
     assert not loaded & {"raybp.batches", "raybp.results.batch", "raybp.files.writing"}
+    assert not loaded & {
+        "raybp.results.tables",
+        "raybp.results.assignments",
+        "raybp.methods.junction_tree.shard",
+    }
     assert not loaded & {"numpy.random", "difflib", "html", *["psutil"] * (sys.platform == "linux")}
 
 

@@ -18,7 +18,7 @@ from raybp.request.resolve import impossible
 from raybp.request.source import MemorySource, Source
 from raybp.request.tasks import Request, Task
 from raybp.results.stats import Stats
-from raybp.results.tables import TableGroup
+from raybp.results.table_groups import TableGroup
 from raybp.runtime.options import Options
 from raybp.runtime.run import Run
 from raybp.runtime.runner import Report
@@ -186,8 +186,10 @@ class Problem:
         return make in self._found
 
     def asking(self, **changes: Any) -> "Problem":
-        """Return the problem of another request on the same source."""
-        return Problem(self.run, self.source, replace(self.request, **changes), self._origin)
+        """Return the problem of another request on the same source. Its log Z is never left for later."""
+        return Problem(
+            self.run, self.source, replace(self.request, needs_log_z=True, **changes), self._origin
+        )
 
     def rewritten(self, rewrite: Rewrite) -> "Problem":
         return Problem(self.run, MemorySource(rewrite.model), rewrite.request(self.request), (self, rewrite))

@@ -94,7 +94,7 @@ class CaseShard(Shard):
                 parts = max(run.seconds_left, 1e-3) / allowed if run.options.timed else 1
                 try:
                     with limited(run.limits), run.one_of(parts, 1):
-                        outcome = outcome_of(Problem(run, self._source, replace(request, query=query)))
+                        outcome = outcome_of(Problem(run, self._source, request).asking(query=query))
                 except (TooLargeError, Unfinished):
                     continue
                 except BaseException:

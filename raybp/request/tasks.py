@@ -40,9 +40,7 @@ class Request:
     output: "StagedWrite | None" = None  # Where shards write a result that no process holds whole.
     keeps_messages: bool = False  # They go to `output` too.
     readout: Any = None  # A command for loopy shards to run on their last messages, for `Solution.readings`.
-    needs_log_z: bool = (
-        True  # If not, a table of cases may give infinity for one that is known to be possible.
-    )
+    needs_log_z: bool = True  # If not, it may be infinity, for evidence that is known to be possible.
 
 
 def maximising(model: FrozenModel, query: Query, ids: Ints) -> Request:

@@ -1,13 +1,14 @@
 """Results with an entry for each variable, which can be a folder of Parquet files; and marginals."""
 
-from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from raybp.arrays import Floats, Ints
 from raybp.model import Name
-from raybp.results.base import Result, bounds_text
+from raybp.results.base import LogZ, Result, bounds_text
 from raybp.results.values import Distribution, Values
 
 if TYPE_CHECKING:
@@ -179,3 +180,14 @@ class Marginals(PerVariable, Mapping[Name, Distribution]):
 
     def _caption(self) -> str:
         return f"Marginals ({self.quality}), log Z = {self.log_z:.6g}"
+
+
+class DeferredMarginals(Marginals):
+    """Exact marginals that did not need all of the evidence. log Z is found when it is first read."""
+
+    find_log_z: Callable[[], LogZ]
+
+    def _log_z(self) -> float:
+        return self.find_log_z().value
+
+    log_z, log_z_upper_bound, log_z_lower_bound = map(cached_property, [_log_z] * 3)

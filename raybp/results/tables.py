@@ -1,43 +1,20 @@
 """Distributions over several variables at once."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from raybp.arrays import Floats, Ints, is_increasing
+from raybp.arrays import Floats, Ints
 from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.model import Name
 from raybp.results.base import Result
 from raybp.results.plan import JunctionTree
 from raybp.results.stats import filled
-
-
-class TableGroup(NamedTuple):
-    """Distributions of one shape, stacked."""
-
-    factors: Ints  # (n,): the id of each one's factor, or else its number.
-    variables: Ints  # (n, arity): positions in the model's `variables`.
-    probabilities: Floats  # (n, *shape)
-
-
-def by_shape(groups: Iterable[TableGroup]) -> list[TableGroup]:
-    """Join groups of one shape, each in the order of its ids."""
-    alike = defaultdict(list)
-    for group in groups:
-        alike[group.probabilities.shape[1:]].append(group)
-    ordered = []
-    for each in alike.values():
-        group = TableGroup(*map(np.concatenate, zip(*each, strict=True))) if each[1:] else each[0]
-        if not is_increasing(group.factors):
-            order = np.argsort(group.factors, kind="stable")
-            group = TableGroup._make(column[order] for column in group)
-        ordered.append(group)
-    return sorted(ordered, key=lambda group: group.factors[0])
+from raybp.results.table_groups import TableGroup
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -20,7 +20,7 @@ from raybp.methods.forest.layout import ForestLayout, joining, pieces
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.request.tasks import Task
-from raybp.results.tables import TableGroup
+from raybp.results.table_groups import TableGroup
 from raybp.runtime.shard import Mailbox, Shard, Steps
 from raybp.runtime.threads import on_threads
 

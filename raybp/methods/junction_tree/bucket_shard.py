@@ -158,7 +158,7 @@ def _new_buckets(part: BucketPart) -> Buckets:
         leaders=zeros(count + 1, ints),
         is_kept=zeros(count + 1, flags),
         witness=zeros(count, ints),
-        first_guess=zeros(count, ints),
+        first_guess=zeros(count, ints) - 1,
         redraws=zeros(count, ints),
         random=zeros(1, longs),
         orders=zeros(3 * count, ints),
@@ -209,19 +209,30 @@ class BucketShard(Shard):
     def __init__(self, index: int, part: BucketPart) -> None:
         super().__init__(index, part)
         self.part, self.buckets, self._log_z = part, list[Buckets](), np.empty(1)
-        self._first_guess = NO_IDS
 
     def _copies(self, count: int) -> list[Buckets]:
         while len(self.buckets) < count:
             self.buckets.append(_new_buckets(self.part))
         return self.buckets
 
+    def _guessing(self, thread: int) -> Buckets:
+        """Return a thread's buckets, ready to seek witnesses. The first thread asks before any other starts."""
+        buckets, model = self._copies(thread + 1)[thread], self.part.model
+        if buckets.first_guess[0] < 0:
+            make = partial(_freest_states, model)
+            buckets.first_guess[:] = (
+                self.buckets[0].first_guess if thread else kept_for_model(model, "guess", None, make)
+            )
+        return buckets
+
     def set_tables(self, mail: Mailbox, groups: tuple[FactorGroup, ...]) -> None:
         self.part = replace(self.part, model=replace(self.part.model, groups=groups))
         for buckets in self.buckets:
             _write_groups(buckets.tables, groups)
 
-    def answer_query(self, query: Query, task: Task, wanted: Ints) -> tuple[float, Floats, int, int]:
+    def answer_query(
+        self, query: Query, task: Task, wanted: Ints, needs_log_z: bool = True
+    ) -> tuple[float, Floats, int, int]:
         """Return log Z, a log score or NaN; the answer; the messages sent; and the work.
 
         The answer is a joint; or has every state's probability, or every variable's state, with zeros where not asked.
@@ -235,7 +246,7 @@ class BucketShard(Shard):
             return math.nan, NO_FLOATS, 0, 0
         log_z, out = self._log_z, np.zeros(width)
         _, updates, work = answer_cases(
-            (self.buckets or self._copies(1))[0],
+            (self.buckets or self._copies(1))[0] if needs_log_z else self._guessing(0),
             query.fixed,
             query.states,
             query.weighted,
@@ -249,7 +260,7 @@ class BucketShard(Shard):
             tuning.MOST_BUCKET_WORK,
             NO_FLOATS,
             asked,
-            True,
+            needs_log_z,
         )
         return log_z.item(), out, updates, work
 
@@ -264,9 +275,6 @@ class BucketShard(Shard):
         )
         log_z, out = np.empty(cases.size), np.zeros((cases.size, answer_width(model, task, wanted)))
 
-        if not (needs_log_z or self._first_guess.size):
-            self._first_guess = _freest_states(model)
-
         def answer(thread: int, rows: slice, budget: int) -> tuple[int, int, int]:
             given = (
                 cases.variables,
@@ -275,8 +283,7 @@ class BucketShard(Shard):
                 cases.log_weights[rows].ravel(),
             )
             found, limits = (log_z[rows], out[rows].reshape(-1)), (budget, tuning.MOST_BUCKET_WORK)
-            buckets = self.buckets[thread]
-            buckets.first_guess[: self._first_guess.size] = self._first_guess
+            buckets = self.buckets[thread] if needs_log_z else self._guessing(thread)
             return answer_cases(
                 buckets, *given, masked, wanted, places, *found, *limits, NO_FLOATS, asked, needs_log_z
             )

@@ -23,11 +23,10 @@ from raybp.methods.junction_tree.kept import kept_plan
 from raybp.methods.junction_tree.kernels.blocks import BLOCK
 from raybp.methods.junction_tree.kernels.buckets import MOST_AXES
 from raybp.methods.junction_tree.kernels.tables import HEADER
-from raybp.methods.junction_tree.passes import trace_pass
 from raybp.methods.junction_tree.plan import TreePlanner, elimination_order
 from raybp.model.query import Query
 from raybp.request.tasks import Task
-from raybp.results.tables import TableGroup
+from raybp.results.table_groups import TableGroup
 from raybp.runtime.shard import command
 
 _SCHEDULE = "collect-distribute"
@@ -81,6 +80,14 @@ def _outline(problem: Problem, ends: int) -> tuple[Ints, int, float, str, int, i
     return order, edges, entries, planner.method_name(planner.uses_forest), held, tables
 
 
+def _needs_log_z(problem: Problem, part: BucketPart) -> bool:
+    """It may be left for later only if it is then sure to be had exactly: with no actors, and nothing to stop it."""
+    options, shards = problem.options, problem.run.shards
+    if problem.request.needs_log_z or options.timed or options.callback or shards.placement:
+        return True
+    return part.entries > min(tuning.MOST_DEFERRED_ENTRIES, shards.memory_limit / 8)
+
+
 def answered_query(problem: Problem) -> Callable[[], Solution] | None:
     """Return the run of a plan for one of `TASKS`, or None if it would take more than a moment.
 
@@ -91,7 +98,8 @@ def answered_query(problem: Problem) -> Callable[[], Solution] | None:
     task, ids = problem.task, problem.request.ids
     if ids is None:
         ids = NO_IDS if task is Task.LOG_Z else np.arange(problem.model.variable_count, dtype=np.int32)
-    answer = shard.answer_query(problem.query, task, ids)
+    is_small = shard.part.entries < tuning.LEAST_DEFERRED_ENTRIES or problem.run.trace is not None
+    answer = shard.answer_query(problem.query, task, ids, is_small or _needs_log_z(problem, shard.part))
     return None if math.isnan(answer[0]) else lambda: _report(problem, shard.part.method, answer)
 
 
@@ -102,6 +110,8 @@ def _report(problem: Problem, method: str, answer: tuple[float, Floats, int, int
         raise Contradiction
     run.updates += updates
     if run.trace or run.options.callback:
+        from raybp.methods.junction_tree.passes import trace_pass
+
         trace_pass(problem, log_total, _SCHEDULE)
         run.report_progress(method, run.updates, 1.0, fraction=1.0)
     solution = Solution(log_total, run.stats(method, _SCHEDULE, rounds=1), True)
@@ -120,10 +130,7 @@ def solve_cases(problem: Problem, part: BucketPart, cases: Cases) -> CaseSolutio
     run, query, wanted = problem.run, problem.query, problem.request.ids
     wanted = np.arange(part.model.variable_count, dtype=np.int32) if wanted is None else wanted
     run.load(part, BucketShard, lambda: [part] * run.shards.workers)
-    # log Z may be left for later only if it is then sure to be had exactly: with no actors, and nothing to stop it.
-    may_fail = run.options.timed or run.options.callback or run.shards.placement
-    is_sure = not may_fail and part.entries <= min(tuning.MOST_DEFERRED_ENTRIES, run.shards.memory_limit / 8)
-    needs_log_z = problem.request.needs_log_z or not is_sure
+    needs_log_z = _needs_log_z(problem, part)
     answer = partial(command, BucketShard.answer_cases, query.masked, problem.task, wanted, needs_log_z)
     results = share_cases(run, part.method, _with_query(cases, query), answer)
     log_z, table = map(np.concatenate, zip(*results, strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raybp import tuning
+from raybp import results, tuning
 from raybp.arrays import Ints
 from raybp.errors import TooLargeError
 from raybp.limits import exceeded_limit
@@ -22,11 +22,9 @@ from raybp.methods.base import (
 )
 from raybp.methods.junction_tree import buckets
 from raybp.methods.junction_tree.bucket_shard import TASKS
-from raybp.methods.junction_tree.passes import solve_on_tree
 from raybp.methods.junction_tree.plan import NO_TREE, TreePlan, TreePlanner, exact_seconds
 from raybp.model import Name
 from raybp.request.tasks import Task
-from raybp.results import plan as results
 from raybp.runtime.options import Options
 from raybp.schedules import TREE_SCHEDULES
 
@@ -67,6 +65,8 @@ class JunctionTreeMethod(Method):
                 return _plan(problem, search.found.tree, reason, search.solve_exactly)
 
         def solve() -> Solution:
+            from raybp.methods.junction_tree.passes import solve_on_tree
+
             assert tree is not None
             return problem.restore(run.attempt(partial(solve_on_tree, problem, tree)))
 
@@ -121,7 +121,7 @@ class Forest(JunctionTreeMethod):
         return TreePlanner(problem).forest is not None
 
 
-def junction_tree(problem: Problem) -> results.JunctionTree:
+def junction_tree(problem: Problem) -> "results.JunctionTree":
     """Return the junction tree of the whole model, by name."""
     layout = TreePlanner(problem).full_tree
     if layout is None:

@@ -19,7 +19,7 @@ from raybp.methods.junction_tree.part import TreePart, tree_part
 from raybp.methods.junction_tree.plan import TreePlan
 from raybp.methods.junction_tree.shard import Choices, PassResult, PassSettings, TreeShard
 from raybp.request.tasks import Task
-from raybp.results.tables import TableGroup
+from raybp.results.table_groups import TableGroup
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import command
 

@@ -12,7 +12,7 @@ from raybp.methods.loopy.backends.decoding import Decoder
 from raybp.methods.loopy.kernels import reading
 from raybp.methods.loopy.shard import LoopyShard
 from raybp.model.query import Query
-from raybp.results.tables import TableGroup
+from raybp.results.table_groups import TableGroup
 from raybp.runtime.shard import Mailbox, Steps
 
 
