@@ -38,6 +38,8 @@ _QUIET = {
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
+    # Ray frees results once a second, so the next ones would go to fresh pages, which triples the time to fetch them.
+    "RAY_free_objects_period_milliseconds": "0",
     "RAY_worker_niceness": "0",  # At Ray's 15, actors starve on a busy machine and look frozen.
 }
 # The only RAY_ variables that reach a private Ray. Others could point it at a Redis server, a job's packages or a port.

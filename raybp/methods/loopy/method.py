@@ -30,7 +30,7 @@ from raybp.methods.loopy.backends.kind_encoding import calls_back
 from raybp.methods.loopy.cases import rounds_in_bulk, solve_cases
 from raybp.methods.loopy.schedules.residual import Residual
 from raybp.methods.loopy.schedules.sweeps import Frontier, Sequential, Synchronous, stages_across
-from raybp.methods.loopy.shard import LoopyShard, RunSettings
+from raybp.methods.loopy.shard import Course, LoopyShard, RunSettings
 from raybp.methods.sharding import partition_of
 from raybp.methods.sharding.partition import Partition, most
 from raybp.request.tasks import Task
@@ -80,24 +80,18 @@ class LoopyIteration(FixedPoint):
             rounds = self.unwatched_rounds(
                 updates, self.frontier_passes + 0.5 if isinstance(schedule, Frontier) else 1
             )
-        patience = self.ladder.patience
-        return self._update(LoopyShard.advance_within, patience, self.total, counters.damping, rounds)
+        recent = counters.history[-tuning.ENDING_ROUNDS :]
+        course = Course(self.ladder.patience, self.total, counters.updates, recent)
+        return self._update(LoopyShard.advance_within, course, counters.damping, rounds)
 
     def length_of(self, done: Round) -> float:
         """Messages that keep moving in one small place must not be given the patience of whole rounds."""
         return max(super().length_of(done), 1.0)
 
     def seems_settled(self, last: Round) -> bool:
-        """The last of a frontier costs less than a check that may fail, so it runs until it is empty.
-
-        But not if it was large a moment ago, or lingers: moves just above its threshold can cross a whole graph.
-        """
-        recent = self.counters.history[-tuning.ENDING_ROUNDS :]
-        if isinstance(self.ladder.setting.schedule, Frontier) and len(recent) > 2:
-            is_small = self.rounds - recent[-3][0] < tuning.ENDING_FRONTIER
-            if is_small and any(residual >= self.tolerance for _, residual in recent):
-                return False
-        return super().seems_settled(last)
+        is_frontier = isinstance(self.ladder.setting.schedule, Frontier)
+        is_ending = is_frontier and Frontier.is_ending(self.counters.history, self.tolerance)
+        return not is_ending and super().seems_settled(last)
 
     def update_undamped(self) -> bool:
         if self.is_forest():

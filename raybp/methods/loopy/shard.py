@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -38,6 +38,21 @@ class RunSettings:
     traced: bool = False
     records_beliefs: bool = False
     records_messages: bool = False
+
+
+class Course(NamedTuple):
+    """How the whole run has gone, so that shards can tell without the driver when it will want to step in."""
+
+    patience: Patience = Patience()
+    messages: int = 1
+    updates: int = 0
+    history: Sequence[tuple[float, float]] = ()  # The end of `Counters.history`.
+
+    def after(self, total: Round) -> "Course":
+        patience, messages, updates = self.patience, self.messages, self.updates + total.updates
+        patience = patience.at(patience.rounds + max(total.updates / messages, 1), total.residual)
+        history = *self.history[-tuning.ENDING_ROUNDS :], (updates / messages, total.residual)
+        return Course(patience, messages, updates, history)
 
 
 class _Laid(NamedTuple):
@@ -163,14 +178,14 @@ class LoopyShard(GraphShard):
         self._messages.touch(None)
 
     def advance_within(
-        self, mail: Mailbox, patience: Patience, all_messages: int, damping: float, rounds: int, most: int
+        self, mail: Mailbox, course: Course, damping: float, rounds: int, most: int
     ) -> Steps[list[Round]]:
         """`advance`, until a round leaves every shard settled or ends the patience. Shards find that out themselves."""
         messages, done = self._attach(mail, damping), list[Round]()
         shards, tolerance = self._settings.shards, self._settings.tolerance
-        while len(done) < rounds and patience.left > 0:
-            count = max(1, int(min(rounds - len(done), patience.left))) if shards == 1 else 1
-            is_short = isinstance(self._schedule, Residual) and patience.allowed < math.inf
+        while len(done) < rounds and course.patience.left > 0:
+            count = max(1, int(min(rounds - len(done), course.patience.left))) if shards == 1 else 1
+            is_short = isinstance(self._schedule, Residual) and course.patience.allowed < math.inf
             length = min(most, self._schedule.round_length(messages.count)) if is_short else most
             more = yield from self._rounds(mail, count, length)
             mail.status.updates += sum(each.updates for each in more)
@@ -181,9 +196,12 @@ class LoopyShard(GraphShard):
                 changed = yield from self.boundary.exchange(mail, len(done))
             messages.touch(changed)
             done += more
-            for each in (*more[:-1], total) if patience.allowed < math.inf else ():
-                patience = patience.at(patience.rounds + max(each.updates / all_messages, 1), each.residual)
-            if total.residual < tolerance or not total.updates or (shards == 1 and mail.interrupted):
+            is_frontier = isinstance(self._schedule, Frontier)
+            for each in (*more[:-1], total) if is_frontier or course.patience.allowed < math.inf else ():
+                course = course.after(each)
+            is_ending = is_frontier and Frontier.is_ending(course.history, tolerance)
+            is_settled = total.residual < tolerance and not is_ending
+            if is_settled or not total.updates or (shards == 1 and mail.interrupted):
                 break
         return done
 
@@ -232,7 +250,7 @@ class LoopyShard(GraphShard):
     def update_unsettled(self, mail: Mailbox, damping: float, most: int) -> Steps[list[Round]]:
         messages, unsettled = self._attach(mail, damping), self.backend.unsettled
         if unsettled is None:
-            return (yield from self.advance_within(mail, Patience(), 1, damping, 1, most))
+            return (yield from self.advance_within(mail, Course(), damping, 1, most))
         if isinstance(self._schedule, Frontier):
             # Many small moves can add up at a hub, and news can hide in one, so this step stores them all.
             self._least *= tuning.FRONTIER_TIGHTENING

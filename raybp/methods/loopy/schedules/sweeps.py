@@ -1,6 +1,7 @@
 """Schedules that update every message once a round."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,6 +21,17 @@ class Synchronous:
 
 class Frontier:
     """Synchronous steps over the factors beside a belief that has just changed, skipping all that has settled."""
+
+    @staticmethod
+    def is_ending(history: Sequence[tuple[float, float]], tolerance: float) -> bool:
+        """The last of a frontier costs less than a check that may fail, so it runs until it is empty.
+
+        But not if it was large a moment ago, or lingers: moves just above its threshold can cross a whole graph.
+        history: the rounds so far, and the residual, after each round.
+        """
+        recent = history[-tuning.ENDING_ROUNDS :]
+        is_small = len(recent) > 2 and recent[-1][0] - recent[-3][0] < tuning.ENDING_FRONTIER
+        return is_small and any(residual >= tolerance for _, residual in recent)
 
 
 class Random:
