@@ -1,6 +1,6 @@
 """Large graphs to convergence by default: two threads and two actors beside one thread, and that beside 0.1.0.
 
-python benchmarks/convergence.py [ising | grid | power-law | residual ...]
+python benchmarks/convergence.py [NAME ...]
 
 The release is taken from the repository's history, so this needs a clone.
 """
@@ -29,6 +29,18 @@ MODELS: dict[str, tuple[str, Any, dict[str, str], float]] = {
         lambda random: graphs.ising(random, 600),
         {"schedule": "residual"},
         4,
+    ),
+    "shuffled": (
+        "shuffled 700 x 700 Ising grid",
+        lambda random: graphs.shuffled(random, graphs.ising(random, 700)),
+        {},
+        1.5,
+    ),
+    "sequential": (
+        "sequential, 600 x 600 weak grid",
+        lambda random: graphs.grid(random, 600),
+        {"schedule": "sequential"},
+        1,
     ),
 }
 

@@ -59,6 +59,13 @@ def ising(random: Any, side: int) -> Graph:
     return Graph([fields[:, None] * spins], [(pairs, couplings[:, None, None] * np.outer(spins, spins))])
 
 
+def shuffled(random: Any, graph: Graph) -> Graph:
+    """Return a graph of one kind of variable and factor, with both in a random order."""
+    (unary,), ((scopes, tables),) = graph.unary, graph.factors
+    ids, rows = random.permutation(len(unary)), random.permutation(len(scopes))
+    return Graph([unary[np.argsort(ids)]], [(ids[scopes[rows]], tables[rows])])
+
+
 def grid_and_a_triple(random: Any, side: int) -> Graph:
     graph = grid(random, side)
     graph.factors.append((np.array([[0, 1, side]]), random.normal(size=(1, 2, 2, 2))))
