@@ -14,8 +14,9 @@ from common import Row, alone, peak_gib, timed
 
 import raybp
 
-STEPS, SYMBOLS, REPEATS = 200_000, 8, 5
+SYMBOLS, REPEATS = 8, 5
 AIMS = {3: 1, 24: 2}  # By the number of states.
+SIZES = (100_000, 3), (200_000, 3), (600_000, 3), (200_000, 24)  # Steps and states.
 
 
 class Chain(NamedTuple):
@@ -120,7 +121,7 @@ def compare(way: str, chain: Chain, viterbi: bool) -> Row:
         found, expected, rtol=1e-9, atol=1e-9
     )
     states = chain.start.size
-    work = f"chain, {states} states, {way}, {'Viterbi' if viterbi else 'marginals'}"
+    work = f"chain of {chain.symbols.size:,}, {states} states, {way}, {'Viterbi' if viterbi else 'marginals'}"
     return Row(work, "hmmlearn", *seconds, AIMS.get(states, 1), bool(agrees))
 
 
@@ -132,8 +133,8 @@ def memory_of(seed: int, way: str) -> float:
 
 
 def rows(seed: int) -> Iterator[Row]:
-    for states in AIMS:
-        chain = random_chain(seed, STEPS, states)
+    for steps, states in SIZES:
+        chain = random_chain(seed, steps, states)
         # hmmlearn has one transition table. A copy for each step is only the same work while tables are small.
         for way in [way for way in WAYS if way != "a table each" or states < 8]:
             yield from (compare(way, chain, viterbi) for viterbi in (False, True))

@@ -6,6 +6,7 @@ from typing import Any
 
 import networks
 import numpy as np
+import pandas
 from common import Row, alone, best_of, peak_gib, print_rows, race, timed
 
 import raybp
@@ -47,8 +48,8 @@ def solve_heavy(name: str) -> tuple[float, float]:
     return seconds, peak_gib()
 
 
-def repeated(random: Any, name: str, observed: int) -> tuple[Row, Row]:
-    """Ask about one variable, by single queries and as a table. Each case observes other variables."""
+def repeated(random: Any, name: str, observed: int) -> tuple[Row, Row, Row]:
+    """Ask about one variable, by single queries and as two forms of table. Each case observes other variables."""
     net = networks.in_raybp(name)
     target = net.variables[random.integers(net.variable_count)]
     drawn = networks.draw_cases(
@@ -71,18 +72,32 @@ def repeated(random: Any, name: str, observed: int) -> tuple[Row, Row]:
     # No answer is kept from case to case, so a table can repeat the cases that the peer has time for.
     copies = min(MOST_CASES // len(cases), 25)
     table = [dict(case) for case in cases * copies]
-    engine.batch_marginals(table, target), engine.marginals(target, evidence=cases[0])
-    (theirs, expected), (single, answers), (batch, found) = race(
+    frame = pandas.DataFrame(table)
+    engine.batch_marginals(frame, target), engine.marginals(target, evidence=cases[0])
+    (theirs, expected), (single, answers), *tables = race(
         lambda: list(map(peer_query, cases)),
         lambda: [engine.marginals(target, evidence=case)[target] for case in cases],
         lambda: engine.batch_marginals(table, target).probabilities(target),
+        lambda: engine.batch_marginals(frame, target).probabilities(target),
     )
     expected, count = [each.toarray() for each in expected], len(cases)
     what = f"{observed} of {net.variable_count} observed"
-    alike = agree([list(each.values()) for each in answers], expected), agree(found, expected * copies)
+    alike = agree([list(each.values()) for each in answers], expected)
+    dicts, columns = (
+        Row(
+            f"{name}, {form}, {what}",
+            "pyAgrum",
+            seconds / len(table),
+            theirs / count,
+            20,
+            agree(found, expected * copies),
+        )
+        for form, (seconds, found) in zip(("a table", "a DataFrame"), tables, strict=True)
+    )
     return (
-        Row(f"{name}, one query, {what}", "pyAgrum", single / count, theirs / count, 2, alike[0]),
-        Row(f"{name}, a table, {what}", "pyAgrum", batch / len(table), theirs / count, 20, alike[1]),
+        Row(f"{name}, one query, {what}", "pyAgrum", single / count, theirs / count, 2, alike),
+        dicts,
+        columns,
     )
 
 
