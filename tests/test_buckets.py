@@ -254,6 +254,18 @@ def test_a_witness_is_sought_again_near_a_zero():
     assert np.mean(raybp.Engine(model).batch_marginals(cases, "apart").known_totals == np.inf) > 0.9
 
 
+def test_a_witness_is_followed_up_from_the_evidence():
+    """No draw from above would find these rare states."""
+    model = raybp.BayesianNetwork()
+    model.add_variables(1, 2), model.add_table(0, [0.5, 0.5])
+    ids = model.add_variables(21, 20)
+    model.add_table(1, [1 - 19e-9, *[1e-9] * 19])
+    model.add_tables(np.c_[ids[:-1], ids[1:]], np.roll(np.eye(20), 1, axis=1))
+    batch = raybp.Engine(model).batch_marginals([{21: state} for state in range(1, 20)], 0)
+    assert (batch.known_totals == np.inf).all() and not batch.stats.updates
+    assert_allclose(batch.log_z, np.log(1e-9))
+
+
 def test_a_pedigree_has_a_witness_in_its_hybrids():
     """Each sibling shows one of the two genes, which few random draws of their twenty pairs of parents would allow."""
     model, passes = raybp.BayesianNetwork(), np.array([[1, 0], [0.5, 0.5], [0, 1]])

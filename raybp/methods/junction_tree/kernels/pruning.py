@@ -19,7 +19,23 @@ _IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
 _VISITS_PER_FACTOR, _ENTRIES_PER_VISIT = 10, 16
 _FREE_WORTH, _FIXED_COST = 128, 80  # Of a variable, beside the entries of a table on two of its size.
 _STAYING = 0.02  # A state that met a zero is often the likeliest by far, and would be drawn again and again.
+_PATIENCE = (
+    3  # The search may take so many times the factors' worth, which leaves out the cliques that they form.
+)
+_NOISE = 0.03  # The share of zeros that are not mended but drawn again, which breaks cycles of mending.
+_MOVED = -1  # In place of a variable's `redraws`: it has mended a zero, and its own table may now have one.
 _FARTHEST = 256  # Generations above a zero that are drawn again.
+
+
+@inlined
+def _index(number: int) -> int:
+    """Tell the compiler that a number is not negative. numba would otherwise count it from the end."""
+    return np.int64(np.uint32(number))
+
+
+@inlined
+def _scope(tables: Tables, factor: int) -> tuple[int, int]:
+    return _index(tables.scope_starts[_index(factor)]), _index(tables.scope_starts[_index(factor) + 1])
 
 
 @inlined
@@ -30,8 +46,12 @@ def _list_ancestors(buckets: Buckets, variable: int, factors: int) -> int:
     while depth:
         factor, parent = buckets.table_of[path[depth - 1]], FREE
         if factor >= 0 and not buckets.masked[factor]:
-            for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
-                parent = parent if needed[tables.variables[i]] else tables.variables[i]
+            for i in range(*_scope(tables, factor)):
+                parent = (
+                    parent
+                    if needed[_index(tables.variables[_index(i)])]
+                    else _index(tables.variables[_index(i)])
+                )
             if parent != FREE:
                 needed[parent], path[depth], depth = True, parent, depth + 1
                 continue
@@ -72,7 +92,7 @@ def _only_choice(tables: Tables, states: Ints, factor: int) -> tuple[int, int]:
     """Return a factor's one free variable and its one possible state. The state is FREE if there is no such pair."""
     only, step, offset, stride = FREE, 0, tables.starts[factor] + HEADER, 1
     for i in range(tables.scope_starts[factor + 1] - 1, tables.scope_starts[factor] - 1, -1):
-        variable = tables.variables[i]
+        variable = _index(tables.variables[_index(i)])
         if states[variable] != FREE:
             offset += stride * states[variable]
         elif step:
@@ -105,7 +125,7 @@ def fix_implied(buckets: Buckets, factors: int, free: int) -> int:
     for _ in range(_IMPLYING_PASSES):
         before = count
         for i in range(factors):
-            variable, state = _only_choice(buckets.tables, states, np.int64(buckets.factors[i]))
+            variable, state = _only_choice(buckets.tables, states, _index(buckets.factors[i]))
             if state != FREE:
                 states[variable], buckets.implied[count], count = state, variable, count + 1
         if count - before <= _LEAST_IMPLIED_SHARE * (free - before):
@@ -118,10 +138,10 @@ def fix_implied(buckets: Buckets, factors: int, free: int) -> int:
 
 @inlined
 def _leader(leaders: Ints, variable: int) -> int:
-    at = np.int64(variable)
+    at = _index(variable)
     while leaders[at] != at:
-        leaders[at] = leaders[leaders[at]]
-        at = np.int64(leaders[at])
+        leaders[at] = leaders[_index(leaders[at])]
+        at = _index(leaders[at])
     return at
 
 
@@ -133,11 +153,11 @@ def _find_parts(buckets: Buckets, factors: int, wanted: ReadInts) -> tuple[int, 
         leaders[variable], buckets.is_kept[variable] = variable, False
     for at in range(factors):
         factor, part, size = buckets.factors[at], states.size, 1
-        for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
-            if states[tables.variables[i]] == FREE:
-                other = _leader(leaders, tables.variables[i])
+        for i in range(*_scope(tables, factor)):
+            if states[_index(tables.variables[_index(i)])] == FREE:
+                other = _leader(leaders, _index(tables.variables[_index(i)]))
                 part = leaders[other] = other if part == states.size else part
-                size *= tables.cardinalities[tables.variables[i]]
+                size *= tables.cardinalities[_index(tables.variables[_index(i)])]
         buckets.parts[at] = part
         buckets.worths[at] = _VISITS_PER_FACTOR + size // _ENTRIES_PER_VISIT if size > 1 else 1
     for variable in wanted:
@@ -160,18 +180,26 @@ def _chance(entry: float, logs: bool) -> float:
 
 
 @inlined
+def _entry_at(buckets: Buckets, factor: int) -> int:
+    """Return where a factor's entry at the witness lies."""
+    tables, offset = buckets.tables, 0
+    for i in range(*_scope(tables, factor)):
+        variable = _index(tables.variables[_index(i)])
+        offset = offset * tables.cardinalities[variable] + buckets.witness[variable]
+    return tables.starts[factor] + HEADER + offset
+
+
+@inlined
 def _visit(buckets: Buckets, factor: int, staying: float) -> bool:
     """Return whether a factor is above zero at the witness. A free variable's own table draws it where need be.
 
     staying: scales the chance of the state that the variable has.
     """
-    tables, witness, offset, child = buckets.tables, buckets.witness, 0, FREE
-    for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
-        child = tables.variables[i]
-        offset = offset * tables.cardinalities[child] + witness[child]
-    at, logs = tables.starts[factor] + HEADER + offset, holds_logs(tables, factor)
+    tables, witness, (first, last) = buckets.tables, buckets.witness, _scope(buckets.tables, factor)
+    child = _index(tables.variables[max(last - 1, 0)])
+    at, logs = _entry_at(buckets, factor), holds_logs(tables, factor)
     chance = _chance(tables.arena[at], logs)
-    if child == FREE or buckets.table_of[child] != factor or buckets.scratch.states[child] != FREE:
+    if first == last or buckets.table_of[child] != factor or buckets.scratch.states[child] != FREE:
         return chance > 0.0
     if chance > 0.0 and not buckets.redraws[child]:
         return True
@@ -191,8 +219,8 @@ def _visit(buckets: Buckets, factor: int, staying: float) -> bool:
 def _draw_again(buckets: Buckets, factor: int, generations: int) -> None:
     """Have the next sweep draw a factor's free variables again. One without a table of its own is drawn now."""
     tables = buckets.tables
-    for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
-        variable = tables.variables[i]
+    for i in range(*_scope(tables, factor)):
+        variable = _index(tables.variables[_index(i)])
         if buckets.scratch.states[variable] == FREE:
             buckets.redraws[variable] = max(buckets.redraws[variable], generations)
             if buckets.table_of[variable] < 0:
@@ -200,8 +228,36 @@ def _draw_again(buckets: Buckets, factor: int, generations: int) -> None:
 
 
 @inlined
+def _mend(buckets: Buckets, factor: int) -> bool:
+    """Make a factor above zero by moving one free variable, not its own, if need be. Return whether it then is."""
+    tables, witness, (first, last) = buckets.tables, buckets.witness, _scope(buckets.tables, factor)
+    at, logs, stride, total, moved, chosen = (
+        _entry_at(buckets, factor),
+        holds_logs(tables, factor),
+        1,
+        0.0,
+        FREE,
+        0,
+    )
+    if _chance(tables.arena[at], logs) > 0.0:
+        return True
+    for i in range(last - 1, first - 1, -1):
+        variable = _index(tables.variables[i])
+        is_open = buckets.scratch.states[variable] == FREE and buckets.table_of[variable] != factor
+        for state in range(tables.cardinalities[variable] if is_open else 0):
+            chance = _chance(tables.arena[at + (state - witness[variable]) * stride], logs)
+            total += chance
+            if chance > 0.0 and total * random_share(buckets.random) < chance:
+                moved, chosen = variable, state
+        stride *= tables.cardinalities[variable]
+    if moved != FREE:
+        witness[moved], buckets.redraws[moved] = chosen, _MOVED
+    return moved != FREE
+
+
+@inlined
 def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
-    """From a guess, draw the unproven parts, parents first, near each zero that is met. Keep those with no witness.
+    """From a guess, mend each zero or else draw again near it. Keep the parts in which one is left.
 
     The draws are the same whatever case came before, so the answers do not depend on how cases are shared out.
     """
@@ -213,20 +269,29 @@ def _seek_witnesses(buckets: Buckets, count: int, visits: int) -> None:
         )
         buckets.redraws[variable] = 0
     while count and visits > 0:
-        for at in unproven[:count]:
-            is_kept[buckets.parts[at]] = False
-        for at in unproven[:count]:
-            is_zero[at] = not _visit(buckets, np.int64(buckets.factors[at]), _STAYING if sweep else 1.0)
-            is_kept[buckets.parts[at]] |= is_zero[at]
+        for each in unproven[:count]:
+            at = _index(each)
+            is_kept[_index(buckets.parts[at])] = False
+        for each in unproven[:count]:
+            at = _index(each)
+            is_zero[at] = not _visit(buckets, _index(buckets.factors[at]), _STAYING if sweep else 1.0)
+            is_kept[_index(buckets.parts[at])] |= is_zero[at]
         left, visits, sweep = 0, visits - count, sweep + 1
-        for at in unproven[:count]:
-            unproven[left], left = at, left + is_kept[buckets.parts[at]]
+        for each in unproven[:count]:
+            at = _index(each)
+            unproven[left], left = at, left + is_kept[_index(buckets.parts[at])]
         count = left
         for i in range(count - 1, -1, -1):
-            factor, generations = np.int64(buckets.factors[unproven[i]]), 0
-            if is_zero[unproven[i]]:  # Mostly its own variables, and now and then far ancestors.
+            factor, generations = _index(buckets.factors[unproven[i]]), 0
+            child, is_broken = (
+                tables.variables[max(tables.scope_starts[factor + 1] - 1, 0)],
+                is_zero[unproven[i]],
+            )
+            if buckets.table_of[child] == factor and buckets.redraws[child] == _MOVED:
+                is_broken, buckets.redraws[child] = True, 0
+            if is_broken and (random_share(buckets.random) < _NOISE or not _mend(buckets, factor)):
+                # Mostly its own variables, and now and then far ancestors.
                 generations = _FARTHEST // (1 + random_bits(buckets.random) % _FARTHEST) + sweep // 2
-            child = tables.variables[max(tables.scope_starts[factor + 1] - 1, 0)]
             if buckets.table_of[child] == factor:
                 generations = max(generations, buckets.redraws[child] - 1)
             if generations > 0:
@@ -252,11 +317,11 @@ def leave_out_apart(buckets: Buckets, factors: int, wanted: ReadInts) -> tuple[i
     count, apart, kept = _find_parts(buckets, factors, wanted)
     if apart <= kept:
         return factors, False
-    _seek_witnesses(buckets, count, apart)
+    _seek_witnesses(buckets, count, _PATIENCE * apart)
     left, tables = 0, buckets.tables
     for at in range(factors):
-        factor, is_kept = buckets.factors[at], buckets.is_kept[buckets.parts[at]]
+        factor, is_kept = buckets.factors[at], buckets.is_kept[_index(buckets.parts[at])]
         buckets.factors[left], left = factor, left + is_kept
-        for i in range(tables.scope_starts[factor], tables.scope_starts[factor + 1]):
-            buckets.needed[tables.variables[i]] = is_kept  # Which matters only if it is free.
+        for i in range(*_scope(tables, factor)):
+            buckets.needed[_index(tables.variables[_index(i)])] = is_kept  # Which matters only if it is free.
     return left, True
