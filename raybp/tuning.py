@@ -215,7 +215,8 @@ LARGE_LADDER = (("frontier", 0.0, 12), ("frontier", 0.1, 60), ("frontier", 0.4, 
 RESIDUAL_LADDER = ((0.6, 60), (0.3, 40), (0.8, 80), (0.0, 10))
 # Where few messages move, those rounds are shorter: they visit each of them about so many times.
 VISITS_PER_SHORT_ROUND, SHORTEST_ROUND, MOST_SHORTENING = 4, 1024, 64
-SHORT_ROUNDS_PER_ROUND = 2  # Of `max_rounds`. After so many, the default gives up.
+# After so many for each of `max_rounds`, the default gives up on an oscillation that keeps this share of its size.
+SHORT_ROUNDS_PER_ROUND, HOPELESS_SHRINKING = 2, 0.9
 # A belief moves by the sum of its messages' moves. Settling messages this far below the tolerance costs fewer
 # updates than the failed convergence checks that it spares.
 SETTLING_MARGIN = 0.25
@@ -228,7 +229,7 @@ THIN_CUT, PASSES_PER_THIN_EXCHANGE = 0.005, 4
 # That is about this share of a round.
 LEAST_MESSAGES_TO_OVERLAP, VARIABLES_SHARE = 2**18, 0.35
 # Updates in a given order are shared among threads in stages. A bin of one takes about 10 microseconds.
-LEAST_BATCH_WORK_PER_THREAD, WORK_PER_BIN, LEAST_GAIN_OF_STAGES = 2**19, 2**13, 1.4
+LEAST_BATCH_WORK_PER_THREAD, WORK_PER_BIN, LEAST_GAIN_OF_STAGES = 2**19, 2**13, 1.25
 DENSE_BATCH = 0.15  # Above this share of the messages, a parallel batch is quicker as part of a whole round.
 DENSE_FRONTIER = 0.15  # Above this share of moving messages, nearly all factors are beside one.
 # A frontier is small if two rounds update less than this share. So many such rounds cost about as much as a check.

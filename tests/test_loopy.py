@@ -223,3 +223,12 @@ def test_the_default_gives_up_early_on_one_spot_that_never_settles():
     best = raybp.Engine(model, method="bp", max_rounds=200, trace=True).most_probable()
     assert best.stats.diagnosis == "oscillating" and best.stats.rounds < 100
     assert {row.damping for row in best.trace.rounds if row.schedule == "residual"} == {0.6, 0.3, 0.8, 0.0}
+
+
+def test_the_default_does_not_give_up_on_a_spot_that_only_drifts():
+    model = raybp.generate.ising(60, coupling=0.1, field_spread=1.0, seed=1)
+    ring = model.add_variables(30, states=2)
+    model.add_factors(np.c_[ring, np.roll(ring, 1)], log_tables=12 * np.eye(2)[None])
+    model.add_factor([ring[0]], log_table=[0, 1e-3])
+    post = raybp.Engine(model, method="bp", max_rounds=200, trace=True).marginals()
+    assert post.converged and len(post.trace.rounds) > 600

@@ -5,6 +5,7 @@ import pytest
 from hard_models import patched
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import Spec, textbook_bp
+from test_kinds import Count
 from test_loopy_kernels import grouped_spec, irregular
 
 import raybp
@@ -76,13 +77,36 @@ def test_every_answer_of_a_renumbered_graph_is_in_the_models_order(placement, re
     assert parts
 
 
-def test_files_and_ordered_schedules_keep_the_models_order(renumbered, tmp_path):
+def test_checkpoints_and_ordered_schedules_keep_the_models_order(renumbered, tmp_path):
     model = on_pairs(grid_pairs(5))
-    raybp.Engine(model, method="bp", checkpoint=tmp_path / "checkpoint").marginals()
+    raybp.Engine(model, method="bp", checkpoint=tmp_path).marginals()
     raybp.Engine(model, schedule="sequential").marginals()
-    raybp.Engine(model, method="bp").marginals(output=tmp_path / "result", keep_messages=True)
-    raybp.Engine(model, method="bp", warm_start=tmp_path / "result").marginals()
     assert not renumbered
+
+
+def test_kept_messages_do_not_depend_on_the_numbering(request, tmp_path):
+    model, evidence = on_pairs(np.random.default_rng(0).permutation(36)[grid_pairs(6)], 3), {4: 1}
+
+    def answer(name, **options):
+        engine = raybp.Engine(model, method="bp", **options)
+        return engine.marginals(evidence=evidence, output=tmp_path / name, keep_messages=True)
+
+    plain, parts = answer("plain"), request.getfixturevalue("renumbered")
+    found = answer("renumbered")
+    for variable in (4, 9, 30):
+        ours, theirs = (each.explain(variable).to_pandas().select_dtypes("number") for each in (found, plain))
+        assert_allclose(ours, theirs, atol=1e-9)
+    for name in ("plain", "renumbered"):
+        assert answer(f"after {name}", warm_start=tmp_path / name).stats.rounds <= 1 < plain.stats.rounds
+    assert len(parts) == 3
+
+
+def test_renumbering_leaves_the_default_room_for_its_queue(renumbered):
+    model = on_pairs(grid_pairs(20), 4)
+    needed = raybp.Engine(model, schedule="synchronous").plan().memory
+    for schedule in (None, "synchronous"):
+        raybp.Engine(model, method="bp", schedule=schedule, memory_limit=int(needed) + 1).marginals()
+        assert len(renumbered) == bool(schedule)
 
 
 def test_only_a_graph_with_hidden_locality_is_renumbered():
@@ -161,7 +185,7 @@ def test_a_sweep_of_a_grid_keeps_two_threads_busy_and_is_dealt_once(by_rows, dea
     pairs = grid_pairs(60)
     model = on_pairs(pairs[np.argsort(pairs[:, 0], kind="stable")] if by_rows else pairs)
     raybp.Engine(model, schedule="sequential", tolerance=0, max_rounds=3, threads=2).marginals()
-    assert len(dealt) == 1 and dealt[0] > 1.8
+    assert len(dealt) == 1 and dealt[0] > 1.55  # Of 1.71 at most, since threads meet after each stage.
 
 
 @pytest.mark.parametrize("shards", [2, 4])
@@ -208,3 +232,18 @@ def test_the_defaults_queue_runs_in_parts_to_the_same_numbers_on_any_threads(nam
         evidence={3: 1}
     )
     assert_allclose(shared.flat, expected.flat, atol=1e-7)
+
+
+def test_the_overlap_does_not_call_a_users_kind_again(monkeypatch):
+    model, calls, compute = raybp.FactorGraph(), [], Count.log_messages
+    model.add_variables(400, states=2)
+    model.add_factors(grid_pairs(20), Count([0.1]))
+    monkeypatch.setattr("raybp.tuning.WORK_PER_CHUNK", 64)
+    monkeypatch.setattr(Count, "log_messages", classmethod(lambda _, *a: calls.append(1) or compute(*a)))
+    counts = []
+    for least in (10**9, 8):
+        monkeypatch.setattr("raybp.tuning.LEAST_MESSAGES_TO_OVERLAP", least)
+        options = {"tolerance": 0, "max_rounds": 3, "cluster": raybp.SimulatedCluster(2)}
+        raybp.Engine(model, schedule="synchronous", **options).marginals()
+        counts.append(len(calls))
+    assert counts[1] == 2 * counts[0] > 0

@@ -330,6 +330,7 @@ def all_probabilities(
                 np.ascontiguousarray(values), variables.astype(np.int32, copy=False), starts, probabilities
             )
 
+    # Several pieces come from as many workers, which are idle now.
     threads = core_count() if probabilities.size > tuning.ENTRIES_AT_ONCE else 1
     in_any_order([partial(place, *piece) for piece in pieces], threads)
     return probabilities

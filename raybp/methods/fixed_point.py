@@ -64,7 +64,7 @@ class FixedPoint:
         self.snapshots: Snapshots | None = None
         self.rounds_before, self.updates_before = 0.0, 0  # Of earlier graphs, for the trace and the callback.
         self._finishing_seconds, self._round_seconds = finishing_seconds, (0.0, 0.0)
-        self._stalled = False
+        self._stalled = self._gave_up = False
 
     @property
     def rounds(self) -> float:
@@ -133,6 +133,10 @@ class FixedPoint:
     def length_of(self, done: Round) -> float:
         """Return how many rounds of its patience the ladder has spent on this one."""
         return done.updates / self.total
+
+    def gives_up(self) -> bool:
+        """Return whether to stop as oscillating, now that a setting has run out of patience."""
+        return False
 
     def unwatched_rounds(self, updates: float, length: float) -> int:
         """Return how many rounds of at most this length one command may run. That number changes no result."""
@@ -231,7 +235,7 @@ class FixedPoint:
                     self.call(command(IterativeShard.mark_all_stale))
             if self.ladder.adapts and not stop:
                 self._adapt(rounds)
-                stop = self.ladder.exhausted
+                stop = self._gave_up
 
     def _adapt(self, rounds: list[Round]) -> None:
         """Tell the ladder of each round. Only the last can change the setting."""
@@ -241,6 +245,8 @@ class FixedPoint:
             if ladder.changes_after(*told[-1]):
                 self.counters.damping = ladder.setting.damping
                 self.apply(ladder.setting)
+                self._gave_up = self.gives_up()
+        self._gave_up |= ladder.exhausted
 
     def _update(self, function: Any, *arguments: Any) -> list[Round]:
         """Run a command that updates messages, giving each shard its share of the updates that are left."""
@@ -315,13 +321,21 @@ class FixedPoint:
             return "stopped"
         if self._stalled and self.rounds < self.options.max_rounds - 1:
             return "stalled"
-        if self.ladder.exhausted:
+        if self._gave_up or self.ladder.exhausted:
             return "oscillating"
-        history, (travelled, displaced) = self.counters.history, self.counters.path
-        middle, end = (
-            max((residual for at, residual in history if low < at / self.rounds <= high), default=0.0)
-            for low, high in ((0.4, 0.7), (0.7, 1.0))
-        )
-        if end < self.tolerance <= self.counters.residual:
+        if self._largest_residual(0.7, 1.0) < self.tolerance <= self.counters.residual:
             return "stalled"  # The schedule keeps to messages that have settled.
-        return "oscillating" if displaced < 0.6 * travelled and end >= 0.7 * middle else "slow"
+        return "oscillating" if self.oscillates(0.7) else "slow"
+
+    def oscillates(self, share: float) -> bool:
+        """Return whether the beliefs come back to where they were, and the residual keeps this share of its size."""
+        travelled, displaced = self.counters.path
+        middle, end = self._largest_residual(0.4, 0.7), self._largest_residual(0.7, 1.0)
+        return displaced < 0.6 * travelled and end >= share * middle
+
+    def _largest_residual(self, low: float, high: float) -> float:
+        """Return the largest between these shares of the run."""
+        rounds = self.rounds
+        return max(
+            (residual for at, residual in self.counters.history if low < at / rounds <= high), default=0.0
+        )

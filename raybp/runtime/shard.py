@@ -231,7 +231,7 @@ class Shard:
         return outgoing
 
     def call(self, command: Command) -> Any:
-        """Do a command that neither pauses nor sends, between two others."""
+        """Return a command's result, or its steps. Between two others, a host may call one that has no steps."""
         function = command.function
         if "." in function.__qualname__:
             function = getattr(type(self), function.__name__)

@@ -122,7 +122,8 @@ def _propagate(problem: Problem, propagate: Callable[[], Solution]) -> Solution:
     run = problem.run
     if not (run.stopped or problem.options.timed):
         solution = propagate()
-        problem.once(_FirstRun).gave_way = solution.stats.rounds >= _first_rounds(problem)
+        gave_up = solution.stats.diagnosis == "oscillating" and solution.stats.rounds < _first_rounds(problem)
+        problem.once(_FirstRun).gave_way = not gave_up
         return replace(solution, advice="More time may improve it: give a time limit.")
     with approximating(run) as budget:
         left = budget.left

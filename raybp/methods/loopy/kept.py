@@ -19,7 +19,6 @@ from raybp.methods.loopy.kernels import layout
 from raybp.methods.loopy.kernels.matching import copy_matches
 from raybp.methods.loopy.shard import LoopyShard
 from raybp.methods.sharding.relay import read_in_turns
-from raybp.methods.sharding.shard import GraphPart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.runtime.shard import Mailbox, command
@@ -94,16 +93,20 @@ def _keep_next(shard: LoopyShard, mail: Mailbox) -> tuple[KeptFile, np.ndarray |
 
 def _encoded(shard: LoopyShard, query: Query, starts: Longs | None) -> Iterator[tuple[str, Any, int, int]]:
     ids, count = shard.part.variable_ids, 0
-    bits = np.zeros(ids.size, np.uint32)
+    bits, by_id = np.zeros(ids.size, np.uint32), slice(None) if shard.part.ranks is None else shard.part.ranks
+
+    def index() -> tuple[str, Any, int, int]:
+        return "index", encode_index(ids[by_id], bits[by_id]), int(ids.min()), int(ids.max()) + 1
+
     for chunk, low, high in _chunks(shard, query, starts):
         if count == CHUNKS_PER_INDEX:
-            yield "index", encode_index(ids, bits), int(ids[0]), int(ids[-1]) + 1
+            yield index()
             count = bits[:] = 0
         bits[chunk.scopes] |= np.uint32(1 << count)
         count += 1
         yield "npz", chunk._replace(scopes=ids[chunk.scopes].astype(np.int32, copy=False)).encode(), low, high
     if count:
-        yield "index", encode_index(ids, bits), int(ids[0]), int(ids[-1]) + 1
+        yield index()
 
 
 def _chunks(shard: LoopyShard, query: Query, starts: Longs | None) -> Iterator[tuple[MessageChunk, int, int]]:
@@ -138,10 +141,9 @@ def _chunks(shard: LoopyShard, query: Query, starts: Longs | None) -> Iterator[t
             yield _unary(piece.scopes, PRIOR, piece.log_rows()), 0, 0
     observed = part.at_home(distinct([query.fixed, query.weighted]))[1]
     if observed.size:
-        logs = np.empty(part.state_count)
-        GraphPart(part.variable_ids, part.cardinalities, part.is_home, [], {}, {}, 1).local_potentials(
-            query, logs
-        )
+        logs = np.zeros(part.state_count)
+        for columns, values in part.terms_of(query):
+            logs[columns] += values
         for size in np.unique(sizes := part.cardinalities[observed]):
             own = observed[sizes == size]
             yield _unary(own[:, None], EVIDENCE, logs[part.states_of(own)].reshape(-1, size)), 0, 0

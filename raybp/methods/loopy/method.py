@@ -41,8 +41,8 @@ from raybp.schedules import find_schedule, has_priority, name_of
 
 _BYTES_PER_SHARED_STATE = 130
 # Per message, for a schedule's indexes and queues.
-_SCHEDULE_BYTES = {"synchronous": 0, "frontier": 0, "active-set": 24, "sequential": 24}
-# These use one thread of a shard, and keep their meaning on several shards.
+_SCHEDULE_BYTES = {"synchronous": 0, "frontier": 0, "active-set": 24, "sequential": 32}
+# These gain most from a shard for each thread, and keep their meaning on several shards.
 _DIVISIBLE = "random", "active-set", "asynchronous", "residual", "splash", "spanning-tree"
 _ANY_SCHEDULE_BYTES, _DECODING_BYTES = 64, 32
 
@@ -92,6 +92,19 @@ class LoopyIteration(FixedPoint):
         is_frontier = isinstance(self.ladder.setting.schedule, Frontier)
         is_ending = is_frontier and Frontier.is_ending(self.counters.history, self.tolerance)
         return not is_ending and super().seems_settled(last)
+
+    def is_late(self) -> bool:
+        return super().is_late() or self._share_of_short_rounds >= 1 - tuning.WATCHED_SHARE
+
+    def gives_up(self) -> bool:
+        """A spot that only drifts may take very many short rounds, and gets them."""
+        return self._share_of_short_rounds >= 1 and self.oscillates(tuning.HOPELESS_SHRINKING)
+
+    @property
+    def _share_of_short_rounds(self) -> float:
+        """This goes by the user's own limit, so that a run which `auto` cuts short is the start of a whole one."""
+        most = tuning.SHORT_ROUNDS_PER_ROUND * self.run.options.max_rounds
+        return self.ladder.patience.rounds / most * isinstance(self.ladder.setting.schedule, Residual)
 
     def update_undamped(self) -> bool:
         if self.is_forest():
@@ -162,8 +175,9 @@ class Loopy(Method):
     def plan(self, problem: Problem) -> MethodPlan:
         named, partition = problem.options.schedule, partition_of(problem)
         schedule = "synchronous" if named is None else name_of(named)
-        if _may_renumber(problem, schedule):
-            partition.renumber(_memory(partition, schedule))
+        # Other schedules go by the order of the messages, and a checkpoint holds them in it.
+        if schedule in ("synchronous", "frontier") and problem.options.checkpoint is None:
+            partition.renumber(_memory(partition, "residual" if named is None else schedule))
         if problem.options.device != "cpu":
             from raybp.methods.loopy import gpu
 
@@ -194,17 +208,6 @@ class Loopy(Method):
         if not threads or longest > tuning.LONGEST_SHARED_CASE:  # A step must not hold up Ctrl-C.
             return None
         return problem.run.attempt(partial(solve_cases, problem, cases, threads))
-
-
-def _may_renumber(problem: Problem, schedule: str) -> bool:
-    """Other schedules go by the order of the messages, and files hold them in it."""
-    options = problem.options
-    in_files = (
-        options.checkpoint is not None
-        or problem.request.keeps_messages
-        or isinstance(options.warm_start, str)
-    )
-    return schedule in ("synchronous", "frontier") and not in_files
 
 
 def _is_divisible(problem: Problem, schedule: str) -> bool:
@@ -251,12 +254,8 @@ def _settings(partition: Partition, messages: int) -> Iterator[Setting]:
         # A frontier measures each message's move, for which max-sum needs two exponentials.
         if partition.problem.task is Task.MAP and not options.warm_start:
             quick[0] = quick[0]._replace(schedule="synchronous")
-    cautious = [Setting("residual", *each) for each in tuning.RESIDUAL_LADDER]
-    # Whole rounds reach their limit first, so only short ones come to the end of this.
-    turns = math.ceil(
-        tuning.SHORT_ROUNDS_PER_ROUND * options.max_rounds / sum(each.patience for each in cautious)
-    )
-    for name, damping, *patience in itertools.chain(quick, (each for _ in range(turns) for each in cautious)):
+    cautious = itertools.cycle(Setting("residual", *each) for each in tuning.RESIDUAL_LADDER)
+    for name, damping, *patience in itertools.chain(quick, cautious):
         limit = partition.run.shards.memory_limit
         fits = on_cpu and (name != "residual" or partition.needs(_memory(partition, name)) <= limit)
         name = name if fits else "synchronous"
@@ -313,6 +312,7 @@ def _propagate(problem: Problem, partition: Partition) -> Solution:
         tables = [group for groups in shards for group in groups]
     readings = problem.request.readout and run.call(problem.request.readout)
     found = partition.fetch()
+    assert terms, "Fetching has sent the postponed command."
     log_total = log_score if maximise else sum(terms) + query.log_constant
     if problem.request.keeps_messages:
         from raybp.methods.loopy.kept import keep_messages

@@ -1,4 +1,4 @@
-"""Laying a graph out in shards, and gathering what they find."""
+"""Laying a graph out in shards."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -23,10 +23,10 @@ from raybp.methods.loopy.kernels.work import (
     BASE,
     CLEAR_STATES,
     COMPARE,
+    COUNTLESS,
     FRONTIER,
     LOG_Z,
     MULTIPLY_OUT,
-    NEVER,
     PROBABILITIES,
     SYNCHRONOUS,
     TRIAL,
@@ -276,13 +276,13 @@ class CpuBackend:
         damping: float = 0.0,
         least: float = 0.0,
         steps: int = 1,
-        most: int = NEVER,
+        most: int = COUNTLESS,
         settled_at: float = 0.0,
         states: Floats = NO_FLOATS,
         updated: Flags = NO_FLAGS,
         work: Work | None = None,
         stamp: int = 0,
-        split_from: int = NEVER,
+        split_from: int = COUNTLESS,
     ) -> Steps[list[Round]]:
         """Run a pass on all threads, pausing whenever one has done a step's work. Return each step's outcome.
 
@@ -299,7 +299,7 @@ class CpuBackend:
         def take_part(thread: int) -> int:
             return passes.run_steps(graphs[thread], outs[thread], work, thread, *arguments)
 
-        with state.batched(mode <= LOG_Z):
+        with state.batched(mode <= LOG_Z and work.factor_chunks.size > 0):
             graphs, outs = self._per_thread(state.graph), self._per_thread(self._linked)
             while not done:
                 work.counters[team.PAUSED] = 0

@@ -16,6 +16,7 @@ from raybp.arrays import Floats, Ints, Longs, ReadInts
 from raybp.methods.loopy.kernels.graph import ALLOWED, WORK, Graph, field, site_of
 
 _AHEAD = 32  # Messages.
+_MEETINGS_PER_BIN = 6  # Threads can meet so often in the time of a full bin.
 _u = np.uint32
 
 
@@ -84,7 +85,7 @@ def deal(graph: Graph, messages: ReadInts, stages: Stages) -> tuple[int, int, fl
         for at in range(stage << shift, stage + 1 << shift):
             most = max(most, stages.loads[at])
             stages.starts[at + 2] += stages.starts[at + 1]
-        longest += most
+        longest += most + stages.room // _MEETINGS_PER_BIN
     for at in range(done):
         own = _u(stages.bins[_u(at)] + 1)
         stages.dealt[_u(stages.starts[own])] = messages[_u(at)]

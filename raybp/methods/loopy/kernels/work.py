@@ -19,7 +19,7 @@ LOG_Z = 3  # The terms of the Bethe log Z, and the probabilities.
 # Passes over the variables alone:
 PROBABILITIES, MULTIPLY_OUT, BASE, COMPARE, CLEAR_STATES = range(4, 9)
 
-NEVER = 2**62  # As a number of updates.
+COUNTLESS = 2**62  # As a number of updates.
 STAMP_SHIFT = 3  # A stamp stands for 8 entries of Graph.messages.
 
 
@@ -39,7 +39,7 @@ class Work(NamedTuple):
     counters: Longs
     results: Longs  # (steps, 2): the updates, and the bits of the largest residual.
     sums: Floats  # Per chunk, so that they can be added in a fixed order.
-    split_from: int = NEVER  # A last step with so many updates leaves its variables to the caller.
+    split_from: int = COUNTLESS  # A last step with so many updates leaves its variables to the caller.
 
 
 class Pass(NamedTuple):
