@@ -65,3 +65,28 @@ def test_large_stacks_and_scopes_are_checked_as_small_ones_are(monkeypatch, view
             with pytest.raises(raybp.ModelError, match=cause):
                 added(scopes)
         tables[place] = 0
+
+
+def test_a_large_stack_of_logs_is_checked_as_it_is_copied(monkeypatch):
+    monkeypatch.setattr(tuning, "FACTORS_WORTH_A_KERNEL", 8)
+    logs, graph, field = (
+        np.random.default_rng(0).normal(size=(21, 3)),
+        raybp.FactorGraph(),
+        raybp.MarkovNetwork(),
+    )
+    scopes, logs[3, 1] = graph.add_variables((21, 1), 3), -np.inf
+    field.add_variables(21, 3)
+    with pytest.raises(raybp.ModelError, match="infinite"):
+        field.add_factors(scopes, energies=logs)
+    for value, cause in [
+        (np.nan, "NaN"),
+        (np.inf, "infinite"),
+        (2e100, "limit"),
+        (-2e100, "limit"),
+        (-1e308, "limit"),
+    ]:
+        with pytest.raises(raybp.ModelError, match=cause):
+            graph.add_factors(scopes, log_tables=np.r_[logs[:-1], [[0, 0, value]]])
+    monkeypatch.setattr("raybp.model.base.check_entries", None)
+    graph.add_factors(scopes, log_tables=logs)
+    assert np.array_equal(graph.groups[0].values, logs)

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from raybp.arrays import Floats, Ints, Longs
 from raybp.display import html_table, listed
 from raybp.errors import ModelError
-from raybp.model.copies import copy_ids, copy_weights
+from raybp.model.copies import copy_ids, copy_values
 from raybp.model.factors import Factor, FactorGroup, FrozenModel, merge_groups
 from raybp.model.kind import Kind, KindName, Shape
 from raybp.model.labelled import BY_POSITION, by_labels, pandas_parts
@@ -382,15 +382,16 @@ class Model:
             return as_floats(tables, what)
         shape = self._common_shape(scopes)
         tables = by_labels(tables, scopes.ids, shape, self._names, what)
-        convert = partial(as_floats, what=what)
-        values, are_plain = copy_weights(tables, convert) if form == "weights" else (convert(tables), False)
+        values, are_plain = copy_values(
+            tables, partial(as_floats, what=what), MAX_LOG_VALUE * (form != "weights")
+        )
         if values.shape not in (shape, (1, *shape), (count, *shape)):
             stacked = f", or {(count, *shape)} for a table each" if count > 1 else ""
             raise ModelError(
                 f"{what} has shape {values.shape}, but {self._describe(scopes.ids[0])} needs {shape}{stacked}."
             )
         values = values[None] if values.ndim == arity else values
-        if are_plain:
+        if are_plain and form != "energies":
             return values
         if form == "weights":
             values = without_rounding_negatives(values)

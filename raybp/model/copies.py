@@ -24,8 +24,13 @@ def copy_ids(rows: np.ndarray, count: int) -> tuple[Ints | None, bool]:
     return (ids if are_below(rows[:: len(rows) - 1] if consecutive else rows, count) else None), consecutive
 
 
-def copy_weights(values: Any, convert: Callable[[Any], Floats]) -> tuple[Floats, bool]:
-    """Return a copy, and whether all are finite and not negative. `convert` copies what is no large stack."""
+def copy_values(
+    values: Any, convert: Callable[[Any], Floats], largest_log: float = 0.0
+) -> tuple[Floats, bool]:
+    """Return a copy, and whether it is known to hold weights or, given a `largest_log`, logs within that.
+
+    `convert` copies what is no large stack.
+    """
     is_stack = type(values) is np.ndarray and values.ndim > 1 and len(values) >= tuning.FACTORS_WORTH_A_KERNEL
     if is_stack and values.dtype == np.float64 and values.flags.aligned:
         row = values if values.flags.c_contiguous else values[0]
@@ -33,8 +38,7 @@ def copy_weights(values: Any, convert: Callable[[Any], Floats]) -> tuple[Floats,
             from raybp.model.kernels import copy_rows
 
             (copy,) = aligned(np.float64, values.size)
-            return copy.reshape(values.shape), copy_rows(
-                values.ctypes.data, values.strides[0], row.size, copy
-            )
+            given = values.ctypes.data, values.strides[0], row.size
+            return copy.reshape(values.shape), copy_rows(*given, copy, -largest_log, largest_log or np.inf)
     copy = convert(values)
-    return copy, are_weights(copy)
+    return copy, not largest_log and are_weights(copy)

@@ -7,6 +7,7 @@ from raybp._numba.vector_addresses import load_at
 from raybp._numba.vectors import all_less, if_less, store
 from raybp.arrays import Floats, Ints, Longs, ReadFloats, ReadInts, ReadLongs
 
+_LARGEST = float(np.finfo(np.float64).max)
 _SUMMED_APART = 1024  # Terms. Short sums keep rounding errors from growing with the model.
 
 
@@ -84,14 +85,17 @@ def copy_consecutive(given: ReadLongs, ids: Ints, arity: int) -> bool:
 
 
 @kernel
-def copy_rows(address: int, step: int, entries: int, copy: Floats) -> bool:
-    """Copy rows of `entries` floats, at least four, that start `step` bytes apart. Return whether all are weights."""
-    fits = True
+def copy_rows(address: int, step: int, entries: int, copy: Floats, lowest: float, highest: float) -> bool:
+    """Copy rows of `entries` floats, at least four, that start `step` bytes apart.
+
+    Return whether all are from `lowest` to below `highest`. With a negative `lowest` they are logs, and may be -inf.
+    """
+    fits, too_low = True, -_LARGEST if lowest < 0.0 else -np.inf
     for row in range(copy.size // entries):
         given, at, first = address + row * step, 0, row * entries
         while at < entries:
             at = min(at, entries - 4)  # The last four may overlap those before.
             four = load_at(given + 8 * at, 4)
             store(copy, first + at, four)
-            fits, at = fits & all_less(four, if_less(four, 0.0, -np.inf, np.inf)), at + 4
+            fits, at = fits & all_less(four, if_less(four, lowest, too_low, highest)), at + 4
     return fits

@@ -26,7 +26,7 @@ from raybp.arrays import (
 )
 from raybp.errors import SURELY_MISSPELLED, ImpossibleEvidenceError, InputError, UnknownNameError, suggest
 from raybp.model import FrozenModel
-from raybp.model.copies import copy_weights
+from raybp.model.copies import copy_values
 from raybp.model.names import is_blank, name_text
 from raybp.model.query import EMPTY_QUERY, Query, tables_of
 from raybp.request.source import Lookup, Source
@@ -382,7 +382,7 @@ def _likelihood_row(model: FrozenModel, variable: int, row: Any) -> Floats:
 
 def _weights(given: Any, what: str) -> Floats:
     # A result may read them after the caller has changed its own.
-    weights, are_plain = copy_weights(given, lambda given: _array(given, what, np.float64).copy())
+    weights, are_plain = copy_values(given, lambda given: _array(given, what, np.float64).copy())
     if not are_plain and not (np.isfinite(weights) & (weights >= 0)).all():
         raise InputError(f"{what} must be finite and not negative.")
     return weights

@@ -91,18 +91,16 @@ def take_observed_leaves(
 
     Return the first step that is not such, or is not small and plain.
     """
-    weights, states, begun = blocks.weights, variables.states, variables.begun
+    weights, states, begun, is_leaf = blocks.weights, variables.states, variables.begun, variables.is_leaf
+    pairs, sources, numbers, starts = forest.pairs, tables.sources, tables.numbers, blocks.starts
     while step < end:
         factor, parent, child = read_step(forest, step)
-        if factor >= forest.pairs or states[parent] != FREE or not is_row(variables, child):
+        if factor >= pairs:
             break
-        at, above = (
-            tables.sources[SOURCE * np.int64(tables.numbers[factor]) + NARROW],
-            start_of(blocks, parent),
-        )
-        if not at:
+        at, state = sources[SOURCE * np.int64(numbers[factor]) + NARROW], states[child]
+        if not at or states[parent] != FREE or state == FREE or not is_leaf[child]:
             break
-        product = load(weights, at + LANES * states[child], LANES)
+        product, above = load(weights, at + LANES * state, LANES), LANES * np.int64(starts[parent])
         if begun[parent]:
             product = product * load(weights, above, LANES)
             if blocks.wide[parent] or not are_plain(product):
