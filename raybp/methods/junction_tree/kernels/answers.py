@@ -132,18 +132,20 @@ def answer_cases(
     sought = whole = False
     while case < log_z.size and work < budget:
         # A case that observes the same variables as the last one keeps its tree, unless witnesses shaped it.
-        alike = case > 0 and not sought
+        alike, is_complete = case > 0 and not sought, True
         for i in range(columns.size):
             variable, state = columns[i], max(cases[case * columns.size + i], FREE)
             alike &= (state == FREE) == (states[variable] == FREE)
-            states[variable] = state
+            states[variable], is_complete = state, is_complete & (state != FREE)
         for variable in weighted:
             start, size = tables.starts[buckets.first_likelihood + variable], tables.cardinalities[variable]
             write_table(tables.arena, start, log_weights[at : at + size], True)
             at += size
         if not alike:
             listed, free = prune(buckets, columns, weighted, wanted)
-            whole = needs_log_z or is_mostly_fixed(buckets)
+            whole = needs_log_z or (
+                is_complete and is_mostly_fixed(buckets)
+            )  # Complete cases share one tree.
         implied_before, implied = implied, fix_implied(buckets, listed, free)
         if not alike or implied or implied_before:
             factors, sought = (listed, False) if whole else leave_out_apart(buckets, listed, wanted)
