@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from oracle import Spec, log_marginal, marginal, random_spec
@@ -264,3 +265,22 @@ def test_short_columns_of_any_type_are_read_together(form, monkeypatch, tmp_path
     frame.loc[17, "v3"] = "c"
     with pytest.raises(raybp.UnknownNameError, match=r"(Row|Case) 17: Variable 'v3' has no state 'c'"):
         raybp.Engine(model).batch_marginals(frame)
+
+
+@pytest.mark.parametrize("most_rows_joined", [0, 100])
+def test_rarer_types_of_column_read_alike_in_short_and_long_tables(most_rows_joined, monkeypatch):
+    monkeypatch.setattr(reader, "_MOST_ROWS_JOINED", most_rows_joined)
+    words, numbers = ["b", None, "a"], pd.Series([0.2, None, 0.1], dtype="float32")
+    columns = [
+        pd.Series(words, dtype=pd.ArrowDtype(t))
+        for t in (pa.dictionary(pa.int8(), pa.string()), pa.string_view())
+    ]
+    columns += [numbers.astype(kind) for kind in ("category", "Float32", "float32[pyarrow]")]
+    model = raybp.BayesianNetwork()
+    for at in range(len(columns)):
+        (
+            model.add_variable(f"v{at}", ["a", "b"] if at < 2 else [0.1, 0.2]),
+            model.add_table(f"v{at}", [0.3, 0.7]),
+        )
+    found = raybp.Engine(model).batch_marginals(pd.DataFrame({f"v{at}": c for at, c in enumerate(columns)}))
+    assert_allclose(found.table[:, 1::2].T, [[1, 0.7, 0]] * len(columns))

@@ -1,5 +1,6 @@
 """A column of a table that is being read: a list, or an array of numpy, pandas or Arrow."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ Column = Any
 # Cells of these types that are equal also read alike. That is not so of True and 1.
 _PLAIN = {str, np.str_, type(None), int, np.int32, np.int64, float, np.float64}
 _TRUTH = {str, type(None), bool, np.bool_}
+_JOINED_TYPES = re.compile(r"(large_)?string|bool|u?int\d+|float|double")  # Arrow can filter and hash these.
 
 
 def cell_list(column: Column) -> list[Any]:
@@ -53,7 +55,7 @@ def coded(column: Column) -> tuple[list[Any], np.ndarray]:
             import pandas
 
             codes, distinct = pandas.factorize(column)
-            return [*distinct, None], codes
+            return [*_cells_of(distinct), None], codes
         if hasattr(column, "dictionary_encode"):
             encoded = column.dictionary_encode()
             codes = encoded.indices.cast("int64").fill_null(-1).to_numpy()
@@ -69,22 +71,30 @@ def coded(column: Column) -> tuple[list[Any], np.ndarray]:
     return [cell for _, cell in typed], codes
 
 
+def _cells_of(values: Any) -> list[Any]:
+    """Return the few values of an array of pandas or numpy, none of them null. Those of a float32 stay float32."""
+    array = np.asarray(values)
+    return list(array if array.dtype == np.float32 else values)
+
+
 def filled_cells(columns: list[Column]) -> Iterator[tuple[list[int], np.ndarray, list[Any], np.ndarray]]:
     """Code columns of one type together, and without their nulls. That saves a tenth of a millisecond on each.
 
     Yield the positions of some columns, those of their filled cells if laid end to end, and those cells `coded`.
     """
-    alike: dict[Any, dict[int, Column]] = defaultdict(dict)
+    alike: dict[tuple[Any, str], dict[int, Column]] = defaultdict(dict)
     for at, column in enumerate(columns):
-        if getattr(getattr(column, "dtype", None), "storage", None) == "pyarrow":
-            column = column.__arrow_array__()
-        is_arrow = hasattr(column, "drop_null") and not hasattr(column.type, "index_type")
-        alike[str(column.type) if is_arrow else column.dtype.char if type(column) is np.ndarray else None][
-            at
-        ] = column
-    for kind, group in alike.items():
-        join = _join_coded if kind is None else _join_numpy if len(kind) == 1 else _join_arrow
-        yield list(group), *join(list(group.values()))
+        is_held = getattr(getattr(column, "dtype", None), "storage", None) == "pyarrow"
+        arrow = column.__arrow_array__() if is_held else column
+        if hasattr(arrow, "drop_null") and _JOINED_TYPES.fullmatch(kind := str(arrow.type)):
+            alike[_join_arrow, kind][at] = arrow
+        elif type(column) is np.ndarray:
+            alike[_join_numpy, column.dtype.char][at] = column
+        else:
+            alike[_join_coded, ""][at] = column
+    for (join, _), group in alike.items():
+        places, cells, codes = join(list(group.values()))
+        yield list(group), places, cells, codes
 
 
 def _join_arrow(columns: list[Column]) -> tuple[np.ndarray, list[Any], np.ndarray]:
@@ -104,7 +114,7 @@ def _join_numpy(columns: list[Column]) -> tuple[np.ndarray, list[Any], np.ndarra
 
 def _join_coded(columns: list[Column]) -> tuple[np.ndarray, list[Any], np.ndarray]:
     cells, codes = zip(
-        *((c.categories.tolist(), c.codes) if hasattr(c, "categories") else coded(c) for c in columns),
+        *((_cells_of(c.categories), c.codes) if hasattr(c, "categories") else coded(c) for c in columns),
         strict=True,
     )
     places, firsts = np.flatnonzero((joined := np.concatenate(codes)) >= 0), starts_of(list(map(len, cells)))
