@@ -175,13 +175,14 @@ class Loopy(Method):
     def plan(self, problem: Problem) -> MethodPlan:
         named, partition = problem.options.schedule, partition_of(problem)
         schedule = "synchronous" if named is None else name_of(named)
-        # Other schedules go by the order of the messages, and a checkpoint holds them in it.
-        if schedule in ("synchronous", "frontier") and problem.options.checkpoint is None:
-            partition.renumber(_memory(partition, "residual" if named is None else schedule))
         if problem.options.device != "cpu":
             from raybp.methods.loopy import gpu
 
             return gpu.plan(partition, _memory(partition, schedule), partial(_propagate, problem, partition))
+        # Other schedules go by the order of the messages, and a checkpoint holds them in it. On a GPU, putting the
+        # results back in order would take the host a large part of the query.
+        if schedule in ("synchronous", "frontier") and problem.options.checkpoint is None:
+            partition.renumber(_memory(partition, "residual" if named is None else schedule))
         if _is_divisible(problem, schedule):
             divided = partition_of(problem, single_threaded=True)
             if divided.needs(_memory(divided, schedule)) <= problem.run.shards.memory_limit:
