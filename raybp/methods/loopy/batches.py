@@ -9,6 +9,7 @@ from raybp import tuning
 from raybp._numba import team
 from raybp._numba.compiling import address_of
 from raybp.arrays import NO_FLOATS, Floats, Ints
+from raybp.methods.iterative import Round
 from raybp.methods.loopy.backends import SelectiveBackend
 from raybp.methods.loopy.kernels import stages, visits
 from raybp.methods.loopy.kernels.graph import GROUP_FIELDS, WORK, Graph, slot_counts
@@ -33,23 +34,24 @@ class Batches:
     def slot_counts(self) -> np.ndarray:
         return slot_counts(self._state.part.cardinalities[self._state.targets])
 
-    def update(self, messages: Ints, damping: float) -> Floats:
-        """Store messages as if one after another, for up to a step's work. Return a residual for each, in any order."""
-        graphs, residuals = self._graphs_for(messages), np.empty(messages.size)
-        _, dealt, starts, bins = (
-            self._plan(messages, len(graphs)) if graphs[1:] else (None, messages, None, 1)
-        )
-        if starts is None:
-            return residuals[: visits.visit_all(graphs[0], messages, True, damping, residuals, NO_FLOATS)]
-        counters, address = (
-            np.zeros(team.CLAIMS + len(graphs) * team.LINE, np.int64),
+    def update(self, messages: Ints, damping: float) -> Round:
+        """Store messages as if one after another, for up to a step's work."""
+        graphs = self._graphs_for(messages)
+        plan = self._plan(messages, len(graphs)) if graphs[1:] else None
+        if plan is None or plan.starts is None:
+            residuals = np.empty(messages.size)
+            count = visits.visit_all(graphs[0], messages, True, damping, residuals, NO_FLOATS)
+            return Round(count, float(residuals[:count].max(initial=0.0)))
+        counters, room = np.zeros(team.CLAIMS + len(graphs) * team.LINE, np.int64), np.diff(plan.starts).max()
+        address, shared = (
             address_of(visits.visit_all),
+            (plan.dealt, plan.starts, plan.bins, counters, len(graphs)),
         )
-        shared = dealt, starts, bins, counters, len(graphs)
-        on_threads(
-            lambda i: stages.visit_stages(address, graphs[i], *shared, i, damping, residuals), len(graphs)
-        )
-        return residuals[: dealt.size]
+
+        def take_part(thread: int) -> float:
+            return stages.visit_stages(address, graphs[thread], *shared, thread, damping, np.empty(room))
+
+        return Round(plan.dealt.size, max(on_threads(take_part, len(graphs))))
 
     def recompute(self, messages: Ints, damping: float, out: Floats) -> Floats:
         """Return the residuals, and write the fresh messages to `out` unless it is empty. Nothing is stored."""

@@ -156,15 +156,15 @@ class Messages(ScheduleView):
     def update(self, messages: Ints) -> int:
         """Recompute and store messages one after another, for up to a step's work. Return how many were done."""
         if self.journal is None:
-            residuals = self._batches.update(messages, self.damping)
+            count, residual = self._batches.update(messages, self.damping)
         else:
-            residuals = np.empty(messages.size)
-            for i in range(messages.size):
-                self.note_cavities(one := messages[i : i + 1])
-                residuals[i : i + 1] = self._batches.update(one, self.damping)
+            count, residual = messages.size, 0.0
+            for one in messages[:, None]:
+                self.note_cavities(one)
+                residual = max(residual, self._batches.update(one, self.damping).residual)
                 self.note_messages(one)
-        messages = messages[: residuals.size]
-        self.count_updates(messages, float(residuals.max(initial=0.0)))
+        messages = messages[:count]
+        self.count_updates(messages, residual)
         self._touch_targets(messages)
         return messages.size
 

@@ -94,12 +94,15 @@ def deal(graph: Graph, messages: ReadInts, stages: Stages) -> tuple[int, int, fl
 
 
 @inlined
-def _visit_bin(visit_all: int, graph: Graph, messages: ReadInts, damping: float, residuals: Floats) -> None:
-    done = np.int64(0)
+def _visit_bin(visit_all: int, graph: Graph, messages: ReadInts, damping: float, residuals: Floats) -> float:
+    done, largest = np.int64(0), 0.0
     while done < messages.size:
         done += call_kernel(
             visit_all, (graph, messages[done:], np.bool_(1), damping, residuals[done:], residuals[:0])
         )
+    for at in range(done):
+        largest = max(largest, residuals[_u(at)])
+    return largest
 
 
 @kernel
@@ -114,8 +117,12 @@ def visit_stages(
     thread: int,
     damping: float,
     residuals: Floats,
-) -> None:
-    """Take part in the stages, which have so many bins each. visit_all: the address of that kernel."""
+) -> float:
+    """Take part in the stages, which have so many bins each. Return the largest residual.
+
+    visit_all: the address of that kernel. residuals: this thread's own room for those of a bin.
+    """
+    largest = 0.0
     for stage in range((starts.size - 1) // bins):
         done = 0
         for share in range(thread, thread + threads):
@@ -124,7 +131,8 @@ def visit_stages(
                 if own < 0:
                     break
                 first, end = starts[stage * bins + own], starts[stage * bins + own + 1]
-                _visit_bin(visit_all, graph, dealt[first:end], damping, residuals[first:end])
+                largest = max(largest, _visit_bin(visit_all, graph, dealt[first:end], damping, residuals))
                 done += 1
         team.atomic_add(counters, team.DONE, done)
         team.wait_until_done(counters, (stage + 1) * bins)
+    return largest
