@@ -1,6 +1,6 @@
 """What shards gain by working while their envelopes travel, on two hosts of the rig with a slow link between them.
 
-sudo python benchmarks/overlap.py [--size 2000] [--delay 1]
+sudo python benchmarks/overlap.py [--size 1400] [--delay 2]
 """
 
 import argparse
@@ -30,7 +30,7 @@ def drive(size: int, address: str) -> None:
     with raybp.Cluster(2, address=address) as cluster:
         engine = raybp.Engine(model, schedule="synchronous", tolerance=0, max_rounds=ROUNDS, cluster=cluster)
         engine.log_z()
-        for turn in range(8):
+        for turn in range(6):
             times[turn % 2].append(best_of(2, engine.log_z)[0] / ROUNDS * 1e3)
             with Run(engine._solver.shards) as run:
                 run.call(command(switch))
@@ -42,8 +42,8 @@ def drive(size: int, address: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=2000, help="the side of the grid")
-    parser.add_argument("--delay", type=float, default=1.0, help="milliseconds each way")
+    parser.add_argument("--size", type=int, default=1400, help="the side of the grid")
+    parser.add_argument("--delay", type=float, default=2.0, help="milliseconds each way")
     parser.add_argument("--address", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.address:

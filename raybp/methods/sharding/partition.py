@@ -162,7 +162,11 @@ class MemoryPartition(Partition):
         run.observer.label = lambda end: str(name(end)) if end >= 0 else model.factor_label(~end)
 
     def fetch(self) -> dict[str, Any]:
-        problem, pieces = self.problem, self.run.call(command(GraphShard.deliver))
+        problem = self.problem
+        if problem.task is Task.LOG_Z:
+            self.run.call(command(GraphShard.release))
+            return {}
+        pieces = self.run.call(command(GraphShard.deliver))
         if self.cut is None and self._order is None:
             return (
                 {"states": pieces[0][1][None]}

@@ -197,6 +197,9 @@ class GraphShard(IterativeShard):
         )
         return range(variables[0], variables[-1] + 1) if is_range else variables, values
 
+    def release(self, mail: Mailbox) -> None:
+        self.found = NO_IDS
+
     def found_between(self, first: int, end: int) -> np.ndarray:
         """Return what was found of a range of the local variables."""
         if self.found.dtype.kind == "i":

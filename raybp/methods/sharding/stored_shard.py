@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raybp.arrays import NO_IDS, Floats, Ints, distinct, find_sorted, starts_of, take_rows
+from raybp.arrays import Floats, Ints, distinct, find_sorted, starts_of, take_rows
 from raybp.errors import FormatError, StorageError
 from raybp.files.staging import StagedWrite
 from raybp.methods.sharding.compact import CompactGroup, CompactPart
@@ -191,5 +191,5 @@ def write(
 
 
 def release(shard: GraphShard, mail: Mailbox) -> None:
-    shard.found = NO_IDS
+    shard.release(mail)
     give_back_memory()
