@@ -155,7 +155,10 @@ def _multiply_states(
         one, other = min(start, count - width(like)), min(start + width(like), count - width(like))
         a, b = load_like(graph.base, slot + one, like), load_like(graph.base, slot + other, like)
         for i in range(first, end):
-            prefetch(graph.messages, np.int64(graph.incoming[_u(i + LOOK_AHEAD // 4)]) + one + 1)
+            soon = np.int64(graph.incoming[_u(i + LOOK_AHEAD // 4)])
+            prefetch(graph.messages, soon + one)
+            if count != 4:  # Its end may lie in the next line.
+                prefetch(graph.messages, soon + other + width(like) - 1)
             at = np.int64(graph.incoming[_u(i)])
             a = times(domain, a, load_like(graph.messages, at + one, like))
             b = times(domain, b, load_like(graph.messages, at + other, like))

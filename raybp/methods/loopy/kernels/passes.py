@@ -96,7 +96,9 @@ def _visit_blocks(
         if job.mode == FRONTIER and not is_due(work, site.value, site.value + values, job.stamp):
             continue
         if graph.scattered and site.first + (_BLOCKS_AHEAD + 1) * count <= graph.slots.size:
-            prefetch_beliefs(graph, site.first + _BLOCKS_AHEAD * count, count, 1)
+            prefetch_beliefs(graph, site.first + _BLOCKS_AHEAD * count, count, 0)
+            if each > start.arity:  # A belief of several slots may reach into the next line.
+                prefetch_beliefs(graph, site.first + _BLOCKS_AHEAD * count, count, each // start.arity - 1)
         ahead = site.value + _WRITES_AHEAD + values
         for value in range(ahead, ahead + values, 8):
             prefetch_to_write(graph.messages, value)
