@@ -64,7 +64,7 @@ class FixedPoint:
         self.snapshots: Snapshots | None = None
         self.rounds_before, self.updates_before = 0.0, 0  # Of earlier graphs, for the trace and the callback.
         self._finishing_seconds, self._round_seconds = finishing_seconds, (0.0, 0.0)
-        self._stalled = self._gave_up = False
+        self._stalled = False
 
     @property
     def rounds(self) -> float:
@@ -235,7 +235,7 @@ class FixedPoint:
                     self.call(command(IterativeShard.mark_all_stale))
             if self.ladder.adapts and not stop:
                 self._adapt(rounds)
-                stop = self._gave_up
+                stop = self.ladder.exhausted
 
     def _adapt(self, rounds: list[Round]) -> None:
         """Tell the ladder of each round. Only the last can change the setting."""
@@ -245,8 +245,7 @@ class FixedPoint:
             if ladder.changes_after(*told[-1]):
                 self.counters.damping = ladder.setting.damping
                 self.apply(ladder.setting)
-                self._gave_up = self.gives_up()
-        self._gave_up |= ladder.exhausted
+                ladder.exhausted = self.gives_up()
 
     def _update(self, function: Any, *arguments: Any) -> list[Round]:
         """Run a command that updates messages, giving each shard its share of the updates that are left."""
@@ -321,7 +320,7 @@ class FixedPoint:
             return "stopped"
         if self._stalled and self.rounds < self.options.max_rounds - 1:
             return "stalled"
-        if self._gave_up or self.ladder.exhausted:
+        if self.ladder.exhausted:
             return "oscillating"
         if self._largest_residual(0.7, 1.0) < self.tolerance <= self.counters.residual:
             return "stalled"  # The schedule keeps to messages that have settled.

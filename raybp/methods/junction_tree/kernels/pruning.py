@@ -39,6 +39,11 @@ def _scope(tables: Tables, factor: int) -> tuple[int, int]:
 
 
 @inlined
+def _variable(tables: Tables, end: int) -> int:
+    return _index(tables.variables[_index(end)])
+
+
+@inlined
 def _list_ancestors(buckets: Buckets, variable: int, factors: int) -> int:
     """List the tables of a variable and its ancestors that are not yet needed, parents first. Return the new count."""
     tables, needed, path, depth = buckets.tables, buckets.needed, buckets.marks, 1
@@ -47,11 +52,7 @@ def _list_ancestors(buckets: Buckets, variable: int, factors: int) -> int:
         factor, parent = buckets.table_of[path[depth - 1]], FREE
         if factor >= 0 and not buckets.masked[factor]:
             for i in range(*_scope(tables, factor)):
-                parent = (
-                    parent
-                    if needed[_index(tables.variables[_index(i)])]
-                    else _index(tables.variables[_index(i)])
-                )
+                parent = parent if needed[_variable(tables, i)] else _variable(tables, i)
             if parent != FREE:
                 needed[parent], path[depth], depth = True, parent, depth + 1
                 continue
@@ -92,7 +93,7 @@ def _only_choice(tables: Tables, states: Ints, factor: int) -> tuple[int, int]:
     """Return a factor's one free variable and its one possible state. The state is FREE if there is no such pair."""
     only, step, offset, stride = FREE, 0, tables.starts[factor] + HEADER, 1
     for i in range(tables.scope_starts[factor + 1] - 1, tables.scope_starts[factor] - 1, -1):
-        variable = _index(tables.variables[_index(i)])
+        variable = _variable(tables, i)
         if states[variable] != FREE:
             offset += stride * states[variable]
         elif step:
@@ -154,10 +155,10 @@ def _find_parts(buckets: Buckets, factors: int, wanted: ReadInts) -> tuple[int, 
     for at in range(factors):
         factor, part, size = buckets.factors[at], states.size, 1
         for i in range(*_scope(tables, factor)):
-            if states[_index(tables.variables[_index(i)])] == FREE:
-                other = _leader(leaders, _index(tables.variables[_index(i)]))
+            if states[_variable(tables, i)] == FREE:
+                other = _leader(leaders, _variable(tables, i))
                 part = leaders[other] = other if part == states.size else part
-                size *= tables.cardinalities[_index(tables.variables[_index(i)])]
+                size *= tables.cardinalities[_variable(tables, i)]
         buckets.parts[at] = part
         buckets.worths[at] = _VISITS_PER_FACTOR + size // _ENTRIES_PER_VISIT if size > 1 else 1
     for variable in wanted:
@@ -184,7 +185,7 @@ def _entry_at(buckets: Buckets, factor: int) -> int:
     """Return where a factor's entry at the witness lies."""
     tables, offset = buckets.tables, 0
     for i in range(*_scope(tables, factor)):
-        variable = _index(tables.variables[_index(i)])
+        variable = _variable(tables, i)
         offset = offset * tables.cardinalities[variable] + buckets.witness[variable]
     return tables.starts[factor] + HEADER + offset
 
@@ -220,7 +221,7 @@ def _draw_again(buckets: Buckets, factor: int, generations: int) -> None:
     """Have the next sweep draw a factor's free variables again. One without a table of its own is drawn now."""
     tables = buckets.tables
     for i in range(*_scope(tables, factor)):
-        variable = _index(tables.variables[_index(i)])
+        variable = _variable(tables, i)
         if buckets.scratch.states[variable] == FREE:
             buckets.redraws[variable] = max(buckets.redraws[variable], generations)
             if buckets.table_of[variable] < 0:
@@ -323,5 +324,5 @@ def leave_out_apart(buckets: Buckets, factors: int, wanted: ReadInts) -> tuple[i
         factor, is_kept = buckets.factors[at], buckets.is_kept[_index(buckets.parts[at])]
         buckets.factors[left], left = factor, left + is_kept
         for i in range(*_scope(tables, factor)):
-            buckets.needed[_index(tables.variables[_index(i)])] = is_kept  # Which matters only if it is free.
+            buckets.needed[_variable(tables, i)] = is_kept  # Which matters only if it is free.
     return left, True

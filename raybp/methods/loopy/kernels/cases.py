@@ -9,7 +9,16 @@ from raybp._numba.addresses import call_kernel
 from raybp._numba.compiling import by_reference, helper, kernel
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.loopy.kernels.graph import IMPOSSIBLE, Graph
-from raybp.methods.loopy.kernels.work import BASE, COMPARE, LOG_Z, MULTIPLY_OUT, SYNCHRONOUS, TRIAL, Work
+from raybp.methods.loopy.kernels.work import (
+    BASE,
+    COMPARE,
+    COUNTLESS,
+    LOG_Z,
+    MULTIPLY_OUT,
+    SYNCHRONOUS,
+    TRIAL,
+    Work,
+)
 
 
 @by_reference
@@ -37,7 +46,7 @@ def _run(
     least = batch.tolerance if mode == COMPARE else 0.0
     while not done:
         work.counters[team.PAUSED] = 0
-        job = mode, damping, least, zero, steps, np.int64(2**62), batch.tolerance, states
+        job = mode, damping, least, zero, steps, np.int64(COUNTLESS), batch.tolerance, states
         done = call_kernel(address, (graph, out, work, zero) + job)  # noqa: RUF005
     return done, 0.0 if graph.status[IMPOSSIBLE] else np.int64(work.results[2 * done - 1]).view(np.float64)
 
