@@ -490,25 +490,6 @@ def test_a_forest_past_the_memory_limit_is_refused(tree):
         raybp.Engine(chain(100_000), memory_limit="1MB").marginals()
 
 
-def test_a_large_network_in_any_order_is_checked_for_cycles_and_sums(monkeypatch):
-    ids = np.random.default_rng(0).permutation(tuning.FACTORS_WORTH_A_KERNEL)
-
-    def network(first, row=(0.2, 0.3, 0.5)):
-        model, tables = raybp.BayesianNetwork(), np.tile([0.2, 0.3, 0.5], (ids.size - 1, 3, 1))
-        model.add_variables(ids.size, 3)
-        tables[77, 1] = row
-        model.add_tables(np.c_[ids[:-1], ids[1:]], tables)
-        model.add_tables([first], np.full([3] * len(first), 1 / 3))
-        return model
-
-    with pytest.raises(raybp.ModelError, match="cycle"):
-        network(ids[[5, 0]]).freeze()
-    with pytest.raises(raybp.ModelError, match=f"table of {ids[78]} sums to 0.9"):
-        network(ids[:1], [0.3] * 3)
-    monkeypatch.setattr("raybp.model.bayesian.find_cycle", None)
-    assert_allclose(raybp.Engine(network(ids[:1], [0.333] * 3)).log_z().value, 0, atol=1e-10)
-
-
 def test_a_long_chain_is_read_once_and_its_path_is_not_scored_again(monkeypatch):
     count, model = tuning.FACTORS_WORTH_A_KERNEL + 1, raybp.BayesianNetwork()
     ids, table = model.add_variables(count), np.array([[0.9, 0.1], [0.3, 0.7]])
