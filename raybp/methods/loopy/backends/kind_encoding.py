@@ -38,7 +38,7 @@ def kernel_for(group: FactorGroup, maximise: bool) -> Kernel:
     rule, states = group.rule, sum(group.shape)
     if rule is None:
         kind = fields.BINARY_PAIR if group.shape == (2, 2) else fields.TABLE
-        is_common = group.shape in ((3, 3), (4, 4)) or set(group.shape) == {2}
+        is_common = group.shape in ((3, 3), (4, 4), (5, 5)) or set(group.shape) == {2}
         room = int(np.cumprod(group.shape)[1:-1].sum())  # More than the table, if variables have one state.
         return Kernel(
             kind,

@@ -81,7 +81,7 @@ class Site(NamedTuple):
     shape: int
     table: int
     value: int
-    states: int  # Of every variable, as a constant that lets the compiler unroll loops; or 0. Above 2, arity is 2.
+    states: int  # Of every variable, or 0. Above 2, arity is 2.
 
 
 @inlined
@@ -113,17 +113,9 @@ def site_after(site: Site, factors: int, table_step: int, value_step: int) -> Si
 
 
 @inlined
-def with_states(site: Site, states: int) -> Site:
-    return Site(
-        site.row,
-        site.factor,
-        site.first,
-        2 if states > 2 else site.arity,
-        site.shape,
-        site.table,
-        site.value,
-        states,
-    )
+def with_shape(site: Site, states: int, arity: int) -> Site:
+    """Return the site with these in place of its own. As constants, they let the compiler unroll its loops."""
+    return Site(site.row, site.factor, site.first, arity, site.shape, site.table, site.value, states)
 
 
 @inlined

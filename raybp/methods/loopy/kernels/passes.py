@@ -4,39 +4,22 @@ A step has two phases. Factors recompute their messages from the beliefs, and th
 Each writes only what is its own, so the numbers do not depend on the threads.
 """
 
-from typing import Any
-
 import numpy as np
 
 from raybp._numba import team
-from raybp._numba.compiling import compact_helper, helper, inlined, kernel
-from raybp._numba.lanes import prefetch, prefetch_to_write, spaced
-from raybp._numba.vectors import width, zeros
+from raybp._numba.compiling import compact_helper, inlined, kernel
+from raybp._numba.lanes import prefetch, prefetch_to_write
+from raybp._numba.vectors import zeros
 from raybp.arrays import Floats, Ints
-from raybp.methods.loopy.kernels import beliefs, checks, pairs
-from raybp.methods.loopy.kernels.binary import binary_factor, is_masked, pair_bethe_term
+from raybp.methods.loopy.kernels import beliefs, checks
 from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
+from raybp.methods.loopy.kernels.factors import visit_factors
 from raybp.methods.loopy.kernels.graph import (
     ALLOWED,
-    BINARY_PAIR,
     DONE,
-    GROUP_FIELDS,
-    IN_LANES,
-    KIND,
     LANES,
-    STATES,
-    TABLE_STEP,
-    VALUES,
     Graph,
-    Site,
-    field,
-    site_after,
-    site_in,
-    value_count,
-    with_states,
-    write_rows,
 )
-from raybp.methods.loopy.kernels.updates import BETHE, recompute, recompute_in
 from raybp.methods.loopy.kernels.work import (
     BASE,
     CLEAR_STATES,
@@ -45,149 +28,14 @@ from raybp.methods.loopy.kernels.work import (
     LOG_Z,
     MULTIPLY_OUT,
     TRIAL,
+    WRITES_AHEAD,
     Pass,
     Work,
-    is_due,
-    note_stored,
-    prefetch_beliefs,
     wake,
 )
 
-_BLOCKS_AHEAD, _VARIABLES_AHEAD, _INCOMING_AHEAD = 2, 8, (512, 528)  # How far ahead data is fetched.
-_WRITES_AHEAD = 128  # Entries.
-_FIRST_BLOCKS = 8  # Of pairs. Their largest residual spares max-sum the measuring of most others.
+_VARIABLES_AHEAD, _INCOMING_AHEAD = 8, (512, 528)  # How far ahead data is fetched.
 _u = np.uint64
-
-
-@inlined
-def _visit_block(
-    graph: Graph, out: Graph, site: Site, like: Any, domain: int, job: Pass, floor: float
-) -> float:
-    """Recompute and store a vector's worth of factors. Return their largest residual."""
-    count, residual = value_count(graph, site), np.nan
-    if site.states == 2:
-        residual = binary_factor(graph, site, like, domain, job.damping, floor)
-    elif site.states:
-        residual = recompute_in(graph, site, like, domain, 0, site.arity, job.damping, floor)
-    if residual != residual:
-        residual = recompute(graph, site, like, np.int64(0), site.arity, job.damping, floor)
-    if residual >= job.least:
-        write_rows(graph, out.messages, spaced(like, site.value, count), count, VALUES, like)
-    return residual
-
-
-@inlined
-def _visit_blocks(
-    graph: Graph,
-    out: Graph,
-    work: Work,
-    start: Site,
-    end: int,
-    like: Any,
-    domain: int,
-    job: Pass,
-    largest: float,
-) -> tuple[int, float]:
-    """Return the updates and the largest residual. `domain` counts only where the site has constant states."""
-    updates, entries, each = 0, field(graph, start.row, TABLE_STEP), value_count(graph, start)
-    values, count = each * width(like), start.arity * width(like)
-    for i in range(0, end - start.factor, width(like)):
-        site = site_after(start, i, entries, each)
-        if job.mode == FRONTIER and not is_due(work, site.value, site.value + values, job.stamp):
-            continue
-        if graph.scattered and site.first + (_BLOCKS_AHEAD + 1) * count <= graph.slots.size:
-            prefetch_beliefs(graph, site.first + _BLOCKS_AHEAD * count, count, 0)
-            if each > start.arity:  # A belief of several slots may reach into the next line.
-                prefetch_beliefs(graph, site.first + _BLOCKS_AHEAD * count, count, each // start.arity - 1)
-        ahead = site.value + _WRITES_AHEAD + values
-        for value in range(ahead, ahead + values, 8):
-            prefetch_to_write(graph.messages, value)
-        residual = _visit_block(graph, out, site, like, domain, job, job.floor or largest)
-        if residual >= job.least:
-            updates, largest = updates + count, max(largest, residual)
-            note_stored(graph, work, site.first, count, job)
-    return updates, largest
-
-
-@helper
-def _visit_any(
-    graph: Graph, out: Graph, work: Work, start: Site, end: int, job: Pass, largest: float
-) -> tuple[int, float]:
-    return _visit_blocks(graph, out, work, with_states(start, 0), end, zeros(LANES), -1, job, largest)
-
-
-@inlined
-def _visit_pairs(
-    graph: Graph, out: Graph, work: Work, site: Site, end: int, domain: int, job: Pass, largest: float
-) -> tuple[int, float, int]:
-    """`_visit_blocks` for binary pairs. Also return the first of the few that it leaves at the end."""
-    start = Site(site.row, site.factor, site.first, 2, site.shape, site.table, site.value, 0)
-    updates, entry, due = 0, 0, pairs.list_due(graph, work, start, (end - start.factor) // pairs.PAIRS, job)
-    while entry < due:
-        floor = job.floor or largest
-        last = due if floor else min(entry + _FIRST_BLOCKS, due)
-        entry, made, moved = pairs.update_due(graph, out, work, start, entry, last, domain, job, floor)
-        updates, largest = updates + made, max(largest, moved if made else 0.0)
-        if entry < last:
-            odd = start.factor + pairs.pair_at(graph, work, entry, job)
-            if odd + LANES > end:
-                return updates, largest, odd
-            site = site_in(graph, start.row // GROUP_FIELDS, odd)
-            made, largest = _visit_any(graph, out, work, site, odd + LANES, job, largest)
-            while entry < due and start.factor + pairs.pair_at(graph, work, entry, job) < odd + LANES:
-                entry += 1
-            updates += made
-    return updates, largest, end
-
-
-@inlined
-def _visit_common(
-    graph: Graph, out: Graph, work: Work, site: Site, end: int, domain: int, job: Pass, largest: float
-) -> tuple[int, float]:
-    """`_visit_blocks` is compiled for each of the commonest shapes, which makes it about 1.4 times as fast."""
-    states, wide = field(graph, site.row, STATES), zeros(LANES)
-    if states == 2:
-        return _visit_blocks(graph, out, work, with_states(site, 2), end, wide, domain, job, largest)
-    if states == 3:
-        return _visit_blocks(graph, out, work, with_states(site, 3), end, wide, domain, job, largest)
-    return _visit_blocks(graph, out, work, with_states(site, 4), end, wide, domain, job, largest)
-
-
-@helper
-def _visit_factors(
-    graph: Graph, out: Graph, work: Work, chunk: int, job: Pass, largest: float
-) -> tuple[int, float]:
-    """Return the updates and the largest residual, which is at least `largest`: smaller ones need no measuring."""
-    group, first, end = work.factor_chunks[3 * chunk : 3 * chunk + 3]
-    site, wide, one = site_in(graph, group, first), zeros(LANES), zeros(1)
-    middle = end - (end - first) % LANES if field(graph, site.row, IN_LANES) else first
-    if job.mode == LOG_Z:
-        term, none = 0.0, np.int64(0)
-        for factor in range(first, middle, LANES):
-            site = site_in(graph, group, factor)
-            is_pair = field(graph, site.row, KIND) == BINARY_PAIR and not is_masked(graph, site, wide)
-            own = pair_bethe_term(graph, site, wide) if is_pair else np.nan
-            term += own if own == own else recompute(graph, site, wide, none, none, BETHE, 0.0)
-        for factor in range(middle, end):
-            term += recompute(graph, site_in(graph, group, factor), one, none, none, BETHE, 0.0)
-        work.sums[chunk] = term
-        return 0, 0.0
-    if job.mode == FRONTIER and not is_due(work, site.value, site_in(graph, group, end).value, job.stamp):
-        return 0, 0.0
-    graph.work[DONE] += 2 * (end - first)
-    if not field(graph, site.row, STATES):
-        updates, largest = _visit_any(graph, out, work, site, middle, job, largest)
-    elif field(graph, site.row, KIND) == BINARY_PAIR:
-        if graph.maximise:
-            updates, largest, middle = _visit_pairs(graph, out, work, site, middle, MAX_SUM, job, largest)
-        else:
-            updates, largest, middle = _visit_pairs(graph, out, work, site, middle, WEIGHTS, job, largest)
-    elif graph.maximise:
-        updates, largest = _visit_common(graph, out, work, site, middle, MAX_SUM, job, largest)
-    else:
-        updates, largest = _visit_common(graph, out, work, site, middle, WEIGHTS, job, largest)
-    more, largest = _visit_blocks(graph, out, work, site_in(graph, group, middle), end, one, -1, job, largest)
-    return updates + more, largest
 
 
 @inlined
@@ -198,7 +46,7 @@ def _multiply_all(graph: Graph, first: int, end: int, domain: int) -> None:
         if start + LANES > end or not beliefs.multiply_binary(graph, domain, start, zeros(LANES)):
             slot, count = beliefs.slots_of(graph, start)
             for line in range(min(count, 8)):
-                prefetch_to_write(graph.beliefs, slot + _WRITES_AHEAD + 8 * line)
+                prefetch_to_write(graph.beliefs, slot + WRITES_AHEAD + 8 * line)
             for variable in range(start, min(start + LANES, end)):
                 beliefs.multiply_out(graph, domain, variable)
 
@@ -347,7 +195,7 @@ def run_steps(
                 if phase & 1:
                     more, residual = 0, _visit_variables(graph, out, work, chunk, job, states)
                 else:
-                    more, residual = _visit_factors(graph, out, work, chunk, job, largest)
+                    more, residual = visit_factors(graph, out, work, chunk, job, largest)
                 done, made, largest = done + 1, made + more, max(largest, residual)
                 if graph.work[DONE] > graph.work[ALLOWED]:
                     team.atomic_max(work.counters, team.PAUSED, 1)

@@ -206,6 +206,7 @@ def sum_product(graph: Graph, site: Site, like: Any, domain: int) -> None:
 def read_parameters(graph: Graph, site: Site, like: Any, domain: int) -> None:
     key = (site.table * 4 + domain) * 16 + width(like)
     size = site.states * site.states if site.states > 2 else field(graph, site.row, TABLE_SIZE)
+    size = 1 << site.arity if site.states == 2 and kind_of(graph, site) == TABLE else size
     if graph.work[COPIED] != key:  # A shared table is there already.
         graph.work[COPIED] = key
         places = spaced(like, site.table, field(graph, site.row, TABLE_STEP))

@@ -44,7 +44,7 @@ from raybp.methods.loopy.kernels.graph import (
     put,
     size_at,
     slots_for,
-    with_states,
+    with_shape,
 )
 from raybp.methods.loopy.kernels.sum_product import factor_to_variable, variable_to_factor
 
@@ -202,7 +202,7 @@ def recompute(
 
     Return the largest residual. Nothing is stored.
     """
-    domain, site = field(graph, site.row, DOMAIN), with_states(site, 0)
+    domain, site = field(graph, site.row, DOMAIN), with_shape(site, 0, site.arity)
     if domain == MAX_SUM:
         return recompute_in(graph, site, like, MAX_SUM, low, high, damping, floor)
     result = (

@@ -19,6 +19,7 @@ LOG_Z = 3  # The terms of the Bethe log Z, and the probabilities.
 # Passes over the variables alone:
 PROBABILITIES, MULTIPLY_OUT, BASE, COMPARE, CLEAR_STATES = range(4, 9)
 
+WRITES_AHEAD = 128  # Entries, by which a line is fetched before it is written.
 COUNTLESS = 2**62  # As a number of updates.
 STAMP_SHIFT = 3  # A stamp stands for 8 entries of Graph.messages.
 
