@@ -193,6 +193,13 @@ def test_each_distinct_cell_is_read_once(cases, tmp_path, monkeypatch, form):
     assert 0 < batch.table[1::3].min() <= batch.table[1::3].max() < 1
 
 
+@pytest.mark.parametrize("index", [["Power"], ["id"], ["id", "Power"]])
+def test_a_named_index_is_a_column(cases, index):
+    frame = pd.DataFrame({"Power": ["yes", "no"], "id": [7, 9]}).set_index(index)
+    batch = raybp.Engine(raybp.load(cases / "lamp.bif")).batch_marginals(frame, "Power", keep="id")
+    assert batch.table[:, 0].tolist() == [1, 0] and list(map(int, batch.kept["id"])) == [7, 9]
+
+
 @pytest.mark.parametrize("text", ["id\n7\n", "id,Power\n7,no\n"])
 def test_a_markdown_fence_is_no_case(cases, tmp_path, text):
     (tmp_path / "t.csv").write_text(f"```csv\n{text}```\n")
