@@ -29,9 +29,8 @@ UNTIMED_SECONDS = 10.0  # The most that it then spends on join graphs or local s
 CHEAP_SECONDS = 0.5  # and what it spends on them once it has a converged answer; twice that for a small MAP.
 # Loopy propagation comes first. If it does not converge it gives way after the more of so many rounds and seconds.
 # Where max-sum converges at all it mostly does so early, and local search finds a better assignment anyway.
-FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (60, 0.5)
-# If local search does not converge either; but not on a large model whose gap for each variable is so wide.
-LAST_MAX_SUM, WIDE_GAP = (60, 8.0), 0.01
+FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (30, 0.4)
+LAST_MAX_SUM = 60, 8.0  # If TRW-S does not converge either.
 FIRST_SHARE, FIRST_SECONDS = 0.05, 1.0  # Under a time limit it gets the larger, up to half of what is left.
 UNSETTLED_SECONDS_PER_END, UNSETTLED_SECONDS_PER_ENTRY = 1.2e-7, 2e-9  # Of a round of such a run.
 SLICED_SECONDS = 3600.0  # The longest that a sliced run may take when nothing else limits it.
@@ -86,6 +85,9 @@ CHAIN_ENTRIES_FOR_THREADS = 25  # A chain's halves need no sharing out.
 WORK_PER_OWN_ENTRY, WORK_PER_EXP = 3, 4  # An entry costs more if its table is not shared, or if it is a log.
 FOREST_ROW_WORK_FOR_THREADS = 2**20  # Entries in a group of unary factors.
 VARIABLES_PER_CASE = 1000  # With fewer cases than this asks for, planning a tree for them does not pay.
+# A bucket costs over ten times a forest's step, so pruning must spare the rest.
+NEEDED_SHARE_FOR_BUCKETS = 0.1
+MOST_UNUSED_STATES = 64  # Of an observed leaf. Past this, as with words, each query lays its blocks out.
 FOREST_SECONDS_PER_END, FOREST_BYTES_PER_END = 2e-8, 40
 
 # Factor kinds.
@@ -165,7 +167,8 @@ SHARE_FOR_ELIMINATION, ELIMINATION_SECONDS_PER_VARIABLE, LARGEST_ELIMINATED_BUCK
 TRWS_SECONDS_PER_ENTRY, TRWS_SECONDS_PER_SLOT, BUCKET_SECONDS_PER_WORK = 2e-9, 4e-8, 7e-10
 SEARCH_SECONDS_PER_UPDATE = 2e-8
 SHARE_FOR_TRWS, SHARE_FOR_BUCKETS = 0.15, 0.45
-TRWS_ROUNDS_PER_BOUND = 5
+TRWS_ROUNDS_PER_BOUND, MOST_MOMENTUM = 5, 0.95
+SETTLING_SECONDS = 0.04  # A brief search goes on by so much at a time, while TRW-S has yet to converge.
 TRWS_ROUNDS_TO_POLISH = (1, 11, 51, 201)  # Ever more rarely, as its assignments change less.
 MAP_BOUND_PASSES, MAP_BOUND_GROWTH = 4, 8
 WORTHWHILE_GAIN = 0.02  # The share of the gap that a costly graph must close, for a larger one to be tried.

@@ -69,9 +69,7 @@ def test_max_sum_that_converges_late_still_makes_the_searched_answer_converged(l
     graph = spin_glass(12, 0.2)
     plain = raybp.Engine(graph, method="bp").most_probable()
     constants = {"FIRST_MAX_SUM": (2, 0.0), "SHARE_FOR_TRWS": 0, "STEP_SHARE": 0, "UNTIMED_SECONDS": 0.05}
-    with patched(
-        MOST_BUCKET_ENDS=0, AUTO_SECONDS=1e-6, MOST_VARIABLES_FOR_LONG_SEARCH=large, WIDE_GAP=9, **constants
-    ):
+    with patched(MOST_BUCKET_ENDS=0, AUTO_SECONDS=1e-6, MOST_VARIABLES_FOR_LONG_SEARCH=large, **constants):
         results = [raybp.Engine(graph, max_rounds=rounds).most_probable() for rounds in (2, 1000)]
     assert plain.converged and [each.converged for each in results] == [False, True]
     assert results[1].log_score >= max(plain.log_score, results[0].log_score) - 1e-9 and results[1].gap > 0

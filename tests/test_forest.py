@@ -157,7 +157,10 @@ def test_small_forests_agree_with_enumeration():
     ],
     ids=str,
 )
-def test_forests_agree_with_recursion_on_any_threads(small_steps, shape, sizes, strength, zeros, directed):
+def test_forests_agree_with_recursion_on_any_threads(
+    small_steps, monkeypatch, shape, sizes, strength, zeros, directed
+):
+    monkeypatch.setattr(tuning, "MOST_UNUSED_STATES", 0 if len(sizes) % 2 else 64)
     spec = random_forest(len(sizes), 300, shape, sizes, strength, zeros, directed)
     model, (log_z, beliefs), (score, _) = spec.build(), recursion(spec), recursion(spec, np.maximum.reduce)
     engines = [raybp.Engine(model, threads=threads) for threads in (1, 2, 3)]
@@ -171,7 +174,11 @@ def test_forests_agree_with_recursion_on_any_threads(small_steps, shape, sizes, 
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_hidden_trees_with_shared_and_stacked_tables_agree_with_recursion(small_steps, seed):
+@pytest.mark.parametrize("unused", [0, 64])
+def test_hidden_trees_with_shared_and_stacked_tables_agree_with_recursion(
+    small_steps, monkeypatch, seed, unused
+):
+    monkeypatch.setattr(tuning, "MOST_UNUSED_STATES", unused)
     random, count = np.random.default_rng(seed), 120
     (states, symbols), strength = random.choice([2, 3, 4, 6, 14], 2).tolist(), [1, 30, 1e3][seed % 3]
     graph, factors = raybp.FactorGraph(), []
@@ -306,6 +313,19 @@ def test_tables_are_not_copied_and_observed_leaves_get_no_block(monkeypatch):
     assert_allclose(raybp.Engine(graph, threads=1).log_z(evidence=(y, y % 4)).value, 1000 * np.log(8))
     _, variables, blocks, *_ = seen[0]
     assert not variables.begun[y].any() and blocks.weights.size < 13_000
+
+
+def test_observed_words_take_no_memory_for_their_other_states():
+    random, graph = np.random.default_rng(0), raybp.FactorGraph()
+    x, y = graph.add_variables(3000, 3), graph.add_variables(3000, 20_000)
+    emissions, words = random.random((3, 20_000)), random.integers(20_000, size=3000)
+    graph.add_factors(np.c_[x[:-1], x[1:]], np.ones((3, 3)))
+    graph.add_factors(np.c_[x, y], emissions)
+    engine, rows = raybp.Engine(graph, memory_limit="20MB"), emissions.T[words]
+    assert_allclose(engine.log_z(evidence=(y, words)).value, np.log(rows.sum(axis=1)).sum())
+    assert_array_equal(engine.most_probable(evidence=(y, words)).states(x), rows.argmax(axis=1))
+    post = raybp.Engine(graph, memory_limit="500MB").marginals(x, evidence=(y, words))
+    assert_allclose(post.probabilities(x), rows / rows.sum(axis=1, keepdims=True))
 
 
 def test_observed_leaves_are_left_out_of_both_passes(monkeypatch):
@@ -475,12 +495,23 @@ def test_workers_share_a_tree_unless_it_is_large_and_no_schedule_is_named(tree, 
     assert (shards(), shards(schedule="collect-distribute")) == (1, 3)
 
 
-def test_many_cases_go_to_the_junction_tree_together(tree, monkeypatch):
-    engine, cases = raybp.Engine(chain()), [{5: state} for state in range(3)]
-    expected = [engine.marginals([6], evidence=case).probabilities([6])[0] for case in cases]
-    assert_allclose(engine.batch_marginals(cases[:1], [6]).table, expected[:1])
-    monkeypatch.setattr(passes, "collect", None)
-    assert_allclose(engine.batch_marginals(cases * 20, [6]).table, expected * 20)
+def test_many_cases_go_to_the_junction_tree_only_if_it_can_leave_most_out(tree, monkeypatch):
+    net, step, calls, collect = (
+        raybp.BayesianNetwork(),
+        np.array([[0.9, 0.1], [0.3, 0.7]]),
+        [],
+        passes.collect,
+    )
+    x = net.add_variables(3000, 2)
+    net.add_tables([[0]], [0.5, 0.5])
+    net.add_tables(np.c_[x[:-1], x[1:]], step)
+    monkeypatch.setattr(passes, "collect", lambda *given: calls.append(1) or collect(*given))
+    engine = raybp.Engine(net)
+    for observed, copies, is_pruned in ((5, 1, False), (5, 5, True), (2000, 5, False)):
+        calls.clear()
+        found = engine.batch_marginals([{observed: 0}, {observed: 1}] * copies, [observed + 1])
+        assert_allclose(found.table, np.tile(step, (copies, 1)))
+        assert bool(calls) != is_pruned
 
 
 def test_a_forest_past_the_memory_limit_is_refused(tree):

@@ -101,6 +101,33 @@ def test_trws_solves_a_chain_and_measures_how_far_its_messages_moved(sizes):
     assert trws.largest_move(dual, before) == pytest.approx(max(moves))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_momentum_settles_trws_sooner_and_at_the_same_bound(seed):
+    """On binary pairs every fixed point has the bound of the linear programme."""
+    graph, results = spin_glass(24, 0.6, seed), []
+    for momentum in (0.0, 0.95):
+        with patched(MOST_MOMENTUM=momentum, LARGEST_BOUND=0, UNTIMED_SECONDS=0.15, SHARE_FOR_TRWS=9):
+            results.append(raybp.Engine(graph, method="join-graph").most_probable())
+    plain, quick = results
+    assert plain.converged and quick.converged and 2 * quick.stats.rounds < plain.stats.rounds
+    assert quick.upper_bound == pytest.approx(plain.upper_bound, abs=1e-2)
+
+
+def test_a_brief_search_goes_on_until_trws_converges_if_max_sum_has_not():
+    graph = spin_glass(30, seed=3)
+    constants = {"MOST_VARIABLES_FOR_LONG_SEARCH": 100, "BRIEF_SECONDS_PER_VARIABLE": 0, "AUTO_SECONDS": 1e-6}
+    with (
+        patched(
+            MOST_BUCKET_ENDS=0, CHEAP_SECONDS=0.004, SETUP_SECONDS_PER_FACTOR=0, SETUP_SECONDS_PER_ENTRY=0
+        ),
+        patched(FIRST_MAX_SUM=(2, 0.0), LAST_MAX_SUM=(2, 0.0), **constants),
+    ):
+        brief = raybp.Engine(graph).most_probable()
+        with patched(SETTLING_SECONDS=0):
+            cut_short = raybp.Engine(graph).most_probable()
+    assert brief.converged and not cut_short.converged and brief.upper_bound < cut_short.upper_bound
+
+
 def test_local_search_finds_the_ground_state_that_its_bound_cannot_prove():
     graph = spin_glass(14, seed=3)
     with small_clusters(4), patched(UNTIMED_SECONDS=0.3):

@@ -298,7 +298,8 @@ def only_of(model: FrozenModel, probabilities: Floats, ids: np.ndarray) -> Float
         np.require(probabilities, requirements="W"),
     )
     others[ids] = False
-    probabilities[np.repeat(others, model.cardinalities)] = 0.0
+    if others.any():
+        probabilities[np.repeat(others, model.cardinalities)] = 0.0
     return probabilities
 
 

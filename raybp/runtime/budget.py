@@ -11,9 +11,10 @@ from raybp.runtime.run import Run
 class Budget:
     """Counted work is in seconds of a typical core. It makes a run without a time limit repeat exactly."""
 
-    def __init__(self, run: Run, seconds: float, whole: "Budget | None" = None) -> None:
+    def __init__(self, run: Run, seconds: float, whole: "Budget | None" = None, spare: float = 0.0) -> None:
+        """spare: what `extend` may add."""
         self._run, self.seconds, self._whole, self.timed = run, seconds, whole, run.options.timed
-        self._start, self._counted = run.spent, 0.0
+        self._start, self._counted, self._spare = run.spent, 0.0, spare
 
     def count(self, seconds: float) -> None:
         self._counted += seconds
@@ -22,7 +23,12 @@ class Budget:
 
     def part(self, share: float) -> "Budget":
         """Return a budget for a share of what is left. What it uses counts against this one too."""
-        return Budget(self._run, share * self.left, self)
+        return Budget(self._run, share * self.left, self, share * self._spare)
+
+    def extend(self, seconds: float) -> None:
+        """Leave at least so many seconds, as far as the spare ones reach."""
+        added = min(max(self.used + seconds - self.seconds, 0.0), self._spare)
+        self.seconds, self._spare = self.seconds + added, self._spare - added
 
     @property
     def used(self) -> float:
@@ -48,12 +54,13 @@ def approximating(run: Run, most: float = math.inf) -> Iterator[Budget]:
     most: the counted seconds that it may take, unless a time limit asks for more.
     """
     seconds, stopped = run.share * min(most, tuning.UNTIMED_SECONDS), run.stopped
+    spare = 0.0 if stopped or run.options.timed else run.share * tuning.UNTIMED_SECONDS - seconds
     if run.options.timed:
         reserve = tuning.FINISHING_SHARE * run.allowed
         seconds = max(run.seconds_left - reserve, min(reserve, tuning.GRACE_SECONDS))
     run.stopped = False
     try:
-        yield Budget(run, min(seconds, tuning.GRACE_SECONDS) if stopped else seconds)
+        yield Budget(run, min(seconds, tuning.GRACE_SECONDS) if stopped else seconds, spare=spare)
     finally:
         if stopped:
             run.stopped = True

@@ -85,29 +85,25 @@ def _first_rounds(problem: Problem) -> int:
     elif problem.model.end_count >= tuning.MANY_MESSAGES:
         # These rounds skip what has settled, and cost little.
         least = max(least, sum(patience for *_, patience in tuning.LARGE_LADDER))
-    elif problem.task is Task.MAP:
-        # After the quick synchronous rounds, each update of `residual` recomputes all its neighbours.
-        degrees = np.bincount(problem.model.scopes[1])
-        crowding = max(1.0, float(np.minimum(degrees, 64) @ degrees) / (5 * problem.model.end_count + 1))
-        least = min(least, int(tuning.QUICK_ROUNDS + (least - tuning.QUICK_ROUNDS) / crowding))
-        seconds /= crowding
     return _rounds(problem, least, seconds)
 
 
 def _last_rounds(problem: Problem) -> int:
     """Sum-product gets all its rounds. Max-sum seldom converges late, and local search has already done better."""
-    found, count = problem.answer, problem.model.variable_count
-    if problem.task is not Task.MAP or not found or found.upper_bound is None:
-        return problem.options.max_rounds
-    is_frustrated = found.upper_bound - found.log_total > tuning.WIDE_GAP * count
-    if is_frustrated and count > tuning.MOST_VARIABLES_FOR_LONG_SEARCH:
-        return 0
-    return _rounds(problem, *tuning.LAST_MAX_SUM)
+    return _rounds(problem, *tuning.LAST_MAX_SUM) if problem.task is Task.MAP else problem.options.max_rounds
 
 
 def _rounds(problem: Problem, least: int, seconds: float) -> int:
-    cost = tuning.UNSETTLED_SECONDS_PER_END * problem.model.end_count
-    cost += tuning.UNSETTLED_SECONDS_PER_ENTRY * problem.model.entry_count
+    model = problem.model
+    cost = (
+        tuning.UNSETTLED_SECONDS_PER_END * model.end_count
+        + tuning.UNSETTLED_SECONDS_PER_ENTRY * model.entry_count
+    )
+    if problem.task is Task.MAP:
+        # Each update of `residual` recomputes all its neighbours, and max-sum takes an exponential for each state.
+        degrees = np.bincount(model.scopes[1])
+        cost *= max(1.0, float(np.minimum(degrees, 64) @ degrees) / (5 * model.end_count + 1))
+        cost *= model.state_count / max(model.variable_count, 1)
     return min(problem.options.max_rounds, max(least, int(seconds / (cost + 1e-9))))
 
 

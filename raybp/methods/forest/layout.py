@@ -7,12 +7,14 @@ import numpy as np
 
 from raybp import tuning
 from raybp.allocation import aligned
-from raybp.arrays import NO_IDS, Longs, starts_of
+from raybp.arrays import NO_IDS, Ints, Longs, starts_of
 from raybp.graph.incidence import positions_by_key
 from raybp.methods.forest.chain import chain_steps
 from raybp.methods.forest.kernels import order
 from raybp.methods.forest.kernels.order import FIELDS, PARENT, Forest
 from raybp.model import FactorGroup, FrozenModel
+from raybp.model.query import Query
+from raybp.request.tasks import Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,16 @@ class ForestLayout:
 def joining(groups: tuple[FactorGroup, ...]) -> list[FactorGroup]:
     """Return the groups that pass messages, pairs first."""
     return sorted((group for group in groups if group.arity > 1), key=lambda group: group.arity)
+
+
+def without_blocks(forest: Forest, groups: tuple[FactorGroup, ...], query: Query, task: Task) -> Ints:
+    """Return the observed leaves, if they have so many states that even leaving room for them would cost."""
+    if (
+        task is Task.FACTORS
+        or max((max(g.shape) for g in joining(groups)), default=0) <= tuning.MOST_UNUSED_STATES
+    ):
+        return NO_IDS
+    return query.fixed[forest.is_leaf[query.fixed]]
 
 
 def pieces(count: int, size: int | None = None) -> Iterator[tuple[int, int]]:

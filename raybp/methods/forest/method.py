@@ -47,7 +47,7 @@ class LargeForest(Method):
 
     def plan(self, problem: Problem) -> MethodPlan | None:
         layout = _layout(problem)  # Writing kinds as tables may have changed it.
-        if not layout or (fields := _describe(problem, layout.threads))["memory"] > _MOST_BYTES:
+        if not layout or (fields := _describe(problem, layout))["memory"] > _MOST_BYTES:
             return None
 
         def solve() -> Solution:
@@ -60,8 +60,23 @@ class LargeForest(Method):
     def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
         from raybp.methods.junction_tree.method import JunctionTreeMethod
 
-        is_worth_a_tree = cases.size * tuning.VARIABLES_PER_CASE >= problem.model.variable_count
-        return JunctionTreeMethod().answer_cases(problem, cases) if is_worth_a_tree else None
+        return (
+            JunctionTreeMethod().answer_cases(problem, cases) if _is_worth_pruning(problem, cases) else None
+        )
+
+
+def _is_worth_pruning(problem: Problem, cases: Cases) -> bool:
+    """Whether the cases are many, and even the best observed one needs few of the variables."""
+    from raybp.graph.relevance import relevant_subgraph
+
+    model, ids = problem.model, problem.request.ids
+    if cases.size * tuning.VARIABLES_PER_CASE < model.variable_count or ids is None or model.table_of is None:
+        return False
+    is_observed = cases.states[(cases.states >= 0).sum(axis=1).argmax()] >= 0
+    needed = relevant_subgraph(
+        model, problem.query, np.concatenate([ids, cases.weighted, cases.variables[is_observed]])
+    )
+    return needed.factors.size < tuning.NEEDED_SHARE_FOR_BUCKETS * model.factor_count
 
 
 def _layout(problem: Problem) -> "ForestLayout | None":
@@ -73,10 +88,14 @@ def _layout(problem: Problem) -> "ForestLayout | None":
     return problem.run.cache.get("large forest", problem.source.structure, make)
 
 
-def _describe(problem: Problem, threads: int) -> dict[str, Any]:
+def _describe(problem: Problem, layout: "ForestLayout") -> dict[str, Any]:
     """Return the fields of a Plan."""
+    from raybp.methods.forest.layout import without_blocks
+
     model, task, ids = problem.model, problem.task, problem.request.ids
     passes, states = 3 if task in (Task.MARGINALS, Task.FACTORS) else 1, float(model.state_count)
+    leaves = without_blocks(layout.forest, model.groups, problem.query, task)
+    unused = float(model.cardinalities[leaves].sum(dtype=np.int64))
     shared = largest = beliefs = 0.0
     for group in model.groups:
         entries = group.values[0].size
@@ -87,7 +106,7 @@ def _describe(problem: Problem, threads: int) -> dict[str, Any]:
             beliefs += (entries + group.arity) * (
                 len(group) if ids is None else np.isin(group.ids, ids).sum()
             )
-    tables = shared + largest * (1.25 * threads + 1) + 1.5 * beliefs
+    tables = shared + largest * (1.25 * layout.threads + 1) + 1.5 * beliefs
     work = model.entry_count * passes
     return {
         "method": "bp",
@@ -97,7 +116,8 @@ def _describe(problem: Problem, threads: int) -> dict[str, Any]:
         "entries": states + model.entry_count,
         "shards": 1,
         # Each number may need an exponent beside it, and the model has its own copy of each table.
-        "memory": 16 * (states + 3 * model.variable_count + tables)
+        "memory": 16 * (states - unused + 3 * model.variable_count + tables)
+        + 8 * states * (task is Task.MARGINALS and leaves.size > 0)
         + sum(group.values.nbytes for group in model.groups)
         + tuning.FOREST_BYTES_PER_END * (model.variable_count + model.end_count),
         "work": work,

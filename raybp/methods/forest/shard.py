@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp import tuning
+from raybp._numba.arithmetic import Offsets
 from raybp.allocation import aligned
 from raybp.arrays import NO_IDS, Floats, Ints, Longs, as_index, is_increasing, log, starts_of
 from raybp.methods.forest.kernels import inputs, passes
 from raybp.methods.forest.kernels.blocks import LANES, Blocks
 from raybp.methods.forest.kernels.inputs import FREE, JOINT, MESSAGE, TABLE, Tables, Variables
 from raybp.methods.forest.kernels.order import FIELDS, Forest
-from raybp.methods.forest.layout import ForestLayout, joining, pieces
+from raybp.methods.forest.layout import ForestLayout, joining, pieces, without_blocks
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.request.tasks import Task
@@ -99,10 +100,7 @@ class ForestShard(Shard):
             part.cardinalities.size,
         )
         groups, count = joining(part.groups), self._count
-        blocks = count + 2 + _SPARES * self._threads + sum(group.arity for group in groups) + 1
-        self._sizes, self._numbers, self._starts = aligned(
-            np.uint32, count + 1, forest.axes.size + 1, blocks + 1
-        )
+        self._sizes, self._numbers = aligned(np.uint32, count + 1, forest.axes.size + 1)
         self._sizes[:-1], self._sizes[-1] = part.cardinalities.view(np.uint32), 1
         most_states, rooms, first = int(self._sizes.max()), list[int](), 0
         largest = joint = 0
@@ -119,12 +117,18 @@ class ForestShard(Shard):
         rooms.append(max(_room(most_states, 1), largest * part.directed))
         spares = np.zeros((self._threads, _SPARES), np.int64)
         spares[:, [MESSAGE, JOINT, TABLE, -1]] = most_states, joint, largest, 2 * _LINE
-        others = np.concatenate([[1], spares.flat, rooms], dtype=np.uint32, casting="unsafe")
-        self._starts[0] = 0
-        inputs.place_blocks(self._sizes, self._starts)
-        inputs.place_blocks(others, self._starts[self._sizes.size :])
+        self._other_sizes = np.concatenate([[1], spares.flat, rooms], dtype=np.uint32, casting="unsafe")
+        self._starts = self._placed(self._sizes)
         self._at_once = _at_once(LANES * int(self._starts[self._count]) // self._count)  # Variables.
         self.set_tables(self.mail, part.groups)
+
+    def _placed(self, sizes: Offsets) -> Offsets:
+        """Return where each block starts, if those of the variables have these sizes."""
+        (starts,) = aligned(np.uint32, sizes.size + self._other_sizes.size + 1)
+        starts[0] = 0
+        inputs.place_blocks(sizes, starts)
+        inputs.place_blocks(self._other_sizes, starts[sizes.size :])
+        return starts
 
     def set_tables(self, mail: Mailbox, groups: tuple[FactorGroup, ...]) -> None:
         self._groups = tuple(
@@ -146,13 +150,19 @@ class ForestShard(Shard):
     def _answer(
         self, mail: Mailbox, query: Query, task: Task, factors: Ints | None
     ) -> Generator[None, None, Answer]:
-        count, size, logs = self._count, LANES * int(self._starts[-1]), list[float]()
+        count, starts, logs = self._count, self._starts, list[float]()
+        if (leaves := without_blocks(self._forest, self._groups, query, task)).size:
+            sizes = self._sizes.copy()
+            sizes[leaves] = 0
+            starts = self._placed(sizes)
         is_leaf = np.zeros(count + 1, np.bool_) if task is Task.FACTORS else self._forest.is_leaf
         variables = Variables(
             self._sizes, aligned(np.int32, count + 1)[0], is_leaf, np.zeros(count + 1, np.bool_)
         )
         variables.states[:], variables.states[as_index(query.fixed)] = FREE, query.states
-        blocks = Blocks(*_weights_and_exponents(size), self._starts, np.zeros(self._starts.size, np.bool_))
+        blocks = Blocks(
+            *_weights_and_exponents(LANES * int(starts[-1])), starts, np.zeros(starts.size, np.bool_)
+        )
         tables = yield from self._tables(blocks, query, logs)
         yield from self._multiply_unary(variables, blocks, query, logs)
         state, budget = (self._forest, variables, blocks, tables), tuning.TREE_WORK_PER_STEP
@@ -183,7 +193,7 @@ class ForestShard(Shard):
             yield
         for ranges in (subtrees, top):
             yield from _advance(mail, collect, ranges)
-        mail.status.updates, root = self._forest.axes.size, LANES * int(self._starts[count])
+        mail.status.updates, root = self._forest.axes.size, LANES * int(starts[count])
         log_total = math.fsum([*logs, float(log(blocks.weights[root]))])
         if task is Task.LOG_Z or log_total == -math.inf:
             return Answer(log_total)
@@ -199,14 +209,15 @@ class ForestShard(Shard):
             for _, scopes, belief in beliefs:
                 if belief.ndim == 2:
                     belief[:] = blocks.weights[
-                        LANES * self._starts[scopes].astype(int) + np.arange(belief.shape[1])
+                        LANES * starts[scopes].astype(int) + np.arange(belief.shape[1])
                     ]
             return Answer(log_total, tables=tuple(beliefs))
         has_gaps = query.fixed.size or np.bitwise_or.reduce(self._sizes[:-1]) % LANES
+        out = np.zeros(int(self._sizes.sum(dtype=np.int64)) + LANES) if leaves.size else blocks.weights
         for first, last in pieces(count if has_gaps else 0, self._at_once):
-            end = passes.remove_padding(variables, blocks, first, last, end)
+            end = passes.remove_padding(variables, blocks, first, last, out, end)
             yield
-        return Answer(log_total, blocks.weights[: end or root])
+        return Answer(log_total, out[: end or root])
 
     def _spare(self, thread: int) -> int:
         return self._count + 2 + _SPARES * thread
@@ -229,14 +240,14 @@ class ForestShard(Shard):
             numbers = np.where(np.append(_is_masked(groups, query), False), numbers[-1], numbers)
         flat = np.array([*sources, [0] * inputs.SOURCE], np.int64).reshape(-1)
         tables = Tables(numbers, flat, self._spare(self._threads), self._count + 1)
-        unit, ones = (LANES * int(self._starts[block]) for block in (tables.unit, -2))
+        unit, ones = (LANES * int(blocks.starts[block]) for block in (tables.unit, -2))
         blocks.weights[unit:ones], blocks.weights[ones:], blocks.weights[unit] = 0.0, 1.0, 1.0
         scales = np.zeros(len(sources) + 1)
-        for number in np.flatnonzero(np.diff(self._starts[tables.first : -1])).tolist():
+        for number in np.flatnonzero(np.diff(blocks.starts[tables.first : -1])).tolist():
             scales[number] = inputs.write_shared(blocks, tables, number)
             if sources[number][inputs.COLUMNS] <= LANES and not blocks.wide[tables.first + number]:
                 flat[inputs.SOURCE * number + inputs.NARROW] = LANES * int(
-                    self._starts[tables.first + number]
+                    blocks.starts[tables.first + number]
                 )
             yield
         if scales.any():

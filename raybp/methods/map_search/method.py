@@ -93,7 +93,10 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
         budget.count(turn)
         counted += turn
         leader = max(found, key=lambda each: each.score)
-        upper, progress = min(upper, found[0].upper_bound), max(progress, found[0][3:])
+        dual = found[0]
+        upper, progress = min(upper, dual.upper_bound), max(progress, (dual.rounds, dual.residual))
+        if dual.is_sweeping and not problem.has_converged:  # It settles far more often than max-sum would.
+            budget.extend(tuning.SETTLING_SECONDS)
         if upper == -math.inf:
             raise Contradiction
         if best is None or leader.score > best.score + rounding(leader.score):

@@ -115,7 +115,7 @@ def search_memory(model: FrozenModel, lanes: int, limit: int) -> float:
     tables = sum(group.values.nbytes for group in model.groups)
     slots = sum(len(group) * sum(size + 2 for size in group.shape) for group in model.groups)
     lane = model.variable_count * (8 * WIDEST + 74 + 6 * limit) + 12 * model.factor_count + 12 * limit
-    return float(5 * tables + 24 * slots + lanes * (lane + 2 * tables + 40 * int(model.state_starts[-1])))
+    return float(5 * tables + 32 * slots + lanes * (lane + 2 * tables + 40 * int(model.state_starts[-1])))
 
 
 def bucket_limit(model: FrozenModel, lanes: int, memory_limit: int) -> int:

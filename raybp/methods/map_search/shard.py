@@ -21,6 +21,7 @@ from raybp.methods.join_graph.shard import JoinShard
 from raybp.methods.map_search import trws
 from raybp.methods.map_search.lanes import CountedSteps, Lanes
 from raybp.methods.map_search.local_search import LocalSearch
+from raybp.methods.map_search.momentum import Momentum
 from raybp.methods.map_search.penalised_model import PenalisedModel, bucket_limit, search_memory
 from raybp.methods.rewrites.simplify import model_of
 from raybp.model import FrozenModel
@@ -35,6 +36,7 @@ class Incumbent(NamedTuple):
     upper_bound: float  # -inf: no assignment is possible.
     rounds: int
     residual: float
+    is_sweeping: bool  # Whether TRW-S is still at work.
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ class SearchShard(Shard):
         self._seconds = 0.0
         self._buckets: join_kernels.Clusters | None = None
         self._side_by_side = Lanes(steps, part.threads)
-        self._upper, self._rounds, self._residual = math.inf, 0, 2.0
+        self._upper, self._rounds, self._residual, self._is_sweeping = math.inf, 0, 2.0, part.bounds
 
     def search(self, mail: Mailbox, known: Ints | None, seconds: float, in_all: float) -> Steps[Incumbent]:
         """Go on for so many counted seconds of about `in_all`, given the best assignment that any shard has."""
@@ -80,7 +82,7 @@ class SearchShard(Shard):
         mail.status.updates = (self._rounds - rounds) * self._penalised.scores.strides.size
         best, least = max(lanes, key=lambda lane: lane.best_score), self._penalised.least_possible
         score, upper = (value if value >= least else -math.inf for value in (best.best_score, self._upper))
-        return Incumbent(best.best_states, score, upper, self._rounds, self._residual)
+        return Incumbent(best.best_states, score, upper, self._rounds, self._residual, self._is_sweeping)
 
     def _sweep(self, state: trws.Dual) -> CountedSteps:
         """TRW-S, until its messages settle. A round is a sweep each way."""
@@ -93,10 +95,9 @@ class SearchShard(Shard):
         edges = np.linspace(0, count, steps + 1).astype(int).tolist()
         forward = [(first, last, 1) for first, last in pairwise(edges)]
         backward = [(last - 1, first - 1, -1) for first, last, _ in forward[::-1]]
-        spent = 0.0
+        spent, momentum = 0.0, Momentum(state)
         while True:
             looks = self._rounds % tuning.TRWS_ROUNDS_PER_BOUND == 0 or self._rounds + 1 == part.max_rounds
-            before = state.messages.copy() if looks else state.messages
             states = np.full(count, -1, np.int32) if looks else NO_IDS
             for span in forward + backward:
                 trws.sweep(scores, state, *span, states if span[2] > 0 else NO_IDS)
@@ -105,15 +106,20 @@ class SearchShard(Shard):
                 yield cost / len(forward) / 2
             self._rounds, spent = self._rounds + 1, spent + cost
             if looks:
-                self._upper = min(self._upper, trws.upper_bound(scores, state, penalised.unary, NO_IDS))
-                self._residual = trws.largest_move(state, before)
+                bound = trws.upper_bound(scores, state, penalised.unary, NO_IDS)
+                self._upper = min(self._upper, bound)
+                # Messages far out are all zeros and ones, and only look still.
+                if not momentum.has_overshot(bound):
+                    self._residual = trws.largest_move(state, momentum.started)
                 yield cost
                 late = self._rounds >= part.max_rounds or 1.2 * spent > tuning.SHARE_FOR_TRWS * self._seconds
                 ends = late or self._residual < part.tolerance
+                self._is_sweeping = not ends
                 if ends or self._rounds in tuning.TRWS_ROUNDS_TO_POLISH:
                     yield from lane.polish_and_cross(states)
                 if ends:
                     return
+            momentum.push()
 
     def _split_buckets(self, state: trws.Dual) -> CountedSteps:
         """Mini-buckets on the tables as TRW-S left them, as large as the time and the memory allow."""

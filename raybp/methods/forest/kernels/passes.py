@@ -440,19 +440,23 @@ def backtrack(
 
 
 @kernel
-def remove_padding(variables: Variables, blocks: Blocks, first: int, last: int, at: int) -> int:
-    """Move these variables' weights to follow each other from `at`, and return where they end.
+def remove_padding(variables: Variables, blocks: Blocks, first: int, last: int, out: Floats, at: int) -> int:
+    """Move these variables' weights to follow each other from out[at], and return where they end.
 
-    An observed leaf, which has had no block, gets its marginal here.
+    out: the blocks' own weights, or zeros. An observed leaf, which has had no block, gets its marginal here.
     """
     weights, sizes, states = blocks.weights, variables.sizes, variables.states
+    in_place = out.ctypes.data == weights.ctypes.data
     for v in range(np.uint64(first), np.uint64(last)):
         start, size, i = LANES * np.int64(blocks.starts[v]), np.int64(sizes[v]), 0
-        if not variables.begun[v]:
-            write_ones(weights, at, size, states[v], states[v] + 1)
-        elif at != start:
-            while i < size:
-                store(weights, at + i, load(weights, start + i, LANES))
+        if variables.begun[v]:
+            while i < size and not (in_place and at == start):
+                store(out, at + i, load(weights, start + i, LANES))
                 i += LANES
+        elif in_place:
+            write_ones(out, at, size, states[v], states[v] + 1)
+        else:  # Most of its pages then take no memory.
+            store(out, at, zeros(LANES))
+            out[at + states[v]] = 1.0
         at += size
     return at
