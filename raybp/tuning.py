@@ -29,7 +29,7 @@ UNTIMED_SECONDS = 10.0  # The most that it then spends on join graphs or local s
 CHEAP_SECONDS = 0.5  # and what it spends on them once it has a converged answer; twice that for a small MAP.
 # Loopy propagation comes first. If it does not converge it gives way after the more of so many rounds and seconds.
 # Where max-sum converges at all it mostly does so early, and local search finds a better assignment anyway.
-FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (30, 0.4)
+FIRST_SUM_PRODUCT, FIRST_MAX_SUM = (200, 8.0), (25, 0.4)
 LAST_MAX_SUM = 60, 8.0  # If TRW-S does not converge either.
 FIRST_SHARE, FIRST_SECONDS = 0.05, 1.0  # Under a time limit it gets the larger, up to half of what is left.
 UNSETTLED_SECONDS_PER_END, UNSETTLED_SECONDS_PER_ENTRY = 1.2e-7, 2e-9  # Of a round of such a run.
@@ -159,7 +159,8 @@ FORGETTING = 2.5  # How fast earlier disagreements between graphs fade from the 
 # The search for the best assignment.
 UNTIMED_LANES = 2  # Whatever the cores, so that an answer does not depend on them.
 FIRST_TURN, LONGEST_TURN = 0.002, 0.5  # Seconds between exchanges of the best assignment.
-MAP_PATIENCE = 2.0  # Without a time limit: seconds with no gain, beyond as many as the last gain took.
+# Without a time limit: seconds with no gain, beyond as many as the last gain took; and once TRW-S has converged.
+MAP_PATIENCE, SETTLED_MAP_PATIENCE = 2.0, 0.5
 # On a larger model `auto` searches only briefly, unless a time limit asks for more: on spin glasses, ten times as long
 # gains about a thousandth of the score.
 MOST_VARIABLES_FOR_LONG_SEARCH, BRIEF_SECONDS_PER_VARIABLE = 2500, 5e-5

@@ -82,7 +82,7 @@ def _first_rounds(problem: Problem) -> int:
     least, seconds = tuning.FIRST_MAX_SUM if problem.task is Task.MAP else tuning.FIRST_SUM_PRODUCT
     if problem.task is Task.MAP and problem.options.timed:
         seconds = 0.0
-    elif problem.model.end_count >= tuning.MANY_MESSAGES:
+    elif sum(g.scopes.size for g in problem.model.groups if g.arity > 1) >= tuning.MANY_MESSAGES:
         # These rounds skip what has settled, and cost little.
         least = max(least, sum(patience for *_, patience in tuning.LARGE_LADDER))
     return _rounds(problem, least, seconds)
