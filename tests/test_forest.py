@@ -514,6 +514,17 @@ def test_many_cases_go_to_the_junction_tree_only_if_it_can_leave_most_out(tree, 
         assert bool(calls) != is_pruned
 
 
+@pytest.mark.parametrize("asked", [slice(700, 2000), slice(1, 2400, 2)])
+def test_each_case_on_a_long_chain_gives_the_marginals_of_its_own_query(asked):
+    random, graph = np.random.default_rng(0), raybp.FactorGraph()
+    x = graph.add_variables(2400, 3)
+    graph.add_factors(np.c_[x[:-1], x[1:]], random.random((3, 3)))
+    engine, weights = raybp.Engine(graph), random.random((2, 2400, 3))
+    found = engine.batch_marginals(variables=x[asked], likelihoods=(x, weights)).table
+    expected = [engine.marginals(likelihood=(x, own)).probabilities(x[asked]).ravel() for own in weights]
+    assert_allclose(found, expected)
+
+
 def test_a_forest_past_the_memory_limit_is_refused(tree):
     plan = raybp.Engine(chain(100_000)).plan()
     assert raybp.Engine(chain(100_000), memory_limit=int(plan.memory) + 1).marginals().exact

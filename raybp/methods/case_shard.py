@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from raybp import tuning
-from raybp.arrays import spans
+from raybp.arrays import as_index, spans
 from raybp.errors import Contradiction, TooLargeError
 from raybp.limits import limited
 from raybp.methods.auto import solve
@@ -49,12 +49,10 @@ def outcome_of(problem: Problem) -> Outcome:
     else:
         assert solution.probabilities is not None and ids is not None
         starts = model.state_starts
-        own = (
-            slice(starts[ids[0]], starts[ids[0] + 1])
-            if ids.size == 1
-            else spans(starts[ids], model.cardinalities[ids])
-        )
-        solution.probabilities = solution.probabilities[own].copy()
+        if ids.size == 1 or isinstance(as_index(ids), slice):
+            solution.probabilities = solution.probabilities[starts[ids[0]] : starts[ids[-1] + 1]].copy()
+        else:
+            solution.probabilities = solution.probabilities[spans(starts[ids], model.cardinalities[ids])]
     return solution
 
 

@@ -146,9 +146,8 @@ def solve_each(problem: Problem, queries: list[Query], marks_failures: bool = Fa
     weakest = Solution(-np.inf, run.stats(run.options.method, "collect-distribute"), exact=True)
     shared: dict[int, Outcome] = {}
     for case, query in enumerate(queries):
-        if (
-            case == 1
-        ):  # The first has compiled the kernels, and shown whether all the shards together are exact.
+        # The first has compiled the kernels, and shown whether all the shards together are exact.
+        if case == 1:
             outcomes = shared_outcomes(problem, queries, case).items()
             shared = {at: each for at, each in outcomes if not weakest.exact or getattr(each, "exact", True)}
         if is_new := (outcome := shared.pop(case, None)) is None:
