@@ -26,9 +26,8 @@ class Chain(NamedTuple):
     symbols: np.ndarray
 
 
-Built = tuple[
-    Any, np.ndarray, dict[str, Any]
-]  # A model, its hidden variables, and the conditions of a query.
+# A model, its hidden variables, and the conditions of a query.
+Built = tuple[Any, np.ndarray, dict[str, Any]]
 
 
 def random_chain(seed: int, steps: int, states: int) -> Chain:

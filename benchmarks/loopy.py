@@ -67,9 +67,8 @@ def pgmax_model(graph: graphs.Graph) -> Callable[[int, float], list[Any]]:
             return [found[group] for group in groups]
 
         compiled, arguments = jax.jit(run), [start]
-        if (
-            jax.default_backend() != "cpu"
-        ):  # As constants, the indexes of a large graph are too much to compile.
+        # As constants, the indexes of a large graph are too much to compile.
+        if jax.default_backend() != "cpu":
             traced = jax.make_jaxpr(run)(start)
             compiled = jax.jit(lambda known, given: jax.core.eval_jaxpr(traced.jaxpr, known, *given))
             arguments = [jax.device_put(traced.consts), jax.tree.leaves(start)]

@@ -47,9 +47,8 @@ source_type = "user"
 target_type = "shop"
 by = "sign"
 """
-PRAISE = np.array(
-    [[0.9, 0.6, 0.15], [0.25, 0.5, 0.9]]
-)  # The chance of a +, by the user's state and the shop's.
+# The chance of a +, by the user's state and the shop's.
+PRAISE = np.array([[0.9, 0.6, 0.15], [0.25, 0.5, 0.9]])
 EDGES_PER_USER, TOWN, USERS_PER_SHOP = 6, 1000, 10
 FRAUD_EVERY, KNOWN_EVERY, INSPECTED_EVERY = 50, 250, 21
 AWAY, RING_SHARE = 0.05, 0.6  # Of all edges, those to another town. Of a fraud's payments, those to its kind.

@@ -23,9 +23,8 @@ graph = raybp.FactorGraph()
 bits = graph.add_variables(BITS)
 graph.add_factors(checks, Parity())
 engine = raybp.Engine(graph, schedule="synchronous", tolerance=0.1, max_rounds=ROUNDS)
-warnings.simplefilter(
-    "ignore", raybp.ApproximationWarning
-)  # Past the code's threshold, words do not converge.
+# Past the code's threshold, words do not converge.
+warnings.simplefilter("ignore", raybp.ApproximationWarning)
 
 
 def with_raybp(word: np.ndarray, flip: float) -> np.ndarray:

@@ -73,13 +73,13 @@ GREEDY_ENTRIES_PER_END = 1200  # Trying a greedy rule takes as long as half so m
 GREEDY_SECONDS_FOR_BUCKETS = 0.01  # For the order of the whole model, which each case starts from.
 CASE_SHARES_PER_THREAD = 16  # So that slow cases, or a busy core, leave no thread waiting for long.
 BUCKET_WORK_PER_END, BUCKET_BYTES_PER_END = 300, 600
+
 # Forests.
 # Variables. The junction tree answers a smaller forest in a few milliseconds, reuses its messages in the next
 # query, and needs no more kernels compiled.
 LARGE_FOREST = 2048
-FOREST_KEPT_WHOLE = (
-    50_000  # Variables. Cutting a larger one among actors takes longer than answering it on one.
-)
+# Variables. Cutting a larger one among actors takes longer than answering it on one.
+FOREST_KEPT_WHOLE = 50_000
 FOREST_ENTRIES_FOR_THREADS = 100  # Of the average table. Smaller ones take less time than sharing them out.
 CHAIN_ENTRIES_FOR_THREADS = 25  # A chain's halves need no sharing out.
 WORK_PER_OWN_ENTRY, WORK_PER_EXP = 3, 4  # An entry costs more if its table is not shared, or if it is a log.
@@ -103,10 +103,8 @@ PROBES_PER_STEP, SECONDS_PER_PROBE = 2**20, 1e-8  # Of the moral graph's edges.
 HOPELESS = 1e6  # Searching does not gain this factor over the plain rules.
 FIRST_LENIENCY = 0.25  # A first tree is only used if it is quick, so a hopeless order need not be finished.
 LENIENCY = 2.0  # Lets min-fill finish on any grid that is searched, since mini-buckets need its order.
-FEW_MORAL_EDGES, MANY_MORAL_EDGES = (
-    5_000,
-    2e6,
-)  # Between them, a bound on the width is quicker than a greedy rule.
+# Between them, a bound on the width is quicker than a greedy rule.
+FEW_MORAL_EDGES, MANY_MORAL_EDGES = 5_000, 2e6
 LARGE_GRAPH, SAMPLED_VARIABLES = 20_000, 5_000  # One region of a larger graph is tried first.
 
 # The search for an order. It prepares in Python, so it takes only models that are quick to prepare.
@@ -148,11 +146,8 @@ JOIN_SECONDS_PER_FACTOR, JOIN_SECONDS_PER_WORK = 1e-5, 1.2e-9  # To lay a graph 
 STEP_SHARE = 0.03  # Of the time allowed, the most that one bucket may take: it cannot be interrupted.
 BOUND_PASSES, SHARE_FOR_BOUNDS = 6, 0.2
 LEAST_ROUNDS, USUAL_ROUNDS = 3, 20
-JOIN_LADDER = (
-    (0.0, 8),
-    (0.5, 8),
-    (0.8, 40),
-)  # Dampings, with the rounds allowed without halving the residual.
+# Dampings, with the rounds allowed without halving the residual.
+JOIN_LADDER = ((0.0, 8), (0.5, 8), (0.8, 40))
 NEARLY_SETTLED = 1e-3  # A larger graph with this residual beats a smaller one that converged.
 FORGETTING = 2.5  # How fast earlier disagreements between graphs fade from the error estimate.
 
@@ -181,23 +176,18 @@ MOST_MOVED_VARIABLES = 2**14  # At once. More would miss the cache, and take sec
 SMALL_BUCKET, LARGEST_BUCKET, MOST_MESSAGE_ENTRIES = 2**7, 2**13, 2**23  # Of large-neighbourhood moves.
 
 # The search for marginal MAP.
-LARGEST_SUMMED_BUCKET = (
-    2**6
-)  # Larger tables slow the search for the first assignment by more than they guide it.
-SHARE_FOR_FIRST_MAP, SHARE_FOR_ONLY_MAP = (
-    0.15,
-    0.3,
-)  # The former if the search for it goes on beside the windows.
+# Larger tables slow the search for the first assignment by more than they guide it.
+LARGEST_SUMMED_BUCKET = 2**6
+# The former if the search for it goes on beside the windows.
+SHARE_FOR_FIRST_MAP, SHARE_FOR_ONLY_MAP = 0.15, 0.3
 # Where each score is a hard query: the share for the first, the longest exact one without a time limit, the margin
 # of the time that is kept back for more, and their number.
 SHARE_FOR_FIRST_SCORE, EXACT_SCORE_SECONDS, SCORING_MARGIN, MOST_HARD_SCORES = 0.3, 30.0, 1.3, 2
 FIRST_WINDOW = (32, 4)  # Its variables, and how many of them are maximised.
 WINDOW_SPREADS = (1, 1, 2, 4)  # Those are drawn from so many times as many.
 WINDOW_GROWTH, WINDOW_SHRINKING = 0.25, 3  # Steps in the logs of those two numbers: one down is so many up.
-WINDOW_ENTRIES, WINDOW_VISITS = (
-    (2**15, 2**18, 2**21),
-    3,
-)  # Each size gives way once no variable gains in so many.
+# Each size gives way once no variable gains in so many.
+WINDOW_ENTRIES, WINDOW_VISITS = (2**15, 2**18, 2**21), 3
 KICKS, KICK_TEMPERATURES = 20, (0.5, 20.0)
 WINDOW_TURN, PROPOSAL_TURN = 0.1, 0.2
 POOL_SIZE, FEWEST_PARENTS, MOST_PARENTS, MOST_RECOMBINED_ENTRIES = 24, 3, 12, 2**20
@@ -283,12 +273,12 @@ SAVED_MESSAGES_PER_SECOND = 2e7  # A guess, until it has been measured.
 SECONDS_UNNOTICED = 0.2
 MOST_LOSSES_IN_A_ROW = 5  # Of actors, with no progress saved between them.
 
+
 # Loopy propagation on a GPU.
 GPU_WORK_PER_STEP = 2**35  # Some tens of milliseconds.
 MOST_GPU_SCORED_RANGE = 1e3  # Of the mean table. Scaling a wider one loses digits that a score should have.
-MOST_GPU_DECODING_STEPS = (
-    1024  # Ties along a longer path than this are quicker to decide one by one, on the host.
-)
+# Ties along a longer path than this are quicker to decide one by one, on the host.
+MOST_GPU_DECODING_STEPS = 1024
 GPU_SPEED = 20  # At least so many times a core's, on a large graph.
 GPU_SERIAL_COST = 2**16  # Of work that one thread must do alone, beside work that all share.
 GPU_WAVES = 4  # A launch has at most so many times the threads that can run at once.

@@ -148,9 +148,8 @@ def a_task_keeps_to_its_own_cpus_and_memory():
 
 def shards_and_tasks_leave_a_draining_node():
     spot()
-    tenant = ray.remote(num_cpus=0, resources={"ssd": 1})(
-        type("Tenant", (), {})
-    ).remote()  # It keeps the node up.
+    # The tenant keeps the node up.
+    tenant = ray.remote(num_cpus=0, resources={"ssd": 1})(type("Tenant", (), {})).remote()
     ray.get(tenant.__ray_ready__.remote())
 
     def give_notice(progress):
@@ -204,9 +203,8 @@ def actors_start_as_slowly_as_the_runtime_environment_may():
     ray.init(NODES.address, logging_level="ERROR", runtime_env={"py_executable": f"sh {slow}"})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(waiting, "_START_SECONDS", 0.25)
-        patch.setattr(
-            reservation, "start_seconds", lambda: 0
-        )  # Or its probe would start the actor's process.
+        # Or its probe would start the actor's process.
+        patch.setattr(reservation, "start_seconds", lambda: 0)
         with raybp.Cluster(1) as cluster:
             assert check_answer(raybp.Engine(GRID, cluster=cluster, **ROUNDS)).stats.recoveries == 0
 

@@ -184,10 +184,8 @@ def test_closing_an_engine_from_another_thread_ends_its_query(cluster, caplog):
     options = ROUNDS | {"max_rounds": 10**9, "callback": lambda _: running.set()}
     engine = raybp.Engine(GRID, cluster=cluster, **options)
     with ThreadPoolExecutor() as threads:
-        for is_due in (
-            lambda: engine._solver.shards.runner.actors,
-            running.is_set,
-        ):  # While starting, and later.
+        # While starting, and later.
+        for is_due in (lambda: engine._solver.shards.runner.actors, running.is_set):
             query = threads.submit(engine.marginals)
             wait_until(is_due, 300, "the query")
             engine.close()

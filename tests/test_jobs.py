@@ -330,7 +330,6 @@ def test_the_cluster_configs_are_well_formed():
     assert (
         group["maxReplicas"] > int(options["--workers"]) and checked_resources(each)["CPU"] == limits["cpu"]
     )
-    assert checked_resources(each)["memory"] <= 0.7 * parse_size(
-        limits["memory"]
-    )  # The rest is Ray's object store.
+    # The rest is Ray's object store.
+    assert checked_resources(each)["memory"] <= 0.7 * parse_size(limits["memory"])
     assert not request.inputs and not request.outputs

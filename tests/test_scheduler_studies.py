@@ -18,9 +18,8 @@ def test_a_study_runs_and_its_readme_names_it(script, tmp_path, monkeypatch, cap
     monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr(sys, "argv", [script, "4", "--seeds", "1", "-o", str(tmp_path)])
     monkeypatch.setattr("raybp.study.report.render", lambda *_: "")  # Drawing is slow, and has its own tests.
-    monkeypatch.delitem(
-        sys.modules, "common", raising=False
-    )  # The benchmarks have a module of this name too.
+    # The benchmarks have a module of this name too.
+    monkeypatch.delitem(sys.modules, "common", raising=False)
     runpy.run_path(str(FOLDER / script), run_name="__main__")
     del sys.modules["common"]
     runs = pandas.concat(map(pandas.read_csv, tmp_path.glob("*/runs.csv")))

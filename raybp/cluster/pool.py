@@ -153,9 +153,8 @@ class ActorPool:
         """Take an idle actor on each shard's host, if there is one that still answers."""
         idle, calls = self._cluster.idle_actors, {}
         held = self._cluster.shares() if idle else {}
-        for each in (
-            each for each in list(idle) if each.place.node not in held
-        ):  # It would keep a drained node up.
+        # An idle actor would keep a drained node up.
+        for each in (each for each in list(idle) if each.place.node not in held):
             with contextlib.suppress(ValueError):
                 idle.remove(each)
                 _kill(each.actor)

@@ -29,9 +29,8 @@ from raybp.quantities import free_memory
 LOG = logging.getLogger("raybp")
 
 _WAIT_SECONDS = 600.0  # For an autoscaler's nodes, or for other work to end.
-_JOIN_SECONDS = (
-    60.0  # For the next node to join a cluster that is too small, and shows no sign of an autoscaler.
-)
+# For the next node to join a cluster that is too small, and shows no sign of an autoscaler.
+_JOIN_SECONDS = 60.0
 _PROMPT_SECONDS = 2.0  # Ray usually grants what is free within this time.
 GRANT_SECONDS = 6.0  # Even a busy head does within this.
 _STALE_SECONDS = 1.5  # Its account of what is free can be this old.

@@ -24,9 +24,8 @@ Value = TypeVar("Value")
 
 _WAIT_SECONDS = 300.0
 _UNHEARD_SECONDS = 10.0  # For a server that has never answered, whose address may be wrong.
-_GIVEN_UP_SECONDS = (
-    30.0  # For so long after giving up, each call has one try. Clearing up must not wait again.
-)
+# For so long after giving up, each call has one try. Clearing up must not wait again.
+_GIVEN_UP_SECONDS = 30.0
 _PIECE_BYTES = 2**23
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
 # pyarrow gives these only as text. In turn: S3, Google Cloud Storage, Azure.

@@ -110,9 +110,8 @@ class StagedWrite:
         self.committed = False
         self._is_spared = False  # It may hold the only copy of some files, old or new.
         self._is_original = True  # Not a copy in another process.
-        self._unsent: StagedWrite | None = (
-            None  # On this machine, for files that an object store did not take.
-        )
+        # On this machine, for files that an object store did not take.
+        self._unsent: StagedWrite | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_is_original": False, "_unsent": None}

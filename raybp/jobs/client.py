@@ -291,9 +291,8 @@ def _start(
 ) -> None:
     """Submit a Ray job that runs raybp.jobs.driver. `arguments` reach a shell, so they hold no text of the user's."""
     settings = {key: os.environ[key] for key in _PASSED_ON if key in os.environ}
-    settings["RAYBP_RAYLET"] = (
-        "${RAY_RAYLET_PID}"  # Ray hides this variable from a job, but fills it in here.
-    )
+    # Ray hides this variable from a job, but fills it in here.
+    settings["RAYBP_RAYLET"] = "${RAY_RAYLET_PID}"
     environment: dict[str, Any] = {"env_vars": settings}
     if not installed:
         environment["working_dir"], settings["RAYBP_SENT"] = _send_code(server, archive.own_files()), "1"

@@ -79,9 +79,8 @@ class Dashboard:
             for name in ("Authorization", "X-Ray-Authorization"):
                 self._headers.setdefault(name, bearer)
             return self.request(method, path, **options)
-        if (
-            300 <= response.status_code < 400
-        ):  # Following it would turn a POST into a GET, which submits nothing.
+        # Following a redirect would turn a POST into a GET, which submits nothing.
+        if 300 <= response.status_code < 400:
             target = urlsplit(urljoin(self.url, response.headers.get("Location", "")))
             raise ClusterError(
                 f"{self.url} redirects to {target.scheme}://{target.netloc.rpartition('@')[2]}. If the dashboard is "

@@ -45,10 +45,8 @@ class Reporter:
     def __init__(self, callback: Callable[[FitProgress], object] | None) -> None:
         self._callback, self._seconds, self._fraction = callback, 0.0, 0.0
         self.climb, self.restart = Climb([]), 0
-        self.chunk = (
-            0.0,
-            0.0,
-        )  # The shares of all cases that come before the present chunk, and that are in it.
+        # The shares of all cases that come before the present chunk, and that are in it.
+        self.chunk = (0.0, 0.0)
 
     def hear(self, progress: Progress) -> bool:
         """The engine's callback. It knows only of the present chunk, or of one large case."""

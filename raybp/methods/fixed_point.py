@@ -34,10 +34,8 @@ class Counters:
     damping: float = 0.0
     history: list[tuple[float, float]] = field(default_factory=list)  # (rounds, residual)
     adapted_to: list[tuple[float, float]] = field(default_factory=list)  # All that the ladder has been told.
-    path: tuple[float, float] = (
-        0.0,
-        0.0,
-    )  # How far beliefs travelled late in the run, and how far that took them.
+    # How far beliefs travelled late in the run, and how far that took them.
+    path: tuple[float, float] = (0.0, 0.0)
 
 
 class FixedPoint:

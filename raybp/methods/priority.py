@@ -60,9 +60,8 @@ def _timed(function: Callable[..., float], own: Any) -> Any:
 
 def _compile(function: Callable[..., float], own: Any) -> Any:
     inner, first = numba.njit(error_model="numpy")(function), () if own is None else (own,)
-    inner.compile(
-        (*map(numba.typeof, first), numba.float64, numba.int64)
-    )  # Here its errors name its own lines.
+    # Here its errors name its own lines.
+    inner.compile((*map(numba.typeof, first), numba.float64, numba.int64))
 
     def guarded(residual: float, sent: int) -> float:
         try:

@@ -36,9 +36,8 @@ class CaseTable(Result):
     find_totals: tuple[Callable[[], Floats], ...] = ()  # These return the missing ones, in order.
     errors: list[str | None]
     kept: dict[Any, list[Any]]  # Columns carried through.
-    scores: dict[Name, Score] = field(
-        default_factory=dict
-    )  # Of each variable that was both asked for and kept.
+    # Of each variable that was both asked for and kept.
+    scores: dict[Name, Score] = field(default_factory=dict)
     index: Any = None  # Of the DataFrame that held the cases.
 
     @classmethod

@@ -49,9 +49,8 @@ class ShardGroup:
         self.tables: object = None  # The model whose numbers they hold.
         self.own_shard: tuple[object, Any] = None, None  # A model, and a shard that the driver calls itself.
         self.verdicts: tuple[object, dict[str, Any]] = None, {}  # A kind of problem, and the methods for it.
-        self.prepared: tuple[Any, list[Any]] | None = (
-            None  # The last command of `Run.prepare`, and its results.
-        )
+        # The last command of `Run.prepare`, and its results.
+        self.prepared: tuple[Any, list[Any]] | None = None
         self.checkpoint_owner: str | None = None  # The query that has the checkpoint folder.
         self.warned: set[str] = set()
         self.holder: int | None = None  # The thread whose run is under way.

@@ -120,10 +120,8 @@ class SimulatedRunner:
     def begin_query(self, time_limit: float = math.inf) -> None:
         self.time, self.random = 0.0, np.random.default_rng(self._network.seed)
         self._number = 0  # Of the command. It is in every header, and so bears on sizes and times.
-        self._series: tuple[Activity | None, float] = (
-            None,
-            0.0,
-        )  # The last command, and when its series began.
+        # The last command, and when its series began.
+        self._series: tuple[Activity | None, float] = (None, 0.0)
 
     def load(self, kind: type[Shard], parts: Sequence[Any]) -> None:
         self._shards = [kind(index, part) for index, part in enumerate(parts)]

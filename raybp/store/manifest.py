@@ -35,9 +35,8 @@ class PartEntry:
     shared_values: int
     low: int | str | None  # The first and last of its labels, in the order of `label_order`.
     high: int | str | None
-    edges: list[Written] = field(
-        default_factory=list
-    )  # Of an imported graph, whose `factors` are its priors.
+    # Of an imported graph, whose `factors` are its priors.
+    edges: list[Written] = field(default_factory=list)
 
     @property
     def files(self) -> list[Written]:
@@ -56,9 +55,8 @@ class Manifest:
     parts: list[PartEntry] = field(default_factory=list)
     schema: Schema | None = None  # Of an imported graph.
     imported_as: str | None = None  # After an update, the fingerprint that the import gave.
-    tied: bool = (
-        False  # Whether a belief network's variables that share a table are tied, and not merely equal.
-    )
+    # Whether a belief network's variables that share a table are tied, and not merely equal.
+    tied: bool = False
 
     @property
     def lineage(self) -> str:

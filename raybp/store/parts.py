@@ -86,9 +86,8 @@ def parquet_bytes(table: Any) -> Any:
         use_dictionary=[
             name for name in ("cardinality", "state", "type", "degree") if name in table.column_names
         ],
-        write_statistics=[
-            each.name for each in table.schema if not pa.types.is_string(each.type)
-        ],  # They are slow.
+        # Statistics of strings are slow.
+        write_statistics=[each.name for each in table.schema if not pa.types.is_string(each.type)],
         column_encoding=dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
     )
     return sink.getvalue()

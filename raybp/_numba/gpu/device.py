@@ -23,12 +23,10 @@ _FINDING = threading.Lock()
 class Dialect(NamedTuple):
     """How a family of kernels reads the helpers that it shares with the CPU."""
 
-    replacements: tuple[
-        tuple[Any, Any], ...
-    ] = ()  # What stands for some of them, beyond those of `one_lane`.
-    unrolled: tuple[
-        str, ...
-    ] = ()  # The modules whose loops are written out in full where their length is a constant.
+    # What stands for some of them, beyond those of `one_lane`.
+    replacements: tuple[tuple[Any, Any], ...] = ()
+    # The modules whose loops are written out in full where their length is a constant.
+    unrolled: tuple[str, ...] = ()
 
 
 class Kernel:

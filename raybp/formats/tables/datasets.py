@@ -25,9 +25,8 @@ def dataset_tables(dataset: Any, rows: int = _ROWS_PER_BLOCK) -> Generator[Any, 
 
 def dataset_of(tables: Iterable[Any]) -> Any:
     """Return a Dataset of Arrow tables. Each goes to Ray's object store before the next is made."""
-    if (
-        "ray" not in sys.modules or not sys.modules["ray"].is_initialized()
-    ):  # Ray would start with its defaults.
+    # Otherwise Ray would start with its defaults.
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
         raise ClusterError("A Ray Dataset needs a running Ray. Make it within `with raybp.Cluster():`.")
     import ray.data
 

@@ -156,9 +156,8 @@ def with_shares(graph: Graph, tally: Tally, logs: Logs, caution: float) -> Logs:
 
     caution: make rare states rarer by this power. Without EM's field to hold it back, one may flood the graph.
     """
-    ends = np.array(
-        graph.node_counts, np.float64
-    )  # One more each, which is what an edge's ends have on average.
+    # One more each, which is what an edge's ends have on average.
+    ends = np.array(graph.node_counts, np.float64)
     for kind, counts in zip(graph.kinds, tally.counts, strict=True):
         np.add.at(ends, [kind.source, kind.target], counts.pairs.sum())
     lacks = [

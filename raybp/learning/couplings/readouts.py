@@ -21,9 +21,8 @@ class Counts(NamedTuple):
 
     weights: Floats  # (bins,)
     pairs: Floats  # (bins, the source's states, the target's)
-    moments: (
-        Floats  # The sums of the cavities and of their squares: (2, the source's states and the target's).
-    )
+    # The sums of the cavities and of their squares: (2, the source's states and the target's).
+    moments: Floats
 
     @classmethod
     def joined(cls, pieces: "list[Counts]") -> "Counts":

@@ -271,9 +271,8 @@ class ForestShard(Shard):
                 )
 
             kept = _in_order(values).reshape(-1)
-            kept = (
-                np.append(kept, np.zeros(LANES)) if starts is None else kept
-            )  # Rows are read as whole vectors.
+            # Rows are read as whole vectors.
+            kept = np.append(kept, np.zeros(LANES)) if starts is None else kept
             is_large = (
                 kept.size * (tuning.WORK_PER_EXP if logarithmic else 1) >= tuning.FOREST_ROW_WORK_FOR_THREADS
             )

@@ -31,9 +31,8 @@ class ClusterMessages(ScheduleView):
         peers = np.unique(part.owners[self.variables[self.on_cut]]).tolist()
         super().__init__(own.size, tolerance, seed, part.shard, peers)
         self.visits = np.zeros(own.size, np.int64)
-        self._unseen = np.ones(
-            graph.sources.size, np.bool_
-        )  # Messages, of any shard, since `changed` was called.
+        # Messages, of any shard, since `changed` was called.
+        self._unseen = np.ones(graph.sources.size, np.bool_)
         self._states = part.graph.cardinalities[part.graph.variables]
         self._starts = starts_of(self._states)
         self._beliefs = np.repeat(1.0 / self._states, self._states)  # Of a peer's cluster: the last heard.

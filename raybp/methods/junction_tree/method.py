@@ -75,9 +75,8 @@ class JunctionTreeMethod(Method):
     def answer_cases(self, problem: Problem, cases: Cases) -> CaseSolutions | None:
         shard, task, ids = buckets.local_shard(problem), problem.task, problem.request.ids
         width = answer_width(problem.model, task, ids) if task is Task.JOINT else 0
-        if (
-            shard is None or width > tuning.MOST_JOINT_ENTRIES_PER_CASE
-        ):  # The kernel cannot pause within a case.
+        # The kernel cannot pause within a case.
+        if shard is None or width > tuning.MOST_JOINT_ENTRIES_PER_CASE:
             return None
         return problem.run.attempt(partial(buckets.solve_cases, problem, shard.part, cases))
 

@@ -74,10 +74,8 @@ class Messages(ScheduleView):
         self.updates = 0
         self.largest_residual = 0.0  # Among updates since the program last cleared it.
         self.journal: list[SentMessage] | None = None
-        self._touched, self._unseen = (
-            _Touched(self.count),
-            _Touched(self.count),
-        )  # For residuals, and for `changed`.
+        # For residuals, and for `changed`.
+        self._touched, self._unseen = _Touched(self.count), _Touched(self.count)
 
     @cached_property
     def _residuals(self) -> Floats:

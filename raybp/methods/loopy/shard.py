@@ -86,9 +86,8 @@ class LoopyShard(GraphShard):
         self._schedule: Any = None
         self._stages: list[tuple[int, Ints, Links]] = []
         self._last_cleaned, self._least = 0, 0.0
-        self._drifts = (
-            False  # Whether beliefs have been corrected since they were multiplied out. All shards agree.
-        )
+        # Whether beliefs have been corrected since they were multiplied out. All shards agree.
+        self._drifts = False
         self._carried: Floats | None = None  # The messages from before the tables changed, for a warm start.
         self.decoding: Any = None
         self.keeping: Any = None  # While `kept` writes messages, and while it reads them.

@@ -120,9 +120,8 @@ class _Search:
         found = self._ask(smaller.model, Request(Task.MAP, EMPTY_QUERY), share)
         assert found.states is not None
         score = EMPTY_QUERY.log_score(smaller.model, found.states[0]) + smaller.log_constant
-        if (
-            upper := found.bounds[1]
-        ) is not None:  # A sum is at most its largest term times the number of terms.
+        # A sum is at most its largest term times the number of terms.
+        if (upper := found.bounds[1]) is not None:
             upper += smaller.log_constant + float(np.log(smaller.model.cardinalities[summed]).sum())
         states = smaller.restore_states(found.states)
         return replace(found, log_total=score, states=states, upper_bound=upper, scored=True, reason=None)

@@ -47,9 +47,8 @@ class WindowSearch:
         self._scorer = part.scorer and BucketShard(0, part.scorer)
         self._maximised = np.flatnonzero(part.maximised)
         self._most = np.log([self._graph.variable_count, self._maximised.size])
-        self._log_sizes = np.minimum(
-            np.log(tuning.FIRST_WINDOW), self._most
-        )  # Its variables, and those to maximise.
+        # Its variables, and those to maximise.
+        self._log_sizes = np.minimum(np.log(tuning.FIRST_WINDOW), self._most)
         self._scores: dict[int, float] = {}  # By the hash of an assignment.
         self._entries = tuning.WINDOW_ENTRIES[0]
         self._windows: dict[int, BucketShard] = {}

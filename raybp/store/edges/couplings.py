@@ -137,9 +137,8 @@ def _last_rectangle(
     """Return any header, any labels of the rows, and the rectangle of numbers that ends a table."""
     labelled = not is_number(rows[-1][0])
     count = len(rows[-1]) - labelled
-    if (
-        len(rows) == count + extra_rows and len(rows[0]) == count - 1
-    ):  # Numbers label rows under an empty corner.
+    # Numbers label rows under an empty corner.
+    if len(rows) == count + extra_rows and len(rows[0]) == count - 1:
         labelled, count = True, count - 1
     height = count + extra_rows
     above, body = rows[:-height], rows[-height:]

@@ -21,9 +21,8 @@ from raybp.store.parts import VARIABLES_PER_MESSAGE
 
 _TRIAL_RANGES, _TOLERABLE_CUT = 16, 0.01  # Ids that cut so little stay in their order.
 _COARSEST, _LEAF_BITS = 16_000, 7
-_CLUSTERS = (
-    2048  # No cluster may have more than one part in so many of the load, so that leaves can be balanced.
-)
+# No cluster may have more than one part in so many of the load, so that leaves can be balanced.
+_CLUSTERS = 2048
 _METIS_LOAD = 1e8
 _SLACK = 0.01  # For each bisection above it, a subtree may have so much more than its share of the load.
 _CLUSTERING_ROUNDS, _REFINING_ROUNDS = 3, 3

@@ -280,9 +280,8 @@ def read_spec(spec: Any) -> Changes:
         couplings.append(
             {} if kind.is_open else _read_couplings(settings["coupling"], kind, extra_rows, encoding)
         )
-        for table, rows, columns in couplings[
-            -1
-        ].values():  # A type without states has those of its first coupling.
+        # A type without states has those of its first coupling.
+        for table, rows, columns in couplings[-1].values():
             own = (
                 [rows or table.shape[0], columns or table.shape[1]]
                 if kind.source != kind.target

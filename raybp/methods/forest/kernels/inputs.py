@@ -166,9 +166,8 @@ def _first_rows(
             break
         store(blocks.weights, start_of(blocks, np.int64(v)), weights)
         variables.begun[v], row, start, nats = True, row + 1, 0 if shared else start + size, nats + top
-    for each in range(
-        first, row if logarithmic else first
-    ):  # In a loop of their own, several are under way at once.
+    # In a loop of their own, several are under way at once.
+    for each in range(first, row if logarithmic else first):
         at = start_of(blocks, np.int64(np.uint32(ids[np.uint64(each)])))
         store(blocks.weights, at, exp(load(blocks.weights, at, LANES)))
     return row, start, nats

@@ -143,9 +143,8 @@ def answer_cases(
             at += size
         if not alike:
             listed, free = prune(buckets, columns, weighted, wanted)
-            whole = needs_log_z or (
-                is_complete and is_mostly_fixed(buckets)
-            )  # Complete cases share one tree.
+            # Complete cases share one tree.
+            whole = needs_log_z or (is_complete and is_mostly_fixed(buckets))
         implied_before, implied = implied, fix_implied(buckets, listed, free)
         if not alike or implied or implied_before:
             factors, sought = (listed, False) if whole else leave_out_apart(buckets, listed, wanted)

@@ -25,9 +25,8 @@ class Scratch(NamedTuple):
     kernel: int  # The address of `contract_clique`.
     states: Ints
     operands: Ints
-    addresses: (
-        Longs  # Of each operand's entries: in the arena, or ~address in `private`. A group's are in `groups`.
-    )
+    # Of each operand's entries: in the arena, or ~address in `private`. A group's are in `groups`.
+    addresses: Longs
     private: Floats
     axes: Ints
     lengths: Longs  # Of the axes.
@@ -99,9 +98,8 @@ def list_offsets(scratch: Scratch, mask: int, axes: int, strides: Longs, offsets
         if mask >> axis & 1:
             back, step = np.uint64(known), np.uint32(strides[axis])
             known *= scratch.lengths[axis]
-            for i in range(
-                back, np.uint64(known)
-            ):  # One loop, since most are short and their ends are mispredicted.
+            # One loop, since most are short and their ends are mispredicted.
+            for i in range(back, np.uint64(known)):
                 offsets[i] = offsets[i - back] + step
     return known
 

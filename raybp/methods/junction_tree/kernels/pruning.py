@@ -19,9 +19,8 @@ _IMPLYING_PASSES, _LEAST_IMPLIED_SHARE = 3, 1 / 8
 _VISITS_PER_FACTOR, _ENTRIES_PER_VISIT = 10, 16
 _FREE_WORTH, _FIXED_COST = 128, 80  # Of a variable, beside the entries of a table on two of its size.
 _STAYING = 0.02  # A state that met a zero is often the likeliest by far, and would be drawn again and again.
-_PATIENCE = (
-    3  # The search may take so many times the factors' worth, which leaves out the cliques that they form.
-)
+# The search may take so many times the factors' worth, which leaves out the cliques that they form.
+_PATIENCE = 3
 _NOISE = 0.03  # The share of zeros that are not mended but drawn again, which breaks cycles of mending.
 _MOVED = -1  # In place of a variable's `redraws`: it has mended a zero, and its own table may now have one.
 _FARTHEST = 256  # Generations above a zero that are drawn again.

@@ -88,9 +88,8 @@ def normalise_table(header: Floats, entries: Floats, log_scale: float, logarithm
     elif logarithmic:
         for i in range(entries.size):
             entries[i] = np.exp(entries[i] - log_high)
-    elif (
-        entries.size > 64 and high * (1.0 / high) == 1.0
-    ):  # Dividing is slower, and the largest must become 1.
+    # Dividing is slower, and the largest must become 1.
+    elif entries.size > 64 and high * (1.0 / high) == 1.0:
         for i in range(entries.size):
             entries[i] *= 1.0 / high
     else:

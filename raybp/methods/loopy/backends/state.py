@@ -162,9 +162,8 @@ class LoopyState:
         slot_count, common_size = int(index_arrays["slot_starts"][-1]), self.part.common_size
         if common_size:
             index_arrays["slot_starts"] = np.empty(0, np.uint32)
-        section += (
-            -section % 16 + 8
-        )  # An odd number of cache lines, so that sections do not evict each other.
+        # An odd number of cache lines, so that sections do not evict each other.
+        section += -section % 16 + 8
         return Graph(
             maximise=self.maximise,
             scattered=is_scattered(self.groups),

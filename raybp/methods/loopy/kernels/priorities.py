@@ -268,9 +268,8 @@ def _top_of(graph: Graph, queue: Queue, region: int) -> int:
 def _next_turn(graph: Graph, near: Neighbours, queue: Queue, hubs: ReadInts, least: float) -> bool:
     """Move on to the next region that has work. Return False if none has."""
     cursor = queue.cursor
-    cursor[_TURN_LEFT] = (
-        8 << queue.region_shift
-    )  # One that oscillates must not keep the others waiting for ever.
+    # A region that oscillates must not keep the others waiting for ever.
+    cursor[_TURN_LEFT] = 8 << queue.region_shift
     for place in range(cursor[_PLACE] + 1, queue.regions.size):
         if _top_of(graph, queue, np.int64(queue.regions[place])) >= cursor[_FLOOR]:
             cursor[_PLACE], cursor[_REGION] = place, queue.regions[place]

@@ -85,9 +85,8 @@ def variable_to_factor(graph: Graph, site: Site, like: Any, domain: int) -> bool
     count, at, value, trusted = value_count(graph, site), 0, 0, True
     is_short = domain != LOGS and site.arity <= 4 and kind_of(graph, site) != CALLBACK
     is_short &= graph.masked.size == 0  # A removed factor's messages are right only for normalised cavities.
-    read_to = (
-        OLD if site.states > 2 and domain != LOGS else VALUES
-    )  # With a slot per state, they need no moving.
+    # With a slot per state, they need no moving.
+    read_to = OLD if site.states > 2 and domain != LOGS else VALUES
     read_rows(graph, graph.messages, spaced(like, site.value, count), count, read_to, 0, False)
     for position in range(site.arity):
         size, total = size_at(graph, site, position), filled(like, zero(domain))

@@ -125,9 +125,8 @@ def visit_all(
         first, count = np.int64(messages[done]), 1
         site = site_of(graph, first)
         low = first - site.first
-        is_pair = (
-            out.size and site.arity == 2
-        )  # If only its second message fell back, that would overwrite the first.
+        # If only its second message fell back, that would overwrite the first.
+        is_pair = out.size and site.arity == 2
         while (
             low + count < site.arity
             and done + count < messages.size

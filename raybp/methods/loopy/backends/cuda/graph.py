@@ -33,17 +33,14 @@ from raybp.methods.loopy.kernels.graph import (
 )
 from raybp.methods.loopy.kernels.kinds import REACH
 
-STEPS_AT_ONCE = (
-    16  # Launched before the host looks at their residuals. Those after the last needed do nothing.
-)
+# Launched before the host looks at their residuals. Those after the last needed do nothing.
+STEPS_AT_ONCE = 16
 STATUS_FIELDS = 3
 # Graph.work also has the message being decoded, and its variable's turn. Then come two constants of a kernel, which
 # `view_of` sets to say nothing: the reach of a distance; and which of PAIRED_MESSAGES and PAIRED_BELIEFS hold.
 MESSAGE, TURN, KNOWN_REACH, PAIRED, WORK_FIELDS = range(3, 8)
-PAIRED_MESSAGES, PAIRED_BELIEFS = (
-    1,
-    2,
-)  # Each factor's, or variable's, start at an even place and are even in number.
+# Each factor's, or variable's, start at an even place and are even in number.
+PAIRED_MESSAGES, PAIRED_BELIEFS = 1, 2
 
 # `hubs` and `decoding` describe the fields that a Graph lacks.
 _FIELDS = Graph.__annotations__ | {"hub_starts": NDArray[np.uint32], "partials": Floats, "turns": Ints}

@@ -33,9 +33,8 @@ class Passes:
         self.arrays = arrays = DeviceArrays(state, capacity, least_factors)
         self.work, self._work, empty = arrays.work, self.gpu.pack(arrays.work), self.gpu.empty
         self._prior, self._logs = empty(self.state_count), empty(capacity * self.state_count)
-        self.probabilities = (
-            empty(self.state_count) if state.maximise else self._logs
-        )  # A score needs the logs.
+        # A score needs the logs.
+        self.probabilities = empty(self.state_count) if state.maximise else self._logs
         self._sums = [empty(capacity * -(-self.work.term_count // _SUMMED_BY_A_THREAD)) for _ in range(2)]
         self._changed = empty(arrays.graph.decided.size, np.int32)
         self._masked: Ints | None = None  # The factors that `_prior` and Graph.masked leave out.
