@@ -1,6 +1,7 @@
 """The search for the best assignment, and its bound, against enumeration."""
 
 from dataclasses import replace
+from functools import wraps
 from unittest import mock
 
 import numpy as np
@@ -26,6 +27,7 @@ from raybp.graph.relevance import relevant_subgraph
 from raybp.methods.map_search import trws
 from raybp.methods.map_search.local_search import LocalSearch
 from raybp.methods.map_search.penalised_model import PenalisedModel
+from raybp.methods.map_search.shard import SearchShard
 from raybp.methods.rewrites.eliminate import max_eliminate
 from raybp.methods.rewrites.simplify import simplify
 from raybp.request.resolve import resolve
@@ -126,6 +128,25 @@ def test_a_brief_search_goes_on_until_trws_converges_if_max_sum_has_not():
         with patched(SETTLING_SECONDS=0):
             cut_short = raybp.Engine(graph).most_probable()
     assert brief.converged and not cut_short.converged and brief.upper_bound < cut_short.upper_bound
+
+
+def test_a_search_with_a_narrow_gap_ends_early_only_if_it_has_converged(monkeypatch):
+    turns, search, graph = [], SearchShard.search, spin_glass(20, seed=3)
+
+    @wraps(search)
+    def timed_search(shard, mail, known, seconds, in_all):
+        turns.append(seconds)
+        return search(shard, mail, known, seconds, in_all)
+
+    monkeypatch.setattr(SearchShard, "search", timed_search)
+
+    def searched(narrow, **options):
+        turns.clear()
+        with patched(NARROW_GAP=narrow, LARGEST_BOUND=0, UNTIMED_SECONDS=0.3, CHEAP_SECONDS=0.02):
+            assert raybp.Engine(graph, method="join-graph", **options).most_probable().gap > 0
+        return sum(turns)
+
+    assert 2 * searched(1.0) < min(searched(1e-6), searched(1.0, max_rounds=2))
 
 
 def test_local_search_finds_the_ground_state_that_its_bound_cannot_prove():

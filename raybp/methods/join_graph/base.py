@@ -50,7 +50,8 @@ class AnytimeMethod(Method):
             allowed = budget.left
         if answer and not search.slices and self.least_seconds(search.problem) > allowed:
             return None
-        thorough = allowed > tuning.CHEAP_SECONDS and (budget.timed or most == math.inf)
+        is_long = most == math.inf and problem.task is not Task.MAP  # A search for MAP may well end early.
+        thorough = allowed > tuning.CHEAP_SECONDS and (budget.timed or is_long)
         order = search.order_for_buckets() if thorough else search.found.order
         order = sweep_order(search.problem.model) if order is None else order
         try:

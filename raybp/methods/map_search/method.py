@@ -108,8 +108,10 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
         is_large = setup_costs(problem)[1] > tuning.GRACE_SECONDS
         if upper == math.inf and problem.answer and run.is_over and is_large:
             raise NoAnswer  # The answer in hand is not worth keeping back for a bound.
-        patience = tuning.SETTLED_MAP_PATIENCE if progress[1] < options.tolerance else tuning.MAP_PATIENCE
-        stale = not budget.timed and best.score > -math.inf and budget.used > 2 * gained_at + patience
+        is_narrow = upper - best.score < tuning.NARROW_GAP * model.variable_count
+        is_close = is_narrow and progress[1] < options.tolerance
+        patience = 2 * tuning.CHEAP_SECONDS if is_close else 2 * gained_at + tuning.MAP_PATIENCE
+        stale = not budget.timed and best.score > -math.inf and budget.used > patience
         if optimal or (upper < math.inf and (stale or budget.left <= 0)):
             break
         turn = max(min(1.5 * turn, tuning.LONGEST_TURN, budget.left / 2), tuning.FIRST_TURN)
