@@ -114,7 +114,7 @@ class Model:
         self._cardinalities = np.empty(16, np.int32)  # Doubles as it fills, so adding one by one is linear.
         self._sizes: set[int] = set()  # The fewest and the most states of each batch of variables.
         self._groups: list[FactorGroup] = []
-        self._factor_count = 0
+        self._factor_count = self._state_count = 0
         self._factor_names: dict[int, str] = {}
         self._frozen: FrozenModel | None = None
 
@@ -262,6 +262,7 @@ class Model:
         """Check that the model is complete, and return a form of it that later changes do not reach."""
         if self._frozen is None:
             self._frozen = self._build_frozen()
+            vars(self._frozen)["state_count"] = self._state_count  # It need not count again.
         return self._frozen
 
     def copy(self) -> Self:
@@ -299,6 +300,8 @@ class Model:
             grown[:first] = self._cardinalities[:first]
             self._cardinalities = grown
         self._cardinalities[first : first + count] = states
+        is_array = isinstance(states, np.ndarray) and states.ndim
+        self._state_count += int(np.sum(states, dtype=np.int64)) if is_array else count * int(states)
         self._frozen = None
         return first
 

@@ -106,10 +106,9 @@ class ForestShard(Shard):
         largest = joint = 0
         for group in groups:
             axes, entries = forest.axes[first : first + len(group)], group.values[0].size
-            np.add(axes, np.uint32(len(rooms)), out=self._numbers[first : first + len(group)])
-            used = axes.tobytes()  # Bytes are searched far more quickly.
+            used = inputs.number_sources(axes, len(rooms), self._numbers[first : first + len(group)])
             for axis, size in enumerate(group.shape):
-                room = _room(entries // size, size) * (axis in used)
+                room = _room(entries // size, size) * (used >> axis & 1)
                 rooms.append(room * group.shared)
                 largest, joint = max(largest, room), max(joint, entries // size * (group.arity > 2))
             first += len(group)

@@ -7,6 +7,7 @@ import numpy as np
 from raybp._numba.arithmetic import Offsets
 from raybp._numba.compiling import by_reference, helper, inlined, kernel
 from raybp._numba.elementary import exp
+from raybp._numba.lanes import prefetch
 from raybp._numba.vectors import if_less, lane_max, load, store
 from raybp.arrays import Flags, Floats, Ints, Longs, ReadFloats, ReadInts
 from raybp.methods.forest.kernels.blocks import (
@@ -21,12 +22,13 @@ from raybp.methods.forest.kernels.blocks import (
     read_table,
     start_of,
 )
-from raybp.methods.forest.kernels.order import Forest, read_step
+from raybp.methods.forest.kernels.order import Bytes, Forest, read_step
 
 MESSAGE, JOINT, TABLE = range(3)  # Each thread has these blocks of its own, numbered from `spare`.
 ADDRESS, STEP, ROWS, COLUMNS, INNER, LOGARITHMIC, NARROW, SMALL_UNTIL, SOURCE = range(9)
 FREE = -1
 _ROWS_IN_CACHE = 512
+_AHEAD = 256  # Floats. Left to itself, the processor waits for memory half of the time.
 
 
 @by_reference
@@ -70,6 +72,15 @@ def place_blocks(sizes: Offsets, starts: Offsets) -> None:
     for block in range(sizes.size):
         start += np.uint32((sizes[block] + LANES - 1) // LANES)
         starts[block + 1] = start
+
+
+@kernel
+def number_sources(axes: Bytes, first: int, numbers: Offsets) -> int:
+    """Give each factor of a group its source, counted from `first`. Return a bit for each axis that is used."""
+    used = 0
+    for factor in range(axes.size):
+        numbers[factor], used = first + axes[factor], used | 1 << np.int64(axes[factor])
+    return used
 
 
 @kernel
@@ -164,7 +175,10 @@ def _first_rows(
             weights = weights - top
         if not (are_plain_logs(weights) if logarithmic else are_plain(weights)):
             break
-        store(blocks.weights, start_of(blocks, np.int64(v)), weights)
+        at = start_of(blocks, np.int64(v))
+        prefetch(values, start + _AHEAD)
+        prefetch(blocks.weights, at + _AHEAD)
+        store(blocks.weights, at, weights)
         variables.begun[v], row, start, nats = True, row + 1, 0 if shared else start + size, nats + top
     # In a loop of their own, several are under way at once.
     for each in range(first, row if logarithmic else first):

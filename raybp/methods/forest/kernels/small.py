@@ -127,6 +127,9 @@ def _collect(
 ) -> tuple[int, float]:
     weights, starts, wide, states = blocks.weights, blocks.starts, blocks.wide, variables.states
     numbers, places, bits = tables.numbers, power_of_two(2 * lane_numbers()), 0.0
+    # Along a chain, or its two halves in turn, each step would wait for a product to come back from memory.
+    last = earlier = -1
+    last_product = earlier_product = zeros(LANES)
     while step < end:
         factor, parent, child = read_step(forest, step)
         if factor >= forest.pairs or wide[parent]:
@@ -145,7 +148,13 @@ def _collect(
             fits, a, b, c, d = _rows(weights, tables, source, factor, shared)
             if not fits or wide[child]:
                 break
-            a, b, c, d = _times(weights, LANES * np.int64(starts[child]), a, b, c, d)
+            if child == last:
+                own = last_product
+            elif child == earlier:
+                own = earlier_product
+            else:
+                own = load(weights, LANES * np.int64(starts[child]), LANES)
+            a, b, c, d = a * lane(own, 0), b * lane(own, 1), c * lane(own, 2), d * lane(own, 3)
             message = combine(combine(a, b, maximise), combine(c, d, maximise), maximise)
             if maximise and state == FREE:
                 high, low = if_less(c, d, 3 * places, 2 * places), if_less(a, b, places, 0.0)
@@ -154,9 +163,10 @@ def _collect(
         store(weights, above, product)
         if maximise:
             states[child] = state
-        step += 1
+        step, earlier, earlier_product, last, last_product = step + 1, last, last_product, parent, product
         if not are_plain(product):
             bits += rescale(blocks, parent, np.int64(LANES))
+            last = earlier = -1
     return step, bits
 
 
