@@ -251,6 +251,7 @@ MOST_STAGES = 1000  # Past this many exchanges a round, shards sweep side by sid
 MOST_FORESTS = 16
 CAREFUL_DECODING_TURNS = 64  # Per shard. After these, a shard decides all that it has left at once.
 RANGES_ARE_FINE = 0.005  # A cut this small, as on a grid in memory order, leaves METIS nothing to win.
+MOST_ENDS_CUT_TWICE = 2**16  # Two runs of METIS that agree take less time than starting a process for one.
 
 # Fitting a belief network.
 CASE_BYTES_IN_MEMORY = 2**22  # Further cases wait in a temporary file between iterations.

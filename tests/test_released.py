@@ -75,3 +75,16 @@ def test_the_checkpoint_of_a_large_store_resumes(tmp_path, monkeypatch):
         callback=lambda progress: seen.append(progress.rounds),
     ).marginals(evidence={"Cough": "yes"}, do={"Antiviral": "yes"}, likelihood={"Fever": [1, 2, 3]})
     assert seen[0] == 6 and post.log_z == pytest.approx(-0.971238025, abs=1e-6)
+
+
+def test_the_checkpoint_of_a_graph_that_metis_cut_resumes(tmp_path):
+    seen = []
+    post = raybp.Engine(
+        raybp.load(RELEASED / "triples.uai"),
+        schedule="synchronous",
+        damping=0.5,
+        cluster=raybp.SimulatedCluster(workers=3),
+        checkpoint=shutil.copytree(RELEASED / "triples-checkpoint", tmp_path / "checkpoint"),
+        callback=lambda progress: seen.append(progress.rounds),
+    ).marginals()
+    assert seen[0] == 6 and post.log_z == pytest.approx(15.158749309, abs=1e-6)

@@ -91,15 +91,13 @@ class Eliminator:
         return self.run(Rule(ones, inverse(order), ones, ones, 0.0, 0.0), bound)
 
     def dissect(self, seed: int) -> Elimination | None:
-        """Eliminate by nested dissection: each half of the graph before what separates it from the other."""
-        import pymetis
+        """Eliminate by nested dissection."""
+        from raybp.graph.metis import nested_dissection
 
         count, (sources, targets) = self.incidence.variable_count, _moral_edges(self.incidence)
         if not sources.size:
             return None
-        graph = pymetis.CSRAdjacency(starts_of(np.bincount(sources, minlength=count)), targets)
-        order, _ = pymetis.nested_dissection(graph, options=pymetis.Options(seed=seed % 2**31))
-        return self.follow(np.array(order, np.int32))
+        return self.follow(nested_dissection(starts_of(np.bincount(sources, minlength=count)), targets, seed))
 
     def rules(self, seed: int) -> Iterator[Rule]:
         """Yield min-fill, weighted min-fill, mean fill, a sweep and min-size, then noisy variants for ever."""

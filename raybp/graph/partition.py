@@ -6,6 +6,7 @@ import numpy as np
 
 from raybp import tuning
 from raybp.arrays import Ints, row_of_each
+from raybp.graph import metis
 from raybp.graph.incidence import Incidence
 from raybp.model import FrozenModel
 
@@ -43,24 +44,25 @@ def cut_graph(model: FrozenModel, shards: int, seed: int, by_ranges: bool = Fals
     homes = ((np.cumsum(loads) - loads) * shards // loads.sum()).astype(np.int32)
     crossing = 0 if by_ranges else np.count_nonzero(homes[sources] != homes[scopes])
     if crossing > tuning.RANGES_ARE_FINE * scopes.size and model.variable_count > 2 * shards:
-        homes = bisect_recursively(sources, scopes, loads, shards, seed)
+        # However many factors join two variables, they need one mirror. Stored checkpoints rely on this cut.
+        homes = bisect_recursively(sources, scopes, loads, shards, seed, counts_repeats=False)
     return Cut(shards, homes[anchors], homes)
 
 
 def bisect_recursively(
-    sources: np.ndarray, targets: np.ndarray, loads: np.ndarray, shards: int, seed: int
+    sources: np.ndarray,
+    targets: np.ndarray,
+    loads: np.ndarray,
+    shards: int,
+    seed: int,
+    *,
+    counts_repeats: bool,
 ) -> Ints:
-    """Return each node's shard, by METIS. The first half of the shards is one side of the first cut, and so on."""
-    import pymetis
-
+    """Return each node's shard, as `metis.partition` does. counts_repeats: an edge weighs as often as it is listed."""
     count = loads.size
     a, b = sources[sources != targets].astype(np.int64), targets[sources != targets].astype(np.int64)
     listed = np.sort(np.concatenate([a * count + b, b * count + a]))
     firsts = np.flatnonzero(np.diff(listed, prepend=-1))
-    edges, weights = listed[firsts], np.diff(firsts, append=listed.size)
-    adjacency = pymetis.CSRAdjacency(np.searchsorted(edges, np.arange(count + 1) * count), edges % count)
-    options = pymetis.Options(seed=seed % 2**31)
-    parts = pymetis.part_graph(
-        shards, adjacency=adjacency, vweights=loads, eweights=weights, options=options, recursive=True
-    )
-    return np.asarray(parts.vertex_part, np.int32)
+    edges, weights = listed[firsts], np.diff(firsts, append=listed.size) if counts_repeats else None
+    starts = np.searchsorted(edges, np.arange(count + 1) * count)
+    return metis.partition(starts, edges % count, loads, weights, shards, seed)

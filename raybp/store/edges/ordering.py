@@ -198,7 +198,8 @@ def _bisect(staged: StagedWrite, level: Level) -> Spill:
     nodes = np.concatenate([index + step * row_of_each(starts) for index, (starts, _) in enumerate(shares)])
     # METIS needs whole numbers, and complains on standard output if one node outweighs a leaf.
     whole = 1 + (_METIS_LOAD * np.minimum(loads / loads.sum(), 2.0 ** -(_LEAF_BITS + 2))).astype(np.int64)
-    leaves = bisect_recursively(nodes, np.concatenate([own for _, own in shares]), whole, 2**_LEAF_BITS, 0)
+    neighbours = np.concatenate([own for _, own in shares])
+    leaves = bisect_recursively(nodes, neighbours, whole, 2**_LEAF_BITS, 0, counts_repeats=True)
     return Spill.write(staged, "leaves", {"leaf": leaves.astype(np.uint8)})
 
 
