@@ -16,9 +16,10 @@ from typing import Any
 
 import graphs
 import numpy as np
-from common import Row, best_of, released_folder
+from common import Row, race, released_folder
 
 HERE = Path(__file__).resolve().parent
+SECONDS_EACH = 6
 # name: (title, how to draw it, options, the ratio to the release aimed at)
 MODELS: dict[str, tuple[str, Any, dict[str, str], float]] = {
     "ising": ("1000 x 1000 Ising grid", lambda random: graphs.ising(random, 1000), {}, 1.5),
@@ -50,17 +51,16 @@ def measure(name: str, seed: int, placements: list[tuple[int, int]]) -> list[tup
     import raybp
 
     _, draw, options, _ = MODELS[name]
-    model, found = draw(np.random.default_rng(seed)).in_raybp()[0], []
-    for threads, actors in placements:
-        with ExitStack() as stack:
+    model, queries = draw(np.random.default_rng(seed)).in_raybp()[0], []
+    with ExitStack() as stack:
+        for threads, actors in placements:
             cluster = stack.enter_context(raybp.Cluster(actors)) if actors else None
-            engine = stack.enter_context(
-                raybp.Engine(model, method="bp", threads=threads, cluster=cluster, **options)
-            )
-            seconds, post = best_of(2, engine.marginals)
-            seconds = min(seconds, best_of(3, engine.marginals)[0]) if seconds < 3 else seconds
-            found.append((seconds, post.log_z if post.converged else None))
-    return found
+            engine = raybp.Engine(model, method="bp", threads=threads, cluster=cluster, **options)
+            queries.append(stack.enter_context(engine).marginals)
+            queries[-1]()
+        # In turn, since the machine's speed drifts by more than a second core gains.
+        found = race(*queries, seconds=SECONDS_EACH * len(queries))
+    return [(seconds, post.log_z if post.converged else None) for seconds, post in found]
 
 
 def released(name: str, seed: int) -> tuple[float, float | None]:
