@@ -201,6 +201,7 @@ LEAST_PASSES, FINISHING_PASSES = 4, 5  # Their cost, of a run of one round and o
 WATCHED_SHARE = 0.2  # The last part of a run that may fail is watched, to tell oscillation from drift.
 # A smaller graph stays with synchronous rounds, which give the same numbers in every placement.
 MANY_MESSAGES, QUICK_ROUNDS = 50_000, 20
+MESSAGES_WORTH_A_TRIM = 2**24  # Laying out so many leaves some 60 MB that malloc would keep.
 # Schedules and dampings, with the rounds allowed without halving the residual. A little damping ends the flicker of
 # bipartite graphs.
 LARGE_LADDER = (("frontier", 0.0, 12), ("frontier", 0.1, 60), ("frontier", 0.4, 40))

@@ -23,6 +23,7 @@ from raybp.methods.loopy.schedules.sweeps import Frontier, Synchronous
 from raybp.methods.sharding.shard import GraphPart, GraphShard
 from raybp.model import FactorGroup
 from raybp.model.query import Query
+from raybp.quantities import give_back_memory
 from raybp.runtime.shard import Activity, Command, Mailbox, Steps, at_once
 from raybp.schedules import has_priority, is_plug_in, name_of
 
@@ -137,6 +138,8 @@ class LoopyShard(GraphShard):
             self._laid = self._messages = None  # type: ignore[assignment]  # Frees the old arrays first.
             backend = _backend_on(device)(self.part, maximise)
             self._laid = _Laid(maximise, backend, Boundary(self.part, backend))
+            if backend.message_count >= tuning.MESSAGES_WORTH_A_TRIM:
+                give_back_memory()
         return self.backend.message_count, self.backend.log_bound, self.boundary.variables.size
 
     def begin(self, mail: Mailbox, query: Query, settings: RunSettings) -> Steps[None]:
