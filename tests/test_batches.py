@@ -200,6 +200,17 @@ def test_a_named_index_is_a_column(cases, index):
     assert batch.table[:, 0].tolist() == [1, 0] and list(map(int, batch.kept["id"])) == [7, 9]
 
 
+def test_an_index_never_displaces_a_column(cases):
+    engine, frame = raybp.Engine(raybp.load(cases / "lamp.bif")), pd.DataFrame({"power": ["yes", "no"]})
+    batch = engine.batch_marginals(frame.set_axis(pd.Index(["no", "no"], name="Power")), "Power")
+    assert batch.table[:, 0].tolist() == [1, 0]
+    evidence = pd.DataFrame({"node": ["Power"], "state": ["no"]}).rename_axis("id")
+    assert engine.marginals(evidence=evidence)["Power"]["no"] == 1
+    twice = pd.MultiIndex.from_arrays([frame.power, frame.power])
+    with pytest.raises(raybp.InputError, match="same variable"):
+        engine.batch_marginals(pd.DataFrame(index=twice))
+
+
 @pytest.mark.parametrize("text", ["id\n7\n", "id,Power\n7,no\n"])
 def test_a_markdown_fence_is_no_case(cases, tmp_path, text):
     (tmp_path / "t.csv").write_text(f"```csv\n{text}```\n")

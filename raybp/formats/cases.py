@@ -15,6 +15,7 @@ from raybp.errors import InputError, UnknownNameError, suggest
 from raybp.formats.tables.cells import Column, cell_list, coded, factorized, filled_cells
 from raybp.formats.tables.datasets import is_dataset
 from raybp.formats.tables.read import MISSING, Block, open_table
+from raybp.formats.tables.sniff import IsKnown
 from raybp.model import FrozenModel
 from raybp.model.names import ZERO_FRACTION, fold, is_blank, name_text
 
@@ -87,9 +88,12 @@ def open_cases(
         known = {fold(str(name)) for name in keep} | {
             fold(name) for name in model.names.variables if isinstance(name, str)
         }
-        with open_table(
-            cases, lambda cell: fold(cell) in known or model.names.find(cell.strip()) is not None, encoding
-        ) as table:
+
+        def is_known(cell: str) -> bool:
+            return fold(cell) in known or model.names.find(cell.strip()) is not None
+
+        source = _with_index(cases, is_known) if hasattr(cases, "itertuples") else cases
+        with open_table(source, is_known, encoding) as table:
             where, unit = (f"{table.shown}: ", table.unit) if table.shown else ("", "Case")
             yield CaseReader(
                 model, table.header, table.blocks, keep, held_out, gaps, where, unit, skips_others
@@ -107,6 +111,17 @@ def open_cases(
         header = header if records else list(dict.fromkeys(keep))
         blocks = _record_blocks(records, starts, places, len(header))
         yield CaseReader(model, header, blocks, keep, held_out, gaps, "", "Case", skips_others)
+
+
+def _with_index(frame: Any, is_known: IsKnown) -> Any:
+    """Make a column of each level of the index that has a known name, as it would be in a file."""
+    named = {i: str(name) for i, name in enumerate(frame.index.names) if name is not None}
+    taken = {fold(str(name)) for name in frame.columns} if named else set()
+    levels = [i for i, name in named.items() if is_known(name) and fold(name) not in taken]
+    if not levels:
+        return frame
+    whole = frame.reset_index(allow_duplicates=True)
+    return whole.iloc[:, [*levels, *range(frame.index.nlevels, whole.shape[1])]]
 
 
 class _Records(NamedTuple):

@@ -69,12 +69,7 @@ def open_table(source: Any, is_known: IsKnown, encoding: str | None = None) -> I
             yield Table(next(blocks).columns, blocks, "", "Row")
         return
     if not isinstance(source, str | os.PathLike):
-        # Saved to a file, an index is a column like any other.
-        levels = [
-            n for n in source.index.names if n is not None and n not in source.columns and is_known(str(n))
-        ]
-        frame = source.reset_index(levels) if levels else source
-        yield Table(list(frame.columns), _frame_blocks(frame), "", "Row")
+        yield Table(list(source.columns), _frame_blocks(source), "", "Row")
         return
     shown, parts = without_secrets(source), table_parts(source)
     is_folder = parts[0].path != os.fspath(source)
