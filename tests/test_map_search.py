@@ -26,6 +26,7 @@ import raybp
 from raybp.graph.relevance import relevant_subgraph
 from raybp.methods.map_search import trws
 from raybp.methods.map_search.local_search import LocalSearch
+from raybp.methods.map_search.momentum import Momentum
 from raybp.methods.map_search.penalised_model import PenalisedModel
 from raybp.methods.map_search.shard import SearchShard
 from raybp.methods.rewrites.eliminate import max_eliminate
@@ -113,6 +114,17 @@ def test_momentum_settles_trws_sooner_and_at_the_same_bound(seed):
     plain, quick = results
     assert plain.converged and quick.converged and 2 * quick.stats.rounds < plain.stats.rounds
     assert quick.upper_bound == pytest.approx(plain.upper_bound, abs=1e-2)
+
+
+def test_momentum_does_not_carry_on_a_correction_of_rounding():
+    model = PenalisedModel(spin_glass(6, seed=1).freeze())
+    dual = model.new_dual()
+    summed = dual.beliefs.copy()
+    dual.beliefs[:] += 1e-6
+    momentum = Momentum(dual)
+    momentum.upper_bound(model.scores, model.unary)
+    momentum.push()
+    assert_allclose(dual.beliefs, summed, rtol=0, atol=1e-12)
 
 
 def test_a_brief_search_goes_on_until_trws_converges_if_max_sum_has_not():

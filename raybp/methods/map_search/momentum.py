@@ -8,8 +8,8 @@ import math
 
 from raybp import tuning
 from raybp._numba.compiling import kernel
-from raybp.arrays import Floats
-from raybp.methods.map_search.trws import Dual
+from raybp.arrays import NO_IDS, Floats
+from raybp.methods.map_search import trws
 
 _ROUNDING = 1e-9  # As a share of the bound.
 
@@ -32,10 +32,17 @@ def _extrapolate(now: Floats, last: Floats, weight: float) -> None:
 class Momentum:
     """`started` has the messages from which the latest round began."""
 
-    def __init__(self, dual: Dual) -> None:
+    def __init__(self, dual: trws.Dual) -> None:
         self._dual, self._streak, self._bound = dual, 0, math.inf
         self.started = dual.messages.copy()
         self._messages, self._beliefs = dual.messages.copy(), dual.beliefs.copy()
+
+    def upper_bound(self, scores: trws.LogPotentials, unary: Floats) -> float:
+        """Return the bound. The rounding that this takes out of the beliefs is no move to carry on."""
+        self._beliefs -= self._dual.beliefs
+        bound = trws.upper_bound(scores, self._dual, unary, NO_IDS)
+        self._beliefs += self._dual.beliefs
+        return bound
 
     def has_overshot(self, bound: float) -> bool:
         """Take note of the bound after a round, and return whether it has risen."""

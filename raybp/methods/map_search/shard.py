@@ -106,7 +106,7 @@ class SearchShard(Shard):
                 yield cost / len(forward) / 2
             self._rounds, spent = self._rounds + 1, spent + cost
             if looks:
-                bound = trws.upper_bound(scores, state, penalised.unary, NO_IDS)
+                bound = momentum.upper_bound(scores, penalised.unary)
                 self._upper = min(self._upper, bound)
                 # Messages far out are all zeros and ones, and only look still.
                 if not momentum.has_overshot(bound):
