@@ -42,6 +42,15 @@ def test_beside_ray_a_disturbed_run_does_not_count(find, most, monkeypatch):
         assert_array_equal(find(), expected)
 
 
+def test_what_python_prints_as_it_starts_is_no_part_of_the_result(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    expected = order()
+    (tmp_path / "sitecustomize.py").write_text("print('abc', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with patched(MOST_ENDS_CUT_TWICE=0):
+        assert_array_equal(order(), expected)
+
+
 def test_a_small_graph_needs_no_process(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr(sys, "executable", os.devnull)
@@ -53,4 +62,4 @@ def test_a_small_graph_needs_no_process(monkeypatch):
 )
 def test_a_failure_names_its_cause(run, cause):
     with pytest.raises(RunError, match=cause):
-        metis._in_own_process(run)
+        metis._in_own_process(run, 1)

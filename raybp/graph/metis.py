@@ -36,12 +36,12 @@ def partition(
     seed: int,
 ) -> Ints:
     """Return each node's part. The first half of the parts is one side of the first cut, and so on."""
-    return _undisturbed(partial(_partition, starts, neighbours, loads, weights, parts, seed), neighbours.size)
+    return _undisturbed(partial(_partition, starts, neighbours, loads, weights, parts, seed), starts)
 
 
 def nested_dissection(starts: np.ndarray, neighbours: np.ndarray, seed: int) -> Ints:
     """Return the nodes with each half of the graph before what separates it from the other."""
-    return _undisturbed(partial(_nested_dissection, starts, neighbours, seed), neighbours.size)
+    return _undisturbed(partial(_nested_dissection, starts, neighbours, seed), starts)
 
 
 def _partition(
@@ -68,15 +68,15 @@ def _nested_dissection(starts: np.ndarray, neighbours: np.ndarray, seed: int) ->
     return np.array(pymetis.nested_dissection(graph, options=options)[0], np.int32)
 
 
-def _undisturbed(run: Callable[[], Ints], ends: int) -> Ints:
+def _undisturbed(run: Callable[[], Ints], starts: np.ndarray) -> Ints:
     if "ray" not in sys.modules:
         return run()
-    if ends <= tuning.MOST_ENDS_CUT_TWICE and np.array_equal(found := run(), run()):
+    if starts[-1] <= tuning.MOST_ENDS_CUT_TWICE and np.array_equal(found := run(), run()):
         return found
-    return _in_own_process(run)
+    return _in_own_process(run, starts.size - 1)
 
 
-def _in_own_process(run: Callable[[], Ints]) -> Ints:
+def _in_own_process(run: Callable[[], Ints], count: int) -> Ints:
     command, given = [sys.executable, "-P", "-c", _CHILD], pickle.dumps(sys.path) + pickle.dumps(run)
     # In a session of its own, it is spared a Ctrl-C that only asks for the answer so far.
     child = subprocess.run(command, input=given, capture_output=True, start_new_session=True, check=False)
@@ -85,4 +85,5 @@ def _in_own_process(run: Callable[[], Ints]) -> Ints:
         raise RunError(
             f"METIS ended with status {child.returncode}. {cause or 'It may have run out of memory.'}"
         )
-    return np.frombuffer(child.stdout, np.int32).copy()
+    # Python may have printed something as it started.
+    return np.frombuffer(child.stdout[-4 * count :], np.int32, count).copy()
