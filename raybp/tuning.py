@@ -87,6 +87,7 @@ FOREST_ROW_WORK_FOR_THREADS = 2**20  # Entries in a group of unary factors.
 VARIABLES_PER_CASE = 1000  # With fewer cases than this asks for, planning a tree for them does not pay.
 # A bucket costs over ten times a forest's step, so pruning must spare the rest.
 NEEDED_SHARE_FOR_BUCKETS = 0.1
+BUCKETS_PER_FOREST_QUERY = 3000  # They take as long as the Python around a forest's passes.
 MOST_UNUSED_STATES = 64  # Of an observed leaf. Past this, as with words, each query lays its blocks out.
 FOREST_SECONDS_PER_END, FOREST_BYTES_PER_END = 2e-8, 40
 

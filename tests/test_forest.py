@@ -502,15 +502,21 @@ def test_many_cases_go_to_the_junction_tree_only_if_it_can_leave_most_out(tree, 
         [],
         passes.collect,
     )
-    x = net.add_variables(3000, 2)
+    x = net.add_variables(6000, 2)
     net.add_tables([[0]], [0.5, 0.5])
     net.add_tables(np.c_[x[:-1], x[1:]], step)
     monkeypatch.setattr(passes, "collect", lambda *given: calls.append(1) or collect(*given))
     engine = raybp.Engine(net)
-    for observed, copies, is_pruned in ((5, 1, False), (5, 5, True), (2000, 5, False)):
+    # What follows the asked variable is barren, and what precedes the observed one is cut off.
+    for observed, asked, copies, is_pruned in (
+        (5, 6, 1, False),
+        (5, 6, 5, True),
+        (5000, 5001, 5, True),
+        (5, 5000, 5, False),
+    ):
         calls.clear()
-        found = engine.batch_marginals([{observed: 0}, {observed: 1}] * copies, [observed + 1])
-        assert_allclose(found.table, np.tile(step, (copies, 1)))
+        found = engine.batch_marginals([{observed: 0}, {observed: 1}] * copies, [asked])
+        assert_allclose(found.table, np.tile(np.linalg.matrix_power(step, asked - observed), (copies, 1)))
         assert bool(calls) != is_pruned
 
 

@@ -66,17 +66,24 @@ class LargeForest(Method):
 
 
 def _is_worth_pruning(problem: Problem, cases: Cases) -> bool:
-    """Whether the cases are many, and even the best observed one needs few of the variables."""
+    """Whether the cases are many, and need few variables: of the rest, some are barren and some cut off by evidence."""
+    from raybp.graph.incidence import Incidence
     from raybp.graph.relevance import relevant_subgraph
 
-    model, ids = problem.model, problem.request.ids
-    if cases.size * tuning.VARIABLES_PER_CASE < model.variable_count or ids is None or model.table_of is None:
+    model, ids, count = problem.model, problem.request.ids, problem.model.variable_count
+    if cases.size * tuning.VARIABLES_PER_CASE < count:
         return False
-    is_observed = cases.states[(cases.states >= 0).sum(axis=1).argmax()] >= 0
-    needed = relevant_subgraph(
-        model, problem.query, np.concatenate([ids, cases.weighted, cases.variables[is_observed]])
+    few = tuning.BUCKETS_PER_FOREST_QUERY + tuning.NEEDED_SHARE_FOR_BUCKETS * count
+    if count < few or ids is None:
+        return count < few
+    is_observed = cases.states >= 0
+    seeds = np.concatenate(
+        [ids, cases.weighted, cases.variables[is_observed[is_observed.sum(axis=1).argmax()]]]
     )
-    return needed.factors.size < tuning.NEEDED_SHARE_FOR_BUCKETS * model.factor_count
+    distances = np.where(relevant_subgraph(model, problem.query, seeds).variables, -1, 0).astype(np.int32)
+    distances[cases.variables[is_observed.all(axis=0)]] = 0
+    sources = ids[distances[ids] < 0]
+    return Incidence.of(model).reach(sources, distances, np.empty(count, np.int32)).size < few
 
 
 def _layout(problem: Problem) -> "ForestLayout | None":
