@@ -85,6 +85,10 @@ class Cases(NamedTuple):
     def size(self) -> int:
         return len(self.states)
 
+    def best_observed(self) -> int:
+        """Return the case with the most known states."""
+        return int((self.states >= 0).sum(axis=1).argmax())
+
     def take(self, rows: slice | np.ndarray) -> "Cases":
         weights = None if self.weights is None else self.weights[rows]
         return self._replace(states=self.states[rows], log_weights=self.log_weights[rows], weights=weights)

@@ -100,8 +100,7 @@ def _in_bulk(problem: Problem, cases: Cases) -> CaseSolutions | None:
         if not cases.size:
             return None
         if easiest is None:
-            case = int((cases.states >= 0).sum(axis=1).argmax())
-            easiest = problem.asking(query=_query_of(problem, cases, case))
+            easiest = problem.asking(query=_query_of(problem, cases, cases.best_observed()))
         try:
             with run.one_of(cases.size, cases.size):
                 own = prepared(method, easiest, [])

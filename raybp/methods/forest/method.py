@@ -76,14 +76,12 @@ def _is_worth_pruning(problem: Problem, cases: Cases) -> bool:
     few = tuning.BUCKETS_PER_FOREST_QUERY + tuning.NEEDED_SHARE_FOR_BUCKETS * count
     if count < few or ids is None:
         return count < few
-    is_observed = cases.states >= 0
-    seeds = np.concatenate(
-        [ids, cases.weighted, cases.variables[is_observed[is_observed.sum(axis=1).argmax()]]]
-    )
+    observed = cases.variables[cases.states[cases.best_observed()] >= 0]
+    seeds = np.concatenate([ids, cases.weighted, observed])
+    # The search passes no variable that already has a distance.
     distances = np.where(relevant_subgraph(model, problem.query, seeds).variables, -1, 0).astype(np.int32)
-    distances[cases.variables[is_observed.all(axis=0)]] = 0
-    sources = ids[distances[ids] < 0]
-    return Incidence.of(model).reach(sources, distances, np.empty(count, np.int32)).size < few
+    distances[cases.variables[(cases.states >= 0).all(axis=0)]] = 0
+    return Incidence.of(model).reach(ids, distances, np.empty(count, np.int32)).size < few
 
 
 def _layout(problem: Problem) -> "ForestLayout | None":
