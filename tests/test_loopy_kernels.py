@@ -11,7 +11,7 @@ from test_kinds import Count
 
 import raybp
 from raybp.methods.fixed_point import FixedPoint
-from raybp.methods.loopy.backends import chunks
+from raybp.methods.loopy.backends import chunks, kind_encoding
 from raybp.methods.loopy.backends.cpu import CpuBackend
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import passes
@@ -193,6 +193,16 @@ def test_binary_formulas_decide_and_sum_as_the_general_ones_do_in_less_work(stre
         assert getattr(binary, total) == pytest.approx(getattr(general, total), abs=1e-7)
     if strength < 1:
         assert binary.converged and work[COMPARE] < 3 and work.get(LOG_Z, 0) < 5
+
+
+@pytest.mark.parametrize(
+    ("shape", "states"), {(2, 2, 2): 2, (3, 3): 3, (4, 4): 4, (5, 5): 5, (3, 3, 3): 0, (3, 4): 0}.items()
+)
+def test_common_shapes_go_to_the_passes_compiled_for_them(shape, states):
+    """Counted work would not show the difference."""
+    graph = raybp.FactorGraph()
+    graph.add_factor([graph.add_variables(1, size)[0] for size in shape], np.ones(shape))
+    assert kind_encoding.kernel_for(graph.freeze().groups[0], False).states == states
 
 
 @pytest.mark.parametrize("schedule", ["synchronous", "frontier"])
