@@ -288,4 +288,9 @@ GPU_WAVES = 4  # A launch has at most so many times the threads that can run at 
 GPU_SCRATCH_BYTES, GPU_CASE_BYTES = 2**27, 2**30  # For all threads; for all the cases of a step.
 # A kernel for one shape takes a second or two to compile, and a launch in every round.
 LEAST_FACTORS_FOR_GPU_KERNEL, LEAST_FACTORS_FOR_GPU_CASE_KERNEL = 1024, 32
+# A graph with so many times that number of factors also gets kernels for its smaller groups, if they are few.
+LARGE_GPU_GRAPH, MOST_ODD_GPU_KERNELS = 32, 6
+MOST_ENTRIES_IN_GPU_LOGS = (
+    16  # Of a table with a kernel of its own in logs. Each adds a few hundred instructions.
+)
 MOST_ROWS_IN_GPU_THREAD = 64  # The driver sets a thread's own arrays aside for every thread that could run.

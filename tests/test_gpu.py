@@ -1,7 +1,9 @@
 """device="cuda": on a GPU where there is one, and on numba's simulator elsewhere."""
 
 import gc
+import os
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from test_loopy_kernels import grouped_spec
 import raybp
 from raybp import kinds
 from raybp._numba.gpu import device
+from raybp._numba.gpu.pinned import PinnedArrays
 from raybp.methods.loopy.backends.cuda import backend, hubs
 from raybp.methods.sharding.shard import whole_graph
 
@@ -138,6 +141,7 @@ def test_threads_share_a_hub(states, task, launched, monkeypatch):
     if not IS_REAL:  # Three levels for far fewer messages. A real kernel's constants are compiled in.
         monkeypatch.setattr(hubs, "SEGMENT", 3)
         monkeypatch.setattr(hubs, "FAN_IN", 2)
+        monkeypatch.setattr(hubs, "FEW", 2)
         monkeypatch.setattr(device.gpu(), "_loaded", {})
     count = hubs.SEGMENT * hubs.FAN_IN**2 + 5
     random, graph = np.random.default_rng(1), ring(count + 2, states, steps=())
@@ -174,6 +178,55 @@ def test_large_groups_get_their_own_kernel_and_it_is_sound_for_them(launched, mo
     assert (work.listed.size, *device.gpu().read(work.retry_counts, np.ones(3, np.int64))) == (1, 0, 0, 0)
 
 
+@pytest.mark.parametrize("task", ["marginals", "most_probable"])
+def test_a_large_graph_waits_for_the_general_kernel_neither_for_odd_factors_nor_for_logs(
+    task, launched, monkeypatch
+):
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", 5)
+    monkeypatch.setattr("raybp.tuning.LARGE_GPU_GRAPH", 2)
+    graph, never_both = ring(8, 2, steps=(), seed=3), np.array([[0.0, 0.5], [0.3, -np.inf]])
+    logs = np.random.default_rng(0).normal(0, 400, (8, 2, 2)) + never_both
+    graph.add_factors(np.c_[np.arange(8), (np.arange(8) + 1) % 8], log_tables=logs)
+    triples = np.random.default_rng(1).normal(0, 400, (2, 2, 2, 2)) + never_both
+    graph.add_factors([[0, 2, 4], [1, 5, 7]], log_tables=triples)
+    assert assert_as_on_the_cpu(graph, task, {"evidence": {2: 1}}, damping=0.5, **ROUNDS)
+    assert {("update_group", 2), ("retry_group", 2), ("retry_group", 8)} <= set(launched)
+    assert "update_listed" not in dict(launched)
+
+
+def test_pinned_memory_is_lent_again_only_when_no_view_of_it_is_left():
+    pinned = []
+    new = PinnedArrays(5, np.float64, lambda memory: pinned.append(memory) or partial(pinned.remove, memory))
+    view = new().reshape(1, 5)[0, 1:]
+    others = [new() for _ in range(4)]
+    assert len(pinned) == 3 and not any(np.shares_memory(view, each) for each in others)
+    address, view = view.ctypes.data - 8, None
+    (kept := new()).fill(7.0)
+    assert kept.ctypes.data == address
+    del new
+    assert not pinned and kept.sum() == 35
+
+
+@pytest.mark.skipif(not IS_REAL, reason="the simulator is too slow for it, and pins nothing")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_large_results_outlast_later_queries_a_fork_and_their_engine():
+    graph = ring(40_000, 3)
+    graph.add_factor([0, 1, 2], log_table=np.arange(27.0).reshape(3, 3, 3))
+    graph.add_factors(np.c_[np.zeros(3000, int), np.arange(5, 3005)], log_tables=np.eye(3)[None] / 100)
+    queries = [{"evidence": {v: 1}} for v in range(6)]
+    cpu, gpu = (raybp.Engine(graph, device=name, **ROUNDS) for name in ("cpu", "cuda"))
+    expected, found = ([engine.marginals(**each).flat for each in queries] for engine in (cpu, gpu))
+    if not (child := os.fork()):
+        os._exit(int(not np.allclose(found, expected, 0, 1e-12)))
+    assert os.waitpid(child, 0)[1] == 0
+    del found[0], expected[0]
+    assert_allclose(gpu.marginals().flat, cpu.marginals().flat, 0, 1e-12)
+    best, wanted = ([engine.most_probable(**each).chosen for each in queries] for engine in (gpu, cpu))
+    gpu.close()
+    assert_allclose(found, expected, 0, 1e-12)
+    assert_array_equal(best, wanted)
+
+
 def test_defaults_converge_repeat_and_leave_the_messages_on_the_device(monkeypatch):
     graph = ring(10, 3)
     expected = raybp.Engine(graph, schedule="synchronous", tolerance=1e-10).marginals(evidence={1: 2})
@@ -206,6 +259,7 @@ def test_shards_exchange_only_their_boundary(states, task, monkeypatch):
 def test_a_table_of_cases_runs_together(wanted, either_kernel, launched):
     graph, random = ring(6, 2, steps=(1,)), np.random.default_rng(0)
     graph.add_factor([0, 1, 2], kinds.Parity())
+    graph.add_factors([[3, 5], [1, 4], [0, 4]], log_tables=[[[0, 0], [-600, -601]]] * 3)  # These need logs.
     cases = [{}, {0: 1}, {0: 1, 1: 0, 2: 0}, {3: 0, 2: 1}, {1: 1}]
     weights = ([4, 5], random.random((5, 2, 2)))
     engines = (raybp.Engine(graph, schedule="synchronous", device=name) for name in ("cpu", "cuda"))
@@ -312,7 +366,7 @@ def test_a_plan_bounds_the_memory_that_a_query_takes(count, states, monkeypatch)
     engine = raybp.Engine(ring(count, states), device="cuda")
     plan = engine.plan()
     passes = backend.CudaBackend(whole_graph(engine._solver.source.model, 1), False)._device
-    held = [*passes.arrays.graph, *passes.arrays.trial, *passes.work, *vars(passes).values()]
+    held = [*passes.arrays.graph, *passes.arrays.trial, *passes.work, *passes._flags, *vars(passes).values()]
     taken = sum({id(each): each.nbytes for each in held if hasattr(each, "nbytes")}.values())
     assert taken <= plan.device_memory < 2 * taken
     assert "per GPU" in str(plan)

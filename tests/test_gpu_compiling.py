@@ -40,12 +40,13 @@ def compile_all():
         if isinstance(each, Kernel)
     ]
     every += [kernels.multiply_variables(WEIGHTS, 0, 3), kernels.multiply_variables(MAX_SUM, 2, 1)]
-    every += [
-        kernels.update_group((2, 2), BINARY_PAIR, WEIGHTS, 4, -1, 1),
-        kernels.update_group((12, 12), TABLE, MAX_SUM, 24, -1, 3),
-        kernels.update_group((2, 2, 2), PARITY, WEIGHTS, 6, -1, 0),
-        kernels.update_group((3, 3), DISTANCE, MAX_SUM, 6, 0, 1),
+    forms = [
+        kernels.Form((2, 2), BINARY_PAIR, WEIGHTS, 4, -1, 1),
+        kernels.Form((12, 12), TABLE, MAX_SUM, 24, -1, 3),
+        kernels.Form((2, 2, 2), PARITY, WEIGHTS, 6, -1, 0),
+        kernels.Form((3, 3), DISTANCE, MAX_SUM, 6, 0, 1),
     ]
+    every += [*map(kernels.update_group, forms), kernels.retry_group(forms[0])]
     texts, compile_ptx = [], cuda.compile_ptx
     cuda.compile_ptx = lambda *given, **named: texts.append(compile_ptx(*given, **named)) or texts[-1]
     for kernel in every:
@@ -68,7 +69,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     done = without_simulator(__file__)
     assert done.returncode == 0, done.stderr
     found = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [each["target"] for each in found] == ["sm_80", "sm_90"] * 22
+    assert [each["target"] for each in found] == ["sm_80", "sm_90"] * 24
     assert [each for each in found if not (each["is_machine_code"] and each["takes_what_is_passed"])] == []
     assert not any(each["uses_local_memory"] for each in found)
 

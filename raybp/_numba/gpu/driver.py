@@ -1,29 +1,37 @@
 """A real GPU, through CUDA's driver. numba-cuda's own launches and copies take longer than a round does."""
 
+import mmap
 import struct
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
 
 from raybp._numba.gpu.device import BLOCK, WARP, Gpu, Kernel
+from raybp._numba.gpu.pinned import PinnedArrays
 from raybp.errors import DeviceError, RunError, TooLargeError
 
 _MOST_WORDS, _LEAST_CAPABILITY, _LEAST_DRIVER = 512, (7, 5), 13000
+_LEAST_PINNED, _MOST_PINNED = 2**16, 2**28  # Bytes in an array.
+_MOST_BRANCHES, _SUCCESS = 16, driver.CUresult.CUDA_SUCCESS
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    status, *results = function(*arguments)
+    return _checked(function, *function(*arguments))
+
+
+def _checked(function: Callable[..., Any], status: Any, *results: Any) -> Any:
+    if status == _SUCCESS:
+        return results[0] if results else None
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise TooLargeError(
             "The GPU ran out of memory. Free some of it, or use more workers, each with a GPU."
         )
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RunError(f"The GPU failed: {function.__name__} gave {status.name}.")
-    return results[0] if results else None
+    raise RunError(f"The GPU failed: {function.__name__} gave {status.name}.")
 
 
 class _Array:
@@ -57,19 +65,20 @@ def _words(value: Any) -> bytes:
 class _Launcher(threading.local):
     """A thread's room for a kernel's arguments, which the driver takes as a list of their addresses."""
 
-    recording: Any = None
+    recording: Any = None  # The stream that launches are recorded from.
 
     def __init__(self) -> None:
         words = np.zeros(_MOST_WORDS, np.int64)
         self.words, self._list = words.data.cast("B"), words.ctypes.data + 8 * np.arange(_MOST_WORDS)
         self.address = self._list.ctypes.data
+        self.branches: list[Any] = []  # More streams, for `side_by_side`.
 
 
 class CudaGpu(Gpu):
     def __init__(self) -> None:
         try:
             status = driver.cuInit(0)[0]
-            cause = "" if status == driver.CUresult.CUDA_SUCCESS else f"its driver gave {status.name}"
+            cause = "" if status == _SUCCESS else f"its driver gave {status.name}"
         except RuntimeError:
             cause = "NVIDIA's driver is not installed"
         if cause:
@@ -83,7 +92,8 @@ class CudaGpu(Gpu):
             return _call(driver.cuDeviceGetAttribute, key, device)
 
         self.name = _call(driver.cuDeviceGetName, 128, device).split(b"\0")[0].decode()
-        self.most_threads = attribute("MULTIPROCESSOR_COUNT") * attribute("MAX_THREADS_PER_MULTIPROCESSOR")
+        self.processors = attribute("MULTIPROCESSOR_COUNT")
+        self.most_threads = self.processors * attribute("MAX_THREADS_PER_MULTIPROCESSOR")
         self._capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         if self._capability < _LEAST_CAPABILITY or _call(driver.cuDriverGetVersion) < _LEAST_DRIVER:
             raise DeviceError(
@@ -118,8 +128,24 @@ class CudaGpu(Gpu):
         self._stream()
         return _Array(size, dtype, self._release)
 
+    def host_arrays(self, size: int, dtype: Any = np.float64) -> Callable[[], np.ndarray]:
+        if _LEAST_PINNED <= size * np.dtype(dtype).itemsize <= _MOST_PINNED:
+            return PinnedArrays(size, dtype, self._pin)
+        return super().host_arrays(size, dtype)
+
+    def _pin(self, memory: mmap.mmap) -> Callable[[], None] | None:
+        self._stream()
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        if driver.cuMemHostRegister(address, len(memory), 0)[0] != _SUCCESS:
+            return None
+        return partial(self._unpin, memory, address)
+
+    def _unpin(self, memory: mmap.mmap, address: int) -> None:
+        """It is given the memory, which must last until now."""
+        self._release(driver.cuMemHostUnregister, address)
+
     def write(self, array: Any, values: np.ndarray, first: int = 0) -> None:
-        if (values := np.ascontiguousarray(values)).size:  # The driver has taken its copy when this returns.
+        if (values := np.ascontiguousarray(values)).size:  # Unless pinned, they are copied at once.
             where = array.address_of(first, values)
             _call(driver.cuMemcpyHtoDAsync, where, values.ctypes.data, values.nbytes, self._stream())
 
@@ -157,9 +183,12 @@ class CudaGpu(Gpu):
         _call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             launches()
-        finally:
-            self._own.recording, graph = None, _call(driver.cuStreamEndCapture, stream)
-            driver.cuStreamDestroy(stream)
+        finally:  # If a branch raised an error this fails too, which must not hide that.
+            self._own.recording, ended = None, driver.cuStreamEndCapture(stream)
+            for each in (stream, *self._own.branches):
+                driver.cuStreamDestroy(each)
+            self._own.branches = []
+        graph = _checked(driver.cuStreamEndCapture, *ended)
         ready = _call(driver.cuGraphInstantiate, graph, 0)
         driver.cuGraphDestroy(graph)
 
@@ -168,3 +197,26 @@ class CudaGpu(Gpu):
 
         weakref.finalize(replay, self._release, driver.cuGraphExecDestroy, ready).atexit = False
         return replay
+
+    def side_by_side(self, branches: Sequence[Callable[[], None]]) -> None:
+        """Outside a recording they run in turn, since forking would take the host longer than it saves."""
+        own, trunk = self._own, self._own.recording
+        count = min(len(branches), _MOST_BRANCHES) if trunk else 1
+        own.branches += [self._new_stream() for _ in range(count - 1 - len(own.branches))]
+        streams = [trunk, *own.branches][:count]
+        for stream in streams[1:]:
+            _follow(stream, trunk)
+        for index, branch in enumerate(branches):
+            own.recording = streams[index % count]
+            branch()
+        own.recording = trunk
+        for stream in streams[1:]:
+            _follow(trunk, stream)
+
+
+def _follow(stream: Any, other: Any) -> None:
+    """Make a stream wait for all that another has been given so far."""
+    event = _call(driver.cuEventCreate, int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    _call(driver.cuEventRecord, event, other)
+    _call(driver.cuStreamWaitEvent, stream, event, 0)
+    _call(driver.cuEventDestroy, event)

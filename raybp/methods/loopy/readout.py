@@ -21,7 +21,8 @@ class Decoding:
 
     def __init__(self, shard: LoopyShard, query: Query, decoder: Decoder) -> None:
         self.decoder, self._state = decoder, shard.backend.layout
-        self.decided = np.full(shard.part.cardinalities.size, -1, np.int32)
+        self.decided = decoder.new_states()
+        self.decided.fill(-1)
         found, local = shard.part.find(query.fixed)
         self.decided[local] = query.states[found]
 
@@ -61,13 +62,14 @@ def decode_turn(shard: LoopyShard, mail: Mailbox, turn_of: int, roots: int) -> S
     """
     decoding: Decoding = shard.decoding
     decided, part, shared = decoding.decided, shard.part, shard.boundary.variables
+    if mail.shard == turn_of and not shared.size:
+        yield from decoding.decide_from(mail, None)
+        return False, 0
     if mail.shard == turn_of:
         yield from decoding.decide_from(mail, shared[decided[shared] >= 0])
         yield from decoding.decide_from(mail, shared[decided[shared] < 0][:roots])
         if (decided[shared] >= 0).all():  # What is left touches no other shard.
-            yield from decoding.decide_from(
-                mail, np.arange(decided.size, dtype=np.int32) if shared.size else None
-            )
+            yield from decoding.decide_from(mail, np.arange(decided.size, dtype=np.int32))
     for phase, outgoing, incoming in (("up", part.homes, part.mirrors), ("down", part.mirrors, part.homes)):
         going = {peer: decided[own] for peer, own in outgoing.items()}
         heard = yield from mail.exchange(phase, 0, going, incoming)

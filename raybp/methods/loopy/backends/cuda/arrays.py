@@ -1,5 +1,7 @@
 """Laying a loopy shard out on a GPU, with room for some cases, and choosing its kernels."""
 
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from raybp.arrays import NO_IDS, Ints, Longs, starts_of
 from raybp.methods.loopy.backends import kind_encoding
 from raybp.methods.loopy.backends.cuda import hubs, kernels, rows
 from raybp.methods.loopy.backends.cuda.graph import (
+    FACTOR_BLOCKS,
     PAIRED_BELIEFS,
     PAIRED_MESSAGES,
     STATUS_FIELDS,
@@ -20,7 +23,7 @@ from raybp.methods.loopy.backends.cuda.graph import (
 from raybp.methods.loopy.backends.cuda.memory import VARIABLE_SECTIONS, room_for, threads_in_scratch
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
-from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
+from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS
 from raybp.methods.loopy.kernels.kinds import REACH
 
 _INDEXES = "slots", "state_starts", "slot_starts", "incoming_starts", "incoming"
@@ -29,6 +32,8 @@ _COPIED = "message_starts", "groups", "shapes", "programs", *_INDEXES
 
 class OwnKernel(NamedTuple):
     kernel: Kernel
+    retry: Kernel | None  # For its own queue, if it has one.
+    shares_queue: bool  # Whether it may leave factors to the general kernel instead.
     factors: int
     group: Any  # Its argument, packed.
 
@@ -44,15 +49,16 @@ class DeviceArrays:
         host, sizes, domain = state.graph, state.part.cardinalities, MAX_SUM if state.maximise else WEIGHTS
         rooms = [room_for(group, state.maximise) for group in state.groups]
         factor_starts = starts_of([len(group) for group in state.groups])
-        self.own_kernels, listed = self._choose_kernels(rooms, factor_starts, domain, least_factors)
+        forms = self._forms(rooms, domain, least_factors)
+        self.own_kernels = list(self._own_kernels(forms, factor_starts))
         team = int(min(max(-(-host.base.size // max(sizes.size, 1)), 1), WARP))
         self.multiply = kernels.multiply_variables(domain, host.common_size, team)
         self.multiplying_threads = -(-sizes.size // (WARP // team)) * WARP
-        hub_starts, levels = hubs.lay_out(
+        hub_ids, hub_starts, levels = hubs.lay_out(
             np.diff(host.incoming_starts).astype(np.int64), fields.slot_counts(sizes)
         )
-        self.levels = list(map(self._gpu.upload, levels))
-        self.work = self._work(factor_starts, listed, int(hub_starts[-1]))
+        self.hubs, self.levels = self._gpu.upload(hub_ids), list(map(self._gpu.upload, levels))
+        self.work = self._work(factor_starts, self._listed(forms), int(hub_starts[-1]))
         self.factor_section, section = max(rooms, default=1), int(sizes.max(initial=1))
         upload, empty, decoded = self._gpu.upload, self._gpu.empty, sizes.size * state.maximise
         arrays = {name: upload(getattr(host, name)) for name in _COPIED} | {
@@ -75,37 +81,63 @@ class DeviceArrays:
         self.graph = DeviceGraph(**host._asdict() | arrays | self._changing_arrays())
         self.trial = self.graph._replace(**self._changing_arrays())
 
-    def _choose_kernels(
-        self, rooms: list[int], starts: Longs, domain: int, least: int
-    ) -> tuple[list[OwnKernel], Ints]:
-        """Return a kernel for each group that repays compiling one, and the first messages of all other factors."""
-        own, listed = list[OwnKernel](), [NO_IDS]
-        for index, (group, row, room) in enumerate(zip(self._state.groups, self._rows, rooms, strict=True)):
-            first, count, kind = int(self._state.graph.message_starts[index]), len(group), row[fields.KIND]
-            reach, paired = self._constants(index)
-            # The others' loops depend on their parameters, and cannot be unrolled.
-            is_fixed = kind != fields.AUTOMATON and (kind != fields.DISTANCE or reach >= 0)
-            if count >= least and is_fixed and room <= tuning.MOST_ROWS_IN_GPU_THREAD:
-                steps = (0, 1) if group.shared else (1, count)
-                where = int(starts[index]), first, row[fields.VALUE_START], row[fields.TABLE_START], *steps
-                kernel = kernels.update_group(tuple(map(int, group.shape)), kind, domain, room, reach, paired)
-                own.append(OwnKernel(kernel, count, self._gpu.pack(kernels.Group(count, *where))))
-            else:
-                listed.append(np.arange(first, first + group.scopes.size, group.arity, dtype=np.int32))
-        return own, np.concatenate(listed)
+    def _forms(self, rooms: list[int], domain: int, least: int) -> dict[int, kernels.Form]:
+        """Return the form of each group that repays compiling kernels for it."""
+        counts = np.array([len(group) for group in self._state.groups])
+        is_large = counts.sum() >= least * tuning.LARGE_GPU_GRAPH
+        if is_large and (counts < least).sum() <= tuning.MOST_ODD_GPU_KERNELS:
+            least = 1  # Or every round would wait for a few odd factors, in the general kernel.
+        forms = {at: self._form(at, domain, rooms[at]) for at in np.flatnonzero(counts >= least).tolist()}
+        return {index: form for index, form in forms.items() if form}
 
-    def _constants(self, index: int) -> tuple[int, int]:
-        """Return what a group's kernel may know: KNOWN_REACH and PAIRED."""
+    def _own_kernels(self, forms: dict[int, kernels.Form], starts: Longs) -> Iterator[OwnKernel]:
+        """Work.retried has room for all their factors. Groups' own queues take it from the end."""
+        groups, messages = self._state.groups, self._state.graph.message_starts
+        end = self._capacity * sum(len(groups[index]) for index in forms)
+        for number, (index, form) in enumerate(forms.items(), 1):
+            row, count, retry, queue = self._rows[index], len(groups[index]), None, (0, 0)
+            if not form.is_always_sound and self._needs_logs(index):
+                end -= self._capacity * count
+                retry, queue = kernels.retry_group(form), (number, end)
+            where = int(starts[index]), int(messages[index]), row[fields.VALUE_START], row[fields.TABLE_START]
+            steps = (0, 1) if groups[index].shared else (1, count)
+            argument = self._gpu.pack(kernels.Group(count, *where, *steps, *queue))
+            shares_queue = not (retry or form.is_always_sound)
+            yield OwnKernel(kernels.update_group(form), retry, shares_queue, count, argument)
+
+    def _listed(self, forms: dict[int, kernels.Form]) -> Ints:
+        """Return the first message of each factor whose group has no form."""
+        starts, groups = self._state.graph.message_starts, enumerate(self._state.groups)
+        firsts = (
+            np.arange(starts[at], starts[at + 1], g.arity, dtype=np.int32)
+            for at, g in groups
+            if at not in forms
+        )
+        return np.concatenate([NO_IDS, *firsts])
+
+    def _needs_logs(self, index: int) -> bool:
+        """Whether it is likely to, and small enough to compile for them. Only tables decide, so runs repeat."""
+        row, group = self._rows[index], self._state.groups[index]
+        if group.rule or math.prod(group.shape) > tuning.MOST_ENTRIES_IN_GPU_LOGS:
+            return False
+        least = self._state.graph.tables[row[fields.TABLE_START] :][: group.values.size].min()
+        return bool(least == -np.inf if self._state.maximise else least < math.sqrt(TRUSTED))
+
+    def _form(self, index: int, domain: int, room: int) -> kernels.Form | None:
+        """Return None if a group's loops depend on its parameters, or are too long to unroll."""
         group, row, host = self._state.groups[index], self._rows[index], self._state.graph
-        reaches = np.unique(group.values[:, REACH]) if row[fields.KIND] == fields.DISTANCE else NO_IDS
+        kind = row[fields.KIND]
+        reaches = np.unique(group.values[:, REACH]) if kind == fields.DISTANCE else [-1]
+        if kind == fields.AUTOMATON or len(reaches) > 1 or room > tuning.MOST_ROWS_IN_GPU_THREAD:
+            return None
         places = row[fields.VALUE_START], row[fields.VALUE_STEP], host.messages.size * (self._capacity > 1)
         paired = PAIRED_MESSAGES * all(each % 2 == 0 for each in places)
         paired += PAIRED_BELIEFS * (host.common_size > 2 and host.common_size % 2 == 0)
-        return int(reaches[0]) if len(reaches) == 1 else -1, paired
+        return kernels.Form(tuple(map(int, group.shape)), kind, domain, room, int(reaches[0]), paired)
 
     def _work(self, factor_starts: Longs, listed: Ints, nodes: int) -> Work:
         capacity, host, variables = self._capacity, self._state.graph, self._state.part.cardinalities.size
-        upload, empty, terms = self._gpu.upload, self._gpu.empty, variables + int(factor_starts[-1])
+        upload, empty, terms = self._gpu.upload, self._gpu.empty, 2 * variables + int(factor_starts[-1])
         return Work(
             cases=empty(capacity, np.int32),
             capacity=capacity,
@@ -114,10 +146,11 @@ class DeviceArrays:
             partial_count=hubs.NUMBERS * nodes,
             term_count=terms,
             variable_count=variables,
+            factor_count=int(factor_starts[-1]),
             factor_starts=upload(factor_starts),
             listed=upload(listed),
             retried=empty(capacity * sum(each.factors for each in self.own_kernels), np.int64),
-            retry_counts=empty(STEPS_AT_ONCE, np.int64),
+            retry_counts=empty(STEPS_AT_ONCE * (1 + len(self.own_kernels)), np.int64),
             residuals=empty(STEPS_AT_ONCE * capacity),
             terms=empty(capacity * terms),
         )
@@ -127,8 +160,14 @@ class DeviceArrays:
         rooms, work = (fields.SECTIONS * self.factor_section, VARIABLE_SECTIONS * section), self.work
         most, fitting = self._gpu.most_threads, list(map(threads_in_scratch, rooms))
         variables = (self.multiplying_threads + work.partial_count + BLOCK) * work.capacity
-        # The former take so many registers that few run at once.
-        self.factor_threads = max(min(most // 4, fitting[0], work.term_count * work.capacity + WARP), 1)
+        self.factor_threads = max(
+            min(
+                FACTOR_BLOCKS * BLOCK * self._gpu.processors,
+                fitting[0],
+                work.term_count * work.capacity + WARP,
+            ),
+            1,
+        )
         self.variable_threads = max(min(tuning.GPU_WAVES * most, fitting[1], variables), WARP * work.capacity)
         return self._gpu.empty(max(self.factor_threads * rooms[0], self.variable_threads * rooms[1]))
 

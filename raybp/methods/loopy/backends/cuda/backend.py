@@ -27,9 +27,9 @@ from raybp.runtime.shard import Mailbox, Steps
 
 def _most_steps(state: LoopyState, cases: int, settled_at: float) -> int:
     """Return how many rounds to launch before waiting."""
-    works = state.graph.groups[fields.WORK :: fields.GROUP_FIELDS]
-    work = 1 + cases * sum(len(group) * int(each) for group, each in zip(state.groups, works, strict=True))
-    work = max(work, int(works.max(initial=0)) * tuning.GPU_SERIAL_COST)
+    works = state.graph.groups[fields.WORK :: fields.GROUP_FIELDS].tolist()
+    work = 1 + cases * sum(len(group) * each for group, each in zip(state.groups, works, strict=True))
+    work = max(work, max(works, default=0) * tuning.GPU_SERIAL_COST)
     return min(math.ceil(tuning.GPU_WORK_PER_STEP / work), STEPS_AT_ONCE if settled_at else 2**10)
 
 
@@ -52,7 +52,9 @@ class CudaBackend:
             arrays = self._gpu.upload(variables), self._gpu.upload(starts_of(slots))
             self._links[link] = *arrays, place.start, self._gpu.empty(place.stop - place.start)
         self._is_on_host = self._has_messages = self._in_trial = self._has_ended = False
-        self._log_scale = self._tolerance = 0.0
+        self._tolerance = 0.0
+        self.new_states = self._gpu.host_arrays(part.cardinalities.size, np.int32)
+        self._new_probabilities = self._gpu.host_arrays(part.state_count)
 
     @property
     def host(self) -> LoopyState:
@@ -73,27 +75,27 @@ class CudaBackend:
     def begin(self, query: Query, log_bound: float, warm: bool) -> Steps[None]:
         warm, self._has_messages, self._in_trial = warm and self._has_messages, False, False
         self._is_on_host, self._has_ended = self._is_on_host and warm, False
-        passes = self._passes
-        self._log_scale = float(passes.begin(query, log_bound, 1)[0])
-        passes.reset_messages(keeps_finite=warm)  # The last query's zeros may not hold for this one.
+        self._passes.begin(query, log_bound, 1, warm=warm)
         self._has_messages = True
-        yield from self.multiply_out(warm)
+        yield 0.0  # It does not wait for the GPU: the next pass reports a contradiction.
 
     def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
-        self._passes.reset_messages(self.layout.graph.factor_values)
+        self._passes.forget_other_shards()
         residuals = self._passes.rounds(
             min(most, _most_steps(self.layout, 1, settled_at)), damping, settled_at
         )
         made = int(_steps_made(residuals, settled_at)[0]) if self.message_count else 1
         yield from self._end_pass(made * self.message_count)
-        return [Round(self.message_count, residual) for residual in residuals[:made, 0].tolist()]
+        unmeasured = 0 if settled_at else made - 1
+        measured = [Round(self.message_count, each) for each in residuals[unmeasured:made, 0].tolist()]
+        return [Round(self.message_count, 0.0)] * unmeasured + measured
 
     def catch_up(self, share: float) -> Steps[None]:
         yield from ()
 
     def multiply_out(self, forget: bool) -> Steps[None]:
         if forget:
-            self._passes.reset_messages(self.layout.graph.factor_values)
+            self._passes.forget_other_shards()
         self._passes.multiply_out()
         yield from self._end_pass(0)
 
@@ -145,7 +147,7 @@ class CudaBackend:
         return self._read_probabilities(int(part.first_states(first)), int(part.first_states(end)))
 
     def bethe(self, listed: bool) -> Steps[tuple[Floats, float]]:
-        log_z, state = self._log_scale, self.layout
+        log_z, state = 0.0, self.layout
         if state.maximise:  # Max-sum has no log Z.
             return (yield from self.probabilities()) if listed else NO_FLOATS, log_z
         for link, (variables, place) in state.links.items():
@@ -168,7 +170,8 @@ class CudaBackend:
         self._gpu.write(self._passes.arrays.graph.messages, values, offset)
 
     def _read_probabilities(self, first: int, end: int) -> Floats:
-        return self._gpu.read(self._device.probabilities, np.empty(end - first), first)
+        out = self._new_probabilities() if end - first == self._device.state_count else np.empty(end - first)
+        return self._gpu.read(self._device.probabilities, out, first)
 
     def _end_pass(self, updates: int) -> Steps[None]:
         is_impossible = self._device.are_impossible()[0]
@@ -181,6 +184,9 @@ class _Decoder(Decoder):
     """It decides on the host only when time has run out, or choices depend on each other along very long paths."""
 
     _backend: CudaBackend
+
+    def new_states(self) -> Ints:
+        return self._backend.new_states()
 
     def decide(self, mail: Mailbox, order: Ints, decided: Ints) -> Steps[None]:
         if mail.interrupted or not (yield from self._backend.decide_at_once(order, decided)):
@@ -214,15 +220,13 @@ class CudaCases:
             self._passes = None  # Frees the old arrays first.
             self._passes = Passes(self.layout, count, tuning.LEAST_FACTORS_FOR_GPU_CASE_KERNEL)
         passes = self._passes
-        found.log_z[:] = passes.begin(query, log_bound, count, terms)
-        passes.reset_messages()
-        passes.multiply_out()
+        passes.begin(query, log_bound, count, terms)
         going = np.arange(count)
         while going.size:
             going = self._advance(passes, going, rule, found)
             yield 0.0
         passes.select(np.arange(count))
-        found.log_z[:] = np.where(passes.are_impossible(), -np.inf, found.log_z + passes.log_z())
+        found.log_z[:] = np.where(passes.are_impossible(), -np.inf, passes.log_z())
         table, width = passes.probabilities, found.table.shape[1]
         if not isinstance(columns, slice):
             table, arguments = (

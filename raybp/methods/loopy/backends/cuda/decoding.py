@@ -6,7 +6,8 @@ After k steps the first k along any path are final, and most graphs need few ste
 Graph.turns has each variable's place in the order: GIVEN if it was decided already, and NEVER if it is not to be.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from raybp._numba.compiling import inlined
 from raybp._numba.gpu.threads import own_longs
 from raybp.arrays import Floats, Ints
 from raybp.methods.loopy.backends.cuda.graph import (
+    FACTOR_BLOCKS,
     MESSAGE,
     TURN,
     WORK_FIELDS,
@@ -34,25 +36,35 @@ from raybp.methods.loopy.kernels.reading import add_given_decided
 GIVEN, NEVER = -1, 2**31 - 1
 
 
+class Flags(NamedTuple):
+    """Per variable."""
+
+    changed: Ints  # Whether the last step gave it another state.
+    due: Ints  # Whether one of its messages is new.
+
+
 @kernel
 def deal_turns(graph: DeviceGraph, work: Work, order: Ints, is_second: bool) -> None:
-    """It is launched twice: for all variables, and then for those in the order."""
+    """It is launched twice: for all variables, and then for those in the order, which is filled up with -1."""
     thread, threads = thread_index()
-    for at in range(thread, order.size if is_second else work.variable_count, threads):
+    for at in range(thread, work.variable_count, threads):
         variable = np.int64(order[at]) if is_second else at
-        graph.turns[variable] = GIVEN if graph.decided[variable] >= 0 else at if is_second else NEVER
+        if variable >= 0:
+            graph.turns[variable] = GIVEN if graph.decided[variable] >= 0 else at if is_second else NEVER
 
 
 @kernel
-def choose_states(whole: DeviceGraph, work: Work, job: Job, changed: Ints, is_first: bool) -> None:
-    """Give each variable in the order its best state, and flag those that change. The residual is 1 if any does."""
+def choose_states(whole: DeviceGraph, work: Work, job: Job, flags: Flags, is_first: bool) -> None:
+    """Give each variable in the order that is due its best state. The residual is 1 if any changes."""
     (thread, threads), graph = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
     for variable in range(thread, 0 if has_settled(work, job, 0) else work.variable_count, threads):
-        best = old = graph.decided[variable]
-        if GIVEN < graph.turns[variable] < NEVER:
-            best = graph.decided[variable] = best_state(graph, variable, states_of(graph, variable)[1])
-        changed[variable] = 1 if is_first or best != old else 0
-        if best != old and not is_first:
+        changed = is_first
+        if (is_first or flags.due[variable]) and GIVEN < graph.turns[variable] < NEVER:
+            best = best_state(graph, variable, states_of(graph, variable)[1])
+            changed |= best != graph.decided[variable]
+            graph.decided[variable] = best
+        flags.changed[variable], flags.due[variable] = 1 if changed else 0, 0
+        if changed and not is_first:
             note_residual(work, job, 0, 1.0)
 
 
@@ -73,23 +85,21 @@ def _scores_given(graph: Any, site: Site, position: int, turn: int) -> Floats:
     return scores
 
 
-@kernel
-def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, changed: Ints) -> None:
+@partial(kernel, blocks=FACTOR_BLOCKS)
+def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, flags: Flags) -> None:
     """Write each message anew if a variable of its factor has changed that comes before its own."""
     (thread, threads), shared = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
-    for factor in range(
-        thread, 0 if has_settled(work, job, 0) else work.term_count - work.variable_count, threads
-    ):
+    for factor in range(thread, 0 if has_settled(work, job, 0) else work.factor_count, threads):
         at, earliest = _site_of_factor(shared, work, factor), NEVER
         for end in range(at.first, at.first + at.arity):
-            if changed[shared.targets[end]]:
+            if flags.changed[shared.targets[end]]:
                 earliest = min(earliest, shared.turns[shared.targets[end]])
         value = at.value
         for position in range(at.arity if earliest < NEVER else 0):
             graph, site = factor_view(shared, work, at)
-            size, turn = size_at(graph, site, position), graph.turns[graph.targets[site.first + position]]
-            if earliest < turn < NEVER:
-                scores = _scores_given(graph, site, position, turn)
+            size, variable = size_at(graph, site, position), graph.targets[site.first + position]
+            if earliest < graph.turns[variable] < NEVER:
+                scores, flags.due[variable] = _scores_given(graph, site, position, graph.turns[variable]), 1
                 for i in range(slots_for(size)):
                     out[value + i] = scores[1] - scores[0] if size == 2 else scores[i]
             value += slots_for(size)
@@ -99,7 +109,7 @@ def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, ch
 def score_states(whole: DeviceGraph, work: Work, logs: Floats) -> None:
     """Write the terms of the decided states' log score. logs: those of each state, from which the bases came."""
     (thread, threads), shared = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
-    for term in range(thread, work.term_count, threads):
+    for term in range(thread, work.variable_count + work.factor_count, threads):
         if term < work.variable_count:
             work.terms[term] = logs[states_of(shared, term)[0] + shared.decided[term]]
         else:

@@ -36,6 +36,7 @@ from raybp.methods.loopy.kernels.kinds import REACH
 # Launched before the host looks at their residuals. Those after the last needed do nothing.
 STEPS_AT_ONCE = 16
 STATUS_FIELDS = 3
+FACTOR_BLOCKS = 4  # On a multiprocessor, of a kernel for factors of any shape. More have too few registers.
 # Graph.work also has the message being decoded, and its variable's turn. Then come two constants of a kernel, which
 # `view_of` sets to say nothing: the reach of a distance; and which of PAIRED_MESSAGES and PAIRED_BELIEFS hold.
 MESSAGE, TURN, KNOWN_REACH, PAIRED, WORK_FIELDS = range(3, 8)
@@ -58,12 +59,14 @@ class Work(NamedTuple):
     partial_count: int
     term_count: int
     variable_count: int
+    factor_count: int
     factor_starts: Longs  # Per group.
     listed: Ints  # The first message of each factor whose group has no kernel of its own.
-    retried: Longs  # (case << 32) + first message, where such a kernel was not sound.
-    retry_counts: Longs  # Per step.
+    # Queues of (case << 32) + first message, where such a kernel was not sound. The first is for the general kernel.
+    retried: Longs
+    retry_counts: Longs  # (queues, STEPS_AT_ONCE)
     residuals: Floats  # (STEPS_AT_ONCE, capacity)
-    terms: Floats  # Of log Z: for each variable, and then for each factor.
+    terms: Floats  # Of log Z: for each variable, for each factor, and then for each variable's base.
 
 
 class Job(NamedTuple):

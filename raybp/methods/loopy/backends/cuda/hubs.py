@@ -1,8 +1,8 @@
 """The product of a hub's messages, as a tree of fixed shape whose nodes threads share.
 
 A hub's messages are cut into segments. Each slot of a segment keeps the three numbers of `log_product_in` in
-Graph.partials, from Graph.hub_starts[variable] on. Each level adds FAN_IN nodes into the first of them, until one
-thread can add the rest.
+Graph.partials, from Graph.hub_starts[variable] on. Each level adds FAN_IN nodes into the first of them, until FEW
+are left, for one thread to finish.
 """
 
 from typing import Any
@@ -17,14 +17,14 @@ from raybp.methods.loopy.kernels.beliefs import (
     slots_of,
 )
 
-SEGMENT, FAN_IN, NUMBERS = 16, 32, 3
+SEGMENT, FAN_IN, FEW, NUMBERS = 16, 32, 4, 3
 
 
-def lay_out(degrees: Longs, slot_counts: Longs) -> tuple[np.ndarray, list[Ints]]:
-    """Return Graph.hub_starts; and for each level, from the leaves up, each node's variable, segment and slot."""
-    hubs = np.flatnonzero(degrees > SEGMENT)
+def lay_out(degrees: Longs, slot_counts: Longs) -> tuple[Ints, np.ndarray, list[Ints]]:
+    """Return the hubs; Graph.hub_starts; and for each level from the leaves, each node's variable, segment and slot."""
+    hubs = every = np.flatnonzero(degrees > SEGMENT).astype(np.int32)
     if not hubs.size:
-        return np.zeros(1, np.uint32), []
+        return every, np.zeros(1, np.uint32), []
     all_segments = np.where(degrees > SEGMENT, -(-degrees // SEGMENT), 0)
     levels, stride = list[Ints](), 1
     while hubs.size:
@@ -32,9 +32,8 @@ def lay_out(degrees: Longs, slot_counts: Longs) -> tuple[np.ndarray, list[Ints]]
         variables = np.repeat(hubs, sizes)
         nodes, offsets = np.divmod(spans(np.zeros_like(sizes), sizes), slot_counts[variables])
         levels.append(np.stack([variables, nodes * stride, offsets], axis=1).astype(np.int32).ravel())
-        stride *= FAN_IN
-        hubs = hubs[all_segments[hubs] > stride]
-    return starts_of(all_segments * slot_counts).astype(np.uint32), levels
+        hubs, stride = hubs[all_segments[hubs] > stride * FEW], stride * FAN_IN
+    return every, starts_of(all_segments * slot_counts).astype(np.uint32), levels
 
 
 @inlined
@@ -77,7 +76,7 @@ def _add_nodes(graph: Any, variable: int, offset: int, first: int, stride: int) 
 @inlined
 def _total(graph: Any, variable: int, offset: int) -> tuple[float, float, float]:
     stride = 1
-    while _segment_count(graph, variable) > stride * FAN_IN:
+    while _segment_count(graph, variable) > stride * FEW:
         stride *= FAN_IN
     return _add_nodes(graph, variable, offset, 0, stride)
 

@@ -26,6 +26,7 @@ from raybp.arrays import Floats, Ints, Longs
 from raybp.methods.loopy.backends.cuda.graph import (
     KNOWN_REACH,
     PAIRED,
+    STEPS_AT_ONCE,
     WORK_FIELDS,
     DeviceGraph,
     Job,
@@ -54,13 +55,14 @@ from raybp.methods.loopy.kernels.beliefs import (
 )
 from raybp.methods.loopy.kernels.binary import binary_factor, binary_pair, is_masked, pair_bethe_term
 from raybp.methods.loopy.kernels.checks import compare
-from raybp.methods.loopy.kernels.domains import MAX_SUM, WEIGHTS
+from raybp.methods.loopy.kernels.domains import LOGS, MAX_SUM, WEIGHTS
 from raybp.methods.loopy.kernels.graph import (
     BINARY_PAIR,
     GROUP_FIELDS,
     SECTIONS,
     VALUES,
     Site,
+    field,
     site_of,
     slot_counts,
     value_count,
@@ -91,6 +93,36 @@ class Group(NamedTuple):
     table: int
     factor_step: int  # Between the tables of two factors: 1, or 0 if they share one.
     entry_step: int
+    queue: int  # Of Work.retried, for the factors that its kernel cannot do,
+    queue_start: int  # and where that starts.
+
+
+class Form(NamedTuple):
+    """What a group's kernels have as constants."""
+
+    shape: tuple[int, ...]
+    kind: int
+    domain: int  # WEIGHTS or MAX_SUM.
+    section: int  # Rows in a section of scratch.
+    reach: int  # These two are as in Graph.work.
+    paired: int
+
+    @property
+    def states(self) -> int:
+        """Site.states."""
+        is_even = len(set(self.shape)) == 1 and self.kind != fields.DISTANCE
+        return self.shape[0] if is_even and 2 in (len(self.shape), self.shape[0]) else 0
+
+    @property
+    def is_always_sound(self) -> bool:
+        return self.domain == MAX_SUM and self.states != 2
+
+    @property
+    def row(self) -> tuple[int, ...]:
+        """Of Graph.groups."""
+        values = int(slot_counts(np.array(self.shape)).sum())
+        known = {fields.KIND: self.kind, fields.ARITY: len(self.shape), fields.VALUE_STEP: values}
+        return tuple(known.get(name, 0) for name in range(GROUP_FIELDS))
 
 
 @inlined
@@ -109,43 +141,81 @@ def _blocks_for(floats: int) -> int:
     return min(max(2**15 // BLOCK // floats, 2), 8)
 
 
+@inlined
+def _shaped_view(graph: Any, scratch: Floats, groups: Longs, shapes: Ints, reach: int, paired: int) -> Any:
+    graph.work[KNOWN_REACH], graph.work[PAIRED] = reach, paired
+    graph = replaced(replaced(graph, "scratch", scratch[0::1]), "section_size", scratch.size // SECTIONS)
+    return replaced(replaced(graph, "groups", groups), "shapes", shapes)
+
+
+@inlined
+def _member_view(graph: Any, group: Group, factor: int, states: int) -> tuple[Any, Site]:
+    """`factor_view`, within `_shaped_view`."""
+    arity, values = field(graph, 0, fields.ARITY), field(graph, 0, fields.VALUE_STEP)
+    table = graph.tables[group.table + factor * group.factor_step :: group.entry_step]
+    first, value = group.message + factor * arity, group.value + factor * values
+    return replaced(graph, "tables", table), Site(0, factor, first, arity, 0, 0, value, states)
+
+
 @cache
-def update_group(
-    shape: tuple[int, ...], kind: int, domain: int, section: int, reach: int, paired: int
-) -> Kernel:
+def update_group(form: Form) -> Kernel:
     """Return a kernel for factors of one shape. With every index a constant, their scratch lies in registers.
 
-    It tries only `domain`, and leaves to `update_listed` the factors for which that is not sound.
-    reach, paired: as in Graph.work.
+    It tries only the form's domain, and queues the factors for which that is not sound.
     """
-    arity, values, room = len(shape), int(slot_counts(np.array(shape)).sum()), SECTIONS * section
-    states = shape[0] if len(set(shape)) == 1 and kind != fields.DISTANCE and 2 in (arity, shape[0]) else 0
-    row = tuple({fields.KIND: kind, fields.VALUE_STEP: values}.get(name, 0) for name in range(GROUP_FIELDS))
+    (shape, kind, domain, section, reach, paired), states, row = form, form.states, form.row
+    room = SECTIONS * section
 
     def update_group(whole: DeviceGraph, work: Work, job: Job, out: Floats, group: Group) -> None:
         (start, case, step), largest = share_of(work), 0.0
         if has_settled(work, job, case):
             return
-        shared = replaced(view_of(whole, work, case, own_longs(WORK_FIELDS)), "section_size", section)
-        shared = replaced(shared, "scratch", own_floats(room)[0::1])
-        shared = replaced(shared, "groups", constants(row, whole.groups))
-        shared = replaced(shared, "shapes", constants(shape, whole.shapes))
-        shared.work[KNOWN_REACH], shared.work[PAIRED] = reach, paired
+        groups, shapes = constants(row, whole.groups), constants(shape, whole.shapes)
+        shared = view_of(whole, work, case, own_longs(WORK_FIELDS))
+        shared = _shaped_view(shared, own_floats(room), groups, shapes, reach, paired)
         for factor in range(start, group.count, step):
-            table = whole.tables[group.table + factor * group.factor_step :: group.entry_step]
-            graph, floor = replaced(shared, "tables", table), largest if job.is_measured else np.inf
-            first, value = group.message + factor * arity, group.value + factor * values
-            site = Site(0, factor, first, arity, 0, 0, value, states)
+            graph, site = _member_view(shared, group, factor, states)
+            floor = largest if job.is_measured else np.inf
             found = _try_factor(graph, site, kind, domain, job.damping, floor)
             if found == found:
                 _store(graph, out, work, job, case, site, group.factor + factor, found)
                 largest = max(largest, found)
             else:
-                work.retried[atomic_add(work.retry_counts, job.step, 1)] = (case << 32) + first
+                place = atomic_add(work.retry_counts, group.queue * STEPS_AT_ONCE + job.step, 1)
+                work.retried[group.queue_start + place] = (case << 32) + site.first
         if job.is_measured:
             _note_largest(work, job, case, largest)
 
     return kernel(update_group, _blocks_for(4 * section + 20))
+
+
+@cache
+def retry_group(form: Form) -> Kernel:
+    """Return a kernel that does a group's own queue in logs. A round waits less for it than for `update_listed`."""
+    (shape, _, domain, section, reach, paired), states, row = form, form.states, form.row
+    room, domain = SECTIONS * section, MAX_SUM if domain == MAX_SUM else LOGS
+
+    def retry_group(whole: DeviceGraph, work: Work, job: Job, out: Floats, group: Group) -> None:
+        (thread, threads), counters, scratch = thread_index(), own_longs(WORK_FIELDS), own_floats(room)
+        groups, shapes = constants(row, whole.groups), constants(shape, whole.shapes)
+        for item in range(thread, work.retry_counts[group.queue * STEPS_AT_ONCE + job.step], threads):
+            case, first = _queued(work, group.queue_start + item)
+            shared = view_of(whole, work, case, counters)
+            shared = _shaped_view(shared, scratch, groups, shapes, reach, paired)
+            graph, site = _member_view(shared, group, (first - group.message) // len(shape), states)
+            floor = 0.0 if job.is_measured else np.inf
+            found = recompute_in(graph, site, 0.0, domain, 0, site.arity, job.damping, floor)
+            _store(graph, out, work, job, case, site, group.factor + site.factor, found)
+            if job.is_measured:
+                note_residual(work, job, case, found)
+
+    return kernel(retry_group)
+
+
+@inlined
+def _queued(work: Work, place: int) -> tuple[int, int]:
+    """Return a case, and a factor's first message."""
+    return work.retried[place] >> 32, work.retried[place] & 0xFFFFFFFF
 
 
 @inlined
@@ -166,14 +236,15 @@ def _try_factor(graph: Any, site: Site, kind: int, domain: int, damping: float, 
 
 
 @kernel
-def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats) -> None:
-    """Recompute factors of any shape in any domain: the listed ones of each case, and those to be retried."""
-    (thread, threads), counters, listed = thread_index(), own_longs(WORK_FIELDS), work.listed.size * job.cases
-    for item in range(thread, listed + work.retry_counts[job.step], threads):
-        if item < listed:
-            case, first = np.int64(work.cases[item // work.listed.size]), work.listed[item % work.listed.size]
+def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats, retries: bool) -> None:
+    """Recompute factors of any shape in any domain: the listed ones of each case, or those of the first queue."""
+    (thread, threads), counters = thread_index(), own_longs(WORK_FIELDS)
+    count = work.retry_counts[job.step] if retries else work.listed.size * job.cases
+    for item in range(thread, count, threads):
+        if retries:
+            case, first = _queued(work, item)
         else:
-            case, first = work.retried[item - listed] >> 32, work.retried[item - listed] & 0xFFFFFFFF
+            case, first = np.int64(work.cases[item // work.listed.size]), work.listed[item % work.listed.size]
         if has_settled(work, job, case):
             continue
         graph, site = factor_view(view_of(whole, work, case, counters), work, site_of(whole, np.int64(first)))
@@ -195,20 +266,39 @@ def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats) -> None
 # Variables.
 
 
+@inlined
+def _is_due(due: Ints, variable: int) -> bool:
+    """due: flags the variables to multiply out, or is empty for all."""
+    return due.size == 0 or due[variable] != 0
+
+
 @kernel
-def multiply_hubs(whole: DeviceGraph, work: Work, job: Job, nodes: Ints, stride: int) -> None:
+def multiply_hubs(whole: DeviceGraph, work: Work, job: Job, due: Ints, nodes: Ints, stride: int) -> None:
     """Write one level of the hubs' trees."""
     start, case, step = share_of(work)
     graph = view_of(whole, work, case, own_longs(WORK_FIELDS))
     for at in range(3 * start, 0 if has_settled(work, job, case) else nodes.size, 3 * step):
-        write_node(graph, np.int64(nodes[at]), np.int64(nodes[at + 1]), np.int64(nodes[at + 2]), stride)
+        if _is_due(due, np.int64(nodes[at])):
+            write_node(graph, np.int64(nodes[at]), np.int64(nodes[at + 1]), np.int64(nodes[at + 2]), stride)
+
+
+@kernel
+def finish_hubs(whole: DeviceGraph, work: Work, job: Job, due: Ints, hubs: Ints) -> None:
+    start, case, step = share_of(work)
+    graph = view_of(whole, work, case, own_longs(WORK_FIELDS))
+    for at in range(start, 0 if has_settled(work, job, case) else hubs.size, step):
+        if _is_due(due, np.int64(hubs[at])):
+            multiply_in_logs(graph, np.int64(hubs[at]))
 
 
 @cache
 def multiply_variables(domain: int, common_size: int, team: int) -> Kernel:
-    """Return a kernel in which so many threads share a variable's slots. common_size: as in a Graph."""
+    """Return a kernel in which so many threads share a variable's slots. It leaves out hubs.
 
-    def multiply_variables(whole: DeviceGraph, work: Work, job: Job) -> None:
+    common_size: as in a Graph.
+    """
+
+    def multiply_variables(whole: DeviceGraph, work: Work, job: Job, due: Ints) -> None:
         (start, case, step), warp = share_of(work), warp_size()
         graph = replaced(view_of(whole, work, case, own_longs(WORK_FIELDS)), "maximise", domain == MAX_SUM)
         graph, size = replaced(graph, "common_size", common_size), min(team, warp)
@@ -216,18 +306,19 @@ def multiply_variables(domain: int, common_size: int, team: int) -> Kernel:
         # A warp's threads go round together, with or without a variable, since they exchange their largest.
         end = 0 if has_settled(work, job, case) else work.variable_count
         for first in range(start // warp * teams, end, step // warp * teams):
-            is_idle = own >= teams or first + own >= end
-            _multiply_together(graph, domain, first if is_idle else first + own, is_idle, member, size)
+            variable = min(first + own, end - 1)
+            is_idle = own >= teams or first + own >= end or not _is_due(due, variable)
+            _multiply_together(graph, domain, variable, is_idle, member, size)
 
     return kernel(multiply_variables, _blocks_for(32))
 
 
 @inlined
 def _multiply_together(graph: Any, domain: int, variable: int, is_idle: bool, member: int, size: int) -> None:
-    """`multiply_out`, by a team. Its first member goes to logs if need be, as it does for a hub."""
+    """`multiply_out`, by a team. Its first member goes to logs if need be."""
     (first, end), (slot, count) = incoming_of(graph, variable), slots_of(graph, variable)
-    product, high = 0.0, np.inf if is_hub(graph, variable) else 0.0
-    offsets = range(member, 0 if is_idle or high > 0.0 else count, size)
+    product, high, is_idle = 0.0, 0.0, is_idle | is_hub(graph, variable)
+    offsets = range(member, 0 if is_idle else count, size)
     for offset in offsets:
         product, is_exact = plain_product(graph, domain, first, end, slot, offset)
         high = max(high, product if domain == WEIGHTS else 0.0) if is_exact else np.inf
@@ -248,6 +339,7 @@ def visit_variables(whole: DeviceGraph, work: Work, mode: int, states: Floats, c
     """states: `count` for each case. They are the logs that BASE reads, or else get the probabilities."""
     start, case, step = share_of(work)
     graph, own = view_of(whole, work, case, own_longs(WORK_FIELDS)), states[case * count :]
+    first = case * work.term_count + (work.variable_count + work.factor_count if mode == BASE else 0)
     for variable in range(start, work.variable_count, step):
         at, size = states_of(graph, variable)
         if mode == BASE:
@@ -255,7 +347,7 @@ def visit_variables(whole: DeviceGraph, work: Work, mode: int, states: Floats, c
         else:
             best = write_probabilities(graph, variable, size, own, at)
             term = log_mass(graph, variable, size, best, own, at) if mode == LOG_Z else 0.0
-        work.terms[case * work.term_count + variable] = term
+        work.terms[first + variable] = term
 
 
 @kernel

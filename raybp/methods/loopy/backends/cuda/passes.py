@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from raybp._numba.gpu.device import Kernel, gpu
 from raybp.arrays import NO_IDS, Flags, Floats, Ints
 from raybp.methods.loopy.backends.cuda import decoding, hubs, kernels, rows
-from raybp.methods.loopy.backends.cuda.arrays import DeviceArrays
+from raybp.methods.loopy.backends.cuda.arrays import DeviceArrays, OwnKernel
 from raybp.methods.loopy.backends.cuda.graph import STATUS_FIELDS, STEPS_AT_ONCE, Job
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels.graph import IMPOSSIBLE
@@ -36,37 +37,39 @@ class Passes:
         # A score needs the logs.
         self.probabilities = empty(self.state_count) if state.maximise else self._logs
         self._sums = [empty(capacity * -(-self.work.term_count // _SUMMED_BY_A_THREAD)) for _ in range(2)]
-        self._changed = empty(arrays.graph.decided.size, np.int32)
+        decoded = arrays.graph.decided.size
+        self._flags = decoding.Flags(empty(decoded, np.int32), empty(decoded, np.int32))
+        self._order, self._none = empty(decoded, np.int32), empty(0, np.int32)
         self._masked: Ints | None = None  # The factors that `_prior` and Graph.masked leave out.
         self._recordings: dict[Any, Callable[[], None]] = {}
-        self._selected, self._order, self._log_constant, self.log_scale = NO_IDS, (NO_IDS, empty(0)), 0.0, 0.0
+        self._selected = self._ordered = NO_IDS
+        self._log_constant = self.log_scale = 0.0
 
     def select(self, cases: np.ndarray) -> None:
         if not np.array_equal(cases, self._selected):
             self._selected = cases.astype(np.int32)
             self.gpu.write(self.work.cases, self._selected)
 
-    def begin(self, query: Query, log_bound: float, count: int, terms: Iterable[Term] = ()) -> Floats:
-        """Select so many cases, and lay the query and their own terms over them. Return what each log Z lacks."""
+    def begin(
+        self, query: Query, log_bound: float, count: int, terms: Iterable[Term] = (), warm: bool = False
+    ) -> None:
+        """Select so many cases, lay the query and their own terms over them, and start their messages and beliefs."""
         size, log_scale = self.state_count, self.layout.mask(query, log_bound)
         if self._masked is None or not np.array_equal(query.masked, self._masked):
             self._mask(query.masked)
         self.log_scale = log_scale + self._log_constant
         self.select(np.arange(count))
         self._reset_status()
-        rows.launch(rows.repeat, size, count, self._prior, self._logs)
+        self._run(Passes._copy_priors)
         for columns, values in (*self.layout.part.terms_of(query), *terms):
             listed = self.gpu.upload(np.empty(0, np.int64) if isinstance(columns, slice) else columns)
             width, arguments = values.shape[-1], (self._logs, size, listed, self.gpu.upload(values))
             rows.launch(rows.add_to_columns, width, count, *arguments, width * (values.ndim - 1))
-        self._visit_variables(kernels.BASE, self._logs)
-        return self._add_up_terms(self.work.variable_count) + self.log_scale
+        self._run(Passes._start, warm)
 
-    def reset_messages(self, first: int = 0, of_trial: bool = False, keeps_finite: bool = False) -> None:
-        """Make each case's messages uniform from `first` on: all, or only the zeros and infinities."""
-        count, unit = self.work.value_count, 0.0 if self.layout.maximise else 1.0
-        arguments = self._messages[of_trial], count, first, unit, keeps_finite
-        rows.launch(rows.fill, count - first, int(self._selected.max()) + 1, *arguments)
+    def forget_other_shards(self, of_trial: bool = False) -> None:
+        if self.layout.links:
+            self._reset_messages(self.layout.graph.factor_values, of_trial)
 
     def multiply_out(self) -> None:
         self._multiply(False, self._job())
@@ -77,24 +80,22 @@ class Passes:
         There are at most STEPS_AT_ONCE unless that is 0, in which case only the last step is measured.
         """
         unread = (steps - 1) // STEPS_AT_ONCE * STEPS_AT_ONCE
+        run = partial(self._run, Passes._steps, Passes._round)
         for _ in range(0, unread, STEPS_AT_ONCE):
-            self._run_steps(Passes._round, STEPS_AT_ONCE, STEPS_AT_ONCE, damping, 0.0)
+            run(STEPS_AT_ONCE, STEPS_AT_ONCE, damping, 0.0)
         steps -= unread
-        self._run_steps(Passes._round, steps, 0 if settled_at else steps - 1, damping, settled_at)
+        run(steps, 0 if settled_at else steps - 1, damping, settled_at)
         return np.concatenate([np.zeros((unread, self._selected.size)), self._residuals(steps)])
 
     def run_trial(self) -> Floats:
         """Compute every message undamped, into the trial's arrays. Return each case's largest residual."""
-        self._clear_steps()
-        self.reset_messages(self.layout.graph.factor_values, of_trial=True)
-        self._update_factors(True, job := self._job())
-        self._multiply(True, job)
+        self._run(Passes._trial)
         return self._residuals(1)[0]
 
     def compare(self, tolerance: float) -> Floats:
         """Return the most that a belief of each case moves in the trial."""
         self._clear_steps()
-        leaves = self.arrays.levels[0] if self.arrays.levels else self.gpu.empty(0, np.int32)
+        leaves = self.arrays.levels[0] if self.arrays.levels else self._none
         items, arguments = (
             self.work.variable_count + leaves.size // 3,
             (self._graphs[True], leaves, tolerance),
@@ -106,11 +107,8 @@ class Passes:
         self._visit_variables(kernels.PROBABILITIES, self.probabilities)
 
     def log_z(self) -> Floats:
-        """`write_probabilities`, and return the sum of each case's terms. The selected cases must be the first."""
-        self._clear_steps()
-        self._update_factors(True, job := self._job(0, BETHE, False))
-        self._multiply_hubs(False, job)
-        self._visit_variables(kernels.LOG_Z, self.probabilities)
+        """`write_probabilities`, and return each case's log Z. The selected cases must be the first."""
+        self._run(Passes._write_bethe_terms)
         return self._add_up_terms(self.work.term_count)
 
     def are_impossible(self) -> Flags:
@@ -118,25 +116,22 @@ class Passes:
         return status[IMPOSSIBLE::STATUS_FIELDS][self._selected] > 0.0
 
     def begin_decoding(self, order: Ints, decided: Ints) -> None:
-        graph, count = self.arrays.graph, self.work.variable_count
-        if order is not self._order[0]:  # A whole graph's order is one array for good.
-            self._order = order, self.gpu.upload(order)
-        self.gpu.write(graph.decided, decided)
-        for items, is_second in ((count, False), (order.size, True)):
-            self.on_variables(decoding.deal_turns, items, False, self._order[1], is_second)
-        rows.launch(rows.repeat, graph.messages.size, 1, *self._messages)
-        self.on_variables(decoding.choose_states, count, False, self._job(), self._changed, True)
+        if order is not self._ordered:  # A whole graph's order is one array for good.
+            self.gpu.write(self._order, np.pad(order, (0, decided.size - order.size), constant_values=-1))
+            self._ordered = order
+        self.gpu.write(self.arrays.graph.decided, decided)
+        self._run(Passes._choose_alone)
 
     def decode(self) -> bool:
         """Make some steps of decoding, and return whether Graph.decided is final."""
-        self._run_steps(Passes._decoding_step, STEPS_AT_ONCE, 0, 0.0, 0.5)
+        self._run(Passes._steps, Passes._decoding_step, STEPS_AT_ONCE, 0, 0.0, 0.5)
         self._reset_status()  # A choice that leaves a neighbour no state proves nothing of the query.
         return not self._residuals(STEPS_AT_ONCE)[-1, 0]
 
     def log_score(self, states: Ints) -> float:
         self.gpu.write(self.arrays.graph.decided, states)
-        self._on_any_factors(decoding.score_states, self._logs)
-        return float(self._add_up_terms(self.work.term_count)[0]) + self.log_scale
+        self._run(Passes._write_score_terms)
+        return float(self._add_up_terms(self.work.variable_count + self.work.factor_count)[0])
 
     def on_variables(self, kernel: Kernel, items: int, of_trial: bool, *arguments: Any) -> None:
         threads, graph = self.arrays.variable_threads, self._graphs[of_trial]
@@ -167,15 +162,31 @@ class Passes:
         self.gpu.clear(self.work.retry_counts)
         self.gpu.clear(self.work.residuals)
 
-    def _run_steps(self, *plan: Any) -> None:
-        """`_launch_steps`. On one case they can take less time than their launches, so they are recorded."""
+    def _run(self, *plan: Any) -> None:
+        """Call a method that only launches. On one case, kernels can take less time than that, so it is recorded."""
         if self.capacity > 1:
-            return self._launch_steps(*plan)
+            return plan[0](self, *plan[1:])
         if plan not in self._recordings:
-            self._recordings[plan] = self.gpu.record(partial(self._launch_steps, *plan))
+            self._recordings[plan] = self.gpu.record(partial(plan[0], self, *plan[1:]))
         return self._recordings[plan]()
 
-    def _launch_steps(
+    def _copy_priors(self) -> None:
+        rows.launch(rows.repeat, self.state_count, self._selected.size, self._prior, self._logs)
+
+    def _start(self, warm: bool) -> None:
+        self._visit_variables(kernels.BASE, self._logs)
+        self._reset_messages(0, keeps_finite=warm)  # The last query's zeros may not hold for this one.
+        if warm:
+            self.forget_other_shards()
+        self.multiply_out()
+
+    def _reset_messages(self, first: int, of_trial: bool = False, keeps_finite: bool = False) -> None:
+        """Make each case's messages uniform from `first` on: all, or only the zeros and infinities."""
+        count, unit = self.work.value_count, 0.0 if self.layout.maximise else 1.0
+        arguments = self._messages[of_trial], count, first, unit, keeps_finite
+        rows.launch(rows.fill, count - first, int(self._selected.max()) + 1, *arguments)
+
+    def _steps(
         self, launch: Callable[..., None], steps: int, unmeasured: int, damping: float, settled_at: float
     ) -> None:
         self._clear_steps()
@@ -186,25 +197,60 @@ class Passes:
         self._update_factors(False, job)
         self._multiply(False, job)
 
-    def _decoding_step(self, job: Any) -> None:
-        self._on_any_factors(decoding.condition_messages, job, self._messages[True], self._changed)
+    def _trial(self) -> None:
+        self._clear_steps()
+        self.forget_other_shards(of_trial=True)
+        self._update_factors(True, job := self._job())
         self._multiply(True, job)
-        self.on_variables(decoding.choose_states, self.work.variable_count, True, job, self._changed, False)
+
+    def _write_bethe_terms(self) -> None:
+        self._clear_steps()
+        self._update_factors(True, job := self._job(0, BETHE, False))
+        self._multiply_hubs(False, job, self._none)
+        self._visit_variables(kernels.LOG_Z, self.probabilities)
+
+    def _choose_alone(self) -> None:
+        count = self.work.variable_count
+        for is_second in (False, True):
+            self.on_variables(decoding.deal_turns, count, False, self._order, is_second)
+        rows.launch(rows.repeat, self.work.value_count, 1, *self._messages)
+        self.on_variables(decoding.choose_states, count, False, self._job(), self._flags, True)
+
+    def _decoding_step(self, job: Any) -> None:
+        self._on_any_factors(decoding.condition_messages, job, self._messages[True], self._flags)
+        self._multiply(True, job, self._flags.due)
+        self.on_variables(decoding.choose_states, self.work.variable_count, True, job, self._flags, False)
+
+    def _write_score_terms(self) -> None:
+        self._on_any_factors(decoding.score_states, self._logs)
 
     def _update_factors(self, into_trial: bool, job: Any) -> None:
-        out = self._messages[into_trial]
-        for kernel, count, group in self.arrays.own_kernels:
-            rows.launch(kernel, count, self._selected.size, self._for_factors, self._work, job, out, group)
-        self._on_any_factors(kernels.update_listed, job, out)
+        arguments = job, self._messages[into_trial]
+        branches = [partial(self._update_group, own, *arguments) for own in self.arrays.own_kernels]
+        if self.work.listed.size:
+            branches.insert(0, partial(self._on_any_factors, kernels.update_listed, *arguments, False))
+        self.gpu.side_by_side(branches)
+        if any(own.shares_queue for own in self.arrays.own_kernels):
+            self._on_any_factors(kernels.update_listed, *arguments, True)
 
-    def _multiply_hubs(self, of_trial: bool, job: Any) -> None:
+    def _update_group(self, own: OwnKernel, job: Any, out: Any) -> None:
+        arguments, cases = (self._for_factors, self._work, job, out, own.group), self._selected.size
+        rows.launch(own.kernel, own.factors, cases, *arguments)
+        if own.retry:
+            self.gpu.launch(own.retry, own.factors * cases, 1, self.arrays.factor_threads, *arguments)
+
+    def _multiply_hubs(self, of_trial: bool, job: Any, due: Any) -> None:
         for level, nodes in enumerate(self.arrays.levels):
             stride = hubs.FAN_IN**level // hubs.FAN_IN
-            self.on_variables(kernels.multiply_hubs, nodes.size // 3, of_trial, job, nodes, stride)
+            self.on_variables(kernels.multiply_hubs, nodes.size // 3, of_trial, job, due, nodes, stride)
 
-    def _multiply(self, of_trial: bool, job: Any) -> None:
-        self._multiply_hubs(of_trial, job)
-        self.on_variables(self.arrays.multiply, self.arrays.multiplying_threads, of_trial, job)
+    def _multiply(self, of_trial: bool, job: Any, due: Any = None) -> None:
+        arrays, arguments = self.arrays, (of_trial, job, self._none if due is None else due)
+        others = partial(self.on_variables, arrays.multiply, arrays.multiplying_threads, *arguments)
+        trees = [partial(self._multiply_hubs, *arguments)] if arrays.hubs.size else []
+        self.gpu.side_by_side([*trees, others])
+        # This shares its scratch with the other variables, and so waits for them.
+        self.on_variables(kernels.finish_hubs, arrays.hubs.size, *arguments, arrays.hubs)
 
     def _visit_variables(self, mode: int, states: Any) -> None:
         self.on_variables(
@@ -216,9 +262,18 @@ class Passes:
         return found.reshape(steps, self.capacity)[:, self._selected]
 
     def _add_up_terms(self, used: int) -> Floats:
-        source, count, cases, turn = self.work.terms, self.work.term_count, self._selected.size, 0
-        while not turn or (used * cases > _SUMMED_ON_THE_HOST and used > 1):
-            width, sums = -(-used // _SUMMED_BY_A_THREAD), self._sums[turn % 2]
-            rows.launch(rows.add_up, width, cases, source, count, used, sums, width)
-            source, count, used, turn = sums, width, width, turn + 1
-        return self.gpu.read(source, np.empty(cases * used)).reshape(cases, used).sum(axis=1)
+        """Return the sum of each case's first terms, with what scaling took out."""
+        cases, widths = self._selected.size, [used]
+        while len(widths) == 1 or (widths[-1] * cases > _SUMMED_ON_THE_HOST and widths[-1] > 1):
+            widths.append(-(-widths[-1] // _SUMMED_BY_A_THREAD))
+        self._run(Passes._narrow_terms, *widths)
+        sums = self.gpu.read(self._sums[len(widths) % 2], np.empty(cases * widths[-1]))
+        return sums.reshape(cases, widths[-1]).sum(axis=1) + self.log_scale
+
+    def _narrow_terms(self, *widths: int) -> None:
+        source, count = self.work.terms, self.work.term_count
+        for turn, (used, width) in enumerate(pairwise(widths)):
+            rows.launch(
+                rows.add_up, width, self._selected.size, source, count, used, self._sums[turn % 2], width
+            )
+            source, count = self._sums[turn % 2], width
