@@ -274,6 +274,52 @@ def test_a_table_of_cases_runs_together(wanted, either_kernel, launched):
     assert sum(name == "visit_variables" for name, _ in launched) == 2
 
 
+@pytest.mark.parametrize(
+    "options", [ROUNDS | {"damping": 0.5}, {"schedule": "synchronous", "max_rounds": 20}]
+)
+def test_best_assignments_of_a_table_run_together(options, either_kernel, launched):
+    graph, random = ring(7, 3, spread=1.5), np.random.default_rng(0)
+    graph.add_factor([0, 1], log_table=np.where(np.eye(3), -np.inf, 0.0))
+    graph.add_factor([2, 4, graph.add_variables(1, states=2)[0]], log_table=random.normal(size=(3, 3, 2)))
+    cases = [{}, {0: 1}, {0: 1, 1: 1}, {3: 0, 2: 1, 7: 0}, {1: 1}]
+    weights = ([4, 5], random.random((5, 2, 3)))
+    engines = (raybp.Engine(graph, method="bp", device=name, **options) for name in ("cpu", "cuda"))
+    cpu, gpu = (engine.batch_most_probable(cases, likelihoods=weights, evidence={6: 2}) for engine in engines)
+    assert np.flatnonzero(gpu.log_score == -np.inf).tolist() == [2]
+    assert_allclose(gpu.log_score, cpu.log_score, 1e-12)
+    assert_array_equal(gpu.table, cpu.table)
+    assert (gpu.converged, gpu.stats.device) == (cpu.converged, "cuda")
+    assert sum(name == "score_states" for name, _ in launched) == 1
+
+
+@pytest.mark.parametrize(
+    "setting", [{}, {"MOST_GPU_DECODING_STEPS": 16}, {"MOST_GPU_SCORED_RANGE": 0}], ids=str
+)
+def test_ties_in_a_table_are_decoded_in_bulk_or_else_in_runs_of_their_own(setting, monkeypatch):
+    for name, value in setting.items():
+        monkeypatch.setattr(f"raybp.tuning.{name}", value)
+    graph = raybp.FactorGraph()
+    x = graph.add_variables(24, states=2)
+    graph.add_factors(np.c_[x[:-1], x[1:]], log_tables=np.where(np.eye(2), -np.inf, 0.5)[None])
+    engine = raybp.Engine(graph, device="cuda", schedule="synchronous")
+    best = engine.batch_most_probable([{}, {23: 0}, {0: 0, 1: 0}])
+    assert best.table.tolist() == [[0, 1] * 12, [1, 0] * 12, [-1] * 24]
+    assert best.log_score == pytest.approx([11.5, 11.5, -np.inf])
+    assert best.converged
+
+
+def test_a_case_that_max_sum_cannot_answer_is_not_called_impossible():
+    """An odd ring of variables that must differ has no assignment, but its messages never show that."""
+    graph = raybp.FactorGraph()
+    x, switch = graph.add_variables(3, states=2), graph.add_variables(1, states=2)[0]
+    differ_if_on = np.stack([np.zeros((2, 2)), np.where(np.eye(2), -np.inf, 0.0)])
+    graph.add_factors(np.c_[np.full(3, switch), x, np.roll(x, 1)], log_tables=differ_if_on[None])
+    engines = (raybp.Engine(graph, schedule="synchronous", device=name) for name in ("cpu", "cuda"))
+    cpu, gpu = (engine.batch_most_probable([{switch: 0}, {switch: 1}]) for engine in engines)
+    assert gpu.errors == cpu.errors and "impossible" not in gpu.errors[1]
+    assert gpu.table.tolist() == [[0] * 4, [-1] * 4]
+
+
 def test_a_table_of_cases_keeps_the_limits(monkeypatch):
     with pytest.raises(raybp.TooLargeError, match="memory limit"):
         raybp.Engine(ring(400, 3), device="cuda", memory_limit=20_000).batch_marginals([{0: 1}, {}], [0])

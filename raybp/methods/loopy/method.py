@@ -196,7 +196,10 @@ class Loopy(Method):
         in_turn = options.trace or options.warm_start or options.checkpoint or options.actor_per_node
         if in_turn or not cases.size or not isinstance(options.schedule or Synchronous(), Synchronous):
             return None
-        if problem.task is not Task.MARGINALS or any(calls_back(group) for group in problem.model.groups):
+        # The CPU's threads each decode a case of their own anyway.
+        in_bulk = (Task.MARGINALS,) if options.device == "cpu" else (Task.MARGINALS, Task.MAP)
+        maximise = problem.task is Task.MAP
+        if problem.task not in in_bulk or any(calls_back(group, maximise) for group in problem.model.groups):
             return None
         partition = partition_of(problem)
         each = partition.needs(_memory(partition, "synchronous")) * partition.count

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import numpy as np
+
 from raybp.arrays import Flags, Floats, Ints, Longs
 from raybp.methods.iterative import Check, Round
 from raybp.methods.sharding.shard import Term
@@ -132,15 +134,15 @@ class Rule(NamedTuple):
 class Answers(NamedTuple):
     """A row for each case."""
 
-    table: Floats
-    log_z: Floats
+    table: np.ndarray  # Marginals, or after max-sum the state of each variable.
+    log_z: Floats  # Or the log score. NaN if the case needs a run of its own.
     converged: Flags
     rounds: Ints
     residuals: Floats
 
 
 class CaseBackend(Protocol):
-    """Runs synchronous sum-product on many cases of a whole graph."""
+    """Runs synchronous rounds on many cases of a whole graph."""
 
     layout: "LoopyState"
 
@@ -156,4 +158,7 @@ class CaseBackend(Protocol):
         rule: Rule,
         found: Answers,
     ) -> Steps[None]:
-        """Fill in zeroed answers, with these columns of the states. terms: what each case adds to the query."""
+        """Fill in zeroed answers, with these columns of the states. terms: what each case adds to the query.
+
+        For max-sum, the table starts with the known states, and -1 for the others.
+        """

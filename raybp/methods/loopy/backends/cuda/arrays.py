@@ -60,7 +60,7 @@ class DeviceArrays:
         self.hubs, self.levels = self._gpu.upload(hub_ids), list(map(self._gpu.upload, levels))
         self.work = self._work(factor_starts, self._listed(forms), int(hub_starts[-1]))
         self.factor_section, section = max(rooms, default=1), int(sizes.max(initial=1))
-        upload, empty, decoded = self._gpu.upload, self._gpu.empty, sizes.size * state.maximise
+        upload, empty, decoded = self._gpu.upload, self._gpu.empty, capacity * sizes.size * state.maximise
         arrays = {name: upload(getattr(host, name)) for name in _COPIED} | {
             "tables": self._upload_tables(),
             "scratch": self._share_scratch(section),

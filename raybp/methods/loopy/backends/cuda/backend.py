@@ -1,40 +1,24 @@
-"""A shard's Backend on a GPU, and its way of answering a table of cases."""
+"""A shard's Backend on a GPU."""
 
-import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from raybp import tuning
-from raybp._numba.gpu.device import WARP, gpu
-from raybp.arrays import NO_FLOATS, Floats, Ints, Longs, starts_of
+from raybp._numba.gpu.device import gpu
+from raybp.arrays import NO_FLOATS, Floats, Ints, starts_of
 from raybp.errors import Contradiction
 from raybp.methods.iterative import Check, Round
-from raybp.methods.loopy.backends import Answers, Link, Rule
-from raybp.methods.loopy.backends.cuda import kernels, rows
-from raybp.methods.loopy.backends.cuda.graph import STEPS_AT_ONCE
-from raybp.methods.loopy.backends.cuda.memory import VARIABLE_SECTIONS, threads_in_scratch
-from raybp.methods.loopy.backends.cuda.passes import Passes
+from raybp.methods.loopy.backends import Link
+from raybp.methods.loopy.backends.cuda import kernels
+from raybp.methods.loopy.backends.cuda.passes import Passes, can_score
 from raybp.methods.loopy.backends.decoding import Decoder
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import links
-from raybp.methods.sharding.shard import GraphPart, Term
+from raybp.methods.sharding.shard import GraphPart
 from raybp.model.query import Query
 from raybp.runtime.shard import Mailbox, Steps
-
-
-def _most_steps(state: LoopyState, cases: int, settled_at: float) -> int:
-    """Return how many rounds to launch before waiting."""
-    works = state.graph.groups[fields.WORK :: fields.GROUP_FIELDS].tolist()
-    work = 1 + cases * sum(len(group) * each for group, each in zip(state.groups, works, strict=True))
-    work = max(work, max(works, default=0) * tuning.GPU_SERIAL_COST)
-    return min(math.ceil(tuning.GPU_WORK_PER_STEP / work), STEPS_AT_ONCE if settled_at else 2**10)
-
-
-def _steps_made(residuals: Floats, settled_at: float) -> Longs:
-    return np.minimum((residuals >= settled_at).sum(axis=0) + 1, len(residuals))
 
 
 class CudaBackend:
@@ -81,10 +65,8 @@ class CudaBackend:
 
     def synchronous_rounds(self, damping: float, most: int, settled_at: float) -> Steps[list[Round]]:
         self._passes.forget_other_shards()
-        residuals = self._passes.rounds(
-            min(most, _most_steps(self.layout, 1, settled_at)), damping, settled_at
-        )
-        made = int(_steps_made(residuals, settled_at)[0]) if self.message_count else 1
+        residuals, counts = self._passes.rounds(most, damping, settled_at)
+        made = int(counts[0]) if self.message_count else 1
         yield from self._end_pass(made * self.message_count)
         unmeasured = 0 if settled_at else made - 1
         measured = [Round(self.message_count, each) for each in residuals[unmeasured:made, 0].tolist()]
@@ -127,17 +109,15 @@ class CudaBackend:
     def decide_at_once(self, order: Ints, decided: Ints) -> Steps[bool]:
         """`Decoder.decide`, or return False if the states have not settled in the steps allowed."""
         self._passes.begin_decoding(order, decided)
-        for _ in range(0, tuning.MOST_GPU_DECODING_STEPS, STEPS_AT_ONCE):
-            if self._passes.decode():
-                self._gpu.read(self._device.arrays.graph.decided, decided)
-                return True
-            yield 0.0
-        return False
+        if is_final := bool((yield from self._passes.decode())[0]):
+            self._gpu.read(self._device.arrays.graph.decided, decided)
+        return is_final
 
     def log_score(self, query: Query, states: Ints) -> Steps[float]:
-        if self.log_bound > tuning.MOST_GPU_SCORED_RANGE * self.message_count:
+        if not can_score(self.layout):
             return (yield from self.layout.log_score(query, states))
-        return self._passes.log_score(states)
+        self._gpu.write(self._passes.arrays.graph.decided, states)
+        return float(self._passes.log_scores()[0])
 
     def probabilities(self, first: int = 0, end: int | None = None) -> Steps[Floats]:
         part, end = self.layout.part, self.layout.part.cardinalities.size if end is None else end
@@ -191,69 +171,3 @@ class _Decoder(Decoder):
     def decide(self, mail: Mailbox, order: Ints, decided: Ints) -> Steps[None]:
         if mail.interrupted or not (yield from self._backend.decide_at_once(order, decided)):
             yield from super().decide(mail, order, decided)
-
-
-class CudaCases:
-    """A CaseBackend. Each pass covers all the cases that have not settled."""
-
-    def __init__(self, part: GraphPart, case_bytes: float) -> None:
-        self.layout = LoopyState(part, False)
-        self._passes: Passes | None = None
-        room = min(tuning.GPU_CASE_BYTES, gpu().free_memory() // 2) // max(case_bytes, 1)
-        scratch = threads_in_scratch(VARIABLE_SECTIONS * int(part.cardinalities.max(initial=1)))
-        self._most = int(max(min(room, min(gpu().most_threads, scratch) // WARP), 1))
-
-    def cases_at_once(self, rule: Rule) -> int:
-        return self._most
-
-    def answer(
-        self,
-        query: Query,
-        terms: Iterable[Term],
-        log_bound: float,
-        columns: Longs | slice,
-        rule: Rule,
-        found: Answers,
-    ) -> Steps[None]:
-        count = found.log_z.size
-        if self._passes is None or self._passes.capacity < count:
-            self._passes = None  # Frees the old arrays first.
-            self._passes = Passes(self.layout, count, tuning.LEAST_FACTORS_FOR_GPU_CASE_KERNEL)
-        passes = self._passes
-        passes.begin(query, log_bound, count, terms)
-        going = np.arange(count)
-        while going.size:
-            going = self._advance(passes, going, rule, found)
-            yield 0.0
-        passes.select(np.arange(count))
-        found.log_z[:] = np.where(passes.are_impossible(), -np.inf, passes.log_z())
-        table, width = passes.probabilities, found.table.shape[1]
-        if not isinstance(columns, slice):
-            table, arguments = (
-                passes.gpu.empty(count * width),
-                (passes.state_count, passes.gpu.upload(columns)),
-            )
-            rows.launch(rows.take_columns, width, count, passes.probabilities, *arguments, table)
-        passes.gpu.read(table, found.table.reshape(-1))
-
-    def _advance(self, passes: Passes, going: Longs, rule: Rule, found: Answers) -> Longs:
-        """Run some rounds, and check the cases that they settle or end. Return those that must go on."""
-        passes.select(going)
-        steps = min(
-            rule.most_rounds - int(found.rounds[going].max()),
-            _most_steps(self.layout, going.size, rule.tolerance),
-        )
-        residuals = passes.rounds(steps, rule.damping, rule.tolerance)
-        made = _steps_made(residuals, rule.tolerance)
-        found.rounds[going] += made
-        found.residuals[going] = residuals[made - 1, np.arange(going.size)]
-        impossible, ended = passes.are_impossible(), found.rounds[going] == rule.most_rounds
-        due = going[(found.residuals[going] < rule.tolerance) | ended]
-        if rule.tolerance and due.size:
-            passes.select(due)
-            found.residuals[due] = passes.run_trial()
-            found.converged[due] = (
-                np.maximum(found.residuals[due], passes.compare(rule.tolerance)) < rule.tolerance
-            )
-        found.residuals[going[impossible]] = 0.0
-        return going[~(impossible | ended | found.converged[going])]

@@ -26,6 +26,8 @@ from raybp.methods.loopy.backends.cuda.graph import (
     has_settled,
     kernel,
     note_residual,
+    share_of,
+    split_item,
     thread_index,
     view_of,
 )
@@ -37,17 +39,23 @@ GIVEN, NEVER = -1, 2**31 - 1
 
 
 class Flags(NamedTuple):
-    """Per variable."""
+    """Per variable of each case."""
 
     changed: Ints  # Whether the last step gave it another state.
     due: Ints  # Whether one of its messages is new.
 
 
+@inlined
+def _flags_of(flags: Flags, work: Work, case: int) -> tuple[Ints, Ints]:
+    return flags.changed[case * work.variable_count :], flags.due[case * work.variable_count :]
+
+
 @kernel
-def deal_turns(graph: DeviceGraph, work: Work, order: Ints, is_second: bool) -> None:
+def deal_turns(whole: DeviceGraph, work: Work, order: Ints, is_second: bool) -> None:
     """It is launched twice: for all variables, and then for those in the order, which is filled up with -1."""
-    thread, threads = thread_index()
-    for at in range(thread, work.variable_count, threads):
+    start, case, step = share_of(work)
+    graph = view_of(whole, work, case, own_longs(WORK_FIELDS))
+    for at in range(start, work.variable_count, step):
         variable = np.int64(order[at]) if is_second else at
         if variable >= 0:
             graph.turns[variable] = GIVEN if graph.decided[variable] >= 0 else at if is_second else NEVER
@@ -56,16 +64,17 @@ def deal_turns(graph: DeviceGraph, work: Work, order: Ints, is_second: bool) -> 
 @kernel
 def choose_states(whole: DeviceGraph, work: Work, job: Job, flags: Flags, is_first: bool) -> None:
     """Give each variable in the order that is due its best state. The residual is 1 if any changes."""
-    (thread, threads), graph = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
-    for variable in range(thread, 0 if has_settled(work, job, 0) else work.variable_count, threads):
-        changed = is_first
-        if (is_first or flags.due[variable]) and GIVEN < graph.turns[variable] < NEVER:
+    start, case, step = share_of(work)
+    graph, (changed, due) = view_of(whole, work, case, own_longs(WORK_FIELDS)), _flags_of(flags, work, case)
+    for variable in range(start, 0 if has_settled(work, job, case) else work.variable_count, step):
+        is_new = is_first
+        if (is_first or due[variable]) and GIVEN < graph.turns[variable] < NEVER:
             best = best_state(graph, variable, states_of(graph, variable)[1])
-            changed |= best != graph.decided[variable]
+            is_new |= best != graph.decided[variable]
             graph.decided[variable] = best
-        flags.changed[variable], flags.due[variable] = 1 if changed else 0, 0
-        if changed and not is_first:
-            note_residual(work, job, 0, 1.0)
+        changed[variable], due[variable] = 1 if is_new else 0, 0
+        if is_new and not is_first:
+            note_residual(work, job, case, 1.0)
 
 
 @inlined
@@ -88,31 +97,37 @@ def _scores_given(graph: Any, site: Site, position: int, turn: int) -> Floats:
 @partial(kernel, blocks=FACTOR_BLOCKS)
 def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, flags: Flags) -> None:
     """Write each message anew if a variable of its factor has changed that comes before its own."""
-    (thread, threads), shared = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
-    for factor in range(thread, 0 if has_settled(work, job, 0) else work.factor_count, threads):
+    (thread, threads), counters = thread_index(), own_longs(WORK_FIELDS)
+    is_idle = job.cases == 1 and has_settled(work, job, np.int64(work.cases[0]))
+    for item in range(thread, 0 if is_idle else job.cases * work.factor_count, threads):
+        case, factor = split_item(work, job, item, work.factor_count)
+        shared, (changed, due) = view_of(whole, work, case, counters), _flags_of(flags, work, case)
         at, earliest = _site_of_factor(shared, work, factor), NEVER
         for end in range(at.first, at.first + at.arity):
-            if flags.changed[shared.targets[end]]:
+            if changed[shared.targets[end]]:
                 earliest = min(earliest, shared.turns[shared.targets[end]])
-        value = at.value
+        value = case * work.value_count + at.value
         for position in range(at.arity if earliest < NEVER else 0):
             graph, site = factor_view(shared, work, at)
             size, variable = size_at(graph, site, position), graph.targets[site.first + position]
             if earliest < graph.turns[variable] < NEVER:
-                scores, flags.due[variable] = _scores_given(graph, site, position, graph.turns[variable]), 1
+                scores, due[variable] = _scores_given(graph, site, position, graph.turns[variable]), 1
                 for i in range(slots_for(size)):
                     out[value + i] = scores[1] - scores[0] if size == 2 else scores[i]
             value += slots_for(size)
 
 
 @kernel
-def score_states(whole: DeviceGraph, work: Work, logs: Floats) -> None:
-    """Write the terms of the decided states' log score. logs: those of each state, from which the bases came."""
-    (thread, threads), shared = thread_index(), view_of(whole, work, 0, own_longs(WORK_FIELDS))
-    for term in range(thread, work.variable_count + work.factor_count, threads):
+def score_states(whole: DeviceGraph, work: Work, job: Job, logs: Floats, states: int) -> None:
+    """Write the terms of the decided states' log score. logs: those of each case's states, as in the bases."""
+    (thread, threads), counters = thread_index(), own_longs(WORK_FIELDS)
+    count = work.variable_count + work.factor_count
+    for item in range(thread, job.cases * count, threads):
+        case, term = split_item(work, job, item, count)
+        shared = view_of(whole, work, case, counters)
         if term < work.variable_count:
-            work.terms[term] = logs[states_of(shared, term)[0] + shared.decided[term]]
+            score = logs[case * states + states_of(shared, term)[0] + shared.decided[term]]
         else:
             graph, site = factor_view(shared, work, _site_of_factor(shared, work, term - work.variable_count))
-            scores = _scores_given(graph, site, 0, NEVER + 1)
-            work.terms[term] = scores[graph.decided[graph.targets[site.first]]]
+            score = _scores_given(graph, site, 0, NEVER + 1)[graph.decided[graph.targets[site.first]]]
+        work.terms[case * work.term_count + term] = score

@@ -92,6 +92,13 @@ def share_of(work: Work) -> tuple[int, int, int]:
 
 
 @inlined
+def split_item(work: Work, job: Job, item: int, count: int) -> tuple[int, int]:
+    """Return the case of an item, and its place there, if each has so many. A GPU divides slowly."""
+    index = item // count if job.cases > 1 else 0
+    return np.int64(work.cases[index]), item - index * count
+
+
+@inlined
 def view_of(graph: Any, work: Work, case: int, counters: Longs) -> Any:
     """Return one case's graph, for this thread. counters: its own Graph.work."""
     (thread, threads), counters[KNOWN_REACH], counters[PAIRED] = thread_index(), -1, 0
@@ -100,6 +107,8 @@ def view_of(graph: Any, work: Work, case: int, counters: Longs) -> Any:
     graph = replaced(graph, "beliefs", graph.beliefs[case * work.slot_count :])
     graph = replaced(graph, "spared", graph.spared[case * work.slot_count :])
     graph = replaced(graph, "partials", graph.partials[case * work.partial_count :])
+    graph = replaced(graph, "decided", graph.decided[case * work.variable_count :])
+    graph = replaced(graph, "turns", graph.turns[case * work.variable_count :])
     graph = replaced(graph, "status", graph.status[case * STATUS_FIELDS :])
     return replaced(replaced(graph, "work", counters), "scratch", graph.scratch[thread::threads])
 

@@ -36,6 +36,7 @@ from raybp.methods.loopy.backends.cuda.graph import (
     kernel,
     note_residual,
     share_of,
+    split_item,
     thread_index,
     view_of,
     write_messages,
@@ -244,10 +245,11 @@ def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats, retries
         if retries:
             case, first = _queued(work, item)
         else:
-            case, first = np.int64(work.cases[item // work.listed.size]), work.listed[item % work.listed.size]
+            case, place = split_item(work, job, item, work.listed.size)
+            first = np.int64(work.listed[place])
         if has_settled(work, job, case):
             continue
-        graph, site = factor_view(view_of(whole, work, case, counters), work, site_of(whole, np.int64(first)))
+        graph, site = factor_view(view_of(whole, work, case, counters), work, site_of(whole, first))
         found = recompute(graph, site, 0.0, 0, site.arity, job.damping, 0.0 if job.is_measured else np.inf)
         _store(
             graph,
@@ -267,9 +269,9 @@ def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats, retries
 
 
 @inlined
-def _is_due(due: Ints, variable: int) -> bool:
-    """due: flags the variables to multiply out, or is empty for all."""
-    return due.size == 0 or due[variable] != 0
+def _is_due(due: Ints, work: Work, case: int, variable: int) -> bool:
+    """due: flags each case's variables to multiply out, or is empty for all."""
+    return due.size == 0 or due[case * work.variable_count + variable] != 0
 
 
 @kernel
@@ -278,7 +280,7 @@ def multiply_hubs(whole: DeviceGraph, work: Work, job: Job, due: Ints, nodes: In
     start, case, step = share_of(work)
     graph = view_of(whole, work, case, own_longs(WORK_FIELDS))
     for at in range(3 * start, 0 if has_settled(work, job, case) else nodes.size, 3 * step):
-        if _is_due(due, np.int64(nodes[at])):
+        if _is_due(due, work, case, np.int64(nodes[at])):
             write_node(graph, np.int64(nodes[at]), np.int64(nodes[at + 1]), np.int64(nodes[at + 2]), stride)
 
 
@@ -287,7 +289,7 @@ def finish_hubs(whole: DeviceGraph, work: Work, job: Job, due: Ints, hubs: Ints)
     start, case, step = share_of(work)
     graph = view_of(whole, work, case, own_longs(WORK_FIELDS))
     for at in range(start, 0 if has_settled(work, job, case) else hubs.size, step):
-        if _is_due(due, np.int64(hubs[at])):
+        if _is_due(due, work, case, np.int64(hubs[at])):
             multiply_in_logs(graph, np.int64(hubs[at]))
 
 
@@ -307,7 +309,7 @@ def multiply_variables(domain: int, common_size: int, team: int) -> Kernel:
         end = 0 if has_settled(work, job, case) else work.variable_count
         for first in range(start // warp * teams, end, step // warp * teams):
             variable = min(first + own, end - 1)
-            is_idle = own >= teams or first + own >= end or not _is_due(due, variable)
+            is_idle = own >= teams or first + own >= end or not _is_due(due, work, case, variable)
             _multiply_together(graph, domain, variable, is_idle, member, size)
 
     return kernel(multiply_variables, _blocks_for(32))

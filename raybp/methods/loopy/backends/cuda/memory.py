@@ -15,14 +15,14 @@ _MOST_IN_REGISTERS, _MOST_THREADS = 32, 300_000  # Rows of scratch; threads at o
 
 
 def bytes_per_case(sizes: Sizes, mirrors: Any = 0) -> Any:
-    """Messages and beliefs, twice for the check; the hubs' sums; the states; and the terms of log Z."""
+    """Messages and beliefs, twice for the check; the hubs' sums; the states; the terms of log Z; and decoding."""
     states = sizes.states * (1 + mirrors / (sizes.variables + 1e-9))
-    return 20 * sizes.message_values + 16 * sizes.factors + 16 * sizes.variables + 48 * states
+    return 20 * sizes.message_values + 16 * sizes.factors + 32 * sizes.variables + 48 * states
 
 
 def bytes_in_all(sizes: Sizes, mirrors: Any, shared_values: int) -> Any:
     """Add the tables, the indexes and the priors to one case."""
-    indexes = 18 * sizes.messages + 32 * (sizes.variables + mirrors) + 8 * sizes.states
+    indexes = 18 * sizes.messages + 24 * sizes.variables + 56 * mirrors + 8 * sizes.states
     return 8 * (sizes.table_values + shared_values) + indexes + bytes_per_case(sizes, mirrors)
 
 

@@ -1,5 +1,6 @@
 """The passes over a loopy shard on a GPU, for any number of cases at once."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
@@ -7,30 +8,33 @@ from typing import Any
 
 import numpy as np
 
+from raybp import tuning
 from raybp._numba.gpu.device import Kernel, gpu
-from raybp.arrays import NO_IDS, Flags, Floats, Ints
+from raybp.arrays import NO_IDS, Flags, Floats, Ints, Longs
 from raybp.methods.loopy.backends.cuda import decoding, hubs, kernels, rows
 from raybp.methods.loopy.backends.cuda.arrays import DeviceArrays, OwnKernel
 from raybp.methods.loopy.backends.cuda.graph import STATUS_FIELDS, STEPS_AT_ONCE, Job
 from raybp.methods.loopy.backends.state import LoopyState
-from raybp.methods.loopy.kernels.graph import IMPOSSIBLE
+from raybp.methods.loopy.kernels.graph import GROUP_FIELDS, IMPOSSIBLE, WORK
 from raybp.methods.loopy.kernels.updates import BETHE
 from raybp.methods.sharding.shard import Term
 from raybp.model.query import Query
+from raybp.runtime.shard import Steps
 
 _SUMMED_BY_A_THREAD, _SUMMED_ON_THE_HOST = 32, 2048
+
+
+def can_score(state: LoopyState) -> bool:
+    """Whether the scaled tables keep the digits that a score should have."""
+    return state.log_bound <= tuning.MOST_GPU_SCORED_RANGE * state.message_count
 
 
 class Passes:
     """Each pass works on the cases that were last selected. Those that return numbers wait for the GPU."""
 
     def __init__(self, state: LoopyState, capacity: int, least_factors: int) -> None:
-        self.gpu, self.layout, self.capacity, self.state_count = (
-            gpu(),
-            state,
-            capacity,
-            state.part.state_count,
-        )
+        self.gpu, self.layout, self.capacity = gpu(), state, capacity
+        self.state_count = state.part.state_count
         self.arrays = arrays = DeviceArrays(state, capacity, least_factors)
         self.work, self._work, empty = arrays.work, self.gpu.pack(arrays.work), self.gpu.empty
         self._prior, self._logs = empty(self.state_count), empty(capacity * self.state_count)
@@ -39,7 +43,7 @@ class Passes:
         self._sums = [empty(capacity * -(-self.work.term_count // _SUMMED_BY_A_THREAD)) for _ in range(2)]
         decoded = arrays.graph.decided.size
         self._flags = decoding.Flags(empty(decoded, np.int32), empty(decoded, np.int32))
-        self._order, self._none = empty(decoded, np.int32), empty(0, np.int32)
+        self._order, self._none = empty(decoded // capacity, np.int32), empty(0, np.int32)
         self._masked: Ints | None = None  # The factors that `_prior` and Graph.masked leave out.
         self._recordings: dict[Any, Callable[[], None]] = {}
         self._selected = self._ordered = NO_IDS
@@ -74,18 +78,20 @@ class Passes:
     def multiply_out(self) -> None:
         self._multiply(False, self._job())
 
-    def rounds(self, steps: int, damping: float, settled_at: float) -> Floats:
-        """Return a row of residuals for each step. Those after one below `settled_at` are left out, and are 0.
+    def rounds(self, most: int, damping: float, settled_at: float) -> tuple[Floats, Longs]:
+        """Run from one to `most` rounds. Return a row of residuals for each, and how many each case made.
 
-        There are at most STEPS_AT_ONCE unless that is 0, in which case only the last step is measured.
+        A case stops after a residual below `settled_at`. If that is 0, only the last round is measured.
         """
+        steps = min(most, self._steps_worth_a_wait(), STEPS_AT_ONCE if settled_at else 2**10)
         unread = (steps - 1) // STEPS_AT_ONCE * STEPS_AT_ONCE
         run = partial(self._run, Passes._steps, Passes._round)
         for _ in range(0, unread, STEPS_AT_ONCE):
             run(STEPS_AT_ONCE, STEPS_AT_ONCE, damping, 0.0)
         steps -= unread
         run(steps, 0 if settled_at else steps - 1, damping, settled_at)
-        return np.concatenate([np.zeros((unread, self._selected.size)), self._residuals(steps)])
+        residuals = np.concatenate([np.zeros((unread, self._selected.size)), self._residuals(steps)])
+        return residuals, np.minimum((residuals >= settled_at).sum(axis=0) + 1, len(residuals))
 
     def run_trial(self) -> Floats:
         """Compute every message undamped, into the trial's arrays. Return each case's largest residual."""
@@ -116,22 +122,27 @@ class Passes:
         return status[IMPOSSIBLE::STATUS_FIELDS][self._selected] > 0.0
 
     def begin_decoding(self, order: Ints, decided: Ints) -> None:
+        """decided: the known states of each case, and -1 for the others. The selected cases must be the first."""
         if order is not self._ordered:  # A whole graph's order is one array for good.
-            self.gpu.write(self._order, np.pad(order, (0, decided.size - order.size), constant_values=-1))
+            self.gpu.write(self._order, np.pad(order, (0, self._order.size - order.size), constant_values=-1))
             self._ordered = order
         self.gpu.write(self.arrays.graph.decided, decided)
         self._run(Passes._choose_alone)
 
-    def decode(self) -> bool:
-        """Make some steps of decoding, and return whether Graph.decided is final."""
-        self._run(Passes._steps, Passes._decoding_step, STEPS_AT_ONCE, 0, 0.0, 0.5)
-        self._reset_status()  # A choice that leaves a neighbour no state proves nothing of the query.
-        return not self._residuals(STEPS_AT_ONCE)[-1, 0]
+    def decode(self) -> Steps[Flags]:
+        """Return whether each case's Graph.decided has become final in the steps allowed."""
+        for _ in range(0, tuning.MOST_GPU_DECODING_STEPS, STEPS_AT_ONCE):
+            self._run(Passes._steps, Passes._decoding_step, STEPS_AT_ONCE, 0, 0.0, 0.5)
+            self._reset_status()  # A choice that leaves a neighbour no state proves nothing of the query.
+            if (are_final := self._residuals(STEPS_AT_ONCE)[-1] == 0.0).all():
+                break
+            yield 0.0
+        return are_final
 
-    def log_score(self, states: Ints) -> float:
-        self.gpu.write(self.arrays.graph.decided, states)
+    def log_scores(self) -> Floats:
+        """Return that of each case's Graph.decided. The selected cases must be the first."""
         self._run(Passes._write_score_terms)
-        return float(self._add_up_terms(self.work.variable_count + self.work.factor_count)[0])
+        return self._add_up_terms(self.work.variable_count + self.work.factor_count)
 
     def on_variables(self, kernel: Kernel, items: int, of_trial: bool, *arguments: Any) -> None:
         threads, graph = self.arrays.variable_threads, self._graphs[of_trial]
@@ -140,6 +151,12 @@ class Passes:
     def _on_any_factors(self, kernel: Kernel, *arguments: Any) -> None:
         threads = self.arrays.factor_threads
         self.gpu.launch(kernel, threads, 1, threads, self._for_factors, self._work, *arguments)
+
+    def _steps_worth_a_wait(self) -> int:
+        works, groups = self.layout.graph.groups[WORK::GROUP_FIELDS].tolist(), self.layout.groups
+        shared = self._selected.size * sum(len(g) * each for g, each in zip(groups, works, strict=True))
+        serial = max(works, default=0) * tuning.GPU_SERIAL_COST
+        return math.ceil(tuning.GPU_WORK_PER_STEP / max(shared, serial, 1))
 
     def _mask(self, masked: Ints) -> None:
         """Lay out the priors and the graph without these factors."""
@@ -213,7 +230,7 @@ class Passes:
         count = self.work.variable_count
         for is_second in (False, True):
             self.on_variables(decoding.deal_turns, count, False, self._order, is_second)
-        rows.launch(rows.repeat, self.work.value_count, 1, *self._messages)
+        rows.launch(rows.repeat, self.capacity * self.work.value_count, 1, *self._messages)
         self.on_variables(decoding.choose_states, count, False, self._job(), self._flags, True)
 
     def _decoding_step(self, job: Any) -> None:
@@ -222,7 +239,7 @@ class Passes:
         self.on_variables(decoding.choose_states, self.work.variable_count, True, job, self._flags, False)
 
     def _write_score_terms(self) -> None:
-        self._on_any_factors(decoding.score_states, self._logs)
+        self._on_any_factors(decoding.score_states, self._job(), self._logs, self.state_count)
 
     def _update_factors(self, into_trial: bool, job: Any) -> None:
         arguments = job, self._messages[into_trial]
