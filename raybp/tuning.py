@@ -290,7 +290,9 @@ GPU_SCRATCH_BYTES, GPU_CASE_BYTES = 2**27, 2**30  # For all threads; for all the
 LEAST_FACTORS_FOR_GPU_KERNEL, LEAST_FACTORS_FOR_GPU_CASE_KERNEL = 1024, 32
 # A graph with so many times that number of factors also gets kernels for its smaller groups, if they are few.
 LARGE_GPU_GRAPH, MOST_ODD_GPU_KERNELS = 32, 6
-MOST_ENTRIES_IN_GPU_LOGS = (
-    16  # Of a table with a kernel of its own in logs. Each adds a few hundred instructions.
-)
+# Of a table with a kernel of its own in logs. Each entry adds a few hundred instructions.
+MOST_ENTRIES_IN_GPU_LOGS = 16
+# A warp shares a table with so many entries, if a thread for each would leave only so many at work.
+LEAST_ENTRIES_FOR_GPU_SLICES, MOST_GPU_THREADS_FOR_SLICES = 128, 4096
+MOST_ROWS_FOR_GPU_SLICE = 256  # Larger slices leave room in the scratch for few threads.
 MOST_ROWS_IN_GPU_THREAD = 64  # The driver sets a thread's own arrays aside for every thread that could run.

@@ -167,6 +167,35 @@ def test_a_team_of_threads_shares_a_variable(sizes, task, monkeypatch):
     assert assert_as_on_the_cpu(model, task, {"evidence": {2: 1}}, schedule="synchronous", max_rounds=2)
 
 
+@pytest.mark.parametrize("maximise", [False, True])
+@pytest.mark.parametrize("shape", [(2,) * 7, (13, 11), (3, 1, 12, 2, 2), (2, 2, 33)], ids=str)
+def test_a_warp_shares_a_large_table(shape, maximise, monkeypatch):
+    monkeypatch.setattr(device.gpu(), "warp_size", 4, raising=False)
+    random, scope = np.random.default_rng(0), list(range(len(shape)))
+    tables = [random.normal(0, spread, shape) for spread in (1, 400)]  # The second needs logs.
+    tables[0][random.random(shape) < 0.2] = -np.inf
+    others = [([v], random.normal(size=shape[v])) for v in scope] + [([0, 1], random.normal(size=shape[:2]))]
+    spec = Spec(list(shape), [*((scope, table) for table in tables), *others])
+    task, options = "most_probable" if maximise else "marginals", ROUNDS | {"max_rounds": 2, "damping": 0.4}
+    result = assert_as_on_the_cpu(spec.build(), task, **options)
+    beliefs = np.concatenate(textbook_bp(spec, 2, 0.4, maximise)[0])
+    assert_allclose(result.trace.rounds[-1].beliefs, beliefs, 1e-7, 1e-300)
+    arrays = backend.CudaBackend(whole_graph(spec.build().freeze(), 1), maximise)._device.arrays
+    assert arrays.work.sliced.size >= 2
+
+
+@pytest.mark.parametrize("task", ["batch_marginals", "batch_most_probable"])
+def test_a_large_table_with_cases_and_an_intervention(task, monkeypatch):
+    monkeypatch.setattr(device.gpu(), "warp_size", 2, raising=False)
+    monkeypatch.setattr("raybp.tuning.MOST_ROWS_FOR_GPU_SLICE", 2)
+    random, scopes = np.random.default_rng(0), [*([v] for v in range(7)), [*range(8)], [*range(1, 9)]]
+    tables = [np.log(random.dirichlet([1, 1], [2] * (len(scope) - 1))) for scope in scopes]
+    network = Spec([2] * 9, list(zip(scopes, tables, strict=True)), directed=True).build()
+    engines = (raybp.Engine(network, device=name, **ROUNDS) for name in ("cpu", "cuda"))
+    cpu, gpu = (getattr(engine, task)([{8: 1}, {8: 0, 2: 1}], do={7: 1}) for engine in engines)
+    assert_allclose(*(each.to_pandas().select_dtypes("number") for each in (gpu, cpu)), 0, 1e-12)
+
+
 def test_large_groups_get_their_own_kernel_and_it_is_sound_for_them(launched, monkeypatch):
     monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", 10)
     graph = ring(12, 3)

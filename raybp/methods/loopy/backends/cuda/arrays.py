@@ -10,7 +10,7 @@ from raybp import tuning
 from raybp._numba.gpu.device import BLOCK, WARP, Kernel, gpu
 from raybp.arrays import NO_IDS, Ints, Longs, starts_of
 from raybp.methods.loopy.backends import kind_encoding
-from raybp.methods.loopy.backends.cuda import hubs, kernels, rows
+from raybp.methods.loopy.backends.cuda import hubs, kernels, rows, slices
 from raybp.methods.loopy.backends.cuda.graph import (
     FACTOR_BLOCKS,
     PAIRED_BELIEFS,
@@ -20,14 +20,19 @@ from raybp.methods.loopy.backends.cuda.graph import (
     DeviceGraph,
     Work,
 )
-from raybp.methods.loopy.backends.cuda.memory import VARIABLE_SECTIONS, room_for, threads_in_scratch
+from raybp.methods.loopy.backends.cuda.memory import (
+    VARIABLE_SECTIONS,
+    may_be_sliced,
+    room_for,
+    threads_in_scratch,
+)
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.domains import MAX_SUM, TRUSTED, WEIGHTS
 from raybp.methods.loopy.kernels.kinds import REACH
 
 _INDEXES = "slots", "state_starts", "slot_starts", "incoming_starts", "incoming"
-_COPIED = "message_starts", "groups", "shapes", "programs", *_INDEXES
+_COPIED = "message_starts", "shapes", "programs", *_INDEXES
 
 
 class OwnKernel(NamedTuple):
@@ -58,10 +63,20 @@ class DeviceArrays:
             np.diff(host.incoming_starts).astype(np.int64), fields.slot_counts(sizes)
         )
         self.hubs, self.levels = self._gpu.upload(hub_ids), list(map(self._gpu.upload, levels))
-        self.work = self._work(factor_starts, self._listed(forms), int(hub_starts[-1]))
+        general, groups = [at for at in range(len(rooms)) if at not in forms], host.groups.copy()
+        sliced, leading = (
+            [at for at in general if self._is_sliced(at, rooms[at])],
+            groups[slices.LEADING :: fields.GROUP_FIELDS],
+        )
+        leading[:] = 0
+        for index in sliced:
+            leading[index], rooms[index] = slices.cut(state.groups[index].shape)
+        listed = [at for at in general if not leading[at]]
+        self.work = self._work(factor_starts, listed, sliced, int(hub_starts[-1]))
         self.factor_section, section = max(rooms, default=1), int(sizes.max(initial=1))
         upload, empty, decoded = self._gpu.upload, self._gpu.empty, capacity * sizes.size * state.maximise
         arrays = {name: upload(getattr(host, name)) for name in _COPIED} | {
+            "groups": upload(groups),
             "tables": self._upload_tables(),
             "scratch": self._share_scratch(section),
             "section_size": section,
@@ -105,14 +120,15 @@ class DeviceArrays:
             shares_queue = not (retry or form.is_always_sound)
             yield OwnKernel(kernels.update_group(form), retry, shares_queue, count, argument)
 
-    def _listed(self, forms: dict[int, kernels.Form]) -> Ints:
-        """Return the first message of each factor whose group has no form."""
-        starts, groups = self._state.graph.message_starts, enumerate(self._state.groups)
-        firsts = (
-            np.arange(starts[at], starts[at + 1], g.arity, dtype=np.int32)
-            for at, g in groups
-            if at not in forms
-        )
+    def _is_sliced(self, index: int, room: int) -> bool:
+        group = self._state.groups[index]
+        threads = min(len(group) * self._capacity, threads_in_scratch(fields.SECTIONS * room))
+        return may_be_sliced(group) and threads <= tuning.MOST_GPU_THREADS_FOR_SLICES
+
+    def _first_messages(self, indexes: list[int]) -> Ints:
+        """Return that of each factor of these groups."""
+        starts, groups = self._state.graph.message_starts, self._state.groups
+        firsts = (np.arange(starts[at], starts[at + 1], groups[at].arity, dtype=np.int32) for at in indexes)
         return np.concatenate([NO_IDS, *firsts])
 
     def _needs_logs(self, index: int) -> bool:
@@ -135,7 +151,7 @@ class DeviceArrays:
         paired += PAIRED_BELIEFS * (host.common_size > 2 and host.common_size % 2 == 0)
         return kernels.Form(tuple(map(int, group.shape)), kind, domain, room, int(reaches[0]), paired)
 
-    def _work(self, factor_starts: Longs, listed: Ints, nodes: int) -> Work:
+    def _work(self, factor_starts: Longs, listed: list[int], sliced: list[int], nodes: int) -> Work:
         capacity, host, variables = self._capacity, self._state.graph, self._state.part.cardinalities.size
         upload, empty, terms = self._gpu.upload, self._gpu.empty, 2 * variables + int(factor_starts[-1])
         return Work(
@@ -148,7 +164,8 @@ class DeviceArrays:
             variable_count=variables,
             factor_count=int(factor_starts[-1]),
             factor_starts=upload(factor_starts),
-            listed=upload(listed),
+            listed=upload(self._first_messages(listed)),
+            sliced=upload(self._first_messages(sliced)),
             retried=empty(capacity * sum(each.factors for each in self.own_kernels), np.int64),
             retry_counts=empty(STEPS_AT_ONCE * (1 + len(self.own_kernels)), np.int64),
             residuals=empty(STEPS_AT_ONCE * capacity),
@@ -160,14 +177,9 @@ class DeviceArrays:
         rooms, work = (fields.SECTIONS * self.factor_section, VARIABLE_SECTIONS * section), self.work
         most, fitting = self._gpu.most_threads, list(map(threads_in_scratch, rooms))
         variables = (self.multiplying_threads + work.partial_count + BLOCK) * work.capacity
-        self.factor_threads = max(
-            min(
-                FACTOR_BLOCKS * BLOCK * self._gpu.processors,
-                fitting[0],
-                work.term_count * work.capacity + WARP,
-            ),
-            1,
-        )
+        items = (work.term_count + WARP * work.sliced.size) * work.capacity + WARP
+        resident, least = FACTOR_BLOCKS * BLOCK * self._gpu.processors, WARP if work.sliced.size else 1
+        self.factor_threads = max(min(resident, fitting[0], items), least)
         self.variable_threads = max(min(tuning.GPU_WAVES * most, fitting[1], variables), WARP * work.capacity)
         return self._gpu.empty(max(self.factor_threads * rooms[0], self.variable_threads * rooms[1]))
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raybp._numba.compiling import inlined
-from raybp._numba.gpu.threads import own_longs
+from raybp._numba.gpu.threads import own_longs, warp_size
 from raybp.arrays import Floats, Ints
 from raybp.methods.loopy.backends.cuda.graph import (
     FACTOR_BLOCKS,
@@ -27,12 +27,24 @@ from raybp.methods.loopy.backends.cuda.graph import (
     kernel,
     note_residual,
     share_of,
+    sliced_factor,
+    sliced_items,
     split_item,
     thread_index,
     view_of,
 )
+from raybp.methods.loopy.backends.cuda.slices import LEADING, TEAM
 from raybp.methods.loopy.kernels.beliefs import best_state, states_of
-from raybp.methods.loopy.kernels.graph import RESIDUALS, Site, row_holding, site_in, size_at, slots_for
+from raybp.methods.loopy.kernels.graph import (
+    RESIDUALS,
+    Site,
+    field,
+    row_holding,
+    site_in,
+    site_of,
+    size_at,
+    slots_for,
+)
 from raybp.methods.loopy.kernels.reading import add_given_decided
 
 GIVEN, NEVER = -1, 2**31 - 1
@@ -94,27 +106,38 @@ def _scores_given(graph: Any, site: Site, position: int, turn: int) -> Floats:
     return scores
 
 
+@inlined
+def _condition_factor(shared: Any, work: Work, at: Site, out: Floats, changed: Ints, due: Ints) -> None:
+    earliest, value = NEVER, at.value
+    for end in range(at.first, at.first + at.arity):
+        if changed[shared.targets[end]]:
+            earliest = min(earliest, shared.turns[shared.targets[end]])
+    for position in range(at.arity if earliest < NEVER else 0):
+        graph, site = factor_view(shared, work, at)
+        size, variable = size_at(graph, site, position), graph.targets[site.first + position]
+        if earliest < graph.turns[variable] < NEVER:
+            scores, due[variable] = _scores_given(graph, site, position, graph.turns[variable]), 1
+            for i in range(slots_for(size)):
+                out[value + i] = scores[1] - scores[0] if size == 2 else scores[i]
+        value += slots_for(size)
+
+
 @partial(kernel, blocks=FACTOR_BLOCKS)
 def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, flags: Flags) -> None:
     """Write each message anew if a variable of its factor has changed that comes before its own."""
-    (thread, threads), counters = thread_index(), own_longs(WORK_FIELDS)
+    (thread, threads), counters, sliced = thread_index(), own_longs(WORK_FIELDS), sliced_items(work, job)
     is_idle = job.cases == 1 and has_settled(work, job, np.int64(work.cases[0]))
-    for item in range(thread, 0 if is_idle else job.cases * work.factor_count, threads):
-        case, factor = split_item(work, job, item, work.factor_count)
-        shared, (changed, due) = view_of(whole, work, case, counters), _flags_of(flags, work, case)
-        at, earliest = _site_of_factor(shared, work, factor), NEVER
-        for end in range(at.first, at.first + at.arity):
-            if changed[shared.targets[end]]:
-                earliest = min(earliest, shared.turns[shared.targets[end]])
-        value = case * work.value_count + at.value
-        for position in range(at.arity if earliest < NEVER else 0):
-            graph, site = factor_view(shared, work, at)
-            size, variable = size_at(graph, site, position), graph.targets[site.first + position]
-            if earliest < graph.turns[variable] < NEVER:
-                scores, due[variable] = _scores_given(graph, site, position, graph.turns[variable]), 1
-                for i in range(slots_for(size)):
-                    out[value + i] = scores[1] - scores[0] if size == 2 else scores[i]
-            value += slots_for(size)
+    for item in range(thread, 0 if is_idle else sliced + job.cases * work.factor_count, threads):
+        if item < sliced:
+            case, first = sliced_factor(work, job, item)
+            site = site_of(whole, first)
+        else:
+            case, factor = split_item(work, job, item - sliced, work.factor_count)
+            site = _site_of_factor(whole, work, factor)
+        if item < sliced or not field(whole, site.row, LEADING):
+            graph, (changed, due) = view_of(whole, work, case, counters), _flags_of(flags, work, case)
+            counters[TEAM] = warp_size() if item < sliced else 1
+            _condition_factor(graph, work, site, out[case * work.value_count :], changed, due)
 
 
 @kernel

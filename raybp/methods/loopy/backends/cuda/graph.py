@@ -12,9 +12,17 @@ from numpy.typing import NDArray
 
 from raybp._numba.compiling import inlined
 from raybp._numba.gpu.device import Dialect, Kernel
-from raybp._numba.gpu.threads import atomic_max, grid_size, load_pair, position, replaced, store_pair
+from raybp._numba.gpu.threads import (
+    atomic_max,
+    grid_size,
+    load_pair,
+    position,
+    replaced,
+    store_pair,
+    warp_size,
+)
 from raybp.arrays import Floats, Ints, Longs
-from raybp.methods.loopy.backends.cuda import hubs
+from raybp.methods.loopy.backends.cuda import hubs, slices
 from raybp.methods.loopy.kernels import beliefs, binary, kinds, reading, sum_product, updates
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.domains import loaded
@@ -39,13 +47,13 @@ STATUS_FIELDS = 3
 FACTOR_BLOCKS = 4  # On a multiprocessor, of a kernel for factors of any shape. More have too few registers.
 # Graph.work also has the message being decoded, and its variable's turn. Then come two constants of a kernel, which
 # `view_of` sets to say nothing: the reach of a distance; and which of PAIRED_MESSAGES and PAIRED_BELIEFS hold.
-MESSAGE, TURN, KNOWN_REACH, PAIRED, WORK_FIELDS = range(3, 8)
+MESSAGE, TURN, KNOWN_REACH, PAIRED, WORK_FIELDS = range(slices.TEAM + 1, slices.TEAM + 6)
 # Each factor's, or variable's, start at an even place and are even in number.
 PAIRED_MESSAGES, PAIRED_BELIEFS = 1, 2
 
 # `hubs` and `decoding` describe the fields that a Graph lacks.
 _FIELDS = Graph.__annotations__ | {"hub_starts": NDArray[np.uint32], "partials": Floats, "turns": Ints}
-DeviceGraph = cast(Any, NamedTuple)("DeviceGraph", list(_FIELDS.items()))
+DeviceGraph: Any = cast(Any, NamedTuple)("DeviceGraph", list(_FIELDS.items()))
 
 
 class Work(NamedTuple):
@@ -61,7 +69,8 @@ class Work(NamedTuple):
     variable_count: int
     factor_count: int
     factor_starts: Longs  # Per group.
-    listed: Ints  # The first message of each factor whose group has no kernel of its own.
+    listed: Ints  # The first message of each factor whose group has no kernel of its own,
+    sliced: Ints  # except for these, which a warp shares.
     # Queues of (case << 32) + first message, where such a kernel was not sound. The first is for the general kernel.
     retried: Longs
     retry_counts: Longs  # (queues, STEPS_AT_ONCE)
@@ -99,9 +108,23 @@ def split_item(work: Work, job: Job, item: int, count: int) -> tuple[int, int]:
 
 
 @inlined
+def sliced_items(work: Work, job: Job) -> int:
+    """A general kernel's first items are the sliced factors, once for each thread of a warp."""
+    return job.cases * work.sliced.size * warp_size()
+
+
+@inlined
+def sliced_factor(work: Work, job: Job, item: int) -> tuple[int, int]:
+    """Return such an item's case, and its factor's first message."""
+    case, place = split_item(work, job, item // warp_size(), work.sliced.size)
+    return case, np.int64(work.sliced[place])
+
+
+@inlined
 def view_of(graph: Any, work: Work, case: int, counters: Longs) -> Any:
     """Return one case's graph, for this thread. counters: its own Graph.work."""
     (thread, threads), counters[KNOWN_REACH], counters[PAIRED] = thread_index(), -1, 0
+    counters[slices.TEAM] = 1
     graph = replaced(graph, "messages", graph.messages[case * work.value_count :])
     graph = replaced(graph, "base", graph.base[case * work.slot_count :])
     graph = replaced(graph, "beliefs", graph.beliefs[case * work.slot_count :])
@@ -192,6 +215,7 @@ def reach_of(graph: Graph, site: Site) -> int:
 
 _REPLACEMENTS = {
     sum_product.read_parameters: read_parameters,
+    sum_product.sum_product: slices.sum_product,
     fields.get: get,
     fields.read_rows: read_rows,
     kinds.reach_of: reach_of,

@@ -36,12 +36,15 @@ from raybp.methods.loopy.backends.cuda.graph import (
     kernel,
     note_residual,
     share_of,
+    sliced_factor,
+    sliced_items,
     split_item,
     thread_index,
     view_of,
     write_messages,
 )
 from raybp.methods.loopy.backends.cuda.hubs import is_hub, segment_of, write_node
+from raybp.methods.loopy.backends.cuda.slices import TEAM
 from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels.beliefs import (
     incoming_of,
@@ -238,29 +241,25 @@ def _try_factor(graph: Any, site: Site, kind: int, domain: int, damping: float, 
 
 @kernel
 def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats, retries: bool) -> None:
-    """Recompute factors of any shape in any domain: the listed ones of each case, or those of the first queue."""
+    """Recompute factors of any shape in any domain: each case's sliced and listed ones, or those of the first queue."""
     (thread, threads), counters = thread_index(), own_longs(WORK_FIELDS)
-    count = work.retry_counts[job.step] if retries else work.listed.size * job.cases
+    sliced = 0 if retries else sliced_items(work, job)
+    count = work.retry_counts[job.step] if retries else sliced + work.listed.size * job.cases
     for item in range(thread, count, threads):
         if retries:
             case, first = _queued(work, item)
+        elif item < sliced:
+            case, first = sliced_factor(work, job, item)
         else:
-            case, place = split_item(work, job, item, work.listed.size)
+            case, place = split_item(work, job, item - sliced, work.listed.size)
             first = np.int64(work.listed[place])
         if has_settled(work, job, case):
             continue
         graph, site = factor_view(view_of(whole, work, case, counters), work, site_of(whole, first))
+        counters[TEAM] = warp_size() if item < sliced else 1
         found = recompute(graph, site, 0.0, 0, site.arity, job.damping, 0.0 if job.is_measured else np.inf)
-        _store(
-            graph,
-            out,
-            work,
-            job,
-            case,
-            site,
-            work.factor_starts[site.row // GROUP_FIELDS] + site.factor,
-            found,
-        )
+        factor = work.factor_starts[site.row // GROUP_FIELDS] + site.factor
+        _store(graph, out, work, job, case, site, factor, found)
         if job.is_measured:
             note_residual(work, job, case, found)
 

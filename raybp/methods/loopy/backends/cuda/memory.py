@@ -5,6 +5,7 @@ from typing import Any
 
 from raybp import tuning
 from raybp._numba.gpu.device import WARP
+from raybp.methods.loopy.backends.cuda import slices
 from raybp.methods.loopy.backends.kind_encoding import kernel_for
 from raybp.methods.loopy.kernels.graph import AFTER, SECTIONS
 from raybp.model import FactorGroup, FrozenModel
@@ -28,10 +29,13 @@ def bytes_in_all(sizes: Sizes, mirrors: Any, shared_values: int) -> Any:
 
 def bytes_for_threads(model: FrozenModel) -> int:
     """Return the shared scratch, which has room for a few threads at least; and the most that registers may spill."""
-    rooms = [room_for(group, False) for group in model.groups if group.arity > 1]
-    least = 8 * max(
-        SECTIONS * max(rooms, default=0), VARIABLE_SECTIONS * WARP * int(model.cardinalities.max(initial=0))
+    groups = [group for group in model.groups if group.arity > 1]
+    rooms = [room_for(group, False) for group in groups]
+    cut = (
+        slices.cut(g.shape)[1] if may_be_sliced(g) else room for g, room in zip(groups, rooms, strict=True)
     )
+    rows = WARP * max(cut) if any(map(may_be_sliced, groups)) else max(rooms, default=0)
+    least = 8 * max(SECTIONS * rows, VARIABLE_SECTIONS * WARP * int(model.cardinalities.max(initial=0)))
     spilled = max(
         (room for room in rooms if _MOST_IN_REGISTERS < room <= tuning.MOST_ROWS_IN_GPU_THREAD), default=0
     )
@@ -41,6 +45,11 @@ def bytes_for_threads(model: FrozenModel) -> int:
 def threads_in_scratch(floats: int) -> int:
     """Return how many threads the shared scratch holds, if each needs so many floats."""
     return tuning.GPU_SCRATCH_BYTES // 8 // floats
+
+
+def may_be_sliced(group: FactorGroup) -> bool:
+    is_table = not (group.rule and group.rule.passes_messages())
+    return is_table and math.prod(group.shape) >= tuning.LEAST_ENTRIES_FOR_GPU_SLICES
 
 
 def room_for(group: FactorGroup, maximise: bool) -> int:

@@ -244,7 +244,7 @@ class Passes:
     def _update_factors(self, into_trial: bool, job: Any) -> None:
         arguments = job, self._messages[into_trial]
         branches = [partial(self._update_group, own, *arguments) for own in self.arrays.own_kernels]
-        if self.work.listed.size:
+        if self.work.listed.size or self.work.sliced.size:
             branches.insert(0, partial(self._on_any_factors, kernels.update_listed, *arguments, False))
         self.gpu.side_by_side(branches)
         if any(own.shares_queue for own in self.arrays.own_kernels):
