@@ -156,7 +156,7 @@ FORGETTING = 2.5  # How fast earlier disagreements between graphs fade from the 
 UNTIMED_LANES = 2  # Whatever the cores, so that an answer does not depend on them.
 FIRST_TURN, LONGEST_TURN = 0.002, 0.5  # Seconds between exchanges of the best assignment.
 MAP_PATIENCE = 2.0  # Without a time limit: seconds with no gain, beyond as many as the last gain took.
-NARROW_GAP = 2e-3  # For each variable. Within it, a search that has converged goes on only while it is cheap.
+NARROW_GAP = 2e-3  # Per free variable. Within it, a search that has converged goes on only while it is cheap.
 # On a larger model `auto` searches only briefly, unless a time limit asks for more: on spin glasses, ten times as long
 # gains about a thousandth of the score.
 MOST_VARIABLES_FOR_LONG_SEARCH, BRIEF_SECONDS_PER_VARIABLE = 2500, 5e-5

@@ -152,13 +152,18 @@ def test_a_search_with_a_narrow_gap_ends_early_only_if_it_has_converged(monkeypa
 
     monkeypatch.setattr(SearchShard, "search", timed_search)
 
-    def searched(narrow, **options):
+    def searched(narrow, evidence=None, **options):
         turns.clear()
         with patched(NARROW_GAP=narrow, LARGEST_BOUND=0, UNTIMED_SECONDS=0.3, CHEAP_SECONDS=0.02):
-            assert raybp.Engine(graph, method="join-graph", **options).most_probable().gap > 0
+            assert (
+                raybp.Engine(graph, method="join-graph", **options).most_probable(evidence=evidence).gap > 0
+            )
         return sum(turns)
 
-    assert 2 * searched(1.0) < min(searched(1e-6), searched(1.0, max_rounds=2))
+    brief = searched(1.0)
+    assert 2 * brief < min(searched(1e-6), searched(1.0, max_rounds=2))
+    observed = graph.add_variables(2000, states=2)  # They would make this gap seem narrow.
+    assert 2 * brief < searched(0.1, dict.fromkeys(observed.tolist(), 0))
 
 
 def test_local_search_finds_the_ground_state_that_its_bound_cannot_prove():

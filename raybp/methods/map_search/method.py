@@ -108,7 +108,7 @@ def _search(problem: Problem, order: Ints, budget: Budget, start: Ints | None) -
         is_large = setup_costs(problem)[1] > tuning.GRACE_SECONDS
         if upper == math.inf and problem.answer and run.is_over and is_large:
             raise NoAnswer  # The answer in hand is not worth keeping back for a bound.
-        is_narrow = upper - best.score < tuning.NARROW_GAP * model.variable_count
+        is_narrow = upper - best.score < tuning.NARROW_GAP * np.count_nonzero(model.cardinalities > 1)
         is_close = is_narrow and progress[1] < options.tolerance
         patience = 2 * tuning.CHEAP_SECONDS if is_close else 2 * gained_at + tuning.MAP_PATIENCE
         stale = not budget.timed and best.score > -math.inf and budget.used > patience
