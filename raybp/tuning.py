@@ -292,7 +292,7 @@ LEAST_FACTORS_FOR_GPU_KERNEL, LEAST_FACTORS_FOR_GPU_CASE_KERNEL = 1024, 32
 LARGE_GPU_GRAPH, MOST_ODD_GPU_KERNELS = 32, 6
 # Of a table with a kernel of its own in logs. Each entry adds a few hundred instructions.
 MOST_ENTRIES_IN_GPU_LOGS = 16
-# A warp shares a table with so many entries, if a thread for each would leave only so many at work.
-LEAST_ENTRIES_FOR_GPU_SLICES, MOST_GPU_THREADS_FOR_SLICES = 128, 4096
+LEAST_ENTRIES_FOR_GPU_SLICES = 128  # Of a table that a warp may share.
+GPU_STATE_COSTS = 10, 14  # A thread's work for a factor's state, in table entries: alone, and in a warp.
 MOST_ROWS_FOR_GPU_SLICE = 256  # Larger slices leave room in the scratch for few threads.
 MOST_ROWS_IN_GPU_THREAD = 64  # The driver sets a thread's own arrays aside for every thread that could run.

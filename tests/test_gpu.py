@@ -168,7 +168,7 @@ def test_a_team_of_threads_shares_a_variable(sizes, task, monkeypatch):
 
 
 @pytest.mark.parametrize("maximise", [False, True])
-@pytest.mark.parametrize("shape", [(2,) * 7, (13, 11), (3, 1, 12, 2, 2), (2, 2, 33)], ids=str)
+@pytest.mark.parametrize("shape", [(2,) * 7, (13, 11), (3, 1, 12, 2, 2), (3, 4, 24)], ids=str)
 def test_a_warp_shares_a_large_table(shape, maximise, monkeypatch):
     monkeypatch.setattr(device.gpu(), "warp_size", 4, raising=False)
     random, scope = np.random.default_rng(0), list(range(len(shape)))
@@ -337,14 +337,18 @@ def test_ties_in_a_table_are_decoded_in_bulk_or_else_in_runs_of_their_own(settin
     assert best.converged
 
 
-def test_a_case_that_max_sum_cannot_answer_is_not_called_impossible():
+@pytest.mark.parametrize("options", [ROUNDS, {"schedule": "synchronous"}])
+def test_only_a_case_that_max_sum_cannot_answer_is_run_again(options, monkeypatch):
     """An odd ring of variables that must differ has no assignment, but its messages never show that."""
     graph = raybp.FactorGraph()
     x, switch = graph.add_variables(3, states=2), graph.add_variables(1, states=2)[0]
     differ_if_on = np.stack([np.zeros((2, 2)), np.where(np.eye(2), -np.inf, 0.0)])
     graph.add_factors(np.c_[np.full(3, switch), x, np.roll(x, 1)], log_tables=differ_if_on[None])
-    engines = (raybp.Engine(graph, schedule="synchronous", device=name) for name in ("cpu", "cuda"))
+    begun, begin = [], backend.CudaBackend.begin
+    monkeypatch.setattr(backend.CudaBackend, "begin", lambda *given: begun.append(1) or begin(*given))
+    engines = (raybp.Engine(graph, device=name, **options) for name in ("cpu", "cuda"))
     cpu, gpu = (engine.batch_most_probable([{switch: 0}, {switch: 1}]) for engine in engines)
+    assert (len(begun), gpu.converged) == (1, cpu.converged)
     assert gpu.errors == cpu.errors and "impossible" not in gpu.errors[1]
     assert gpu.table.tolist() == [[0] * 4, [-1] * 4]
 
@@ -434,17 +438,36 @@ def test_queries_kinds_and_sizes_that_a_gpu_does_not_run_are_refused_before_any_
     assert engine.marginals().converged
 
 
-@pytest.mark.parametrize(("count", "states"), [(20_000, 2), (20_000, 5), (4, 500)])
-def test_a_plan_bounds_the_memory_that_a_query_takes(count, states, monkeypatch):
+@pytest.mark.parametrize("maximise", [False, True])
+@pytest.mark.parametrize(
+    ("count", "states", "degree"), [(20_000, 2, 4), (20_000, 5, 4), (4, 500, 4), (200, 16, 18), (3, 200, 2)]
+)
+def test_a_plan_bounds_the_memory_that_a_query_takes(count, states, degree, maximise, monkeypatch):
     monkeypatch.setattr("raybp.tuning.GPU_SCRATCH_BYTES", 2**14)
+    monkeypatch.setattr("raybp.tuning.MOST_ROWS_IN_GPU_THREAD", 20)
     monkeypatch.setattr(type(device.gpu()), "launch", lambda *_: None)
-    engine = raybp.Engine(ring(count, states), device="cuda")
+    graph, x = ring(count, states, steps=()), np.arange(count)
+    pairs = np.concatenate([np.c_[x, np.roll(x, 1 + step)] for step in range(degree // 2)])
+    graph.add_factors(pairs, log_tables=np.eye(states)[None])
+    engine, arrays, empty = raybp.Engine(graph, device="cuda"), [], type(device.gpu()).empty
     plan = engine.plan()
-    passes = backend.CudaBackend(whole_graph(engine._solver.source.model, 1), False)._device
-    held = [*passes.arrays.graph, *passes.arrays.trial, *passes.work, *passes._flags, *vars(passes).values()]
-    taken = sum({id(each): each.nbytes for each in held if hasattr(each, "nbytes")}.values())
+    monkeypatch.setattr(
+        type(device.gpu()), "empty", lambda *given: arrays.append(empty(*given)) or arrays[-1]
+    )
+    backend.CudaBackend(whole_graph(engine._solver.source.model, 1), maximise)
+    taken = sum(each.nbytes for each in arrays)
     assert taken <= plan.device_memory < 2 * taken
     assert "per GPU" in str(plan)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "sliced"), [((60, 60), 3, 3), ((60, 60), 20_000, 0), ((2, 5000), 3, 0)], ids=str
+)
+def test_tables_are_sliced_only_if_few_and_not_lopsided(shape, count, sliced):
+    graph = raybp.FactorGraph()
+    scopes = np.stack([graph.add_variables(count, states=size) for size in shape], axis=1)
+    graph.add_factors(scopes, log_tables=np.zeros((1, *shape)))
+    assert backend.CudaBackend(whole_graph(graph.freeze(), 1), False)._device.work.sliced.size == sliced
 
 
 @pytest.mark.parametrize("most_steps", [1024, 16])

@@ -101,7 +101,7 @@ class CaseSolutions(NamedTuple):
     table: np.ndarray  # (cases, answer_width)
     unconverged: Flags  # From a method, these are handed back, to be answered one by one.
     weakest: Solution  # Has the claims that hold for all the cases.
-    final: bool = False  # Whether one by one would do no better, so that no case is handed back.
+    final: Flags | bool = False  # Except these, or all, for which one by one would do no better.
 
 
 def answer_width(model: FrozenModel, task: Task, ids: Ints | None) -> int:

@@ -20,11 +20,11 @@ def solve_cases(problem: Problem, cases: Cases) -> CaseSolutions:
     found = _in_bulk(problem, cases)
     if found is None:
         found = _one_by_one(problem, cases)
-    elif found.unconverged.any() and not found.final:
-        rows = np.flatnonzero(found.unconverged)
+    elif found.unconverged.any() and (rows := np.flatnonzero(found.unconverged > found.final)).size:
+        converged = not (found.unconverged & found.final).any()
         again = _one_by_one(problem, cases.take(rows))
         found.log_z[rows], found.table[rows], found.unconverged[rows] = again[:3]
-        settled = [replace(found.weakest, converged=True)] * (rows.size < cases.size)
+        settled = [replace(found.weakest, converged=converged)] * (rows.size < cases.size)
         found = found._replace(weakest=_weakest(problem, [again.weakest, *settled]))
     found.log_z[log_constants == -np.inf] = -np.inf  # Infinity less infinity would be NaN.
     found.log_z[:] += log_constants

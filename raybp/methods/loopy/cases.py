@@ -114,7 +114,7 @@ def solve_cases(problem: Problem, cases: Cases, threads: int, gpu_bytes: float =
     )
     found = results[0] if len(results) == 1 else Answers(*map(np.concatenate, zip(*results, strict=True)))
     unanswered = np.isnan(found.log_z)
-    final = _is_final(options) and not unanswered.any()
+    final = _is_final(options) & ~unanswered
     unconverged = unanswered | (~found.converged & (found.log_z > -np.inf))
     table = found.table[:, wanted] if maximise and wanted is not None else found.table
     stats = run.stats(

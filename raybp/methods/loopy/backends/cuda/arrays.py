@@ -63,11 +63,10 @@ class DeviceArrays:
             np.diff(host.incoming_starts).astype(np.int64), fields.slot_counts(sizes)
         )
         self.hubs, self.levels = self._gpu.upload(hub_ids), list(map(self._gpu.upload, levels))
-        general, groups = [at for at in range(len(rooms)) if at not in forms], host.groups.copy()
-        sliced, leading = (
-            [at for at in general if self._is_sliced(at, rooms[at])],
-            groups[slices.LEADING :: fields.GROUP_FIELDS],
-        )
+        self.resident_threads = FACTOR_BLOCKS * BLOCK * self._gpu.processors  # Of a kernel for any factors.
+        general = [at for at in range(len(rooms)) if at not in forms]
+        sliced, groups = [at for at in general if self._is_sliced(at, rooms[at])], host.groups.copy()
+        leading = groups[slices.LEADING :: fields.GROUP_FIELDS]
         leading[:] = 0
         for index in sliced:
             leading[index], rooms[index] = slices.cut(state.groups[index].shape)
@@ -121,9 +120,16 @@ class DeviceArrays:
             yield OwnKernel(kernels.update_group(form), retry, shares_queue, count, argument)
 
     def _is_sliced(self, index: int, room: int) -> bool:
-        group = self._state.groups[index]
-        threads = min(len(group) * self._capacity, threads_in_scratch(fields.SECTIONS * room))
-        return may_be_sliced(group) and threads <= tuning.MOST_GPU_THREADS_FOR_SLICES
+        """Warps gain nothing if the factors are enough to keep all threads at work."""
+        if not may_be_sliced(group := self._state.groups[index]):
+            return False
+
+        def waves(team: int, rows: int) -> int:
+            threads = min(self.resident_threads, threads_in_scratch(fields.SECTIONS * rows))
+            return math.ceil(len(group) * self._capacity / max(threads // team, 1))
+
+        alone, shared = slices.costs(group.shape)
+        return waves(WARP, slices.cut(group.shape)[1]) * shared < waves(1, room) * alone
 
     def _first_messages(self, indexes: list[int]) -> Ints:
         """Return that of each factor of these groups."""
@@ -178,8 +184,9 @@ class DeviceArrays:
         most, fitting = self._gpu.most_threads, list(map(threads_in_scratch, rooms))
         variables = (self.multiplying_threads + work.partial_count + BLOCK) * work.capacity
         items = (work.term_count + WARP * work.sliced.size) * work.capacity + WARP
-        resident, least = FACTOR_BLOCKS * BLOCK * self._gpu.processors, WARP if work.sliced.size else 1
-        self.factor_threads = max(min(resident, fitting[0], items), least)
+        self.factor_threads = max(
+            min(self.resident_threads, fitting[0], items), WARP if work.sliced.size else 1
+        )
         self.variable_threads = max(min(tuning.GPU_WAVES * most, fitting[1], variables), WARP * work.capacity)
         return self._gpu.empty(max(self.factor_threads * rooms[0], self.variable_threads * rooms[1]))
 

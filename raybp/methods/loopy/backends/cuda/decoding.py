@@ -50,7 +50,7 @@ from raybp.methods.loopy.kernels.reading import add_given_decided
 GIVEN, NEVER = -1, 2**31 - 1
 
 
-class Flags(NamedTuple):
+class Changes(NamedTuple):
     """Per variable of each case."""
 
     changed: Ints  # Whether the last step gave it another state.
@@ -58,8 +58,8 @@ class Flags(NamedTuple):
 
 
 @inlined
-def _flags_of(flags: Flags, work: Work, case: int) -> tuple[Ints, Ints]:
-    return flags.changed[case * work.variable_count :], flags.due[case * work.variable_count :]
+def _changes_of(changes: Changes, work: Work, case: int) -> tuple[Ints, Ints]:
+    return changes.changed[case * work.variable_count :], changes.due[case * work.variable_count :]
 
 
 @kernel
@@ -74,10 +74,13 @@ def deal_turns(whole: DeviceGraph, work: Work, order: Ints, is_second: bool) -> 
 
 
 @kernel
-def choose_states(whole: DeviceGraph, work: Work, job: Job, flags: Flags, is_first: bool) -> None:
+def choose_states(whole: DeviceGraph, work: Work, job: Job, changes: Changes, is_first: bool) -> None:
     """Give each variable in the order that is due its best state. The residual is 1 if any changes."""
     start, case, step = share_of(work)
-    graph, (changed, due) = view_of(whole, work, case, own_longs(WORK_FIELDS)), _flags_of(flags, work, case)
+    graph, (changed, due) = (
+        view_of(whole, work, case, own_longs(WORK_FIELDS)),
+        _changes_of(changes, work, case),
+    )
     for variable in range(start, 0 if has_settled(work, job, case) else work.variable_count, step):
         is_new = is_first
         if (is_first or due[variable]) and GIVEN < graph.turns[variable] < NEVER:
@@ -123,7 +126,7 @@ def _condition_factor(shared: Any, work: Work, at: Site, out: Floats, changed: I
 
 
 @partial(kernel, blocks=FACTOR_BLOCKS)
-def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, flags: Flags) -> None:
+def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, changes: Changes) -> None:
     """Write each message anew if a variable of its factor has changed that comes before its own."""
     (thread, threads), counters, sliced = thread_index(), own_longs(WORK_FIELDS), sliced_items(work, job)
     is_idle = job.cases == 1 and has_settled(work, job, np.int64(work.cases[0]))
@@ -135,7 +138,7 @@ def condition_messages(whole: DeviceGraph, work: Work, job: Job, out: Floats, fl
             case, factor = split_item(work, job, item - sliced, work.factor_count)
             site = _site_of_factor(whole, work, factor)
         if item < sliced or not field(whole, site.row, LEADING):
-            graph, (changed, due) = view_of(whole, work, case, counters), _flags_of(flags, work, case)
+            graph, (changed, due) = view_of(whole, work, case, counters), _changes_of(changes, work, case)
             counters[TEAM] = warp_size() if item < sliced else 1
             _condition_factor(graph, work, site, out[case * work.value_count :], changed, due)
 

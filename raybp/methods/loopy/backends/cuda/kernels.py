@@ -1,6 +1,7 @@
 """The GPU's kernels. They only share out the work: the arithmetic is that of `loopy.kernels`.
 
-Each thread takes every so many factors, or variables, of one case, and writes only what is theirs.
+Each thread takes every so many factors, or variables, of one case, and writes only what is theirs. The threads of a
+warp that shares a table all write the same.
 """
 
 from functools import cache
@@ -258,6 +259,8 @@ def update_listed(whole: DeviceGraph, work: Work, job: Job, out: Floats, retries
         graph, site = factor_view(view_of(whole, work, case, counters), work, site_of(whole, first))
         counters[TEAM] = warp_size() if item < sliced else 1
         found = recompute(graph, site, 0.0, 0, site.arity, job.damping, 0.0 if job.is_measured else np.inf)
+        if item < sliced:
+            sync_warp()  # All must have read the messages that each will write.
         factor = work.factor_starts[site.row // GROUP_FIELDS] + site.factor
         _store(graph, out, work, job, case, site, factor, found)
         if job.is_measured:

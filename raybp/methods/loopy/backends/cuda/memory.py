@@ -18,12 +18,12 @@ _MOST_IN_REGISTERS, _MOST_THREADS = 32, 300_000  # Rows of scratch; threads at o
 def bytes_per_case(sizes: Sizes, mirrors: Any = 0) -> Any:
     """Messages and beliefs, twice for the check; the hubs' sums; the states; the terms of log Z; and decoding."""
     states = sizes.states * (1 + mirrors / (sizes.variables + 1e-9))
-    return 20 * sizes.message_values + 16 * sizes.factors + 32 * sizes.variables + 48 * states
+    return 21 * sizes.message_values + 16 * sizes.factors + 32 * sizes.variables + 48 * states
 
 
 def bytes_in_all(sizes: Sizes, mirrors: Any, shared_values: int) -> Any:
-    """Add the tables, the indexes and the priors to one case."""
-    indexes = 18 * sizes.messages + 24 * sizes.variables + 56 * mirrors + 8 * sizes.states
+    """Add the tables, the indexes, the priors and max-sum's beliefs to one case."""
+    indexes = 18 * sizes.messages + 24 * sizes.variables + 56 * mirrors + 16 * sizes.states
     return 8 * (sizes.table_values + shared_values) + indexes + bytes_per_case(sizes, mirrors)
 
 
@@ -31,10 +31,9 @@ def bytes_for_threads(model: FrozenModel) -> int:
     """Return the shared scratch, which has room for a few threads at least; and the most that registers may spill."""
     groups = [group for group in model.groups if group.arity > 1]
     rooms = [room_for(group, False) for group in groups]
-    cut = (
-        slices.cut(g.shape)[1] if may_be_sliced(g) else room for g, room in zip(groups, rooms, strict=True)
-    )
-    rows = WARP * max(cut) if any(map(may_be_sliced, groups)) else max(rooms, default=0)
+    rows = max(rooms, default=0)
+    if any(map(may_be_sliced, groups)):
+        rows = WARP * max(slices.cut(g.shape)[1] if may_be_sliced(g) else room_for(g, False) for g in groups)
     least = 8 * max(SECTIONS * rows, VARIABLE_SECTIONS * WARP * int(model.cardinalities.max(initial=0)))
     spilled = max(
         (room for room in rooms if _MOST_IN_REGISTERS < room <= tuning.MOST_ROWS_IN_GPU_THREAD), default=0
@@ -48,8 +47,12 @@ def threads_in_scratch(floats: int) -> int:
 
 
 def may_be_sliced(group: FactorGroup) -> bool:
+    """Whether it is a table that a warp does sooner than a thread."""
     is_table = not (group.rule and group.rule.passes_messages())
-    return is_table and math.prod(group.shape) >= tuning.LEAST_ENTRIES_FOR_GPU_SLICES
+    if not is_table or math.prod(group.shape) < tuning.LEAST_ENTRIES_FOR_GPU_SLICES:
+        return False
+    alone, shared = slices.costs(group.shape)
+    return shared < alone
 
 
 def room_for(group: FactorGroup, maximise: bool) -> int:

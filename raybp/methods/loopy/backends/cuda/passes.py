@@ -42,7 +42,7 @@ class Passes:
         self.probabilities = empty(self.state_count) if state.maximise else self._logs
         self._sums = [empty(capacity * -(-self.work.term_count // _SUMMED_BY_A_THREAD)) for _ in range(2)]
         decoded = arrays.graph.decided.size
-        self._flags = decoding.Flags(empty(decoded, np.int32), empty(decoded, np.int32))
+        self._changes = decoding.Changes(empty(decoded, np.int32), empty(decoded, np.int32))
         self._order, self._none = empty(decoded // capacity, np.int32), empty(0, np.int32)
         self._masked: Ints | None = None  # The factors that `_prior` and Graph.masked leave out.
         self._recordings: dict[Any, Callable[[], None]] = {}
@@ -231,12 +231,12 @@ class Passes:
         for is_second in (False, True):
             self.on_variables(decoding.deal_turns, count, False, self._order, is_second)
         rows.launch(rows.repeat, self.capacity * self.work.value_count, 1, *self._messages)
-        self.on_variables(decoding.choose_states, count, False, self._job(), self._flags, True)
+        self.on_variables(decoding.choose_states, count, False, self._job(), self._changes, True)
 
     def _decoding_step(self, job: Any) -> None:
-        self._on_any_factors(decoding.condition_messages, job, self._messages[True], self._flags)
-        self._multiply(True, job, self._flags.due)
-        self.on_variables(decoding.choose_states, self.work.variable_count, True, job, self._flags, False)
+        self._on_any_factors(decoding.condition_messages, job, self._messages[True], self._changes)
+        self._multiply(True, job, self._changes.due)
+        self.on_variables(decoding.choose_states, self.work.variable_count, True, job, self._changes, False)
 
     def _write_score_terms(self) -> None:
         self._on_any_factors(decoding.score_states, self._job(), self._logs, self.state_count)
@@ -254,7 +254,7 @@ class Passes:
         arguments, cases = (self._for_factors, self._work, job, out, own.group), self._selected.size
         rows.launch(own.kernel, own.factors, cases, *arguments)
         if own.retry:
-            self.gpu.launch(own.retry, own.factors * cases, 1, self.arrays.factor_threads, *arguments)
+            self.gpu.launch(own.retry, own.factors * cases, 1, self.arrays.resident_threads, *arguments)
 
     def _multiply_hubs(self, of_trial: bool, job: Any, due: Any) -> None:
         for level, nodes in enumerate(self.arrays.levels):

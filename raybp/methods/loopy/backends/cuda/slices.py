@@ -31,9 +31,8 @@ from raybp.methods.loopy.kernels.graph import (
     size_at,
 )
 
-LEADING = (
-    IN_LANES  # A GPU has no lanes. This field of a group counts its leading variables, or is 0 for no slices.
-)
+# A GPU has no lanes. This field of a group counts its leading variables, or is 0 for no slices.
+LEADING = IN_LANES
 TEAM = COPIED + 1  # Of Graph.work: how many threads share the factor in hand.
 
 # A copy, which `sum_product` below does not stand for.
@@ -47,6 +46,13 @@ def cut(shape: tuple[int, ...]) -> tuple[int, int]:
         if math.prod(shape[:leading]) >= WARP and rows <= tuning.MOST_ROWS_FOR_GPU_SLICE:
             break
     return leading, sum(shape) + rows
+
+
+def costs(shape: tuple[int, ...]) -> tuple[float, float]:
+    """Return a thread's work for a table, in entries: alone, and in a warp, where it also adds up its slices."""
+    entries, count = math.prod(shape), math.prod(shape[: cut(shape)[0]])
+    alone, shared = (each * sum(shape) for each in tuning.GPU_STATE_COSTS)
+    return alone + entries, shared + 2 * math.ceil(count / WARP) * entries / count
 
 
 @inlined
