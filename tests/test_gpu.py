@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import weakref
 from functools import partial
 
@@ -43,6 +44,15 @@ def either_kernel(request, monkeypatch):
     least = 1 if request.param == "own kernels" else 10**9
     monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", least)
     monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_CASE_KERNEL", least)
+
+
+@pytest.fixture
+def warps(monkeypatch):
+    """Sets the size of the simulator's warps. It spins while its threads meet, and so must yield to them often."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield lambda size: monkeypatch.setattr(device.gpu(), "warp_size", size, raising=False)
+    sys.setswitchinterval(interval)
 
 
 @pytest.fixture
@@ -158,8 +168,8 @@ def test_threads_share_a_hub(states, task, launched, monkeypatch):
 
 @pytest.mark.parametrize("task", ["marginals", "most_probable"])
 @pytest.mark.parametrize("sizes", [[3] * 7, [5] * 5, [11] * 3, [2, 2, 3, 5, 1, 9]], ids=str)
-def test_a_team_of_threads_shares_a_variable(sizes, task, monkeypatch):
-    monkeypatch.setattr(device.gpu(), "warp_size", 8, raising=False)
+def test_a_team_of_threads_shares_a_variable(sizes, task, warps, monkeypatch):
+    warps(8)
     monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", 3)
     random, scopes = np.random.default_rng(0), [[v, (v + 1) % len(sizes)] for v in range(len(sizes))]
     factors = [(scope, random.normal(0, 3, [sizes[v] for v in scope])) for scope in [*scopes, [1]]]
@@ -169,8 +179,8 @@ def test_a_team_of_threads_shares_a_variable(sizes, task, monkeypatch):
 
 @pytest.mark.parametrize("maximise", [False, True])
 @pytest.mark.parametrize("shape", [(2,) * 7, (13, 11), (3, 1, 12, 2, 2), (3, 4, 24)], ids=str)
-def test_a_warp_shares_a_large_table(shape, maximise, monkeypatch):
-    monkeypatch.setattr(device.gpu(), "warp_size", 4, raising=False)
+def test_a_warp_shares_a_large_table(shape, maximise, warps):
+    warps(4)
     random, scope = np.random.default_rng(0), list(range(len(shape)))
     tables = [random.normal(0, spread, shape) for spread in (1, 400)]  # The second needs logs.
     tables[0][random.random(shape) < 0.2] = -np.inf
@@ -185,8 +195,8 @@ def test_a_warp_shares_a_large_table(shape, maximise, monkeypatch):
 
 
 @pytest.mark.parametrize("task", ["batch_marginals", "batch_most_probable"])
-def test_a_large_table_with_cases_and_an_intervention(task, monkeypatch):
-    monkeypatch.setattr(device.gpu(), "warp_size", 2, raising=False)
+def test_a_large_table_with_cases_and_an_intervention(task, warps, monkeypatch):
+    warps(2)
     monkeypatch.setattr("raybp.tuning.MOST_ROWS_FOR_GPU_SLICE", 2)
     random, scopes = np.random.default_rng(0), [*([v] for v in range(7)), [*range(8)], [*range(1, 9)]]
     tables = [np.log(random.dirichlet([1, 1], [2] * (len(scope) - 1))) for scope in scopes]
