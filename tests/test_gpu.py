@@ -1,10 +1,8 @@
 """device="cuda": on a GPU where there is one, and on numba's simulator elsewhere."""
 
 import gc
-import os
 import sys
 import weakref
-from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +14,6 @@ from test_loopy_kernels import grouped_spec
 import raybp
 from raybp import kinds
 from raybp._numba.gpu import device
-from raybp._numba.gpu.pinned import PinnedArrays
 from raybp.methods.loopy.backends.cuda import backend, hubs
 from raybp.methods.sharding.shard import whole_graph
 
@@ -231,39 +228,6 @@ def test_a_large_graph_waits_for_the_general_kernel_neither_for_odd_factors_nor_
     assert assert_as_on_the_cpu(graph, task, {"evidence": {2: 1}}, damping=0.5, **ROUNDS)
     assert {("update_group", 2), ("retry_group", 2), ("retry_group", 8)} <= set(launched)
     assert "update_listed" not in dict(launched)
-
-
-def test_pinned_memory_is_lent_again_only_when_no_view_of_it_is_left():
-    pinned = []
-    new = PinnedArrays(5, np.float64, lambda memory: pinned.append(memory) or partial(pinned.remove, memory))
-    view = new().reshape(1, 5)[0, 1:]
-    others = [new() for _ in range(4)]
-    assert len(pinned) == 3 and not any(np.shares_memory(view, each) for each in others)
-    address, view = view.ctypes.data - 8, None
-    (kept := new()).fill(7.0)
-    assert kept.ctypes.data == address
-    del new
-    assert not pinned and kept.sum() == 35
-
-
-@pytest.mark.skipif(not IS_REAL, reason="the simulator is too slow for it, and pins nothing")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_large_results_outlast_later_queries_a_fork_and_their_engine():
-    graph = ring(40_000, 3)
-    graph.add_factor([0, 1, 2], log_table=np.arange(27.0).reshape(3, 3, 3))
-    graph.add_factors(np.c_[np.zeros(3000, int), np.arange(5, 3005)], log_tables=np.eye(3)[None] / 100)
-    queries = [{"evidence": {v: 1}} for v in range(6)]
-    cpu, gpu = (raybp.Engine(graph, device=name, **ROUNDS) for name in ("cpu", "cuda"))
-    expected, found = ([engine.marginals(**each).flat for each in queries] for engine in (cpu, gpu))
-    if not (child := os.fork()):
-        os._exit(int(not np.allclose(found, expected, 0, 1e-12)))
-    assert os.waitpid(child, 0)[1] == 0
-    del found[0], expected[0]
-    assert_allclose(gpu.marginals().flat, cpu.marginals().flat, 0, 1e-12)
-    best, wanted = ([engine.most_probable(**each).chosen for each in queries] for engine in (gpu, cpu))
-    gpu.close()
-    assert_allclose(found, expected, 0, 1e-12)
-    assert_array_equal(best, wanted)
 
 
 def test_defaults_converge_repeat_and_leave_the_messages_on_the_device(monkeypatch):

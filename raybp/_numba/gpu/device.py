@@ -4,8 +4,8 @@ import importlib.util
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,8 +72,7 @@ class Gpu(ABC):
     def empty(self, size: int, dtype: Any = np.float64) -> Any: ...
 
     @abstractmethod
-    def write(self, array: Any, values: np.ndarray, first: int = 0) -> None:
-        """Values from `host_arrays` must stay as they are until the next `read`."""
+    def write(self, array: Any, values: np.ndarray, first: int = 0) -> None: ...
 
     @abstractmethod
     def read(self, array: Any, out: np.ndarray, first: int = 0) -> Any:
@@ -93,14 +92,6 @@ class Gpu(ABC):
     @abstractmethod
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         """Return a quicker way to make the same launches and clearings. The caller keeps their arrays alive."""
-
-    @abstractmethod
-    def side_by_side(self, branches: Sequence[Callable[[], None]]) -> None:
-        """Make each branch's launches. Those of different branches may run at once, so they must be independent."""
-
-    def host_arrays(self, size: int, dtype: Any = np.float64) -> Callable[[], np.ndarray]:
-        """Return what gives an unused array in this process, of the sort that is quickest to copy to and from."""
-        return partial(np.empty, size, dtype)
 
     def upload(self, values: np.ndarray) -> Any:
         array = self.empty(values.size, values.dtype)

@@ -1,37 +1,29 @@
 """A real GPU, through CUDA's driver. numba-cuda's own launches and copies take longer than a round does."""
 
-import mmap
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
 
 from raybp._numba.gpu.device import BLOCK, WARP, Gpu, Kernel
-from raybp._numba.gpu.pinned import PinnedArrays
 from raybp.errors import DeviceError, RunError, TooLargeError
 
 _MOST_WORDS, _LEAST_CAPABILITY, _LEAST_DRIVER = 512, (7, 5), 13000
-_LEAST_PINNED, _MOST_PINNED = 2**16, 2**28  # Bytes in an array.
-_MOST_BRANCHES, _SUCCESS = 16, driver.CUresult.CUDA_SUCCESS
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return _checked(function, *function(*arguments))
-
-
-def _checked(function: Callable[..., Any], status: Any, *results: Any) -> Any:
-    if status == _SUCCESS:
-        return results[0] if results else None
+    status, *results = function(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise TooLargeError(
             "The GPU ran out of memory. Free some of it, or use more workers, each with a GPU."
         )
-    raise RunError(f"The GPU failed: {function.__name__} gave {status.name}.")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RunError(f"The GPU failed: {function.__name__} gave {status.name}.")
+    return results[0] if results else None
 
 
 class _Array:
@@ -65,20 +57,19 @@ def _words(value: Any) -> bytes:
 class _Launcher(threading.local):
     """A thread's room for a kernel's arguments, which the driver takes as a list of their addresses."""
 
-    recording: Any = None  # The stream that launches are recorded from.
+    recording: Any = None
 
     def __init__(self) -> None:
         words = np.zeros(_MOST_WORDS, np.int64)
         self.words, self._list = words.data.cast("B"), words.ctypes.data + 8 * np.arange(_MOST_WORDS)
         self.address = self._list.ctypes.data
-        self.branches: list[Any] = []  # More streams, for `side_by_side`.
 
 
 class CudaGpu(Gpu):
     def __init__(self) -> None:
         try:
             status = driver.cuInit(0)[0]
-            cause = "" if status == _SUCCESS else f"its driver gave {status.name}"
+            cause = "" if status == driver.CUresult.CUDA_SUCCESS else f"its driver gave {status.name}"
         except RuntimeError:
             cause = "NVIDIA's driver is not installed"
         if cause:
@@ -128,24 +119,8 @@ class CudaGpu(Gpu):
         self._stream()
         return _Array(size, dtype, self._release)
 
-    def host_arrays(self, size: int, dtype: Any = np.float64) -> Callable[[], np.ndarray]:
-        if _LEAST_PINNED <= size * np.dtype(dtype).itemsize <= _MOST_PINNED:
-            return PinnedArrays(size, dtype, self._pin)
-        return super().host_arrays(size, dtype)
-
-    def _pin(self, memory: mmap.mmap) -> Callable[[], None] | None:
-        self._stream()
-        address = np.frombuffer(memory, np.uint8).ctypes.data
-        if driver.cuMemHostRegister(address, len(memory), 0)[0] != _SUCCESS:
-            return None
-        return partial(self._unpin, memory, address)
-
-    def _unpin(self, memory: mmap.mmap, address: int) -> None:
-        """It is given the memory, which must last until now."""
-        self._release(driver.cuMemHostUnregister, address)
-
     def write(self, array: Any, values: np.ndarray, first: int = 0) -> None:
-        if (values := np.ascontiguousarray(values)).size:  # Unless pinned, they are copied at once.
+        if (values := np.ascontiguousarray(values)).size:  # The driver has taken its copy when this returns.
             where = array.address_of(first, values)
             _call(driver.cuMemcpyHtoDAsync, where, values.ctypes.data, values.nbytes, self._stream())
 
@@ -183,12 +158,9 @@ class CudaGpu(Gpu):
         _call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             launches()
-        finally:  # If a branch raised an error this fails too, which must not hide that.
-            self._own.recording, ended = None, driver.cuStreamEndCapture(stream)
-            for each in (stream, *self._own.branches):
-                driver.cuStreamDestroy(each)
-            self._own.branches = []
-        graph = _checked(driver.cuStreamEndCapture, *ended)
+        finally:
+            self._own.recording, graph = None, _call(driver.cuStreamEndCapture, stream)
+            driver.cuStreamDestroy(stream)
         ready = _call(driver.cuGraphInstantiate, graph, 0)
         driver.cuGraphDestroy(graph)
 
@@ -197,26 +169,3 @@ class CudaGpu(Gpu):
 
         weakref.finalize(replay, self._release, driver.cuGraphExecDestroy, ready).atexit = False
         return replay
-
-    def side_by_side(self, branches: Sequence[Callable[[], None]]) -> None:
-        """Outside a recording they run in turn, since forking would take the host longer than it saves."""
-        own, trunk = self._own, self._own.recording
-        count = min(len(branches), _MOST_BRANCHES) if trunk else 1
-        own.branches += [self._new_stream() for _ in range(count - 1 - len(own.branches))]
-        streams = [trunk, *own.branches][:count]
-        for stream in streams[1:]:
-            _follow(stream, trunk)
-        for index, branch in enumerate(branches):
-            own.recording = streams[index % count]
-            branch()
-        own.recording = trunk
-        for stream in streams[1:]:
-            _follow(trunk, stream)
-
-
-def _follow(stream: Any, other: Any) -> None:
-    """Make a stream wait for all that another has been given so far."""
-    event = _call(driver.cuEventCreate, int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    _call(driver.cuEventRecord, event, other)
-    _call(driver.cuStreamWaitEvent, stream, event, 0)
-    _call(driver.cuEventDestroy, event)

@@ -1,7 +1,7 @@
 """numba's simulator in the place of a GPU, under NUMBA_ENABLE_CUDASIM=1. It runs each thread in Python."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -113,10 +113,6 @@ class SimulatedGpu(Gpu):
                 step()
 
         return replay
-
-    def side_by_side(self, branches: Sequence[Callable[[], None]]) -> None:
-        for branch in reversed(branches):  # One that relied on an earlier one then goes wrong.
-            branch()
 
     def _do(self, step: Callable[[], None]) -> None:
         recording = getattr(self._own, "recording", None)

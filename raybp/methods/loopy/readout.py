@@ -21,8 +21,7 @@ class Decoding:
 
     def __init__(self, shard: LoopyShard, query: Query, decoder: Decoder) -> None:
         self.decoder, self._state = decoder, shard.backend.layout
-        self.decided = decoder.new_states()
-        self.decided.fill(-1)
+        self.decided = np.full(shard.part.cardinalities.size, -1, np.int32)
         found, local = shard.part.find(query.fixed)
         self.decided[local] = query.states[found]
 

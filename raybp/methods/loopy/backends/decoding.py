@@ -21,10 +21,6 @@ class Decoder:
         self._backend, self._shared, self._clear = backend, shared, clear
         self.hurried = False  # Whether time ran out, so that some variables took their best states alone.
 
-    def new_states(self) -> Ints:
-        """Return room for a state of each variable."""
-        return np.empty(self._backend.layout.part.cardinalities.size, np.int32)
-
     def decide(self, mail: Mailbox, order: Ints, decided: Ints) -> Steps[None]:
         """Give the undecided in `order` their best states, each given those decided before it."""
         state, left = self._backend.host, order[decided[order] < 0]

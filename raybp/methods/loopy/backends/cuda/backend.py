@@ -37,8 +37,6 @@ class CudaBackend:
             self._links[link] = *arrays, place.start, self._gpu.empty(place.stop - place.start)
         self._is_on_host = self._has_messages = self._in_trial = self._has_ended = False
         self._tolerance = 0.0
-        self.new_states = self._gpu.host_arrays(part.cardinalities.size, np.int32)
-        self._new_probabilities = self._gpu.host_arrays(part.state_count)
 
     @property
     def host(self) -> LoopyState:
@@ -150,8 +148,7 @@ class CudaBackend:
         self._gpu.write(self._passes.arrays.graph.messages, values, offset)
 
     def _read_probabilities(self, first: int, end: int) -> Floats:
-        out = self._new_probabilities() if end - first == self._device.state_count else np.empty(end - first)
-        return self._gpu.read(self._device.probabilities, out, first)
+        return self._gpu.read(self._device.probabilities, np.empty(end - first), first)
 
     def _end_pass(self, updates: int) -> Steps[None]:
         is_impossible = self._device.are_impossible()[0]
@@ -164,9 +161,6 @@ class _Decoder(Decoder):
     """It decides on the host only when time has run out, or choices depend on each other along very long paths."""
 
     _backend: CudaBackend
-
-    def new_states(self) -> Ints:
-        return self._backend.new_states()
 
     def decide(self, mail: Mailbox, order: Ints, decided: Ints) -> Steps[None]:
         if mail.interrupted or not (yield from self._backend.decide_at_once(order, decided)):

@@ -243,10 +243,10 @@ class Passes:
 
     def _update_factors(self, into_trial: bool, job: Any) -> None:
         arguments = job, self._messages[into_trial]
-        branches = [partial(self._update_group, own, *arguments) for own in self.arrays.own_kernels]
         if self.work.listed.size or self.work.sliced.size:
-            branches.insert(0, partial(self._on_any_factors, kernels.update_listed, *arguments, False))
-        self.gpu.side_by_side(branches)
+            self._on_any_factors(kernels.update_listed, *arguments, False)
+        for own in self.arrays.own_kernels:
+            self._update_group(own, *arguments)
         if any(own.shares_queue for own in self.arrays.own_kernels):
             self._on_any_factors(kernels.update_listed, *arguments, True)
 
@@ -263,10 +263,8 @@ class Passes:
 
     def _multiply(self, of_trial: bool, job: Any, due: Any = None) -> None:
         arrays, arguments = self.arrays, (of_trial, job, self._none if due is None else due)
-        others = partial(self.on_variables, arrays.multiply, arrays.multiplying_threads, *arguments)
-        trees = [partial(self._multiply_hubs, *arguments)] if arrays.hubs.size else []
-        self.gpu.side_by_side([*trees, others])
-        # This shares its scratch with the other variables, and so waits for them.
+        self.on_variables(arrays.multiply, arrays.multiplying_threads, *arguments)
+        self._multiply_hubs(*arguments)
         self.on_variables(kernels.finish_hubs, arrays.hubs.size, *arguments, arrays.hubs)
 
     def _visit_variables(self, mode: int, states: Any) -> None:
