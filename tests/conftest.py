@@ -1,7 +1,9 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -52,3 +54,52 @@ def every_round(monkeypatch):
         "SNAPSHOT_SHARE": 1e9,
     }.items():
         monkeypatch.setattr(f"raybp.tuning.{name}", value)
+
+
+@pytest.fixture
+def gpu():
+    from raybp._numba.gpu import device
+
+    return device.gpu()
+
+
+@pytest.fixture
+def poisoned(gpu, monkeypatch):
+    """Whatever reads memory that nothing wrote then gives a wrong answer."""
+    empty = type(gpu).empty
+
+    def filled(self, size, dtype=np.float64):
+        array = empty(self, size, dtype)
+        self.write(array, np.full(size, np.nan if dtype == np.float64 else 2**30, dtype))
+        return array
+
+    monkeypatch.setattr(type(gpu), "empty", filled)
+
+
+@pytest.fixture(params=["own kernels", "general kernel"])
+def either_kernel(request, monkeypatch):
+    least = 1 if request.param == "own kernels" else 10**9
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", least)
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_CASE_KERNEL", least)
+
+
+@pytest.fixture
+def warps(gpu, monkeypatch):
+    """Sets the size of the simulator's warps. It spins while its threads meet, and so must yield to them often."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield lambda size: monkeypatch.setattr(gpu, "warp_size", size, raising=False)
+    sys.setswitchinterval(interval)
+
+
+@pytest.fixture
+def launched(gpu, monkeypatch):
+    """The name and the items of each launch."""
+    seen, launch = [], type(gpu).launch
+
+    def noted(self, kernel, items, *rest):
+        seen.append((kernel.function.__name__, items))
+        launch(self, kernel, items, *rest)
+
+    monkeypatch.setattr(type(gpu), "launch", noted)
+    return seen
