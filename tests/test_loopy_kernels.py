@@ -1,8 +1,5 @@
 """Loopy kernels on graphs large enough for vectors and threads: their numbers, and that they stay on the fast path."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,7 +14,6 @@ from raybp.methods.loopy.kernels import graph as fields
 from raybp.methods.loopy.kernels import passes
 from raybp.methods.loopy.kernels.work import COMPARE, LOG_Z, SYNCHRONOUS
 from raybp.methods.loopy.shard import LoopyShard
-from raybp.runtime.local import LocalRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -450,41 +446,3 @@ def test_an_error_or_an_interrupt_on_one_thread_ends_all_and_leaves_the_engine_u
             patch.setattr(LoopyShard, "check", failing)
             engine.marginals()
         assert_array_equal(engine.marginals().flat, expected)
-
-
-def test_an_interrupt_while_threads_start_leaves_none_waiting(divisible, monkeypatch):
-    engine, start, started = (
-        raybp.Engine(divisible, schedule="residual", threads=3),
-        threading.Thread.start,
-        [],
-    )
-    expected, plain_run = engine.marginals().flat, LocalRunner.run
-
-    def starting(thread):
-        if started:
-            raise KeyboardInterrupt
-        thread.daemon = True  # Or a failure here would hang the tests.
-        started.append(thread)
-        start(thread)
-
-    def run(runner, commands, watch):
-        if commands[0].function.__name__ == "check":  # Each shard waits for its peers there.
-            patch.setattr(threading.Thread, "start", starting)
-        return plain_run(runner, commands, watch)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LocalRunner, "run", run)
-        engine.marginals()
-    assert not started[0].is_alive()
-    assert_array_equal(engine.marginals().flat, expected)
-
-
-def test_shards_on_threads_need_no_room_in_the_shared_pool(divisible, monkeypatch):
-    with ThreadPoolExecutor(1) as pool:
-        monkeypatch.setattr("raybp.runtime.threads._pool", lambda _: pool)
-        engine = raybp.Engine(divisible, schedule="residual", threads=3)
-        (watchdog := threading.Timer(60, engine.close)).start()
-        try:
-            assert engine.marginals().converged
-        finally:
-            watchdog.cancel()

@@ -17,8 +17,9 @@ _ENTERED: ContextVar[tuple[tuple["Callers", int], ...]] = ContextVar("callers", 
 
 
 class Callers:
+    """It has no lock, since Ctrl-C could leave a `Condition` held."""
+
     def __init__(self) -> None:
-        self._changed = threading.Condition()
         self._threads: list[int] = []
         self._stops, self._last = 0, time.monotonic()
 
@@ -29,23 +30,20 @@ class Callers:
     @contextmanager
     def calling(self) -> Iterator[None]:
         """Mark a block that calls Ray, and that calls `check_stopped` whenever it has waited."""
-        with self._changed:
-            self._threads.append(thread := threading.get_ident())
-            token = _ENTERED.set((*_ENTERED.get(), (self, self._stops)))
+        token, thread = _ENTERED.set((*_ENTERED.get(), (self, self._stops))), threading.get_ident()
         try:
+            self._threads.append(thread)
             yield
         finally:
-            with self._changed:
-                _ENTERED.reset(token)
-                self._threads.remove(thread)
-                self._last = time.monotonic()
-                self._changed.notify_all()
+            self._last = time.monotonic()
+            self._threads.remove(thread)
+            _ENTERED.reset(token)
 
     def stop(self) -> None:
         """Make the blocks that are under way fail, and wait for those of other threads to end."""
-        with self._changed:
-            self._stops += 1
-            self._changed.wait_for(lambda: set(self._threads) <= {threading.get_ident()}, _STOP_SECONDS)
+        self._stops, deadline = self._stops + 1, time.monotonic() + _STOP_SECONDS
+        while set(self._threads) - {threading.get_ident()} and time.monotonic() < deadline:
+            time.sleep(0.002)
 
 
 def check_stopped() -> None:

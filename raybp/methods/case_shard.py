@@ -4,10 +4,10 @@ Each thread answers whole queries on shards of its own. A query that takes more 
 since it gains from being cut into shards itself, and since a step must not hold up Ctrl-C.
 """
 
-import threading
 import time
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from raybp import tuning
@@ -25,7 +25,7 @@ from raybp.runtime.options import Options
 from raybp.runtime.run import Run, Unfinished
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
-from raybp.runtime.threads import on_threads
+from raybp.runtime.threads import on_threads, with_alarm
 
 Outcome = Solution | Contradiction | NoAnswer
 
@@ -95,9 +95,6 @@ class CaseShard(Shard):
                         outcome = outcome_of(Problem(run, self._source, request).asking(query=query))
                 except (TooLargeError, Unfinished):
                     continue
-                except BaseException:
-                    stop()
-                    raise
                 if not run.stopped:
                     found[case] = outcome
 
@@ -106,14 +103,8 @@ class CaseShard(Shard):
             runs[:] = map(Run, self._groups)
             for run in runs:
                 run.share = share
-            timer = threading.Timer(tuning.LONGEST_SHARED_CASE, stop)
-            timer.start()
-            try:
-                on_threads(work, len(runs))
-                overruns = overruns + 1 if runs[0].stopped else 0
-            finally:
-                timer.cancel()
-                stop()  # Ctrl-C may have ended the wait for the other threads.
+            with_alarm(partial(on_threads, work, len(runs), stop), tuning.LONGEST_SHARED_CASE, stop)
+            overruns = overruns + 1 if runs[0].stopped else 0
             updates = sum(run.updates for run in runs)
             mail.status.updates, mail.status.work = mail.status.updates + updates, len(found)
             yield float(updates)

@@ -4,13 +4,13 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from raybp.errors import RunError
 from raybp.runtime.runner import CLOSED, Meter, Report, Watch
 from raybp.runtime.shard import Command, Envelope, Shard
+from raybp.runtime.threads import on_threads
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -67,33 +67,13 @@ class _Team:
         self._inboxes = [SimpleQueue[tuple[Envelope, float] | None]() for _ in shards]
         self._metering = threading.Lock()
         self._interrupted = self._ended = False
-        self._errors: list[BaseException] = []
 
     def run(self) -> list[Report]:
-        # Shards wait for each other, so all must run at once. A pool does not promise that.
-        others = [
-            threading.Thread(None, copy_context().run, f"raybp shard {index}", (self._host_apart, index))
-            for index in range(1, len(self._shards))
-        ]
-        try:
-            for thread in others:
-                thread.start()
-            self._host(0)
-        finally:
-            self._ended = True
-            for thread in filter(threading.Thread.is_alive, others):
-                thread.join()
-        if self._errors:
-            raise self._errors[0]
+        on_threads(self._host, len(self._shards), self._end)
         return [meter.final_report() for meter in self._meters]
 
-    def _host_apart(self, index: int) -> None:
-        try:
-            self._host(index)
-        except BaseException as error:
-            self._errors.append(error)
-            self._ended = True
-        self._inboxes[0].put(None)
+    def _end(self) -> None:
+        self._ended = True
 
     def _host(self, index: int) -> None:
         shard, awaited = self._shards[index], self._shards[index : index + 1 if index else None]
@@ -107,6 +87,7 @@ class _Team:
                 with self._metering:
                     reports = [meter.report() for meter in self._meters]
                 self._interrupted = self._watch.observe(reports)
+        self._inboxes[0].put(None)
 
     def _take_mail(self, index: int) -> None:
         shard, inbox = self._shards[index], self._inboxes[index]
