@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from on_gpu import MARKS, ROUNDS, assert_as_on_the_cpu, ring
+from on_gpu import IS_REAL, MARKS, ROUNDS, assert_as_on_the_cpu, ring
 from oracle import Spec, marginal
 
 import raybp
@@ -22,6 +22,22 @@ def test_defaults_converge_repeat_and_leave_the_messages_on_the_device(monkeypat
     assert first.stats.schedule == "synchronous"
     assert_allclose(first.flat, expected.flat, atol=1e-5)
     assert_array_equal(first.flat, again.flat)
+
+
+def test_results_with_a_hub_and_an_odd_factor_outlast_later_queries_and_their_engine():
+    """On a card the graph fills many blocks, so that a race between them would show."""
+    count, spokes = (400_000, 3000) if IS_REAL else (12, 6)
+    graph = ring(count, 3)
+    graph.add_factor([0, 1, 2], log_table=np.arange(27.0).reshape(3, 3, 3))
+    graph.add_factors(np.c_[np.zeros(spokes, int), 5 + np.arange(spokes)], log_tables=np.eye(3)[None] / 100)
+    queries = [{"evidence": {v: 1}} for v in range(3)]
+    cpu, gpu = (raybp.Engine(graph, device=name, **ROUNDS) for name in ("cpu", "cuda"))
+    expected, found = ([engine.marginals(**each).flat for each in queries] for engine in (cpu, gpu))
+    best = gpu.most_probable()
+    gpu.close()
+    assert_allclose(found, expected, 0, 1e-12)
+    score = cpu.log_z(evidence=dict(enumerate(best.chosen.tolist()))).value
+    assert best.log_score == pytest.approx(score, rel=1e-10)
 
 
 def test_strong_news_is_not_missed_under_damping():
