@@ -8,7 +8,7 @@ from oracle import Spec
 
 import raybp
 from raybp import kinds
-from raybp.methods.loopy.backends.cuda import backend
+from raybp.methods.loopy.backends.cuda import arrays, backend
 
 pytestmark = MARKS
 
@@ -107,3 +107,12 @@ def test_a_table_of_cases_keeps_the_limits(monkeypatch):
 def test_cases_of_an_empty_model(name):
     engine = raybp.Engine(raybp.FactorGraph(), schedule="synchronous", device=name)
     assert engine.batch_marginals([{}, {}]).log_z.tolist() == [0.0, 0.0]
+
+
+def test_a_table_of_cases_repeats_bit_for_bit_after_a_larger_one(warps, monkeypatch):
+    """On a card it takes hundreds of cases before threads are too few to share each table."""
+    warps(2)
+    monkeypatch.setattr(arrays.DeviceArrays, "_is_sliced", lambda self, *_: self._capacity < 3)
+    engine, cases = raybp.Engine(ring(3, 12, steps=(1,)), device="cuda", **ROUNDS), [{0: s} for s in range(3)]
+    first, _, again = (engine.batch_marginals(cases[:count]).table for count in (2, 3, 2))
+    assert_array_equal(first, again)

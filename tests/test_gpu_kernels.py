@@ -143,3 +143,14 @@ def test_tables_are_sliced_only_if_few_and_not_lopsided(shape, count, sliced):
     scopes = np.stack([graph.add_variables(count, states=size) for size in shape], axis=1)
     graph.add_factors(scopes, log_tables=np.zeros((1, *shape)))
     assert backend.CudaBackend(whole_graph(graph.freeze(), 1), False)._device.work.sliced.size == sliced
+
+
+@pytest.mark.parametrize(("shape", "own_kernels", "sliced"), [((32, 32), 1, 1), ((3, 3), 2, 0)], ids=str)
+def test_a_large_graph_gives_an_odd_table_a_kernel_unless_a_warp_shares_it(
+    shape, own_kernels, sliced, monkeypatch
+):
+    monkeypatch.setattr("raybp.tuning.LEAST_FACTORS_FOR_GPU_KERNEL", 2)
+    graph = ring(100, 2, steps=(1,))
+    graph.add_factor([graph.add_variables(1, states=n)[0] for n in shape], log_table=np.eye(*shape))
+    arrays = backend.CudaBackend(whole_graph(graph.freeze(), 1), False)._device.arrays
+    assert (len(arrays.own_kernels), arrays.work.sliced.size) == (own_kernels, sliced)

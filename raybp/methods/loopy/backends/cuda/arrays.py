@@ -50,6 +50,7 @@ class DeviceArrays:
         """least_factors: of a group that gets a kernel of its own."""
         kind_encoding.check_compiled(state.groups, state.maximise)
         self._state, self._capacity, self._gpu = state, capacity, gpu()
+        self.resident_threads = FACTOR_BLOCKS * BLOCK * self._gpu.processors  # Of a kernel for any factors.
         self._rows = state.graph.groups.reshape(-1, fields.GROUP_FIELDS).tolist()
         host, sizes, domain = state.graph, state.part.cardinalities, MAX_SUM if state.maximise else WEIGHTS
         rooms = [room_for(group, state.maximise) for group in state.groups]
@@ -63,7 +64,6 @@ class DeviceArrays:
             np.diff(host.incoming_starts).astype(np.int64), fields.slot_counts(sizes)
         )
         self.hubs, self.levels = self._gpu.upload(hub_ids), list(map(self._gpu.upload, levels))
-        self.resident_threads = FACTOR_BLOCKS * BLOCK * self._gpu.processors  # Of a kernel for any factors.
         general = [at for at in range(len(rooms)) if at not in forms]
         sliced, groups = [at for at in general if self._is_sliced(at, rooms[at])], host.groups.copy()
         leading = groups[slices.LEADING :: fields.GROUP_FIELDS]
@@ -99,9 +99,11 @@ class DeviceArrays:
         """Return the form of each group that repays compiling kernels for it."""
         counts = np.array([len(group) for group in self._state.groups])
         is_large = counts.sum() >= least * tuning.LARGE_GPU_GRAPH
-        if is_large and (counts < least).sum() <= tuning.MOST_ODD_GPU_KERNELS:
-            least = 1  # Or every round would wait for a few odd factors, in the general kernel.
-        forms = {at: self._form(at, domain, rooms[at]) for at in np.flatnonzero(counts >= least).tolist()}
+        chosen, odd = np.flatnonzero(counts >= least).tolist(), np.flatnonzero(counts < least).tolist()
+        # Or every round would wait for a few odd factors, in the general kernel.
+        if is_large and len(odd) <= tuning.MOST_ODD_GPU_KERNELS:
+            chosen += [at for at in odd if not self._is_sliced(at, rooms[at])]
+        forms = {at: self._form(at, domain, rooms[at]) for at in sorted(chosen)}
         return {index: form for index, form in forms.items() if form}
 
     def _own_kernels(self, forms: dict[int, kernels.Form], starts: Longs) -> Iterator[OwnKernel]:

@@ -9,7 +9,7 @@ from raybp._numba.gpu.device import WARP, gpu
 from raybp.arrays import Longs
 from raybp.methods.loopy.backends import Answers, Rule
 from raybp.methods.loopy.backends.cuda import rows
-from raybp.methods.loopy.backends.cuda.memory import VARIABLE_SECTIONS, threads_in_scratch
+from raybp.methods.loopy.backends.cuda.memory import VARIABLE_SECTIONS, may_be_sliced, threads_in_scratch
 from raybp.methods.loopy.backends.cuda.passes import Passes, can_score
 from raybp.methods.loopy.backends.state import LoopyState
 from raybp.methods.sharding.shard import GraphPart, Term
@@ -43,7 +43,9 @@ class CudaCases:
         if self.layout.maximise and not can_score(self.layout):
             found.log_z[:] = np.nan
             return
-        if self._passes is None or self._passes.capacity < count:
+        # The capacity decides which tables are sliced, and so the order of their sums.
+        most = count if any(map(may_be_sliced, self.layout.groups)) else self._most
+        if self._passes is None or not count <= self._passes.capacity <= most:
             self._passes = None  # Frees the old arrays first.
             self._passes = Passes(self.layout, count, tuning.LEAST_FACTORS_FOR_GPU_CASE_KERNEL)
         passes = self._passes
