@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from raybp.display import duration_text, size_text
 from raybp.errors import TooLargeError
+from raybp.threads import on_another_thread
+
+Compiled = TypeVar("Compiled")
 
 LEEWAY = 0.4  # Seconds past a time limit that are better spent on an answer than on refusing one.
 COMPILING_LOG = logging.getLogger("raybp.compiling")
 
 
 class Compiling:
-    """Times the compiling of kernels, which no time limit counts. numba compiles one at a time."""
+    """Runs and times the compiling of kernels, which no time limit counts. numba compiles one at a time."""
 
     _state: tuple[float, float | None] = 0.0, None  # Seconds so far, and when any more began.
     in_all = 0.0  # Seconds, over every call of this process and the actors that served it.
@@ -30,13 +33,13 @@ class Compiling:
         seconds, since = self._state
         return seconds if since is None else seconds + time.monotonic() - since
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
+    def run(self, compile_it: Callable[[], Compiled]) -> Compiled:
+        """An interrupt inside numba would break it for the rest of the process."""
         COMPILING_LOG.info("Compiling a kernel.")
         start = time.monotonic()
         try:
             self._state = self._state[0], start
-            yield
+            return on_another_thread(compile_it)
         finally:
             self._state = self._state[0], None
             self.add(time.monotonic() - start)

@@ -234,8 +234,8 @@ def test_a_query_loads_no_other_command(cases):
 
 @pytest.mark.parametrize("schedule", [None, "residual", "own.py", "own:Schedule"])
 def test_later_runs_are_not_said_to_skip_compiling_a_priority(capsys, schedule):
-    with progress_line(schedules=schedule), Compiling().timing():
-        pass
+    with progress_line(schedules=schedule):
+        Compiling().run(int)
     assert ("every run" in capsys.readouterr().err) == (schedule or "").startswith("own")
 
 

@@ -230,7 +230,7 @@ input()
 
 def test_the_command_line_says_that_it_is_compiling_and_a_time_limit_leaves_that_out(tmp_path):
     code = f"""
-import raybp.cli.console as console, raybp.limits as limits, raybp.runtime.threads as threads
+import raybp.cli.console as console, raybp.limits as limits, raybp.threads as threads
 compiling = limits.Compiling()
 with console.progress_line(), limits.limited(limits.Limits(1, float, compiling)):
     threads.on_threads(lambda thread: thread and exec({ONE_KERNEL!r}), 2)

@@ -13,8 +13,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import raybp
-from raybp import tuning
-from raybp.runtime import threads
+from raybp import threads, tuning
+from raybp.cluster import callers
 
 
 def test_all_tasks_run_at_once_and_their_threads_are_used_again():
@@ -29,7 +29,7 @@ def test_all_tasks_run_at_once_and_their_threads_are_used_again():
 
 
 @pytest.mark.parametrize("failing", [0, 2])
-def test_an_error_stops_the_other_tasks_and_is_raised_once_they_have_ended(failing):
+def test_an_error_stops_the_other_tasks_and_is_raised_once_they_have_ended(failing, monkeypatch):
     def task(index):
         together.wait()
         if index == failing:
@@ -38,6 +38,7 @@ def test_an_error_stops_the_other_tasks_and_is_raised_once_they_have_ended(faili
             time.sleep(0.05)
             ended.append(index)
 
+    monkeypatch.setattr(threads, "_SECONDS_AFTER_INTERRUPT", 0)
     together, stopped, ended = threading.Barrier(3, timeout=60), threading.Event(), []
     with pytest.raises(ZeroDivisionError):
         threads.on_threads(task, 3, stopped.set)
@@ -61,22 +62,75 @@ def test_an_alarm_is_raised_only_by_work_that_lasts():
     assert alarm.is_set()
 
 
-def test_an_interrupt_does_not_wait_for_a_long_task_but_the_exit_does():
-    code = """
-import threading, time
-from raybp.runtime.threads import on_threads
-begun, served = threading.Event(), threading.Event()
-def task(index):
-    if not index:
-        begun.wait()
-        raise KeyboardInterrupt
-    begun.set(), served.wait(60), time.sleep(0.2), print("ended")
-try:
-    on_threads(task, 2)
-except KeyboardInterrupt:
-    print("served"), served.set()
+def test_jobs_end_once_one_has_failed():
+    def job():
+        done.append(time.sleep(0.001))
+
+    done = []
+    with pytest.raises(ZeroDivisionError):
+        threads.in_any_order([lambda: 1 / 0, *[job] * 10_000], 2)
+    assert len(done) < 10_000
+
+
+def test_a_task_that_has_not_begun_when_another_fails_never_does(monkeypatch):
+    waiting, begun = [], []
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(threads._Task, "start", lambda task: waiting.append(task))
+        threads.on_threads(lambda index: begun.append(1 / index), 2)
+    waiting[0].start()
+    assert waiting[0].outcome.get(timeout=60) == (None, None) and not begun
+
+
+# The kernel's compiler has the caller interrupted, and goes on for a while once that has been served.
+INTERRUPTED_COMPILER = """
+import atexit, os, signal, sys, threading, time
+import raybp.cli.app
+from raybp._numba.cache import cached
+from raybp._numba.machine_code import MachineCode
+
+def compile_it():
+    for _ in range(200):  # Python misses a signal that comes just as it begins to wait.
+        if not served.wait(0.05):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(SECONDS), print("compiled", flush=True)
+    return MachineCode([], "first", [])
+
+def load(*_):
+    try:
+        cached("raybp.arrays", "kernel", compile_it)
+    finally:
+        print("served", flush=True), atexit.register(print, "cleaned up"), served.set()
+
+def interrupt_once(*_):
+    signal.signal(signal.SIGINT, lambda *_: None)
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, interrupt_once)
+served, SECONDS = threading.Event(), 0.3
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "served\nended\n"
+
+
+@pytest.mark.parametrize(
+    ("then", "printed"),
+    [
+        ("atexit.unregister(print)", "compiled"),
+        ("print(cached('raybp.arrays', 'kernel', None).symbol)", "compiled\nfirst\ncleaned up"),
+        ("os.fork() or os._exit(0); print('forked')", "compiled\nforked\ncleaned up"),
+    ],
+    ids=["exit", "query", "fork"],
+)
+def test_an_interrupt_is_served_at_once_and_compiling_ends_before_what_follows(then, printed, tmp_path):
+    code = f"{INTERRUPTED_COMPILER}\ntry: load()\nexcept KeyboardInterrupt: {then}"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    found = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment)
+    assert found == f"served\n{printed}\n"
+
+
+def test_an_interrupted_command_cleans_up_and_does_not_wait_for_the_compiler(tmp_path):
+    code = f"{INTERRUPTED_COMPILER}\nSECONDS, raybp.cli.app.Commands.run = 60, load\nraybp.cli.app.main()"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stdout, done.stderr) == (130, "served\ncleaned up\n", "")
 
 
 def interrupting(moment, files):
@@ -89,6 +143,24 @@ def interrupting(moment, files):
             raise KeyboardInterrupt
 
     return profile
+
+
+def test_an_interrupt_at_any_moment_of_a_call_to_ray_leaves_no_block_open():
+    for moment in itertools.count():
+        own = callers.Callers()
+        try:
+            sys.setprofile(interrupting(moment, ("callers.py", "contextlib.py")))
+            with own.calling():
+                pass
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        own.stop()
+        callers.check_stopped()
+        assert own.idle_seconds > 0
+    assert moment > 8
 
 
 def interrupt_each_moment(kind):

@@ -12,7 +12,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import llvmlite
@@ -37,11 +37,12 @@ def cached(module: str, name: str, compile_it: Callable[[], MachineCode]) -> Mac
     if code := next(filter(None, map(_read, paths)), None):
         return code
     path = next((each for each in paths if _make_writable(each.parent)), None)
-    with current_limits().compiling.timing():
-        if path is None:
-            return compile_it()
-        with _turn(path.parent):
-            return _read(path) or _write(path, compile_it())
+    return current_limits().compiling.run(partial(_compile_once, path, compile_it) if path else compile_it)
+
+
+def _compile_once(path: Path, compile_it: Callable[[], MachineCode]) -> MachineCode:
+    with _turn(path.parent):
+        return _read(path) or _write(path, compile_it())
 
 
 def _roots() -> list[Path]:

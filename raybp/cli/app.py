@@ -1,5 +1,6 @@
 """The table of commands, and how errors become exit statuses."""
 
+import atexit
 import errno
 import gc
 import io
@@ -9,6 +10,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -19,6 +21,7 @@ from raybp.cli.console import BAD_INPUT, FAILED, INTERRUPTED, note
 from raybp.cli.parameters import Command, write_sections
 from raybp.errors import ApproximationWarning, InputError, RaybpError, suggest
 from raybp.files.paths import hide_secrets
+from raybp.threads import interrupted_tasks
 
 _OBJECTS_BETWEEN_COLLECTIONS = 300_000  # More than the imports of a small command make.
 
@@ -98,6 +101,24 @@ def make_app(more: Mapping[str, tuple[str, str]] | None = None) -> Commands:
 
 def main(more: Mapping[str, tuple[str, str]] | None = None) -> NoReturn:
     """Run the command in sys.argv, and exit with its status."""
+    statuses: list[object] = []
+    atexit.register(_exit_at_once, statuses)  # Now, so that the command's own clean-ups run before it.
+    try:
+        _run(more)
+    except SystemExit as ending:
+        statuses.append(ending.code)
+        raise
+
+
+def _exit_at_once(statuses: list[object]) -> None:
+    """After a signal, do not wait for a kernel that is still compiling."""
+    if statuses and isinstance(status := statuses[0], int) and status > 128 and interrupted_tasks():
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+
+
+def _run(more: Mapping[str, tuple[str, str]] | None) -> NoReturn:
     warnings.simplefilter("ignore", ApproximationWarning)  # Each result's note is printed instead.
     # Unwinding on SIGTERM stops a private Ray.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

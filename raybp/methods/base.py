@@ -23,7 +23,7 @@ from raybp.runtime.options import Options
 from raybp.runtime.run import Run
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import Command
-from raybp.runtime.threads import in_any_order
+from raybp.threads import in_any_order
 
 if TYPE_CHECKING:
     from raybp.store.kept_messages import KeptFile

@@ -25,7 +25,7 @@ from raybp.runtime.options import Options
 from raybp.runtime.run import Run, Unfinished
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
-from raybp.runtime.threads import on_threads, with_alarm
+from raybp.threads import on_threads, with_alarm
 
 Outcome = Solution | Contradiction | NoAnswer
 

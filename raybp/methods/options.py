@@ -9,8 +9,8 @@ from raybp.errors import DeviceError, InputError, UnknownNameError, suggest
 from raybp.methods.auto import METHODS
 from raybp.quantities import check_count, check_number, parse_size
 from raybp.runtime.options import DEVICES, Options
-from raybp.runtime.threads import MAX_THREADS
 from raybp.schedules import TREE_SCHEDULES, find_schedule, name_of
+from raybp.threads import MAX_THREADS
 
 TRACE_LEVELS = ("rounds", "beliefs", "messages")
 

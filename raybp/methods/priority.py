@@ -5,6 +5,7 @@ import math
 import threading
 from collections import namedtuple
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numba
@@ -41,8 +42,9 @@ def compiled_priority(schedule: Any) -> Any:
             own,
         )
         key = function.__code__, *(each if isinstance(each, Hashable) else object() for each in constants)
+        make = partial(current_limits().compiling.run, partial(_compile, function, own))
         with _COMPILING:
-            return _COMPILED.get("priority", key, lambda: _timed(function, own), _KEPT)
+            return _COMPILED.get("priority", key, make, _KEPT)
     except (numba.errors.NumbaError, TypeError) as error:
         cause = " ".join(
             [line for line in str(error).splitlines() if line and "mode pipeline" not in line][:3]
@@ -51,11 +53,6 @@ def compiled_priority(schedule: Any) -> Any:
             f"The priority of {type(schedule).__name__} must be a function of (residual, sent) that returns a number, "
             f"and that numba can compile: {cause}"
         ) from None
-
-
-def _timed(function: Callable[..., float], own: Any) -> Any:
-    with current_limits().compiling.timing():
-        return _compile(function, own)
 
 
 def _compile(function: Callable[..., float], own: Any) -> Any:

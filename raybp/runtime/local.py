@@ -10,7 +10,7 @@ from typing import Any
 from raybp.errors import RunError
 from raybp.runtime.runner import CLOSED, Meter, Report, Watch
 from raybp.runtime.shard import Command, Envelope, Shard
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 _SECONDS_BETWEEN_LOOKS = 0.02
 

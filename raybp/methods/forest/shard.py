@@ -23,7 +23,7 @@ from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.results.table_groups import TableGroup
 from raybp.runtime.shard import Mailbox, Shard, Steps
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 _SPARES = 64  # Blocks for each thread. Most are empty, and keep the threads' flags on different cache lines.
 _LINE, _NEVER_REUSED = 8, 2**22  # Floats.

@@ -24,7 +24,7 @@ from raybp.model import FactorGroup, FrozenModel
 from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.runtime.shard import Mailbox, Shard, Steps
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 _ASKED = {
     Task.MARGINALS: MARGINALS,

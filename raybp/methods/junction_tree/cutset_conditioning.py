@@ -25,7 +25,7 @@ from raybp.model.query import Query
 from raybp.request.tasks import Task
 from raybp.runtime.runner import Report
 from raybp.runtime.shard import Mailbox, Shard, Steps, command
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 _GOLDEN = (5**0.5 - 1) / 2
 

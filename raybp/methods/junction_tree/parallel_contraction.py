@@ -16,7 +16,7 @@ from raybp.methods.junction_tree.kernels.contraction import ANY_WORK, contract_c
 from raybp.methods.junction_tree.kernels.operands import FREE, Scratch
 from raybp.methods.junction_tree.kernels.tables import Tables
 from raybp.runtime.shard import Steps
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 
 def contract_in_pieces(

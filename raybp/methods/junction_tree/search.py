@@ -24,7 +24,7 @@ from raybp.methods.rewrites.simplify import Simplified, simplify
 from raybp.model import FrozenModel
 from raybp.request.tasks import Task
 from raybp.runtime.run import Run
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 _SIMPLIFIED = (Task.MARGINALS, Task.LOG_Z, Task.MAP, Task.SAMPLES, Task.K_BEST)
 _SLICED = (Task.MARGINALS, Task.LOG_Z, Task.MAP, Task.JOINT, Task.FACTORS)
@@ -145,7 +145,10 @@ class OrderSearch:
                 annealer = annealers[(chain + number // 2) % len(annealers)]
                 orders[chain] = annealer.anneal(hottest, length, seeds[chain], stop)
 
-        on_threads(run_chains, threads)
+        def end_chains() -> None:
+            self._stopped = True
+
+        on_threads(run_chains, threads, end_chains)
         return [orders[chain] for chain in range(self._chains)]
 
 

@@ -13,7 +13,7 @@ from raybp.methods.iterative import Round
 from raybp.methods.loopy.backends import SelectiveBackend
 from raybp.methods.loopy.kernels import stages, visits
 from raybp.methods.loopy.kernels.graph import GROUP_FIELDS, WORK, Graph, slot_counts
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 
 class _Plan(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 
 from raybp import tuning
 from raybp.runtime.shard import Mailbox, Steps
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 # Yields the counted seconds of each step.
 CountedSteps = Generator[float, None, None]

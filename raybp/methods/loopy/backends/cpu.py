@@ -35,7 +35,7 @@ from raybp.methods.loopy.kernels.work import (
 from raybp.methods.sharding.shard import GraphPart, Term
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
-from raybp.runtime.threads import on_threads
+from raybp.threads import on_threads
 
 
 class _Behind(NamedTuple):

@@ -23,7 +23,7 @@ from raybp.methods.sharding.shard import GraphPart
 from raybp.model import FactorGroup
 from raybp.model.query import Query
 from raybp.runtime.shard import Steps
-from raybp.runtime.threads import in_any_order
+from raybp.threads import in_any_order
 
 
 class LinkPlace(NamedTuple):

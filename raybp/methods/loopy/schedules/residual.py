@@ -15,8 +15,8 @@ from raybp.methods.loopy.kernels import priorities
 from raybp.methods.loopy.kernels.graph import ALLOWED, Graph
 from raybp.methods.loopy.kernels.priorities import BUCKETS, NODE_FIELDS
 from raybp.methods.loopy.messages import Messages
-from raybp.runtime.threads import in_any_order
 from raybp.schedules import priority_failure
+from raybp.threads import in_any_order
 
 
 class _Part(NamedTuple):

@@ -5,6 +5,7 @@ good. So the caller's thread uses only what is written in C, and holds no lock.
 """
 
 import atexit
+import logging
 import math
 import os
 import time
@@ -14,13 +15,13 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 Result = TypeVar("Result")
 _Outcome = tuple[Any, BaseException | None]
 
 MAX_THREADS = 256
-_SECONDS_AFTER_INTERRUPT = 0.5  # To wait for the other threads. One that compiles would hold up Ctrl-C.
+_SECONDS_AFTER_INTERRUPT = 0.3  # To wait for the other threads. One that compiles would hold up Ctrl-C.
 
 
 class _Task:
@@ -70,16 +71,27 @@ def _withdraw(tasks: list[_Task], seconds: float = math.inf) -> None:
         time.sleep(0.001)
 
 
+def interrupted_tasks() -> list[_Task]:
+    """Return those that Ctrl-C left running."""
+    return [task for task in list(_running) if not task.is_wanted]
+
+
+def _finish_interrupted() -> None:
+    """An exit would crash the compiler under such a task, and a forked child would inherit its locks."""
+    if tasks := interrupted_tasks():
+        logging.getLogger("raybp").warning("Waiting for interrupted work to end, such as compiling a kernel.")
+        _withdraw(tasks)
+
+
 def _forget_threads() -> None:
     """A forked child has none of its parent's."""
     _idle.clear()
     _running.clear()
 
 
+atexit.register(_finish_interrupted)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
-# An exit would free the compiler and the kernels under a task that Ctrl-C left running.
-atexit.register(lambda: _withdraw([task for task in list(_running) if not task.is_wanted]))
+    os.register_at_fork(before=_finish_interrupted, after_in_child=_forget_threads)
 
 
 def on_threads(
@@ -117,6 +129,11 @@ def in_any_order(jobs: Sequence[Callable[[], Any]], threads: int) -> list[Any]:
 
     on_threads(work, max(1, min(threads, len(jobs))), partial(deque, left, 0))
     return results
+
+
+def on_another_thread(work: Callable[[], Result]) -> Result:
+    """Return work(). Ctrl-C ends only the wait for it, so it is never left half done."""
+    return cast(Result, on_threads(lambda thread: work() if thread else None, 2)[1])
 
 
 def with_alarm(work: Callable[[], object], seconds: float, alarm: Callable[[], None]) -> None:
