@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 import raybp
 from raybp._numba import cache, compat
 from raybp.graph import triangulation
+from raybp.runtime.shard import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore::raybp.ApproximationWarning")
 
@@ -152,6 +154,24 @@ def test_an_interrupt_on_the_way_out_of_a_query_leaves_the_engine_free():
     assert engine.log_z().value == pytest.approx(0) and kept.traceback
     del kept
     assert raybp.limits.current_limits().memory == np.inf
+
+
+@pytest.mark.parametrize("cluster", [None, raybp.SimulatedCluster(2)], ids=["local", "simulated"])
+def test_an_interrupted_command_is_not_left_to_the_collector(cluster, monkeypatch):
+    """A Ctrl-C that landed while the collector closed it would be lost."""
+
+    def step(shard):
+        if commands and commands[-1]() and commands[-1]().gi_suspended:
+            raise KeyboardInterrupt
+        commands.append(weakref.ref(shard._job))
+        return plain_step(shard)
+
+    commands, plain_step = [], Shard.step
+    engine = raybp.Engine(raybp.generate.ising(9, spread=0.3), schedule="residual", cluster=cluster)
+    monkeypatch.setattr(Shard, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        engine.marginals()
+    assert not any(command() for command in commands)
 
 
 ONE_KERNEL = """

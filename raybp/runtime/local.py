@@ -34,9 +34,14 @@ class LocalRunner:
         shards = self._shards
         if not shards:
             raise RunError(CLOSED)
-        for shard, command in zip(shards, commands, strict=True):
-            shard.start(0, command)
-        return _run_alone(shards[0], watch) if len(shards) == 1 else _Team(shards, watch).run()
+        try:
+            for shard, command in zip(shards, commands, strict=True):
+                shard.start(0, command)
+            return _run_alone(shards[0], watch) if len(shards) == 1 else _Team(shards, watch).run()
+        except BaseException:
+            for shard in shards:
+                shard.abandon()
+            raise
 
     now = staticmethod(time.perf_counter)
 

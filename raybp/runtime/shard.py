@@ -208,6 +208,10 @@ class Shard:
         self._early = [each for each in self._early if each.run > run]
         self._job, self._asleep, self.result = self._perform(command), False, None
 
+    def abandon(self) -> None:
+        """Drop an unfinished command. Left to the collector, it would hold the arrays, and could swallow a Ctrl-C."""
+        self._job = None
+
     def receive(self, envelope: Envelope) -> None:
         if envelope.run > self.mail.run:
             self._early.append(envelope)  # A peer heard of the next command first.

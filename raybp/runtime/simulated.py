@@ -127,6 +127,14 @@ class SimulatedRunner:
         self._shards = [kind(index, part) for index, part in enumerate(parts)]
 
     def run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
+        try:
+            return self._run(commands, watch)
+        except BaseException:
+            for shard in self._shards:
+                shard.abandon()
+            raise
+
+    def _run(self, commands: Sequence[Command], watch: Watch) -> list[Report]:
         self._number += not watch.off_the_clock
         for shard, command in zip(self._shards, commands, strict=True):
             shard.start(self._number, command)
