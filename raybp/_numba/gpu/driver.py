@@ -159,7 +159,8 @@ class CudaGpu(Gpu):
         try:
             launches()
         finally:
-            self._own.recording, graph = None, _call(driver.cuStreamEndCapture, stream)
+            self._own.recording = None
+            graph = _call(driver.cuStreamEndCapture, stream)
             driver.cuStreamDestroy(stream)
         ready = _call(driver.cuGraphInstantiate, graph, 0)
         driver.cuGraphDestroy(graph)
