@@ -20,7 +20,6 @@ from typing import Any, TypeVar, cast
 Result = TypeVar("Result")
 _Outcome = tuple[Any, BaseException | None]
 
-MAX_THREADS = 256
 _SECONDS_AFTER_INTERRUPT = 0.3  # To wait for the other threads. One that compiles would hold up Ctrl-C.
 
 

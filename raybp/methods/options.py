@@ -10,7 +10,6 @@ from raybp.methods.auto import METHODS
 from raybp.quantities import check_count, check_number, parse_size
 from raybp.runtime.options import DEVICES, Options
 from raybp.schedules import TREE_SCHEDULES, find_schedule, name_of
-from raybp.threads import MAX_THREADS
 
 TRACE_LEVELS = ("rounds", "beliefs", "messages")
 
@@ -20,7 +19,8 @@ _NUMBERS = {
     "time_limit": (float, "more than 0 seconds", lambda x: x > 0),
     "memory_limit": (int, "a number of bytes from 1 up, or text such as '8GiB'", lambda x: 1 <= x < math.inf),
 }
-_COUNTS = {"max_rounds": (1, math.inf), "seed": (0, 2**63 - 1), "threads": (1, MAX_THREADS)}
+_MOST_THREADS = 256
+_COUNTS = {"max_rounds": (1, math.inf), "seed": (0, 2**63 - 1), "threads": (1, _MOST_THREADS)}
 _REQUIRED = ("tolerance", "max_rounds")
 
 
